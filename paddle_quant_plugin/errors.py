@@ -1,0 +1,13 @@
+"""The errors that users see."""
+
+
+class QuantizationError(ValueError):
+    """Bad input. The message names the cause and the remedy."""
+
+
+class BudgetError(QuantizationError):
+    """No attempt met `max_drop` or `max_size`. `report` holds the best attempt's figures."""
+
+    def __init__(self, message: str, report: dict | None = None) -> None:
+        super().__init__(message)
+        self.report = report

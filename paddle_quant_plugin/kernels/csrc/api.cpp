@@ -1,0 +1,72 @@
+// Picks the instruction sets at run time, and keeps C++ exceptions away from the caller.
+#include "api.h"
+
+#include <exception>
+#include <vector>
+
+#include "team.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+extern const Kernels generic_kernels, avx2_kernels, avx_vnni_kernels, avx512_kernels, avx512_vnni_kernels,
+    neon_kernels;
+
+namespace {
+
+std::vector<const Kernels*> detect() {
+  std::vector<const Kernels*> found;
+#if defined(PQ_EMULATE)
+  found = {&avx512_vnni_kernels, &avx512_kernels, &avx_vnni_kernels, &avx2_kernels};
+#elif defined(__x86_64__)
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  unsigned eax = 0, ebx, ecx, edx;
+  const bool avx_vnni = avx2 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax >> 4 & 1);
+  if (avx512 && __builtin_cpu_supports("avx512vnni")) found.push_back(&avx512_vnni_kernels);
+  if (avx512) found.push_back(&avx512_kernels);
+  if (avx_vnni) found.push_back(&avx_vnni_kernels);
+  if (avx2) found.push_back(&avx2_kernels);
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&neon_kernels);
+#elif defined(__aarch64__) && defined(__APPLE__)
+  found.push_back(&neon_kernels);
+#endif
+  found.push_back(&generic_kernels);
+  return found;
+}
+
+const std::vector<const Kernels*>& available() {
+  static const std::vector<const Kernels*> found = detect();
+  return found;
+}
+
+template <class Call>
+int guarded(int64_t isa, int64_t threads, Call call) {
+  try {
+    team::Lease lease(threads);
+    call(*available().at(isa));
+    return 0;
+  } catch (const std::exception&) {
+    return 1;
+  }
+}
+
+}  // namespace
+
+const char* pq_isa_name(int64_t index) {
+  return static_cast<size_t>(index) < available().size() ? available()[index]->name : nullptr;
+}
+
+int pq_matmul(int64_t isa, int64_t threads, const Matrix* matrix, const float* input, int64_t rows, float* output) {
+  return guarded(isa, threads, [&](const Kernels& kernels) { kernels.matmul(*matrix, input, rows, output); });
+}
+
+int pq_blocks(int64_t isa, int64_t threads, const Block* blocks, const Cache* caches, int64_t count,
+              const Pass* pass) {
+  return guarded(isa, threads, [&](const Kernels& kernels) { kernels.blocks(blocks, caches, count, *pass); });
+}

@@ -1,0 +1,133 @@
+#include "team.h"
+
+#include <pthread.h>
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace team {
+namespace {
+
+// Long enough to bridge the Python code between two tokens, since a wake-up costs more than a small matmul.
+constexpr auto kSpinTime = std::chrono::microseconds(1500);
+
+// Returns true when it gave the core away, which it does now and then in case the machine is oversubscribed.
+bool relax(unsigned& spins) {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+  if (++spins % 1024) return false;
+  std::this_thread::yield();
+  return true;
+}
+
+class Team {
+ public:
+  int64_t size() const { return static_cast<int64_t>(workers_.size()) + 1; }
+
+  void resize(int64_t threads) {
+    if (threads < size()) dismiss();
+    while (size() < threads) workers_.emplace_back([this, thread = size()] { serve(thread); });
+  }
+
+  void run(int64_t count, Task task, const void* context) {
+    task_ = task, context_ = context, count_ = count;
+    unfinished_.store(count, std::memory_order_relaxed);
+    unclaimed_.store(count);
+    if (sleepers_.load() > 0) wake();
+    work(0);
+    for (unsigned spins = 0; unfinished_.load(std::memory_order_acquire) > 0;) relax(spins);
+  }
+
+ private:
+  // The job's fields are read only under a claimed task, so a late worker never sees a stale job.
+  void work(int64_t thread) {
+    for (int64_t left = unclaimed_.load(); left > 0;) {
+      if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
+      task_(context_, count_ - left, thread);
+      unfinished_.fetch_sub(1, std::memory_order_release);
+      left = unclaimed_.load();
+    }
+  }
+
+  bool wanted() const { return unclaimed_.load() > 0 || leaving_.load(); }
+
+  void serve(int64_t thread) {
+    while (!leaving_.load()) {
+      work(thread);
+      const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+      for (unsigned spins = 0; !wanted();) {
+        if (relax(spins) && std::chrono::steady_clock::now() > deadline) {
+          sleep();
+          break;
+        }
+      }
+    }
+  }
+
+  void sleep() {
+    std::unique_lock<std::mutex> lock(mutex_);
+    ++sleepers_;
+    if (!wanted()) alarm_.wait(lock);
+    --sleepers_;
+  }
+
+  void wake() {
+    std::lock_guard<std::mutex> lock(mutex_);
+    alarm_.notify_all();
+  }
+
+  void dismiss() {
+    leaving_ = true;
+    wake();
+    for (auto& worker : workers_) worker.join();
+    workers_.clear();
+    leaving_ = false;
+  }
+
+  alignas(64) std::atomic<int64_t> unclaimed_{0};
+  Task task_ = nullptr;
+  const void* context_ = nullptr;
+  int64_t count_ = 0;
+  alignas(64) std::atomic<int64_t> unfinished_{0};
+  alignas(64) std::atomic<int> sleepers_{0};
+  std::atomic<bool> leaving_{false};
+  std::mutex mutex_;
+  std::condition_variable alarm_;
+  std::vector<std::thread> workers_;
+};
+
+std::mutex turn;
+Team* current = nullptr;  // never destroyed: its threads may outlive static destructors
+
+// A forked child has none of the parent's workers, so it abandons that team and starts its own.
+[[maybe_unused]] const int fork_handlers = pthread_atfork([] { turn.lock(); }, [] { turn.unlock(); }, [] {
+  current = nullptr;
+  turn.unlock();
+});
+
+}  // namespace
+
+Lease::Lease(int64_t threads) {
+  std::unique_lock<std::mutex> lock(turn);
+  if (!current) current = new Team;
+  current->resize(threads);
+  lock.release();
+}
+
+Lease::~Lease() { turn.unlock(); }
+
+int64_t size() { return current->size(); }
+
+void run(int64_t count, Task task, const void* context) {
+  if (count == 1) return task(context, 0, 0);
+  current->run(count, task, context);
+}
+
+}  // namespace team

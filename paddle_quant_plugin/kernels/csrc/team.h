@@ -1,0 +1,20 @@
+// One persistent team of threads for the whole process.
+#pragma once
+#include <cstdint>
+
+namespace team {
+
+// Holds the team for one library call; concurrent callers take turns.
+struct Lease {
+  explicit Lease(int64_t threads);
+  ~Lease();
+  Lease(const Lease&) = delete;
+};
+
+using Task = void (*)(const void* context, int64_t index, int64_t thread);
+
+int64_t size();
+// Runs tasks 0 to count - 1 and waits for them. The caller works too, as thread 0. Tasks must not throw.
+void run(int64_t count, Task task, const void* context);
+
+}  // namespace team

@@ -1,0 +1,27 @@
+"""The built-in schemes."""
+
+from dataclasses import dataclass
+
+from .weight import WeightFormat
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """A named choice of weight format and activation precision ("int8" or "int16").
+
+    `algorithm` is what `auto` stands for. Embeddings and output heads take `table_weights`.
+    """
+
+    name: str
+    weights: WeightFormat
+    activations: str = "int8"
+    algorithm: str = "rtn"
+    aliases: tuple[str, ...] = ()
+    table_weights: WeightFormat = WeightFormat(8)
+
+
+SCHEMES = (
+    Scheme("w8a8", WeightFormat(8), "int8", "smoothquant+gptq", ("int8",)),
+    Scheme("w8a16", WeightFormat(8), "int16", "gptq", ("w8",)),
+    Scheme("w4a16", WeightFormat(4, 64, symmetric=False), "int8", "awq+gptq", ("int4",)),
+)
