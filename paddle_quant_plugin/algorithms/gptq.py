@@ -1,0 +1,63 @@
+"""GPTQ: rounds the inputs one by one, loudest first, each making up for the errors before it."""
+
+import numpy as np
+
+from ..numerics.rounding import round_to_nearest, to_codes
+from ..numerics.weight import Grid, QuantizedWeight
+from .clipping import search_clipping
+from .interface import Algorithm, Problem
+
+_BLOCK, _INNER_BLOCK = 128, 16
+_ATTEMPTS = 4
+
+
+def _feedback(problem: Problem, order: np.ndarray) -> np.ndarray | None:
+    """Entry [j, i], for j > i, is how much of input j's error input i takes on: a Cholesky factor's unit columns."""
+    from scipy.linalg import LinAlgError, cholesky
+
+    power = problem.gram.diagonal()[order]
+    floor = np.median(power[power > 0]) if power.any() else 1
+    # Fewer tokens make the correlations less trustworthy.
+    damping = min(1.0, max(0.01, 0.25 * len(order) / problem.tokens))
+    for attempt in range(_ATTEMPTS):
+        hessian = problem.gram[np.ix_(order, order)]
+        hessian[np.diag_indices_from(hessian)] += damping * (np.minimum(power, 100 * floor) + floor) / 2 + 1e-4 * power
+        try:
+            factor = cholesky(hessian.T, lower=True, overwrite_a=True, check_finite=False)
+        except LinAlgError:
+            damping *= 10
+            continue
+        factor /= factor.diagonal().copy()
+        if np.isfinite(factor).all():
+            if attempt:
+                problem.notes.append(f"GPTQ raised its damping to {damping:g}")
+            return factor
+    return None
+
+
+def round_gptq(problem: Problem, grid: Grid) -> QuantizedWeight:
+    weight, format = problem.weight, problem.format
+    order = np.argsort(problem.gram.diagonal(), kind="stable")  # walked backwards
+    if (feedback := _feedback(problem, order)) is None:
+        problem.notes.append("GPTQ fell back to round-to-nearest, because the input's Gram matrix has no factor")
+        return round_to_nearest(weight, format, grid)
+    groups, zeros = order // format.group_length(len(weight)), grid.zeros.astype(np.float32)
+    codes = np.empty(weight.shape, np.uint8)
+    errors = np.empty(weight.shape, np.float32)
+    for end in range(len(weight), 0, -_BLOCK):
+        start = max(0, end - _BLOCK)
+        targets = weight[order[start:end]] + feedback[end:, start:end].T @ errors[end:]
+        for inner_end in range(end, start, -_INNER_BLOCK):
+            inner_start = max(start, inner_end - _INNER_BLOCK)
+            targets[inner_start - start : inner_end - start] += (
+                feedback[inner_end:end, inner_start:inner_end].T @ errors[inner_end:end]
+            )
+            for i in reversed(range(inner_start, inner_end)):
+                target = targets[i - start] + feedback[i + 1 : inner_end, i] @ errors[i + 1 : inner_end]
+                scales, zero = grid.scales[groups[i]], zeros[groups[i]]
+                codes[order[i]] = chosen = to_codes(target, scales, zero, format)
+                errors[i] = weight[order[i]] - (chosen - zero) * scales
+    return QuantizedWeight(codes, grid, format)
+
+
+GPTQ = Algorithm("gptq", clip=search_clipping, round=round_gptq)

@@ -1,0 +1,27 @@
+"""The small JSON files of a model folder."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from ..errors import QuantizationError
+
+MOST_BYTES = 64 << 20
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MOST_BYTES:
+            raise ValueError(f"it is larger than {MOST_BYTES >> 20} MB")
+        document = json.loads(path.read_bytes())  # from bytes, json accepts a BOM and UTF-16
+        if not isinstance(document, dict):
+            raise ValueError("it holds no JSON object")
+    except (OSError, ValueError, RecursionError) as error:
+        raise QuantizationError(f"Cannot read {path}: {error}. Restore the file or download it again.") from None
+    return document
+
+
+def write_json(path: Path, document: object) -> None:
+    path.write_text(
+        json.dumps(document, indent=2, ensure_ascii=False) + "\n", encoding="utf-8", errors="backslashreplace"
+    )

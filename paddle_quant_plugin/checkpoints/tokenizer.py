@@ -1,0 +1,163 @@
+"""A model folder's tokenizer, also where PaddleNLP's AutoTokenizer fails on it."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import paddlenlp.transformers as zoo
+import tokenizers
+from jinja2 import TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from paddlenlp.utils import env
+
+from ..errors import QuantizationError
+from .documents import read_json, write_json
+from .locate import ModelFiles
+
+_VOCABULARIES = (
+    "tokenizer.json",
+    "vocab.txt",
+    "vocab.json",
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.model",
+    "sentencepiece.bpe.model",
+)
+_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+_CHAT_TEMPLATE = "chat_template.jinja"
+
+
+def fetch_built_in(files: ModelFiles, folder: Path) -> None:
+    """A PaddleNLP name has no tokenizer files until its tokenizer is saved."""
+    try:
+        zoo.AutoTokenizer.from_pretrained(files.name).save_pretrained(str(folder))
+    except Exception as error:  # the host raises whatever its download met
+        raise QuantizationError(f"Cannot fetch the tokenizer of {files.name}: {error}. Check the connection.") from None
+    files.companions = {path.name: path for path in folder.iterdir()}
+
+
+def _settings(folder: dict[str, Path]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for name in ("special_tokens_map.json", env.TOKENIZER_CONFIG_NAME):
+        settings |= read_json(folder[name]) if name in folder else {}
+    tokens = {name: settings.get(name) for name in _SPECIAL_TOKENS}
+    settings |= {name: token["content"] if isinstance(token, dict) else token for name, token in tokens.items()}
+    if _CHAT_TEMPLATE in folder:
+        settings["chat_template"] = folder[_CHAT_TEMPLATE].read_text(encoding="utf-8-sig")
+    if isinstance(named := settings.get("chat_template"), list):
+        settings["chat_template"] = next((each["template"] for each in named if each["name"] == "default"), None)
+    return settings
+
+
+def host_tokenizer(folder: Path, **options: Any) -> Any:
+    """A PaddleNLP tokenizer from the plainest reading of the folder's files."""
+    files = {path.name: path for path in folder.iterdir()}
+    settings = _settings(files)
+    special = {name: settings[name] for name in _SPECIAL_TOKENS if settings[name]}
+    if env.FULL_TOKENIZER_NAME in files:
+        kept = {
+            name: settings[name] for name in ("chat_template", "model_max_length", "padding_side") if settings.get(name)
+        }
+        kept["model_input_names"] = ["input_ids", "attention_mask"]
+        if read_json(folder / env.CONFIG_NAME).get("type_vocab_size", 0) > 1:
+            kept["model_input_names"].append("token_type_ids")
+        return zoo.PretrainedTokenizerFast(
+            tokenizer_file=str(files[env.FULL_TOKENIZER_NAME]), **special | kept | options
+        )
+    if "vocab.txt" in files:
+        return zoo.BertTokenizer(
+            str(files["vocab.txt"]), **{"do_lower_case": settings.get("do_lower_case", True)} | special | options
+        )
+    return zoo.GPTTokenizer(str(files["vocab.json"]), str(files["merges.txt"]), **special | options)
+
+
+def _load_host(files: ModelFiles) -> Any:
+    with tempfile.TemporaryDirectory() as scratch:  # the host writes into the folder that it loads from
+        for name, path in files.companions.items():
+            shutil.copyfile(path, os.path.join(scratch, name))
+        write_json(
+            Path(scratch, env.CONFIG_NAME),
+            {key: value for key, value in files.config.items() if key != "quantization_config"},
+        )
+        try:
+            return zoo.AutoTokenizer.from_pretrained(scratch)
+        except Exception:  # it fails in many ways on Hugging Face's folders
+            return host_tokenizer(Path(scratch))
+
+
+def _fail(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+class Tokenizer:
+    """Text to ids and back. `tokenizer.json` is taken at its word; anything else goes through PaddleNLP."""
+
+    def __init__(self, files: ModelFiles | None = None, host: Any = None) -> None:
+        self._settings = _settings(files.companions if files else {})
+        self._fast, self._host = None, host
+        if files is None:
+            self._settings["chat_template"] = (
+                template if isinstance(template := getattr(host, "chat_template", None), str) else None
+            )
+            return
+        try:
+            if path := files.companions.get(env.FULL_TOKENIZER_NAME):
+                self._fast = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+                self._fast.no_padding()
+            else:
+                self._host = _load_host(files)
+        except Exception as error:  # tokenizers raises bare Exceptions
+            raise QuantizationError(
+                f"Cannot load the tokenizer of {files.name} ({error!r}). Save it into the model's folder again."
+            ) from None
+
+    def encode(
+        self, text: str, pair: str | None = None, special: bool = True, limit: int | None = None
+    ) -> tuple[list[int], list[int]]:
+        """Token ids and segment ids."""
+        if self._fast:
+            self._fast.enable_truncation(limit) if limit else self._fast.no_truncation()
+            encoded = self._fast.encode(text, pair, add_special_tokens=special)
+            return encoded.ids, encoded.type_ids
+        call: Callable = self._host  # type: ignore[assignment]
+        fields = call(
+            text, pair, add_special_tokens=special, max_length=limit, truncation=bool(limit), return_token_type_ids=True
+        )
+        return fields["input_ids"], fields["token_type_ids"]
+
+    def decode(self, ids: list[int]) -> str:
+        backend: Any = self._fast or self._host
+        return backend.decode(ids, skip_special_tokens=True)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._settings.get("chat_template") or getattr(self._host, "chat_template", None))
+
+    def render_chat(self, messages: list[dict[str, str]], add_generation_prompt: bool = False) -> str:
+        template = self._settings.get("chat_template")
+        try:
+            if not isinstance(template, str):  # PaddleNLP's own template form, which takes the turns in pairs
+                turns = [message["content"] for message in messages if message["role"] != "system"]
+                return self._host.apply_chat_template(
+                    [turns[at : at + 2] for at in range(0, len(turns), 2)], tokenize=False
+                )  # type: ignore[union-attr]
+            sandbox = ImmutableSandboxedEnvironment(
+                trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+            )
+            helpers = {"raise_exception": _fail, "strftime_now": lambda pattern: datetime(2025, 1, 1).strftime(pattern)}
+            special = {name: self._settings[name] or "" for name in _SPECIAL_TOKENS}
+            return sandbox.from_string(template, helpers).render(
+                messages=messages, add_generation_prompt=add_generation_prompt, **special
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            raise QuantizationError(
+                f"The model's chat template rejects these messages: {error}. Fix their roles, or give plain text."
+            ) from None
+
+
+def load_tokenizer(files: ModelFiles | None) -> Tokenizer | None:
+    return Tokenizer(files) if files and files.companions.keys() & set(_VOCABULARIES) else None

@@ -1,0 +1,62 @@
+"""Opens the weight files of a model, in any of the three formats."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from safetensors import safe_open
+
+from ..errors import QuantizationError
+from .pdparams import open_pdparams
+from .pickles import ForbiddenGlobal
+from .stored import Stored
+from .torch_bin import open_torch
+
+SUFFIXES = (".safetensors", ".pdparams", ".bin", ".pt", ".pth")
+
+
+@dataclass
+class Weights:
+    """`framework` is the files' own word on who wrote them, such as "pt" for PyTorch."""
+
+    tensors: dict[str, Stored]
+    framework: str | None = None
+
+
+def _read_safetensor(path: Path, name: str) -> np.ndarray:
+    # Opened for each tensor: the pages of a mapping that stayed open would count as this process's memory.
+    with safe_open(path, "np") as file:
+        return file.get_tensor(name)
+
+
+def _open_file(path: Path) -> Weights:
+    if path.suffix == ".pdparams":
+        return Weights(open_pdparams(path), "pd")
+    if path.suffix != ".safetensors":
+        return Weights(open_torch(path), "pt")
+    with safe_open(path, "np") as file:
+        names = file.keys()
+        tensors = {
+            name: Stored(tuple(file.get_slice(name).get_shape()), partial(_read_safetensor, path, name))
+            for name in names
+        }
+        return Weights(tensors, (file.metadata() or {}).get("format"))
+
+
+def open_weights(paths: Iterable[Path]) -> Weights:
+    weights = Weights({})
+    for path in paths:
+        try:
+            shard = _open_file(path)
+        except ForbiddenGlobal as error:
+            raise QuantizationError(
+                f"{path} asks to run {error}, and a checkpoint may hold only tensors. If you trust it, save its state dict as safetensors."
+            ) from None
+        except Exception as error:  # a damaged pickle can raise nearly anything
+            cause = str(error) or type(error).__name__
+            raise QuantizationError(f"{path} is truncated or damaged ({cause}). Download or copy it again.") from None
+        weights.tensors |= shard.tensors
+        weights.framework = weights.framework or shard.framework
+    return weights

@@ -1,0 +1,115 @@
+"""The verbs that work with a finished result."""
+
+from json import dumps
+from typing import Annotated
+
+from typer import Argument, Context, Exit, Option
+
+from ..errors import QuantizationError
+from . import options
+from .printing import print_report
+
+
+def eval(
+    context: Context,
+    model: options.Quantized,
+    eval: options.Eval = None,
+    reference: Annotated[str | None, Option(help="The float model, if it is no longer where it was.")] = None,
+    eval_samples: options.EvalSamples = None,
+    eval_seqlen: options.EvalSeqlen = None,
+    text_column: options.TextColumn = None,
+    label_column: options.LabelColumn = None,
+    device: options.Device = None,
+    threads: options.Threads = None,
+    seed: options.Seed = None,
+    source: options.Hub = None,
+    json: options.Json = False,
+) -> None:
+    """Measure a quantized model's size, speed and fidelity against float."""
+    from ..recipe import Recipe, as_recipe
+    from .session import session
+
+    recipe = as_recipe(
+        {name: value for name, value in context.params.items() if name in Recipe.model_fields and value is not None}
+    )
+    with session(context.obj, device, threads) as current:
+        from ..workflows.commands import Where, evaluate
+
+        print_report(evaluate(Where(model, hub=source or "auto"), reference, recipe), json, current.out)
+
+
+def generate(
+    context: Context,
+    model: options.Quantized,
+    text: Annotated[str | None, Argument(metavar="PROMPT", help="What to answer or continue.")] = None,
+    prompt: Annotated[str | None, Option(help="The prompt, as an option.")] = None,
+    max_new_tokens: Annotated[int, Option(min=1)] = 128,
+    temperature: Annotated[float, Option(min=0, help="0 is greedy.")] = 0.0,
+    chat: Annotated[bool, Option(help="Use the model's chat template, if it has one.")] = True,
+    device: options.Device = None,
+    threads: options.Threads = None,
+    seed: options.Seed = None,
+    source: options.Hub = None,
+    json: options.Json = False,
+) -> None:
+    """Generate text with a quantized model."""
+    from .session import session
+
+    if (text is None) == (prompt is None):
+        raise QuantizationError("Give one prompt, after the model or with --prompt.")
+    with session(context.obj, device, threads) as current:
+        from ..workflows import commands
+
+        def write(piece: str) -> None:
+            print("" if json else piece, end="", file=current.out, flush=True)
+
+        result = commands.generate(
+            commands.Where(model, hub=source or "auto"),
+            text or prompt or "",
+            max_new_tokens,
+            temperature,
+            chat,
+            seed or 0,
+            write,
+        )
+        print(dumps(result) if json else "", file=current.out)
+
+
+def inspect(
+    context: Context,
+    model: options.Quantized,
+    layers: Annotated[bool, Option("--layers", help="List every layer.")] = False,
+    source: options.Hub = None,
+    json: options.Json = False,
+) -> None:
+    """Show what a quantized model holds, and which path it runs on."""
+    from .session import session
+
+    with session(context.obj) as current:
+        from ..workflows import commands
+
+        report = commands.inspect(commands.Where(model, hub=source or "auto"))
+        print_report(report, json, current.out)
+        if layers and not json:
+            for name, layer in report["per_layer"].items():
+                error = "" if layer["error"] is None else f"error {layer['error']:.2%}"
+                print(f"{name:<56} int{layer['format']['bits']}  {error}".rstrip(), file=current.out)
+            for name, reason in report["float_layers"].items():
+                print(f"{name:<56} float {reason}", file=current.out)
+
+
+def doctor(json: options.Json = False) -> None:
+    """Check the installation: the hosts, the start-up hook, the kernels and the plugins."""
+    from .doctor import examine
+
+    findings, problems = examine()
+    lines = [
+        *(f"{name + ':':<21}{value}" for name, value in findings.items()),
+        *(f"Problem: {each}" for each in problems),
+    ]
+    print(
+        dumps(findings | {"problems": problems}, indent=2)
+        if json
+        else "\n".join(lines + ([] if problems else ["No problems found."]))
+    )
+    raise Exit(2 if problems else 0)

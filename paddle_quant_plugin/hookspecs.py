@@ -1,0 +1,49 @@
+"""The hooks of the entry-point group `paddle_quant`. Each returns the things that a plugin adds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+import pluggy
+
+if TYPE_CHECKING:
+    from .algorithms.interface import Algorithm
+    from .architectures.tables import Architecture
+    from .kernels.interface import Kernels
+    from .numerics.observers import Observer
+    from .numerics.schemes import Scheme
+
+GROUP = "paddle_quant"
+hookimpl = pluggy.HookimplMarker(GROUP)
+_hookspec = pluggy.HookspecMarker(GROUP)
+
+
+@_hookspec
+def paddle_quant_schemes() -> Iterable[Scheme]:
+    """Values for `--scheme`."""
+
+
+@_hookspec
+def paddle_quant_algorithms() -> Iterable[Algorithm]:
+    """Values for `--algorithm`, alone or in a chain."""
+
+
+@_hookspec
+def paddle_quant_observers() -> Iterable[Observer]:
+    """Values for `--observer`."""
+
+
+@_hookspec
+def paddle_quant_kernels() -> Iterable[Kernels]:
+    """The kernels that run on this machine."""
+
+
+@_hookspec
+def paddle_quant_architectures() -> Iterable[Architecture]:
+    """Model families, by their config's `model_type`."""
+
+
+@_hookspec
+def paddle_quant_commands() -> Iterable[Callable[..., None]]:
+    """Typer command functions; each becomes a verb under its own name."""

@@ -1,0 +1,171 @@
+"""Teaches `from_pretrained` quantized folders and `quantize=`. Every other call goes to the host untouched."""
+
+import functools
+import logging
+import os
+from collections.abc import Callable
+from contextvars import ContextVar
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ..marks import MANIFEST_NAME, is_marked
+
+_log = logging.getLogger(__name__)
+_loading_model: ContextVar[bool] = ContextVar("loading_model", default=False)
+# These steer the host's own loader, and mean nothing to ours.
+_LOADER_OPTIONS = (
+    "convert_from_torch",
+    "low_cpu_mem_usage",
+    "use_safetensors",
+    "load_state_as_np",
+    "force_download",
+    "from_hf_hub",
+    "from_aistudio",
+)
+
+
+class _FoundQuantized(BaseException):
+    """Leaves the host's loader as soon as it reads our config, which spares a float model any extra request."""
+
+
+def _is_ours(name: Any, subfolder: str | None) -> bool:
+    if not isinstance(name, str | os.PathLike):
+        return False
+    folder = os.path.dirname(name) if os.path.isfile(name) else os.path.join(name, subfolder or "")
+    return os.path.isfile(os.path.join(folder, MANIFEST_NAME))
+
+
+def _locate(name: Any, options: dict[str, Any], config: dict | None = None) -> Any:
+    from ..checkpoints.locate import locate
+
+    hubs = {
+        "huggingface": options.get("from_hf_hub"),
+        "aistudio": options.get("from_aistudio"),
+        "modelscope": os.environ.get("from_modelscope"),
+    }  # noqa: SIM112
+    return locate(
+        name, options.get("subfolder") or "", next(filter(hubs.get, hubs), "auto"), options.get("cache_dir"), config
+    )
+
+
+def _load(owner: type, name: Any, args: tuple, options: dict[str, Any], quantize: Any) -> Any:
+    from ..checkpoints.folder import load_quantized
+    from ..errors import QuantizationError
+    from ..recipe import as_recipe
+
+    recipe = None if quantize is None else as_recipe(quantize)
+    for option in ("state_dict", "variant", "ignore_mismatched_sizes"):
+        if options.pop(option, None):
+            raise QuantizationError(
+                f"A quantized model cannot be loaded with {option}. Load it in float, then call paddle_quant_plugin.quantize on it."
+            )
+    config = options.pop("config", None)
+    if isinstance(config, str | os.PathLike):
+        config = owner.config_class.from_pretrained(config)  # type: ignore[attr-defined]
+    if options.get("tensor_parallel_degree", getattr(config, "tensor_parallel_degree", 1)) > 1:
+        raise QuantizationError("Quantized models do not run tensor-parallel. Leave tensor_parallel_degree out.")
+    if (dtype := options.pop("dtype", None)) and "float32" not in str(dtype):
+        _log.warning("A quantized model computes in float32 on the CPU, so dtype=%s has no effect.", dtype)
+    files = _locate(name, options, config and config.to_dict())
+    overrides = {
+        key: value for key, value in options.items() if key not in (*_LOADER_OPTIONS, "subfolder", "cache_dir")
+    }
+    if recipe is None:
+        return load_quantized(files, owner, *args, **overrides)
+    from ..workflows.in_memory import quantize_on_load
+
+    return quantize_on_load(files, owner, recipe, *args, **overrides)
+
+
+def _model_loader(original: Callable) -> Callable:
+    def from_pretrained(
+        cls: type, pretrained_model_name_or_path: Any, *args: Any, quantize: Any = None, **kwargs: Any
+    ) -> Any:
+        name, quantize = pretrained_model_name_or_path, None if quantize is False else quantize
+        if quantize is None and not _is_ours(name, kwargs.get("subfolder")):
+            token = _loading_model.set(True)
+            try:
+                return original(cls, name, *args, **kwargs)
+            except _FoundQuantized:
+                pass
+            finally:
+                _loading_model.reset(token)
+        return _load(cls, name, args, kwargs, quantize)
+
+    return from_pretrained
+
+
+def _auto_loader(original: Callable) -> Callable:
+    """An Auto class reads the config first, by default from Baidu's servers alone, and from no weights file."""
+
+    def _from_pretrained(
+        cls: Any, pretrained_model_name_or_path: Any, task: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        name = pretrained_model_name_or_path
+        if not task and (kwargs.get("quantize") or _is_ours(name, kwargs.get("subfolder"))):
+            if kwargs.get("quantize"):
+                from ..recipe import as_recipe
+
+                as_recipe(kwargs["quantize"])  # a typo should not wait for a download
+            files = _locate(name, kwargs)
+            if not files.built_in:
+                kwargs["from_hf_hub"] = files.hub == "huggingface"
+                return cls._get_model_class_from_config(files.name, None, dict(files.config)).from_pretrained(
+                    name, *args, **kwargs
+                )
+        return original(cls, name, task, *args, **kwargs)
+
+    return _from_pretrained
+
+
+def _config_reader(original: Callable) -> Callable:
+    """Our configs name an algorithm that the host refuses, so that nothing loads without us."""
+
+    def from_dict(cls: type, config_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_marked(config_dict):
+            if _loading_model.get():
+                raise _FoundQuantized
+            config_dict = {}
+        return original(cls, config_dict, *args, **kwargs)
+
+    return from_dict
+
+
+def _tokenizer_loader(original: Callable) -> Callable:
+    """AutoTokenizer fails on many Hugging Face folders, and so would fail on our copy of their files."""
+
+    def from_pretrained(cls: type, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        name = pretrained_model_name_or_path
+        try:
+            return original(cls, name, *args, **kwargs)
+        except Exception:
+            if not _is_ours(name, kwargs.get("subfolder")):
+                raise
+        from ..checkpoints.tokenizer import host_tokenizer
+
+        options = {
+            key: value
+            for key, value in kwargs.items()
+            if key not in (*_LOADER_OPTIONS, "subfolder", "cache_dir", "use_fast", "config")
+        }
+        return host_tokenizer(Path(name, kwargs.get("subfolder") or ""), **options)
+
+    return from_pretrained
+
+
+def patch(module: ModuleType) -> None:
+    from paddlenlp.quantization.quantization_config import QuantizationConfig
+    from paddlenlp.transformers import AutoTokenizer, PretrainedModel
+    from paddlenlp.transformers.auto.modeling import _BaseAutoModelClass
+
+    targets = (
+        (PretrainedModel, "from_pretrained", _model_loader),
+        (_BaseAutoModelClass, "_from_pretrained", _auto_loader),
+        (QuantizationConfig, "from_dict", _config_reader),
+        (AutoTokenizer, "from_pretrained", _tokenizer_loader),
+    )
+    originals = [vars(owner)[name].__func__ for owner, name, _ in targets]  # all are found before any is changed
+    for (owner, name, wrap), original in zip(targets, originals, strict=True):
+        setattr(owner, name, classmethod(functools.wraps(original)(wrap(original))))
+    module._paddle_quant_active = True  # type: ignore[attr-defined]

@@ -1,0 +1,144 @@
+"""Layers that hold integer weights."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.autograd import PyLayer
+
+from .. import plugins
+from ..kernels.layout import Layout
+from ..kernels.operands import Matrix
+from ..numerics.spec import LayerSpec
+from .tensors import Derived, to_array, to_tensor, view
+
+
+class QuantizedLayer(paddle.nn.Layer):
+    """`qweight` holds the codes, scales and zero points in the kernels' layout. Tied layers share it."""
+
+    def __init__(
+        self, spec: LayerSpec, qweight: paddle.Tensor, bias: paddle.Tensor | None = None, step: float = 0.0
+    ) -> None:
+        super().__init__()
+        self.spec, self.step, self.bias = spec, step, bias
+        self.register_buffer("qweight", qweight)
+        self._matrix = Derived()
+
+    def matrix(self) -> Matrix:
+        qweight, bias, spec = self._buffers["qweight"], self.bias, self.spec
+        key = qweight.data_ptr(), None if bias is None else bias.data_ptr()
+        if key != self._matrix.key:
+            layout = Layout(spec.inputs, spec.outputs, spec.format)
+            arrays = view(qweight).view(np.uint32), None if bias is None else view(bias)
+            self._matrix.value, self._matrix.key = Matrix(*arrays, layout, spec.activations, self.step), key
+        return self._matrix.value
+
+    @property
+    def weight(self) -> paddle.Tensor:
+        """A float copy, for code that reads a layer's weight instead of calling the layer."""
+        warnings.warn(
+            "Reading `weight` of a quantized layer builds a float copy each time; exclude the layer if a model does so as it runs.",
+            stacklevel=2,
+        )
+        values = self.matrix().unpack().dequantize()
+        return to_tensor(values.T if self.spec.transposed else values)
+
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if name != "weight"]  # introspection must not dequantize
+
+    def extra_repr(self) -> str:
+        spec = self.spec
+        return f"{spec.inputs}, {spec.outputs}, bits={spec.format.bits}, group_size={spec.format.group_size}"
+
+
+class QuantizedLinear(QuantizedLayer):
+    # The second argument is the one that PaddleNLP passes to an output head.
+    def forward(self, input: paddle.Tensor, tensor_parallel_output: bool | None = None) -> paddle.Tensor:
+        if paddle.is_grad_enabled() and isinstance(input, paddle.Tensor):
+            trained = [] if self.bias is None or self.bias.stop_gradient else [self.bias]
+            if trained or not input.stop_gradient:
+                return _StraightThrough.apply(self.matrix(), input, *trained)
+        return _multiply(self.matrix(), input)
+
+
+def _multiply(matrix: Matrix, input: paddle.Tensor) -> paddle.Tensor:
+    rows = to_array(input, "a quantized layer's input", integers=False)
+    if rows.shape[-1:] != (matrix.inputs,):
+        raise ValueError(
+            f"a quantized layer takes {matrix.inputs} features, but its input has shape {list(rows.shape)}"
+        )
+    output = plugins.kernels().matmul(matrix, rows.reshape(-1, matrix.inputs))
+    return to_tensor(output.reshape(*rows.shape[:-1], matrix.outputs))
+
+
+class _StraightThrough(PyLayer):
+    """Gradients pass as if the input were not rounded."""
+
+    @staticmethod
+    def forward(context: Any, matrix: Matrix, input: paddle.Tensor, *bias: paddle.Tensor) -> paddle.Tensor:
+        context.matrix, context.wants_input, context.wants_bias = matrix, not input.stop_gradient, bool(bias)
+        return _multiply(matrix, input)
+
+    @staticmethod
+    def backward(context: Any, gradient: paddle.Tensor) -> Any:
+        matrix, to_input = context.matrix, None
+        if context.wants_input:
+            to_input = paddle.matmul(gradient, to_tensor(matrix.unpack().dequantize()), transpose_y=True)
+        return (to_input, gradient.reshape([-1, matrix.outputs]).sum(0)) if context.wants_bias else to_input
+
+
+class QuantizedEmbedding(QuantizedLayer):
+    _padding_idx: int | None = None
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        return to_tensor(look_up(self, to_array(x, "token ids", integers=True)))
+
+
+def look_up(embedding: paddle.nn.Layer, ids: np.ndarray) -> np.ndarray:
+    """Rows of a quantized or float embedding."""
+    table = embedding.matrix() if isinstance(embedding, QuantizedLayer) else view(embedding.weight)
+    count, width = (table.outputs, table.inputs) if isinstance(table, Matrix) else table.shape
+    if not ids.size:
+        return np.zeros((*ids.shape, width), np.float32)
+    if not 0 <= ids.min() <= ids.max() < count:
+        bad = ids.min() if ids.min() < 0 else ids.max()
+        raise ValueError(f"token or position id {bad} is out of range: the embedding has {count} rows")
+    flat = ids.ravel()
+    rows = np.ascontiguousarray(table.unpack(flat).dequantize().T) if isinstance(table, Matrix) else table[flat]
+    if embedding._padding_idx is not None:
+        rows[flat == embedding._padding_idx % count] = 0
+    return rows.reshape(*ids.shape, width)
+
+
+def is_plain(layer: paddle.nn.Layer, kind: type) -> bool:
+    """A `kind` layer that still computes what `kind` does."""
+    return isinstance(layer, kind) and type(layer).forward is kind.forward and "weight" in layer._parameters  # type: ignore[attr-defined]
+
+
+def is_output_head(layer: paddle.nn.Layer) -> bool:
+    """PaddleNLP's language-model heads are a bare matmul, but no `nn.Linear`."""
+    kind = type(layer)
+    return (
+        kind.__module__.startswith("paddlenlp.") and kind.__name__ in _HEADS and list(layer._parameters) == ["weight"]
+    )
+
+
+_HEADS = ("LlamaLMHead", "Qwen2LMHead", "MistralLMHead", "GemmaLMHead", "GPTLMHead")
+
+
+def head_is_transposed(head: paddle.nn.Layer) -> bool:
+    return bool(
+        head.config.tie_word_embeddings if type(head).__name__ == "GemmaLMHead" else getattr(head, "transpose_y", False)
+    )
+
+
+def matrix_of(layer: paddle.nn.Layer) -> Matrix:
+    """The operands of a quantized or float linear layer."""
+    if isinstance(layer, QuantizedLinear):
+        return layer.matrix()
+    return Matrix(view(layer.weight), None if layer.bias is None else view(layer.bias))
+
+
+def has_hooks(layer: paddle.nn.Layer) -> bool:
+    return bool(layer._forward_pre_hooks or layer._forward_post_hooks)

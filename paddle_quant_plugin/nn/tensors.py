@@ -1,0 +1,63 @@
+"""Between Paddle tensors and NumPy arrays, without copies where that is safe."""
+
+from typing import Any
+
+import numpy as np
+import paddle
+
+_CPU = paddle.CPUPlace()
+
+
+def to_tensor(array: np.ndarray) -> paddle.Tensor:
+    """A tensor over the array's memory."""
+    if not array.size:
+        return paddle.zeros(array.shape, array.dtype.name)
+    return paddle.Tensor(value=np.require(array, requirements="CW"), place=_CPU, zero_copy=True)
+
+
+def _check(tensor: Any, name: str) -> None:
+    if not isinstance(tensor, paddle.Tensor):
+        if not paddle.in_dynamic_mode():
+            raise TypeError(
+                "Quantized layers run in dynamic graphs only; they cannot go through to_static or jit.save."
+            )
+        raise TypeError(f"{name} must be a paddle.Tensor, not {type(tensor).__name__}")
+    if not tensor.place.is_cpu_place():
+        raise ValueError(f"{name} is on {tensor.place}, but quantized layers run on the CPU")
+
+
+def view(tensor: paddle.Tensor) -> np.ndarray:
+    """An array over a parameter's memory, which it keeps alive."""
+    _check(tensor, "a weight")
+    if tensor.dtype not in (paddle.float32, paddle.int32):
+        raise TypeError(f"a quantized model computes in float32, but one of its weights is {tensor.dtype}")
+    return np.from_dlpack(tensor.detach())
+
+
+def to_array(tensor: Any, name: str, integers: bool | None = None) -> np.ndarray:
+    """A checked copy. `integers` asks for integers (True) or float32 (False)."""
+    _check(tensor, name)
+    if integers is not None and tensor.dtype not in ((paddle.int64, paddle.int32) if integers else (paddle.float32,)):
+        raise TypeError(f"{name} must be {'int64 or int32' if integers else 'float32'}, not {tensor.dtype}")
+    if tensor.dtype == paddle.bfloat16:
+        tensor = tensor.astype("float32")
+    return np.require(tensor.numpy(), requirements="C")
+
+
+def fill(parameter: paddle.Tensor, array: np.ndarray) -> None:
+    """Gives a parameter, initialized or not, a copy of the array."""
+    parameter.get_tensor().set(np.require(array, requirements="C"), _CPU)
+
+
+def release(parameter: paddle.Tensor) -> None:
+    parameter.get_tensor()._clear()
+
+
+class Derived:
+    """A slot for something computed from live tensors. Copies and pickles of its owner start without it."""
+
+    key: object = None
+    value: Any = None
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return Derived, ()

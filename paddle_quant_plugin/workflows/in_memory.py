@@ -1,0 +1,94 @@
+"""Quantizes into a model, with no folder: `quantize` and `from_pretrained(quantize=...)`."""
+
+import copy
+import logging
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import paddle
+
+from ..checkpoints.assemble import assemble
+from ..checkpoints.folder import adopt
+from ..checkpoints.locate import ModelFiles
+from ..checkpoints.skeleton import require_cpu
+from ..checkpoints.source import Source, live_source, open_source
+from ..checkpoints.tokenizer import Tokenizer, fetch_built_in, load_tokenizer
+from ..errors import QuantizationError
+from ..nn.tensors import fill
+from ..recipe import Recipe, as_recipe, has_budget, needs_calibration
+from .job import Job, without_data
+from .parts import Parts
+from .ranks import Ranks
+from .resources import computing
+
+_log = logging.getLogger(__name__)
+
+
+def _run(
+    source: Source, recipe: Recipe, tokenizer: Tokenizer | None, fresh_model: Callable[[], paddle.nn.Layer]
+) -> paddle.nn.Layer:
+    with computing(), tempfile.TemporaryDirectory() as scratch:
+        job = Job(source, recipe, tokenizer)
+        parts = Parts(
+            Path(scratch, "parts") if has_budget(recipe) else None
+        )  # a budget keeps a float copy of each layer
+        attempt, _ = job.run(parts, fresh_model, Ranks())
+        model = assemble(source.model, attempt.manifest, attempt.tensors)
+    for note in attempt.manifest.notes:
+        _log.warning(note)
+    if left := attempt.manifest.float_layers:
+        shown = "; ".join(f"{name} ({reason})" for name, reason in list(left.items())[:8])
+        _log.warning("%d layer(s) stay in float: %s%s", len(left), shown, "; ..." if len(left) > 8 else "")
+    if hasattr(model, "base_model_prefix"):
+        adopt(model, attempt.manifest, source.files.companions if source.files else {})
+    return model
+
+
+def quantize(
+    layer: paddle.nn.Layer,
+    scheme: str | Mapping[str, Any] | Recipe = "w8a8",
+    calib: Any = None,
+    *,
+    tokenizer: Any = None,
+    inplace: bool = False,
+    **options: Any,
+) -> paddle.nn.Layer:
+    """Returns `layer` with integer weights, in eval mode. The original stays as it is unless `inplace` is set.
+
+    `scheme` is a name, a dict or a `Recipe`, and `options` are further recipe fields. `calib` is an iterable of the
+    layer's input batches. A PaddleNLP model also takes texts or a path, given its `tokenizer`.
+    """
+    if not isinstance(layer, paddle.nn.Layer):
+        raise QuantizationError(
+            f"Expected a paddle.nn.Layer, not a {type(layer).__name__}. For a folder, use from_pretrained(path, quantize=...)."
+        )
+    recipe = without_data(as_recipe(scheme, **options, **({} if calib is None else {"calib": calib})))
+    require_cpu()
+    live_source(layer)  # refuses a quantized layer before it is copied
+    model = layer if inplace else copy.deepcopy(layer)
+    model.eval()
+    for tensor in model.parameters() + model.buffers():
+        if tensor.dtype in (paddle.float16, paddle.bfloat16, paddle.float64):
+            fill(tensor, tensor.astype("float32").numpy())
+    return _run(
+        live_source(model),
+        recipe,
+        None if tokenizer is None else Tokenizer(host=tokenizer),
+        lambda: copy.deepcopy(model),
+    )
+
+
+def quantize_on_load(files: ModelFiles, owner: type, recipe: Recipe, *args: Any, **overrides: Any) -> paddle.nn.Layer:
+    recipe = without_data(recipe)
+    with tempfile.TemporaryDirectory() as scratch:
+        if files.built_in and needs_calibration(recipe):
+            fetch_built_in(files, Path(scratch))
+        tokenizer = load_tokenizer(files) if needs_calibration(recipe) else None
+        return _run(
+            open_source(files, owner, *args, **overrides),
+            recipe,
+            tokenizer,
+            lambda: open_source(files, owner, *args, **overrides).model,
+        )
