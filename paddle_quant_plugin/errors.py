@@ -5,7 +5,11 @@ class QuantizationError(ValueError):
     """Bad input. The message names the cause and the remedy."""
 
 
-class BudgetError(QuantizationError):
+class UnfinishedError(QuantizationError):
+    """The blocks finished so far are sound, and are kept for the next run."""
+
+
+class BudgetError(UnfinishedError):
     """No attempt met `max_drop` or `max_size`. `report` holds the best attempt's figures."""
 
     def __init__(self, message: str, report: dict | None = None) -> None:

@@ -57,7 +57,10 @@ def provided(kind: str) -> dict[str, Any]:
     hooks = getattr(manager().hook, f"paddle_quant_{kind}").get_hookimpls()
     for hook in sorted(hooks, key=lambda hook: (hook.plugin_name != _BUILTIN, hook.plugin_name)):
         try:
-            added = {name: item for item in hook.function() or () for name in _names(kind, item, found)}
+            items = list(hook.function() or ())
+            if hook.plugin_name != _BUILTIN:
+                _check(kind, items, type(next(iter(found.values()))))
+            added = {name: item for item in items for name in _names(kind, item)}
             if taken := sorted(added.keys() & found.keys()):
                 raise ValueError(f"the name {taken[0]!r} is in use")
         except Exception as error:
@@ -69,17 +72,20 @@ def provided(kind: str) -> dict[str, Any]:
     return found
 
 
-def _names(kind: str, item: Any, found: dict[str, Any]) -> tuple[str, ...]:
-    if found and not isinstance(item, expected := type(next(iter(found.values())))):
-        raise TypeError(f"paddle_quant_{kind} gave a {type(item).__name__}, not a {expected.__name__}")
-    if kind == "commands":
-        import typer
+def _check(kind: str, items: list[Any], expected: type) -> None:
+    for item in items:
+        if not isinstance(item, expected):
+            raise TypeError(f"paddle_quant_{kind} gave a {type(item).__name__}, not a {expected.__name__}")
+        if kind == "commands":
+            import typer
 
-        trial = typer.Typer()  # a signature that Typer rejects would take every verb down
-        trial.command()(item)
-        typer.main.get_command(trial)
-        return (item.__name__.replace("_", "-"),)
-    return item.name, *getattr(item, "aliases", ())
+            trial = typer.Typer()  # a signature that Typer rejects would take every verb down
+            trial.command()(item)
+            typer.main.get_command(trial)
+
+
+def _names(kind: str, item: Any) -> tuple[str, ...]:
+    return (item.__name__.replace("_", "-"),) if kind == "commands" else (item.name, *getattr(item, "aliases", ()))
 
 
 def lookup(kind: str, name: str) -> Any:

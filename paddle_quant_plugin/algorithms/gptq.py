@@ -11,26 +11,29 @@ _BLOCK, _INNER_BLOCK = 128, 16
 _ATTEMPTS = 4
 
 
+def damping(problem: Problem) -> np.ndarray:
+    """What each channel's diagonal entry gains. It follows the median, since a few channels can outweigh all the rest."""
+    power = problem.gram.diagonal()
+    typical = np.median(power[power > 0]) if power.any() else 1
+    share = min(1.0, max(0.01, 0.25 * len(power) / problem.tokens))  # fewer tokens, less trust in the correlations
+    return (share * (np.minimum(power, 100 * typical) + typical) / 2 + 1e-4 * power).astype(np.float32)
+
+
 def _feedback(problem: Problem, order: np.ndarray) -> np.ndarray | None:
     """Entry [j, i], for j > i, is how much of input j's error input i takes on: a Cholesky factor's unit columns."""
     from scipy.linalg import LinAlgError, cholesky
 
-    power = problem.gram.diagonal()[order]
-    floor = np.median(power[power > 0]) if power.any() else 1
-    # Fewer tokens make the correlations less trustworthy.
-    damping = min(1.0, max(0.01, 0.25 * len(order) / problem.tokens))
     for attempt in range(_ATTEMPTS):
         hessian = problem.gram[np.ix_(order, order)]
-        hessian[np.diag_indices_from(hessian)] += damping * (np.minimum(power, 100 * floor) + floor) / 2 + 1e-4 * power
+        hessian[np.diag_indices_from(hessian)] += damping(problem)[order] * 10**attempt
         try:
             factor = cholesky(hessian.T, lower=True, overwrite_a=True, check_finite=False)
         except LinAlgError:
-            damping *= 10
             continue
         factor /= factor.diagonal().copy()
         if np.isfinite(factor).all():
             if attempt:
-                problem.notes.append(f"GPTQ raised its damping to {damping:g}")
+                problem.notes.append(f"GPTQ raised its damping {10**attempt}-fold")
             return factor
     return None
 

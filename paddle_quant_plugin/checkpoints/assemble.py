@@ -47,6 +47,8 @@ def assemble(model: paddle.nn.Layer, manifest: Manifest, tensors: Mapping[str, S
         stored = next((name for name in names if name in tensors), None)
         if stored or isinstance(tensor, paddle.base.framework.EagerParamBase):
             values = read(stored or names[0])
+            if values.dtype.kind in "iu" and tensor.dtype == paddle.float32:
+                raise damaged(f"{names[0]} holds integers, but is not listed as quantized")
             if values.shape != tuple(tensor.shape):
                 raise damaged(f"{names[0]} has shape {list(values.shape)}, and {list(tensor.shape)} by the config")
             fill(tensor, values.astype(np.float32) if values.dtype in (np.float16, BFLOAT16) else values)

@@ -47,7 +47,7 @@ def aliases(model: paddle.nn.Layer) -> list[list[str]]:
 def bare_names(model: paddle.nn.Layer, hugging_face: bool = False) -> Callable[[str], str]:
     """Strips the base model's prefix, so that a checkpoint fits the model with or without a head."""
     prefixes = [re.escape(model.base_model_prefix), *(["model", "transformer"] if hugging_face else [])]
-    pattern = re.compile(rf"^({'|'.join(prefixes)})\.")
+    pattern = re.compile(rf"^(({'|'.join(prefixes)})\.)+")
     return lambda name: (
         pattern.sub("", name).replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
     )

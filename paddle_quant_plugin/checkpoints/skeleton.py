@@ -39,6 +39,19 @@ def model_class(config: dict[str, Any], built_in: bool = False) -> Any:
     return found
 
 
+def _in_host_terms(config: dict[str, Any]) -> dict[str, Any]:
+    """Hugging Face's settings that PaddleNLP would ignore."""
+    if config.get("model_type") == "gpt2" and "n_embd" in config:
+        config["n_inner"] = config.get("n_inner") or 4 * config["n_embd"]
+    if config.get("model_type") == "distilbert" and "activation" in config:
+        config.setdefault("hidden_act", config["activation"])
+    if (positions := config.get("position_embedding_type") or "absolute") != "absolute" and config.get(
+        "model_type"
+    ) in ("bert", "roberta", "ernie"):
+        raise QuantizationError(f"PaddleNLP has no {positions} position embeddings, and would run this model wrong.")
+    return _with_host_rope(config)
+
+
 def _with_host_rope(config: dict[str, Any]) -> dict[str, Any]:
     """PaddleNLP ignores Hugging Face's spelling of rotary scaling, and would run such a model wrong."""
     rope = dict(config.get("rope_parameters") or config.get("rope_scaling") or {})
@@ -83,7 +96,7 @@ def build_skeleton(
         if key not in ("quantization_config", "torch_dtype")
     }
     try:
-        config, extra = owner.config_class.from_dict(_with_host_rope(settings), return_unused_kwargs=True, **overrides)
+        config, extra = owner.config_class.from_dict(_in_host_terms(settings), return_unused_kwargs=True, **overrides)
         config.dtype, config.architectures, config.tensor_parallel_degree = "float32", [owner.__name__], 1
         for option in _ACCELERATOR_OPTIONS:
             if getattr(config, option, False):

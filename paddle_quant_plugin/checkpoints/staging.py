@@ -12,7 +12,7 @@ from pathlib import Path
 import filelock
 from safetensors import SafetensorError
 
-from ..errors import BudgetError, QuantizationError
+from ..errors import QuantizationError, UnfinishedError
 from .documents import read_json, write_json
 from ..marks import MANIFEST_NAME
 
@@ -92,8 +92,8 @@ class Staging:
                 self.output.mkdir()
                 yield
             except BaseException as error:
-                interrupted = isinstance(error, KeyboardInterrupt | BudgetError | MemoryError)
-                resumable = self._journal.exists() or (interrupted and any(self.resume.glob("*.safetensors")))
+                interrupted = isinstance(error, KeyboardInterrupt | UnfinishedError | MemoryError)
+                resumable = self._journal.exists() or (interrupted and any(self.resume.glob("block-*.safetensors")))
                 raise
             finally:
                 shutil.rmtree(self.output if resumable else self.root, ignore_errors=True)

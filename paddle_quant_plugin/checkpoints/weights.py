@@ -11,7 +11,7 @@ from safetensors import safe_open
 from ..errors import QuantizationError
 from .pdparams import open_pdparams
 from .pickles import ForbiddenGlobal
-from .stored import Stored
+from .stored import BFLOAT16, Stored
 from .torch_bin import open_torch
 
 SUFFIXES = (".safetensors", ".pdparams", ".bin", ".pt", ".pth")
@@ -28,7 +28,8 @@ class Weights:
 def _read_safetensor(path: Path, name: str) -> np.ndarray:
     # Opened for each tensor: the pages of a mapping that stayed open would count as this process's memory.
     with safe_open(path, "np") as file:
-        return file.get_tensor(name)
+        tensor = file.get_tensor(name)
+    return tensor.view(BFLOAT16) if tensor.dtype == np.uint16 else tensor  # as Paddle saves bfloat16
 
 
 def _open_file(path: Path) -> Weights:

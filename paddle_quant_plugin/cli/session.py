@@ -18,7 +18,7 @@ _QUIET_SECONDS = 10
 
 
 class Session:
-    def __init__(self, command: Sequence[str], out: IO[str], err: IO[str], log: IO[bytes]) -> None:
+    def __init__(self, command: Sequence[str], out: IO[str], err: IO[str], log: IO[str]) -> None:
         self.out, self.err, self._command, self._log = out, err, command, log
 
     def log(self) -> str:
@@ -26,7 +26,7 @@ class Session:
         sys.stdout.flush()
         sys.stderr.flush()
         self._log.seek(0)
-        return f"{shlex.join(self._command)}\n{self._log.read().decode(errors='replace')}"
+        return f"{shlex.join(self._command)}\n{self._log.read()}"
 
     def track(self, items: Sequence[Any], description: str) -> Iterator[Any]:
         if self.err.isatty():
@@ -48,7 +48,7 @@ class Session:
 
 
 @contextlib.contextmanager
-def _diverted(descriptor: int, log: IO[bytes]) -> Iterator[IO[str]]:
+def _diverted(descriptor: int, log: IO[str]) -> Iterator[IO[str]]:
     """Points a standard descriptor at the log, and gives a stream to where it pointed before."""
     stream = sys.stdout if descriptor == 1 else sys.stderr
     stream.flush()
@@ -62,9 +62,9 @@ def _diverted(descriptor: int, log: IO[bytes]) -> Iterator[IO[str]]:
 
 
 @contextlib.contextmanager
-def _our_messages(terminal: IO[str]) -> Iterator[None]:
+def _our_messages(terminal: IO[str], log: IO[str]) -> Iterator[None]:
     logger = logging.getLogger(__name__.partition(".")[0])
-    handlers = logging.StreamHandler(sys.stderr), logging.StreamHandler(terminal)
+    handlers = logging.StreamHandler(log), logging.StreamHandler(terminal)
     handlers[1].setLevel(logging.WARNING)
     before = logger.level, logger.propagate, logger.handlers
     logger.setLevel(logging.INFO)
@@ -83,7 +83,12 @@ def session(command: Sequence[str], device: str | None = None, threads: int | No
     except ModuleNotFoundError as error:
         raise QuantizationError(str(error)) from None
     startup.activate()
-    with tempfile.TemporaryFile("a+b") as log, _diverted(1, log) as out, _diverted(2, log) as err, _our_messages(err):
+    with (
+        tempfile.TemporaryFile("a+", encoding="utf-8", errors="replace") as log,
+        _diverted(1, log) as out,
+        _diverted(2, log) as err,
+        _our_messages(err, log),
+    ):
         from ..workflows.resources import computing, on_device
 
         current = Session(command, out, err, log)

@@ -91,7 +91,7 @@ def _store_the_rest(source: Source, recipe: Recipe, manifest: Manifest, parts: P
     ]
     for number, names in track(list(enumerate(groups)), "Rounding weights"):
         part, values = Part(), source.read(names[0])
-        if layer := next((owners[name] for name in names if name in owners), None):
+        if (layer := next((owners[name] for name in names if name in owners), None)) is not None:
             spec = manifest.layers[layer]
             exact = values.T if spec.transposed else values
             solving.record(part, layer, spec, solving.nearest(exact, spec), exact if has_budget(recipe) else None)

@@ -29,7 +29,7 @@ class Parts:
     def __init__(self, folder: Path | None = None, identity: str = "") -> None:
         self.tensors: dict[str, Stored] = {}
         self.findings = Part()
-        self._folder = folder
+        self._folder, self._resumed = folder, set[str]()
         if folder:
             stamp = folder / "identity"
             if not (stamp.exists() and stamp.read_text() == identity):
@@ -42,10 +42,11 @@ class Parts:
             return None
         try:
             with safe_open(path, "np") as file:
-                return Part(load_file(path), **json.loads(file.metadata()["findings"]))
+                part = Part(load_file(path), **json.loads(file.metadata()["findings"]))
         except SafetensorError:
-            path.unlink()
             return None
+        self._resumed.add(key)
+        return part
 
     def add(self, key: str, part: Part) -> None:
         self.findings.errors |= part.errors
@@ -58,10 +59,10 @@ class Parts:
             }
             return
         path = self._folder / f"{key}.safetensors"
-        if not path.exists():
+        if key not in self._resumed:
             findings = json.dumps({name: value for name, value in vars(part).items() if name != "tensors"})
             save_file(part.tensors, unfinished := path.with_suffix(".tmp"), {"findings": findings})
             with unfinished.open("r+b") as file:
                 os.fsync(file.fileno())
-            unfinished.rename(path)
+            unfinished.replace(path)
         self.tensors |= open_weights([path]).tensors

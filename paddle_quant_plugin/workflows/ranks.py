@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from ..errors import QuantizationError
+from ..errors import UnfinishedError
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ class Ranks:
             operation(tensor, *args)
         except Exception as error:  # gloo's errors arrive under several types
             cause = " ".join(str(error).split())[-160:]
-            raise QuantizationError(
+            raise UnfinishedError(
                 f"Rank {self.rank} lost another rank ({cause}). See that rank's log, then run the job again to resume."
             ) from None
         return tensor.numpy()

@@ -44,8 +44,8 @@ void multiply(ConstRows a, Strided<const T> b, int64_t rows, int64_t depth, int6
   }
 }
 
-constexpr int64_t kMostTaskRows = 192;
-constexpr int64_t kStrip = 64, kStripDepth = 512;
+constexpr int64_t kMostTaskRows = 528;
+constexpr int64_t kStrip = 64, kStripDepth = 384, kRowsAhead = 8;
 constexpr int64_t kFloatScratch = (kStripDepth + kMostTaskRows) * kStrip;
 
 // Few rows: stream the weight in place, several of its rows at a time. Returns the first column left to do.
@@ -76,11 +76,16 @@ inline void float_matmul(const Matrix& matrix, ConstRows input, Span rows, Span 
     for (int64_t k = 0; k < matrix.in; k += kStripDepth) {
       const int64_t depth = std::min(kStripDepth, matrix.in - k);
       for (int64_t i = 0; i < depth; ++i) {
+        const float* coming = weight[std::min(k + i + kRowsAhead, matrix.in - 1)] + column;
+        for (int64_t c = 0; c < width; c += 16) __builtin_prefetch(coming + c);
         for (int64_t c = 0; c < width; c += kLanes) store(strip[i] + c, load_some(weight[k + i] + column + c, width - c));
       }
       multiply(input.from(rows.begin, k), ConstRows{strip.data, kStrip}, rows.end - rows.begin, depth,
                round_up(width, kLanes), sums, k > 0);
     }
-    for (int64_t r = rows.begin; r < rows.end; ++r) output.write(matrix, r, column, sums[r - rows.begin], width);
+    for (int64_t r = rows.begin; r < rows.end; ++r) {
+      for (int64_t c = 0; c < width; c += kPanel) output.expect(std::min(r + kRowsAhead, rows.end - 1), column + c);
+      output.write(matrix, r, column, sums[r - rows.begin], width);
+    }
   }
 }

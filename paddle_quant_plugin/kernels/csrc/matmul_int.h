@@ -88,6 +88,7 @@ void integer_matmul(const Matrix& matrix, const Activations& input, Span rows, S
       with_constant<kTileRows>(last - plane, [&](auto count) {
         constexpr int R = decltype(count)::value, V = tile_vectors(R);
         alignas(64) float totals[R * kPanel] = {};
+        for (int r = 0; r < R; ++r) output.expect((plane + r) >> (input.planes - 1), p * kPanel);
         for (int column = 0; column < kPanel; column += V * kLanes) {
           integer_tile<Bits, R, V>(matrix, panel + column, input, input.first_slot(plane), prefetcher, totals + column);
         }

@@ -3,6 +3,13 @@ struct Output {
   Rows rows;
   bool accumulate;  // add to what is there: the residual connection
 
+  // Fetches a panel's share of a row while its sums are still being computed.
+  PQ_INLINE void expect(int64_t row, int64_t column) const {
+    const uintptr_t address = reinterpret_cast<uintptr_t>(rows[row] + column);
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 1);
+    __builtin_prefetch(reinterpret_cast<const void*>(address + 64), 1);
+  }
+
   // Writes `count` sums from `column` on, less any that are padding.
   PQ_INLINE void write(const Matrix& matrix, int64_t row, int64_t column, const float* sums, int64_t count) const {
     const int64_t end = std::min(column + count, matrix.out);

@@ -53,8 +53,7 @@ class Projector {
   static int64_t rows_per_task(const Matrix& matrix, int64_t rows) {
     constexpr int64_t kWholeTiles = 24, kCacheBytes = 400 << 10;
     static_assert(kWholeTiles % kTileRows == 0 && kMostTaskRows % kWholeTiles == 0);
-    const int64_t fitting = matrix.bits == 32 ? kMostTaskRows : kCacheBytes / matrix.in;
-    const int64_t most = std::clamp(fitting, kWholeTiles, kMostTaskRows);
+    const int64_t most = matrix.bits == 32 ? kMostTaskRows : std::clamp(kCacheBytes / matrix.in, kWholeTiles, 8 * kWholeTiles);
     return round_up(divide_up(rows, divide_up(rows, most)), kWholeTiles);
   }
 

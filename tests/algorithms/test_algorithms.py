@@ -1,0 +1,96 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from paddle_quant_plugin.algorithms import gptq
+from paddle_quant_plugin.algorithms.chain import find_scales, rescaled, solve
+from paddle_quant_plugin.algorithms.clipping import search_clipping
+from paddle_quant_plugin.algorithms.interface import Problem
+from paddle_quant_plugin.algorithms.scaling import AWQ, SMOOTHQUANT
+from paddle_quant_plugin.numerics.activations import round_activations
+from paddle_quant_plugin.numerics.rounding import min_max_grid, round_to_nearest
+from paddle_quant_plugin.numerics.weight import WeightFormat
+
+INT4 = WeightFormat(4, 64, False)
+RANDOM = np.random.default_rng(0)
+WEIGHT = RANDOM.standard_normal((200, 48), np.float32)
+MIX = (np.eye(200) + RANDOM.standard_normal((200, 12)) @ RANDOM.standard_normal((12, 200)) / 3) * np.where(
+    np.arange(200) % 37, 1, 25
+)
+SEEN, UNSEEN = ((RANDOM.standard_normal((4000, 200)) @ MIX).astype(np.float32) for _ in range(2))
+
+
+def problem(format=INT4, inputs=SEEN, **options):
+    return Problem(WEIGHT, format, inputs.T @ inputs / len(inputs), np.abs(inputs).max(0), len(inputs), **options)
+
+
+def error(chain, format=INT4, activations="int8"):
+    """On inputs that the algorithms never saw, rounded as the kernels round them."""
+    posed = problem(format, activations=activations)
+    scales = find_scales(chain, posed)
+    scales = np.ones(200, np.float32) if scales is None else scales
+    inputs = round_activations(UNSEEN / scales, activations, 64, np.abs(SEEN / scales).max() / 127)
+    return np.linalg.norm(inputs @ solve(chain, rescaled(posed, scales)).dequantize() - UNSEEN @ WEIGHT)
+
+
+def test_each_algorithm_beats_rounding_to_nearest():
+    nearest = error([])
+    assert error([AWQ]) < 0.6 * nearest
+    assert error([gptq.GPTQ]) < 0.4 * nearest
+    assert error([AWQ, gptq.GPTQ]) < error([AWQ])
+    for activations in ("int8", "static"):
+        assert error([SMOOTHQUANT], WeightFormat(8), activations) < 0.7 * error([], WeightFormat(8), activations)
+
+
+def test_gptq_equals_least_squares_solved_afresh_at_every_step():
+    posed = problem()
+    grid = min_max_grid(WEIGHT, INT4)
+    hessian = posed.gram.astype(np.float64) + np.diag(gptq.damping(posed))
+    order, weight, codes = np.argsort(-posed.gram.diagonal()), WEIGHT.astype(np.float64), np.zeros(WEIGHT.shape)
+    errors = np.zeros(WEIGHT.shape)
+    for step, row in enumerate(order):
+        done, rest = order[:step], order[step:]
+        target = (
+            weight[row] + np.linalg.solve(hessian[np.ix_(rest, rest)], hessian[np.ix_(rest, done)] @ errors[done])[0]
+        )
+        scale, zero = grid.scales[row // 64], grid.zeros[row // 64]
+        codes[row] = np.clip(np.rint(target / scale) + zero, 0, 15)
+        errors[row] = weight[row] - (codes[row] - zero) * scale
+    assert (gptq.round_gptq(posed, grid).codes == codes).mean() > 0.99
+
+
+def test_clipping_sacrifices_a_large_weight_on_a_silent_input():
+    weight, inputs = WEIGHT.copy(), SEEN.copy()
+    weight[3], inputs[:, 3] = 12, 0
+    clipped = round_to_nearest(weight, INT4, search_clipping(replace(problem(inputs=inputs), weight=weight)))
+    errors = [
+        np.linalg.norm(inputs[:, :64] @ (each.dequantize() - weight)[:64])
+        for each in (clipped, round_to_nearest(weight, INT4))
+    ]
+    assert errors[0] < 0.8 * errors[1]
+
+
+def test_channels_with_one_source_get_one_scale():
+    scales = find_scales([AWQ, SMOOTHQUANT], problem(sources=np.arange(200) % 50))
+    np.testing.assert_array_equal(scales[:50], scales[150:])
+    assert scales.max() > 1.1
+
+
+@pytest.mark.parametrize("inputs", [np.zeros((50, 200), np.float32), np.tile(SEEN[:1], (5000, 1))])
+def test_degenerate_inputs_do_little_harm(inputs):
+    posed = problem(inputs=inputs)
+    scales = find_scales([AWQ], posed)
+    rounded = solve([AWQ, gptq.GPTQ], rescaled(posed, scales)).dequantize() / scales[:, None]
+    assert np.linalg.norm(rounded - WEIGHT) < 0.25 * np.linalg.norm(WEIGHT)
+
+
+@pytest.mark.parametrize(
+    ("off_diagonal", "note"), [(1.5, "raised its damping"), (1e6, "fell back to round-to-nearest")]
+)
+def test_gptq_names_its_fallbacks(off_diagonal, note):
+    gram = np.eye(200, dtype=np.float32)
+    gram[0, 1] = gram[1, 0] = off_diagonal
+    posed = replace(problem(), gram=gram)
+    assert np.isfinite(solve([gptq.GPTQ], posed).dequantize()).all()
+    assert note in posed.notes[0]

@@ -1,0 +1,53 @@
+import json
+import os
+from types import SimpleNamespace
+
+import pytest
+
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1", PADDLE_PDX_DISABLE_MODEL_SOURCE_CHECK="True")
+pytest.register_assert_rewrite("tiny")
+
+
+@pytest.fixture
+def cli(capfd):
+    """Runs `paddle-quant` in this process."""
+    from paddle_quant_plugin.cli.app import main
+
+    def run(*arguments, status=0):
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main([str(each) for each in arguments])
+        out, err = capfd.readouterr()
+        assert (ended.value.code or 0) == status, err
+        return SimpleNamespace(out=out, err=err, json=json.loads(out) if "--json" in arguments and out else None)
+
+    return run
+
+
+@pytest.fixture
+def refused(cli):
+    """Expects bad input, and returns its one message."""
+
+    def run(*arguments):
+        (message,) = (line for line in cli(*arguments, status=2).err.splitlines() if line.startswith("Error: "))
+        return message
+
+    return run
+
+
+@pytest.fixture
+def llama(tmp_path):
+    import tiny
+
+    return tiny.save(tiny.build("llama"), tmp_path / "llama")
+
+
+@pytest.fixture
+def no_network(monkeypatch):
+    import socket
+
+    def refuse(*args, **kwargs):
+        raise AssertionError("the network was used")
+
+    monkeypatch.setattr(socket.socket, "connect", refuse)
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)

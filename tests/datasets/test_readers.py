@@ -1,0 +1,179 @@
+import csv
+import gzip
+import io
+import json
+
+import numpy as np
+import paddle
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from paddle_quant_plugin import QuantizationError
+from paddle_quant_plugin.datasets.records import Columns
+from paddle_quant_plugin.datasets.samples import Sampler, take
+
+ROWS = [("a fine, warm film", 1), ('he said "no"; twice', 0), ("这部电影很好看", 1), ("two\nlines", 0)]
+OBJECTS = [{"text": text, "label": label} for text, label in ROWS]
+
+
+class Characters:
+    """One token a character, so that a sample can be read back."""
+
+    has_chat_template = True
+
+    def encode(self, text, pair=None, special=True, limit=None):
+        return [*map(ord, text + (pair or ""))][:limit], ([0] * len(text) + [1] * len(pair or ""))[:limit]
+
+    def render_chat(self, messages):
+        return "".join(f"<{each['role']}>{each['content']}" for each in messages)
+
+
+def samples(data, causal=False, length=100, count=None, **columns):
+    return take(Sampler(Characters(), causal, 0x110000, length, 0, Columns(**columns)).read(data), count, np.inf, 1000)
+
+
+def read(data, **options):
+    return [
+        ("".join(map(chr, each.ids)), None if each.label is None else int(each.label))
+        for each in samples(data, **options)
+    ]
+
+
+def table(delimiter=",", header=("text", "label"), before="", rows=ROWS):
+    out = io.StringIO()
+    csv.writer(out, delimiter=delimiter, lineterminator="\n").writerows([header, *rows] if header else rows)
+    return before + out.getvalue()
+
+
+FORMS = {
+    "plain.csv": table(),
+    "semicolons.csv": table(";"),
+    "hint.csv": table(";", before="sep=;\n"),
+    "title.csv": table(before="Film reviews, 2024\n\n"),
+    "case.CSV": table(header=(" TEXT ", "Label")),
+    "blank.csv": table(rows=[(), *ROWS[:2], ("", ""), *ROWS[2:], ()]),
+    "unknown-name.csv": table(header=("id", "remark", "label"), rows=[(f"r{n}", *row) for n, row in enumerate(ROWS)]),
+    "plain.tsv": table("\t"),
+    "headless.tsv": table("\t", header=None),
+    "lines.jsonl": "\n\n".join(json.dumps(each, ensure_ascii=False) for each in OBJECTS),
+    "lines.json": "\n".join(map(json.dumps, OBJECTS)),
+    "array.json": json.dumps(OBJECTS, indent=2, ensure_ascii=False),
+    "compact.json": json.dumps(OBJECTS),
+    "wrapped.json": json.dumps({"version": 1, "data": OBJECTS}, indent=1),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize(
+    ("encoding", "newline"),
+    [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-be", "\n"), ("gb18030", "\r\n")],
+)
+def test_every_form_reads_like_the_clean_file(tmp_path, name, encoding, newline):
+    (tmp_path / name).write_bytes(FORMS[name].replace("\n", newline).encode(encoding))
+    assert read(tmp_path / name) == ROWS
+
+
+def test_parquet_gzip_a_folder_and_a_datasets_name(tmp_path, monkeypatch):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(OBJECTS[:2]), tmp_path / "a.parquet")
+    (tmp_path / "b.csv.gz").write_bytes(gzip.compress(table(rows=ROWS[2:]).encode()))
+    (tmp_path / "README.md").write_text("About this data")
+    assert read(tmp_path) == ROWS
+    import datasets
+
+    def from_hub(name, subset, streaming):
+        assert (name, subset) == ("org/reviews", "films")
+        return datasets.IterableDatasetDict(
+            {
+                split: datasets.Dataset.from_list(rows).to_iterable_dataset()
+                for split, rows in (("test", OBJECTS[:1]), ("train", OBJECTS))
+            }
+        )
+
+    monkeypatch.setattr(datasets, "load_dataset", from_hub)  # no hub of data sets is reachable from tests
+    assert (read("org/reviews:films"), read("org/reviews:films:test")) == (ROWS, ROWS[:1])
+
+
+def test_unquoted_tsv_tabbed_text_and_western_accents(tmp_path):
+    (tmp_path / "glue.tsv").write_text('sentence\tlabel\n"an open quote\t1\nplain\t0\n')
+    assert read(tmp_path / "glue.tsv") == [('"an open quote', 1), ("plain", 0)]
+    (tmp_path / "train.txt").write_bytes("café très bon\t1\nnaïve\t0\n".encode("cp1252"))
+    assert read(tmp_path / "train.txt") == [("café très bon", 1), ("naïve", 0)]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"src": "hi", "tgt": "yo"},
+        {"src": ["hi"], "tgt": ["yo"]},
+        {"instruction": "hi", "input": "", "output": "yo"},
+        {"messages": [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "yo"}]},
+        {"conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "yo"}]},
+    ],
+)
+def test_dialogues_go_through_the_chat_template(tmp_path, row):
+    (tmp_path / "one.jsonl").write_text(json.dumps(row))
+    assert read(tmp_path / "one.jsonl", causal=True) == [("<user>hi<assistant>yo", None)]
+
+
+def test_a_pair_keeps_its_segments():
+    assert samples([{"sentence1": "ab", "sentence2": "c"}])[0].segments.tolist() == [0, 0, 1]
+
+
+def test_plain_text_is_cut_into_windows_and_read_only_as_far_as_needed(tmp_path):
+    text = "".join(f"line {number}\n" for number in range(40_000))
+    (tmp_path / "long.txt").write_bytes(text.replace("\n", "\r\n").encode() + b"\0")
+    assert (
+        "".join(each for each, _ in read(tmp_path / "long.txt", causal=True, length=500, count=300)) == text[:150_000]
+    )
+    (tmp_path / "long.json").write_text(json.dumps(OBJECTS * 10_000)[:-1] + " broken")
+    assert read(tmp_path / "long.json", count=4) == ROWS
+
+
+def test_python_data():
+    class Reviews(paddle.io.Dataset):
+        def __init__(self, rows):
+            self.rows = rows
+
+        def __len__(self):
+            return len(self.rows)
+
+        def __getitem__(self, index):
+            return self.rows[index]
+
+    for data in (iter(ROWS), OBJECTS, *(paddle.io.DataLoader(Reviews(rows), batch_size=3) for rows in (OBJECTS, ROWS))):
+        assert read(data) == ROWS
+    ids = np.array([[97, 98, 0], [99, 100, 101]])
+    for data in (
+        [{"input_ids": paddle.to_tensor(ids), "labels": [1, 0]}],
+        [(ids, np.zeros_like(ids), np.array([1, 0]))],
+    ):
+        assert read(data) == [("ab", 1), ("cde", 0)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("two.csv", "title,summary,label\na b,c d,1\n", "several columns could hold the text: title, summary"),
+        ("numbers.jsonl", '{"a": 1}\n', "line 1: no column holds text: a"),
+        ("broken.jsonl", '{"text": "a"}\n{"text": oops}\n{"text": "b"}\n', "line 2: invalid JSON"),
+        ("cut.jsonl", '{"text": "a"}\n{"text": "b', "line 2: invalid JSON"),
+        ("open.json", '[{"text": "a"},\n', "not closed"),
+        ("deep.jsonl", '{"text": ' + "[" * 100_000, "nests deeper than 32"),
+        ("commas.csv", "text,label\nfine,1\nslow, dull,0\n", "line 3: 3 fields under 2 columns"),
+        ("chat.jsonl", '{"messages": [{"content": "a"}]}', "needs a `role`"),
+        ("long.txt", "a" * 16_000_001, "over 16,000,000 characters"),
+        ("sheet.xlsx", "PK", "Save its text as CSV"),
+        ("fake.parquet", "text", "no readable Parquet file"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_an_unclear_file_gets_a_message(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(QuantizationError, match=message):
+        read(tmp_path / name)
+
+
+def test_a_chosen_column_settles_it(tmp_path):
+    (tmp_path / "two.csv").write_text("title,summary,stars\na b,c d,1\n")
+    assert read(tmp_path / "two.csv", texts=("Summary",), label="stars") == [("c d", 1)]

@@ -1,0 +1,36 @@
+"""These tests need NumPy alone, so that test_builds.py can run them again on special builds of the library."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from paddle_quant_plugin.kernels import native
+from paddle_quant_plugin.kernels.operands import Matrix
+from paddle_quant_plugin.numerics.rounding import round_to_nearest
+from paddle_quant_plugin.numerics.weight import WeightFormat
+
+LIBRARY = os.environ.get("KERNEL_LIBRARY_UNDER_TEST")
+KERNELS = native.load(Path(LIBRARY)) if LIBRARY else native.installed()
+assert KERNELS, "the native library is not built"
+
+
+@pytest.fixture(params=KERNELS, ids=lambda kernels: kernels.name)
+def kernels(request):
+    return request.param
+
+
+@pytest.fixture
+def random_matrix():
+    def make(random, inputs, outputs, precisions=("int8", "int8", "int16", "static")):
+        weight = random.standard_normal((inputs, outputs), np.float32) / np.float32(inputs**0.5)
+        bias = random.standard_normal(outputs, np.float32) if random.random() < 0.5 else None
+        if random.random() < 0.25:
+            return Matrix(weight, bias)
+        format = WeightFormat(
+            int(random.choice([4, 8])), int(random.choice([-1, 16, 32, 48, 64, 128])), random.random() < 0.5
+        )
+        return Matrix.packed(round_to_nearest(weight, format), bias, str(random.choice(precisions)), 0.02)
+
+    return make

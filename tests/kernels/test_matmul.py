@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+
+from paddle_quant_plugin.kernels import portable
+from paddle_quant_plugin.kernels.operands import Matrix
+from paddle_quant_plugin.kernels.threads import using_threads
+from paddle_quant_plugin.numerics.rounding import round_to_nearest
+from paddle_quant_plugin.numerics.weight import Grid, QuantizedWeight, WeightFormat
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_odd_shapes_match_the_portable_path(kernels, random_matrix, seed):
+    random = np.random.default_rng(seed)
+    inputs, outputs = map(int, random.integers(1, (300, 900)[seed % 10 == 0], 2))
+    matrix = random_matrix(random, inputs, outputs)
+    rows = random.standard_normal((random.choice([1, 2, 3, 7, 9, 25, 200]), inputs), np.float32)
+    with using_threads(1 + seed % 3):
+        np.testing.assert_allclose(
+            kernels.matmul(matrix, rows),
+            portable.matmul(matrix, rows),
+            atol=5e-5 if matrix.precision != "int16" else 3e-4,
+        )
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("rows", [1, 11])
+def test_extreme_products_do_not_saturate(kernels, bits, rows):
+    top = 2**bits - 1
+    codes = np.full((256, 40), top, np.uint8)
+    weight = QuantizedWeight(
+        codes, Grid(np.ones((1, 40), np.float32), np.zeros((1, 40), np.uint8)), WeightFormat(bits, -1, False)
+    )
+    for sign in (1, -1):
+        full = np.full((rows, 256), sign * 127, np.float32)
+        assert (kernels.matmul(Matrix.packed(weight, None, "static", 1.0), full) == sign * 127 * top * 256).all()
+        # 63.5 rounds to 64, which is the largest pair that the dynamic rounding can give.
+        assert (kernels.matmul(Matrix.packed(weight), full / 2) == sign * 64 * top * 256).all()
+
+
+@pytest.mark.parametrize(("precision", "limit"), [("int8", 0.012), ("int16", 1e-4)])
+def test_activation_precision_is_what_the_docs_say(kernels, precision, limit):
+    random = np.random.default_rng(0)
+    weight = round_to_nearest(random.standard_normal((512, 64), np.float32), WeightFormat(8))
+    rows = random.standard_normal((16, 512), np.float32)
+    exact = rows.astype(np.float64) @ ((weight.codes - 128.0) * weight.grid.scales)
+    actual = kernels.matmul(Matrix.packed(weight, precision=precision), rows)
+    assert np.linalg.norm(actual - exact) < limit * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("precision", ["int8", "int16", "static"])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_bad_activation_spoils_its_own_row_alone(kernels, precision, value):
+    matrix = Matrix.packed(round_to_nearest(np.ones((70, 3), np.float32), WeightFormat(8)), None, precision, 0.1)
+    rows = np.zeros((2, 70), np.float32)
+    rows[0, 5] = value
+    output = kernels.matmul(matrix, rows)
+    assert not np.isfinite(output[0]).any()
+    assert (output[1] == 0).all()
+
+
+@pytest.mark.parametrize(
+    "rows", [np.ones((2, 9), "f"), np.ones((2, 8)), np.ones((2, 16), "f")[:, ::2], np.ones(8, "f")]
+)
+def test_a_wrong_input_raises(kernels, rows):
+    with pytest.raises((TypeError, ValueError), match="input must"):
+        kernels.matmul(Matrix(np.ones((8, 4), np.float32)), rows)
+
+
+@pytest.mark.parametrize(
+    "format", [WeightFormat(8), WeightFormat(8, 48, False), WeightFormat(4), WeightFormat(4, 128, False)]
+)
+def test_packing_loses_nothing(format):
+    weight = round_to_nearest(np.random.default_rng(0).standard_normal((201, 75), np.float32), format)
+    again = Matrix.packed(weight).unpack()
+    np.testing.assert_array_equal(again.codes, weight.codes)
+    np.testing.assert_array_equal(again.dequantize(), weight.dequantize())

@@ -1,0 +1,77 @@
+import os
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import tiny
+
+OPTIONS = ["--scheme", "w4a16+kvint8", "--static-kv", "--calib-samples", "7", "--no-verify"]
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "PADDLE_DISTRI_BACKEND": "gloo", "PADDLE_QUANT_THREADS": "1"}
+SECOND_RANK_DIES = """
+import os, signal, paddlenlp
+from paddle_quant_plugin.cli.app import main
+from paddle_quant_plugin.workflows.blocks import BlockSolver
+if os.environ["PADDLE_TRAINER_ID"] == "1":
+    BlockSolver.advance = lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)
+main()
+"""
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return f"127.0.0.1:{server.getsockname()[1]}"
+
+
+def test_two_ranks_under_the_launcher_match_one_process(cli, llama, tmp_path):
+    launch = [
+        sys.executable,
+        "-m",
+        "paddle.distributed.launch",
+        "--host",
+        "127.0.0.1",
+        "--nproc_per_node",
+        "2",
+        "--log_dir",
+        tmp_path / "logs",
+    ]
+    script = os.path.join(os.path.dirname(sys.executable), "paddle-quant")
+    result = subprocess.run(
+        [*launch, script, "quantize", llama, *OPTIONS, "--work-dir", tmp_path / "two"],
+        env=os.environ | LOOPBACK,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "Quantizing blocks" in (tmp_path / "logs/workerlog.1").read_text()
+    cli("quantize", llama, *OPTIONS, "--work-dir", tmp_path / "one")
+    one, two = tiny.tensors(tmp_path / "one"), tiny.tensors(tmp_path / "two")
+    assert one.keys() == two.keys()
+    # Sums in another order flip a few roundings, and GPTQ passes each flip on.
+    for name in (name for name in one if "layers.0" in name):
+        assert np.isclose(one[name], two[name], rtol=2e-3).mean() > 0.97, name
+    errors = [tiny.manifest(tmp_path / each)["errors"] for each in ("one", "two")]
+    np.testing.assert_allclose(list(errors[0].values()), list(errors[1].values()), rtol=0.05)
+
+
+def test_a_dead_rank_ends_the_job(llama, tmp_path):
+    addresses = [free_address(), free_address()]
+    shared = os.environ | LOOPBACK | {"PADDLE_TRAINERS_NUM": "2", "PADDLE_TRAINER_ENDPOINTS": ",".join(addresses)}
+    command = [sys.executable, "-c", SECOND_RANK_DIES, "quantize", llama, *OPTIONS, "--work-dir", tmp_path / "out"]
+    ranks = [
+        subprocess.Popen(
+            command,
+            env=shared | {"PADDLE_TRAINER_ID": str(rank), "PADDLE_CURRENT_ENDPOINT": address},
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank, address in enumerate(addresses)
+    ]
+    try:
+        message = ranks[0].communicate(timeout=120)[1]
+    finally:
+        for process in ranks:
+            process.kill()
+    assert ranks[0].returncode == 2 and "lost another rank" in message
+    assert not (tmp_path / "out").exists() and list(tmp_path.glob(".out*/resume/block-0.safetensors"))
