@@ -72,7 +72,7 @@ def provided(kind: str) -> dict[str, Any]:
     return found
 
 
-def _check(kind: str, items: list[Any], expected: type) -> None:
+def _check(kind: str, items: list[Any], expected: Any) -> None:
     for item in items:
         if not isinstance(item, expected):
             raise TypeError(f"paddle_quant_{kind} gave a {type(item).__name__}, not a {expected.__name__}")

@@ -24,7 +24,10 @@ def paddlenlp(*arguments, cwd):
 
 
 def test_a_chat_model(tmp_path):
-    command = "quantize HuggingFaceTB/SmolLM2-135M-Instruct --scheme w8a8 --work-dir smol-int8 --calib-samples 2 --eval-samples 1 --json"
+    command = (
+        "quantize HuggingFaceTB/SmolLM2-135M-Instruct --scheme w8a8 --work-dir smol-int8 --calib-samples 2 "
+        "--eval-samples 1 --json"
+    )
     report = json.loads(paddlenlp(*command.split(), cwd=tmp_path))
     assert report["size"]["bytes"] < 150e6 and report["fidelity"]["kl"] < 0.012
     assert "Paris" in paddlenlp(
@@ -45,6 +48,9 @@ def test_a_classifier(tmp_path):
     (tmp_path / "dev.tsv").write_text(
         "text\tlabel\nA delight from start to finish.\tpositive\nDull and far too long.\tnegative\n"
     )
-    command = "quantize distilbert/distilbert-base-uncased-finetuned-sst-2-english --algorithm rtn --eval dev.tsv --work-dir out --json"
+    command = (
+        "quantize distilbert/distilbert-base-uncased-finetuned-sst-2-english --algorithm rtn --eval dev.tsv "
+        "--work-dir out --json"
+    )
     report = json.loads(paddlenlp(*command.split(), cwd=tmp_path))
     assert report["size"]["bytes"] < 75e6 and report["fidelity"]["accuracy"] == 1

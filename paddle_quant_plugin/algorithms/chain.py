@@ -5,28 +5,37 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..numerics.rounding import min_max_grid, round_to_nearest
+from ..numerics.rounding import min_max_grid
 from ..numerics.weight import QuantizedWeight
-from .interface import Algorithm, Problem
+from .interface import RTN, Algorithm, Problem
 
 
 def rescaled(problem: Problem, scales: np.ndarray) -> Problem:
     gram = problem.gram / scales
     gram /= scales[:, None]
-    return replace(problem, weight=problem.weight * scales[:, None], gram=gram, peaks=problem.peaks / scales)
+    return replace(
+        problem, weight=problem.weight * scales[:, None], gram=gram, peaks=problem.peaks / scales, costs=None
+    )
 
 
-def find_scales(chain: Sequence[Algorithm], problem: Problem) -> np.ndarray | None:
-    total = None
-    for algorithm in chain:
-        if algorithm.rescale:
-            scales = algorithm.rescale(problem if total is None else rescaled(problem, total))
-            total = problem.shared(scales if total is None else total * scales)
+def _rounder(chain: Sequence[Algorithm]) -> Algorithm:
+    return next((algorithm for algorithm in reversed(chain) if algorithm.round), RTN)
+
+
+def _with_costs(chain: Sequence[Algorithm], problem: Problem) -> Problem:
+    costs = _rounder(chain).costs
+    return replace(problem, costs=costs(problem)) if costs else problem
+
+
+def find_scales(chain: Sequence[Algorithm], problem: Problem) -> np.ndarray:
+    total = np.ones(len(problem.weight), np.float32)
+    for number, rescale in enumerate(algorithm.rescale for algorithm in chain if algorithm.rescale):
+        total = problem.shared(total * rescale(_with_costs(chain, rescaled(problem, total) if number else problem)))
     return total
 
 
 def solve(chain: Sequence[Algorithm], problem: Problem) -> QuantizedWeight:
     clip = next((algorithm.clip for algorithm in reversed(chain) if algorithm.clip), None)
-    rounder = next((algorithm.round for algorithm in reversed(chain) if algorithm.round), None)
-    grid = clip(problem) if clip else min_max_grid(problem.weight, problem.format)
-    return rounder(problem, grid) if rounder else round_to_nearest(problem.weight, problem.format, grid)
+    rounder = _rounder(chain).round
+    grid = clip(_with_costs(chain, problem)) if clip else min_max_grid(problem.weight, problem.format)
+    return rounder(problem, grid) if rounder else problem.rounded(problem.weight, grid)

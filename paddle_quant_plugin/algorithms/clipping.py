@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..numerics.rounding import fit_range, rounding_error
+from ..numerics.rounding import rounding_error
 from ..numerics.weight import Grid, column_chunks, grouped
 from .interface import Problem
 
@@ -28,12 +28,12 @@ def search_clipping(problem: Problem) -> Grid:
     low, high = groups.min(1), groups.max(1)
     # At 8 bits, clipping a weight costs more than the finer grid gains.
     grids = [
-        fit_range(low * np.float32(a), high * np.float32(b), format)
+        problem.grid(low * np.float32(a), high * np.float32(b))
         for a, b in _CANDIDATES[: 1 if format.bits == 8 else None]
     ]
     if len(grids) == 1:
         return grids[0]
-    blocks = _diagonal_blocks(problem.gram, *groups.shape[:2])
+    blocks = _diagonal_blocks(problem, *groups.shape[:2])
     losses = np.empty((len(grids), *low.shape), np.float32)
     for chunk in column_chunks(problem.weight.shape, 1 << 16):
         part = np.ascontiguousarray(groups[:, :, chunk])
@@ -44,8 +44,11 @@ def search_clipping(problem: Problem) -> Grid:
     return Grid(np.choose(best, [grid.scales for grid in grids]), np.choose(best, [grid.zeros for grid in grids]))
 
 
-def _diagonal_blocks(gram: np.ndarray, count: int, length: int) -> np.ndarray:
-    """Each group's own block of the Gram matrix, or just its diagonal if the groups are long."""
+def _diagonal_blocks(problem: Problem, count: int, length: int) -> np.ndarray:
+    """Each group's own block of the Gram matrix. Just a diagonal if errors are compensated or the groups are long."""
+    gram = problem.gram
+    if problem.costs is not None:
+        return np.pad(problem.costs, (0, count * length - len(gram))).reshape(count, length, 1)
     diagonal = np.pad(gram.diagonal(), (0, count * length - len(gram))).reshape(count, length, 1)
     floor = np.float32(0.01 * np.median(gram.diagonal()) + 1e-20)  # inputs that calibration never saw still count
     if length > _LONGEST_BLOCK:

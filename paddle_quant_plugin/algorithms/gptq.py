@@ -1,8 +1,10 @@
 """GPTQ: rounds the inputs one by one, loudest first, each making up for the errors before it."""
 
+import contextlib
+
 import numpy as np
 
-from ..numerics.rounding import round_to_nearest, to_codes
+from ..numerics.rounding import to_codes
 from ..numerics.weight import Grid, QuantizedWeight
 from .clipping import search_clipping
 from .interface import Algorithm, Problem
@@ -12,38 +14,48 @@ _ATTEMPTS = 4
 
 
 def damping(problem: Problem) -> np.ndarray:
-    """What each channel's diagonal entry gains. It follows the median, since a few channels can outweigh all the rest."""
+    """What each diagonal entry gains. It follows the median, since a few channels can outweigh all the rest."""
     power = problem.gram.diagonal()
     typical = np.median(power[power > 0]) if power.any() else 1
-    share = min(1.0, max(0.01, 0.25 * len(power) / problem.tokens))  # fewer tokens, less trust in the correlations
+    share = min(1.0, 0.6 * (len(power) / problem.tokens) ** 0.5)  # the sampling noise of the correlations
     return (share * (np.minimum(power, 100 * typical) + typical) / 2 + 1e-4 * power).astype(np.float32)
 
 
-def _feedback(problem: Problem, order: np.ndarray) -> np.ndarray | None:
-    """Entry [j, i], for j > i, is how much of input j's error input i takes on: a Cholesky factor's unit columns."""
+def _factor(problem: Problem) -> tuple[np.ndarray, np.ndarray | None, int]:
+    """The inputs from quiet to loud, the damped Cholesky factor in that order, and the failed attempts."""
     from scipy.linalg import LinAlgError, cholesky
 
+    order = np.argsort(problem.gram.diagonal(), kind="stable")
     for attempt in range(_ATTEMPTS):
-        hessian = problem.gram[np.ix_(order, order)]
+        hessian = np.empty_like(problem.gram)
+        for row, source in zip(hessian, order, strict=True):
+            problem.gram[source].take(order, out=row, mode="clip")
         hessian[np.diag_indices_from(hessian)] += damping(problem)[order] * 10**attempt
-        try:
+        with contextlib.suppress(LinAlgError):
             factor = cholesky(hessian.T, lower=True, overwrite_a=True, check_finite=False)
-        except LinAlgError:
-            continue
-        factor /= factor.diagonal().copy()
-        if np.isfinite(factor).all():
-            if attempt:
-                problem.notes.append(f"GPTQ raised its damping {10**attempt}-fold")
-            return factor
-    return None
+            if np.isfinite(factor.diagonal()).all():
+                return order, factor, attempt
+    return order, None, _ATTEMPTS
+
+
+def remaining_costs(problem: Problem) -> np.ndarray:
+    """The part of each input that the inputs rounded after it cannot stand in for."""
+    order, factor, _ = _factor(problem)
+    costs = problem.gram.diagonal() + damping(problem)
+    if factor is not None:
+        costs[order] = factor.diagonal() ** 2
+    return costs
 
 
 def round_gptq(problem: Problem, grid: Grid) -> QuantizedWeight:
     weight, format = problem.weight, problem.format
-    order = np.argsort(problem.gram.diagonal(), kind="stable")  # walked backwards
-    if (feedback := _feedback(problem, order)) is None:
+    order, feedback, failures = _factor(problem)
+    if feedback is None:
         problem.notes.append("GPTQ fell back to round-to-nearest, because the input's Gram matrix has no factor")
-        return round_to_nearest(weight, format, grid)
+        return problem.rounded(weight, grid)
+    if failures:
+        problem.notes.append(f"GPTQ raised its damping {10**failures}-fold")
+    feedback /= feedback.diagonal().copy()  # entry [j, i] is now how much of input j's error input i takes on
     groups, zeros = order // format.group_length(len(weight)), grid.zeros.astype(np.float32)
     codes = np.empty(weight.shape, np.uint8)
     errors = np.empty(weight.shape, np.float32)
@@ -63,4 +75,4 @@ def round_gptq(problem: Problem, grid: Grid) -> QuantizedWeight:
     return QuantizedWeight(codes, grid, format)
 
 
-GPTQ = Algorithm("gptq", clip=search_clipping, round=round_gptq)
+GPTQ = Algorithm("gptq", clip=search_clipping, round=round_gptq, costs=remaining_costs)

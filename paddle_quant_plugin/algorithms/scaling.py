@@ -11,36 +11,51 @@ from .interface import Algorithm, Problem
 _ACTIVATION_BLOCK = WeightFormat(8, 64)
 
 
-def _magnitudes(problem: Problem) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Some columns of the weight, and each channel's typical input and weight."""
-    weight = np.ascontiguousarray(problem.weight[:, some_columns(problem.weight.shape[1])])
-    inputs = np.sqrt(problem.gram.diagonal())
-    weights = np.sqrt(np.einsum("io,io->i", problem.weight, problem.weight))
-    return weight, *(np.maximum(each, 1e-2 * np.median(each) + 1e-20) for each in (inputs, weights))  # type: ignore[return-value]
+def _floored_root(power: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.maximum(power, 1e-4 * np.median(power) + 1e-30))
+
+
+def _sample(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
+    """Some columns of the weight, and the size of each of its rows."""
+    weight = problem.weight
+    return np.ascontiguousarray(weight[:, some_columns(weight.shape[1])]), _floored_root(
+        np.einsum("io,io->i", weight, weight)
+    )
+
+
+def _weight_noise(problem: Problem, weight: np.ndarray, scales: np.ndarray) -> float:
+    """Twelve times the output error expected of rounding the scaled weight."""
+    costs = problem.gram.diagonal() if problem.costs is None else problem.costs
+    steps = min_max_grid(weight * scales[:, None], problem.format).scales
+    return float(
+        (np.square(steps, dtype=np.float64) * grouped((costs / scales**2)[:, None], problem.format).sum(1)).sum()
+    )
 
 
 def search_awq(problem: Problem) -> np.ndarray:
     """Enlarges the weights of loud channels, by the power of their loudness that gives the least output error."""
-    weight, inputs, weights = _magnitudes(problem)
+    weight, weights = _sample(problem)
+    inputs = _floored_root(problem.gram.diagonal() if problem.costs is None else problem.costs)
 
     def loss(scales: np.ndarray) -> float:
+        if problem.costs is not None:
+            return _weight_noise(problem, weight, scales)
         scaled = weight * scales[:, None]
         error = rounding_error(grouped(scaled, problem.format), min_max_grid(scaled, problem.format), problem.format)
         return output_energy(ungrouped(error, len(weight)) / scales[:, None], problem.gram)
 
-    powers = [(alpha, beta) for alpha in (0, 0.15, 0.3, 0.45, 0.6) for beta in (0, 0.5)]
+    powers = [(alpha, beta) for alpha in (0, 0.2, 0.35, 0.5, 0.65) for beta in (0, 0.5, 1)]
     return min((problem.shared(inputs**alpha / weights**beta) for alpha, beta in powers), key=loss)
 
 
 def search_smoothquant(problem: Problem) -> np.ndarray:
     """Moves outliers from the input into the weights, by the alpha that gives the least rounding noise in both."""
-    weight, inputs, weights = _magnitudes(problem)
+    weight, weights = _sample(problem)
     power, row_energy = problem.gram.diagonal(), np.square(weight).sum(1)
+    inputs = _floored_root(power)
 
     def loss(scales: np.ndarray) -> float:
-        steps = min_max_grid(weight * scales[:, None], problem.format).scales
-        seen = grouped((power / scales**2)[:, None], problem.format).sum(1)
-        from_weights = float((np.square(steps) * seen).sum())
+        from_weights = _weight_noise(problem, weight, scales)
         if problem.activations == "int16":
             return from_weights
         if problem.activations == "static":

@@ -13,12 +13,12 @@ from paddlenlp.utils import env
 from safetensors.numpy import save_file
 
 from ..errors import QuantizationError
+from ..marks import MANIFEST_NAME
 from ..nn.install import override
 from .assemble import assemble, disassemble
 from .documents import read_json, write_json
 from .encoding import Tensors
 from .locate import ModelFiles
-from ..marks import MANIFEST_NAME
 from .manifest import Manifest, read_manifest
 from .names import bare_names
 from .skeleton import build_skeleton, model_class, stored_config
@@ -115,7 +115,8 @@ def _save_pretrained(
 def manifest_of(files: ModelFiles) -> Manifest:
     if not files.manifest:
         raise QuantizationError(
-            f"{files.name} has no {MANIFEST_NAME}, so it is no complete quantized model. Give the work-dir of `quantize`."
+            f"{files.name} has no {MANIFEST_NAME}, so it is no complete quantized model. "
+            "Give the work-dir of `quantize`."
         )
     return read_manifest(files.manifest)
 

@@ -12,8 +12,8 @@ from paddlenlp.utils import env
 from paddlenlp.utils.download import resolve_file_path
 
 from ..errors import QuantizationError
-from .documents import read_json
 from ..marks import MANIFEST_NAME
+from .documents import read_json
 from .weights import SUFFIXES
 
 HUBS = ("huggingface", "bos", "aistudio", "modelscope")
@@ -77,7 +77,8 @@ def locate(
                 break
     else:
         raise QuantizationError(
-            f"{name} is no local path, no PaddleNLP name, and no model that {'the hubs serve' if hub == 'auto' else hub + ' serves'} "
+            f"{name} is no local path, no PaddleNLP name, and no model that "
+            f"{'the hubs serve' if hub == 'auto' else hub + ' serves'} "
             "to this machine. Check the name and the connection, or choose a hub with --source."
         )
     files = _gather(name, find, config)

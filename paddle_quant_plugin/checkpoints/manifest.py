@@ -47,7 +47,8 @@ def read_manifest(path: Path) -> Manifest:
     version = document.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise QuantizationError(
-            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade paddle-quant-plugin."
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade paddle-quant-plugin."
         )
     try:
         if type(version) is not int or version < 1:

@@ -62,7 +62,8 @@ def _with_host_rope(config: dict[str, Any]) -> dict[str, Any]:
         return config
     if config["model_type"] != "llama" or kind not in ("llama3", "linear", "dynamic"):
         raise QuantizationError(
-            f"PaddleNLP has no {kind} rotary scaling for {config['model_type']}. Remove it from the config to use the trained context."
+            f"PaddleNLP has no {kind} rotary scaling for {config['model_type']}. "
+            "Remove it from the config to use the trained context."
         )
     if kind == "llama3":
         return config | {"rope_scaling": rope | {"rope_type": kind}}
@@ -131,7 +132,8 @@ def _set_norm_epsilons(model: paddle.nn.Layer) -> None:
 def require_cpu() -> None:
     if paddle.get_device() != "cpu":
         raise QuantizationError(
-            f"Quantized layers run on the CPU, and the device is {paddle.get_device()}. Call paddle.set_device('cpu') first."
+            f"Quantized layers run on the CPU, and the device is {paddle.get_device()}. "
+            "Call paddle.set_device('cpu') first."
         )
 
 

@@ -12,8 +12,8 @@ import paddle
 import xxhash
 
 from ..errors import QuantizationError
-from ..nn.tensors import fill, release
 from ..marks import is_marked
+from ..nn.tensors import fill, release
 from .names import aliases, is_hugging_face, match
 from .stored import BFLOAT16, Stored
 from .weights import Weights, open_weights
@@ -111,17 +111,20 @@ def _matched(model: paddle.nn.Layer, weights: Weights, files: "ModelFiles") -> d
         if name in tensors:
             if tensors[name].shape != shape:
                 raise QuantizationError(
-                    f"{name} has shape {list(tensors[name].shape)} in {files.name}, and {list(shape)} by the config. Use the config that belongs to these weights."
+                    f"{name} has shape {list(tensors[name].shape)} in {files.name}, and {list(shape)} by the "
+                    "config. Use the config that belongs to these weights."
                 )
         elif is_unused_pooler(model, name):
             tensors[name] = Stored(shape, partial(np.zeros, shape, np.float32))
         elif isinstance(tensor, paddle.base.framework.EagerParamBase):
             raise QuantizationError(
-                f"{files.name} has no tensor for {name}, which a {kind} needs. Check that its shards are complete and that the class is the one that saved it."
+                f"{files.name} has no tensor for {name}, which a {kind} needs. "
+                "Check that its shards are complete and that the class is the one that saved it."
             )
     if stray := next((name for name in unused if _BLOCK_PARAMETER.search(name) and not _GPT2_MASK.search(name)), None):
         raise QuantizationError(
-            f"{files.name} holds {stray}, for which PaddleNLP's {kind} has no place, so it would run wrong. Check the config, and merge any adapter first."
+            f"{files.name} holds {stray}, for which PaddleNLP's {kind} has no place, so it would run wrong. "
+            "Check the config, and merge any adapter first."
         )
     return tensors
 

@@ -13,8 +13,8 @@ import filelock
 from safetensors import SafetensorError
 
 from ..errors import QuantizationError, UnfinishedError
-from .documents import read_json, write_json
 from ..marks import MANIFEST_NAME
+from .documents import read_json, write_json
 
 CONFIG_NAME = "config.json"
 _HIDDEN = ".paddle-quant-partial"
@@ -68,11 +68,13 @@ class Staging:
         foreign = self.foreign()
         if not self._overwrite and (foreign or (self.target / CONFIG_NAME).exists()):
             raise QuantizationError(
-                f"The work-dir {self.target} is not empty. Choose another, or pass --overwrite to replace an earlier result."
+                f"The work-dir {self.target} is not empty. "
+                "Choose another, or pass --overwrite to replace an earlier result."
             )
         if clashes := sorted(foreign & {MANIFEST_NAME, *names} | set(filter(_WEIGHTS.fullmatch, foreign))):
             raise QuantizationError(
-                f"{self.target} holds {clashes[0]}, which paddle-quant-plugin did not write and will not replace. Choose another folder."
+                f"{self.target} holds {clashes[0]}, which paddle-quant-plugin did not write and will not "
+                "replace. Choose another folder."
             )
 
     @contextlib.contextmanager
@@ -142,6 +144,7 @@ def _explaining_disk_errors(target: Path) -> Iterator[None]:
         code = error.errno if isinstance(error, OSError) else int((re.findall(r"os error (\d+)", str(error)) or [0])[0])
         if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise QuantizationError(
-                f"No space is left on the disk of {target} ({os.strerror(code)}). Free some, or choose another work-dir."
+                f"No space is left on the disk of {target} ({os.strerror(code)}). "
+                "Free some, or choose another work-dir."
             ) from None
         raise QuantizationError(f"Cannot write {target}: {error}. Choose a work-dir that you can write to.") from None

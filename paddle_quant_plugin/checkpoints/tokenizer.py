@@ -3,7 +3,6 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -12,6 +11,7 @@ import paddlenlp.transformers as zoo
 import tokenizers
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 from paddlenlp.utils import env
 
 from ..errors import QuantizationError
@@ -123,10 +123,9 @@ class Tokenizer:
             self._fast.enable_truncation(limit) if limit else self._fast.no_truncation()
             encoded = self._fast.encode(text, pair, add_special_tokens=special)
             return encoded.ids, encoded.type_ids
-        call: Callable = self._host  # type: ignore[assignment]
-        fields = call(
-            text, pair, add_special_tokens=special, max_length=limit, truncation=bool(limit), return_token_type_ids=True
-        )
+        options = {"add_special_tokens": special, "max_length": limit, "truncation": bool(limit)}
+        # Through the base class, because DistilBERT's own method takes none of these options.
+        fields = PretrainedTokenizerBase.__call__(self._host, text, pair, return_token_type_ids=True, **options)
         return fields["input_ids"], fields["token_type_ids"]
 
     def decode(self, ids: list[int]) -> str:
@@ -144,7 +143,7 @@ class Tokenizer:
                 turns = [message["content"] for message in messages if message["role"] != "system"]
                 return self._host.apply_chat_template(
                     [turns[at : at + 2] for at in range(0, len(turns), 2)], tokenize=False
-                )  # type: ignore[union-attr]
+                )
             sandbox = ImmutableSandboxedEnvironment(
                 trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
             )

@@ -53,7 +53,8 @@ def open_weights(paths: Iterable[Path]) -> Weights:
             shard = _open_file(path)
         except ForbiddenGlobal as error:
             raise QuantizationError(
-                f"{path} asks to run {error}, and a checkpoint may hold only tensors. If you trust it, save its state dict as safetensors."
+                f"{path} asks to run {error}, and a checkpoint may hold only tensors. "
+                "If you trust it, save its state dict as safetensors."
             ) from None
         except Exception as error:  # a damaged pickle can raise nearly anything
             cause = str(error) or type(error).__name__

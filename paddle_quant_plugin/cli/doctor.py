@@ -18,7 +18,10 @@ from ..numerics.weight import WeightFormat
 
 _TESTED_PADDLENLP = "3.0.0b4"
 # In a fresh process, so that it sees what a user's script would.
-_PROBE = "import paddlenlp.utils.tools as tools, paddlenlp; print(hasattr(paddlenlp, '_paddle_quant_active'), tools.get_env_device())"
+_PROBE = (
+    "import paddlenlp.utils.tools as tools, paddlenlp; print(hasattr(paddlenlp, '_paddle_quant_active'), "
+    "tools.get_env_device())"
+)
 
 
 def _version(*distributions: str) -> str:
@@ -35,7 +38,10 @@ def _check_host(findings: dict[str, Any]) -> str | None:
         [sys.executable, "-c", _PROBE], capture_output=True, text=True, errors="replace", check=False
     )
     if probe.returncode:
-        return f"PaddleNLP does not import: {probe.stderr.strip().splitlines()[-1:]}. Reinstall this package with its extra `cpu`."
+        return (
+            f"PaddleNLP does not import: {probe.stderr.strip().splitlines()[-1:]}. "
+            "Reinstall this package with its extra `cpu`."
+        )
     active, findings["paddle built for"] = probe.stdout.split()[-2:]
     findings["start-up hook"] = (
         "active"
@@ -45,7 +51,10 @@ def _check_host(findings: dict[str, Any]) -> str | None:
         else "inactive"
     )
     if findings["start-up hook"] == "inactive":
-        return f"PaddleNLP is not hooked. Install paddlenlp=={_TESTED_PADDLENLP}, and reinstall this package or call activate()."
+        return (
+            "PaddleNLP is not hooked. "
+            f"Install paddlenlp=={_TESTED_PADDLENLP}, and reinstall this package or call activate()."
+        )
     return None
 
 

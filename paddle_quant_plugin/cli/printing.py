@@ -60,7 +60,8 @@ def _details(report: dict[str, Any]) -> Iterator[str]:
     if layers := report.get("layers"):
         yield "Layers: " + "; ".join(f"{count} in {kind}" for kind, count in layers.items())
     for kind, count in report.get("kv_cache", {}).items():
-        yield f"KV cache: int8 in {count} layers, with {'static scales' if kind == 'static' else 'a scale per token and head'}"
+        scales = "static scales" if kind == "static" else "a scale per token and head"
+        yield f"KV cache: int8 in {count} layers, with {scales}"
     by_reason: dict[str, list[str]] = {}
     for name, reason in report.get("float_layers", {}).items():
         by_reason.setdefault(reason, []).append(name)
@@ -70,7 +71,8 @@ def _details(report: dict[str, Any]) -> Iterator[str]:
     if runtime := report.get("runtime"):
         yield f"Path: {runtime['path']} ({runtime['reason']}); kernels: {runtime['kernels']}"
     if report.get("speed"):
-        yield f"Checked on {report['fidelity']['samples']} samples of {report['fidelity']['data']}, with {report['speed']['threads']} thread(s)"
+        fidelity, threads = report["fidelity"], report["speed"]["threads"]
+        yield f"Checked on {fidelity['samples']} samples of {fidelity['data']}, with {threads} thread(s)"
     if budget := report.get("budget"):
         yield f"Budget: {'met' if budget['met'] else 'not met'}, with {len(budget['raised'])} layer(s) raised"
     yield from (f"Note: {note}" for note in report.get("notes", ()))

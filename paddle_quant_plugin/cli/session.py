@@ -92,9 +92,5 @@ def session(command: Sequence[str], device: str | None = None, threads: int | No
         from ..workflows.resources import computing, on_device
 
         current = Session(command, out, err, log)
-        token = progress.reporter.set(current.track)
-        try:
-            with on_device(device or "auto"), computing(threads):
-                yield current
-        finally:
-            progress.reporter.reset(token)
+        with progress.reporting(current.track), on_device(device or "auto"), computing(threads):
+            yield current

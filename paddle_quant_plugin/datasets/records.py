@@ -48,8 +48,8 @@ class Record:
     where: str
     texts: tuple[str, ...] = ()
     messages: tuple[dict[str, str], ...] = ()
-    ids: Sequence[int] = ()
-    segments: Sequence[int] | None = None
+    ids: Any = ()
+    segments: Any = None
     label: Any = None
     may_be_padded: bool = False
 
@@ -81,9 +81,9 @@ def is_number(text: str) -> bool:
 def _text_columns(where: str, row: dict[str, Any], label: str | None) -> tuple[str, ...]:
     if chat := [name for name in CHAT_COLUMNS if isinstance(row.get(name), list)]:
         return (chat[0],)
-    if pair := next((pair for pair in _PAIRS if row.keys() >= set(pair)), None):
-        if "text" not in row or "text" in pair:
-            return pair
+    pair = next((pair for pair in _PAIRS if row.keys() >= set(pair)), None)
+    if pair and ("text" not in row or "text" in pair):
+        return pair
     candidates = ["text"] if "text" in row else [name for name in _TEXTS if name in row]
     candidates = candidates or [
         name

@@ -45,6 +45,7 @@ class Sampler:
     length: int
     pad_id: int | None = None
     columns: Columns = Columns()  # noqa: RUF009
+    takes_segments: bool = True
 
     def read(self, data: Any, held_out: bool = False) -> Iterator[Sample]:
         for item in sources.read(data, self.columns, self.causal, held_out):
@@ -52,7 +53,8 @@ class Sampler:
             for sample in samples:
                 if sample.ids.size and not 0 <= sample.ids.min() <= sample.ids.max() < self.vocabulary:
                     raise QuantizationError(
-                        f"{sample.where}: a token id lies outside the model's vocabulary of {self.vocabulary}. Use the model's own tokenizer."
+                        f"{sample.where}: a token id lies outside the model's vocabulary of {self.vocabulary}. "
+                        "Use the model's own tokenizer."
                     )
                 if len(sample.ids) > self.causal:  # one token alone predicts nothing
                     yield sample
@@ -62,7 +64,8 @@ class Sampler:
     ) -> tuple[list[int], list[int]]:
         if self.tokenizer is None:
             raise QuantizationError(
-                "The data is text, and the model came without a tokenizer. Save one into its folder, pass tokenizer=, or give token ids."
+                "The data is text, and the model came without a tokenizer. "
+                "Save one into its folder, pass tokenizer=, or give token ids."
             )
         end = limit and limit * _CHARACTERS_PER_TOKEN
         return self.tokenizer.encode(text[:end], pair and pair[:end], special, limit)
@@ -81,7 +84,7 @@ class Sampler:
             real = np.flatnonzero(np.asarray(record.ids) != (self.pad_id if record.may_be_padded else None))
             span = slice(real[0], real[-1] + 1) if real.size else slice(0)
             ids, segments = list(record.ids[span]), [] if record.segments is None else list(record.segments[span])
-        return _sample(ids[: self.length], [] if self.causal else segments[: self.length], record.label, record.where)
+        return _sample(ids[: self.length], segments[: self.length] if self.takes_segments else [], record.label, record.where)
 
     def _windows(self, pieces: Iterator[str]) -> Iterator[Sample]:
         """Consecutive windows of the text as it tokenizes whole, each after the model's start token if it has one."""

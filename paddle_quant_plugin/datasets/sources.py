@@ -134,24 +134,23 @@ def _is_numeric(value: Any) -> bool:
     return isinstance(value, int | float | np.number) or hasattr(value, "shape")
 
 
+def _named(parts: list[np.ndarray]) -> dict[str, np.ndarray]:
+    """Names the parts of a tuple that starts with token ids. Segment ids start with zeros, and a mask does not."""
+    batch = {"input_ids": parts[0]}
+    for part in parts[1:]:
+        if part.shape == parts[0].shape and np.isin(part, (0, 1)).all():
+            batch["attention_mask" if part[:, 0].any() else "token_type_ids"] = part
+        elif part.size == len(parts[0]):
+            batch["labels"] = part
+    return batch
+
+
 def _python_rows(item: Any) -> list[Any]:
     """One item of an iterable is a row, or a batch of them as a DataLoader collates it."""
     if _is_numeric(item):
         if not (isinstance(item, list | tuple) and hasattr(item[0], "shape") and len(item[0].shape) == 2):
             return [{"input_ids": item}]
-        # (input_ids, ...): the host's segment ids start with zeros, and a mask does not.
-        extras = {
-            "attention_mask" if np.asarray(part)[:, 0].any() else "token_type_ids": part
-            for part in item[1:]
-            if tuple(part.shape) == tuple(item[0].shape) and np.isin(part, (0, 1)).all()
-        }
-        return [
-            {
-                "input_ids": item[0],
-                **extras,
-                **{"labels": part for part in item[1:] if np.size(np.asarray(part)) == item[0].shape[0]},
-            }
-        ]
+        return [_named(list(map(np.asarray, item)))]
     if isinstance(item, Mapping) and "input_ids" not in item:
         columns = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in item.items()}
         if all(

@@ -66,7 +66,7 @@ def _sniff(path: Path, head: list[str], wanted: Sequence[str]) -> tuple[dict[str
 
 
 def _guess_header(rows: list[list[str]]) -> int | None:
-    """A row of unknown names is a header if it has words where the rows below have numbers, or sentences below words."""
+    """A row of unknown names is a header if it has short words above numbers or above sentences."""
     width = _usual_width(rows)[0]
     full = [(index, row) for index, row in enumerate(map(_trimmed, rows)) if len(row) == width]
     if len(full) < 2 or any(map(is_number, full[0][1])):
@@ -101,7 +101,8 @@ def table_rows(path: Path, wanted: Sequence[str] = ()) -> Iterator[tuple[str, di
             where = f"{path}, line {reader.line_num}"
             if len(row) > len(names):
                 raise QuantizationError(
-                    f"{where}: {len(row)} fields under {len(names)} columns. Put quotes around text that holds {dialect['delimiter']!r}."
+                    f"{where}: {len(row)} fields under {len(names)} columns. "
+                    f"Put quotes around text that holds {dialect['delimiter']!r}."
                 )
             if row and (header is None or row != names):
                 yield where, dict(itertools.zip_longest(names, row, fillvalue=""))

@@ -61,7 +61,7 @@ def pieces(path: Path) -> Iterator[tuple[int, str]]:
         with _open_bytes(path) as raw:
             encoding = _encoding(raw)
             raw.seek(0)
-            file = io.TextIOWrapper(raw, encoding, errors="surrogateescape")  # type: ignore[arg-type]
+            file = io.TextIOWrapper(raw, encoding, errors="surrogateescape")
             while piece := file.readline(_PROBE_BYTES):
                 if _UNDECODABLE.search(piece):
                     raise UnicodeError

@@ -42,8 +42,8 @@ def _locate(name: Any, options: dict[str, Any], config: dict | None = None) -> A
     hubs = {
         "huggingface": options.get("from_hf_hub"),
         "aistudio": options.get("from_aistudio"),
-        "modelscope": os.environ.get("from_modelscope"),
-    }  # noqa: SIM112
+        "modelscope": os.environ.get("from_modelscope"),  # noqa: SIM112
+    }
     return locate(
         name, options.get("subfolder") or "", next(filter(hubs.get, hubs), "auto"), options.get("cache_dir"), config
     )
@@ -58,7 +58,8 @@ def _load(owner: type, name: Any, args: tuple, options: dict[str, Any], quantize
     for option in ("state_dict", "variant", "ignore_mismatched_sizes"):
         if options.pop(option, None):
             raise QuantizationError(
-                f"A quantized model cannot be loaded with {option}. Load it in float, then call paddle_quant_plugin.quantize on it."
+                f"A quantized model cannot be loaded with {option}. "
+                "Load it in float, then call paddle_quant_plugin.quantize on it."
             )
     config = options.pop("config", None)
     if isinstance(config, str | os.PathLike):

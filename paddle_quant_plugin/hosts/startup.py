@@ -3,6 +3,11 @@
 import os
 import sys
 
+TYPE_CHECKING = False  # importing typing would cost more than all the rest
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
 NO_PADDLE = (
     'Paddle is not installed. Run: pip install ".[cpu]" in the paddle-quant-plugin folder, or pip install paddlepaddle'
 )
@@ -38,7 +43,7 @@ def _patch(name: str, module: object) -> None:
 _PATCHES = {"paddlenlp": "paddlenlp_models", "paddlenlp.cli.main": "paddlenlp_cli"}
 
 
-def _import_host(load, module) -> None:  # type: ignore[no-untyped-def]
+def _import_host(load: "Callable[[Any], None]", module: "Any") -> None:
     is_script = os.path.basename(sys.argv[0] if sys.argv else "").removesuffix(".exe") == "paddlenlp"
     try:
         require_paddle()
@@ -55,16 +60,16 @@ def _import_host(load, module) -> None:  # type: ignore[no-untyped-def]
 
 
 class _Loader:
-    def __init__(self, inner: object) -> None:
+    def __init__(self, inner: "Any") -> None:
         self._inner = inner
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._inner, name)
 
-    def exec_module(self, module) -> None:  # type: ignore[no-untyped-def]
+    def exec_module(self, module: "Any") -> None:
         name = module.__spec__.name
         module.__loader__ = module.__spec__.loader = self._inner
-        load = self._inner.exec_module  # type: ignore[attr-defined]
+        load = self._inner.exec_module
         _import_host(load, module) if name == "paddlenlp" else load(module)
         _patch(name, module)
 

@@ -45,9 +45,9 @@ def cgroup_limit(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/
     groups = {Path()}
     with contextlib.suppress(OSError):
         for line in membership.read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
+            _, controllers, own = line.split(":", 2)
             if not controllers or "cpu" in controllers.split(","):
-                groups |= {Path(group.lstrip("/")), *Path(group.lstrip("/")).parents}
+                groups |= {Path(own.lstrip("/")), *Path(own.lstrip("/")).parents}
     quotas = []
     for group in groups:
         for files in (

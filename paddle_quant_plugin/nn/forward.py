@@ -163,7 +163,7 @@ def encoder_forward(encoder: paddle.nn.Layer, *args: Any, **kwargs: Any) -> Any:
         hidden = to_array(call["src"], "the encoder's input", False)
         mask = _padding_mask(call["src_mask"], hidden.shape[:2])
         if mask is not None:
-            cache = stack.new_cache(fusion.cache_formats, *hidden.shape[:2], transient=True)
+            cache = stack.new_cache(fusion.cache_formats, len(hidden), hidden.shape[1], transient=True)
             stack.run(Pass(hidden, cache, mask=mask))
             output = to_tensor(hidden)
             return (

@@ -38,7 +38,8 @@ class QuantizedLayer(paddle.nn.Layer):
     def weight(self) -> paddle.Tensor:
         """A float copy, for code that reads a layer's weight instead of calling the layer."""
         warnings.warn(
-            "Reading `weight` of a quantized layer builds a float copy each time; exclude the layer if a model does so as it runs.",
+            "Reading `weight` of a quantized layer builds a float copy each time; exclude the layer if a model "
+            "does so as it runs.",
             stacklevel=2,
         )
         values = self.matrix().unpack().dequantize()

@@ -12,7 +12,7 @@ def to_tensor(array: np.ndarray) -> paddle.Tensor:
     """A tensor over the array's memory."""
     if not array.size:
         return paddle.zeros(array.shape, array.dtype.name)
-    return paddle.Tensor(value=np.require(array, requirements="CW"), place=_CPU, zero_copy=True)
+    return paddle.Tensor(value=np.require(array, requirements=["C", "W"]), place=_CPU, zero_copy=True)
 
 
 def _check(tensor: Any, name: str) -> None:

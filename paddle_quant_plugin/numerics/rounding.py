@@ -37,7 +37,8 @@ def to_codes(values: np.ndarray, scales: np.ndarray, zeros: np.ndarray, format: 
     codes = values / scales
     np.rint(codes, out=codes)
     codes += zeros
-    return np.clip(codes, *format.code_range, out=codes)
+    low, high = format.code_range
+    return np.minimum(np.maximum(codes, np.float32(low), out=codes), np.float32(high), out=codes)  # faster than clip
 
 
 def rounding_error(groups: np.ndarray, grid: Grid, format: WeightFormat) -> np.ndarray:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from .weight import WeightFormat
 
+_INT8 = WeightFormat(8)
+
 
 @dataclass(frozen=True)
 class Scheme:
@@ -17,11 +19,11 @@ class Scheme:
     activations: str = "int8"
     algorithm: str = "rtn"
     aliases: tuple[str, ...] = ()
-    table_weights: WeightFormat = WeightFormat(8)
+    table_weights: WeightFormat = _INT8
 
 
 SCHEMES = (
-    Scheme("w8a8", WeightFormat(8), "int8", "smoothquant+gptq", ("int8",)),
-    Scheme("w8a16", WeightFormat(8), "int16", "gptq", ("w8",)),
+    Scheme("w8a8", _INT8, "int8", "smoothquant+gptq", ("int8",)),
+    Scheme("w8a16", _INT8, "int16", "gptq", ("w8",)),
     Scheme("w4a16", WeightFormat(4, 64, symmetric=False), "int8", "awq+gptq", ("int4",)),
 )

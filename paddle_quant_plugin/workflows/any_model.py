@@ -116,7 +116,8 @@ def solve_layers(source: Source, recipe: Recipe, manifest: Manifest, batches: Se
             if spec.activations == "static":
                 if not seen.tokens:
                     raise QuantizationError(
-                        f"No calibration batch reached {name}, so it has no static scale. Exclude it, or add data that uses it."
+                        f"No calibration batch reached {name}, so it has no static scale. "
+                        "Exclude it, or add data that uses it."
                     )
                 part.tensors[encoding.input_step_name(name)] = np.array(
                     [observer.step(ranges[name].finish(Ranks()))], np.float32

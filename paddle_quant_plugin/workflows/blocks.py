@@ -107,7 +107,7 @@ class BlockSolver:
         def weights(layers: list[str]) -> dict[str, np.ndarray]:
             return {layer: arrays[f"{layer}.weight"] for layer in layers}
 
-        def search(site: int, producer: folding.Producer) -> np.ndarray | None:
+        def search(site: int, producer: folding.Producer) -> np.ndarray:
             layers = self._by_format(site)[0]
             return find_scales(
                 chain,
@@ -161,7 +161,7 @@ class BlockSolver:
             ):
                 ranges.add(values, samples)
         observer = plugins.lookup("observers", self.recipe.observer)
-        steps = {}
+        steps: encoding.Tensors = {}
         for site, ranges in inputs.items():
             step = observer.step(ranges.finish(self.ranks))
             steps |= {

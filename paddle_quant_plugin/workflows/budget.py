@@ -130,16 +130,11 @@ def spend(
         _log.info("With %d layers raised, the drop is %.3f %s.", count, figures["drop"], figures["drop_unit"])
         return figures
 
-    count, verdict = len(steps), {"max_drop": recipe.max_drop, "max_size": recipe.max_size and int(recipe.max_size)}
-    judged = None
+    count, judged = len(steps), None
     if recipe.max_drop is not None:
+        aim = _AIM * recipe.max_drop
         with reference(source, data.search, recipe.memory_budget, scratch) as exact:
-            count = _fewest(
-                len(steps),
-                lambda count: (
-                    _pessimistic(measure(count, exact, f"Trying {count} raised layers")) <= _AIM * recipe.max_drop
-                ),
-            )  # type: ignore[operator]
+            count = _fewest(count, lambda count: _pessimistic(measure(count, exact, f"Trying {count} raises")) <= aim)
         with reference(source, data.evaluation, recipe.memory_budget, scratch) as exact:
             judged = measure(count, exact, "Judging on held-out data")
     attempt = _attempt(manifest, parts, steps[:count])
@@ -147,10 +142,23 @@ def spend(
     raised = {step.layer: "float" if step.to_float else "8 bits" for step in steps[:count]}
     failure = None
     if recipe.max_size is not None and size > recipe.max_size:
-        failure = f"The smallest result takes {size / 1e6:.2f} MB, over --max-size {recipe.max_size / 1e6:.2f} MB. Allow more, or use w4a16 with a larger group size."
+        failure = (
+            f"The smallest result takes {size / 1e6:.2f} MB, over --max-size {recipe.max_size / 1e6:.2f} MB. "
+            "Allow more, or use w4a16 with a larger group size."
+        )
     elif judged and round(judged["drop"], 9) > recipe.max_drop:
-        failure = f"The best attempt ({size / 1e6:.1f} MB, {len(raised)} layers raised) loses {judged['drop']:.3g} {judged['drop_unit']}, over --max-drop {recipe.max_drop:g}. Loosen the budget, or calibrate on data more like the evaluation data."
-    verdict |= {"met": not failure, "raised": raised, "drop": judged and judged["drop"]}
+        failure = (
+            f"The best attempt ({size / 1e6:.1f} MB, {len(raised)} layers raised) loses {judged['drop']:.3g} "
+            f"{judged['drop_unit']}, over --max-drop {recipe.max_drop:g}. "
+            "Loosen the budget, or calibrate on data more like the evaluation data."
+        )
+    verdict = {
+        "max_drop": recipe.max_drop,
+        "max_size": recipe.max_size and int(recipe.max_size),
+        "met": not failure,
+        "raised": raised,
+        "drop": judged and judged["drop"],
+    }
     if failure:
         raise BudgetError(
             failure,

@@ -56,7 +56,8 @@ def quantize_to_folder(
         job = Job(source, recipe, load_tokenizer(files), verify and writes)
         if job.identity() != ranks.broadcast(job.identity()):
             raise QuantizationError(
-                f"Rank {ranks.rank} has another model, recipe or calibration data than rank 0. Give every machine the same."
+                f"Rank {ranks.rank} has another model, recipe or calibration data than rank 0. "
+                "Give every machine the same."
             )
         if not writes:
             job.run(Parts(), lambda: source.model, ranks)
@@ -100,7 +101,8 @@ def evaluate(where: Where, float_model: str | None, recipe: Recipe) -> dict[str,
         raise QuantizationError(f"Cannot open the float model (name it with --reference): {error}") from None
     if source.fingerprint() != origin.get("fingerprint"):
         raise QuantizationError(
-            f"{float_model or recorded.model} is not the model that {files.name} was made from. Name that one with --reference."
+            f"{float_model or recorded.model} is not the model that {files.name} was made from. "
+            "Name that one with --reference."
         )
     tokenizer = load_tokenizer(files)
     samples = (

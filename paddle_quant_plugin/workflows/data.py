@@ -37,20 +37,22 @@ def _sampler(model: paddle.nn.Layer, tokenizer: Tokenizer | None, recipe: Recipe
     config, family, causal = model.config, family_of(model), is_causal(model)
     limit = family.context_limit if family else getattr(config, "max_position_embeddings", None) or length
     pad_id = None if causal and config.pad_token_id == config.eos_token_id else config.pad_token_id
+    takes_segments = not causal and getattr(config, "type_vocab_size", 0) > 1
     return samples.Sampler(
         tokenizer,
         causal,
         config.vocab_size,
         min(length, limit),
         pad_id,
-        Columns(recipe.text_column, recipe.label_column),
+        Columns(recipe.text_column, recipe.label_column), takes_segments,
     )
 
 
 def _require(taken: list[Any], data: Any, purpose: str) -> list[Any]:
     if not taken:
         raise QuantizationError(
-            f"The {purpose} data {data if isinstance(data, str | Path) else 'given'} holds no usable sample. Check that it is not empty."
+            f"The {purpose} data {data if isinstance(data, str | Path) else 'given'} holds no usable sample. "
+            "Check that it is not empty."
         )
     return taken
 
@@ -84,7 +86,8 @@ def calibration_samples(
         calibration = samples.take(stream, recipe.calib_samples, _CALIBRATION_TOKENS, _MOST_SAMPLES)
         if not calibration and recipe.max_drop is not None and recipe.eval is not None:
             raise QuantizationError(
-                "The calibration data holds nothing but the evaluation data, and --max-drop needs them apart. Give two different sets."
+                "The calibration data holds nothing but the evaluation data, and --max-drop needs them apart. "
+                "Give two different sets."
             )
         _require(calibration, data, "calibration")
         if recipe.max_drop is None:
@@ -110,7 +113,8 @@ def _with_search(calibration: list[Any], search: list[Any]) -> tuple[list[Any], 
 def _batches(data: Any, count: int | None, purpose: str) -> list[Any]:
     if isinstance(data, str | Path):
         raise QuantizationError(
-            f"Only a PaddleNLP model reads {purpose} data from a file. Give this layer an iterable of its input batches."
+            f"Only a PaddleNLP model reads {purpose} data from a file. "
+            "Give this layer an iterable of its input batches."
         )
     batches = [data] if hasattr(data, "dtype") or isinstance(data, dict) else data
     return _require(list(itertools.islice(batches, count or 128)), data, purpose)

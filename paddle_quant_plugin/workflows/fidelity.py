@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,7 +48,8 @@ def label_ids(model: paddle.nn.Layer, samples: Sequence[Any]) -> list[int | None
         if is_number(text) and (number := float(text.replace(",", "."))) in range(model.config.num_labels):
             return int(number)
         raise QuantizationError(
-            f"{sample.where}: the model has no label {sample.label!r}. Use 0 to {model.config.num_labels - 1}, or: {', '.join(list(names)[:10])}."
+            f"{sample.where}: the model has no label {sample.label!r}. "
+            f"Use 0 to {model.config.num_labels - 1}, or: {', '.join(list(names)[:10])}."
         )
 
     return list(map(label_id, samples))
@@ -60,7 +61,7 @@ def _log_softmax(logits: np.ndarray) -> np.ndarray:
     return shifted
 
 
-def _compare_rows(totals: Counter, exact: np.ndarray, rounded: np.ndarray, targets: Any) -> None:
+def _compare_rows(totals: dict[str, Any], exact: np.ndarray, rounded: np.ndarray, targets: Any) -> None:
     step = max(1, (1 << 17) // exact.shape[1])  # rows that stay in the cache
     for start in range(0, len(exact), step):
         p, q = _log_softmax(exact[start : start + step]), _log_softmax(rounded[start : start + step])
@@ -76,18 +77,21 @@ def _compare_rows(totals: Counter, exact: np.ndarray, rounded: np.ndarray, targe
 
 def measure(model: paddle.nn.Layer, reference: Reference, description: str = "Comparing with float") -> dict[str, Any]:
     task, samples = task_of(model), reference.samples
-    labels, totals = label_ids(model, samples), Counter[str]()
+    labels = label_ids(model, samples)
+    totals: dict[str, Any] = defaultdict(int)
     with contextlib.closing(iter(reference)) as outputs:  # type: ignore[type-var]
         for _ in track(samples, description):
             index, exact = next(outputs)
             rounded = first_output(model, call(model, samples[index]))
             if not np.isfinite(rounded).all():
                 raise QuantizationError(
-                    f"The {'quantized' if np.isfinite(exact).all() else 'float'} model's output is not finite. Check the model, or exclude its most extreme layers."
+                    f"The {'quantized' if np.isfinite(exact).all() else 'float'} model's output is not finite. "
+                    "Check the model, or exclude its most extreme layers."
                 )
             exact, rounded = (each.reshape(-1, each.shape[-1] if each.ndim else 1) for each in (exact, rounded))
             if task == "features":
-                totals.update(error=float(np.square(rounded - exact).sum()), size=float(np.square(exact).sum()))  # type: ignore[call-overload]
+                totals["error"] += float(np.square(rounded - exact).sum())
+                totals["size"] += float(np.square(exact).sum())
                 continue
             targets: Any = None if labels[index] is None else [labels[index]]
             if task == "language model":
@@ -95,11 +99,12 @@ def measure(model: paddle.nn.Layer, reference: Reference, description: str = "Co
             _compare_rows(totals, exact, rounded, targets)
             same = exact.argmax(1) == rounded.argmax(1)
             same = same.all(keepdims=True) if task == "span extraction" else same
-            totals.update(same=int(same.sum()), answers=same.size)
+            totals["same"] += int(same.sum())
+            totals["answers"] += same.size
     return {"task": task, "samples": len(samples), **_figures(task, totals)}
 
 
-def _figures(task: str, totals: Counter) -> dict[str, Any]:
+def _figures(task: str, totals: dict[str, Any]) -> dict[str, Any]:
     """`drop` is what `--max-drop` bounds, in `drop_unit`."""
     if task == "features":
         error = math.sqrt(totals["error"] / max(totals["size"], 1e-30))

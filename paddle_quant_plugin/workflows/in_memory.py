@@ -62,7 +62,8 @@ def quantize(
     """
     if not isinstance(layer, paddle.nn.Layer):
         raise QuantizationError(
-            f"Expected a paddle.nn.Layer, not a {type(layer).__name__}. For a folder, use from_pretrained(path, quantize=...)."
+            f"Expected a paddle.nn.Layer, not a {type(layer).__name__}. "
+            "For a folder, use from_pretrained(path, quantize=...)."
         )
     recipe = without_data(as_recipe(scheme, **options, **({} if calib is None else {"calib": calib})))
     require_cpu()

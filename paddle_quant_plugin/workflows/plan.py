@@ -93,7 +93,8 @@ def _cache_plan(model: paddle.nn.Layer, family: Family | None, recipe: Recipe) -
         return {}
     if not (family and family.architecture.causal):
         raise QuantizationError(
-            f"{KV_INT8} needs a known decoder, and {why_no_family(model) or 'an encoder has no cache'}. Drop it from the scheme."
+            f"{KV_INT8} needs a known decoder, and {why_no_family(model) or 'an encoder has no cache'}. "
+            "Drop it from the scheme."
         )
     names = {name: f"{name}.kv_cache" for name in family.attention_names()}
     included = [name for name, cache in names.items() if any(_matches(cache, each) for each in recipe.include)] or names

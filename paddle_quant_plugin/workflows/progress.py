@@ -1,13 +1,23 @@
 """How long work tells the user where it is."""
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import TypeVar
 
 T = TypeVar("T")
-reporter: ContextVar[Callable[[Sequence, str], Iterable] | None] = ContextVar("reporter", default=None)
+_reporter: ContextVar[Callable[[Sequence, str], Iterable] | None] = ContextVar("reporter", default=None)
+
+
+@contextlib.contextmanager
+def reporting(report: Callable[[Sequence, str], Iterable] | None) -> Iterator[None]:
+    token = _reporter.set(report)
+    try:
+        yield
+    finally:
+        _reporter.reset(token)
 
 
 def track(items: Sequence[T], description: str) -> Iterable[T]:
-    report = reporter.get()
+    report = _reporter.get()
     return report(items, description) if report else items

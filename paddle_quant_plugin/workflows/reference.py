@@ -31,7 +31,10 @@ def first_output(model: paddle.nn.Layer, output: Any) -> np.ndarray:
 
 
 class Reference:
-    """Runs the blocks once. Each iteration then gives (index, output) for every sample, from the final hidden states."""
+    """Runs the blocks once.
+
+    Each iteration then gives (index, output) for every sample, from the final hidden states.
+    """
 
     def __init__(self, source: Source, samples: Sequence[Any], budget: int, scratch: Path | None) -> None:
         self.source, self.samples, self._stream = source, samples, None

@@ -16,6 +16,7 @@ from ..errors import QuantizationError
 from ..kernels.threads import thread_count
 from ..nn.family import family_of
 from ..nn.tensors import release, to_tensor
+from . import progress
 from .any_model import call
 from .fidelity import task_of
 from .reference import first_output, reference
@@ -74,7 +75,10 @@ def _time(model: paddle.nn.Layer, samples: Sequence[Sample], new_tokens: int) ->
 
 @contextlib.contextmanager
 def _float_model(source: Source) -> Iterator[Source]:
-    """Loads the float model. In a large one every block borrows the first block's weights, which takes the same time."""
+    """Loads the float model.
+
+    In a large one every block borrows the first block's weights, which takes the same time.
+    """
     family = family_of(source.model)
     if not family or 4 * sum(math.prod(each.shape) for each in source.model.parameters()) <= _WHOLE_FLOAT_BYTES:
         with source.loaded(source.tensors):
@@ -103,11 +107,12 @@ def _check_against_host(loaded: Source, sample: Sample) -> None:
     """The float reference comes from our own block, so make sure that it computes what the host does."""
     short = Sample(sample.ids[:8], sample.segments[:8])
     expected = first_output(loaded.model, call(loaded.model, short))
-    with reference(loaded, [short], 1 << 30, None) as ours:
+    with progress.reporting(None), reference(loaded, [short], 1 << 30, None) as ours:
         ((_, actual),) = ours
     if np.abs(actual - expected).max() > 0.02 * np.abs(expected).max() + 1e-5:
         raise QuantizationError(
-            "The fused block does not compute what PaddleNLP does for this config, so the result would be wrong. Please report the config."
+            "The fused block does not compute what PaddleNLP does for this config, so the result would be "
+            "wrong. Please report the config."
         )
 
 

@@ -29,7 +29,6 @@ def error(chain, format=INT4, activations="int8"):
     """On inputs that the algorithms never saw, rounded as the kernels round them."""
     posed = problem(format, activations=activations)
     scales = find_scales(chain, posed)
-    scales = np.ones(200, np.float32) if scales is None else scales
     inputs = round_activations(UNSEEN / scales, activations, 64, np.abs(SEEN / scales).max() / 127)
     return np.linalg.norm(inputs @ solve(chain, rescaled(posed, scales)).dequantize() - UNSEEN @ WEIGHT)
 

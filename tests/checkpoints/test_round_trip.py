@@ -143,7 +143,7 @@ def test_without_the_plugin_nothing_loads(tmp_path):
     pq.quantize(tiny.build("llama")).save_pretrained(tmp_path)
     code = """
 import sys, paddlenlp.transformers as zoo
-config = zoo.LlamaConfig(vocab_size=272, hidden_size=64, intermediate_size=112, num_hidden_layers=2, num_attention_heads=4)
+config = zoo.LlamaConfig(272, 64, 112, num_hidden_layers=2, num_attention_heads=4)
 for options in ({}, {"convert_from_torch": True}, {"config": config}):
     try:
         zoo.AutoModelForCausalLM.from_pretrained(sys.argv[1], **options)

@@ -127,7 +127,10 @@ def test_inspect_names_the_path_and_the_float_layers(cli, result, monkeypatch):
 
 
 def test_a_recipe_holds_every_option_and_flags_win(cli, llama, tmp_path):
-    recipe = f"model: llama\r\nwork-dir: {tmp_path / 'out'}\r\nScheme: w4a16\r\nalgorithm: rtn\r\ngroup_size: 32\r\nno-verify: true\r\nbits: {{o_proj: 8}}\r\n"
+    recipe = (
+        f"model: llama\r\nwork-dir: {tmp_path / 'out'}\r\nScheme: w4a16\r\nalgorithm: rtn\r\ngroup_size: "
+        f"32\r\nno-verify: true\r\nbits: {{o_proj: 8}}\r\n"
+    )
     (tmp_path / "recipe.yaml").write_bytes(recipe.encode("utf-16"))
     report = cli("quantize", "--recipe", tmp_path / "recipe.yaml", "--group-size", 16, "--json").json
     assert report["layers"] == {"int8, per channel": 4, "int4, groups of 16": 12} and "fidelity" not in report

@@ -21,7 +21,10 @@ def script(name, *arguments, **options):
 
 
 def test_start_up_and_help_import_nothing_heavy():
-    code = "import sys; before = set(sys.modules); import paddle_quant_plugin.hosts.startup as s; s.on_start(); print(*sorted(set(sys.modules) - before))"
+    code = (
+        "import sys; before = set(sys.modules); import paddle_quant_plugin.hosts.startup as s; s.on_start(); "
+        "print(*sorted(set(sys.modules) - before))"
+    )
     bare = subprocess.check_output(
         [sys.executable, "-S", "-c", f"import os; {code}"], cwd=tiny.FIXTURES.parents[1], text=True
     )
@@ -75,7 +78,7 @@ def test_doctor_names_a_broken_plugin_and_uses_a_working_one(tmp_path, llama):
         """,
         "crashes": "raise RuntimeError('on import')",
         "misspelt": "import paddle_quant_plugin as pq\n@pq.hookimpl\ndef paddle_quant_shemes(): pass",
-        "greedy": "import paddle_quant_plugin as pq\n@pq.hookimpl\ndef paddle_quant_schemes(): return [pq.Scheme('w8a8', None)]",
+        "greedy": "from good import pq\n@pq.hookimpl\ndef paddle_quant_schemes(): return [pq.Scheme('w8a8', None)]",
         "confused": "import paddle_quant_plugin as pq\n@pq.hookimpl\ndef paddle_quant_algorithms(): return ['gptq2']",
     }
     for name, source in modules.items():

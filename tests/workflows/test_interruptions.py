@@ -67,7 +67,10 @@ def test_the_old_result_survives_a_failed_overwrite(cli, refused, llama, tmp_pat
 
 
 def test_a_real_write_failure_is_explained(llama, tmp_path):
-    limited = "import resource, paddlenlp; from paddle_quant_plugin.cli.app import main; resource.setrlimit(resource.RLIMIT_FSIZE, (30_000,) * 2); main()"
+    limited = (
+        "import resource, paddlenlp; from paddle_quant_plugin.cli.app import main; "
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (30_000,) * 2); main()"
+    )
     result = tiny.python(
         f"import sys; sys.dont_write_bytecode = True; {limited}",
         "quantize",

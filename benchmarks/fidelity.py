@@ -1,0 +1,70 @@
+"""Size, perplexity and KL of each scheme and algorithm on WikiText-2, and the time that quantizing takes."""
+
+from common import HERE, THREADS, finish, paddle_quant, parser, quantize, row, run, smol, source_folder, target
+
+# The options, whether the row calibrates on WikiText-2, and the limits on MB and KL for the 135M model.
+ROWS = {
+    "w8a8-rtn": ("--scheme w8a8 --algorithm rtn", False, 150, 0.012),
+    "w8a8": ("--scheme w8a8", True, 150, 0.008),
+    "w8a8-static": ("--scheme w8a8 --static-activations", True, None, None),
+    "w8a16-rtn": ("--scheme w8a16 --algorithm rtn", False, None, None),
+    "w4a16-rtn": ("--scheme w4a16 --algorithm rtn", False, 90, 0.25),
+    "w4a16-awq": ("--scheme w4a16 --algorithm awq", True, 90, 0.105),
+    "w4a16-gptq": ("--scheme w4a16 --algorithm gptq", True, 90, 0.116),
+    "w4a16": ("--scheme w4a16", True, 90, 0.075),
+    "w4a16-no-calib": ("--scheme w4a16", False, 90, 0.11),
+    "w4a16-105MB": ("--scheme w4a16 --max-size 105MB", True, 105, None),
+}
+
+arguments = parser(__doc__, data=True, peers=True)
+arguments.add_argument("--size", default="135M")
+arguments.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
+options = arguments.parse_args()
+model, calib, test = smol(options.size), options.data / "wikitext2-valid.txt", options.data / "wikitext2-test.txt"
+
+row("Row", "MB", "Perplexity", "Float", "KL", "Seconds", "Peak MB", "Decode over float PaddleNLP")
+for name in options.rows:
+    flags, calibrates, most_mb, most_kl = ROWS[name]
+    folder = options.work / f"{options.size}-{name}"
+    made = quantize(
+        model, folder, *flags.split(), "--no-verify", *(["--calib", calib, "--calib-samples", 32] if calibrates else [])
+    )
+    report = paddle_quant("eval", folder, "--eval", test)
+    mb, figures = report["size"]["bytes"] / 1e6, report["fidelity"]
+    row(
+        name,
+        mb,
+        figures["perplexity"],
+        figures["float_perplexity"],
+        figures["kl"],
+        made["seconds"],
+        made["peak_mb"],
+        report["speed"]["speedup"],
+    )
+    for what, value, limit in (("MB", mb, most_mb), ("KL", figures["kl"], most_kl)):
+        if limit and options.size == "135M":
+            target(f"{name} {what}", value, "<=", limit)
+    if name == "w4a16-rtn":
+        target("decode over float PaddleNLP", report["speed"]["speedup"], ">=", 1.7)
+    if options.peer_python and name == "w4a16":
+        peer = run(
+            options.peer_python,
+            HERE / "peers/llm_compressor_peer.py",
+            source_folder(model),
+            calib,
+            options.work / "llm-compressor",
+            THREADS,
+        )
+        target("seconds, against llm-compressor's GPTQ", made["seconds"], "<=", peer["seconds"])
+    if options.peer_python and name == "w4a16-105MB":
+        peer = run(
+            options.peer_python,
+            HERE / "peers/llama_cpp_peer.py",
+            source_folder(model),
+            options.work / options.size,
+            "Q4_K_M",
+            THREADS,
+            test,
+        )
+        target(f"perplexity, against Q4_K_M at {peer['mb']:.1f} MB", figures["perplexity"], "<", peer["perplexity"])
+finish()
