@@ -20,7 +20,15 @@ generated.write_text("".join(json.dumps({"input_ids": each}) + "\n" for each in 
 row("Calibration", "Tokens", "KL")
 kl = {}
 for name, calib in (("built-in", []), ("generated", ["--calib", generated])):
-    report = quantize(smol("135M"), options.work / f"135M-{name}", "--scheme", "w4a16", *calib, "--eval", options.data / "wikitext2-test.txt")
+    report = quantize(
+        smol("135M"),
+        options.work / f"135M-{name}",
+        "--scheme",
+        "w4a16",
+        *calib,
+        "--eval",
+        options.data / "wikitext2-test.txt",
+    )
     kl[name] = report["fidelity"]["kl"]
     row(name, report["calibration"]["tokens"], kl[name])
 target("built-in KL, against generated", kl["built-in"], "<=", kl["generated"])

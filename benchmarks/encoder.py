@@ -23,7 +23,7 @@ target("MB", report["size"]["bytes"] / 1e6, "<=", 75)
 target("speed over float PaddleNLP", report["speed"]["speedup"], ">=", 3)
 if options.peer_python:
     ours, peer = [], []
-    for _ in range(3):
+    for _ in range(5):
         ours.append(run(sys.executable, HERE / "probe.py", "classifier", folder, dev))
         peer.append(
             run(
@@ -38,5 +38,7 @@ if options.peer_python:
     our_ms, peer_ms = (statistics.median(each["ms"] for each in runs) for runs in (ours, peer))
     row("ms a sentence", "ONNX Runtime int8", "its accuracy")
     row(our_ms, peer_ms, peer[0]["accuracy"])
-    target("speed over ONNX Runtime int8", peer_ms / our_ms, ">=", 1)
+    ratios = sorted(theirs["ms"] / mine["ms"] for mine, theirs in zip(ours, peer, strict=True))
+    print(f"  In five alternating rounds, the ratio ran from {ratios[0]:.2f} to {ratios[-1]:.2f}.")
+    target("speed over ONNX Runtime int8", statistics.median(ratios), ">=", 1)
 finish()

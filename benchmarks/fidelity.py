@@ -44,8 +44,6 @@ for name in options.rows:
     for what, value, limit in (("MB", mb, most_mb), ("KL", figures["kl"], most_kl)):
         if limit and options.size == "135M":
             target(f"{name} {what}", value, "<=", limit)
-    if name == "w4a16-rtn":
-        target("decode over float PaddleNLP", report["speed"]["speedup"], ">=", 1.7)
     if options.peer_python and name == "w4a16":
         peer = run(
             options.peer_python,

@@ -2,7 +2,7 @@
 
 import sys
 
-from common import HERE, THREADS, finish, parser, rounded, row, run, smol, source_folder, target
+from common import HERE, THREADS, finish, paddle_quant, parser, rounded, row, run, smol, source_folder, target
 
 arguments = parser(__doc__, peers=True)
 arguments.add_argument("--sizes", nargs="+", default=["135M", "360M", "1.7B"])
@@ -35,6 +35,11 @@ for size in options.sizes:
             peer.get("prompt"),
         )
         target("MB in memory", ours["memory_mb"], "<=", 1.15 * ours["mb"] + 50)
+        if (size, scheme) == ("360M", "w4a16"):
+            report = paddle_quant(
+                "eval", rounded(smol(size), scheme, options.work), "--eval-samples", 1, "--eval-seqlen", 64
+            )
+            target("decode over float PaddleNLP", report["speed"]["speedup"], ">=", 1.7)
         if peer:
             target(f"decode over {kind}", ours["decode"] / peer["decode"], ">=", lead)
             target(f"prompt over {kind}", ours["prompt"] / peer["prompt"], ">=", 1)

@@ -31,6 +31,7 @@ class Architecture:
     rotary: str | None = None
     position_embedding: str | None = None
     scaled_embedding: bool = False  # by the square root of the width
+    positions_follow_padding: bool = False  # they count from just past the padding id
     norm_offset: float = 0.0  # added to a norm's weight
     cache_token_axis: int = 1  # of the host's own key and value tensors
     bare_output: bool = False  # the base model returns a lone tensor without a tuple around it
@@ -94,6 +95,6 @@ ARCHITECTURES = (
     ),
     _BERT,
     replace(_BERT, name="ernie"),
-    replace(_BERT, name="roberta"),
+    replace(_BERT, name="roberta", positions_follow_padding=True),
     replace(_BERT, name="distilbert"),
 )

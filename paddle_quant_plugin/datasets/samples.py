@@ -84,7 +84,9 @@ class Sampler:
             real = np.flatnonzero(np.asarray(record.ids) != (self.pad_id if record.may_be_padded else None))
             span = slice(real[0], real[-1] + 1) if real.size else slice(0)
             ids, segments = list(record.ids[span]), [] if record.segments is None else list(record.segments[span])
-        return _sample(ids[: self.length], segments[: self.length] if self.takes_segments else [], record.label, record.where)
+        return _sample(
+            ids[: self.length], segments[: self.length] if self.takes_segments else [], record.label, record.where
+        )
 
     def _windows(self, pieces: Iterator[str]) -> Iterator[Sample]:
         """Consecutive windows of the text as it tokenizes whole, each after the model's start token if it has one."""

@@ -44,7 +44,7 @@ class Pass(ctypes.Structure):
     _fields_ = [
         *_fields(c_void_p, "hidden rotary mask"),
         ("taps", c_void_p * 4),
-        *_fields(c_int64, "batch tokens past"),
+        *_fields(c_int64, "batch tokens past only_token"),
     ]
 
 
@@ -94,4 +94,10 @@ def of_cache(store: cache.CacheStore) -> ctypes.Array:
 
 def of_pass(job: interface.Pass) -> Pass:
     pointers = map(address, (job.hidden, job.rotary, job.mask))
-    return Pass(*pointers, tuple(map(address, job.taps)), *job.hidden.shape[:2], job.past)
+    return Pass(
+        *pointers,
+        tuple(map(address, job.taps)),
+        *job.hidden.shape[:2],
+        job.past,
+        -1 if job.only_token is None else job.only_token,
+    )

@@ -14,6 +14,7 @@ class Pass:
     """One run through some blocks, which updates `hidden` [batch, tokens, width] in place.
 
     `rotary` is [batch, tokens, head_dim], cosines then sines. `mask` is bool [batch, past + tokens].
+    With `only_token`, the last block finishes that token alone, and only `run`'s result is meaningful.
     `taps` receive the inputs of the last block's qkv, output, up and down matrices.
     """
 
@@ -23,6 +24,7 @@ class Pass:
     rotary: np.ndarray | None = None
     mask: np.ndarray | None = None
     taps: Sequence[np.ndarray] = ()
+    only_token: int | None = None
 
 
 class Stack:
@@ -40,7 +42,7 @@ class Stack:
     def tap_widths(self) -> tuple[int, ...]:
         return self.width, self.blocks[-1].output.inputs, self.width, self.blocks[-1].down.inputs
 
-    def run(self, job: Pass) -> None:
+    def run(self, job: Pass) -> np.ndarray:
         if job.hidden.ndim != 3 or not job.hidden.size or not job.hidden.flags.writeable:
             raise ValueError(f"hidden states must be writable [batch, tokens, width], not {list(job.hidden.shape)}")
         batch, tokens, _ = job.hidden.shape
@@ -64,7 +66,10 @@ class Stack:
                 raise ValueError("taps need a stack of one block")
             for tap, width in zip(job.taps, self.tap_widths(), strict=True):
                 check_array("a tap", tap, (batch * tokens, width))
+        if job.only_token is not None and (job.taps or not 0 <= job.only_token < tokens):
+            raise ValueError(f"cannot finish token {job.only_token} alone")
         self._run(job)
+        return job.hidden if job.only_token is None else job.hidden.reshape(-1, 1, self.width)[:batch]
 
     def _run(self, job: Pass) -> None:
         raise NotImplementedError

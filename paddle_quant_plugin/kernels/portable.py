@@ -80,6 +80,8 @@ class PortableStack(Stack):
             hidden += project(3, (block.down,), inner * up[:, block.down.inputs :] if block.gated else inner)[0]
             if not block.pre_norm:
                 hidden[...] = normalize(block.mlp_norm, hidden)
+        if job.only_token is not None:
+            hidden[: len(job.hidden)] = job.hidden[:, job.only_token].copy()
 
 
 PORTABLE = Kernels("portable", 0, matmul, PortableStack)

@@ -84,6 +84,6 @@ def run(
         job = Pass(np.ascontiguousarray(embedded[:, start:end]), cache.store, tokens.past + start)
         job.rotary = None if rotary is None else np.ascontiguousarray(rotary[:, start:end])
         job.mask = None if mask is None else np.ascontiguousarray(mask[:, : tokens.past + end])
-        stack.run(job)
-        outputs.append(job.hidden)
-    return final_norm(family, outputs[-1][:, -1:] if cache.generating else np.concatenate(outputs, 1)), cache
+        job.only_token = end - start - 1 if cache.generating else None
+        outputs.append(stack.run(job))
+    return final_norm(family, outputs[-1] if cache.generating else np.concatenate(outputs, 1)), cache

@@ -133,8 +133,7 @@ class Family:
 
     def _context_limit(self) -> int:
         if not self.architecture.rotary:
-            # RoBERTa numbers its positions from just past the padding id.
-            offset = self.model.config.pad_token_id + 1 if self.architecture.name == "roberta" else 0
+            offset = self.model.config.pad_token_id + 1 if self.architecture.positions_follow_padding else 0
             return self.model.config.max_position_embeddings - offset
         layer = sublayer(self.blocks[0], self.architecture.rotary)
         return int(layer.max_position_embeddings * (layer.scaling_factor if _is_dynamic(layer) else 1))

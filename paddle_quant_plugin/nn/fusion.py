@@ -1,5 +1,6 @@
 """Decides whether a model's blocks can run in one native call, and keeps that call in step with the layers."""
 
+import logging
 from collections.abc import Sequence
 from itertools import chain
 
@@ -13,6 +14,8 @@ from ..kernels.operands import Block
 from .family import Family, sublayer
 from .layers import QuantizedLayer, has_hooks, matrix_of
 from .tensors import Derived, view
+
+_log = logging.getLogger(__name__)
 
 
 class _Snapshot:
@@ -41,7 +44,7 @@ class Fusion:
         self.int8_cache = any(format.int8 for format in cache_formats)
         self._types = self._layer_types()
         self._built = Derived()
-        self.noted: set[str] = set()  # reasons for the slow path that the user has been told
+        self._noted: set[str] = set()
 
     def _roots(self) -> list[paddle.nn.Layer]:
         """The layers that the fused path never calls."""
@@ -68,6 +71,11 @@ class Fusion:
         if paddle.is_grad_enabled() and not all(parameter.stop_gradient for parameter in built[0].parameters):
             return "a parameter needs gradients"
         return built[1]
+
+    def note_slow_path(self, reason: str) -> None:
+        if reason not in self._noted:
+            self._noted.add(reason)
+            _log.warning("The quantized model runs layer by layer, which is slower, because %s.", reason)
 
     def _obstacle(self, snapshot: _Snapshot) -> str | None:
         if any(map(has_hooks, snapshot.layers)):

@@ -128,3 +128,6 @@ def greedy_search(
     if streamer is not None:
         streamer.end()
     return to_tensor(ids[:, prompt:] if trunc_input else ids), to_tensor(scores)
+
+
+METHODS = prepare_attention_mask_for_generation, prepare_inputs_for_generation, reorder_cache, greedy_search

@@ -8,6 +8,7 @@ from typing import Any
 import paddle
 
 from ..kernels.cache import CacheFormat
+from . import classifier_forward, decoder_forward, encoder_forward, generation
 from .family import Family, sublayer, why_no_family
 from .fusion import Fusion
 
@@ -29,25 +30,28 @@ def stack_owner(family: Family) -> paddle.nn.Layer:
 
 
 def fuse(family: Family, cache_formats: Sequence[CacheFormat] = ()) -> None:
-    from . import forward, generation  # these import PaddleNLP, which a plain layer does not need
-
     fusion = Fusion(family, cache_formats or [CacheFormat()] * len(family.block_names))
-    for parameter in family.base.parameters():
+    for parameter in family.model.parameters():
         parameter.stop_gradient = True  # or a call outside no_grad would take the slow path
-    owner = stack_owner(family)
-    owner._fusion = family.base._fusion = fusion
-    override(owner, "forward", forward.decoder_forward if family.architecture.causal else forward.encoder_forward)
-    if fusion.int8_cache:
+    stack_owner(family)._fusion = family.base._fusion = fusion
+    (_fuse_decoder if family.architecture.causal else _fuse_encoder)(family)
+
+
+def _fuse_decoder(family: Family) -> None:
+    override(family.base, "forward", decoder_forward.decoder_forward)
+    if family.base._fusion.int8_cache:
         for block in family.blocks:
-            override(sublayer(block, family.architecture.attention), "forward", forward.caching_attention)
-    if family.architecture.causal and "lm_head" in family.model._sub_layers:
-        for name in (
-            "prepare_attention_mask_for_generation",
-            "prepare_inputs_for_generation",
-            "reorder_cache",
-            "greedy_search",
-        ):
-            override(family.model, name, getattr(generation, name))
+            override(sublayer(block, family.architecture.attention), "forward", decoder_forward.caching_attention)
+    if "lm_head" in family.model._sub_layers:
+        for method in generation.METHODS:
+            override(family.model, method.__name__, method)
+
+
+def _fuse_encoder(family: Family) -> None:
+    override(stack_owner(family), "forward", encoder_forward.encoder_forward)
+    kind = type(family.model)
+    if kind.__module__.startswith("paddlenlp.") and kind.__name__ in classifier_forward.HEADS:
+        override(family.model, "forward", classifier_forward.classifier_forward)
 
 
 def describe_path(model: paddle.nn.Layer) -> tuple[str, str]:

@@ -44,7 +44,8 @@ def _sampler(model: paddle.nn.Layer, tokenizer: Tokenizer | None, recipe: Recipe
         config.vocab_size,
         min(length, limit),
         pad_id,
-        Columns(recipe.text_column, recipe.label_column), takes_segments,
+        Columns(recipe.text_column, recipe.label_column),
+        takes_segments,
     )
 
 

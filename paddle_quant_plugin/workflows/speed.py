@@ -23,7 +23,7 @@ from .reference import first_output, reference
 from .resources import paddle_threads
 
 _WHOLE_FLOAT_BYTES = 1_000_000_000
-_PROMPT_TOKENS, _TIMED_SAMPLES = 64, 20
+_PROMPT_TOKENS, _TIMED_SAMPLES = 64, 40
 
 
 class _Clock:

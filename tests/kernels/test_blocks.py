@@ -65,6 +65,16 @@ def test_odd_blocks_match_the_portable_path(kernels, random_matrix, seed):
         past += tokens
 
 
+def test_one_token_finished_alone(kernels, random_matrix):
+    random = np.random.default_rng(1)
+    stack = kernels._stack([random_block(random, random_matrix)])
+    hidden = random.standard_normal((3, 9, stack.width), np.float32)
+    whole, alone = (
+        stack.run(Pass(hidden.copy(), stack.new_cache([CacheFormat()], 3, 9), only_token=each)) for each in (None, 4)
+    )
+    np.testing.assert_allclose(alone, whole[:, 4:5], atol=1e-3)
+
+
 def test_a_pass_that_does_not_fit_raises(kernels, random_matrix):
     block = random_block(np.random.default_rng(0), random_matrix)
     stack = kernels._stack([block])

@@ -1,5 +1,6 @@
 import numpy as np
 import paddle
+import paddlenlp.transformers as zoo
 import pytest
 import tiny
 
@@ -23,6 +24,19 @@ def test_float_outputs_match_the_host(family, masked, caplog):
     fuse(family_of(model))
     np.testing.assert_allclose(tiny.output(model, padded(), **inputs), expected, atol=1e-4)
     assert describe_path(model)[0] == "fused" and "layer by layer" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "kind", [getattr(zoo, f"{name}ForSequenceClassification") for name in ("Bert", "Ernie", "Roberta")]
+)
+def test_a_classifier_with_segments_matches_the_host_and_hooks_see_every_token(kind):
+    model, shapes = tiny.build("bert", kind, use_task_id=True, task_id=1), []
+    expected = tiny.output(model, padded(), token_type_ids=padded() % 2)
+    fuse(family_of(model))
+    np.testing.assert_allclose(tiny.output(model, padded(), token_type_ids=padded() % 2), expected, atol=1e-4)
+    model.base_model.register_forward_post_hook(lambda layer, inputs, outputs: shapes.append(outputs[0].shape))
+    model(padded())
+    assert shapes == [[3, 12, 64]]
 
 
 def test_a_tagger_keeps_its_labels_on_a_padded_batch():

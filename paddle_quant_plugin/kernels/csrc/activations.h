@@ -78,6 +78,7 @@ void round_blocks(const Matrix& matrix, const float* input, int64_t row, Activat
   int64_t slot = to.first_slot(row * to.planes);
   for (int64_t b = 0; b < to.blocks; ++b, slot += to.tile_planes) {
     Floats block[Count];
+    prefetch<Count * kLanes>(input, (b + 4) * Count * kLanes);
     PQ_UNROLL for (int v = 0; v < Count; ++v) {
       const int64_t at = std::min((b * Count + v) * kLanes, matrix.in);
       block[v] = load_some(input + at, matrix.in - at);

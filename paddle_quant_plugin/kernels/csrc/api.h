@@ -49,6 +49,7 @@ struct Pass {
   const uint8_t* mask;   // [batch][past + tokens], 0 for padding; may be null
   float* taps[4];        // if set, receive the inputs of qkv, output, up and down
   int64_t batch, tokens, past;
+  int64_t only_token;    // unless -1, the last block finishes this token alone, into hidden's first `batch` rows
 };
 
 struct Kernels {

@@ -3,11 +3,12 @@ class BlockRunner {
  public:
   explicit BlockRunner(const Pass& pass) : pass_(pass), rows_(pass.batch * pass.tokens), attention_(pass) {}
 
-  void run(const Block& block, const Cache& cache) {
+  void run(const Block& block, const Cache& cache, bool is_last) {
     const Rows qkv = expand(block, block.attention_norm, block.qkv, block.qkv_count, pass_.taps[0]);
-    parallel_rows(rows_, [&](int64_t row) { cache_token(block, cache, pass_, row, qkv[row]); });
+    cache_tokens(block, cache, pass_, qkv);
     const Rows context = rows_of(narrow_, block.output.in);
     attention_.run(block, cache, {qkv.data, qkv.stride}, context);
+    if (is_last && pass_.only_token >= 0) keep_one_token(context, block.output);
     contract(block, block.attention_norm, block.output, context, [](int64_t) {}, pass_.taps[1]);
 
     const Rows inner = expand(block, block.mlp_norm, block.up, block.up_count, pass_.taps[2]);
@@ -23,6 +24,15 @@ class BlockRunner {
 
   static void tap(float* to, int64_t row, const float* from, int64_t width) {
     if (to) std::memcpy(to + row * width, from, width * sizeof(float));
+  }
+
+  void keep_one_token(Rows context, const Matrix& output) {
+    rows_ = pass_.batch;
+    for (int64_t sequence = 0; sequence < rows_; ++sequence) {
+      const int64_t row = sequence * pass_.tokens + pass_.only_token;
+      std::memmove(context[sequence], context[row], output.in * sizeof(float));
+      std::memmove(pass_.hidden + sequence * output.out, pass_.hidden + row * output.out, output.out * sizeof(float));
+    }
   }
 
   // From the residual stream into a sublayer.
@@ -54,7 +64,7 @@ class BlockRunner {
   }
 
   const Pass& pass_;
-  const int64_t rows_;
+  int64_t rows_;
   Attention attention_;
   Projector projector_;
   Buffer<float> narrow_, wide_;

@@ -29,27 +29,34 @@ inline float store_int8(const float* head, int64_t dim, const float* static_step
   return step;
 }
 
-// Applies the rotary embedding to one token's row in place, and appends the token to the cache.
-inline void cache_token(const Block& block, const Cache& cache, const Pass& pass, int64_t row, float* qkv) {
+// Applies the rotary embedding to one key head and its queries in place, and appends the token to the cache.
+inline void cache_head(const Block& block, const Cache& cache, const Pass& pass, int64_t row, int64_t h, float* qkv) {
   const Heads heads(block);
   const int64_t sequence = row / pass.tokens, position = pass.past + row % pass.tokens;
-  for (int64_t h = 0; h < block.kv_heads; ++h) {
-    float *key = qkv + heads.key(h), *value = qkv + heads.value(h);
-    if (pass.rotary) {
-      const float* rotary = pass.rotary + row * heads.dim;
-      for (int64_t member = 0; member < heads.group; ++member) rotate(qkv + heads.query(h, member), rotary, heads.dim);
-      rotate(key, rotary, heads.dim);
-    }
-    const int64_t slot = (sequence * block.kv_heads + h) * cache.capacity + position, in_tile = position % kKeyTile;
-    const int64_t key_at = (slot - in_tile) * heads.dim + in_tile, value_at = slot * heads.padded_dim;
-    if (cache.key_scales) {
-      cache.key_scales[slot] = store_int8(key, heads.dim, cache.steps ? cache.steps + h : nullptr,
-                                          static_cast<int8_t*>(cache.keys) + key_at, kKeyTile);
-      cache.value_scales[slot] = store_int8(value, heads.dim, cache.steps ? cache.steps + block.kv_heads + h : nullptr,
-                                            static_cast<int8_t*>(cache.values) + value_at, 1);
-    } else {
-      for (int64_t i = 0; i < heads.dim; ++i) static_cast<float*>(cache.keys)[key_at + i * kKeyTile] = key[i];
-      std::memcpy(static_cast<float*>(cache.values) + value_at, value, heads.dim * sizeof(float));
-    }
+  float *key = qkv + heads.key(h), *value = qkv + heads.value(h);
+  if (pass.rotary) {
+    const float* rotary = pass.rotary + row * heads.dim;
+    for (int64_t member = 0; member < heads.group; ++member) rotate(qkv + heads.query(h, member), rotary, heads.dim);
+    rotate(key, rotary, heads.dim);
   }
+  const int64_t slot = (sequence * block.kv_heads + h) * cache.capacity + position, in_tile = position % kKeyTile;
+  const int64_t key_at = (slot - in_tile) * heads.dim + in_tile, value_at = slot * heads.padded_dim;
+  if (cache.key_scales) {
+    cache.key_scales[slot] = store_int8(key, heads.dim, cache.steps ? cache.steps + h : nullptr,
+                                        static_cast<int8_t*>(cache.keys) + key_at, kKeyTile);
+    cache.value_scales[slot] = store_int8(value, heads.dim, cache.steps ? cache.steps + block.kv_heads + h : nullptr,
+                                          static_cast<int8_t*>(cache.values) + value_at, 1);
+  } else {
+    for (int64_t i = 0; i < heads.dim; ++i) static_cast<float*>(cache.keys)[key_at + i * kKeyTile] = key[i];
+    std::memcpy(static_cast<float*>(cache.values) + value_at, value, heads.dim * sizeof(float));
+  }
+}
+
+// Neighbouring tokens share the key cache's lines, so a task takes a run of tokens of one head.
+inline void cache_tokens(const Block& block, const Cache& cache, const Pass& pass, Rows qkv) {
+  const int64_t rows = pass.batch * pass.tokens, runs = divide_up(rows, kKeyTile);
+  parallel(runs * block.kv_heads, [&](int64_t task, int64_t) {
+    const int64_t first = task % runs * kKeyTile, end = std::min(rows, first + kKeyTile);
+    for (int64_t row = first; row < end; ++row) cache_head(block, cache, pass, row, task / runs, qkv[row]);
+  });
 }

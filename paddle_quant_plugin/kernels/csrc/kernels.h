@@ -21,5 +21,5 @@ void run_matmul(const Matrix& matrix, const float* input, int64_t rows, float* o
 
 void run_blocks(const Block* blocks, const Cache* caches, int64_t count, const Pass& pass) {
   BlockRunner runner(pass);
-  for (int64_t index = 0; index < count; ++index) runner.run(blocks[index], caches[index]);
+  for (int64_t index = 0; index < count; ++index) runner.run(blocks[index], caches[index], index == count - 1);
 }

@@ -41,6 +41,8 @@ PQ_INLINE Floats activation(int64_t kind, Floats x) {
 inline void activate(const Block& block, float* row) {
   const int64_t width = block.down.in;
   for (int64_t i = 0; i < width; i += kLanes) {
+    prefetch<kLanes>(row, i + 256);
+    if (block.gated) prefetch<kLanes>(row, width + i + 256);
     Floats value = activation(block.activation, load_some(row + i, width - i));
     if (block.gated) value *= load_some(row + width + i, width - i);
     store_some(row + i, value, width - i);

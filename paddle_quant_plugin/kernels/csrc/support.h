@@ -36,6 +36,14 @@ struct Strided {
 using Rows = Strided<float>;
 using ConstRows = Strided<const float>;
 
+// Asks early for Count floats that another core has just written. They may lie past the row.
+template <int Count>
+PQ_INLINE void prefetch(const float* row, int64_t at) {
+  PQ_UNROLL for (int i = 0; i < Count; i += 16) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(row) + 4 * (at + i)));
+  }
+}
+
 template <class Body>
 void run_task(const void* body, int64_t index, int64_t thread) {
   (*static_cast<const Body*>(body))(index, thread);
@@ -48,10 +56,10 @@ void parallel(int64_t count, const Body& body) {
 
 template <class Body>
 void parallel_rows(int64_t rows, const Body& body) {
-  constexpr int64_t kRowsPerTask = 8;
-  parallel(divide_up(rows, kRowsPerTask), [&](int64_t task, int64_t) {
-    const int64_t end = std::min(rows, (task + 1) * kRowsPerTask);
-    for (int64_t row = task * kRowsPerTask; row < end; ++row) body(row);
+  const int64_t share = divide_up(rows, team::size()), per_task = share < 16 ? share : 8;
+  parallel(divide_up(rows, per_task), [&](int64_t task, int64_t) {
+    const int64_t end = std::min(rows, (task + 1) * per_task);
+    for (int64_t row = task * per_task; row < end; ++row) body(row);
   });
 }
 

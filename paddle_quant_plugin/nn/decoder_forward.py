@@ -1,22 +1,17 @@
-"""The forward methods that stand in for the host's, and choose between the fused and the layer-by-layer path."""
+"""Stands in for a decoder's forward method, on the fused or the layer-by-layer path."""
 
-import functools
-import inspect
-import logging
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import paddle
 from paddlenlp.transformers.model_outputs import BaseModelOutputWithPastAndCrossAttentions
 
-from ..kernels.interface import Pass
 from . import decoder
+from .calls import by_name, unsupported
 from .fusion import Fusion
 from .kv_cache import KVCache, LayerView
 from .tensors import to_array, to_tensor
 
-_log = logging.getLogger(__name__)
 _DECODER_ARGUMENTS = {
     "input_ids",
     "inputs_embeds",
@@ -26,38 +21,6 @@ _DECODER_ARGUMENTS = {
     "use_cache",
     "return_dict",
 }
-_ENCODER_ARGUMENTS = {"src", "src_mask", "return_dict"}
-_MASKED = -1e4  # what the host adds to the scores of padding
-
-
-@functools.cache
-def _parameters(method: Callable) -> dict[str, Any]:
-    named = list(inspect.signature(method).parameters.values())[1:]
-    return {each.name: each.default for each in named if each.kind is each.POSITIONAL_OR_KEYWORD}
-
-
-def _by_name(layer: paddle.nn.Layer, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
-    defaults = _parameters(type(layer).forward)
-    if len(args) > len(defaults) or kwargs.keys() & set(list(defaults)[: len(args)]):
-        raise TypeError(f"{type(layer).__name__}.forward got too many arguments, or one of them twice")
-    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
-
-
-def _unsupported(call: dict[str, Any], supported: set[str], inputs: Any) -> str | None:
-    for name, value in call.items():
-        if name not in supported and value is not None and value is not False:
-            return f"the call asks for {name}"
-    return (
-        "the input needs gradients"
-        if inputs is not None and paddle.is_grad_enabled() and not inputs.stop_gradient
-        else None
-    )
-
-
-def note_slow_path(fusion: Fusion, reason: str) -> None:
-    if reason not in fusion.noted:
-        fusion.noted.add(reason)
-        _log.warning("The quantized model runs layer by layer, which is slower, because %s.", reason)
 
 
 def _read_tokens(fusion: Fusion, call: dict[str, Any], past: int) -> decoder.Tokens:
@@ -78,7 +41,7 @@ def _read_tokens(fusion: Fusion, call: dict[str, Any], past: int) -> decoder.Tok
 
 def decoder_forward(base: paddle.nn.Layer, *args: Any, **kwargs: Any) -> Any:
     fusion: Fusion = base._fusion
-    family, call = fusion.family, _by_name(base, args, kwargs)
+    family, call = fusion.family, by_name(base, args, kwargs)
     for name in ("use_cache", "return_dict", "output_attentions", "output_hidden_states"):
         if call[name] is None:
             call[name] = getattr(base.config, name)
@@ -90,11 +53,11 @@ def decoder_forward(base: paddle.nn.Layer, *args: Any, **kwargs: Any) -> Any:
     else:
         cached = past[0][0].shape[family.architecture.cache_token_axis] if past else 0
     tokens = _read_tokens(fusion, call, cached)
-    stack = _unsupported(call, _DECODER_ARGUMENTS, call["inputs_embeds"]) or fusion.stack()
+    stack = unsupported(call, _DECODER_ARGUMENTS, call["inputs_embeds"]) or fusion.stack()
     if call["attention_mask"] is not None and tokens.mask is None:
         stack = "the attention mask has more than two axes"
     if isinstance(stack, str):
-        note_slow_path(fusion, stack)
+        fusion.note_slow_path(stack)
         return _layer_by_layer(base, call, tokens)
 
     transient = past is None and not call["use_cache"]
@@ -150,40 +113,3 @@ def caching_attention(attention: paddle.nn.Layer, *args: Any, **kwargs: Any) -> 
         return output
     past.append(past.length, *output[-1])
     return *output[:-1], past
-
-
-def encoder_forward(encoder: paddle.nn.Layer, *args: Any, **kwargs: Any) -> Any:
-    fusion: Fusion = encoder._fusion
-    call = _by_name(encoder, args, kwargs)
-    stack = (
-        _unsupported(call | {"use_cache": getattr(encoder, "_use_cache", None)}, _ENCODER_ARGUMENTS, call["src"])
-        or fusion.stack()
-    )
-    if not isinstance(stack, str):
-        hidden = to_array(call["src"], "the encoder's input", False)
-        mask = _padding_mask(call["src_mask"], hidden.shape[:2])
-        if mask is not None:
-            cache = stack.new_cache(fusion.cache_formats, len(hidden), hidden.shape[1], transient=True)
-            stack.run(Pass(hidden, cache, mask=mask))
-            output = to_tensor(hidden)
-            return (
-                BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=output)
-                if call.get("return_dict")
-                else output
-            )
-        stack = "the attention mask does more than hide padding"
-    note_slow_path(fusion, stack)
-    return type(encoder).forward(encoder, *args, **kwargs)
-
-
-def _padding_mask(mask: paddle.Tensor | None, shape: tuple[int, ...]) -> np.ndarray | None:
-    """Which tokens are visible, or None for a mask that says anything else."""
-    if mask is None:
-        return np.ones(shape, bool)
-    values = to_array(mask, "attention_mask")
-    if values.shape != (shape[0], 1, 1, shape[1]):
-        return None
-    values = values.reshape(shape)
-    if values.dtype.kind != "f":
-        return values != 0
-    return values == 0 if ((values == 0) | (values <= _MASKED)).all() else None
