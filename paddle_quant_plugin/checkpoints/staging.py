@@ -42,7 +42,7 @@ class Staging:
                 raise QuantizationError(
                     f"The work-dir {self.target} is or contains the source model. Choose another folder."
                 )
-            if folder in self.target.parents and folder != Path.cwd():
+            if folder in self.target.parents:
                 raise QuantizationError(
                     f"The work-dir {self.target} lies inside the source model. Choose a folder outside it."
                 )

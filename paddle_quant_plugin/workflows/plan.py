@@ -58,7 +58,7 @@ def _spec(
         return f"excluded by {pattern!r}"
     if recipe.include and not any(_matches(name, each) for each in recipe.include):
         return "not among the included layers"
-    if is_host_model and name.endswith("pooler.dense"):
+    if name.endswith("pooler.dense"):
         return "the model reads this weight directly"
     if is_host_model and name in _TASK_OUTPUTS and not recipe.include:
         return "a task's output layer is tiny, and decides the answer"

@@ -110,6 +110,15 @@ def test_end_tokens_streamers_and_stopping_criteria_match_the_host():
     assert len(streams[0]) == 7 and streams[0][3][0] == [0]
 
 
+def test_a_prompt_longer_than_one_call_takes():
+    model, ids = tiny.build("llama"), tiny.ids(8, 250)
+    mask = (paddle.arange(250) >= paddle.arange(8)[:, None] * 20).astype("int64")
+    ours, theirs = (each(ids, attention_mask=mask, use_cache=True)[0][:, 140:] for each in (fused_float(model), model))
+    np.testing.assert_allclose(ours.numpy(), theirs.numpy(), atol=1e-4)
+    first_token = fused_float(model).generate(ids, attention_mask=mask, max_new_tokens=1)[0]
+    assert first_token[:, 0].tolist() == theirs[:, -1].argmax(-1).tolist()
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt"])
 def test_a_padded_prompt_continues_as_it_does_alone_even_without_a_mask(family):
     model, ids = fused_float(tiny.build(family)), padded()["input_ids"]
