@@ -5,6 +5,7 @@ usage: probe.py {decoder,context,classifier} FOLDER [TSV]    or    probe.py band
 
 import gc
 import json
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -30,9 +31,9 @@ def resident_mb() -> float:
 
 
 def median_seconds(work: Callable[[], object]) -> float:
-    """Of three runs, after one to warm up."""
+    """After a run to warm up."""
     times = [time.perf_counter()]
-    for _ in range(4):
+    for _ in range(1 + int(os.environ.get("BENCHMARK_REPEATS", "3"))):
         work()
         times.append(time.perf_counter())
     return float(np.median(np.diff(times)[1:]))

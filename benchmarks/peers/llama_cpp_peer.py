@@ -5,6 +5,7 @@ usage: llama_cpp_peer.py MODEL_FOLDER GGUF_PREFIX {Q4_0,Q4_K_M,Q8_0} THREADS [TE
 
 import ctypes
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -14,6 +15,8 @@ import llama_cpp
 import numpy as np
 from safetensors import safe_open
 from tokenizers import Tokenizer
+
+REPEATS = int(os.environ.get("BENCHMARK_REPEATS", "3"))
 
 
 def convert(folder: Path, target: Path) -> None:
@@ -49,12 +52,12 @@ def convert(folder: Path, target: Path) -> None:
 
 
 def median_rate(model: llama_cpp.Llama, calls: list[list[int]]) -> float:
-    """Of three runs, after one to warm up."""
+    """After a warm-up, which is short if only one run follows."""
     seconds = []
-    for _ in range(4):
+    for run in [calls if REPEATS > 1 else [calls[0][:16]], *[calls] * REPEATS]:
         model.reset()
         start = time.perf_counter()
-        for tokens in calls:
+        for tokens in run:
             model.eval(tokens)
         seconds.append(time.perf_counter() - start)
     return sum(map(len, calls)) / float(np.median(seconds[1:]))

@@ -41,7 +41,7 @@ def _encoding(file: IO[bytes]) -> str:
     probe = file.read(_PROBE_BYTES)
     if marked := next((name for mark, name in _MARKS if probe.startswith(mark)), None):
         return marked
-    if b"\0" in probe:
+    if b"\0" in probe and (probe.count(0) > len(probe) / 10 or not _decodes(probe, "utf-8")):
         return "utf-16-be" if probe[0::2].count(0) > probe[1::2].count(0) else "utf-16-le"
     for _ in range(_PROBES):
         if not probe.isascii():

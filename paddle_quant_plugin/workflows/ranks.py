@@ -2,8 +2,9 @@
 
 import os
 import pickle
+import socket
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,12 +14,14 @@ import paddle.distributed as dist
 from ..errors import UnfinishedError
 
 T = TypeVar("T")
+_CONNECT_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class Ranks:
     rank: int = 0
     size: int = 1
+    links: tuple[socket.socket, ...] = ()  # from rank 0 to each other rank, or from here to rank 0
 
     @classmethod
     def join(cls) -> "Ranks":
@@ -26,13 +29,43 @@ class Ranks:
             return cls()
         os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
         dist.init_parallel_env()
-        return cls(dist.get_rank(), dist.get_world_size())
+        ranks = cls(dist.get_rank(), dist.get_world_size())
+        return replace(ranks, links=ranks._connect())
+
+    def _connect(self) -> tuple[socket.socket, ...]:
+        if self.rank:
+            links = [socket.create_connection(self.broadcast(("", 0)), _CONNECT_SECONDS)]
+        else:
+            with socket.create_server(
+                (dist.ParallelEnv().current_endpoint.rpartition(":")[0] or "127.0.0.1", 0)
+            ) as server:
+                server.settimeout(_CONNECT_SECONDS)
+                self.broadcast(server.getsockname())
+                links = [server.accept()[0] for _ in range(1, self.size)]
+        for link in links:
+            link.settimeout(None)
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for option in ("TCP_KEEPIDLE", "TCP_KEEPINTVL"):  # to notice a machine that vanishes without a word
+                if hasattr(socket, option):
+                    link.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), 10)
+        return tuple(links)
+
+    def _meet(self) -> None:
+        """Waits for every living rank. Paddle's gloo gives up after 30 seconds, and one solve can take longer."""
+        for link in self.links if self.rank else ():
+            link.sendall(b".")
+        if not all(link.recv(1) for link in self.links):
+            raise ConnectionError("it closed its connection")
+        for link in () if self.rank else self.links:
+            link.sendall(b".")
 
     def _collective(self, operation: Callable, array: np.ndarray, *args: Any) -> np.ndarray:
         if self.size == 1:
             return array
         tensor = paddle.to_tensor(array)
         try:
+            self._meet()
             operation(tensor, *args)
         except Exception as error:  # gloo's errors arrive under several types
             cause = " ".join(str(error).split())[-160:]

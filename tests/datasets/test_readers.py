@@ -163,10 +163,11 @@ def test_python_data():
         ("commas.csv", "text,label\nfine,1\nslow, dull,0\n", "line 3: 3 fields under 2 columns"),
         ("chat.jsonl", '{"messages": [{"content": "a"}]}', "needs a `role`"),
         ("long.txt", "a" * 16_000_001, "over 16,000,000 characters"),
+        ("nul.csv", "text,label\nfine\0,1\nslow and dull,0\n", "line 2: this is not text in utf-8"),
         ("sheet.xlsx", "PK", "Save its text as CSV"),
         ("fake.parquet", "text", "no readable Parquet file"),
     ],
-    ids=lambda value: value[:20],
+    ids=lambda value: repr(value[:20]),
 )
 def test_an_unclear_file_gets_a_message(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)

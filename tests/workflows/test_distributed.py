@@ -16,6 +16,11 @@ if os.environ["PADDLE_TRAINER_ID"] == "1":
     BlockSolver.advance = lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)
 main()
 """
+SECOND_RANK_IS_SLOW = """
+import time
+from paddle_quant_plugin.workflows.ranks import Ranks
+print(Ranks.join().share([(2, lambda: "quick"), (1, lambda: time.sleep(33) or "slow")]))
+"""
 
 
 def free_address():
@@ -55,23 +60,34 @@ def test_two_ranks_under_the_launcher_match_one_process(cli, llama, tmp_path):
     np.testing.assert_allclose(list(errors[0].values()), list(errors[1].values()), rtol=0.05)
 
 
-def test_a_dead_rank_ends_the_job(llama, tmp_path):
+def two_ranks(code, *arguments):
+    """Rank 0's exit status and output, with no launcher to clean up after a failure."""
     addresses = [free_address(), free_address()]
     shared = os.environ | LOOPBACK | {"PADDLE_TRAINERS_NUM": "2", "PADDLE_TRAINER_ENDPOINTS": ",".join(addresses)}
-    command = [sys.executable, "-c", SECOND_RANK_DIES, "quantize", llama, *OPTIONS, "--work-dir", tmp_path / "out"]
     ranks = [
         subprocess.Popen(
-            command,
+            [sys.executable, "-c", code, *arguments],
             env=shared | {"PADDLE_TRAINER_ID": str(rank), "PADDLE_CURRENT_ENDPOINT": address},
-            stderr=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
             text=True,
         )
         for rank, address in enumerate(addresses)
     ]
     try:
-        message = ranks[0].communicate(timeout=120)[1]
+        output = ranks[0].communicate(timeout=240)[0]
     finally:
         for process in ranks:
             process.kill()
-    assert ranks[0].returncode == 2 and "lost another rank" in message
+    return ranks[0].returncode, output
+
+
+def test_a_dead_rank_ends_the_job(llama, tmp_path):
+    status, output = two_ranks(SECOND_RANK_DIES, "quantize", llama, *OPTIONS, "--work-dir", tmp_path / "out")
+    assert status == 2 and "lost another rank" in output
     assert not (tmp_path / "out").exists() and list(tmp_path.glob(".out*/resume/block-0.safetensors"))
+
+
+def test_a_slow_rank_outlasts_the_timeout_of_gloo():
+    status, output = two_ranks(SECOND_RANK_IS_SLOW)
+    assert status == 0 and "['quick', 'slow']" in output
