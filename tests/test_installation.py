@@ -56,7 +56,8 @@ def test_a_wheel_built_from_the_source_archive_works_and_uninstalls_cleanly(chec
         ).stdout
     )
     environment.pip("uninstall", "-y", "paddle-quant-plugin")
-    assert sorted(environment.packages.iterdir()) == before
+    assert sorted(path for path in environment.packages.iterdir() if path.name != "__pycache__") == before
+    assert not list(environment.packages.glob("__pycache__/*paddle_quant*"))
 
 
 def test_a_git_url_without_a_compiler_says_that_it_is_slow_and_without_paddle_what_to_install(

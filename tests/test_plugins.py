@@ -35,7 +35,7 @@ def test_an_algorithm(add):
     )
     layer = paddle.nn.Linear(2, 1)
     layer.weight.set_value(np.array([[2.2], [5]], np.float32))
-    small = pq.quantize(layer, "w8a16", [paddle.ones([3, 2])], algorithm="negate")
+    small = pq.quantize(layer, "w8a16", [paddle.eye(2)], algorithm="negate")
     assert small(paddle.ones([2])).item() == pytest.approx(-7, abs=1e-3)
 
 

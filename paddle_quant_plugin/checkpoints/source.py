@@ -46,6 +46,8 @@ class Source:
                 raise _already_quantized(f"{name} holds {values.dtype} values")
             return values
         with np.errstate(over="ignore"):
+            if values.ndim == 2 and not values.flags.c_contiguous:
+                return _reordered(values)
             return np.array(values, np.float32, order="C", copy=not values.flags.writeable)
 
     def fingerprint(self) -> str:
@@ -74,6 +76,17 @@ class Source:
         finally:
             for _, tensor in tensors.values():
                 release(tensor)
+
+
+def _reordered(transposed: np.ndarray, strip: int = 128) -> np.ndarray:
+    """In padded strips: NumPy's own copy of a transposed matrix misses the cache on every value of a wide one."""
+    rows = len(transposed)
+    result, buffer = np.empty(transposed.shape, np.float32), np.empty((strip, rows + 16), np.float32)
+    for start in range(0, transposed.shape[1], strip):
+        part = transposed.T[start : start + strip]
+        buffer[: len(part), :rows] = part
+        result[:, start : start + strip] = buffer[: len(part), :rows].T
+    return result
 
 
 def _already_quantized(evidence: str) -> QuantizationError:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import paddlenlp.transformers as zoo
 import tokenizers
-from jinja2 import TemplateError
+from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 from paddlenlp.utils import env
@@ -57,11 +57,16 @@ def host_tokenizer(folder: Path, **options: Any) -> Any:
     """A PaddleNLP tokenizer from the plainest reading of the folder's files."""
     files = {path.name: path for path in folder.iterdir()}
     settings = _settings(files)
+    tokenizer = _from_vocabulary(folder, files, settings, options)
+    if settings.get("chat_template"):
+        tokenizer.init_chat_template(settings["chat_template"])
+    return tokenizer
+
+
+def _from_vocabulary(folder: Path, files: dict[str, Path], settings: dict[str, Any], options: dict[str, Any]) -> Any:
     special = {name: settings[name] for name in _SPECIAL_TOKENS if settings[name]}
     if env.FULL_TOKENIZER_NAME in files:
-        kept = {
-            name: settings[name] for name in ("chat_template", "model_max_length", "padding_side") if settings.get(name)
-        }
+        kept = {name: settings[name] for name in ("model_max_length", "padding_side") if settings.get(name)}
         kept["model_input_names"] = ["input_ids", "attention_mask"]
         if read_json(folder / env.CONFIG_NAME).get("type_vocab_size", 0) > 1:
             kept["model_input_names"].append("token_type_ids")
@@ -100,9 +105,6 @@ class Tokenizer:
         self._settings = _settings(files.companions if files else {})
         self._fast, self._host = None, host
         if files is None:
-            self._settings["chat_template"] = (
-                template if isinstance(template := getattr(host, "chat_template", None), str) else None
-            )
             return
         try:
             if path := files.companions.get(env.FULL_TOKENIZER_NAME):
@@ -137,9 +139,11 @@ class Tokenizer:
         return bool(self._settings.get("chat_template") or getattr(self._host, "chat_template", None))
 
     def render_chat(self, messages: list[dict[str, str]], add_generation_prompt: bool = False) -> str:
-        template = self._settings.get("chat_template")
+        template = self._settings.get("chat_template") or getattr(self._host, "chat_template", None)
         try:
-            if not isinstance(template, str):  # PaddleNLP's own template form, which takes the turns in pairs
+            if not isinstance(
+                template, str | Template
+            ):  # PaddleNLP's own template form, which takes the turns in pairs
                 turns = [message["content"] for message in messages if message["role"] != "system"]
                 return self._host.apply_chat_template(
                     [turns[at : at + 2] for at in range(0, len(turns), 2)], tokenize=False
@@ -149,9 +153,8 @@ class Tokenizer:
             )
             helpers = {"raise_exception": _fail, "strftime_now": lambda pattern: datetime(2025, 1, 1).strftime(pattern)}
             special = {name: self._settings[name] or "" for name in _SPECIAL_TOKENS}
-            return sandbox.from_string(template, helpers).render(
-                messages=messages, add_generation_prompt=add_generation_prompt, **special
-            )
+            compiled = sandbox.from_string(template, helpers) if isinstance(template, str) else template
+            return compiled.render(messages=messages, add_generation_prompt=add_generation_prompt, **special)
         except (TemplateError, TypeError, ValueError) as error:
             raise QuantizationError(
                 f"The model's chat template rejects these messages: {error}. Fix their roles, or give plain text."

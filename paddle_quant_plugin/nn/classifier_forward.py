@@ -4,6 +4,7 @@ On a short sentence, the host's operators around the blocks would take a quarter
 the first token alone, the last block need finish no other.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from .layers import QuantizedLinear, has_hooks, is_plain, look_up, matrix_of
 from .tensors import to_array, to_tensor, view
 
 # The hidden layer of each head, its activation, and the output layer.
-HEADS = {
+HEADS: dict[str, tuple[str, Callable[[np.ndarray], np.ndarray], str]] = {
     "BertForSequenceClassification": ("bert.pooler.dense", np.tanh, "classifier"),
     "ErnieForSequenceClassification": ("ernie.pooler.dense", np.tanh, "classifier"),
     "RobertaForSequenceClassification": ("classifier.dense", np.tanh, "classifier.out_proj"),

@@ -112,7 +112,9 @@ def test_eval_finds_the_float_model_and_refuses_another(cli, refused, result, ll
 
 
 def test_generate_goes_through_the_chat_template(cli, result):
-    ids = zoo.AutoTokenizer.from_pretrained(str(result))("[user]hi[assistant]", return_tensors="pd")["input_ids"]
+    tokenizer = zoo.AutoTokenizer.from_pretrained(str(result))
+    assert tokenizer.apply_chat_template([{"role": "user", "content": "hi"}], tokenize=False) == "[user]hi[assistant]"
+    ids = tokenizer("[user]hi[assistant]", return_tensors="pd")["input_ids"]
     expected = zoo.AutoModelForCausalLM.from_pretrained(str(result)).generate(ids, max_new_tokens=9)[0][0].tolist()
     answer = cli("generate", result, "hi", "--max-new-tokens", 9, "--json").json
     assert answer["tokens"] == expected

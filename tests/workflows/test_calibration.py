@@ -82,7 +82,7 @@ def test_order_and_padding_do_not_matter(options):
 def test_one_repeated_token_finishes_and_says_so(caplog):
     exact = tiny.build("llama")
     model = pq.quantize(exact, "w4a16", [paddle.full([4, 64], 7, "int64")], algorithm="gptq")
-    assert "only 1 distinct token" in caplog.text
+    assert "only 1 distinct token" in caplog.text and "fell back to round-to-nearest" in caplog.text
     assert tiny.error(tiny.output(model), tiny.output(exact)) < 1.5 * tiny.error(
         tiny.output(pq.quantize(exact, "w4a16")), tiny.output(exact)
     )
