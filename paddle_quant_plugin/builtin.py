@@ -21,9 +21,10 @@ def paddle_quant_algorithms() -> Iterable[object]:
 
 @hookimpl
 def paddle_quant_observers() -> Iterable[object]:
+    from .hosts import paddleslim
     from .numerics.observers import OBSERVERS
 
-    return OBSERVERS
+    return *OBSERVERS, *paddleslim.observers()
 
 
 @hookimpl
@@ -41,7 +42,14 @@ def paddle_quant_architectures() -> Iterable[object]:
 
 
 @hookimpl
-def paddle_quant_commands() -> Iterable[object]:
-    from .cli import quantize, verbs
+def paddle_quant_exporters() -> Iterable[object]:
+    from .workflows.exporting.formats import EXPORTERS
 
-    return quantize.quantize, verbs.eval, verbs.generate, verbs.inspect, verbs.doctor
+    return EXPORTERS
+
+
+@hookimpl
+def paddle_quant_commands() -> Iterable[object]:
+    from .cli import qat, quantize, verbs
+
+    return quantize.quantize, qat.qat, verbs.export, verbs.eval, verbs.generate, verbs.inspect, verbs.doctor

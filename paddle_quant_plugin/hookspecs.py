@@ -10,6 +10,7 @@ import pluggy
 if TYPE_CHECKING:
     from .algorithms.interface import Algorithm
     from .architectures.tables import Architecture
+    from .exporters import Exporter
     from .kernels.interface import Kernels
     from .numerics.observers import Observer
     from .numerics.schemes import Scheme
@@ -42,6 +43,11 @@ def paddle_quant_kernels() -> Iterable[Kernels]:
 @_hookspec
 def paddle_quant_architectures() -> Iterable[Architecture]:
     """Model families, by their config's `model_type`."""
+
+
+@_hookspec
+def paddle_quant_exporters() -> Iterable[Exporter]:
+    """Values for `export --format`."""
 
 
 @_hookspec

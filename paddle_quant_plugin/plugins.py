@@ -18,7 +18,7 @@ from .errors import QuantizationError
 if TYPE_CHECKING:
     from .kernels.interface import Kernels
 
-KINDS = ("schemes", "algorithms", "observers", "kernels", "architectures", "commands")
+KINDS = ("schemes", "algorithms", "observers", "kernels", "architectures", "exporters", "commands")
 SLOW_KERNELS = {
     "portable": "NumPy stands in for the native kernels. If they are not built, install a C++ compiler and reinstall",
     "generic": "the kernels use neither AVX2 nor NEON dot products",

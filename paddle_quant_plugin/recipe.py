@@ -50,6 +50,7 @@ class Recipe(pydantic.BaseModel):
     scheme: str = "w8a8"
     algorithm: str = "auto"
     group_size: int | None = None
+    symmetric: bool = False
     include: _Patterns = ()
     exclude: _Patterns = ()
     bits: dict[str, Literal[4, 8]] = {}

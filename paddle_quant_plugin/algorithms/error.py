@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from ..numerics.algebra import algebra
+
 _MOST_COLUMNS = 384
 
 
@@ -12,7 +14,7 @@ def some_columns(outputs: int) -> slice:
 
 def output_energy(weight: np.ndarray, gram: np.ndarray | None) -> float:
     """The mean squared norm of X @ weight; without a Gram matrix, of the weight itself."""
-    return float(np.sum(weight * (weight if gram is None else gram @ weight), dtype=np.float64))
+    return float(np.sum(weight * (weight if gram is None else algebra().matmul(gram, weight)), dtype=np.float64))
 
 
 def relative_error(exact: np.ndarray, rounded: np.ndarray, gram: np.ndarray | None) -> float:

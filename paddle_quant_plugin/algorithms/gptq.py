@@ -1,9 +1,8 @@
 """GPTQ: rounds the inputs one by one, loudest first, each making up for the errors before it."""
 
-import contextlib
-
 import numpy as np
 
+from ..numerics.algebra import algebra
 from ..numerics.rounding import to_codes
 from ..numerics.weight import Grid, QuantizedWeight
 from .clipping import search_clipping
@@ -23,18 +22,15 @@ def damping(problem: Problem) -> np.ndarray:
 
 def _factor(problem: Problem) -> tuple[np.ndarray, np.ndarray | None, int]:
     """The inputs from quiet to loud, the damped Cholesky factor in that order, and the failed attempts."""
-    from scipy.linalg import LinAlgError, cholesky
-
     order = np.argsort(problem.gram.diagonal(), kind="stable")
     for attempt in range(_ATTEMPTS):
         hessian = np.empty_like(problem.gram)
         for row, source in zip(hessian, order, strict=True):
             problem.gram[source].take(order, out=row, mode="clip")
         hessian[np.diag_indices_from(hessian)] += damping(problem)[order] * 10**attempt
-        with contextlib.suppress(LinAlgError):
-            factor = cholesky(hessian.T, lower=True, overwrite_a=True, check_finite=False)
-            if np.isfinite(factor.diagonal()).all():
-                return order, factor, attempt
+        factor = algebra().cholesky(hessian)
+        if factor is not None and np.isfinite(factor.diagonal()).all():
+            return order, factor, attempt
     return order, None, _ATTEMPTS
 
 
@@ -61,7 +57,7 @@ def round_gptq(problem: Problem, grid: Grid) -> QuantizedWeight:
     errors = np.empty(weight.shape, np.float32)
     for end in range(len(weight), 0, -_BLOCK):
         start = max(0, end - _BLOCK)
-        targets = weight[order[start:end]] + feedback[end:, start:end].T @ errors[end:]
+        targets = weight[order[start:end]] + algebra().matmul(feedback[end:, start:end].T, errors[end:])
         for inner_end in range(end, start, -_INNER_BLOCK):
             inner_start = max(start, inner_end - _INNER_BLOCK)
             targets[inner_start - start : inner_end - start] += (

@@ -13,11 +13,12 @@ from paddlenlp.utils import env
 from safetensors.numpy import save_file
 
 from ..errors import QuantizationError
-from ..marks import MANIFEST_NAME
+from ..marks import MANIFEST_NAME, is_foreign
 from ..nn.install import override
 from .assemble import assemble, disassemble
 from .documents import read_json, write_json
 from .encoding import Tensors
+from .foreign.reading import translated
 from .locate import ModelFiles
 from .manifest import Manifest, read_manifest
 from .names import bare_names
@@ -28,16 +29,18 @@ from .weights import open_weights
 
 SHARD_BYTES = 500_000_000
 # PaddleNLP and transformers refuse a safetensors file whose format they do not know.
-_FILE_METADATA = {"format": "paddle-quant"}
+_OURS = "paddle-quant"
 
 
-def write_weights(folder: Path, groups: Iterable[Tensors], shard_bytes: int = SHARD_BYTES) -> None:
+def write_weights(
+    folder: Path, groups: Iterable[Tensors], shard_bytes: int = SHARD_BYTES, framework: str = _OURS
+) -> None:
     shards: list[list[str]] = []
     pending: Tensors = {}
     total = size = 0
 
     def flush() -> None:
-        save_file(pending, folder / f"{len(shards)}.part", _FILE_METADATA)
+        save_file(pending, folder / f"{len(shards)}.part", {"format": framework})
         shards.append(list(pending))
         pending.clear()
 
@@ -118,13 +121,15 @@ def manifest_of(files: ModelFiles) -> Manifest:
             f"{files.name} has no {MANIFEST_NAME}, so it is no complete quantized model. "
             "Give the work-dir of `quantize`."
         )
-    return read_manifest(files.manifest)
+    return read_manifest(files.manifest, Manifest)
 
 
 def load_quantized(files: ModelFiles, owner: Any = None, *args: Any, **overrides: Any) -> paddle.nn.Layer:
-    manifest, tensors = manifest_of(files), open_weights(files.weights).tensors
-    model = build_skeleton(owner or model_class(files.config), files.config, tensors, *args, **overrides)
-    manifest, tensors = _for_class(model, manifest, tensors)
+    is_ours = files.manifest or not is_foreign(files.config.get("quantization_config"))
+    manifest = manifest_of(files) if is_ours else None
+    weights = open_weights(files.weights)
+    model = build_skeleton(owner or model_class(files.config), files.config, weights.tensors, *args, **overrides)
+    manifest, tensors = _for_class(model, manifest, weights.tensors) if manifest else translated(model, files, weights)
     adopt(assemble(model, manifest, tensors), manifest, files.companions)
     return model
 

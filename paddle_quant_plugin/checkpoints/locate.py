@@ -12,7 +12,7 @@ from paddlenlp.utils import env
 from paddlenlp.utils.download import resolve_file_path
 
 from ..errors import QuantizationError
-from ..marks import MANIFEST_NAME
+from ..marks import MANIFEST_NAME, MERGE_FIRST
 from .documents import read_json
 from .weights import SUFFIXES
 
@@ -26,6 +26,7 @@ _WEIGHTS = [
     env.PYTORCH_WEIGHTS_NAME,
     env.PYTORCH_WEIGHTS_INDEX_NAME,
 ]
+_ADAPTERS = [env.LORA_WEIGHTS_NAME, env.SAFE_PEFT_WEIGHTS_INDEX_NAME, "adapter_model.safetensors", "adapter_model.bin"]
 _COMPANIONS = (
     *(env.TOKENIZER_CONFIG_NAME, env.FULL_TOKENIZER_NAME, env.TIKTOKEN_VOCAB_FILE, env.CHAT_TEMPLATE_CONFIG_NAME),
     *(env.GENERATION_CONFIG_NAME, "chat_template.jinja", "special_tokens_map.json", "added_tokens.json", "vocab.json"),
@@ -95,6 +96,10 @@ def _local(path: Path, subfolder: str, config: dict | None) -> ModelFiles:
         except OSError:
             return None
 
+    if find(_ADAPTERS):
+        raise QuantizationError(f"{folder} holds an adapter, which would go unused. {MERGE_FIRST}")
+    if not find(_CONFIGS) and (steps := sorted(folder.glob("checkpoint-*"), key=lambda each: (len(each.name), each))):
+        raise QuantizationError(f"{folder} is a Trainer's output folder. Give one checkpoint, such as {steps[-1]}.")
     chosen = None
     if path.is_file() and path.name not in _CONFIGS:
         if not path.name.endswith((*SUFFIXES, ".index.json")):

@@ -2,7 +2,7 @@
 
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import pydantic
 
@@ -25,12 +25,10 @@ def _versions() -> dict[str, str]:
     }
 
 
-class Manifest(pydantic.BaseModel):
+class _Common(pydantic.BaseModel):
     format_version: int = FORMAT_VERSION
     recipe: dict[str, Any]
-    layers: dict[str, LayerSpec]
     float_layers: dict[str, str] = {}  # the reason for each
-    kv_cache: dict[str, Literal["int8", "static"]] = {}  # by attention layer; any other is float32
     errors: dict[str, float] = {}  # each layer's relative error, of its output if calibrated, else of its weight
     notes: list[str] = []
     source: dict[str, Any] = {}
@@ -42,7 +40,29 @@ class Manifest(pydantic.BaseModel):
         write_json(folder / MANIFEST_NAME, self.model_dump(mode="json"))
 
 
-def read_manifest(path: Path) -> Manifest:
+class Manifest(_Common):
+    layers: dict[str, LayerSpec]
+    kv_cache: dict[str, Literal["int8", "static"]] = {}  # by attention layer; any other is float32
+
+
+class GraphLayer(pydantic.BaseModel):
+    operator: str
+    bits: int
+    activations: Literal["float", "static"] = "float"
+
+
+class GraphManifest(_Common):
+    """Of a static model, which its engine runs without us."""
+
+    engine: Literal["paddle_static", "onnxruntime"]
+    layers: dict[str, GraphLayer]
+    fingerprint: str
+
+
+_Kind = TypeVar("_Kind", bound=_Common)
+
+
+def read_manifest(path: Path, kind: type[_Kind]) -> _Kind:
     document = read_json(path)
     version = document.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
@@ -55,7 +75,7 @@ def read_manifest(path: Path) -> Manifest:
             raise QuantizationError(
                 f"{path} has no valid format_version. Restore the file or quantize the model again."
             )
-        return Manifest.model_validate(document)
+        return kind.model_validate(document)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))

@@ -27,6 +27,18 @@ class Table(dict):
         pass
 
 
+class _WithinFile:
+    """A damaged length would otherwise be allocated before it is found to be wrong."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        start = file.tell()
+        self._file, self._size, self.readline = file, file.seek(0, os.SEEK_END), file.readline
+        file.seek(start)
+
+    def read(self, size: int) -> bytes:
+        return self._file.read(min(size, self._size))
+
+
 class AllowListUnpickler(pickle._Unpickler):
     # The pure-Python unpickler is the one whose opcodes can be replaced.
     dispatch: ClassVar[dict[int, Callable]] = dict(pickle._Unpickler.dispatch)
@@ -34,7 +46,7 @@ class AllowListUnpickler(pickle._Unpickler):
     def __init__(
         self, file: IO[bytes], allowed: Mapping[str, object], persistent: Callable[[Any], object] | None = None
     ) -> None:
-        super().__init__(file, encoding="latin1")
+        super().__init__(_WithinFile(file), encoding="latin1")
         self._file, self._allowed, self._persistent = file, {"collections.OrderedDict": Table, **allowed}, persistent
 
     def find_class(self, module: str, name: str) -> Any:

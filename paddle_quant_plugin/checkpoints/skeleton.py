@@ -90,7 +90,6 @@ def build_skeleton(
     owner: Any, settings: dict[str, Any], tensor_names: Iterable[str], *args: Any, **overrides: Any
 ) -> paddle.nn.Layer:
     """The model in float32 and eval mode, its parameters not yet allocated."""
-    require_cpu()
     settings = {
         key: value
         for key, value in copy.deepcopy(settings).items()
@@ -127,14 +126,6 @@ def _set_norm_epsilons(model: paddle.nn.Layer) -> None:
                 if not parameter._is_initialized():
                     parameter.initialize()
             model._init_weights(layer)
-
-
-def require_cpu() -> None:
-    if paddle.get_device() != "cpu":
-        raise QuantizationError(
-            f"Quantized layers run on the CPU, and the device is {paddle.get_device()}. "
-            "Call paddle.set_device('cpu') first."
-        )
 
 
 def stored_config(model: paddle.nn.Layer) -> dict[str, Any]:

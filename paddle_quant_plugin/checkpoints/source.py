@@ -12,7 +12,7 @@ import paddle
 import xxhash
 
 from ..errors import QuantizationError
-from ..marks import is_marked
+from ..marks import MERGE_FIRST, is_marked
 from ..nn.tensors import fill, release
 from .names import aliases, is_hugging_face, match
 from .stored import BFLOAT16, Stored
@@ -93,6 +93,11 @@ def _already_quantized(evidence: str) -> QuantizationError:
     return QuantizationError(f"The model is already quantized: {evidence}. Start from its float original.")
 
 
+def _refuse_adapter(names: Iterable[str]) -> None:
+    if name := next((each for each in names if re.search(r"(^|\.)lora_[AB]", each)), None):
+        raise QuantizationError(f"The model holds the LoRA tensor {name}. {MERGE_FIRST}")
+
+
 def _refuse_quantized(files: "ModelFiles") -> None:
     settings = files.config.get("quantization_config")
     if files.manifest or is_marked(settings):
@@ -110,13 +115,14 @@ def open_source(files: "ModelFiles", owner: Any = None, *args: Any, **overrides:
     weights = open_weights(files.weights)
     if name := next(filter(_QUANTIZED_NAME.search, weights.tensors), None):
         raise _already_quantized(f"it holds {name}")
+    _refuse_adapter(weights.tensors)
     model = build_skeleton(
         owner or model_class(files.config, files.built_in), files.config, weights.tensors, *args, **overrides
     )
-    return Source(model, _matched(model, weights, files), files)
+    return Source(model, matched_tensors(model, weights, files), files)
 
 
-def _matched(model: paddle.nn.Layer, weights: Weights, files: "ModelFiles") -> dict[str, Stored]:
+def matched_tensors(model: paddle.nn.Layer, weights: Weights, files: "ModelFiles") -> dict[str, Stored]:
     kind = type(model).__name__
     tensors, unused = match(model, weights, is_hugging_face(weights, files.config, model.base_model_prefix))
     for name, tensor in model.state_dict().items():
@@ -134,6 +140,8 @@ def _matched(model: paddle.nn.Layer, weights: Weights, files: "ModelFiles") -> d
                 f"{files.name} has no tensor for {name}, which a {kind} needs. "
                 "Check that its shards are complete and that the class is the one that saved it."
             )
+    # PaddleNLP gives a merged LoRA layer a bias of zeros.
+    unused = [name for name in unused if not name.endswith("_proj.bias") or weights.tensors[name].read().any()]
     if stray := next((name for name in unused if _BLOCK_PARAMETER.search(name) and not _GPT2_MASK.search(name)), None):
         raise QuantizationError(
             f"{files.name} holds {stray}, for which PaddleNLP's {kind} has no place, so it would run wrong. "
@@ -154,4 +162,5 @@ def live_source(layer: paddle.nn.Layer) -> Source:
     state = layer.state_dict()
     if name := next((name for name in state if _QUANTIZED_NAME.search(f".{name}")), None):
         raise _already_quantized(f"it holds {name}")
+    _refuse_adapter(state)
     return Source(layer, {name: Stored(tuple(tensor.shape), partial(read, tensor)) for name, tensor in state.items()})

@@ -16,9 +16,14 @@ from ..errors import QuantizationError, UnfinishedError
 from ..marks import MANIFEST_NAME
 from .documents import read_json, write_json
 
-CONFIG_NAME = "config.json"
+# Nothing loads without its entry file.
+_ENTRY = re.compile(r"config\.json|pipeline\.yaml|(inference|model)\.(json|pdmodel|onnx)")
+_RESUME_POINTS = ("block-*.safetensors", "training.safetensors")
+_EXPORT_LIST = "export.json"
 _HIDDEN = ".paddle-quant-partial"
-_WEIGHTS = re.compile(r"(model|model_state|pytorch_model).*\.(safetensors|pdparams|bin)(\.index\.json)?")
+_WEIGHTS = re.compile(
+    r"(model|model_state|pytorch_model).*\.(safetensors|pdparams|bin)(\.index\.json)?|inference\.(json|pd\w+|onnx)"
+)
 
 
 class Staging:
@@ -57,7 +62,7 @@ class Staging:
 
     def foreign(self) -> set[str]:
         present = {path.name for path in self.target.iterdir()} if self.target.is_dir() else set()
-        return present - self._listed(self.target / MANIFEST_NAME) - self._listed(self._journal) - {_HIDDEN}
+        return present - self._ours() - {_HIDDEN}
 
     def check(self, names: Iterable[str]) -> None:
         """Refuses a target in which writing these files would destroy something."""
@@ -66,7 +71,7 @@ class Staging:
         if not self.target.is_dir():
             raise QuantizationError(f"The work-dir {self.target} is a file. Choose a folder.")
         foreign = self.foreign()
-        if not self._overwrite and (foreign or (self.target / CONFIG_NAME).exists()):
+        if not self._overwrite and (foreign or (self._ours() and not self._journal.exists())):
             raise QuantizationError(
                 f"The work-dir {self.target} is not empty. "
                 "Choose another, or pass --overwrite to replace an earlier result."
@@ -95,28 +100,54 @@ class Staging:
                 yield
             except BaseException as error:
                 interrupted = isinstance(error, KeyboardInterrupt | UnfinishedError | MemoryError)
-                resumable = self._journal.exists() or (interrupted and any(self.resume.glob("block-*.safetensors")))
+                resumable = self._journal.exists() or (
+                    interrupted and any(path for name in _RESUME_POINTS for path in self.resume.glob(name))
+                )
                 raise
             finally:
                 shutil.rmtree(self.output if resumable else self.root, ignore_errors=True)
                 lock.release()
 
+    def list_output(self) -> None:
+        """Notes the files of a result that has no manifest, so that a later run may replace them."""
+        if not (self.output / MANIFEST_NAME).exists():
+            write_json(self.output / _EXPORT_LIST, {"files": sorted([_EXPORT_LIST, *os.listdir(self.output)])})
+
+    def _ours(self) -> set[str]:
+        lists = (self.target / MANIFEST_NAME, self.target / _EXPORT_LIST, self._journal)
+        return {name for path in lists for name in self._listed(path)}
+
     def publish(self) -> None:
-        names = sorted((path.name for path in self.output.iterdir()), key=CONFIG_NAME.__eq__)
-        for name in names:
-            with (self.output / name).open("r+b") as file:
+        names = _entry_last(os.listdir(self.output))
+        for path in filter(Path.is_file, self.output.rglob("*")):
+            with path.open("r+b") as file:
                 os.fsync(file.fileno())
         with _uninterrupted():
             if not self.target.exists():
                 self.output.rename(self.target)
                 return
-            # Nothing loads without its config, so that goes first and comes back last.
-            old = self._listed(self.target / MANIFEST_NAME) | self._listed(self._journal)
+            old = self._ours()
             write_json(self._journal, {"files": sorted(old | set(names))})
-            for name in sorted(old, key=CONFIG_NAME.__ne__):
-                (self.target / name).unlink(missing_ok=True)
-            for name in names:
-                shutil.move(self.output / name, self.target / name)
+            self._remove(self.target, old)
+            _move(self.output, self.target)
+
+    def _remove(self, folder: Path, names: Iterable[str]) -> None:
+        for path in (folder / name for name in reversed(_entry_last(names))):
+            if path.is_dir() and not path.is_symlink():  # a pipeline's stage
+                self._remove(path, self._listed(path / MANIFEST_NAME))
+                with contextlib.suppress(OSError):  # it holds someone else's file
+                    path.rmdir()
+            else:
+                path.unlink(missing_ok=True)
+
+
+def _entry_last(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: bool(_ENTRY.fullmatch(name)))
+
+
+def _move(source: Path, target: Path) -> None:
+    for name in _entry_last(os.listdir(source)):
+        (_move if (target / name).is_dir() else shutil.move)(source / name, target / name)
 
 
 @contextlib.contextmanager

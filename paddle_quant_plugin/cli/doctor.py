@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import __version__, plugins
-from ..hosts import startup
+from ..hosts import paddleslim, startup
 from ..kernels.operands import Matrix
 from ..kernels.portable import PORTABLE
 from ..kernels.threads import thread_count
@@ -76,6 +76,7 @@ def examine() -> tuple[dict[str, Any], list[str]]:
         "python": platform.python_version(),
         "paddle": _version("paddlepaddle", "paddlepaddle-gpu"),
         "paddlenlp": _version("paddlenlp"),
+        **{name: _version(name) for name in ("paddlex", "onnxruntime", "paddleslim")},
         "kernels": kernels
         + (f" (the slow path: {plugins.SLOW_KERNELS[kernels]})" if kernels in plugins.SLOW_KERNELS else ""),
         "threads": thread_count(),
@@ -84,6 +85,7 @@ def examine() -> tuple[dict[str, Any], list[str]]:
     findings |= {kind: ", ".join(plugins.provided(kind)) for kind in plugins.KINDS if kind != "kernels"}
     problems = [
         _check_host(findings),
+        paddleslim.opencv_clash(),
         None
         if _kernels_agree()
         else f"The {kernels} kernels compute wrong results. Set PADDLE_QUANT_KERNELS=portable.",

@@ -1,83 +1,9 @@
 """A report, for people or as JSON."""
 
 import json
-from collections.abc import Iterator
 from typing import IO, Any
 
-_LISTED = 4
-
-
-def _size(count: float) -> str:
-    return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:,.1f} kB"
-
-
-def _comparison(report: dict[str, Any]) -> Iterator[tuple[str, ...]]:
-    size, speed, fidelity = report["size"], report.get("speed") or {}, report.get("fidelity") or {}
-    if "float_bytes" in size:
-        yield "", "float", "quantized", ""
-        yield "Weights", _size(size["float_bytes"]), _size(size["bytes"]), f"{size['ratio']:.2f} of the size"
-    else:
-        yield "Weights", _size(size["bytes"]), "", ""
-    for key, title in (
-        ("tokens_per_second", "Decode tokens/s"),
-        ("prompt_tokens_per_second", "Prompt tokens/s"),
-        ("samples_per_second", "Samples/s"),
-    ):
-        if key in speed:
-            exact = speed[f"float_{key}"]
-            yield title, f"{exact:,.1f}", f"{speed[key]:,.1f}", f"{speed[key] / exact:.1f} times the speed"
-    if "perplexity" in fidelity:
-        yield (
-            "Perplexity",
-            f"{fidelity['float_perplexity']:,.2f}",
-            f"{fidelity['perplexity']:,.2f}",
-            f"{fidelity['drop']:+.2f}%",
-        )
-    if "accuracy" in fidelity:
-        yield (
-            "Accuracy",
-            f"{fidelity['float_accuracy']:.2%}",
-            f"{fidelity['accuracy']:.2%}",
-            f"{0 - fidelity['drop']:+.2f} points",
-        )
-    for key, title, form in (
-        ("kl", "KL from float", ".4f"),
-        ("agreement", "Agreement", ".2%"),
-        ("relative_error", "Output error", ".2%"),
-    ):
-        if key in fidelity:
-            yield title, "", format(fidelity[key], form), ""
-
-
-def _details(report: dict[str, Any]) -> Iterator[str]:
-    recipe, calibration = report["recipe"], report.get("calibration")
-    data = (
-        f", calibrated on {calibration['tokens']:,} tokens of {recipe.get('calib') or 'built-in text'}"
-        if calibration
-        else ""
-    )
-    yield f"Scheme: {recipe.get('scheme')} by {recipe.get('algorithm')}{data}"
-    if layers := report.get("layers"):
-        yield "Layers: " + "; ".join(f"{count} in {kind}" for kind, count in layers.items())
-    for kind, count in report.get("kv_cache", {}).items():
-        scales = "static scales" if kind == "static" else "a scale per token and head"
-        yield f"KV cache: int8 in {count} layers, with {scales}"
-    by_reason: dict[str, list[str]] = {}
-    for name, reason in report.get("float_layers", {}).items():
-        by_reason.setdefault(reason, []).append(name)
-    for reason, names in by_reason.items():
-        more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
-        yield f"In float: {', '.join(names[:_LISTED])}{more} ({reason})"
-    if runtime := report.get("runtime"):
-        yield f"Path: {runtime['path']} ({runtime['reason']}); kernels: {runtime['kernels']}"
-    if report.get("speed"):
-        fidelity, threads = report["fidelity"], report["speed"]["threads"]
-        yield f"Checked on {fidelity['samples']} samples of {fidelity['data']}, with {threads} thread(s)"
-    if budget := report.get("budget"):
-        yield f"Budget: {'met' if budget['met'] else 'not met'}, with {len(budget['raised'])} layer(s) raised"
-    yield from (f"Note: {note}" for note in report.get("notes", ()))
-    if "work_dir" in report:
-        yield f"Wrote {report['work_dir']}" + ("" if report.get("speed") else ", unchecked (--no-verify)")
+from ..workflows.summary import comparison, details, size_text
 
 
 def print_report(report: dict[str, Any], as_json: bool, out: IO[str]) -> None:
@@ -86,6 +12,32 @@ def print_report(report: dict[str, Any], as_json: bool, out: IO[str]) -> None:
         return
     rows = (
         f"{title:<16}{exact:>12}{rounded:>12}   {change}".rstrip()
-        for title, exact, rounded, change in _comparison(report)
+        for title, exact, rounded, change in comparison(report)
     )
-    print(*rows, "", *_details(report), sep="\n", file=out)
+    print(*rows, "", *details(report), sep="\n", file=out)
+
+
+def print_export(report: dict[str, Any], as_json: bool, out: IO[str]) -> None:
+    lines = [f"Weights: {size_text(report['bytes'])}"] if "bytes" in report else []
+    if check := report.get("check"):
+        agreement = f", {check['agreement']:.2%} agreement" if "agreement" in check else ""
+        lines.append(f"Reloaded and compared: {check['relative_error']:.2%} output error{agreement}")
+    lines += [f"In float: {name} ({reason})" for name, reason in report.get("float_layers", {}).items()]
+    lines += [*(f"Note: {note}" for note in report.get("notes", ())), f"Wrote {report['work_dir']}"]
+    print(json.dumps(report, indent=2) if as_json else "\n".join(lines), file=out)
+
+
+def print_table(reports: dict[str, dict[str, Any]], as_json: bool, out: IO[str]) -> None:
+    """A row for each result."""
+    if as_json:
+        print(json.dumps([{"model": name, **report} for name, report in reports.items()], indent=2), file=out)
+        return
+    rows = [
+        {"Model": name, "Scheme": str(report["recipe"].get("scheme"))}
+        | {title: rounded for title, _, rounded, _ in comparison(report) if title}
+        | ({"Speed over float": f"{report['speed']['speedup']:.1f}"} if "speed" in report else {})
+        for name, report in reports.items()
+    ]
+    widths = {title: max(len(row.get(title, "")) for row in (*rows, {title: title})) for each in rows for title in each}
+    for row in ({title: title for title in widths}, *rows):
+        print("  ".join(row.get(title, "").ljust(width) for title, width in widths.items()).rstrip(), file=out)

@@ -12,22 +12,21 @@ from . import options
 def quantize(
     context: Context,
     model: Annotated[
-        str | None, Argument(metavar="MODEL", help="A folder, weights file, PaddleNLP name or hub id.")
+        str | None,
+        Argument(metavar="MODEL", help="A folder, weights file, PaddleNLP or PaddleX name, hub id or pipeline config."),
     ] = None,
     scheme: Annotated[
-        str | None, Option(help="w8a8 (default), w8a16, w4a16, kvint8, or a weight scheme +kvint8.")
+        str | None, Option(help="w8a8 (default), w8a16, w4a16, w16, kvint8, or a weight scheme +kvint8.")
     ] = None,
     algorithm: Annotated[
         str | None, Option(help="auto (default), rtn, awq, gptq, smoothquant, or a chain such as awq+gptq.")
     ] = None,
-    work_dir: Annotated[
-        Path | None, Option(help="The output folder. Default: the model's name and the scheme.")
-    ] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier result in the work-dir.")] = False,
+    work_dir: options.WorkDir = None,
+    overwrite: options.Overwrite = False,
     calib: Annotated[
-        str | None, Option("--calib", "--calib-dataset", help="A file, folder or dataset name. Default: built-in text.")
+        str | None, Option("--calib", "--calib-dataset", help="Texts, images or an .npz file. Default: built-in text.")
     ] = None,
-    calib_samples: Annotated[int | None, Option(help="Default: as many as hold 16,384 tokens.")] = None,
+    calib_samples: Annotated[int | None, Option(help="Default: as many as hold 16,384 tokens, or 64 images.")] = None,
     calib_seqlen: Annotated[int | None, Option(help="Tokens in a calibration sample. Default: 512.")] = None,
     eval: options.Eval = None,
     eval_samples: options.EvalSamples = None,
@@ -39,24 +38,20 @@ def quantize(
         Option(help="The largest loss to accept: percent of perplexity, or points of accuracy or agreement."),
     ] = None,
     max_size: Annotated[str | None, Option(help="The largest weights to accept, such as 105MB.")] = None,
-    no_verify: Annotated[bool, Option("--no-verify", help="Skip reloading and measuring the result.")] = False,
-    group_size: Annotated[
-        int | None,
-        Option("--group-size", "--w-group-size", help="Inputs under one scale: a multiple of 16, or -1 for all."),
-    ] = None,
+    no_verify: options.NoVerify = False,
+    group_size: options.GroupSize = None,
     w_bits: Annotated[int | None, Option(help="4 for w4a16, 8 for w8a16.")] = None,
-    include: Annotated[list[str] | None, Option(help="Quantize only layers that match; repeatable.")] = None,
-    exclude: Annotated[list[str] | None, Option(help="Leave layers that match in float; repeatable.")] = None,
-    static_activations: Annotated[
-        bool, Option("--static-activations", help="Calibrate one fixed scale for each layer's input.")
-    ] = False,
+    symmetric: options.Symmetric = False,
+    include: options.Include = None,
+    exclude: options.Exclude = None,
+    static_activations: options.StaticActivations = False,
     static_kv: Annotated[bool, Option("--static-kv", help="Calibrate fixed scales for the int8 KV cache.")] = False,
     observer: Annotated[
         str | None, Option(help="For static scales: mse (default), abs_max, moving_average, percentile or kl.")
     ] = None,
     memory_budget: Annotated[str | None, Option(help="Activations past this spill to disk. Default: 512MB.")] = None,
-    recipe: Annotated[Path | None, Option(help="A YAML file with any of these options.")] = None,
-    subfolder: Annotated[str | None, Option(help="Where the model lies within MODEL.")] = None,
+    recipe: options.RecipeFile = None,
+    subfolder: options.Subfolder = None,
     device: options.Device = None,
     threads: options.Threads = None,
     seed: options.Seed = None,
@@ -69,22 +64,16 @@ def quantize(
     from .session import session
 
     flags = {name: value for name, value in context.params.items() if name != "recipe"}
-    for name in ("include", "exclude"):
-        flags[name] = [
-            each.strip()
-            for given in flags[name] or ()
-            for each in ([given] if given.startswith("re:") else given.split(","))
-        ]
     chosen, run = combine(recipe, flags)
     if not run.model:
         raise QuantizationError("No model was given. Name a folder, a weights file, a PaddleNLP name or a hub id.")
-    target = run.work_dir or Path(f"{Path(run.model).absolute().name}-{chosen.scheme}")
+    target = run.work_dir or Path(f"{Path(run.model).absolute().name.removesuffix('.yaml')}-{chosen.scheme}")
     with session(context.obj, run.device, run.threads) as current:
-        from ..workflows.commands import Where, quantize_to_folder
+        from ..workflows import routing
 
         try:
-            report = quantize_to_folder(
-                Where(run.model, run.subfolder, run.source),
+            report = routing.quantize(
+                routing.Where(run.model, run.subfolder, run.source),
                 chosen,
                 target,
                 run.overwrite,

@@ -67,6 +67,12 @@ def _read(path: Path) -> dict[str, Any]:
 
 def combine(path: Path | None, flags: dict[str, Any]) -> tuple[Recipe, RunOptions]:
     """Flags that were given win over the file."""
+    for name in ("include", "exclude"):
+        flags[name] = [
+            each.strip()
+            for given in flags[name] or ()
+            for each in ([given] if given.startswith("re:") else given.split(","))
+        ]
     options = (_read(path) if path else {}) | {
         name: value for name, value in flags.items() if value not in (None, [], ()) and value is not False
     }

@@ -20,6 +20,7 @@ _QUIET_SECONDS = 10
 class Session:
     def __init__(self, command: Sequence[str], out: IO[str], err: IO[str], log: IO[str]) -> None:
         self.out, self.err, self._command, self._log = out, err, command, log
+        self.device = "cpu"
 
     def log(self) -> str:
         """Everything so far, after the command that reproduces it."""
@@ -89,8 +90,10 @@ def session(command: Sequence[str], device: str | None = None, threads: int | No
         _diverted(2, log) as err,
         _our_messages(err, log),
     ):
-        from ..workflows.resources import computing, on_device
+        from ..workflows import devices
+        from ..workflows.resources import computing
 
         current = Session(command, out, err, log)
-        with progress.reporting(current.track), on_device(device or "auto"), computing(threads):
+        current.device = devices.choose(device or "auto")
+        with progress.reporting(current.track), devices.solving_on(current.device), computing(threads):
             yield current

@@ -1,18 +1,19 @@
 """The verbs that work with a finished result."""
 
 from json import dumps
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Context, Exit, Option
 
 from ..errors import QuantizationError
 from . import options
-from .printing import print_report
+from .printing import print_export, print_report, print_table
 
 
 def eval(
     context: Context,
-    model: options.Quantized,
+    models: Annotated[list[str], Argument(metavar="MODEL...", help="Quantized folders or hub ids.")],
     eval: options.Eval = None,
     reference: Annotated[str | None, Option(help="The float model, if it is no longer where it was.")] = None,
     eval_samples: options.EvalSamples = None,
@@ -25,7 +26,7 @@ def eval(
     source: options.Hub = None,
     json: options.Json = False,
 ) -> None:
-    """Measure a quantized model's size, speed and fidelity against float."""
+    """Measure size, speed and fidelity against float. Several results go in one table."""
     from ..recipe import Recipe, as_recipe
     from .session import session
 
@@ -33,9 +34,40 @@ def eval(
         {name: value for name, value in context.params.items() if name in Recipe.model_fields and value is not None}
     )
     with session(context.obj, device, threads) as current:
-        from ..workflows.commands import Where, evaluate
+        from ..workflows.routing import Where, evaluate
 
-        print_report(evaluate(Where(model, hub=source or "auto"), reference, recipe), json, current.out)
+        reports = {each: evaluate(Where(each, hub=source or "auto"), reference, recipe) for each in models}
+        print_report(reports[models[0]], json, current.out) if len(models) == 1 else print_table(
+            reports, json, current.out
+        )
+
+
+def export(
+    context: Context,
+    model: options.Quantized,
+    format: Annotated[str, Option(help="paddle, onnx, compressed-tensors, awq or paddlenlp.")] = "paddle",
+    work_dir: Annotated[
+        Path | None, Option(help="The output folder. Default: the model's name and the format.")
+    ] = None,
+    overwrite: options.Overwrite = False,
+    eval: options.Eval = None,
+    text_column: options.TextColumn = None,
+    threads: options.Threads = None,
+    source: options.Hub = None,
+    json: options.Json = False,
+) -> None:
+    """Write a quantized model in another format, and check the result."""
+    from ..recipe import Recipe
+    from .session import session
+
+    target = work_dir or Path(f"{Path(model).absolute().name}-{format}")
+    with session(context.obj, "cpu", threads) as current:
+        from ..checkpoints.staging import Staging
+        from ..workflows.exporting.command import export_to_folder
+        from ..workflows.routing import Where
+
+        where, recipe = Where(model, hub=source or "auto"), Recipe(eval=eval, text_column=text_column, eval_seqlen=128)
+        print_export(export_to_folder(where, Staging(target, overwrite), format, None, None, recipe), json, current.out)
 
 
 def generate(
@@ -58,20 +90,14 @@ def generate(
     if (text is None) == (prompt is None):
         raise QuantizationError("Give one prompt, after the model or with --prompt.")
     with session(context.obj, device, threads) as current:
-        from ..workflows import commands
+        from ..workflows import commands, devices
 
         def write(piece: str) -> None:
             print("" if json else piece, end="", file=current.out, flush=True)
 
-        result = commands.generate(
-            commands.Where(model, hub=source or "auto"),
-            text or prompt or "",
-            max_new_tokens,
-            temperature,
-            chat,
-            seed or 0,
-            write,
-        )
+        with devices.placed(current.device):
+            where = commands.Where(model, hub=source or "auto")
+            result = commands.generate(where, text or prompt or "", max_new_tokens, temperature, chat, seed or 0, write)
         print(dumps(result) if json else "", file=current.out)
 
 
@@ -86,14 +112,14 @@ def inspect(
     from .session import session
 
     with session(context.obj) as current:
-        from ..workflows import commands
+        from ..workflows import routing
 
-        report = commands.inspect(commands.Where(model, hub=source or "auto"))
+        report = routing.inspect(routing.Where(model, hub=source or "auto"))
         print_report(report, json, current.out)
         if layers and not json:
             for name, layer in report["per_layer"].items():
                 error = "" if layer["error"] is None else f"error {layer['error']:.2%}"
-                print(f"{name:<56} int{layer['format']['bits']}  {error}".rstrip(), file=current.out)
+                print(f"{name:<56} int{layer['bits']}  {error}".rstrip(), file=current.out)
             for name, reason in report["float_layers"].items():
                 print(f"{name:<56} float {reason}", file=current.out)
 

@@ -1,6 +1,8 @@
 """Teaches `from_pretrained` quantized folders and `quantize=`. Every other call goes to the host untouched."""
 
+import contextlib
 import functools
+import json
 import logging
 import os
 from collections.abc import Callable
@@ -9,7 +11,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..marks import MANIFEST_NAME, is_marked
+from ..errors import QuantizationError
+from ..marks import MANIFEST_NAME, is_foreign, is_marked
+from . import paddlenlp_taskflow
 
 _log = logging.getLogger(__name__)
 _loading_model: ContextVar[bool] = ContextVar("loading_model", default=False)
@@ -29,11 +33,24 @@ class _FoundQuantized(BaseException):
     """Leaves the host's loader as soon as it reads our config, which spares a float model any extra request."""
 
 
+def _file(name: str | os.PathLike, subfolder: str | None, file: str) -> Path:
+    return Path(os.path.dirname(name) if os.path.isfile(name) else os.path.join(name, subfolder or ""), file)
+
+
+def _has(name: Any, subfolder: str | None, *files: str) -> bool:
+    return isinstance(name, str | os.PathLike) and all(os.path.isfile(_file(name, subfolder, each)) for each in files)
+
+
+def _foreign_settings(name: Any, subfolder: str | None) -> dict | None:
+    """Of a folder in another tool's format, which the host would load without its packed weights."""
+    with contextlib.suppress(OSError, ValueError, TypeError, AttributeError, RecursionError):
+        settings = json.loads(_file(name, subfolder, "config.json").read_bytes()).get("quantization_config")
+        return settings if is_foreign(settings) else None
+    return None
+
+
 def _is_ours(name: Any, subfolder: str | None) -> bool:
-    if not isinstance(name, str | os.PathLike):
-        return False
-    folder = os.path.dirname(name) if os.path.isfile(name) else os.path.join(name, subfolder or "")
-    return os.path.isfile(os.path.join(folder, MANIFEST_NAME))
+    return _has(name, subfolder, MANIFEST_NAME) or bool(_foreign_settings(name, subfolder))
 
 
 def _locate(name: Any, options: dict[str, Any], config: dict | None = None) -> Any:
@@ -51,8 +68,8 @@ def _locate(name: Any, options: dict[str, Any], config: dict | None = None) -> A
 
 def _load(owner: type, name: Any, args: tuple, options: dict[str, Any], quantize: Any) -> Any:
     from ..checkpoints.folder import load_quantized
-    from ..errors import QuantizationError
     from ..recipe import as_recipe
+    from ..workflows.devices import built_for_caller
 
     recipe = None if quantize is None else as_recipe(quantize)
     for option in ("state_dict", "variant", "ignore_mismatched_sizes"):
@@ -72,11 +89,13 @@ def _load(owner: type, name: Any, args: tuple, options: dict[str, Any], quantize
     overrides = {
         key: value for key, value in options.items() if key not in (*_LOADER_OPTIONS, "subfolder", "cache_dir")
     }
+    if config and not files.manifest and (found := _foreign_settings(name, options.get("subfolder"))):
+        files.config["quantization_config"] = found  # the host's config object has dropped most of them
     if recipe is None:
-        return load_quantized(files, owner, *args, **overrides)
+        return built_for_caller(lambda: load_quantized(files, owner, *args, **overrides))
     from ..workflows.in_memory import quantize_on_load
 
-    return quantize_on_load(files, owner, recipe, *args, **overrides)
+    return built_for_caller(lambda: quantize_on_load(files, owner, recipe, *args, **overrides))
 
 
 def _model_loader(original: Callable) -> Callable:
@@ -84,6 +103,10 @@ def _model_loader(original: Callable) -> Callable:
         cls: type, pretrained_model_name_or_path: Any, *args: Any, quantize: Any = None, **kwargs: Any
     ) -> Any:
         name, quantize = pretrained_model_name_or_path, None if quantize is False else quantize
+        if _has(name, kwargs.get("subfolder"), "export.json", "act_scales.json") and "Inference" not in cls.__name__:
+            raise QuantizationError(
+                f"{name} is for PaddleNLP's fused GPU inference. Load the folder that it came from."
+            )
         if quantize is None and not _is_ours(name, kwargs.get("subfolder")):
             token = _loading_model.set(True)
             try:
@@ -124,11 +147,9 @@ def _config_reader(original: Callable) -> Callable:
     """Our configs name an algorithm that the host refuses, so that nothing loads without us."""
 
     def from_dict(cls: type, config_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_marked(config_dict):
-            if _loading_model.get():
-                raise _FoundQuantized
-            config_dict = {}
-        return original(cls, config_dict, *args, **kwargs)
+        if _loading_model.get() and (is_marked(config_dict) or is_foreign(config_dict)):
+            raise _FoundQuantized
+        return original(cls, {} if is_marked(config_dict) else config_dict, *args, **kwargs)
 
     return from_dict
 
@@ -169,4 +190,5 @@ def patch(module: ModuleType) -> None:
     originals = [vars(owner)[name].__func__ for owner, name, _ in targets]  # all are found before any is changed
     for (owner, name, wrap), original in zip(targets, originals, strict=True):
         setattr(owner, name, classmethod(functools.wraps(original)(wrap(original))))
+    paddlenlp_taskflow.patch()
     module._paddle_quant_active = True  # type: ignore[attr-defined]

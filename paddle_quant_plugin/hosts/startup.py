@@ -1,4 +1,4 @@
-"""Waits for PaddleNLP's import, and patches it then. The .pth file runs this in every Python process: keep it light."""
+"""Waits for a host's import, and patches it then. The .pth file runs this in every Python process: keep it light."""
 
 import os
 import sys
@@ -40,7 +40,13 @@ def _patch(name: str, module: object) -> None:
         print(f"paddle-quant-plugin is inactive in {name}: {error!r}. Run `paddle-quant doctor`.", file=sys.stderr)
 
 
-_PATCHES = {"paddlenlp": "paddlenlp_models", "paddlenlp.cli.main": "paddlenlp_cli"}
+_PATCHES = {
+    "paddlenlp": "paddlenlp_models",
+    "paddlenlp.cli.main": "paddlenlp_cli",
+    "paddlex": "paddlex_models",
+    "paddlex.paddlex_cli": "paddlex_cli",
+    "paddlex.inference.models.common.transformers.transformers.model_utils": "paddlex_dynamic",
+}
 
 
 def _import_host(load: "Callable[[Any], None]", module: "Any") -> None:
@@ -102,7 +108,7 @@ def _watch(*names: str) -> None:
 
 
 def activate() -> None:
-    """Hooks into PaddleNLP, now or when it is imported. Installing the package already does this at start-up."""
+    """Hooks into PaddleNLP and PaddleX, now or on their import. Installing the package does this at start-up."""
     _watch("aistudio_sdk.hub", *_PATCHES)
 
 

@@ -31,6 +31,7 @@ class Matrix:
     layout: Layout | None = None
     precision: str = "int8"
     step: float = 0.0
+    weight_only: bool = False
 
     def __post_init__(self) -> None:
         if self.layout:

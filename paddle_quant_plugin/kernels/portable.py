@@ -3,6 +3,7 @@
 import numpy as np
 
 from ..numerics.activations import round_activations
+from ..numerics.algebra import algebra
 from ..numerics.weight import column_chunks
 from .cache import LayerStore
 from .interface import Kernels, Pass, Stack
@@ -12,13 +13,17 @@ from .operands import Block, Matrix, Norm, check_array
 def matmul(matrix: Matrix, rows: np.ndarray) -> np.ndarray:
     check_array("a matmul's input", rows, (len(rows), matrix.inputs))
     if matrix.layout is None:
-        output = rows @ matrix.data
+        output = algebra().matmul(rows, matrix.data)
     else:
         output = np.empty((len(rows), matrix.outputs), np.float32)
         if len(rows):
-            rounded = round_activations(rows, matrix.precision, matrix.layout.block, matrix.step)
+            rounded = (
+                rows
+                if matrix.weight_only
+                else round_activations(rows, matrix.precision, matrix.layout.block, matrix.step)
+            )
             for chunk in column_chunks((matrix.inputs, matrix.outputs)):
-                output[:, chunk] = rounded @ matrix.unpack(chunk).dequantize()
+                output[:, chunk] = algebra().matmul(rounded, matrix.unpack(chunk).dequantize())
     return output if matrix.bias is None else output + matrix.bias
 
 

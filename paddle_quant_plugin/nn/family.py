@@ -26,9 +26,14 @@ def sublayer(layer: paddle.nn.Layer, path: str) -> paddle.nn.Layer:
     return reduce(lambda parent, name: parent._sub_layers[name], path.split("."), layer) if path else layer
 
 
+def is_paddlenlp(model: paddle.nn.Layer) -> bool:
+    """PaddleX has look-alikes of PaddleNLP's classes, which compute other things under the same names."""
+    return any(kind.__module__ == "paddlenlp.transformers.model_utils" for kind in type(model).__mro__)
+
+
 def why_no_family(model: paddle.nn.Layer) -> str | None:
     config = getattr(model, "config", None)
-    name = getattr(config, "model_type", None) if hasattr(model, "base_model_prefix") else None
+    name = getattr(config, "model_type", None) if is_paddlenlp(model) else None
     architecture = plugins.provided("architectures").get(name or "")
     if architecture is None:
         return f"there is no architecture table for {name or type(model).__name__}"

@@ -7,10 +7,13 @@ from typing import Any
 
 import paddle
 
+from ..errors import QuantizationError
 from ..kernels.cache import CacheFormat
 from . import classifier_forward, decoder_forward, encoder_forward, generation
 from .family import Family, sublayer, why_no_family
 from .fusion import Fusion
+from .layers import QuantizedLayer
+from .tensors import move
 
 
 def override(layer: paddle.nn.Layer, name: str, function: Callable) -> None:
@@ -54,8 +57,23 @@ def _fuse_encoder(family: Family) -> None:
         override(family.model, "forward", classifier_forward.classifier_forward)
 
 
+def accelerate(model: paddle.nn.Layer, device: str) -> paddle.nn.Layer:
+    """Moves an assembled model to an accelerator, where the host's own forward pass runs it."""
+    layers = model.sublayers(include_self=True)
+    if any(each._fusion.int8_cache for each in layers if "_fusion" in vars(each)):
+        raise QuantizationError(f"kvint8 runs on the CPU alone, and the device is {device}. Use the CPU, or drop it.")
+    for layer in layers:
+        for name in ("forward", *(method.__name__ for method in generation.METHODS)):
+            vars(layer).pop(name, None)
+        vars(layer)["is_accelerated"] = True
+    move(model, device, {id(layer.qweight) for layer in layers if isinstance(layer, QuantizedLayer)})
+    return model
+
+
 def describe_path(model: paddle.nn.Layer) -> tuple[str, str]:
     """Which path the model is on, and why."""
+    if vars(model).get("is_accelerated"):
+        return "layer-by-layer", "it is on an accelerator"
     reason = why_no_family(model) or model.base_model._fusion.stack()
     if isinstance(reason, str):
         return "layer-by-layer", reason

@@ -11,6 +11,7 @@ from .. import plugins
 from ..kernels.layout import Layout
 from ..kernels.operands import Matrix
 from ..numerics.spec import LayerSpec
+from .accelerated import DeviceWeight
 from .tensors import Derived, to_array, to_tensor, view
 
 
@@ -23,16 +24,27 @@ class QuantizedLayer(paddle.nn.Layer):
         super().__init__()
         self.spec, self.step, self.bias = spec, step, bias
         self.register_buffer("qweight", qweight)
-        self._matrix = Derived()
+        self._matrix, self._on_device, self.is_accelerated = Derived(), Derived(), False
 
     def matrix(self) -> Matrix:
         qweight, bias, spec = self._buffers["qweight"], self.bias, self.spec
         key = qweight.data_ptr(), None if bias is None else bias.data_ptr()
         if key != self._matrix.key:
             layout = Layout(spec.inputs, spec.outputs, spec.format)
-            arrays = view(qweight).view(np.uint32), None if bias is None else view(bias)
-            self._matrix.value, self._matrix.key = Matrix(*arrays, layout, spec.activations, self.step), key
+            arrays = (
+                view(qweight).view(np.uint32),
+                None if bias is None else view(bias.cpu() if self.is_accelerated else bias),
+            )
+            self._matrix.value, self._matrix.key = (
+                Matrix(*arrays, layout, spec.activations, self.step, spec.weight_only),
+                key,
+            )
         return self._matrix.value
+
+    def on_device(self, place: Any) -> DeviceWeight:
+        if self._on_device.key != (key := (str(place), self.qweight.data_ptr())):
+            self._on_device.value, self._on_device.key = DeviceWeight(self.matrix().unpack(), self.spec, place), key
+        return self._on_device.value
 
     @property
     def weight(self) -> paddle.Tensor:
@@ -56,6 +68,9 @@ class QuantizedLayer(paddle.nn.Layer):
 class QuantizedLinear(QuantizedLayer):
     # The second argument is the one that PaddleNLP passes to an output head.
     def forward(self, input: paddle.Tensor, tensor_parallel_output: bool | None = None) -> paddle.Tensor:
+        if self.is_accelerated:
+            output = self.on_device(input.place).multiply(input)
+            return output if self.bias is None else output + self.bias
         if paddle.is_grad_enabled() and isinstance(input, paddle.Tensor):
             trained = [] if self.bias is None or self.bias.stop_gradient else [self.bias]
             if trained or not input.stop_gradient:
@@ -93,6 +108,13 @@ class QuantizedEmbedding(QuantizedLayer):
     _padding_idx: int | None = None
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        if self.is_accelerated:
+            rows = self.on_device(x.place).rows(x.flatten()).reshape([*x.shape, -1])
+            return (
+                rows
+                if self._padding_idx is None
+                else rows * (x != self._padding_idx % self.spec.outputs).astype("float32")[..., None]
+            )
         return to_tensor(look_up(self, to_array(x, "token ids", integers=True)))
 
 

@@ -1,5 +1,6 @@
 """Between Paddle tensors and NumPy arrays, without copies where that is safe."""
 
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,15 @@ def to_array(tensor: Any, name: str, integers: bool | None = None) -> np.ndarray
 def fill(parameter: paddle.Tensor, array: np.ndarray) -> None:
     """Gives a parameter, initialized or not, a copy of the array."""
     parameter.get_tensor().set(np.require(array, requirements="C"), _CPU)
+
+
+def move(model: paddle.nn.Layer, device: str, staying: Container[int] = ()) -> None:
+    """Its parameters, its buffers, and the tables that some hosts keep as plain attributes. `staying` holds ids."""
+    place = paddle.device._convert_to_place(device)
+    loose = (each for layer in model.sublayers(include_self=True) for each in vars(layer).values())
+    for tensor in (*model.parameters(), *model.buffers(), *loose):
+        if isinstance(tensor, paddle.Tensor) and id(tensor) not in staying and not tensor.place._equals(place):
+            tensor.get_tensor()._share_data_with(tensor._copy_to(place, True).get_tensor())
 
 
 def release(parameter: paddle.Tensor) -> None:

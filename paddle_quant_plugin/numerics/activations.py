@@ -1,10 +1,25 @@
 """How activations and cached keys and values are rounded. The native kernels do the same arithmetic."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 PRECISIONS = ("int8", "int16", "static")
 _SMALLEST_PEAK = np.float32(2.0**-120)
 _TOP = np.float32(127)
+
+
+@dataclass(frozen=True)
+class ByteGrid:
+    """An activation is (uint8 code - zero) × step."""
+
+    step: float
+    zero: int
+
+    @classmethod
+    def spanning(cls, low: float, high: float) -> "ByteGrid":
+        step = float(np.float32(max(high, 0) - min(low, 0)) / 255)
+        return cls(step, round(-min(low, 0) / step)) if step > 1e-20 else cls(1 / 255, 0)
 
 
 def round_activations(rows: np.ndarray, precision: str, block: int, step: float = 0.0) -> np.ndarray:

@@ -16,18 +16,22 @@ def bin_counts(values: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Observed:
-    """A histogram of magnitudes, and the largest magnitude of each sample."""
+    """A histogram of magnitudes, the largest magnitude of each sample, and the positive codes to spend on them."""
 
     magnitudes: np.ndarray
     counts: np.ndarray
     sample_peaks: np.ndarray
+    levels: int = _LEVELS
 
     @classmethod
-    def from_bins(cls, counts: np.ndarray, sample_peaks: np.ndarray) -> "Observed":
+    def from_bins(cls, counts: np.ndarray, sample_peaks: np.ndarray, levels: int = _LEVELS) -> "Observed":
         filled = np.flatnonzero(counts)
         centres = ((filled.astype(np.uint32) << 16) + 0x8000).view(np.float32)
         return cls(
-            np.minimum(centres, sample_peaks.max()).astype(np.float64), counts[filled].astype(np.float64), sample_peaks
+            np.minimum(centres, sample_peaks.max()).astype(np.float64),
+            counts[filled].astype(np.float64),
+            sample_peaks,
+            levels,
         )
 
 
@@ -62,8 +66,8 @@ def _candidates(observed: Observed) -> np.ndarray:
 
 def _mse(observed: Observed) -> float:
     def loss(threshold: float) -> float:
-        step = threshold / _LEVELS
-        rounded = np.minimum(np.rint(observed.magnitudes / step), _LEVELS) * step
+        step = threshold / observed.levels
+        rounded = np.minimum(np.rint(observed.magnitudes / step), observed.levels) * step
         return float(observed.counts @ np.square(rounded - observed.magnitudes))
 
     return float(min(_candidates(observed), key=loss))
@@ -75,10 +79,10 @@ def _kl(observed: Observed, fine: int = 8) -> float:
     magnitudes, running = observed.magnitudes[nonzero], observed.counts[nonzero].cumsum()
 
     def loss(threshold: float) -> float:
-        inside = np.diff(np.interp(np.linspace(0, threshold, _LEVELS * fine + 1), magnitudes, running, left=0))
+        inside = np.diff(np.interp(np.linspace(0, threshold, observed.levels * fine + 1), magnitudes, running, left=0))
         clipped = inside.copy()
         clipped[-1] += running[-1] - inside.sum()
-        rounded = np.repeat(inside.reshape(_LEVELS, fine).mean(1), fine) + 1e-9
+        rounded = np.repeat(inside.reshape(-1, fine).mean(1), fine) + 1e-9
         p, q = clipped[clipped > 0] / clipped.sum(), rounded[clipped > 0] / rounded.sum()
         return float(p @ np.log(p / q)) if inside.sum() > 0.99 * running[-1] else np.inf
 

@@ -13,13 +13,13 @@ def fit_range(low: np.ndarray, high: np.ndarray, format: WeightFormat) -> Grid:
     top = format.code_range[1]
     if format.symmetric:
         middle = (top + 1) // 2
-        scales = _storable(np.maximum(high / (top - middle), -low / (middle - format.code_range[0])), format)
+        scales = storable(np.maximum(high / (top - middle), -low / (middle - format.code_range[0])), format)
         return Grid(scales, np.full(scales.shape, middle, np.uint8))
-    scales = _storable(high / top - low / top, format)
+    scales = storable(high / top - low / top, format)
     return Grid(scales, np.clip(np.rint(-low / scales), 0, top).astype(np.uint8))
 
 
-def _storable(scales: np.ndarray, format: WeightFormat) -> np.ndarray:
+def storable(scales: np.ndarray, format: WeightFormat) -> np.ndarray:
     """Positive scales that survive storage: float16 for groups where it has the range, else 16 significant bits."""
     if format.group_size > 0 and _HALF_RANGE[0] / 2**format.bits <= scales.max() <= _HALF_RANGE[1]:
         return np.maximum(scales, 2.0**-24).astype(np.float16).astype(np.float32)
@@ -49,6 +49,17 @@ def rounding_error(groups: np.ndarray, grid: Grid, format: WeightFormat) -> np.n
     error *= scales
     error -= groups
     return error
+
+
+def symmetric_integers(
+    weight: np.ndarray, bits: int, axis: int | None, peak: float | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Signed codes of any shape, and scales that broadcast to them: one along `axis`, or one for all."""
+    top = 2 ** (bits - 1) - 1
+    others = tuple(each for each in range(weight.ndim) if axis is None or each != axis % weight.ndim)
+    peaks = np.abs(weight).max(others, keepdims=True) if peak is None else np.full([1] * weight.ndim, peak, np.float32)
+    scales = np.maximum(peaks / np.float32(top), np.float32(2.0**-120))
+    return np.rint(weight / scales).clip(-top, top).astype(np.int8 if bits <= 8 else np.int16), scales
 
 
 def round_to_nearest(weight: np.ndarray, format: WeightFormat, grid: Grid | None = None) -> QuantizedWeight:

@@ -17,6 +17,7 @@ class LayerSpec:
     activations: Literal["int8", "int16", "static"] = "int8"
     transposed: bool = False
     tied_to: str | None = None
+    weight_only: bool = False  # its activations are rounded only where that is faster: by the native kernels
 
     @property
     def stored_bytes(self) -> int:

@@ -1,6 +1,7 @@
 """The quantized weight: w = (code - zero) * scale, with one scale per group of inputs and output."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -15,22 +16,29 @@ class WeightFormat:
     bits: int
     group_size: int = PER_CHANNEL
     symmetric: bool = True
+    _BITS: ClassVar[tuple[int, ...]] = (4, 8)
 
     def __post_init__(self) -> None:
-        if self.bits not in (4, 8):
+        if self.bits not in self._BITS:
             raise ValueError(f"weights have 4 or 8 bits, not {self.bits}")
         if self.group_size != PER_CHANNEL and (self.group_size <= 0 or self.group_size % GROUP_MULTIPLE):
             raise ValueError(f"a group size is -1 or a multiple of {GROUP_MULTIPLE}, not {self.group_size}")
 
     @property
     def code_range(self) -> tuple[int, int]:
-        return int(self.symmetric and self.bits == 8), 2**self.bits - 1
+        return int(self.symmetric and self.bits > 4), 2**self.bits - 1
 
     def group_length(self, inputs: int) -> int:
         return inputs if self.group_size == PER_CHANNEL else min(self.group_size, inputs)
 
     def group_count(self, inputs: int) -> int:
         return -(-inputs // self.group_length(inputs))
+
+
+class GraphFormat(WeightFormat):
+    """The further widths of static models, which our own kernels do not run."""
+
+    _BITS = (7, 16)
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
-"""The work behind each verb."""
+"""The verbs, for dynamic checkpoints."""
 
 import contextlib
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,29 +12,64 @@ import numpy as np
 import paddle
 from paddlenlp.utils import env
 
-from ..checkpoints.documents import write_json
+from ..checkpoints.encoding import Tensors
 from ..checkpoints.folder import load_quantized, manifest_of, write_description, write_weights
 from ..checkpoints.locate import ModelFiles, locate
-from ..checkpoints.source import open_source
+from ..checkpoints.manifest import Manifest
+from ..checkpoints.source import Source, open_source
 from ..checkpoints.staging import Staging
 from ..checkpoints.tokenizer import fetch_built_in, load_tokenizer
+from ..datasets.samples import Sample
 from ..errors import QuantizationError
-from ..nn.tensors import to_tensor
 from ..recipe import Recipe
 from . import data, fidelity, report
+from .devices import built_for_caller
 from .job import Job, random_samples
 from .parts import Parts
 from .ranks import Ranks
+from .results import REPORT_FILES, write_report
+from .routing import Where
 
 
-@dataclass(frozen=True)
-class Where:
-    model: str
-    subfolder: str = ""
-    hub: str = "auto"
+@dataclass
+class Result:
+    """`remarks` go into the report."""
 
-    def files(self) -> ModelFiles:
-        return locate(self.model, self.subfolder, self.hub)
+    manifest: Manifest
+    tensors: Iterable[Tensors]
+    remarks: dict[str, Any]
+
+
+def check_target(staging: Staging, files: ModelFiles) -> None:
+    staging.refuse_source(files.weights)
+    staging.check([env.CONFIG_NAME, *REPORT_FILES, *files.companions])
+
+
+def publish(
+    where: Where,
+    source: Source,
+    result: Result,
+    staging: Staging,
+    held_out: Sequence[Sample] | None,
+    recipe: Recipe,
+    log: Callable[[], str],
+) -> dict[str, Any]:
+    """Writes the folder, proves it if there are samples to, and puts it in place."""
+    files = source.files
+    assert files
+    write_weights(staging.output, result.tensors)
+    result.manifest.source |= (
+        {"subfolder": where.subfolder, "hub": files.hub}
+        if files.hub
+        else {"weights": os.path.abspath(where.model) if os.path.isfile(where.model) else None}
+    )
+    write_description(staging.output, source.model, result.manifest, files.companions, REPORT_FILES)
+    written = locate(staging.output)
+    facts = report.prove(written, source, held_out, recipe, staging.root) if held_out else report.facts(written, files)
+    facts |= {"work_dir": str(staging.target), **result.remarks}
+    write_report(staging.output, facts, log())
+    staging.publish()
+    return facts
 
 
 def quantize_to_folder(
@@ -48,8 +83,7 @@ def quantize_to_folder(
     files = where.files()
     with contextlib.ExitStack() as stack:
         if writes:
-            staging.refuse_source(files.weights)
-            staging.check([env.CONFIG_NAME, report.REPORT_NAME, report.LOG_NAME, *files.companions])
+            check_target(staging, files)
         source = open_source(files)
         if files.built_in:
             fetch_built_in(files, Path(stack.enter_context(tempfile.TemporaryDirectory())))
@@ -66,27 +100,11 @@ def quantize_to_folder(
         attempt, verdict = job.run(
             Parts(staging.resume, job.identity()), lambda: open_source(files).model, ranks, staging.root
         )
-        write_weights(staging.output, ({name: stored.read()} for name, stored in attempt.tensors.items()))
-        attempt.manifest.source |= (
-            {"subfolder": where.subfolder, "hub": files.hub}
-            if files.hub
-            else {"weights": os.path.abspath(where.model) if os.path.isfile(where.model) else None}
+        groups = ({name: stored.read()} for name, stored in attempt.tensors.items())
+        result = Result(
+            attempt.manifest, groups, {"work_dir": str(work_dir)} | ({"budget": verdict} if verdict else {})
         )
-        write_description(
-            staging.output, source.model, attempt.manifest, files.companions, [report.REPORT_NAME, report.LOG_NAME]
-        )
-        del attempt
-        written = locate(staging.output)
-        result = (
-            report.prove(written, source, job.data.evaluation, recipe, staging.root)
-            if verify
-            else report.facts(written, files)
-        )
-        result |= {"work_dir": str(work_dir)} | ({"budget": verdict} if verdict else {})
-        write_json(staging.output / report.REPORT_NAME, result)
-        (staging.output / report.LOG_NAME).write_text(log(), encoding="utf-8", errors="backslashreplace")
-        staging.publish()
-        return result
+        return publish(where, source, result, staging, job.data.evaluation if verify else None, recipe, log)
 
 
 def evaluate(where: Where, float_model: str | None, recipe: Recipe) -> dict[str, Any]:
@@ -116,14 +134,15 @@ def evaluate(where: Where, float_model: str | None, recipe: Recipe) -> dict[str,
 
 def inspect(where: Where) -> dict[str, Any]:
     files = where.files()
-    manifest = manifest_of(files)
+    model = load_quantized(files)
+    manifest = model._origin.manifest
     per_layer = {
-        name: {**spec, "error": manifest.errors.get(name)}
+        name: {**spec, "bits": spec["format"]["bits"], "error": manifest.errors.get(name)}
         for name, spec in manifest.model_dump(mode="json")["layers"].items()
     }
-    return report.facts(files) | {
+    return report.facts(files, manifest=manifest) | {
         "format_version": manifest.format_version,
-        "runtime": report.runtime(load_quantized(files)),
+        "runtime": report.runtime(model),
         "per_layer": per_layer,
     }
 
@@ -156,7 +175,7 @@ def generate(
     write: Callable[[str], object],
 ) -> dict[str, Any]:
     files = where.files()
-    model, tokenizer = load_quantized(files), load_tokenizer(files)
+    model, tokenizer = built_for_caller(lambda: load_quantized(files)), load_tokenizer(files)
     if fidelity.task_of(model) != "language model":
         raise QuantizationError(
             f"{files.name} is a {type(model).__name__}, which generates no text. Use `eval` to try it."
@@ -179,7 +198,7 @@ def generate(
     )
     count = min(max_new_tokens, limit + 1 - ids.size)
     model.generate(
-        to_tensor(ids),
+        paddle.to_tensor(ids),
         attention_mask=paddle.ones(ids.shape, "int64"),
         max_new_tokens=count,
         max_length=0,

@@ -3,17 +3,19 @@
 import contextlib
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import paddle
 
 from ..checkpoints.tokenizer import Tokenizer
 from ..datasets import samples
 from ..datasets.records import Columns
 from ..errors import QuantizationError
-from ..nn.family import family_of
+from ..nn.family import family_of, is_paddlenlp
 from ..recipe import Recipe, needs_calibration
 
 BUILT_IN = Path(samples.__file__).parent / "corpus"
@@ -111,7 +113,16 @@ def _with_search(calibration: list[Any], search: list[Any]) -> tuple[list[Any], 
     return [each for index, each in enumerate(calibration) if index % 4 != 3], search + borrowed or calibration
 
 
-def _batches(data: Any, count: int | None, purpose: str) -> list[Any]:
+def padded(model: paddle.nn.Layer, batch: Sequence[samples.Sample]) -> dict[str, np.ndarray]:
+    shape = len(batch), max(len(each.ids) for each in batch)
+    ids, segments, mask = np.full(shape, model.config.pad_token_id or 0), np.zeros(shape, int), np.zeros(shape, int)
+    for row, sample in enumerate(batch):
+        length = len(sample.ids)
+        ids[row, :length], segments[row, :length], mask[row, :length] = sample.ids, sample.segments, 1
+    return {"input_ids": ids, "attention_mask": mask} | ({"token_type_ids": segments} if segments.any() else {})
+
+
+def batches_of(data: Any, count: int | None, purpose: str) -> list[Any]:
     if isinstance(data, str | Path):
         raise QuantizationError(
             f"Only a PaddleNLP model reads {purpose} data from a file. "
@@ -123,7 +134,7 @@ def _batches(data: Any, count: int | None, purpose: str) -> list[Any]:
 
 def choose(model: paddle.nn.Layer, tokenizer: Tokenizer | None, recipe: Recipe, verify: bool) -> Data:
     data = Data()
-    if getattr(getattr(model, "config", None), "vocab_size", None) and hasattr(model, "base_model_prefix"):
+    if getattr(getattr(model, "config", None), "vocab_size", None) and is_paddlenlp(model):
         if recipe.max_drop is not None or (verify and (tokenizer or recipe.eval is not None)):
             data.evaluation = evaluation_samples(model, tokenizer, recipe)
         if needs_calibration(recipe):
@@ -133,8 +144,8 @@ def choose(model: paddle.nn.Layer, tokenizer: Tokenizer | None, recipe: Recipe, 
             raise QuantizationError(
                 "This recipe needs data. Pass the layer's input batches as calib=, and for max_drop others as eval=."
             )
-        data.calibration = _batches(recipe.calib, recipe.calib_samples, "calibration")
+        data.calibration = batches_of(recipe.calib, recipe.calib_samples, "calibration")
         if recipe.max_drop is not None:
-            data.evaluation = _batches(recipe.eval, recipe.eval_samples, "evaluation")
+            data.evaluation = batches_of(recipe.eval, recipe.eval_samples, "evaluation")
             data.calibration, data.search = _with_search(data.calibration, [])
     return data

@@ -11,6 +11,7 @@ import paddle
 
 from ..datasets.records import is_number
 from ..errors import QuantizationError
+from ..nn.family import is_paddlenlp
 from .any_model import call
 from .progress import track
 from .reference import Reference, first_output
@@ -27,7 +28,7 @@ _TASKS = {
 
 def task_of(model: paddle.nn.Layer) -> str:
     task = next((task for suffix, task in _TASKS.items() if type(model).__name__.endswith(suffix)), "features")
-    if not hasattr(model, "base_model_prefix") or (task == "sequence classification" and model.config.num_labels == 1):
+    if not is_paddlenlp(model) or (task == "sequence classification" and model.config.num_labels == 1):
         return "features"
     return task
 
@@ -75,7 +76,10 @@ def _compare_rows(totals: dict[str, Any], exact: np.ndarray, rounded: np.ndarray
     totals["labelled"] += 0 if targets is None else len(targets)
 
 
-def measure(model: paddle.nn.Layer, reference: Reference, description: str = "Comparing with float") -> dict[str, Any]:
+def measure(
+    model: paddle.nn.Layer, reference: Reference, description: str = "Comparing with float", shown: list | None = None
+) -> dict[str, Any]:
+    """`shown` receives a few inputs with both answers: the first ones, and some on which the models differ."""
     task, samples = task_of(model), reference.samples
     labels = label_ids(model, samples)
     totals: dict[str, Any] = defaultdict(int)
@@ -99,6 +103,11 @@ def measure(model: paddle.nn.Layer, reference: Reference, description: str = "Co
             _compare_rows(totals, exact, rounded, targets)
             same = exact.argmax(1) == rounded.argmax(1)
             same = same.all(keepdims=True) if task == "span extraction" else same
+            if shown is not None and len(shown) < (3 if same.all() or task == "language model" else 6):
+                ids, answers = samples[index].ids, [exact.argmax(1), rounded.argmax(1)]
+                shown.append(
+                    (ids[:24], *(x[:24][-1:] for x in answers)) if task == "language model" else (ids, *answers)
+                )
             totals["same"] += int(same.sum())
             totals["answers"] += same.size
     return {"task": task, "samples": len(samples), **_figures(task, totals)}

@@ -12,14 +12,16 @@ import paddle
 from ..checkpoints.assemble import assemble
 from ..checkpoints.folder import adopt
 from ..checkpoints.locate import ModelFiles
-from ..checkpoints.skeleton import require_cpu
 from ..checkpoints.source import Source, live_source, open_source
 from ..checkpoints.tokenizer import Tokenizer, fetch_built_in, load_tokenizer
-from ..errors import QuantizationError
-from ..nn.tensors import fill
+from ..nn.family import is_paddlenlp
+from ..nn.surgery import float32_model
+from ..nn.tensors import move
 from ..recipe import Recipe, as_recipe, has_budget, needs_calibration
+from .devices import built_for_caller
 from .job import Job, without_data
 from .parts import Parts
+from .plan import warn_of_float_layers
 from .ranks import Ranks
 from .resources import computing
 
@@ -38,10 +40,8 @@ def _run(
         model = assemble(source.model, attempt.manifest, attempt.tensors)
     for note in attempt.manifest.notes:
         _log.warning(note)
-    if left := attempt.manifest.float_layers:
-        shown = "; ".join(f"{name} ({reason})" for name, reason in list(left.items())[:8])
-        _log.warning("%d layer(s) stay in float: %s%s", len(left), shown, "; ..." if len(left) > 8 else "")
-    if hasattr(model, "base_model_prefix"):
+    warn_of_float_layers(attempt.manifest)
+    if is_paddlenlp(model):
         adopt(model, attempt.manifest, source.files.companions if source.files else {})
     return model
 
@@ -60,25 +60,12 @@ def quantize(
     `scheme` is a name, a dict or a `Recipe`, and `options` are further recipe fields. `calib` is an iterable of the
     layer's input batches. A PaddleNLP model also takes texts or a path, given its `tokenizer`.
     """
-    if not isinstance(layer, paddle.nn.Layer):
-        raise QuantizationError(
-            f"Expected a paddle.nn.Layer, not a {type(layer).__name__}. "
-            "For a folder, use from_pretrained(path, quantize=...)."
-        )
     recipe = without_data(as_recipe(scheme, **options, **({} if calib is None else {"calib": calib})))
-    require_cpu()
-    live_source(layer)  # refuses a quantized layer before it is copied
-    model = layer if inplace else copy.deepcopy(layer)
+    model = float32_model(layer, inplace)
     model.eval()
-    for tensor in model.parameters() + model.buffers():
-        if tensor.dtype in (paddle.float16, paddle.bfloat16, paddle.float64):
-            fill(tensor, tensor.astype("float32").numpy())
-    return _run(
-        live_source(model),
-        recipe,
-        None if tokenizer is None else Tokenizer(host=tokenizer),
-        lambda: copy.deepcopy(model),
-    )
+    move(model, "cpu")
+    reader = None if tokenizer is None else Tokenizer(host=tokenizer)
+    return built_for_caller(lambda: _run(live_source(model), recipe, reader, lambda: copy.deepcopy(model)))
 
 
 def quantize_on_load(files: ModelFiles, owner: type, recipe: Recipe, *args: Any, **overrides: Any) -> paddle.nn.Layer:

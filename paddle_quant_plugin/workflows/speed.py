@@ -18,9 +18,9 @@ from ..nn.family import family_of
 from ..nn.tensors import release, to_tensor
 from . import progress
 from .any_model import call
+from .examples import GREEDY
 from .fidelity import task_of
 from .reference import first_output, reference
-from .resources import paddle_threads
 
 _WHOLE_FLOAT_BYTES = 1_000_000_000
 _PROMPT_TOKENS, _TIMED_SAMPLES = 64, 40
@@ -42,15 +42,14 @@ class _Clock:
 def generation_speed(model: paddle.nn.Layer, prompt: np.ndarray, new_tokens: int) -> tuple[float, float]:
     """Prompt and decode tokens per second, through `generate`."""
     ids, clock = to_tensor(prompt[None]), _Clock()
-    options = {
-        "decode_strategy": "greedy_search",
-        "max_new_tokens": new_tokens,
-        "max_length": 0,
-        "num_beams": 1,
-        "num_return_sequences": 1,
-    }
     model.generate(
-        ids, attention_mask=paddle.ones_like(ids), eos_token_id=-1, pad_token_id=0, streamer=clock, **options
+        ids,
+        attention_mask=paddle.ones_like(ids),
+        eos_token_id=-1,
+        pad_token_id=0,
+        streamer=clock,
+        max_new_tokens=new_tokens,
+        **GREEDY,
     )
     gaps = np.diff(clock.times)
     return len(prompt) / gaps[0], 1 / float(np.median(gaps[1:])) if new_tokens > 1 else math.nan
@@ -74,15 +73,15 @@ def _time(model: paddle.nn.Layer, samples: Sequence[Sample], new_tokens: int) ->
 
 
 @contextlib.contextmanager
-def _float_model(source: Source) -> Iterator[Source]:
-    """Loads the float model.
+def float_model(source: Source) -> Iterator[tuple[Source, bool]]:
+    """Loads the float model, and says whether it is whole.
 
     In a large one every block borrows the first block's weights, which takes the same time.
     """
     family = family_of(source.model)
     if not family or 4 * sum(math.prod(each.shape) for each in source.model.parameters()) <= _WHOLE_FLOAT_BYTES:
         with source.loaded(source.tensors):
-            yield Source(source.model, source.tensors)
+            yield Source(source.model, source.tensors), True
         return
     first, state = f"{family.block_names[0]}.", source.model.state_dict()
     lenders = {
@@ -95,8 +94,11 @@ def _float_model(source: Source) -> Iterator[Source]:
         try:
             for name, lender in lenders.items():
                 state[name].get_tensor()._share_data_with(state[lender].get_tensor())
-            yield Source(
-                source.model, source.tensors | {name: source.tensors[lender] for name, lender in lenders.items()}
+            yield (
+                Source(
+                    source.model, source.tensors | {name: source.tensors[lender] for name, lender in lenders.items()}
+                ),
+                False,
             )
         finally:
             for name in lenders:
@@ -121,11 +123,10 @@ def time_quantized(model: paddle.nn.Layer, samples: Sequence[Sample]) -> dict[st
     return _time(model, samples, 32)
 
 
-def compare_with_float(source: Source, samples: Sequence[Sample], quantized: dict[str, float]) -> dict[str, Any]:
-    with _float_model(source) as loaded, paddle_threads():
-        exact = _time(source.model, samples, 8)
-        if family_of(source.model):
-            _check_against_host(loaded, samples[0])
+def compare_with_float(loaded: Source, samples: Sequence[Sample], quantized: dict[str, float]) -> dict[str, Any]:
+    exact = _time(loaded.model, samples, 8)
+    if family_of(loaded.model):
+        _check_against_host(loaded, samples[0])
     headline = list(quantized)[-1]
     return {
         "threads": thread_count(),

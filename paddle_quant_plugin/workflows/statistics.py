@@ -1,9 +1,9 @@
 """Sums over calibration tokens, which add up across batches and ranks."""
 
 import numpy as np
-from scipy.linalg.blas import ssyrk
 
 from ..errors import QuantizationError
+from ..numerics.algebra import algebra
 from ..numerics.observers import BINS, Observed, bin_counts
 from .ranks import Ranks
 
@@ -13,15 +13,15 @@ _PENDING_BYTES = 16 << 20
 class Moments:
     """The Gram matrix and the channel peaks of one input."""
 
-    def __init__(self, name: str, width: int) -> None:
-        self.name, self.tokens = name, 0
+    def __init__(self, name: str, width: int, pending_bytes: int = _PENDING_BYTES) -> None:
+        self.name, self.tokens, self._pending_bytes = name, 0, pending_bytes
         self.gram = np.zeros((width, width), np.float32)
         self.peaks = np.zeros(width, np.float32)
         self._pending: list[np.ndarray] = []
 
     def add(self, values: np.ndarray) -> None:
         self._pending.append(values.reshape(-1, len(self.gram)))
-        if sum(rows.nbytes for rows in self._pending) >= _PENDING_BYTES:
+        if sum(rows.nbytes for rows in self._pending) >= self._pending_bytes:
             self._flush()
 
     def _flush(self) -> None:
@@ -30,7 +30,7 @@ class Moments:
             self._pending.clear()
             self.tokens += len(rows)
             self.peaks = np.maximum(self.peaks, np.maximum(rows.max(0), -rows.min(0)))
-            ssyrk(1.0, rows.T, 1.0, self.gram.T, overwrite_c=True)  # fills the lower triangle
+            algebra().add_gram(self.gram, rows)
 
     def finish(self, ranks: Ranks) -> None:
         self._flush()

@@ -20,6 +20,7 @@ from ..kernels.portable import PortableStack
 from ..nn import decoder
 from ..nn.family import Family, sublayer
 from ..nn.tensors import to_tensor
+from ..numerics.algebra import ON_CPU, algebra
 
 _BATCH_TOKENS = 512
 
@@ -90,7 +91,8 @@ def build_block(
 
 
 def stack_of(block: Block) -> Stack:
-    return (plugins.kernels()._stack or PortableStack)([block])
+    """On an accelerator the portable block runs, and sends its matmuls there."""
+    return ((algebra() is ON_CPU and plugins.kernels()._stack) or PortableStack)([block])
 
 
 @dataclass

@@ -91,3 +91,53 @@ def test_a_dead_rank_ends_the_job(llama, tmp_path):
 def test_a_slow_rank_outlasts_the_timeout_of_gloo():
     status, output = two_ranks(SECOND_RANK_IS_SLOW)
     assert status == 0 and "['quick', 'slow']" in output
+
+
+def test_two_ranks_train_as_one_process_does(cli, tmp_path):
+    source = tiny.save(tiny.build("ernie"), tmp_path / "source")
+    command = (
+        "qat",
+        source,
+        "--algorithm",
+        "rtn",
+        "--scheme",
+        "w4a16",
+        "--steps",
+        "4",
+        "--lr",
+        "1e-3",
+        "--batch-size",
+        "5",
+    )
+    status, output = two_ranks(
+        "from paddle_quant_plugin.cli.app import main; main()", *command, "--no-verify", "--work-dir", tmp_path / "two"
+    )
+    assert status == 0, output
+    cli(*command, "--no-verify", "--work-dir", tmp_path / "one")
+    name = "ernie.encoder.layers.0.linear1.bias"
+    start, one, two = (tiny.tensors(tmp_path / each)[name] for each in ("source", "one", "two"))
+    assert tiny.error(two - start, one - start) < 0.2
+
+
+DATA_PARALLEL = """
+import paddle, paddle.distributed as dist, paddle_quant_plugin as pq
+from paddle import nn
+dist.init_parallel_env()
+paddle.seed(dist.get_rank())
+layers = nn.Conv2D(3, 8, 3), nn.BatchNorm2D(8), nn.ReLU(), nn.Conv2D(8, 4, 3), nn.Flatten(), nn.Linear(16, 2)
+model = paddle.DataParallel(pq.prepare_qat(nn.Sequential(*layers)))
+optimizer = paddle.optimizer.Adam(0.01, parameters=model.parameters())
+for _ in range(3):
+    model(paddle.randn([4, 3, 6, 6])).square().mean().backward()
+    optimizer.step()
+    optimizer.clear_grad()
+own = pq.convert(model)(paddle.linspace(-2, 2, 108).reshape([1, 3, 6, 6]))
+first, total = own.clone(), own.clone()
+dist.all_reduce(total)
+print("same" if bool((total == 2 * first).all() and first.abs().sum() > 0) else "different")
+"""
+
+
+def test_data_parallel_ranks_end_with_the_same_model():
+    status, output = two_ranks(DATA_PARALLEL)
+    assert status == 0 and "same" in output.split(), output

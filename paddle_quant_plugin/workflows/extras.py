@@ -1,0 +1,18 @@
+"""The optional parts of the installation."""
+
+from importlib.util import find_spec
+
+from ..errors import QuantizationError
+
+_MODULES = {"onnx": ("onnx", "onnxruntime", "paddle2onnx"), "paddlex": ("paddlex", "cv2", "shapely")}
+
+
+def missing_from(extra: str) -> str | None:
+    return next((name for name in _MODULES[extra] if find_spec(name) is None), None)
+
+
+def require_extra(extra: str) -> None:
+    if name := missing_from(extra):
+        raise QuantizationError(
+            f'This needs {name}, which is missing. Run: pip install ".[{extra}]" in the paddle-quant-plugin folder'
+        )

@@ -1,0 +1,96 @@
+"""Equalizes, rounds and corrects the bias of each integer layer, from the moments of its input."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ...algorithms.chain import find_scales, rescaled, solve
+from ...algorithms.error import relative_error, some_columns
+from ...algorithms.interface import Algorithm, Problem
+from ...graphs import equalization
+from ...graphs.layers import Layer
+from ...graphs.qdq import IntegerLayer
+from ...numerics.rounding import round_to_nearest
+from ...numerics.weight import GraphFormat
+from ...recipe import Recipe
+from ..ranks import Ranks
+from .statistics import Feeds, LayerInput, watch
+
+# Without VNNI, ONNX Runtime adds pairs of u8 × s8 products in 16 bits, which only 7-bit weights cannot overflow.
+UNSATURATED = GraphFormat(7)
+_WORTH_A_MULTIPLICATION = 2.0  # times less rounding noise
+
+
+@dataclass
+class Solved:
+    integers: IntegerLayer
+    error: float
+    notes: list[str]
+
+
+def _batches(layers: list[Layer], budget: int) -> Iterator[list[Layer]]:
+    """As many layers at a time as have room for their Gram matrices. The last come first, since they rescale others."""
+    batch: list[Layer] = []
+    for layer in reversed(layers):
+        if batch and sum(4 * len(each.matrix) ** 2 for each in (*batch, layer)) > budget:
+            yield batch
+            batch = []
+        batch.append(layer)
+    yield batch
+
+
+def _input_noise(problem: Problem, factors: np.ndarray) -> float:
+    return float(np.square(problem.peaks / factors).max() * (np.square(problem.weight).sum(1) @ np.square(factors)))
+
+
+def _factors(layer: Layer, every: list[Layer], chain: Sequence[Algorithm], problem: Problem) -> np.ndarray | None:
+    factors = find_scales(chain, problem)
+    gain = _input_noise(problem, np.ones_like(factors)) / max(_input_noise(problem, factors), 1e-30)
+    return (
+        factors
+        if (factors != 1).any() and (equalization.is_free(layer, every) or gain > _WORTH_A_MULTIPLICATION)
+        else None
+    )
+
+
+def _solve(seen: LayerInput, every: list[Layer], chain: Sequence[Algorithm]) -> Solved:
+    layer, means, moments, notes = seen.layer, seen.means(), seen.moments, list[str]()
+    if layer.groups > 1 or not seen.count:
+        weight, gram = round_to_nearest(layer.matrix, UNSATURATED), None
+    else:
+        moments.finish(Ranks())
+        taps = int(np.prod(layer.weight.shape[2:]))
+        sources = np.arange(len(layer.matrix)) // taps
+        problem = Problem(
+            layer.matrix, UNSATURATED, moments.gram, moments.peaks, moments.tokens, "static", sources, notes=notes
+        )
+        if (factors := _factors(layer, every, chain, problem)) is not None:
+            equalization.equalize(layer, every, factors[::taps])
+            problem, means = rescaled(problem, factors), means / factors[:, None]
+        gram = problem.gram
+        if layer.node.op_type != "MatMul":  # the bias takes up the mean error
+            floor = 1e-4 * gram.diagonal()
+            gram -= means * means.T
+            np.fill_diagonal(gram, np.maximum(gram.diagonal(), floor))
+        weight = solve(chain, replace(problem, weight=layer.matrix, gram=gram))
+    rounded, columns = weight.dequantize(), some_columns(layer.matrix.shape[1])
+    bias = layer.bias + ((layer.matrix - rounded) * means.repeat(rounded.shape[1] // layer.groups, 1)).sum(0)
+    codes = (weight.codes.astype(np.int16) - weight.grid.zeros).astype(np.int8)
+    error = relative_error(layer.matrix[:, columns], rounded[:, columns], gram)
+    return Solved(IntegerLayer(codes, weight.grid.scales[0], bias), error, notes)
+
+
+def solve_layers(
+    layers: list[Layer], every: list[Layer], chain: Sequence[Algorithm], feeds: Feeds, recipe: Recipe
+) -> list[tuple[Layer, Solved]]:
+    solved = []
+    for batch in _batches(layers, recipe.memory_budget):
+        inputs = [LayerInput(layer, len(feeds), recipe.seed) for layer in batch]
+        for values in watch(batch[0].network, (layer.input for layer in batch), feeds, "Calibrating"):
+            for seen in inputs:
+                seen.add(values[seen.layer.input])
+            values.clear()
+        while inputs:
+            solved.append((inputs[0].layer, _solve(inputs.pop(0), every, chain)))
+    return solved[::-1]

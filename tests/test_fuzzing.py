@@ -1,0 +1,150 @@
+"""Damaged copies of good files. Each must open or end in our own error, soon and without much memory."""
+
+import contextlib
+import json
+import os
+import random
+import resource
+import shutil
+import time
+
+import numpy as np
+import paddlenlp.transformers as zoo
+import pictures
+import pyarrow
+import pyarrow.parquet
+import pytest
+import tiny
+
+import paddle_quant_plugin as pq
+from paddle_quant_plugin.checkpoints.folder import load_quantized
+from paddle_quant_plugin.checkpoints.locate import locate
+from paddle_quant_plugin.checkpoints.source import open_source
+from paddle_quant_plugin.cli.recipe_file import combine
+from paddle_quant_plugin.datasets.arrays import read_arrays
+from paddle_quant_plugin.datasets.images import list_images
+from paddle_quant_plugin.datasets.samples import Sampler
+from paddle_quant_plugin.graphs.files import find_graph
+from paddle_quant_plugin.graphs.storage import open_program
+
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "40"))
+ODD_VALUES = (None, -1, 0, 3, 10**9, 10**30, 1.5, float("nan"), True, "", "../x", [], [[]], {}, {"a": 1})
+ROWS = [{"text": f"Row {number}, with 文字", "label": number % 2} for number in range(6)]
+
+
+def with_odd_value(value, dice):
+    if not (isinstance(value, dict | list) and value) or dice.random() < 0.1:
+        return dice.choice(ODD_VALUES)
+    key = dice.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    if dice.random() < 0.1:
+        del value[key]
+    else:
+        value[key] = with_odd_value(value[key], dice)
+    return value
+
+
+def damaged(data, is_json, dice):
+    if is_json and dice.random() < 0.8:
+        return json.dumps(with_odd_value(json.loads(data), dice)).encode()
+    at = dice.randrange(min(len(data), dice.choice([64, 1024, len(data)])))
+    junk = dice.choice([dice.randbytes(1), dice.randbytes(8), b"\xff" * 8, b"[" * 5000, b'"', b"\n", b"9" * 12])
+    return data[:at] + dice.choice([b"", junk + data[at:], junk + data[at + len(junk) :]])
+
+
+@contextlib.contextmanager
+def little_memory():
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    with open("/proc/self/status") as status:
+        used = next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmData"))
+    resource.setrlimit(resource.RLIMIT_DATA, (used + (1 << 30), before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
+def fuzz(path, read):
+    read()
+    good, refusals = path.read_bytes(), 0
+    for seed in range(ROUNDS):
+        path.write_bytes(damaged(good, path.suffix == ".json", random.Random(seed)))
+        start = time.process_time()
+        try:
+            with little_memory():
+                read()
+        except pq.QuantizationError as error:
+            refusals += 1
+            assert "MemoryError" not in str(error), seed
+        assert time.process_time() - start < 20, seed
+    assert refusals
+
+
+@pytest.mark.parametrize(
+    "name", ["config.json", "model.safetensors", "model_state.pdparams", "model.safetensors.index.json"]
+)
+def test_float_checkpoints(tmp_path, name):
+    options = {"safe_serialization": "pdparams" not in name} | ({"max_shard_size": "200KB"} if "index" in name else {})
+    folder = tiny.save(tiny.build("llama"), tmp_path, **options)
+    fuzz(folder / name, lambda: open_source(locate(folder)).fingerprint())
+
+
+@pytest.mark.parametrize("name", ["config.json", "quantization.json", "model.safetensors"])
+def test_quantized_checkpoints(tmp_path, name):
+    folder = shutil.copytree(tiny.FIXTURES / "format-1", tmp_path / "copy")
+    fuzz(folder / name, lambda: load_quantized(locate(folder)))
+
+
+@pytest.mark.parametrize("format", ["awq", "compressed-tensors"])
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_other_tools_checkpoints(tmp_path, format, name):
+    pq.export(pq.quantize(tiny.build("llama", zoo.LlamaForCausalLM), "w4a16", group_size=16), tmp_path / "out", format)
+    fuzz(tmp_path / "out" / name, lambda: load_quantized(locate(tmp_path / "out")))
+
+
+@pytest.mark.parametrize("name", ["inference.json", "inference.pdiparams"])
+def test_static_programs(tmp_path, name):
+    fuzz(pictures.save(pictures.cnn(), tmp_path) / name, lambda: open_program(find_graph(tmp_path)))
+
+
+@pytest.mark.parametrize("name", ["recipe.json", "recipe.yaml"])
+def test_recipes(tmp_path, name):
+    recipe = {
+        "scheme": "w4a16",
+        "group_size": 32,
+        "bits": {"v_proj": 8},
+        "exclude": ["a"],
+        "max_size": "9MB",
+        "max_drop": 1,
+        "threads": 2,
+    }
+    (tmp_path / name).write_text(
+        json.dumps(recipe) if "json" in name else "".join(f"{k}: {v}\n" for k, v in recipe.items())
+    )
+    fuzz(tmp_path / name, lambda: combine(tmp_path / name, {"include": (), "exclude": ()}))
+
+
+class Bytes:
+    has_chat_template = False
+
+    def encode(self, text, pair=None, special=True, limit=None):
+        return list(text.encode(errors="replace")[:limit]), []
+
+
+@pytest.mark.parametrize("suffix", ["json", "jsonl", "csv", "parquet"])
+def test_texts(tmp_path, suffix):
+    path, chat = tmp_path / f"data.{suffix}", [{"messages": [{"role": "user", "content": "Hello"}]}] * 2
+    if suffix == "parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), path)
+    else:
+        table = "text,label\n" + "".join(f'"{row["text"]}",{row["label"]}\n' for row in ROWS)
+        path.write_text(
+            {"json": json.dumps(chat), "jsonl": "\n".join(map(json.dumps, ROWS)), "csv": table}[suffix], "utf-8"
+        )
+    fuzz(path, lambda: list(Sampler(Bytes(), True, 256, 64).read(path)))
+
+
+def test_arrays_and_image_lists(tmp_path):
+    np.savez(arrays := tmp_path / "data.npz", x=pictures.noise(4, 3), label=np.arange(4))
+    fuzz(arrays, lambda: read_arrays(arrays, 8))
+    listing = pictures.write_images(tmp_path / "images").with_suffix(".txt")
+    fuzz(listing, lambda: list_images(listing))
