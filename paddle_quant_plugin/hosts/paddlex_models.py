@@ -42,6 +42,25 @@ def _for_onnx(options: dict[str, Any]) -> dict[str, Any]:
     return options | {"engine": "onnxruntime", "engine_config": settings}
 
 
+def _around_onednn(options: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """PaddleX's default CPU mode, oneDNN in the new IR, fails on any interpolation in Paddle 3.3."""
+    from paddlex.utils.device import get_default_device
+
+    is_default = options.get("engine") in _PADDLE_ENGINES and not any(
+        map(options.get, ("engine_config", "pp_option", "use_hpip"))
+    )
+    program = next(
+        (path for name in ("inference.json", "inference.pdmodel") if (path := folder / name).is_file()), None
+    )
+    if not (is_default and program and (options.get("device") or get_default_device()).startswith("cpu")):
+        return options
+    if b"_interp" not in program.read_bytes():
+        return options
+    return options | {
+        "engine_config": {"run_mode": "paddle"} if program.suffix == ".json" else {"enable_new_ir": False}
+    }
+
+
 def _static_source(name: str, options: Mapping[str, Any]) -> Any:
     from paddlex.inference.models.bindings import get_supported_engines
 
@@ -69,8 +88,8 @@ def _create_predictor(original: Callable) -> Callable:
             own = {key: value for key, value in options.items() if key not in (*_ENGINE_OPTIONS, "model_dir")}
             options["model_dir"] = str(cached_model(files, recipe, own))
         folder = Path(options.get("model_dir") or "")
-        if options.get("model_dir") and (folder / MANIFEST_NAME).is_file() and (folder / "inference.onnx").is_file():
-            options = _for_onnx(options)
+        if options.get("model_dir") and (folder / MANIFEST_NAME).is_file():
+            options = _for_onnx(options) if (folder / "inference.onnx").is_file() else _around_onednn(options, folder)
         return original(model_name, **options)
 
     return create_predictor

@@ -59,7 +59,7 @@ def test_a_damaged_source(refused, tmp_path, message):
         (["--max-drop", "much"], "bad value for 'max_drop'"),
         (["--calib", "absent.jsonl"], "absent.jsonl does not exist"),
         (["--exclude", "re:("], "no regular expression"),
-        (["--device", "gpu"], "run on the CPU"),
+        (["--device", "gpu"], "--device cpu"),
         (["--recipe", "absent.yaml"], "Cannot read the recipe"),
     ],
 )

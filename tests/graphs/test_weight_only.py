@@ -24,9 +24,12 @@ class Everything(nn.Layer):
     def forward(self, ids):
         x = self.table(ids).transpose([0, 2, 1]).reshape([-1, 64, 2, 2])
         x = self.up(self.depthwise(self.conv(self.conv(x)))).mean([2, 3])
-        x = paddle.static.nn.cond(ids[0, 0] > 100, lambda: self.left(x), lambda: self.right(x))
         if paddle.base.framework.in_dynamic_or_pir_mode():
+            x = paddle.static.nn.cond(ids[0, 0] > 100, lambda: self.left(x), lambda: self.right(x))
             return paddle.matmul(x, self.table.weight, transpose_y=True)
+        x = self.right(x)
+        with paddle.static.nn.control_flow.ConditionalBlock([ids[0, 0] > 100], is_scalar_condition=True).block():
+            paddle.assign(self.left(x), x)
         block = paddle.static.default_main_program().current_block()  # Paddle 3.3's matmul takes no legacy variable
         output = block.create_var(dtype="float32")
         block.append_op(

@@ -98,6 +98,7 @@ class Detector(nn.Layer):
         self.darkness.bias.set_value(np.full(32, 2.1, "f"))
 
     def forward(self, x):
+        x = nn.functional.interpolate(x[:, :, ::2, ::2], scale_factor=2)  # which PaddleX's default mode fails on
         return nn.functional.sigmoid(20 * self.darkness(x).mean(1, keepdim=True))
 
 
@@ -165,8 +166,9 @@ def read(pipeline, tmp_path):
 
 def test_quantize_on_a_module_on_the_pipeline_and_as_an_argument(ocr, tmp_path):
     text = ["r", "g", "b"]
-    assert read(paddlex.create_pipeline(config=ocr), tmp_path) == (text, ["float", "float"])
     assert read(paddlex.create_pipeline(config=ocr, quantize="w16"), tmp_path) == (text, ["w16", "w16"])
+    ocr["engine_config"] = {"run_mode": "paddle"}
+    assert read(paddlex.create_pipeline(config=ocr), tmp_path) == (text, ["float", "float"])
     ocr["SubModules"]["TextRecognition"]["quantize"] = "w8"
     assert read(paddlex.create_pipeline(written(ocr, tmp_path)), tmp_path) == (text, ["float", "w8a16"])
     ocr["quantize"] = {"scheme": "w8a8", "calib": "pages"}

@@ -19,7 +19,7 @@ from ...kernels.threads import thread_count
 from ...marks import MANIFEST_NAME
 from ...recipe import Recipe, as_recipe, for_the_record
 from ..results import REPORT_FILES, write_report
-from . import cache, fidelity, job, recording
+from . import cache, fidelity, job, recording, speed
 from .attempts import NONSENSE_PAST
 from .data import CALIBRATION_SAMPLES, Data, choose, is_arrays, made_up
 from .pipeline_config import KEY, Config, plain, recipe_of, walk
@@ -54,6 +54,11 @@ class PipelineJob:
         if not self.files:
             raise QuantizationError("The pipeline has no module left to quantize. Check its config.")
 
+    def _run_float_models_ourselves(self, sources: dict[tuple[str, ...], Source]) -> None:
+        """With this run's threads, and also where PaddleX's default mode fails on a float program."""
+        for path, source in sources.items():
+            self.stages[path].predictor.runner = speed.Lazy(source.runnable)
+
     def _stage_data(self, scratch: Path) -> list[Data]:
         stages, data = list(self.stages.values()), self.data
         count = self.recipe.calib_samples or CALIBRATION_SAMPLES
@@ -67,8 +72,12 @@ class PipelineJob:
         self, output: Path, scratch: Path, log: Callable[[], str], notes: list[str]
     ) -> dict[tuple[str, ...], Any]:
         reports = {}
-        for (path, files), data in zip(self.files.items(), self._stage_data(scratch), strict=True):
-            source = Source(files, Path(tempfile.mkdtemp(dir=scratch)), self.stages[path].options)
+        sources = {
+            path: Source(files, Path(tempfile.mkdtemp(dir=scratch)), self.stages[path].options)
+            for path, files in self.files.items()
+        }
+        self._run_float_models_ourselves(sources)
+        for (path, source), data in zip(sources.items(), self._stage_data(scratch), strict=True):
             recipe, inputs = self.recipe, source.inputs
             if self.data.calibration and not data.calibration:
                 notes.append(f"No sample page reached {'.'.join(path)}, so it stays in float.")
@@ -115,10 +124,10 @@ class PipelineJob:
             return lambda page: answers[index][page.key]
 
         rates = [len(pages) / each for each in seconds]
-        speed = {"float_samples_per_second": rates[0], "samples_per_second": rates[1], "speedup": rates[1] / rates[0]}
+        timing = {"float_samples_per_second": rates[0], "samples_per_second": rates[1], "speedup": rates[1] / rates[0]}
         return {
             "fidelity": {"data": self.data.judged_on, **fidelity.measure(pages, answerer(0), answerer(1))},
-            "speed": speed | {"baselines": {"The float pipeline, as configured": rates[0]}, "threads": thread_count()},
+            "speed": timing | {"baselines": {"the float pipeline": rates[0]}, "threads": thread_count()},
         }
 
     def write(self, staging: Staging, log: Callable[[], str]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from . import fidelity, speed
 from .attempts import RESCUE_PAST
 from .data import Data
 from .source import SIMPLIFIED, Source
+from .speed import fastest
 from .tasks import PredictorTask, Task, open_predictor
 
 _log = logging.getLogger(__name__)
@@ -65,7 +66,7 @@ def prove(
 ) -> None:
     """Reloads the files in their stock engine, and adds their figures to the report."""
     samples = data.evaluation
-    exact = source.runtime(task.feed(samples[0]))
+    exact = fastest(source.runnable, task.feed(samples[0]))
     if data.is_made_up:
         try:
             fidelity.squared_error(*[exact(task.feed(samples[0]))] * 2)
@@ -78,7 +79,7 @@ def prove(
             return
     if isinstance(task, PredictorTask):
         open_predictor(files, source.options)
-    expected, actual = (partial(task.answer, runtime=each) for each in (exact, runtime_of(files)))
+    expected, actual = (partial(task.answer, runtime=each) for each in (exact, fastest(files, task.feed(samples[0]))))
     figures = fidelity.measure(samples, expected, actual, "Comparing with float")
     report["fidelity"] = {"data": data.judged_on, **figures}
     if fidelity.distance(figures) > RESCUE_PAST:

@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from ...errors import QuantizationError
 from ...graphs.files import PADDLEX_CONFIG, GraphFiles
-from ...graphs.runtimes import Feed, Runtime, onnx_runtime
+from ...graphs.runtimes import Runtime, onnx_runtime
 from ...graphs.storage import check_source, open_program, save_program
 from ...recipe import Recipe
 from ..extras import require_extra
 from . import data
-from .speed import fastest_paddle
 from .tasks import Inputs, PredictorTask, Task, open_predictor
 
 if TYPE_CHECKING:
@@ -72,9 +71,6 @@ class Source:
         if self.files.is_onnx or (self.files.parameters and self.files.program.suffix):
             return self.files
         return save_program(open_program(self.files), self.scratch)
-
-    def runtime(self, feed: Feed) -> Runtime:
-        return onnx_runtime(self.files.program) if self.files.is_onnx else fastest_paddle(self.runnable, feed)[0]
 
     def onnx_runtimes(self) -> dict[str, Runtime]:
         return {"ONNX Runtime float32": onnx_runtime(self.converted), SIMPLIFIED: onnx_runtime(self.network.model())}

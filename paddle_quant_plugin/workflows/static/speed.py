@@ -22,6 +22,23 @@ def fastest_paddle(files: GraphFiles, feed: Feed) -> tuple[Runtime, bool]:
     return paddle_runtime(files), False
 
 
+def fastest(files: GraphFiles, feed: Feed) -> Runtime:
+    return onnx_runtime(files.program) if files.is_onnx else fastest_paddle(files, feed)[0]
+
+
+class Lazy:
+    """A PaddleX runner on the fastest engine, which its first input decides."""
+
+    def __init__(self, files: GraphFiles) -> None:
+        self._files = files
+        self._runtime: Runtime | None = None
+
+    def __call__(self, x: Any) -> Any:
+        feed = x if isinstance(x, list | tuple) else [x]
+        self._runtime = self._runtime or fastest(self._files, feed)
+        return self._runtime(feed)
+
+
 def rates(runtimes: Mapping[str, Runtime], feeds: Sequence[Feed]) -> dict[str, float]:
     """Median samples a second, after a round to warm up."""
     seconds: dict[str, list[float]] = {name: [] for name in runtimes}
