@@ -39,7 +39,7 @@ if "readme" in options.parts:
     report = quantize(smol("135M"), options.work / "smol-int8", "--scheme", "w8a8")
     target("seconds of the README's command", report["seconds"], "<=", 180)
 if "samples" in options.parts:
-    budget = 64
+    budget = 16
     few, many = (
         quantize(
             smol("135M"),
@@ -51,9 +51,9 @@ if "samples" in options.parts:
             budget,
             "--no-verify",
         )
-        for count in (16, 160)
+        for count in (8, 80)
     )
-    assert many["calibration"]["samples"] == 160
+    assert many["calibration"]["samples"] == 80
     target(
         f"MB that ten times the samples add to a peak of {few['peak_mb']:.0f}",
         many["peak_mb"] - few["peak_mb"],

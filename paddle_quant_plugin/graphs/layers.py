@@ -44,6 +44,10 @@ class Layer:
         return attribute(self.node, "group", 1)
 
     @property
+    def taps(self) -> int:
+        return math.prod(self.weight.shape[2:])
+
+    @property
     def is_depthwise(self) -> bool:
         return self.groups > 1 and self.weight.shape[:2] == (self.groups, 1)
 
@@ -76,9 +80,9 @@ class Layer:
 
     def spread(self, channels: np.ndarray) -> np.ndarray:
         """A convolution's value per input channel, at the places of the matrix that meet that channel."""
-        outputs, per_group, *kernel = self.weight.shape
+        outputs, per_group = self.weight.shape[:2]
         by_group = np.broadcast_to(channels, self.groups * per_group).reshape(self.groups, -1)
-        return by_group.repeat(math.prod(kernel), 1).repeat(outputs // self.groups, 0).T
+        return by_group.repeat(self.taps, 1).repeat(outputs // self.groups, 0).T
 
     def rows(self, values: np.ndarray, most: int, random: np.random.Generator) -> np.ndarray:
         """Up to `most` of the vectors that the matrix multiplies; for a convolution, patches of every group."""

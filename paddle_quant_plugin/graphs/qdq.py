@@ -43,9 +43,12 @@ def integer_nodes(network: Network, layers: Collection[Layer]) -> list[NodeProto
     return nodes
 
 
+def integer_tensors(network: Network, layers: Collection[Layer]) -> set[str]:
+    return {past_clamp(network, node.output[0]) for node in integer_nodes(network, layers)}
+
+
 def rounded_tensors(network: Network, layers: Collection[Layer]) -> list[str]:
-    outputs = (past_clamp(network, node.output[0]) for node in integer_nodes(network, layers))
-    return list(dict.fromkeys([*(layer.input for layer in layers), *outputs]))
+    return sorted({layer.input for layer in layers} | integer_tensors(network, layers))
 
 
 class Writer:

@@ -133,11 +133,28 @@ def _create_pipeline(original: Callable) -> Callable:
     return create_pipeline
 
 
+def _session_options(original: Callable) -> Callable:
+    """Each model's idle threads would spin on the cores that a pipeline's next model needs, and ignore a CPU quota."""
+
+    def _build_session_options(self: Any) -> Any:
+        options = original(self)
+        if (self.model_dir / MANIFEST_NAME).is_file():
+            from ..kernels.threads import thread_count
+
+            options.add_session_config_entry("session.force_spinning_stop", "1")
+            options.intra_op_num_threads = options.intra_op_num_threads or thread_count()
+        return options
+
+    return _build_session_options
+
+
 def patch(module: ModuleType) -> None:
+    from paddlex.inference.models.runners.onnxruntime_runner import ONNXRuntimeRunner
     from paddlex.inference.pipelines.base import BasePipeline
 
     functions = ((module.create_predictor, _create_predictor), (module.create_pipeline, _create_pipeline))
     BasePipeline.create_model = functools.wraps(BasePipeline.create_model)(_create_model(BasePipeline.create_model))
+    ONNXRuntimeRunner._build_session_options = _session_options(ONNXRuntimeRunner._build_session_options)
     hosts = [each for name, each in sys.modules.items() if name.partition(".")[0] == "paddlex"]
     for original, wrap in functions:
         wrapped = functools.wraps(original)(wrap(original))

@@ -6,15 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import paddle
 import paddlex
 import pictures
 import pytest
+import tiny_ocr
 import yaml
 from paddle import nn
 from pictures import CLASSIFIER
-from PIL import Image
 
 from paddle_quant_plugin import QuantizationError
 
@@ -88,63 +87,9 @@ def test_concurrent_processes_build_one_result(classifier, cache):
     assert sum("Quantizing to w8" in each for each in outputs) == 1
 
 
-class Detector(nn.Layer):
-    """Whatever is not white is text."""
-
-    def __init__(self):
-        super().__init__()
-        self.darkness = nn.Conv2D(3, 32, 3, padding=1, padding_mode="replicate")
-        self.darkness.weight.set_value(np.full((32, 3, 3, 3), -1 / 27, "f"))
-        self.darkness.bias.set_value(np.full(32, 2.1, "f"))
-
-    def forward(self, x):
-        x = nn.functional.interpolate(x[:, :, ::2, ::2], scale_factor=2)  # which PaddleX's default mode fails on
-        return nn.functional.sigmoid(20 * self.darkness(x).mean(1, keepdim=True))
-
-
-class Reader(nn.Layer):
-    """A line reads as the first letter of its strongest colour."""
-
-    def __init__(self):
-        super().__init__()
-        self.letters = nn.Linear(3, 5)
-        self.letters.weight.set_value(10 * np.eye(3, 5, 1, dtype="f"))
-
-    def forward(self, x):
-        return nn.functional.softmax(self.letters(x[:, :, 20:28, 40:80].mean(2).transpose([0, 2, 1])))
-
-
 @pytest.fixture
 def ocr(tmp_path):
-    decode = {"DecodeImage": {"channel_first": False, "img_mode": "BGR"}}
-    before = [decode, {"DetResizeForTest": None}, {"NormalizeImage": None}, {"ToCHWImage": None}]
-    detector = pictures.save(Detector(), tmp_path / "det", (None, 3, None, None))
-    pictures.write_config(detector, "PP-OCRv4_mobile_det", before, {"name": "DBPostProcess"})
-    reader, before = (
-        pictures.save(Reader(), tmp_path / "rec", (None, 3, 48, None)),
-        [decode, {"RecResizeImg": {"image_shape": [3, 48, 320]}}],
-    )
-    pictures.write_config(
-        reader, "PP-OCRv4_mobile_rec", before, {"name": "CTCLabelDecode", "character_dict": list("bgr")}
-    )
-    (tmp_path / "pages").mkdir()
-    for index in range(8):
-        page = Image.new("RGB", (160, 160), "white")
-        for row, colour in enumerate(pictures.COLOURS[:3]):
-            page.paste(tuple(colour), (20 + index, 20 + 48 * row, 130, 36 + 48 * row))
-        page.save(tmp_path / f"pages/{index}.png")
-    modules = {
-        "TextDetection": {"model_name": "PP-OCRv4_mobile_det", "model_dir": str(detector), "unclip_ratio": 0.5},
-        "TextLineOrientation": {"model_name": "PP-LCNet_x1_0_textline_ori", "model_dir": "unused"},
-        "TextRecognition": {"model_name": "PP-OCRv4_mobile_rec", "model_dir": str(reader)},
-    }
-    return {
-        "pipeline_name": "OCR",
-        "text_type": "general",
-        "use_doc_preprocessor": False,
-        "use_textline_orientation": False,
-        "SubModules": modules,
-    }
+    return tiny_ocr.write(tmp_path)
 
 
 def written(config, tmp_path):

@@ -97,7 +97,9 @@ class IntegerQuantizer(Quantizer):
         if not self._feeds:
             return sorted(self.layers, key=lambda name: -self.errors[name] / np.sqrt(self._worth[name])), 0
         harm = sensitivity.measure(self._network, list(self.layers), lambda name: self._with([name]), self._feeds)
-        return sensitivity.ranked(harm, self._worth)
+        return sensitivity.ranked(
+            harm, self._worth, [name for name, each in self.layers.items() if each.activations == "static"]
+        )
 
     def write(self, folder: Path, names: Collection[str]) -> GraphFiles:
         onnx.save(self._with(names).model(), folder / f"{STEM}.onnx")

@@ -1,7 +1,7 @@
 """How far each layer, quantized alone, moves a graph's output."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 
@@ -52,11 +52,14 @@ def measure(network: Network, names: list[str], alone: Callable[[str], Network],
     return harm
 
 
-def ranked(harm: Mapping[str, float], worth: Mapping[str, float]) -> tuple[list[str], int]:
+def ranked(harm: Mapping[str, float], worth: Mapping[str, float], kernels: Collection[str]) -> tuple[list[str], int]:
+    """A float layer among integer `kernels` costs speed, so those stay while the whole error is harmless."""
     order, raised = sorted(harm, key=lambda name: -harm[name] / worth[name]), list[str]()
     left, total = sum(harm.values()), sum(worth[name] for name in order)
     for name in order[:-1]:
-        if left > _HARMLESS and harm[name] / left > max(_SMALLEST_SHARE, _OUT_OF_PROPORTION * worth[name] / total):
+        if (left > _HARMLESS or name not in kernels) and harm[name] / left > max(
+            _SMALLEST_SHARE, _OUT_OF_PROPORTION * worth[name] / total
+        ):
             raised.append(name)
             left -= harm[name]
     return raised + [name for name in order if name not in raised], len(raised)

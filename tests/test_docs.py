@@ -1,0 +1,86 @@
+"""Runs each page's examples in order, with tiny models under the names that they use."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pictures
+import pytest
+import tiny
+import tiny_ocr
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+BLOCK = re.compile(r"^```(python|console|yaml)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+PROGRAMS = (["paddlenlp"], ["paddlex"], ["paddle-quant"])
+
+
+def commands(block):
+    lines = (part for line in block.splitlines() for part in line.removeprefix("$ ").split(" && "))
+    return [words[1:] for words in map(shlex.split, lines) if words[:1] in PROGRAMS]
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PADDLE_QUANT_CACHE", str(tmp_path / "cache"))
+    tiny.save(tiny.build("llama", intermediate_size=128), tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    tiny.save(tiny.build("ernie"), tmp_path / "my-classifier")
+    for name in ("train", "dev"):
+        rows = ({"text": f"Sentence {number} of the {name} set, and a few more words."} for number in range(32))
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "page", [each for each in PAGES if each.stem not in ("plugins", "benchmarks")], ids=lambda x: x.name
+)
+def test_examples_run(cli, folder, page):
+    if page.stem == "paddlex":
+        pictures.colour_classifier(folder / "PP-LCNet_x1_0")
+        pictures.write_images(folder / "images"), pictures.write_images(folder / "dev", seed=1), tiny_ocr.write(folder)
+    names = {}
+    for kind, block in BLOCK.findall(page.read_text("utf-8")):
+        if kind == "python":
+            exec(block, names)
+        elif kind == "yaml":
+            (folder / block.split()[1]).write_text(block)
+        else:
+            for arguments in commands(block):
+                assert cli(*arguments).out
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / (path or page.name)
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [title.lower().replace(" ", "-") for title in titles], anchor
+
+
+@pytest.mark.slow
+def test_the_plugin_tutorial(folder):
+    example, page = ROOT / "examples/paddle-quant-example", (ROOT / "docs/plugins.md").read_text("utf-8")
+    blocks = BLOCK.findall(page)
+    assert all(block in (example / "paddle_quant_example.py").read_text() for kind, block in blocks if kind == "python")
+    subprocess.run(["cp", "-r", example, folder / "example"], check=True)
+    subprocess.run([sys.executable, "-m", "pip", "install", "--target", "site", "./example"], check=True)
+    outputs = [
+        subprocess.check_output(
+            [sys.executable, "-m", "paddle_quant_plugin", *each], env=os.environ | {"PYTHONPATH": "site"}, text=True
+        )
+        for kind, block in blocks
+        if kind == "console"
+        for each in commands(block)
+    ]
+    assert (
+        outputs[0] == "Hello, Paddle\n"
+        and "w4-trimmed by trim" in outputs[1]
+        and "14 in int4, per channel" in outputs[1]
+    )
