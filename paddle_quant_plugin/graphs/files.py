@@ -11,7 +11,7 @@ from ..marks import MANIFEST_NAME
 STEM, PADDLEX_CONFIG = "inference", "inference.yml"
 _SUFFIXES = (".json", ".pdmodel", ".onnx")
 _OLDEST = "__model__"
-_DYNAMIC = ("model.safetensors", "model.safetensors.index.json", "model_state.pdparams", "pytorch_model.bin")
+_DYNAMIC = (".safetensors", ".pdparams", ".bin")
 _COMPANIONS = (".yml", ".yaml", ".txt")
 
 
@@ -85,7 +85,10 @@ def find_graph(path: Path) -> GraphFiles | None:
     if path.is_file():
         programs = [path.with_suffix(each) for each in _SUFFIXES[:2]] if path.suffix == ".pdiparams" else [path]
         return next((_beside(each) for each in programs if each.is_file() and _is_program(each)), None)
-    if not path.is_dir() or (not (path / PADDLEX_CONFIG).exists() and any((path / x).exists() for x in _DYNAMIC)):
+    if not path.is_dir():
+        return None
+    names = [each.name for each in path.iterdir()]
+    if PADDLEX_CONFIG not in names and "config.json" in names and any(name.endswith(_DYNAMIC) for name in names):
         return None
     programs = sorted(filter(_is_program, filter(Path.is_file, path.iterdir())))
     programs = [each for each in programs if each.stem == STEM] or programs

@@ -61,6 +61,19 @@ def _absorb_before(layer: Layer) -> bool:
     return True
 
 
+def _as_norm(layer: Layer) -> None:
+    """What is left of a factor and a sum before a convolution. ONNX Runtime keeps its fast layout across a batch norm."""
+    network, rank = layer.network, layer.weight.ndim
+    node = network.producers.get(layer.input)
+    if not (node and (offset := per_channel(network, node, "Add", rank))):
+        return
+    source, factor = per_channel(network, network.producers.get(offset[0]), "Mul", rank) or (offset[0], np.ones(1))
+    terms = (np.broadcast_to(each, layer.groups * layer.weight.shape[1]) for each in (factor, offset[1], 0, 1))
+    names = [network.add_constant(f"{layer.input}.term", each.astype(np.float32)) for each in terms]
+    node.CopyFrom(onnx.helper.make_node("BatchNormalization", [source, *names], [layer.input], node.name, epsilon=0.0))
+    network.reindex()
+
+
 def folded(model: onnx.ModelProto, scratch: Path, into_weights: bool = True) -> Network:
     """By ONNX Runtime's own passes, as its quantizer prepares a graph."""
     onnx_session(model, scratch / "folded.onnx", () if into_weights else _CHANGE_WEIGHTS)
@@ -78,4 +91,7 @@ def simplified(model: onnx.ModelProto, scratch: Path) -> Network:
         for layer in layers_of(network):
             while layer.is_convolution and absorb(layer):
                 pass
-    return network
+    for layer in layers_of(network):
+        if layer.is_convolution:
+            _as_norm(layer)
+    return Network(network.model())  # without the nodes that nothing reads any more

@@ -30,6 +30,8 @@ class Where:
         return not ("/" in self.model or os.path.exists(self.model) or missing_from("paddlex"))
 
     def graph(self) -> GraphFiles | None:
+        if os.path.isfile(os.path.join(self.model, "pipeline.yaml")):
+            raise QuantizationError(f"{self.model} holds a whole pipeline. Give the folder of one of its stages.")
         if not self._may_be_paddlex_name():
             return find_graph(Path(self.model, self.subfolder))
         from paddlex.inference.utils.official_models import ALL_MODELS
@@ -64,7 +66,9 @@ def quantize(
 ) -> dict[str, Any] | None:
     if config := where.pipeline():
         from .static import pipeline
+        from .static.pipeline_config import recipe_of
 
+        recipe = (recipe == Recipe() and recipe_of(config)) or recipe  # without options, the config's own key holds
         return pipeline.quantize_to_folder(config, recipe, work_dir, overwrite, verify, log)
     if files := where.graph():
         from .static import commands as static

@@ -73,7 +73,7 @@ def test_simplifying_keeps_the_function_and_patches_match_each_convolution(tmp_p
         return onnxruntime.InferenceSession(network.model(names).SerializeToString()).run(None, {"x": x})
 
     assert error(values(*network.outputs)[0], run_paddle(folder / "inference.json", x)) < 1e-5
-    assert sum(node.op_type in ("Mul", "Add") and bool(network.constant_operand(node)) for node in network.nodes) == 1
+    assert not any(node.op_type in ("Mul", "Add") and network.constant_operand(node) for node in network.nodes)
     for layer in layers_of(network):
         before, after = values(layer.input, layer.output)
         rows = np.split(layer.rows(before, 10**6, np.random.default_rng(0)), layer.groups, 1)

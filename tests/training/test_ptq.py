@@ -2,6 +2,7 @@ import numpy as np
 import paddle
 import pictures
 import pytest
+import tiny
 from paddle import nn
 from paddle.static import InputSpec
 from pictures import error, noise, run_paddle
@@ -96,3 +97,14 @@ def test_converting_without_data_is_an_error_that_loses_nothing():
     assert error(output(pq.convert(hooked)), expected) < 0.08
     with pytest.raises(pq.QuantizationError, match="once"):
         pq.convert(hooked)
+
+
+def test_a_paddlenlp_encoder_and_a_lone_layer(tmp_path):
+    model = tiny.build("ernie")
+    hooked = pq.ImperativePTQ().quantize(model)
+    expected = tiny.output(hooked)
+    pq.convert(hooked).save_pretrained(tmp_path)
+    assert 0 < error(tiny.output(type(model).from_pretrained(str(tmp_path))), expected) < 0.08
+    lone = nn.Conv2D(3, 4, 3)
+    for prepared in (calibrated(lone), pq.prepare_qat(lone, calib=[X])):
+        assert 0 < error(output(pq.convert(prepared)), output(lone)) < 0.03

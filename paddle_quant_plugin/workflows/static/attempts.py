@@ -10,11 +10,13 @@ from ...graphs.files import GraphFiles
 from ...graphs.runtimes import Runtime
 from ..progress import track
 from . import fidelity
+from .scoring import for_cropping
 from .tasks import Sample, Task
 
 # Percent from float. Past the first, layers are rescued unasked; past the second, the result is refused.
 RESCUE_PAST, NONSENSE_PAST = 10, 50
 _MARGIN = 0.8
+_STAGE_RESCUE_PAST = 2  # the errors of a pipeline's stages compound
 
 
 class Quantizer(ABC):
@@ -36,7 +38,9 @@ class Quantizer(ABC):
     def runtime(self, names: Collection[str]) -> Runtime: ...
 
 
-def to_raise(quantizer: Quantizer, task: Task, samples: Sequence[Sample], max_drop: float | None) -> list[str]:
+def to_raise(
+    quantizer: Quantizer, task: Task, samples: Sequence[Sample], max_drop: float | None, is_stage: bool
+) -> list[str]:
     """The layers to leave in float. At least one is always quantized."""
     order, first = quantizer.ranking()
     if not samples:
@@ -45,6 +49,8 @@ def to_raise(quantizer: Quantizer, task: Task, samples: Sequence[Sample], max_dr
 
     def exact(sample: Sample) -> tuple:
         answer = remembered.get(sample.key) or task.answer(sample, unchanged)
+        if answer[0] and is_stage:
+            answer = for_cropping(answer[0]), answer[1]
         if answer[0] and answer[0].name != "mask overlap":  # whole tensors would grow with the samples
             remembered[sample.key] = answer
         return answer
@@ -54,7 +60,7 @@ def to_raise(quantizer: Quantizer, task: Task, samples: Sequence[Sample], max_dr
             samples, exact, functools.partial(task.answer, runtime=quantizer.runtime(order[count:]))
         )
         if max_drop is None:
-            return fidelity.distance(figures) <= RESCUE_PAST
+            return fidelity.distance(figures) <= (_STAGE_RESCUE_PAST if is_stage else RESCUE_PAST)
         return figures["drop"] <= _MARGIN * max_drop and fidelity.distance(figures) <= max(RESCUE_PAST, max_drop)
 
     last = len(order) - 1

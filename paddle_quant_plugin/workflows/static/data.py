@@ -137,7 +137,7 @@ def made_up(inputs: Inputs, seed: int) -> Data:
     random = np.random.default_rng(seed)
 
     def noise(shape: list[int], dtype: str) -> np.ndarray:
-        free = [1, 3, 48 if shape[2:3] == [48] else 192, 320] if len(shape) == 4 else [1] + [32] * len(shape)
+        free = [1, 3, 64, 320] if len(shape) == 4 else [1] + [32] * len(shape)
         sizes = [size if size >= 0 else default for size, default in zip(shape, free, strict=False)]
         return (random.uniform(-1, 1, sizes) if "float" in dtype else random.integers(0, 2, sizes)).astype(dtype)
 

@@ -84,7 +84,7 @@ def run(source: Source, recipe: Recipe, data: Data, folder: Path, verify: bool) 
     if not quantizer.layers:
         reason = next(iter(quantizer.float_layers.values()), "it has no convolution, matmul or embedding weight")
         raise QuantizationError(f"There is nothing to quantize ({reason}). Check the model and the patterns.")
-    raised = attempts.to_raise(quantizer, task, data.calibration, recipe.max_drop)
+    raised = attempts.to_raise(quantizer, task, data.calibration, recipe.max_drop, source.is_stage)
     layers = {name: layer for name, layer in quantizer.layers.items() if name not in raised}
     files = quantizer.write(folder, layers)
     for path in source.files.companions:

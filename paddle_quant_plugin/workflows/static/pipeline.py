@@ -73,7 +73,7 @@ class PipelineJob:
     ) -> dict[tuple[str, ...], Any]:
         reports = {}
         sources = {
-            path: Source(files, Path(tempfile.mkdtemp(dir=scratch)), self.stages[path].options)
+            path: Source(files, Path(tempfile.mkdtemp(dir=scratch)), self.stages[path].options, is_stage=True)
             for path, files in self.files.items()
         }
         self._run_float_models_ourselves(sources)

@@ -83,7 +83,8 @@ def prove(
     figures = fidelity.measure(samples, expected, actual, "Comparing with float")
     report["fidelity"] = {"data": data.judged_on, **figures}
     if fidelity.distance(figures) > RESCUE_PAST:
-        report["notes"].append("The result is far from float. Give data and set --max-drop, or use more bits.")
+        advice = "noise says little, so check with --eval" if data.is_made_up else "set --max-drop, or use more bits"
+        report["notes"].append(f"The result is far from float: {advice}.")
     for _ in track([None] * timed, "Timing"):
         count = max(1, _TIMED_VALUES // max(1, sum(each.size for each in task.feed(samples[0]))))
         feeds = [task.feed(each) for each in samples[: min(count, _TIMED_SAMPLES)]]

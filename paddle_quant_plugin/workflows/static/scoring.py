@@ -3,12 +3,13 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-_SAME_BOX = 0.5  # intersection over union
+_SAME_BOX, _SAME_CROP = 0.5, 0.95  # intersection over union
 
 
 @dataclass(frozen=True)
@@ -47,12 +48,14 @@ def _overlap(first: Any, second: Any) -> float:
     return shared / max(first.area + second.area - shared, 1e-9)
 
 
-def _same_boxes(found: list[tuple[Any, Any]], wanted: list[tuple[Any, Any]]) -> tuple[float, float]:
+def _same_boxes(
+    found: list[tuple[Any, Any]], wanted: list[tuple[Any, Any]], least: float = _SAME_BOX
+) -> tuple[float, float]:
     """The F-score's terms. A wanted box of class None may be found or missed."""
     left, matched, ignored = list(wanted), 0, 0
     for kind, box in found:
         overlaps = [_overlap(box, other) if same in (kind, None) else 0 for same, other in left]
-        if overlaps and max(overlaps) >= _SAME_BOX:
+        if overlaps and max(overlaps) >= least:
             counts = left.pop(int(np.argmax(overlaps)))[0] is not None
             matched, ignored = matched + counts, ignored + (not counts)
     return 2 * matched, len(found) - ignored + sum(kind is not None for kind, _ in wanted)
@@ -79,6 +82,11 @@ _BY_KEY = {
     ),
     "pred": Metric("mask overlap", lambda result: np.asarray(result["pred"]), _same_masks),
 }
+
+
+def for_cropping(metric: Metric) -> Metric:
+    """In a pipeline, a box that has moved at all gives the next model another input."""
+    return replace(metric, match=partial(_same_boxes, least=_SAME_CROP)) if metric.match is _same_boxes else metric
 
 
 def metric_of(result: Mapping[str, Any]) -> Metric | None:

@@ -19,7 +19,7 @@ from .statistics import Feeds, LayerInput, watch
 
 # Without VNNI, ONNX Runtime adds pairs of u8 × s8 products in 16 bits, which only 7-bit weights cannot overflow.
 UNSATURATED = GraphFormat(7)
-# Equalizing takes the quiet channels' headroom away, so it must cut the noise this many times, on enough evidence.
+# Equalizing takes the quiet channels' headroom away, so it must cut the noise this many times; more, on few rows.
 _WORTH_EQUALIZING = 4.0
 
 
@@ -53,7 +53,8 @@ def _factors(
         return None
     factors = find_scales(chain, problem)
     gain = _input_noise(problem, np.ones_like(factors)) / max(_input_noise(problem, factors), 1e-30)
-    return factors if gain > _WORTH_EQUALIZING and problem.tokens > len(factors) // layer.taps else None
+    is_sparse = problem.tokens <= len(factors) // layer.taps
+    return factors if gain > _WORTH_EQUALIZING ** (1 + is_sparse) else None
 
 
 def _solve(seen: LayerInput, every: list[Layer], chain: Sequence[Algorithm], rounded: set[str]) -> Solved:

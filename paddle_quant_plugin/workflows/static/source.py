@@ -30,6 +30,7 @@ class Source:
     files: GraphFiles
     scratch: Path
     options: Mapping[str, Any] = field(default_factory=dict)
+    is_stage: bool = False
 
     @functools.cached_property
     def inputs(self) -> Inputs:

@@ -167,7 +167,7 @@ def prepare_qat(
     recipe = as_recipe(scheme, **options, **({} if calib is None else {"calib": calib}))
     model = float32_model(model, inplace)
     if "weight" in model._parameters and not model._sub_layers:
-        raise QuantizationError("The model is a lone layer. Wrap it in paddle.nn.Sequential.")
+        model = paddle.nn.Sequential(model)  # the model and each of its layers get a `forward` of their own
     teacher = copy.deepcopy(model) if distill else None
     recipe = trainable_recipe(recipe, static=not is_paddlenlp(model) and any(map(is_convolution, model.sublayers())))
     if tokenizer is not None:
