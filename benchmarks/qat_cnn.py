@@ -69,7 +69,11 @@ def measured(name: str, folder: Path) -> np.ndarray:
 
 (train, train_labels), (test, test_labels), sizes = read("train"), read("t10k"), {}
 model = paddle.vision.models.mobilenet_v1(scale=0.25, num_classes=10)
-fit(model, 500, 0.01)
+if not (saved := work / "float.pdparams").exists():
+    fit(model, 500, 0.01)
+    paddle.save(model.state_dict(), str(saved))
+model.set_state_dict(paddle.load(str(saved)))
+model.eval()
 calib = [paddle.to_tensor(scaled(batch)) for batch in np.split(train[:512], 8)]
 ptq = pq.ImperativePTQ()
 calibrated, trained = ptq.quantize(model), pq.prepare_qat(model, "w8a8", calib, distill=True)

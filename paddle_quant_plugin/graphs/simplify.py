@@ -62,7 +62,7 @@ def _absorb_before(layer: Layer) -> bool:
 
 
 def _as_norm(layer: Layer) -> None:
-    """What is left of a factor and a sum before a convolution. ONNX Runtime keeps its fast layout across a batch norm."""
+    """A factor and a sum left before a convolution. ONNX Runtime keeps its fast layout across a batch norm."""
     network, rank = layer.network, layer.weight.ndim
     node = network.producers.get(layer.input)
     if not (node and (offset := per_channel(network, node, "Add", rank))):

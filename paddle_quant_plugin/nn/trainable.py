@@ -11,7 +11,7 @@ from ..numerics.weight import Grid, WeightFormat
 from .convolution import QuantizedConvolution, Rounding, WithParameters, as_matrix, as_weight
 from .fake import StaticRounder, WeightRounder, round_blocks
 from .install import override
-from .wiring import along_channels, norm_terms
+from .wiring import norm_terms
 
 
 def make_matrix_trainable(layer: paddle.nn.Layer, spec: LayerSpec, grid: Grid | None) -> None:
@@ -58,13 +58,25 @@ def _output_rounder(layer: paddle.nn.Layer) -> StaticRounder:
     return layer.output_rounder if layer._reader is None else layer._reader.input_rounder
 
 
+def _folded(layer: paddle.nn.Layer) -> tuple[paddle.Tensor, paddle.Tensor]:
+    """The factor and the bias of each output channel. An integer kernel adds its bias in whole steps of its sums."""
+    zeros = paddle.zeros([layer._out_channels])
+    factor, shift = (zeros + 1, zeros) if layer._norm is None else norm_terms(layer._norm)
+    bias = shift if layer.bias is None else layer.bias * factor + shift
+    if "input_rounder" not in layer._sub_layers:
+        return factor, bias
+    with paddle.no_grad():
+        steps = (layer.input_rounder.log_step.exp() * layer.weight_rounder.log_scales.exp()[0] * factor.abs()).clip(
+            1e-20
+        )
+        change = (bias / steps).round() * steps - bias
+    return factor, bias + change
+
+
 def _convolution_forward(layer: paddle.nn.Layer, x: paddle.Tensor, *args: Any, **kwargs: Any) -> paddle.Tensor:
-    rounds = "input_rounder" in layer._sub_layers
-    weight = as_weight(layer, layer.weight_rounder(as_matrix(layer, layer.weight)))
-    y = WithParameters(layer, weight, layer.bias)(layer.input_rounder(x) if rounds else x, *args, **kwargs)
-    if layer._norm is not None:  # a factor for each channel commutes with rounding by channel
-        factor, shift = (along_channels(layer, each) for each in norm_terms(layer._norm))
-        y = y * factor + shift
+    rounds, (factor, bias) = "input_rounder" in layer._sub_layers, _folded(layer)
+    weight = as_weight(layer, layer.weight_rounder(as_matrix(layer, layer.weight)) * factor)
+    y = WithParameters(layer, weight, bias)(layer.input_rounder(x) if rounds else x, *args, **kwargs)
     if rounds and layer._reader is not None and paddle.distributed.is_initialized():
         y = y + 0 * layer.output_rounder.log_step  # DataParallel waits for every parameter's gradient
     return _output_rounder(layer)(y) if rounds else y
@@ -72,11 +84,9 @@ def _convolution_forward(layer: paddle.nn.Layer, x: paddle.Tensor, *args: Any, *
 
 def frozen_convolution(layer: paddle.nn.Layer) -> QuantizedConvolution:
     weight = layer.weight_rounder.frozen(as_matrix(layer, layer.weight.numpy()))
-    codes, scales = (weight.codes.astype(np.int16) - weight.grid.zeros).astype(np.int8), weight.grid.scales[0]
-    bias = np.zeros_like(scales) if layer.bias is None else layer.bias.numpy()
-    if layer._norm is not None:
-        factor, shift = (each.numpy() for each in norm_terms(layer._norm))
-        codes, scales, bias = codes * np.sign(factor).astype(np.int8), scales * np.abs(factor), bias * factor + shift
+    factor, bias = (each.numpy() for each in _folded(layer))  # a factor for each channel commutes with its rounding
+    codes = ((weight.codes.astype(np.int16) - weight.grid.zeros) * np.sign(factor)).astype(np.int8)
+    scales = layer.weight_rounder.log_scales.exp().numpy()[0] * np.abs(factor)
     frozen = QuantizedConvolution(layer, codes, scales, bias, weight.format)
     if "input_rounder" in layer._sub_layers:
         frozen.input_rounding = Rounding(layer.input_rounder.grid())

@@ -68,11 +68,6 @@ class QuantizedWeight:
         return QuantizedWeight(self.codes[:, which], grid, self.format)
 
 
-def join_columns(parts: list[QuantizedWeight]) -> QuantizedWeight:
-    grid = Grid(np.hstack([part.grid.scales for part in parts]), np.hstack([part.grid.zeros for part in parts]))
-    return QuantizedWeight(np.hstack([part.codes for part in parts]), grid, parts[0].format)
-
-
 def grouped(matrix: np.ndarray, format: WeightFormat) -> np.ndarray:
     """[inputs, outputs] as [groups, group length, outputs]; a ragged last group is padded with zeros."""
     length = format.group_length(len(matrix))
