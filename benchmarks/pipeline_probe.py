@@ -1,13 +1,17 @@
-"""Reads pages with a PaddleX pipeline, twice, and times the second pass. usage: pipeline_probe.py CONFIG PAGE..."""
+"""Reads pages with PaddleX pipelines that take turns. usage: pipeline_probe.py CONFIG CONFIG PAGE..."""
 
 import json
+import statistics
 import sys
 import time
 
 from paddlex import create_pipeline
 
-pipeline, pages = create_pipeline(sys.argv[1], device="cpu"), sys.argv[2:]
-for _ in range(2):
-    start = time.perf_counter()
-    lines = [["".join(text.split()) for text in result["rec_texts"]] for result in pipeline.predict(pages)]
-print(json.dumps({"lines": lines, "ms": 1e3 * (time.perf_counter() - start) / len(pages)}))
+pipelines, pages = [create_pipeline(each, device="cpu") for each in sys.argv[1:3]], sys.argv[3:]
+results = [{"passes": []} for _ in pipelines]
+for _ in range(6):
+    for pipeline, result in zip(pipelines, results, strict=True):
+        start = time.perf_counter()
+        result["lines"] = [["".join(text.split()) for text in page["rec_texts"]] for page in pipeline.predict(pages)]
+        result["passes"].append(1e3 * (time.perf_counter() - start) / len(pages))
+print(json.dumps({"results": [each | {"ms": statistics.median(each["passes"][1:])} for each in results]}))

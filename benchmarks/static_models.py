@@ -93,10 +93,12 @@ if "pipeline" in options.parts:
         module["model_dir"] = str(ocr / folder)
     config = {"pipeline_name": "OCR", "text_type": "general", "SubModules": modules}
     config |= {"use_doc_preprocessor": False, "use_textline_orientation": False}
-    os.environ["PADDLE_QUANT_CACHE"], results = str(work / "cache"), []
-    for extra in ({}, {"quantize": {"scheme": "w8a8", "calib": str(work / "pages-calib.txt")}}):
-        (work / "ocr.yaml").write_text(yaml.safe_dump(config | extra))
-        results.append(run(sys.executable, HERE / "pipeline_probe.py", work / "ocr.yaml", *pages[12:]))
+    os.environ["PADDLE_QUANT_CACHE"], configs = str(work / "cache"), (work / "float.yaml", work / "int8.yaml")
+    configs[0].write_text(yaml.safe_dump(config))
+    configs[1].write_text(
+        yaml.safe_dump(config | {"quantize": {"scheme": "w8a8", "calib": str(work / "pages-calib.txt")}})
+    )
+    results = run(sys.executable, HERE / "pipeline_probe.py", *configs, *pages[12:])["results"]
     exact, rounded = ([(page, line) for page, lines in enumerate(each["lines"]) for line in lines] for each in results)
     same = 2 * len(set(exact) & set(rounded)) / (len(exact) + len(rounded))
     row("Lines", "Same lines", "ms a page, float", "quantized")

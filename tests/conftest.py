@@ -9,6 +9,13 @@ os.environ["PADDLE_PDX_LOCAL_FONT_FILE_PATH"] = __file__  # or PaddleX downloads
 pytest.register_assert_rewrite("tiny")
 
 
+@pytest.fixture(autouse=True)
+def one_thread(request, monkeypatch):
+    """Parallel workers would spin against each other. Tests of the kernels and the fused path keep their threads."""
+    if "PYTEST_XDIST_WORKER" in os.environ and request.path.parent.name not in ("kernels", "nn"):
+        monkeypatch.setenv("PADDLE_QUANT_THREADS", "1")
+
+
 @pytest.fixture
 def cli(capfd):
     """Runs `paddle-quant` in this process."""

@@ -25,8 +25,8 @@ def paddlenlp(*arguments, cwd):
 
 def test_a_chat_model(tmp_path):
     command = (
-        "quantize HuggingFaceTB/SmolLM2-135M-Instruct --scheme w8a8 --work-dir smol-int8 --calib-samples 2 "
-        "--eval-samples 1 --json"
+        "quantize HuggingFaceTB/SmolLM2-135M-Instruct --scheme w8a8 --work-dir smol-int8 --algorithm rtn "
+        "--eval-samples 1 --eval-seqlen 256 --json"
     )
     report = json.loads(paddlenlp(*command.split(), cwd=tmp_path))
     assert report["size"]["bytes"] < 150e6 and report["fidelity"]["kl"] < 0.012

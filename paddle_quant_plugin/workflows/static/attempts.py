@@ -27,6 +27,10 @@ class Quantizer(ABC):
     errors: dict[str, float]
     notes: list[str]
 
+    def fallback(self, name: str) -> GraphLayer | None:
+        """How a layer that is left out is stored, unless in float."""
+        return None
+
     @abstractmethod
     def ranking(self) -> tuple[list[str], int]:
         """The layers from the least worth quantizing to the most, and how many are plainly not worth it."""

@@ -40,10 +40,10 @@ def _unsupported(network: Network, layers: list[Layer]) -> Iterator[tuple[str, s
 
 
 class IntegerQuantizer(Quantizer):
-    """Without `feeds` it only stores weights as integers."""
+    """Without `feeds` it only stores weights as integers. A pipeline's stage leaves more out, in 16 bits."""
 
-    def __init__(self, network: Network, recipe: Recipe, bits: int, feeds: Feeds) -> None:
-        self._network, self._feeds = network.copy(), feeds
+    def __init__(self, network: Network, recipe: Recipe, bits: int, feeds: Feeds, is_stage: bool) -> None:
+        self._network, self._feeds, self._is_stage = network.copy(), feeds, is_stage and bool(feeds)
         every = list(layers_of(self._network))
         self.float_layers = dict(_unsupported(network, every))
         self.float_layers |= select({layer.name: (layer.name, layer.node.op_type) for layer in every}, recipe)
@@ -93,17 +93,27 @@ class IntegerQuantizer(Quantizer):
     def _with(self, names: Collection[str]) -> Network:
         return qdq.with_integers(self._network, {name: self._integers[name] for name in names}, self._grids)
 
+    def fallback(self, name: str) -> GraphLayer | None:
+        return GraphLayer(operator=self.layers[name].operator, bits=16) if self._is_stage else None
+
+    def _stored(self, names: Collection[str]) -> Network:
+        integers = {name: self._integers[name] for name in names}
+        for layer in layers_of(self._network):
+            if layer.name in self.layers and layer.name not in integers and self.fallback(layer.name):
+                rounded = round_weight(layer.name, layer.matrix, 16, 1)
+                integers[layer.name] = qdq.IntegerLayer(rounded.codes, rounded.scales.ravel())
+        return qdq.with_integers(self._network, integers, self._grids)
+
     def ranking(self) -> tuple[list[str], int]:
         if not self._feeds:
             return sorted(self.layers, key=lambda name: -self.errors[name] / np.sqrt(self._worth[name])), 0
         harm = sensitivity.measure(self._network, list(self.layers), lambda name: self._with([name]), self._feeds)
-        return sensitivity.ranked(
-            harm, self._worth, [name for name, each in self.layers.items() if each.activations == "static"]
-        )
+        kernels = [name for name, each in self.layers.items() if each.activations == "static"]
+        return sensitivity.ranked(harm, self._worth, kernels, 2 if self._is_stage else 4)
 
     def write(self, folder: Path, names: Collection[str]) -> GraphFiles:
-        onnx.save(self._with(names).model(), folder / f"{STEM}.onnx")
+        onnx.save(self._stored(names).model(), folder / f"{STEM}.onnx")
         return GraphFiles(folder / f"{STEM}.onnx")
 
     def runtime(self, names: Collection[str]) -> Runtime:
-        return onnx_runtime(self._with(names).model())
+        return onnx_runtime(self._stored(names).model())

@@ -55,7 +55,7 @@ def _quantizer(source: Source, recipe: Recipe, task: Task, data: Data) -> attemp
     from .integers import IntegerQuantizer
 
     feeds = [] if weight_only else [partial(task.feed, each) for each in data.calibration]
-    return IntegerQuantizer(network, recipe, bits, feeds)
+    return IntegerQuantizer(network, recipe, bits, feeds, source.is_stage)
 
 
 def _judge(result: dict[str, Any], recipe: Recipe, data: Data, raised: list[str]) -> None:
@@ -93,8 +93,9 @@ def run(source: Source, recipe: Recipe, data: Data, folder: Path, verify: bool) 
     manifest = GraphManifest(
         engine="onnxruntime" if files.is_onnx else "paddle_static",
         recipe=for_the_record(recipe) | ({"algorithm": "rtn"} if is_weight_only(recipe) else {}),
-        layers=layers,
-        float_layers=quantizer.float_layers | dict.fromkeys(raised, "quantizing it moves the output too far"),
+        layers={name: each for name in quantizer.layers if (each := layers.get(name) or quantizer.fallback(name))},
+        float_layers=quantizer.float_layers
+        | {name: "quantizing it moves the output too far" for name in raised if not quantizer.fallback(name)},
         errors={name: float(f"{quantizer.errors[name]:.4g}") for name in layers},
         notes=data.notes + quantizer.notes,
         source={"name": str(source.files.program), "fingerprint": source.files.fingerprint()},

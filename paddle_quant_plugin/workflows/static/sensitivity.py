@@ -16,8 +16,7 @@ _log = logging.getLogger(__name__)
 _MOST_SAMPLES, _MOST_VALUES = 8, 500_000
 _SELECTS = ("NonMaxSuppression", "NonZero", "TopK", "ArgMax", "If", "Loop")
 _SQUASHES = ("Softmax", "Sigmoid", "Identity")
-# A layer stays float if its share of the error is this many times its share of the gain, and large enough to matter.
-_OUT_OF_PROPORTION, _SMALLEST_SHARE, _HARMLESS = 4, 0.03, 0.02**2
+_SMALLEST_SHARE, _HARMLESS = 0.03, 0.02**2
 
 
 def _probes(network: Network) -> list[str]:
@@ -52,13 +51,18 @@ def measure(network: Network, names: list[str], alone: Callable[[str], Network],
     return harm
 
 
-def ranked(harm: Mapping[str, float], worth: Mapping[str, float], kernels: Collection[str]) -> tuple[list[str], int]:
-    """A float layer among integer `kernels` costs speed, so those stay while the whole error is harmless."""
+def ranked(
+    harm: Mapping[str, float], worth: Mapping[str, float], kernels: Collection[str], ratio: float
+) -> tuple[list[str], int]:
+    """A layer is not worth quantizing if its share of the error is `ratio` times its share of the gain.
+
+    A float layer among integer `kernels` costs speed, so those stay while the whole error is harmless.
+    """
     order, raised = sorted(harm, key=lambda name: -harm[name] / worth[name]), list[str]()
     left, total = sum(harm.values()), sum(worth[name] for name in order)
     for name in order[:-1]:
         if (left > _HARMLESS or name not in kernels) and harm[name] / left > max(
-            _SMALLEST_SHARE, _OUT_OF_PROPORTION * worth[name] / total
+            _SMALLEST_SHARE, ratio * worth[name] / total
         ):
             raised.append(name)
             left -= harm[name]
