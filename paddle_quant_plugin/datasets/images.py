@@ -13,7 +13,8 @@ from .text import lines
 SUFFIXES = (".bmp", ".dib", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp")
 MOST_IMAGES, MOST_PIXELS = 1_000_000, 100_000_000
 _ROW = re.compile(
-    rf"""["']?(.+?(?:{"|".join(map(re.escape, SUFFIXES))}))["']?(?:(?:[ \xa0]*[\t,;]|[ \xa0]+)(.*))?""", re.IGNORECASE
+    rf"""["']?([^\t]+?(?:{"|".join(map(re.escape, SUFFIXES))}))["']?(?:(?:[ \xa0]*[\t,;]|[ \xa0]+)(.*))?""",
+    re.IGNORECASE,
 )
 _LONGEST_PATH, _TITLE_ROWS = 4096, 5
 
@@ -38,7 +39,7 @@ def _in_list(listing: Path) -> Iterator[Listed]:
         if not (line := line.strip()).strip(",;\t"):
             continue
         if row := _ROW.fullmatch(line[:_LONGEST_PATH]):
-            name, label = row[1].replace("\\", "/"), line[row.start(2) :].strip() if row[2] else ""
+            name, label = row[1].replace("\\", "/"), line[row.start(2) :].partition("\t")[0].strip() if row[2] else ""
             if label[:1] == label[-1:] == '"' and (line[0] == '"' or "\t" not in line):  # as a spreadsheet quotes
                 label = label[1:-1].replace('""', '"')
             path = next((base / name for base in bases if os.path.isfile(base / name)), bases[0] / name)

@@ -50,7 +50,10 @@ def onnx_runtime(model: Any) -> Runtime:
 
     def run(feed: Feed) -> list[np.ndarray]:
         with _explained("The model fails on its input", "Give data that it accepts."):
-            return session.run(None, _named(names, feed))
+            named = _named(names, feed)
+            outputs = zip(session.get_outputs(), session.run(None, named), strict=True)
+            # Some versions hand an input back as a view of memory that they do not keep alive.
+            return [named.get(output.name, values) for output, values in outputs]
 
     return run
 
