@@ -13,6 +13,7 @@ from .. import __version__, plugins
 from ..checkpoints.source import Source
 from ..checkpoints.tokenizer import Tokenizer
 from ..datasets import samples
+from ..kernels.memory import release_unused
 from ..recipe import Recipe, as_recipe, has_budget, needs_calibration
 from . import budget, data, engine, fidelity
 from .parts import Parts
@@ -54,6 +55,7 @@ class Job:
         self.data = data.choose(source.model, tokenizer, recipe, verify)
         if verify and not self.data.evaluation:
             self.data.evaluation = random_samples(source.model, recipe.seed)
+        release_unused()  # tokenizing leaves over 100 bytes a character in the heap
         fidelity.label_ids(source.model, self.data.evaluation)
         self.manifest.notes += notes
         self.manifest.source = {"name": source.files and source.files.name, "fingerprint": source.fingerprint()}
