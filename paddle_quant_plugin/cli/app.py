@@ -1,5 +1,6 @@
 """The `paddle-quant` command."""
 
+import os
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -24,6 +25,15 @@ def _root(
     """Make a Paddle model smaller and faster, and prove it."""
 
 
+def _end(status: int) -> None:
+    """Paddle's distributed runtime can abort as it is torn down, which would turn a finished job into a failed one."""
+    if "paddle.distributed" in sys.modules and sys.modules["paddle.distributed"].is_initialized():
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)
+
+
 def main(arguments: Sequence[str] | None = None, program: str = "paddle-quant") -> None:
     """Ends with SystemExit."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
@@ -35,4 +45,8 @@ def main(arguments: Sequence[str] | None = None, program: str = "paddle-quant") 
         app(arguments, prog_name=program, obj=[*program.split(), *arguments], help_option_names=["-h", "--help"])
     except QuantizationError as error:
         print(f"Error: {error}", file=sys.stderr)
-        sys.exit(BUDGET_NOT_MET if isinstance(error, BudgetError) else BAD_INPUT)
+        _end(BUDGET_NOT_MET if isinstance(error, BudgetError) else BAD_INPUT)
+    except SystemExit as ended:
+        if not isinstance(ended.code, int):
+            raise
+        _end(ended.code)

@@ -19,7 +19,8 @@ main()
 SECOND_RANK_IS_SLOW = """
 import time
 from paddle_quant_plugin.workflows.ranks import Ranks
-print(Ranks.join().share([(2, lambda: "quick"), (1, lambda: time.sleep(33) or "slow")]))
+print(Ranks.join().share([(2, lambda: "quick"), (1, lambda: time.sleep(33) or "slow")]), flush=True)
+import os; os._exit(0)  # Paddle can abort as it is torn down
 """
 
 
@@ -135,6 +136,7 @@ own = pq.convert(model)(paddle.linspace(-2, 2, 108).reshape([1, 3, 6, 6]))
 first, total = own.clone(), own.clone()
 dist.all_reduce(total)
 print("same" if bool((total == 2 * first).all() and first.abs().sum() > 0) else "different")
+import os, sys; sys.stdout.flush(); os._exit(0)  # Paddle can abort as it is torn down
 """
 
 
