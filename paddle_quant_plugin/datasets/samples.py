@@ -10,9 +10,9 @@ import xxhash
 from ..errors import QuantizationError
 from . import sources
 from .records import Columns, Record
+from .windows import windows
 
 _CHARACTERS_PER_TOKEN = 64  # at the very most
-_MARGIN = 64  # tokens at the end of a partly read text, which the text that follows may change
 
 
 class Tokenizer(Protocol):
@@ -89,21 +89,12 @@ class Sampler:
         )
 
     def _windows(self, pieces: Iterator[str]) -> Iterator[Sample]:
-        """Consecutive windows of the text as it tokenizes whole, each after the model's start token if it has one."""
+        """Consecutive windows of the text, each after the model's start token if it has one."""
         plain, marked = self._encode("a", special=False)[0], self._encode("a")[0]
         start_token = marked[:1] if marked[:1] != plain[:1] else []
         size = max(1, self.length - len(start_token))
-        text, done, ended = "", 0, False
-        while not ended:
-            parts, missing = [text], max(1 << 16, len(text))
-            while missing > 0 and not ended:
-                parts.append(next(pieces, ""))
-                missing, ended = missing - len(parts[-1]), not parts[-1]
-            text = "".join(parts)
-            ids = self._encode(text.rstrip() if ended else text, special=False)[0]
-            while done < (len(ids) if ended else len(ids) - size - _MARGIN):
-                yield _sample(start_token + ids[done : done + size], [], None, "the text")
-                done += size
+        for ids in windows(pieces, lambda text: self._encode(text, special=False)[0], size):
+            yield _sample(start_token + ids, [], None, "the text")
 
 
 def _sample(ids: list[int], segments: list[int], label: Any, where: str) -> Sample:
