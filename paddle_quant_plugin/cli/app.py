@@ -1,6 +1,5 @@
 """The `paddle-quant` command."""
 
-import os
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -9,6 +8,7 @@ import typer
 
 from .. import __version__, plugins
 from ..errors import BudgetError, QuantizationError
+from ..hosts.paddle_teardown import skipping_teardown
 
 BAD_INPUT, BUDGET_NOT_MET = 2, 3
 
@@ -25,15 +25,6 @@ def _root(
     """Make a Paddle model smaller and faster, and prove it."""
 
 
-def _end(status: int) -> None:
-    """Paddle's distributed runtime can abort as it is torn down, which would turn a finished job into a failed one."""
-    if "paddle.distributed" in sys.modules and sys.modules["paddle.distributed"].is_initialized():
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(status)
-    sys.exit(status)
-
-
 def main(arguments: Sequence[str] | None = None, program: str = "paddle-quant") -> None:
     """Ends with SystemExit."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
@@ -45,8 +36,10 @@ def main(arguments: Sequence[str] | None = None, program: str = "paddle-quant") 
         app(arguments, prog_name=program, obj=[*program.split(), *arguments], help_option_names=["-h", "--help"])
     except QuantizationError as error:
         print(f"Error: {error}", file=sys.stderr)
-        _end(BUDGET_NOT_MET if isinstance(error, BudgetError) else BAD_INPUT)
-    except SystemExit as ended:
-        if not isinstance(ended.code, int):
-            raise
-        _end(ended.code)
+        sys.exit(BUDGET_NOT_MET if isinstance(error, BudgetError) else BAD_INPUT)
+
+
+def script(arguments: Sequence[str] | None = None, program: str = "paddle-quant") -> None:
+    """`main`, as all that the process does."""
+    with skipping_teardown():
+        main(arguments, program)

@@ -14,13 +14,13 @@ def patch(module: ModuleType) -> None:
     @module.app.command(**_PASS_THROUGH)
     def quantize(context: typer.Context) -> None:
         """Make a model smaller and faster, and prove it."""
-        from ..cli.app import main
+        from ..cli.app import script
 
-        main(["quantize", *context.args], "paddlenlp")
+        script(["quantize", *context.args], "paddlenlp")
 
     @module.app.command(**_PASS_THROUGH)
     def quant(context: typer.Context) -> None:
         """Work with quantized models: eval, generate, inspect, doctor."""
-        from ..cli.app import main
+        from ..cli.app import script
 
-        main(context.args, "paddlenlp quant")
+        script(context.args, "paddlenlp quant")

@@ -13,8 +13,11 @@ def patch(module: ModuleType) -> None:
         if sys.argv[1:2] not in (["quantize"], ["quant"]):
             original()
             return
-        from ..cli.app import main
+        from ..cli.app import script
 
-        main(sys.argv[1:], "paddlex") if sys.argv[1] == "quantize" else main(sys.argv[2:], "paddlex quant")
+        if sys.argv[1] == "quantize":
+            script(sys.argv[1:], "paddlex")
+        else:
+            script(sys.argv[2:], "paddlex quant")
 
     module.main = main  # type: ignore[attr-defined]

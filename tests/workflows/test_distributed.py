@@ -10,11 +10,20 @@ OPTIONS = ["--scheme", "w4a16+kvint8", "--static-kv", "--calib-samples", "7", "-
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "PADDLE_DISTRI_BACKEND": "gloo", "PADDLE_QUANT_THREADS": "1"}
 SECOND_RANK_DIES = """
 import os, signal, paddlenlp
-from paddle_quant_plugin.cli.app import main
+from paddle_quant_plugin.cli.app import script
 from paddle_quant_plugin.workflows.blocks import BlockSolver
 if os.environ["PADDLE_TRAINER_ID"] == "1":
     BlockSolver.advance = lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)
-main()
+script()
+"""
+CALLER_GOES_ON = """
+import os
+from paddle_quant_plugin.cli.app import main
+try:
+    main()
+except SystemExit as ended:
+    print("went on after", ended.code, flush=True)
+os._exit(0)  # Paddle can abort as it is torn down
 """
 SECOND_RANK_IS_SLOW = """
 import time
@@ -89,6 +98,12 @@ def test_a_dead_rank_ends_the_job(llama, tmp_path):
     assert not (tmp_path / "out").exists() and list(tmp_path.glob(".out*/resume/block-0.safetensors"))
 
 
+def test_a_program_goes_on_after_a_distributed_command(llama, tmp_path):
+    command = "quantize", llama, "--algorithm", "rtn", "--no-verify", "--work-dir", tmp_path / "out"
+    status, output = two_ranks(CALLER_GOES_ON, *command)
+    assert status == 0 and "went on after 0" in output, output
+
+
 def test_a_slow_rank_outlasts_the_timeout_of_gloo():
     status, output = two_ranks(SECOND_RANK_IS_SLOW)
     assert status == 0 and "['quick', 'slow']" in output
@@ -111,7 +126,11 @@ def test_two_ranks_train_as_one_process_does(cli, tmp_path):
         "5",
     )
     status, output = two_ranks(
-        "from paddle_quant_plugin.cli.app import main; main()", *command, "--no-verify", "--work-dir", tmp_path / "two"
+        "from paddle_quant_plugin.cli.app import script; script()",
+        *command,
+        "--no-verify",
+        "--work-dir",
+        tmp_path / "two",
     )
     assert status == 0, output
     cli(*command, "--no-verify", "--work-dir", tmp_path / "one")
