@@ -147,6 +147,11 @@ def as_recipe(value: "str | Mapping[str, Any] | Recipe", **changes: Any) -> Reci
     return Recipe(**{**{str(key).replace("-", "_"): item for key, item in dict(value).items()}, **changes})
 
 
+def recipe_of_call(scheme: "str | Mapping[str, Any] | Recipe", calib: Any, options: Mapping[str, Any]) -> Recipe:
+    """Without a `calib` argument, the recipe keeps its own."""
+    return as_recipe(scheme, **options, **({} if calib is None else {"calib": calib}))
+
+
 def for_the_record(recipe: Recipe) -> dict[str, Any]:
     """The recipe as JSON values, with `auto` spelled out."""
     record = recipe.model_dump(mode="json", exclude={"calib", "eval"})

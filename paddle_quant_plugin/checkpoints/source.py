@@ -1,8 +1,9 @@
 """The float model to quantize: its structure, and its weights on demand."""
 
 import contextlib
+import copy
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -21,7 +22,7 @@ from .weights import Weights, open_weights
 if TYPE_CHECKING:
     from .locate import ModelFiles
 
-_QUANTIZED_NAME = re.compile(r"\.(qweight|quant_weight|weight_packed)$|@scales$")
+_QUANTIZED_NAME = re.compile(r"(^|\.)(qweight|quant_weight|weight_packed)$|@scales$")
 _BLOCK_PARAMETER = re.compile(r"\.\d+\..*\.(weight|bias)$")
 _GPT2_MASK = re.compile(r"\.attn\.bias$")
 
@@ -93,7 +94,9 @@ def _already_quantized(evidence: str) -> QuantizationError:
     return QuantizationError(f"The model is already quantized: {evidence}. Start from its float original.")
 
 
-def _refuse_adapter(names: Iterable[str]) -> None:
+def _refuse_unfit(names: Collection[str]) -> None:
+    if name := next(filter(_QUANTIZED_NAME.search, names), None):
+        raise _already_quantized(f"it holds {name}")
     if name := next((each for each in names if re.search(r"(^|\.)lora_[AB]", each)), None):
         raise QuantizationError(f"The model holds the LoRA tensor {name}. {MERGE_FIRST}")
 
@@ -113,9 +116,7 @@ def open_source(files: "ModelFiles", owner: Any = None, *args: Any, **overrides:
 
     _refuse_quantized(files)
     weights = open_weights(files.weights)
-    if name := next(filter(_QUANTIZED_NAME.search, weights.tensors), None):
-        raise _already_quantized(f"it holds {name}")
-    _refuse_adapter(weights.tensors)
+    _refuse_unfit(weights.tensors)
     model = build_skeleton(
         owner or model_class(files.config, files.built_in), files.config, weights.tensors, *args, **overrides
     )
@@ -155,12 +156,28 @@ def is_unused_pooler(model: paddle.nn.Layer, name: str) -> bool:
     return "pooler." in name and not type(model).__name__.endswith(("SequenceClassification", "MultipleChoice"))
 
 
+def float32_model(layer: paddle.nn.Layer, inplace: bool) -> paddle.nn.Layer:
+    """A caller's layer or its copy, fit to be a live source."""
+    if not isinstance(layer, paddle.nn.Layer):
+        raise QuantizationError(
+            f"Expected a paddle.nn.Layer, not a {type(layer).__name__}. "
+            "For a folder, use from_pretrained(path, quantize=...)."
+        )
+    if any("_quantizing" in vars(each) for each in layer.sublayers(include_self=True)):
+        raise QuantizationError("The model is already being calibrated or trained. Finish that with convert(model).")
+    _refuse_unfit(layer.state_dict())
+    model = layer if inplace else copy.deepcopy(layer)
+    for original, copied in zip(layer.parameters(), model.parameters(), strict=True):
+        copied.name = original.name  # an optimizer's checkpoint knows parameters by these
+    for tensor in model.parameters() + model.buffers():
+        if tensor.dtype in (paddle.float16, paddle.bfloat16, paddle.float64):
+            fill(tensor, tensor.astype("float32").numpy())
+    return model
+
+
 def live_source(layer: paddle.nn.Layer) -> Source:
     def read(tensor: paddle.Tensor) -> np.ndarray:
         return tensor.numpy().view(BFLOAT16) if tensor.dtype == paddle.bfloat16 else tensor.numpy()
 
     state = layer.state_dict()
-    if name := next((name for name in state if _QUANTIZED_NAME.search(f".{name}")), None):
-        raise _already_quantized(f"it holds {name}")
-    _refuse_adapter(state)
     return Source(layer, {name: Stored(tuple(tensor.shape), partial(read, tensor)) for name, tensor in state.items()})

@@ -52,18 +52,7 @@ def qat(
     from .recipe_file import combine
     from .session import session
 
-    own = (
-        "train",
-        "train_samples",
-        "epochs",
-        "steps",
-        "batch_size",
-        "learning_rate",
-        "distill",
-        "save_steps",
-        "recipe",
-    )
-    chosen, run = combine(recipe, {name: value for name, value in context.params.items() if name not in own})
+    chosen, run = combine(recipe, context.params)
     target = run.work_dir or Path(f"{Path(model).absolute().name}-{chosen.scheme}-qat")
     with session(context.obj, run.device, run.threads) as current:
         from ..checkpoints.staging import Staging

@@ -63,8 +63,7 @@ def quantize(
     from .recipe_file import combine
     from .session import session
 
-    flags = {name: value for name, value in context.params.items() if name != "recipe"}
-    chosen, run = combine(recipe, flags)
+    chosen, run = combine(recipe, context.params)
     if not run.model:
         raise QuantizationError("No model was given. Name a folder, a weights file, a PaddleNLP name or a hub id.")
     target = run.work_dir or Path(f"{Path(run.model).absolute().name.removesuffix('.yaml')}-{chosen.scheme}")

@@ -1,6 +1,7 @@
 """`--recipe`: the options of `quantize` as YAML."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -65,14 +66,16 @@ def _read(path: Path) -> dict[str, Any]:
     return options
 
 
+def _patterns(given: Iterable[str]) -> list[str]:
+    """Commas part globs, and belong to a regular expression."""
+    return [each.strip() for text in given for each in ([text] if text.startswith("re:") else text.split(","))]
+
+
 def combine(path: Path | None, flags: dict[str, Any]) -> tuple[Recipe, RunOptions]:
-    """Flags that were given win over the file."""
-    for name in ("include", "exclude"):
-        flags[name] = [
-            each.strip()
-            for given in flags[name] or ()
-            for each in ([given] if given.startswith("re:") else given.split(","))
-        ]
+    """Flags that were given win over the file. Those that belong to neither result are the verb's own."""
+    shared = {*Recipe.model_fields, *RunOptions.model_fields, "json"}
+    flags = {name: value for name, value in flags.items() if name in shared}
+    flags |= {name: _patterns(flags[name] or ()) for name in ("include", "exclude")}
     options = (_read(path) if path else {}) | {
         name: value for name, value in flags.items() if value not in (None, [], ()) and value is not False
     }

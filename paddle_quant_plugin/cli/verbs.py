@@ -37,9 +37,10 @@ def eval(
         from ..workflows.routing import Where, evaluate
 
         reports = {each: evaluate(Where(each, hub=source or "auto"), reference, recipe) for each in models}
-        print_report(reports[models[0]], json, current.out) if len(models) == 1 else print_table(
-            reports, json, current.out
-        )
+        if len(models) == 1:
+            print_report(reports[models[0]], json, current.out)
+        else:
+            print_table(reports, json, current.out)
 
 
 def export(

@@ -1,13 +1,9 @@
-"""Swaps layers of a model, and copies one."""
+"""Swaps the layers of a model, or their mode."""
 
 import contextlib
-import copy
 from collections.abc import Iterator, Mapping
 
 import paddle
-
-from ..errors import QuantizationError
-from .tensors import fill
 
 
 def replace_everywhere(
@@ -22,23 +18,6 @@ def replace_everywhere(
     for old, new in replacements.items():
         new._forward_pre_hooks, new._forward_post_hooks = old._forward_pre_hooks, old._forward_post_hooks
     return replacements.get(model, model)
-
-
-def float32_model(layer: paddle.nn.Layer, inplace: bool) -> paddle.nn.Layer:
-    if not isinstance(layer, paddle.nn.Layer):
-        raise QuantizationError(
-            f"Expected a paddle.nn.Layer, not a {type(layer).__name__}. "
-            "For a folder, use from_pretrained(path, quantize=...)."
-        )
-    if any("_quantizing" in vars(each) for each in layer.sublayers(include_self=True)):
-        raise QuantizationError("The model is already being calibrated or trained. Finish that with convert(model).")
-    model = layer if inplace else copy.deepcopy(layer)
-    for original, copied in zip(layer.parameters(), model.parameters(), strict=True):
-        copied.name = original.name  # an optimizer's checkpoint knows parameters by these
-    for tensor in model.parameters() + model.buffers():
-        if tensor.dtype in (paddle.float16, paddle.bfloat16, paddle.float64):
-            fill(tensor, tensor.astype("float32").numpy())
-    return model
 
 
 @contextlib.contextmanager

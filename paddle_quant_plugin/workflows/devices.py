@@ -10,7 +10,7 @@ import paddle
 
 from ..errors import QuantizationError
 from ..nn.install import accelerate
-from ..numerics.algebra import ON_CPU, Algebra, using_algebra
+from ..numerics.algebra import Algebra, algebra, using_algebra
 
 _log = logging.getLogger(__name__)
 _KINDS = ("gpu", "npu", "gcu", "rocm", "xpu", "mlu", "intel_hpu")
@@ -94,8 +94,8 @@ def placed(device: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def solving_on(device: str) -> Iterator[None]:
-    """Models are built on the CPU meanwhile, and the heavy algebra goes to `device`."""
-    with placed("cpu"), using_algebra(ON_CPU if device == "cpu" else PaddleAlgebra(device)):
+    """Models are built on the CPU meanwhile, and the heavy algebra goes to `device`, or to one chosen further out."""
+    with placed("cpu"), using_algebra(algebra() if device == "cpu" else PaddleAlgebra(device)):
         yield
 
 

@@ -12,12 +12,11 @@ import paddle
 from ..checkpoints.assemble import assemble
 from ..checkpoints.folder import adopt
 from ..checkpoints.locate import ModelFiles
-from ..checkpoints.source import Source, live_source, open_source
+from ..checkpoints.source import Source, float32_model, live_source, open_source
 from ..checkpoints.tokenizer import Tokenizer, fetch_built_in, load_tokenizer
 from ..nn.family import is_paddlenlp
-from ..nn.surgery import float32_model
 from ..nn.tensors import move
-from ..recipe import Recipe, as_recipe, has_budget, needs_calibration
+from ..recipe import Recipe, has_budget, needs_calibration, recipe_of_call
 from .devices import built_for_caller
 from .job import Job, without_data
 from .parts import Parts
@@ -33,9 +32,8 @@ def _run(
 ) -> paddle.nn.Layer:
     with computing(), tempfile.TemporaryDirectory() as scratch:
         job = Job(source, recipe, tokenizer)
-        parts = Parts(
-            Path(scratch, "parts") if has_budget(recipe) else None
-        )  # a budget keeps a float copy of each layer
+        # A budget keeps a float copy of each layer, so its parts go to disk.
+        parts = Parts(Path(scratch, "parts") if has_budget(recipe) else None)
         attempt, _ = job.run(parts, fresh_model, Ranks())
         model = assemble(source.model, attempt.manifest, attempt.tensors)
     for note in attempt.manifest.notes:
@@ -60,7 +58,7 @@ def quantize(
     `scheme` is a name, a dict or a `Recipe`, and `options` are further recipe fields. `calib` is an iterable of the
     layer's input batches. A PaddleNLP model also takes texts or a path, given its `tokenizer`.
     """
-    recipe = without_data(as_recipe(scheme, **options, **({} if calib is None else {"calib": calib})))
+    recipe = without_data(recipe_of_call(scheme, calib, options))
     model = float32_model(layer, inplace)
     model.eval()
     move(model, "cpu")

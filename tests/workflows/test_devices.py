@@ -11,7 +11,7 @@ from paddle_quant_plugin.kernels import cuda_layout
 from paddle_quant_plugin.nn.install import accelerate
 from paddle_quant_plugin.numerics.algebra import using_algebra
 from paddle_quant_plugin.numerics.weight import Grid, QuantizedWeight
-from paddle_quant_plugin.workflows import devices, in_memory
+from paddle_quant_plugin.workflows import devices
 
 
 @pytest.mark.parametrize("architecture", cuda_layout.ARCHITECTURES)
@@ -39,7 +39,7 @@ def test_dequantizing_on_the_device_gives_the_portable_result(family, recipe, mo
     np.testing.assert_array_equal(tiny.output(type(model).from_pretrained(str(tmp_path))), expected)
 
 
-def test_paddles_algebra_solves_as_well_and_does_the_heavy_work(monkeypatch):
+def test_paddles_algebra_solves_as_well_and_does_the_heavy_work():
     exact, calib, used = tiny.build("llama"), list(tiny.ids(8, 64).numpy()), set()
     usual = tiny.error(tiny.output(pq.quantize(exact, "w4a16", calib)), tiny.output(exact))
 
@@ -48,7 +48,6 @@ def test_paddles_algebra_solves_as_well_and_does_the_heavy_work(monkeypatch):
             used.add(name)
             return super().__getattribute__(name)
 
-    monkeypatch.setattr(in_memory, "built_for_caller", lambda build: build())
     with using_algebra(Watched("cpu")):
         solved = pq.quantize(exact, "w4a16", calib)
     assert tiny.error(tiny.output(solved), tiny.output(exact)) == pytest.approx(usual, rel=0.1)

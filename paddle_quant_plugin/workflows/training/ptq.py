@@ -7,10 +7,9 @@ from typing import Any
 
 import paddle
 
-from ...checkpoints.source import live_source
+from ...checkpoints.source import float32_model, live_source
 from ...errors import QuantizationError
 from ...nn.install import override
-from ...nn.surgery import float32_model
 from ...nn.tensors import move
 from ...recipe import Recipe, as_recipe, has_budget, has_int8_cache, weight_scheme
 from ..devices import built_for_caller
@@ -51,7 +50,7 @@ class ImperativePTQ:
     def quantize(self, model: paddle.nn.Layer, inplace: bool = False) -> paddle.nn.Layer:
         """Returns the float model in eval mode, with hooks. Run calibration batches through it."""
         model, recipe = float32_model(model, inplace), as_recipe(self._recipe, algorithm="rtn")
-        live_source(model).fingerprint()  # refuses a quantized or diverged model
+        live_source(model).fingerprint()  # refuses a diverged model
         state = Quantizing(model, recipe, plan(model, recipe, convolutions=True))
         warn_of_float_layers(state.manifest)
         state.watch()

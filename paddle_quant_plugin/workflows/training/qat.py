@@ -1,6 +1,5 @@
 """Prepares a model for quantization-aware training in any loop."""
 
-import contextlib
 import copy
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -10,17 +9,17 @@ import numpy as np
 import paddle
 
 from ...checkpoints import encoding
-from ...checkpoints.source import live_source
+from ...checkpoints.source import float32_model, live_source
 from ...errors import QuantizationError
 from ...nn.convolution import is_convolution
 from ...nn.fake import StaticRounder
 from ...nn.family import is_paddlenlp
 from ...nn.install import override
-from ...nn.surgery import evaluating, float32_model
+from ...nn.surgery import evaluating
 from ...nn.tensors import move
 from ...nn.wiring import Wire
 from ...numerics.activations import ByteGrid
-from ...recipe import Recipe, as_recipe
+from ...recipe import Recipe, as_recipe, recipe_of_call
 from ..plan import plan, warn_of_float_layers
 from .distillation import with_distillation
 from .state import Quantizing
@@ -36,7 +35,7 @@ def _start_from_ptq(model: paddle.nn.Layer, recipe: Recipe, tokenizer: Any) -> Q
 
     device = paddle.get_device()
     move(model, "cpu")
-    with evaluating(model), computing(), contextlib.nullcontext() if device == "cpu" else solving_on(device):
+    with evaluating(model), computing(), solving_on(device):
         job = Job(live_source(model), recipe, tokenizer)
         tensors = job.run(Parts(), lambda: model, Ranks())[0].tensors
     move(model, device)
@@ -127,7 +126,7 @@ def prepare(model: paddle.nn.Layer, recipe: Recipe, tokenizer: Any) -> Quantizin
     from ..any_model import call
     from ..data import batches_of
 
-    live_source(model).fingerprint()  # refuses a quantized or diverged model
+    live_source(model).fingerprint()  # refuses a diverged model
     solves = recipe.algorithm != "rtn" and (recipe.algorithm != "auto" or recipe.calib is not None)
     if is_paddlenlp(model) and (solves or (recipe.static_activations and recipe.calib is not None)):
         state = _start_from_ptq(model, recipe, tokenizer)
@@ -164,7 +163,7 @@ def prepare_qat(
     """
     from .ptq import trainable_recipe
 
-    recipe = as_recipe(scheme, **options, **({} if calib is None else {"calib": calib}))
+    recipe = recipe_of_call(scheme, calib, options)
     model = float32_model(model, inplace)
     if "weight" in model._parameters and not model._sub_layers:
         model = paddle.nn.Sequential(model)  # the model and each of its layers get a `forward` of their own
