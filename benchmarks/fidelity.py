@@ -2,7 +2,9 @@
 
 from common import HERE, THREADS, finish, paddle_quant, parser, quantize, row, run, smol, source_folder, target
 
-# The options, whether the row calibrates on WikiText-2, and the limits on MB and KL for the 135M model.
+# Each is about the size of llama.cpp's Q4_K_M.
+BUDGET_MB = {"135M": 105, "360M": 265}
+# The options, whether the row calibrates on WikiText-2, the limit on MB for the 135M model, and the limit on KL.
 ROWS = {
     "w8a8-rtn": ("--scheme w8a8 --algorithm rtn", False, 150, 0.012),
     "w8a8": ("--scheme w8a8", True, 150, 0.008),
@@ -13,11 +15,11 @@ ROWS = {
     "w4a16-gptq": ("--scheme w4a16 --algorithm gptq", True, 90, 0.116),
     "w4a16": ("--scheme w4a16", True, 90, 0.075),
     "w4a16-no-calib": ("--scheme w4a16", False, 90, 0.11),
-    "w4a16-105MB": ("--scheme w4a16 --max-size 105MB", True, 105, None),
+    "w4a16-budget": ("--scheme w4a16 --max-size {budget}MB", True, None, None),
 }
 
 arguments = parser(__doc__, data=True, peers=True)
-arguments.add_argument("--size", default="135M")
+arguments.add_argument("--size", choices=BUDGET_MB, default="135M")
 arguments.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
 options = arguments.parse_args()
 model, calib, test = smol(options.size), options.data / "wikitext2-valid.txt", options.data / "wikitext2-test.txt"
@@ -25,6 +27,9 @@ model, calib, test = smol(options.size), options.data / "wikitext2-valid.txt", o
 row("Row", "MB", "Perplexity", "Float", "KL", "Seconds", "Peak MB", "Decode over float PaddleNLP")
 for name in options.rows:
     flags, calibrates, most_mb, most_kl = ROWS[name]
+    flags, most_mb = flags.format(budget=BUDGET_MB[options.size]), most_mb if options.size == "135M" else None
+    if name == "w4a16-budget":
+        most_mb = BUDGET_MB[options.size]
     folder = options.work / f"{options.size}-{name}"
     made = quantize(
         model, folder, *flags.split(), "--no-verify", *(["--calib", calib, "--calib-samples", 32] if calibrates else [])
@@ -42,7 +47,7 @@ for name in options.rows:
         report["speed"]["speedup"],
     )
     for what, value, limit in (("MB", mb, most_mb), ("KL", figures["kl"], most_kl)):
-        if limit and options.size == "135M":
+        if limit:
             target(f"{name} {what}", value, "<=", limit)
     if options.peer_python and name == "w4a16":
         peer = run(
@@ -54,7 +59,7 @@ for name in options.rows:
             THREADS,
         )
         target("seconds, against llm-compressor's GPTQ", made["seconds"], "<=", peer["seconds"])
-    if options.peer_python and name == "w4a16-105MB":
+    if options.peer_python and name == "w4a16-budget":
         peer = run(
             options.peer_python,
             HERE / "peers/llama_cpp_peer.py",
