@@ -2,20 +2,21 @@
 
 from common import HERE, THREADS, finish, paddle_quant, parser, quantize, row, run, smol, source_folder, target
 
+INT8_MB, INT4_MB = {"135M": 150}, {"135M": 90}
 # Each is about the size of llama.cpp's Q4_K_M.
 BUDGET_MB = {"135M": 105, "360M": 265}
-# The options, whether the row calibrates on WikiText-2, the limit on MB for the 135M model, and the limit on KL.
+# The options, whether the row calibrates on WikiText-2, the limits on MB by model, and the limit on KL.
 ROWS = {
-    "w8a8-rtn": ("--scheme w8a8 --algorithm rtn", False, 150, 0.012),
-    "w8a8": ("--scheme w8a8", True, 150, 0.008),
-    "w8a8-static": ("--scheme w8a8 --static-activations", True, None, None),
-    "w8a16-rtn": ("--scheme w8a16 --algorithm rtn", False, None, None),
-    "w4a16-rtn": ("--scheme w4a16 --algorithm rtn", False, 90, 0.25),
-    "w4a16-awq": ("--scheme w4a16 --algorithm awq", True, 90, 0.105),
-    "w4a16-gptq": ("--scheme w4a16 --algorithm gptq", True, 90, 0.116),
-    "w4a16": ("--scheme w4a16", True, 90, 0.075),
-    "w4a16-no-calib": ("--scheme w4a16", False, 90, 0.11),
-    "w4a16-budget": ("--scheme w4a16 --max-size {budget}MB", True, None, None),
+    "w8a8-rtn": ("--scheme w8a8 --algorithm rtn", False, INT8_MB, 0.012),
+    "w8a8": ("--scheme w8a8", True, INT8_MB, 0.008),
+    "w8a8-static": ("--scheme w8a8 --static-activations", True, {}, None),
+    "w8a16-rtn": ("--scheme w8a16 --algorithm rtn", False, {}, None),
+    "w4a16-rtn": ("--scheme w4a16 --algorithm rtn", False, INT4_MB, 0.25),
+    "w4a16-awq": ("--scheme w4a16 --algorithm awq", True, INT4_MB, 0.105),
+    "w4a16-gptq": ("--scheme w4a16 --algorithm gptq", True, INT4_MB, 0.116),
+    "w4a16": ("--scheme w4a16", True, INT4_MB, 0.075),
+    "w4a16-no-calib": ("--scheme w4a16", False, INT4_MB, 0.11),
+    "w4a16-budget": ("--scheme w4a16 --max-size {most_mb}MB", True, BUDGET_MB, None),
 }
 
 arguments = parser(__doc__, data=True, peers=True)
@@ -26,10 +27,9 @@ model, calib, test = smol(options.size), options.data / "wikitext2-valid.txt", o
 
 row("Row", "MB", "Perplexity", "Float", "KL", "Seconds", "Peak MB", "Decode over float PaddleNLP")
 for name in options.rows:
-    flags, calibrates, most_mb, most_kl = ROWS[name]
-    flags, most_mb = flags.format(budget=BUDGET_MB[options.size]), most_mb if options.size == "135M" else None
-    if name == "w4a16-budget":
-        most_mb = BUDGET_MB[options.size]
+    flags, calibrates, mb_limits, most_kl = ROWS[name]
+    most_mb = mb_limits.get(options.size)
+    flags = flags.format(most_mb=most_mb)
     folder = options.work / f"{options.size}-{name}"
     made = quantize(
         model, folder, *flags.split(), "--no-verify", *(["--calib", calib, "--calib-samples", 32] if calibrates else [])

@@ -32,6 +32,9 @@ class RunOptions(pydantic.BaseModel):
     as_json: bool = pydantic.Field(False, alias="json")
 
 
+_RUN_NAMES = (*RunOptions.model_fields, "json")
+
+
 class _Loader(yaml.SafeLoader):
     def compose_node(self, parent: Any, index: Any) -> Any:
         if self.check_event(yaml.AliasEvent):  # a few nested aliases expand to gigabytes
@@ -73,16 +76,13 @@ def _patterns(given: Iterable[str]) -> list[str]:
 
 def combine(path: Path | None, flags: dict[str, Any]) -> tuple[Recipe, RunOptions]:
     """Flags that were given win over the file. Those that belong to neither result are the verb's own."""
-    shared = {*Recipe.model_fields, *RunOptions.model_fields, "json"}
-    flags = {name: value for name, value in flags.items() if name in shared}
+    flags = {name: value for name, value in flags.items() if name in Recipe.model_fields or name in _RUN_NAMES}
     flags |= {name: _patterns(flags[name] or ()) for name in ("include", "exclude")}
     options = (_read(path) if path else {}) | {
         name: value for name, value in flags.items() if value not in (None, [], ()) and value is not False
     }
     try:
-        run = RunOptions.model_validate(
-            {name: options.pop(name) for name in (*RunOptions.model_fields, "json") if name in options}
-        )
+        run = RunOptions.model_validate({name: options.pop(name) for name in _RUN_NAMES if name in options})
     except pydantic.ValidationError as error:
         raise QuantizationError(describe_invalid(error, "recipe")) from None
     if run.w_bits is not None:

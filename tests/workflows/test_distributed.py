@@ -8,6 +8,11 @@ import tiny
 
 OPTIONS = ["--scheme", "w4a16+kvint8", "--static-kv", "--calib-samples", "7", "--no-verify"]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "PADDLE_DISTRI_BACKEND": "gloo", "PADDLE_QUANT_THREADS": "1"}
+LEAVE = """
+from paddle_quant_plugin.hosts.paddle_teardown import skipping_teardown
+with skipping_teardown():
+    raise SystemExit(0)
+"""
 SECOND_RANK_DIES = """
 import os, signal, paddlenlp
 from paddle_quant_plugin.cli.app import script
@@ -17,19 +22,16 @@ if os.environ["PADDLE_TRAINER_ID"] == "1":
 script()
 """
 CALLER_GOES_ON = """
-import os
 from paddle_quant_plugin.cli.app import main
 try:
     main()
 except SystemExit as ended:
     print("went on after", ended.code, flush=True)
-os._exit(0)  # Paddle can abort as it is torn down
 """
 SECOND_RANK_IS_SLOW = """
 import time
 from paddle_quant_plugin.workflows.ranks import Ranks
 print(Ranks.join().share([(2, lambda: "quick"), (1, lambda: time.sleep(33) or "slow")]), flush=True)
-import os; os._exit(0)  # Paddle can abort as it is torn down
 """
 
 
@@ -76,7 +78,7 @@ def two_ranks(code, *arguments):
     shared = os.environ | LOOPBACK | {"PADDLE_TRAINERS_NUM": "2", "PADDLE_TRAINER_ENDPOINTS": ",".join(addresses)}
     ranks = [
         subprocess.Popen(
-            [sys.executable, "-c", code, *arguments],
+            [sys.executable, "-c", code + LEAVE, *arguments],
             env=shared | {"PADDLE_TRAINER_ID": str(rank), "PADDLE_CURRENT_ENDPOINT": address},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -155,7 +157,6 @@ own = pq.convert(model)(paddle.linspace(-2, 2, 108).reshape([1, 3, 6, 6]))
 first, total = own.clone(), own.clone()
 dist.all_reduce(total)
 print("same" if bool((total == 2 * first).all() and first.abs().sum() > 0) else "different")
-import os, sys; sys.stdout.flush(); os._exit(0)  # Paddle can abort as it is torn down
 """
 
 
