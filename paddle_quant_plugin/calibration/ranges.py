@@ -8,7 +8,7 @@ from ..numerics.observers import BINS, Observed, Observer, bin_counts
 from ..runtime.ranks import Ranks
 
 _UNSEEN = -1
-_MOST_VALUES = 1 << 16  # of one tensor; its extremes always count
+_MOST_VALUES = 1 << 16
 _BYTE_CODES = 255
 _FEWEST_CODES = 8
 
@@ -43,7 +43,8 @@ class _Side:
 
     def add(self, drawn: np.ndarray, weight: int, peak: float) -> None:
         self.peaks.append(peak)
-        self.counts += bin_counts(drawn) * weight + bin_counts(np.array([peak], np.float32))
+        self.counts += bin_counts(drawn) * weight
+        self.counts += bin_counts(np.array([peak], np.float32))
 
     def sample_peaks(self) -> np.ndarray:
         return np.array(self.peaks or [0], np.float32)
@@ -60,11 +61,20 @@ class _Side:
 class Range:
     """For a grid with a zero point: histograms of a draw of the negative and the positive values.
 
-    Values beyond the `limits` make no difference to what reads the tensor.
+    Values beyond the `limits` make no difference to what reads the tensor. The others are divided by the `factors`,
+    which broadcast against it. Up to `most_drawn` values of each sample count, and always its extremes.
     """
 
-    def __init__(self, name: str, limits: tuple[float, float] = (-np.inf, np.inf)) -> None:
+    def __init__(
+        self,
+        name: str,
+        limits: tuple[float, float] = (-np.inf, np.inf),
+        factors: np.ndarray | None = None,
+        most_drawn: int = _MOST_VALUES,
+    ) -> None:
         self._name = name
+        self._factors = np.ones((), np.float32) if factors is None else factors
+        self._most_drawn = most_drawn
         self._limits = limits
         self._negative = _Side()
         self._positive = _Side()
@@ -76,13 +86,17 @@ class Range:
     def add(self, values: np.ndarray) -> None:
         if not values.size:
             return
-        lowest, highest = np.clip([values.min(), values.max()], *self._limits)
+        factors = self._factors.reshape((1,) * (values.ndim - self._factors.ndim) + self._factors.shape)
+        axes = tuple(axis for axis, size in enumerate(factors.shape) if size == 1)
+        lowest = (values.min(axes, keepdims=True).clip(*self._limits) / factors).min()
+        highest = (values.max(axes, keepdims=True).clip(*self._limits) / factors).max()
         if not np.isfinite([lowest, highest]).all():
             raise QuantizationError(f"{self._name} is NaN or overflows on the calibration data. Check both.")
-        drawn = values.ravel()
-        if values.size > _MOST_VALUES:
-            drawn = drawn[np.random.default_rng(self.samples + 1).integers(values.size, size=_MOST_VALUES)]
-        drawn = drawn.clip(*self._limits)
+        if values.size > self._most_drawn:
+            places = np.random.default_rng(self.samples + 1).integers(values.size, size=self._most_drawn)
+        else:
+            places = np.arange(values.size)
+        drawn = values.ravel()[places].clip(*self._limits) / np.broadcast_to(factors, values.shape).flat[places]
         weight = values.size // drawn.size
         self._negative.add(drawn[drawn < 0], weight, max(-lowest, 0))
         self._positive.add(drawn[drawn > 0], weight, max(highest, 0))

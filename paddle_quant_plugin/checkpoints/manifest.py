@@ -69,7 +69,7 @@ class Manifest(BaseManifest):
 class GraphLayer(pydantic.BaseModel):
     operator: str
     bits: int
-    activations: Literal["float", "static"] = "float"
+    activations: Literal["float", "static", "dynamic"] = "float"
 
 
 class GraphManifest(BaseManifest):

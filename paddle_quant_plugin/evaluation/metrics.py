@@ -149,6 +149,19 @@ def line_f_score(found: Counter[str], wanted: Counter[str]) -> Terms:
     return Terms(2 * (found & wanted).total(), found.total() + wanted.total())
 
 
+def edit_similarity(found: Sequence[str], wanted: Sequence[str]) -> Terms:
+    """The share of the longer sequence that needs no edit."""
+    from rapidfuzz.distance import Levenshtein
+
+    return Terms(Levenshtein.similarity(found, wanted), max(len(found), len(wanted)))
+
+
+def cosine(found: np.ndarray, wanted: np.ndarray) -> Terms:
+    require_finite([wanted])
+    lengths = np.linalg.norm(found) * np.linalg.norm(wanted)
+    return Terms(np.vdot(found, wanted) / lengths if 0 < lengths < np.inf else 0, bool(wanted.any()))
+
+
 def mask_overlap(found: np.ndarray, wanted: np.ndarray) -> Terms:
     """Over the pixels that are background in at most one of the two."""
     foreground = (found != 0) | (wanted != 0)

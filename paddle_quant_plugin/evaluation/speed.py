@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 Sample = TypeVar("Sample")
 
 NO_FASTER = 1.05  # a smaller speedup may be noise
+SLOWER = 0.95
 
 
 class Rounds(NamedTuple):
@@ -21,6 +22,16 @@ class Rounds(NamedTuple):
 ONCE = Rounds()
 # The first round warms an engine up for each shape, and the median discards it.
 SEVERAL = Rounds(fewest=4, most=16, seconds=4.0)
+BRIEFLY = Rounds(fewest=3, most=16, seconds=1.0)
+
+
+def slowness(speedup: float, baseline: str) -> str | None:
+    """In words, unless the quantized model is faster."""
+    if speedup < SLOWER:
+        return f"The quantized model is slower than {baseline} on this machine: it runs at {speedup:.2f} of its speed."
+    if speedup < NO_FASTER:
+        return f"The quantized model is no faster than {baseline} on this machine."
+    return None
 
 
 class Stopwatch:

@@ -1,5 +1,6 @@
 """The table of tasks: how a quantized model's answer is compared with the float model's, and with the truth."""
 
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
@@ -20,12 +21,14 @@ class Task:
         add: Adds one sample to the totals, given the float answer, the quantized answer and the truth or None.
         poor_past: The distance from float, in percent, that earns a warning. None leaves it to the KL divergence.
         has_small_answers: The float answers to thousands of samples can be kept in memory.
+        tolerance: The most that a search without a budget may tolerate, for a measure that moves little.
     """
 
     name: str
     add: Callable[[Totals, Any, Any, Any], None]
     poor_past: float | None = FAR_FROM_FLOAT
     has_small_answers: bool = True
+    tolerance: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,10 @@ TOP_1 = Task("top-1", _matching(metrics.equality))
 TEXT_MATCH = Task("text match", _matching(metrics.text_equality))
 LINES = Task("line F-score", _matching(metrics.line_f_score))
 BOXES = Task("box F-score", _matching(partial(metrics.box_f_score, least_overlap=0.5)))
-# In a pipeline, a box that has moved at all gives the next model another input.
+# In a pipeline, a box that has moved gives the next model another input.
 CROPS = Task("box F-score", _matching(partial(metrics.box_f_score, least_overlap=0.95)))
+TABLE_STRUCTURE = Task("table structure", _matching(metrics.edit_similarity), poor_past=5, tolerance=2)
+FORMULA = Task("formula edit similarity", _matching(metrics.edit_similarity), poor_past=5, tolerance=2)
+# A cosine of 0.995 is an error of 10%.
+EMBEDDING = Task("embedding cosine", _matching(metrics.cosine), poor_past=1, tolerance=0.5)
 MASKS = Task("mask overlap", _matching(metrics.mask_overlap), has_small_answers=False)

@@ -10,9 +10,10 @@ import paddle
 from ..checkpoints.manifest import GraphLayer, GraphManifest
 from ..errors import QuantizationError
 from ..evaluation.metrics import Ratio, require_finite
+from ..evaluation.speed import BRIEFLY, samples_per_second, slowness
 from ..exporter import Export, LayerView, ModelView
 from ..graphs.files import GraphFiles
-from ..graphs.runtimes import Runtime, default_paddle_runtime, runtime_of
+from ..graphs.runtimes import Feed, Runtime, default_paddle_runtime, runtime_of
 from ..nn.state import find_state
 from ..nn.surgery import evaluating
 from ..nn.tensors import flat_outputs
@@ -22,6 +23,8 @@ from .folders import copy_companions
 from .tracing import ByName, Traced
 
 _log = logging.getLogger(__name__)
+_TIMED_BATCHES = 2
+_SHORTEST_TELLING_SECONDS = 5e-4  # a shorter run is mostly the call itself
 _FAILS_WITH_ONEDNN = "Paddle Inference fails on this model with oneDNN, its default. Call config.disable_onednn()."
 
 
@@ -44,9 +47,24 @@ def finish(job: Export, traced: Traced, files: GraphFiles, left_in_float: Mappin
         "bytes": files.weight_bytes,
         "check": check,
         "float_layers": dict(left_in_float),
-        "notes": warnings,
+        "notes": list(warnings),
         "warnings": warnings,
     }
+
+
+def add_speed(report: dict[str, Any], traced: Traced, exported: Runtime, in_float: Runtime) -> None:
+    """Times the export against the same graph in float, and warns unless it is faster."""
+    feeds = [_feed(traced, batch) for batch in traced.inputs.batches[:_TIMED_BATCHES]]
+    rates = samples_per_second({"float": in_float, "export": exported}, feeds, BRIEFLY)
+    report["speedup"] = rates["export"] / rates["float"]
+    slow = slowness(report["speedup"], "ONNX Runtime float32")
+    if slow and 1 / rates["float"] >= _SHORTEST_TELLING_SECONDS:
+        report["notes"].append(slow)
+        report["warnings"].append(slow)
+
+
+def _feed(traced: Traced, batch: Sequence[np.ndarray]) -> Feed:
+    return [batch[traced.names.index(name)] for name in sorted(traced.names)]
 
 
 def _graph_layer(layer: LayerView) -> GraphLayer:
@@ -61,7 +79,7 @@ class _Comparison:
         self.differences = [Difference() for _ in outputs[0]]
         self.agreement = Ratio()
         for batch, expected in zip(traced.inputs.batches, outputs, strict=True):
-            self._add(expected, runtime([batch[traced.names.index(name)] for name in sorted(traced.names)]))
+            self._add(expected, runtime(_feed(traced, batch)))
 
     def _add(self, expected: list[np.ndarray], actual: list[np.ndarray]) -> None:
         if len(actual) != len(expected):

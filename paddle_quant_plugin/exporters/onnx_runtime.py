@@ -8,11 +8,12 @@ from paddle.nn import Layer
 from ..errors import QuantizationError
 from ..exporter import Export
 from ..graphs.files import STEM, GraphFiles
+from ..graphs.runtimes import onnx_runtime
 from ..nn.convolution import QuantizedConvolution
 from ..nn.surgery import sublayer
 from ..runtime.disks import scratch_folder
 from ..runtime.extras import require_extra
-from .graph_check import finish
+from .graph_check import add_speed, finish
 from .tracing import trace
 
 if TYPE_CHECKING:
@@ -49,12 +50,14 @@ def write(job: Export) -> dict[str, Any]:
         weight = _weight_of(sublayer(job.model, name))
         digests[name] = lowering.digest(weight.values)
         weights[digests[name]] = weight.integers
-    network, found = lowering.lowered(network, weights)
+    integer_network, found = lowering.lowered(network, weights)
 
     path = job.folder / f"{STEM}.onnx"
-    onnx.save(network.model(), path)
+    onnx.save(integer_network.model(), path)
     left_in_float = {name: _NOT_FOUND for name, digest in digests.items() if digest not in found}
-    return finish(job, traced, GraphFiles(path), left_in_float)
+    report = finish(job, traced, GraphFiles(path), left_in_float)
+    add_speed(report, traced, onnx_runtime(path), onnx_runtime(lowering.without_roundings(network).model()))
+    return report
 
 
 def _weight_of(layer: Layer) -> _Weight:

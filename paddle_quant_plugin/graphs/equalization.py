@@ -1,100 +1,105 @@
-"""Narrows the range that a tensor's codes must cover, without changing what the graph computes."""
+"""Narrows the range that a tensor's codes must cover: by a factor for each channel, and by what its readers ignore.
 
+The codes of a channel stand for its values over its factor. A layer takes the factors of its input into its weights,
+and those of its output into its scales. The steps between two layers cannot, so their tensors share their factors.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from onnx import NodeProto, helper
+from onnx import NodeProto
+from scipy import sparse
+from scipy.sparse import csgraph
 
-from .layers import WeightedNode
+from .integer_gates import reach_of
 from .network import Network, attribute
+from .steps import Kind, Step
 
-_SCALE_EQUIVARIANT = ("Relu", "LeakyRelu", "MaxPool")  # f(a × x) = a × f(x) for a positive factor on each channel
-
-
-class Range(NamedTuple):
-    low: float
-    high: float
+_SIGMOID_REACH = 9.0  # beyond it a sigmoid is within 0.0002 of 0 or 1
 
 
-_UNBOUNDED = Range(-np.inf, np.inf)
-_HARD_SWISH_RANGE = Range(-3.0, np.inf)
-_SIGMOID_RANGE = Range(-9.0, 9.0)  # beyond it a sigmoid is within 0.0002 of 0 or 1
+class Limits(NamedTuple):
+    low: float = -np.inf
+    high: float = np.inf
 
 
-def _absorbing_convolution(layer: WeightedNode, layers: list[WeightedNode]) -> WeightedNode | None:
-    """The convolution before this one, if its output channels can shrink without anything else noticing."""
-    if not layer.is_convolution:
-        return None
-    network = layer.network
-    tensor = layer.input
-    while network.only_reader(tensor) and tensor in network.producers:
-        producer = network.producers[tensor]
-        if producer.op_type not in _SCALE_EQUIVARIANT:
-            return next((each for each in layers if each.node is producer and each.is_convolution), None)
-        tensor = producer.input[0]
-    return None
+@dataclass(frozen=True)
+class ChannelGroup:
+    """Tensors that share `size` factors. `places` says which of those each channel of each tensor has."""
+
+    places: dict[str, np.ndarray]
+    size: int
 
 
-def is_free(layer: WeightedNode, layers: list[WeightedNode]) -> bool:
-    """Whether `equalize` would add no operator to the graph."""
-    return _absorbing_convolution(layer, layers) is not None
+def _tied_channels(step: Step, channels: Mapping[str, int]) -> Iterator[tuple[str, np.ndarray]]:
+    """Each input whose factors pass through the step, with the output's channel for each of its own."""
+    if step.kind in (Kind.CONVOLUTION, Kind.AFFINE):
+        return
+    start = 0
+    for name in step.inputs[:1] if step.kind is Kind.PRODUCT else step.inputs:
+        # DepthToSpace deals its input's channels out in turn.
+        yield name, (start + np.arange(channels[name])) % channels[step.output]
+        if step.kind is Kind.CONCATENATION:
+            start += channels[name]
 
 
-def _divide_input(layer: WeightedNode, factors: np.ndarray) -> None:
-    divided = f"{layer.output}@input"
-    inverses = layer.network.add_constant(f"{divided}.factors", layer.along_channels(1 / factors))
-    product = helper.make_node("Mul", [layer.input, inverses], [divided], name=divided)
-    layer.node.input[0] = divided
-    layer.network.insert_before(layer.node, product)
+def _components(count: int, links: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    """For each of `count` things, a number that it shares with all that are linked to it."""
+    starts, ends = np.hstack([np.empty((2, 0), int), *map(np.array, links)])
+    graph = sparse.coo_matrix((np.ones(len(starts)), (starts, ends)), shape=(count, count))
+    return csgraph.connected_components(graph, directed=False)[1]
 
 
-def equalize(layer: WeightedNode, layers: list[WeightedNode], factors: np.ndarray) -> None:
-    """Multiplies the layer's weights by `factors`, one for each input channel, and divides its input by them.
+def channel_groups(steps: Sequence[Step], channels: Mapping[str, int]) -> list[ChannelGroup]:
+    """`channels` counts those of each tensor that may have factors. It has every tensor of the `steps`."""
+    names = list(channels)
+    ends = np.cumsum([channels[name] for name in names])
+    numbers = {name: np.arange(end - channels[name], end) for name, end in zip(names, ends, strict=True)}
+    channel_links = []
+    tensor_links = []
+    for step in steps:
+        for name, output_channels in _tied_channels(step, channels):
+            channel_links.append((numbers[name], numbers[step.output][output_channels]))
+            tensor_links.append((np.array([names.index(name)]), np.array([names.index(step.output)])))
+    factor_numbers = _components(sum(channels.values()), channel_links)
+    members = defaultdict(list)
+    for name, group in zip(names, _components(len(names), tensor_links), strict=True):
+        members[group].append(name)
 
-    The division goes into the convolution before, if that is among `layers`, and else into a node of its own.
-    """
-    previous = _absorbing_convolution(layer, layers)
-    if previous:
-        previous.set(previous.matrix / factors, previous.bias / factors)
-    else:
-        _divide_input(layer, factors)
-    if layer.is_convolution:
-        layer.set(layer.matrix * layer.broadcast_to_matrix(factors))
-    else:
-        layer.set(layer.matrix * factors[:, None])
+    # A clip has the same bounds for all channels, and a product can carry the factors of only one input.
+    fixed = {step.output for step in steps if step.is_clipped}
+    fixed.update(step.inputs[1] for step in steps if step.kind is Kind.PRODUCT)
+    groups = []
+    for tensors in filter(fixed.isdisjoint, members.values()):
+        used = np.unique(np.concatenate([factor_numbers[numbers[name]] for name in tensors]))
+        places = {name: np.searchsorted(used, factor_numbers[numbers[name]]) for name in tensors}
+        groups.append(ChannelGroup(places, len(used)))
+    return groups
 
 
-def _unsaturated_range(gate: NodeProto) -> Range | None:
-    """The inputs for which a sigmoid, hard or soft, is neither 0 nor 1. None for any other node."""
+def _unsaturated(gate: NodeProto) -> Limits:
+    """The inputs for which a sigmoid, hard or soft, is neither 0 nor 1. For any other node, all."""
     if gate.op_type == "Sigmoid":
-        return _SIGMOID_RANGE
-    if gate.op_type != "HardSigmoid":
-        return None
+        return Limits(-_SIGMOID_REACH, _SIGMOID_REACH)
     slope = attribute(gate, "alpha", 0.2)
     offset = attribute(gate, "beta", 0.5)
-    if slope > 0:
-        return Range(-offset / slope, (1 - offset) / slope)
-    return None
+    if gate.op_type == "HardSigmoid" and slope > 0:
+        return Limits(-offset / slope, (1 - offset) / slope)
+    return Limits()
 
 
-def _is_swish(network: Network, gate: NodeProto, product: NodeProto) -> bool:
-    """Whether these two readers of a tensor x compute x × gate(x), and nothing else reads the gate."""
-    gated = gate.output[0]
-    return product.op_type == "Mul" and gated in product.input and network.only_reader(gated) is not None
-
-
-def effective_range(network: Network, tensor: str) -> Range:
-    """Beyond this range the tensor's readers saturate, so no code needs to be spent there."""
-    readers = network.readers[tensor]
+def limits_of(network: Network, steps: Sequence[Step], tensor: str) -> Limits:
+    """Beyond these the tensor's readers saturate, so no code needs to be spent there."""
+    readers = {reader.output[0] for reader in network.readers[tensor]}
     if tensor in network.outputs or not readers:
-        return _UNBOUNDED
-    if len(readers) == 1 and readers[0].op_type == "HardSwish":
-        return _HARD_SWISH_RANGE
-    unsaturated = _unsaturated_range(readers[0])
-    if unsaturated is None:
-        return _UNBOUNDED
-    if len(readers) == 1:
-        return unsaturated
-    if len(readers) == 2 and _is_swish(network, gate=readers[0], product=readers[1]):
-        return Range(unsaturated.low, np.inf)
-    return _UNBOUNDED
+        return Limits()
+    for step in steps:
+        if step.activation and step.inputs == (tensor,) and readers <= {node.output[0] for node in step.nodes}:
+            return Limits(low=-reach_of(step.activation.gate))
+        if step.kind is Kind.SELECTION and step.inputs == (tensor,) and len(readers) == 1:
+            return limits_of(network, steps, step.output)
+    only_reader = network.only_reader(tensor)
+    return _unsaturated(only_reader) if only_reader else Limits()

@@ -155,9 +155,9 @@ def _is_weighted(node: NodeProto, constants: dict[str, np.ndarray]) -> bool:
     return True
 
 
-def weight_name(node: NodeProto) -> str:
-    """The name that the node's weight had in the source model."""
-    return _WRAPPING.sub("", node.input[WEIGHT])
+def source_name(constant: str) -> str:
+    """The name that a weight had in the source model."""
+    return _WRAPPING.sub("", constant)
 
 
 def layers_of(network: Network) -> Iterator[WeightedNode]:
@@ -166,7 +166,7 @@ def layers_of(network: Network) -> Iterator[WeightedNode]:
     for node in network.nodes:
         if not _is_weighted(node, network.constants):
             continue
-        name = weight_name(node)
+        name = source_name(node.input[WEIGHT])
         if name in taken:
             name = f"{name}#{len(taken)}"
         taken.add(name)

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 import xxhash
-from onnx import NodeProto, TensorProto
+from onnx import NodeProto, TensorProto, helper
 
 from ..numerics.activations import ByteGrid
 from ..numerics.packing import pack_nibbles
 from ..numerics.weight import QuantizedWeight
 from .layers import BIAS, WEIGHT, WeightedNode, layers_of
 from .network import Network, attribute
+from .shielding import shield_float_layers
 from .writer import Writer
 
 _FAKE_QUANTIZER = ("Div", "Round", "Clip", "Mul")
@@ -212,6 +213,17 @@ def _has_a_scale_per_row(table: TracedWeight) -> bool:
     return table.scales.shape == (len(table.codes), 1)
 
 
+def without_roundings(network: Network) -> Network:
+    """The float model that the traced one stands for, but for the values of its weights."""
+    network = network.copy()
+    for node in network.nodes:
+        rounding = _rounding_ending_at(network, node)
+        if rounding:
+            node.CopyFrom(helper.make_node("Identity", [rounding.source], list(node.output)))
+    network.reindex()
+    return network
+
+
 def lowered(network: Network, weights: Mapping[str, TracedWeight]) -> Lowered:
     """A copy in integers. `weights` are the dynamic model's, each under the `digest` of its float values."""
     network = network.copy()
@@ -239,4 +251,4 @@ def lowered(network: Network, weights: Mapping[str, TracedWeight]) -> Lowered:
         else:
             writer.store_weight(node, weight.codes, weight.scales)
             writer.keep(node)
-    return Lowered(writer.finish(), digests)
+    return Lowered(shield_float_layers(writer.finish()), digests)

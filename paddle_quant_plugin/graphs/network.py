@@ -30,15 +30,21 @@ def attribute(node: NodeProto, name: str, default: _T) -> _T:
     return default
 
 
+def subgraphs_of(node: NodeProto) -> Iterator[onnx.GraphProto]:
+    for each in node.attribute:
+        if each.HasField("g"):
+            yield each.g
+        yield from each.graphs
+
+
 def _tensors_read_by(node: NodeProto) -> Iterator[str]:
     """Its inputs, and whatever its sub-graphs take from outside."""
     yield from node.input
-    for each in node.attribute:
-        for graph in (each.g, *each.graphs):
-            for output in graph.output:
-                yield output.name
-            for inner in graph.node:
-                yield from _tensors_read_by(inner)
+    for graph in subgraphs_of(node):
+        for output in graph.output:
+            yield output.name
+        for inner in graph.node:
+            yield from _tensors_read_by(inner)
 
 
 def declared_inputs(model: onnx.ModelProto) -> dict[str, DeclaredInput]:

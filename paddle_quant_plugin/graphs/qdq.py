@@ -1,108 +1,231 @@
-"""Decides which tensors of an ONNX graph are uint8, and rewrites the graph in that QDQ form."""
+"""Rewrites an ONNX graph so that chosen steps run from uint8 to uint8, and chosen matmuls on a uint8 input."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto
 
 from ..numerics.activations import ByteGrid
-from .layers import WeightedNode, layers_of
+from .integer_gates import HARD_SIGMOID_REACH, SIGMOIDS, UNIT_GRID
+from .layers import WeightedNode
 from .network import Network
+from .shielding import shield_float_layers
+from .steps import Kind, Shapes, Step, affine_terms
 from .writer import Writer
-
-_CLAMPS = ("Relu", "Clip")
-_KEEP_THEIR_GRID = ("MaxPool",)
-_WEIGHTLESS_KERNELS = ("Add", "Concat", "GlobalAveragePool", "AveragePool", *_KEEP_THEIR_GRID)
 
 
 @dataclass(frozen=True)
 class IntegerLayer:
-    """int8 `codes` [inputs, outputs], with a scale and a bias per output. Without a bias, they are only stored."""
+    """int8 `codes` [inputs, outputs], with a scale and a bias per output. They hold the factors of the input."""
 
     codes: np.ndarray
     scales: np.ndarray
-    bias: np.ndarray | None = None
+    bias: np.ndarray
 
 
-def past_clamp(network: Network, tensor: str) -> str:
-    """Saturation does a ReLU's work, so the tensor to round is the one after it."""
-    reader = network.only_reader(tensor)
-    if reader and reader.op_type in _CLAMPS:
-        return reader.output[0]
-    return tensor
+@dataclass(frozen=True)
+class Rounding:
+    """How a tensor becomes uint8: each channel is divided by its factor, and rounded to the grid.
 
-
-def _can_stay_in_integers(node: NodeProto, produced: set[str], rounded: set[str]) -> bool:
-    """Whether a sum or a pool follows an integer kernel, and needs no rounding that is not there already."""
-    if node.op_type not in _WEIGHTLESS_KERNELS or len(node.output) != 1:
-        return False
-    return not produced.isdisjoint(node.input) and rounded.issuperset(node.input)
-
-
-def integer_nodes(network: Network, layers: Collection[WeightedNode]) -> list[NodeProto]:
-    """The nodes whose output is uint8 if `layers` run in int8: the convolutions, and the sums and pools among them."""
-    convolution_outputs = {layer.output for layer in layers if layer.is_convolution}
-    rounded = {layer.input for layer in layers}
-    produced: set[str] = set()
-    nodes = []
-    for node in network.nodes:
-        if node.output[0] in convolution_outputs or _can_stay_in_integers(node, produced, rounded):
-            nodes.append(node)
-            output = past_clamp(network, node.output[0])
-            produced.add(output)
-            rounded.add(output)
-    return nodes
-
-
-def integer_tensors(network: Network, layers: Collection[WeightedNode]) -> set[str]:
-    """The tensors that integer kernels produce."""
-    return {past_clamp(network, node.output[0]) for node in integer_nodes(network, layers)}
-
-
-def rounded_tensors(network: Network, layers: Collection[WeightedNode]) -> list[str]:
-    """The tensors that integer kernels read or produce, each of which needs a grid."""
-    return sorted({layer.input for layer in layers} | integer_tensors(network, layers))
-
-
-def _store_only(writer: Writer, layer: WeightedNode, integers: IntegerLayer) -> None:
-    axes_after_outputs = layer.weight.ndim - 1 - layer.output_axis
-    scales = integers.scales.reshape(-1, *[1] * axes_after_outputs)
-    writer.store_weight(layer.node, layer.as_weight(integers.codes), scales)
-
-
-def with_integers(network: Network, integers: Mapping[str, IntegerLayer], grids: Mapping[str, ByteGrid]) -> Network:
-    """A copy in which the layers that `integers` names are int8. `grids` has each of their `rounded_tensors`.
-
-    A matmul's output stays float, which costs it nothing.
+    Without a grid, one is fitted to each input as the graph runs. `factors` broadcast against the tensor.
     """
-    network = network.copy()
-    writer = Writer(network, grids)
-    kernels: dict[str, WeightedNode] = {}  # by output
-    for layer in layers_of(network):
-        if layer.name not in integers:
-            continue
-        if integers[layer.name].bias is None:
-            _store_only(writer, layer, integers[layer.name])
-        else:
-            kernels[layer.output] = layer
 
-    outputs_of_integer_nodes = {node.output[0] for node in integer_nodes(network, kernels.values())}
-    to_round = {past_clamp(network, output) for output in outputs_of_integer_nodes}
-    for node in network.nodes:
+    grid: ByteGrid | None
+    factors: np.ndarray | None = None
+
+
+@dataclass
+class Calibrated:
+    """`layers` are by name, `tensors` has those of the steps, and `matmul_inputs` is by the tensor that they read."""
+
+    shapes: Shapes
+    layers: dict[str, IntegerLayer] = field(default_factory=dict)
+    tensors: dict[str, Rounding] = field(default_factory=dict)
+    matmul_inputs: dict[str, Rounding] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Codes:
+    """A uint8 tensor of the new graph."""
+
+    name: str
+    grid: ByteGrid
+
+
+def _factors(rounding: Rounding) -> np.ndarray:
+    return np.ones(1, np.float32) if rounding.factors is None else rounding.factors.ravel()
+
+
+class _Rewriter:
+    def __init__(self, network: Network, calibrated: Calibrated) -> None:
+        self.writer = Writer(network.copy(), {})
+        self._calibrated = calibrated
+        self._codes: dict[str, _Codes] = {}
+        self._matmul_inputs: dict[str, list[str]] = {}
+
+    def _divided(self, tensor: str, rounding: Rounding, name: str) -> str:
+        if rounding.factors is None:
+            return tensor
+        return self.writer.add("Mul", [tensor], f"{name}@equalized", [1 / rounding.factors])
+
+    def _quantize(self, values: str, grid: ByteGrid, name: str) -> _Codes:
+        return _Codes(self.writer.quantize(values, grid, f"{name}@uint8"), grid)
+
+    def _dequantize(self, codes: _Codes, name: str) -> str:
+        """Each reader needs a node of its own, to be fused with."""
+        return self.writer.dequantize(codes.name, codes.grid, name)
+
+    def _codes_of(self, tensor: str) -> _Codes:
+        if tensor not in self._codes:
+            rounding = self._calibrated.tensors[tensor]
+            assert rounding.grid
+            self._codes[tensor] = self._quantize(self._divided(tensor, rounding, tensor), rounding.grid, tensor)
+        return self._codes[tensor]
+
+    def _fused(self, node: NodeProto, inputs: Sequence[_Codes], grid: ByteGrid, name: str) -> _Codes:
+        """The node between a DequantizeLinear and a QuantizeLinear. Its further inputs stay."""
+        operands = [self._dequantize(codes, f"{name}@input{index}") for index, codes in enumerate(inputs)]
+        result = self.writer.add_like(node, [*operands, *node.input[len(operands) :]], f"{name}@exact")
+        return self._quantize(result, grid, name)
+
+    def _affine(self, tensor: str, factors: np.ndarray, offsets: np.ndarray, grid: ByteGrid, name: str) -> _Codes:
+        """Of the tensor's true values. A depthwise convolution with one tap does it exactly, and as fast as a sum."""
+        source = self._codes_of(tensor)
+        _, channels, *spatial = self._calibrated.shapes[tensor]
+        slopes = np.broadcast_to(factors * _factors(self._calibrated.tensors[tensor]), channels).astype(np.float32)
+        signs = np.sign(slopes).astype(np.int8).reshape(channels, 1, *[1] * len(spatial))
+        bias = np.broadcast_to(offsets, channels).astype(np.float32)
+        operands = self.writer.kernel_operands(name, signs, np.abs(slopes), bias, source.grid.step, axis=0)
+        inputs = [self._dequantize(source, f"{name}@input"), *operands]
+        return self._quantize(self.writer.add("Conv", inputs, f"{name}@exact", group=channels), grid, name)
+
+    def _gate(self, step: Step) -> _Codes:
+        assert step.activation
+        (tensor,) = step.inputs
+        name = f"{step.output}@gate"
+        one = np.ones(1)
+        sigmoid = SIGMOIDS.get(step.activation.gate)
+        if sigmoid is None:
+            return self._affine(tensor, one / (2 * HARD_SIGMOID_REACH), one / 2, UNIT_GRID, name)
+
+        source = self._codes_of(tensor)
+        lowest = -source.grid.zero * source.grid.step
+        passes_reach = sigmoid.trimmed > 0 and lowest < -sigmoid.reach - source.grid.step
+        if passes_reach or self._calibrated.tensors[tensor].factors is not None:
+            source = self._affine(tensor, one, 0 * one, ByteGrid.spanning(-sigmoid.reach, sigmoid.reach), f"{name}.x")
+        steeper = replace(source.grid, step=source.grid.step * sigmoid.slope)
+        values = self._dequantize(_Codes(source.name, steeper), f"{name}@input")
+        written = self._quantize(self.writer.add("Sigmoid", [values], f"{name}@exact"), sigmoid.written_on, name)
+        return _Codes(written.name, sigmoid.read_on)
+
+    def _gated(self, step: Step, grid: ByteGrid) -> _Codes:
+        assert step.activation
+        gate = self._gate(step)
+        gate = _Codes(gate.name, replace(gate.grid, step=gate.grid.step * step.activation.factor))
+        operands = [
+            self._dequantize(self._codes_of(step.inputs[0]), f"{step.output}@input0"),
+            self._dequantize(gate, f"{step.output}@input1"),
+        ]
+        return self._quantize(self.writer.add("Mul", operands, f"{step.output}@exact"), grid, step.output)
+
+    def _convolution(self, step: Step, grid: ByteGrid) -> _Codes:
+        layer = step.layer
+        assert layer
+        source = self._codes_of(layer.input)
+        solved = self._calibrated.layers[layer.name]
+        output_factors = _factors(self._calibrated.tensors[step.output])
+        scales = solved.scales / output_factors
+        bias = solved.bias / output_factors
+        codes = layer.as_weight(solved.codes)
+        operands = self.writer.kernel_operands(layer.name, codes, scales, bias, source.grid.step, axis=0)
+        inputs = [self._dequantize(source, f"{step.output}@input"), *operands]
+        return self._quantize(self.writer.add_like(layer.node, inputs, f"{step.output}@exact"), grid, step.output)
+
+    def _output_codes(self, step: Step) -> _Codes:
+        node = step.nodes[0]
+        rounding = self._calibrated.tensors[step.output]
+        assert rounding.grid
+        if step.kind is Kind.CONVOLUTION:
+            return self._convolution(step, rounding.grid)
+        if step.kind is Kind.GATED:
+            return self._gated(step, rounding.grid)
+        if step.kind is Kind.AFFINE:
+            factors, offsets = affine_terms(self.writer.network, node)
+            own = _factors(rounding)
+            return self._affine(step.inputs[0], factors / own, offsets / own, rounding.grid, step.output)
+        inputs = [self._codes_of(name) for name in step.inputs]
+        if step.kind is Kind.SELECTION:
+            name = self.writer.add_like(node, [inputs[0].name, *node.input[1:]], f"{step.output}@uint8")
+            return _Codes(name, inputs[0].grid)
+        return self._fused(node, inputs, rounding.grid, step.output)
+
+    def add_step(self, step: Step) -> None:
+        """It also gives the float tensor under its old name. That is dropped if nothing reads it."""
+        codes = self._output_codes(step)
+        self._codes[step.output] = codes
+        factors = self._calibrated.tensors[step.output].factors
+        if factors is None:
+            self._dequantize(codes, step.output)
+        else:
+            self.writer.add("Mul", [self._dequantize(codes, f"{step.output}@rounded")], step.output, [factors])
+
+    def _matmul_input(self, tensor: str) -> list[str]:
+        """Its codes, and then the step and the zero point of a grid that is fitted to them."""
+        if tensor not in self._matmul_inputs:
+            rounding = self._calibrated.matmul_inputs[tensor]
+            name = f"{tensor}@rows"
+            values = self._divided(tensor, rounding, name)
+            if rounding.grid:
+                self._matmul_inputs[tensor] = [self._quantize(values, rounding.grid, name).name]
+            else:
+                self._matmul_inputs[tensor] = self.writer.quantize_dynamically(values, name)
+        return self._matmul_inputs[tensor]
+
+    def add_matmul(self, layer: WeightedNode) -> None:
+        grid = self._calibrated.matmul_inputs[layer.input].grid
+        if grid is None:
+            self._dynamic_matmul(layer)
+            return
+        solved = self._calibrated.layers[layer.name]
+        (codes,) = self._matmul_input(layer.input)
+        bias = None if layer.node.op_type == "MatMul" else solved.bias
+        weight = layer.as_weight(solved.codes)
+        operands = self.writer.kernel_operands(layer.name, weight, solved.scales, bias, grid.step, layer.output_axis)
+        rows = self._dequantize(_Codes(codes, grid), f"{layer.output}@input")
+        self.writer.add_like(layer.node, [rows, *operands], layer.output)
+
+    def _dynamic_matmul(self, layer: WeightedNode) -> None:
+        """In the standard operators that ONNX Runtime fuses into one kernel, with any bias."""
+        writer = self.writer
+        name = layer.output
+        solved = self._calibrated.layers[layer.name]
+        codes, step, zero = self._matmul_input(layer.input)
+        weight = writer.network.add_constant(f"{layer.name}@int8", np.ascontiguousarray(solved.codes))
+        weight_zeros = np.zeros(len(solved.scales), np.int8)
+        sums = writer.add("MatMulInteger", [codes, weight, zero], f"{name}@int32", [weight_zeros])
+        cast = writer.add("Cast", [sums], f"{name}@cast", to=TensorProto.FLOAT)
+        steps = writer.add("Mul", [step], f"{name}@steps", [solved.scales])
+        if layer.node.op_type == "MatMul":
+            writer.add("Mul", [cast, steps], name)
+        else:
+            writer.add("Add", [writer.add("Mul", [cast, steps], f"{name}@product")], name, [solved.bias])
+
+
+def with_integers(
+    network: Network, steps: Sequence[Step], matmuls: Sequence[WeightedNode], calibrated: Calibrated
+) -> Network:
+    """A copy in which these steps and matmuls of the network run on integer kernels."""
+    rewriter = _Rewriter(network, calibrated)
+    by_last_node = {step.output: step for step in steps}
+    replaced = {node.output[0] for step in steps for node in step.nodes}
+    by_output = {layer.output: layer for layer in matmuls}
+    for node in rewriter.writer.network.nodes:
         output = node.output[0]
-        if output in kernels:
-            layer = kernels[output]
-            solved = integers[layer.name]
-            assert solved.bias is not None
-            writer.quantize_weight(layer, solved.codes, solved.scales, solved.bias)
-            node.input[0] = writer.rounded(layer.input)
-        elif output in outputs_of_integer_nodes:
-            if node.op_type in _KEEP_THEIR_GRID and output in to_round:
-                writer.grids[output] = writer.grids[node.input[0]]
-            node.input[:] = [writer.rounded(name) for name in node.input]
-        writer.keep(node)
-        if output in to_round:
-            node.output[0] = f"{output}@exact"
-            writer.round_trip(output, source=node.output[0], target=output)
-    return writer.finish()
+        if output in by_last_node:
+            rewriter.add_step(by_last_node[output])
+        elif output in by_output:
+            rewriter.add_matmul(by_output[output])
+        elif output not in replaced:
+            rewriter.writer.keep(node)
+    return shield_float_layers(rewriter.writer.finish())

@@ -6,12 +6,16 @@ import numpy as np
 import onnx
 from onnx import NodeProto, helper
 
-from .layers import WeightedNode, layers_of
-from .network import STANDARD_DOMAIN, Network, Operands
+from .gates import Gate, gated_activations
+from .layers import WEIGHT, WeightedNode, layers_of
+from .network import STANDARD_DOMAIN, Network, Operands, attribute
+from .other_weights import hoist_weights
 from .runtimes import onnx_session
+from .transposed import rewrite_transposed_convolutions
 
 _PASSES_THAT_CHANGE_WEIGHTS = ("ConvBNFusion", "ConvMulFusion", "MatMul_BatchNormalization_Fusion")
 _SMALLEST_DIVISOR = 1e-6
+_VANISHING = 2.0**-40  # of the largest weight, and so far below what float32 can add to it
 
 
 def _per_channel(layer: WeightedNode, node: NodeProto | None, op_type: str) -> Operands | None:
@@ -128,16 +132,83 @@ def folded(model: onnx.ModelProto, scratch: Path, into_weights: bool = True) -> 
     return Network(result)
 
 
+def _flush_vanishing(network: Network) -> None:
+    """Weight decay leaves dead channels at values so small that Intel's CPUs take a slow path to multiply them."""
+    for layer in layers_of(network):
+        for name in filter(None, layer.node.input[WEIGHT:]):
+            values = network.constants[name]
+            magnitudes = np.abs(values)
+            is_vanishing = magnitudes < _VANISHING * min(1, magnitudes.max(initial=0))
+            if values[is_vanishing].any():
+                network.constants[name] = np.where(is_vanishing, np.float32(0), values)
+
+
+def _rewrite_spatial_means(network: Network, convolutions: list[WeightedNode]) -> None:
+    """As pools, which have an integer kernel, and keep ONNX Runtime's fast layout in float."""
+    ranks = {layer.input: layer.weight.ndim for layer in convolutions}
+    for node in network.nodes:
+        if node.op_type != "ReduceMean" or node.output[0] not in ranks or not attribute(node, "keepdims", 1):
+            continue
+        rank = ranks[node.output[0]]
+        axes = network.constants.get(node.input[1], ()) if len(node.input) > 1 else attribute(node, "axes", ())
+        if sorted(axis % rank for axis in axes) == list(range(2, rank)):
+            node.CopyFrom(helper.make_node("GlobalAveragePool", node.input[:1], list(node.output), name=node.name))
+    network.reindex()
+
+
+def _fold_residual_gate(network: Network, add: NodeProto) -> None:
+    """Rewrites x + x × gate as x × (gate + 1), where the gate is a squeeze-and-excitation's, and so is small."""
+    for skipped, gated in (add.input, add.input[::-1]):
+        product = network.producers.get(gated)
+        if product is None or product.op_type != "Mul" or skipped not in product.input:
+            continue
+        gate = product.input[1] if product.input[0] == skipped else product.input[0]
+        is_gate = gate in network.producers and network.producers[gate].op_type in ("HardSigmoid", "Sigmoid")
+        if is_gate and network.only_reader(gated):
+            one = network.add_constant(f"{gated}.one", np.ones((), np.float32))
+            product.CopyFrom(helper.make_node("Add", [gate, one], [gated], name=product.name))
+            add.CopyFrom(helper.make_node("Mul", [skipped, gated], list(add.output), name=add.name))
+            network.reindex()
+            return
+
+
+def _fold_matmul_factor(layer: WeightedNode) -> None:
+    """Folds the factor for each output that follows a matmul and its bias, as a transformer's layer scale does."""
+    network = layer.network
+    add = network.only_reader(layer.output)
+    shift = network.constant_operand(add) if add and add.op_type == "Add" else None
+    multiply = network.only_reader(add.output[0]) if add and shift else None
+    scale = network.constant_operand(multiply) if multiply and multiply.op_type == "Mul" else None
+    if not (add and shift and multiply and scale) or scale.constant.shape != layer.matrix.shape[1:]:
+        return
+    layer.set(layer.matrix * scale.constant)
+    add.input[:] = [shift.variable, network.add_constant(f"{layer.output}.bias", shift.constant * scale.constant)]
+    add.output[0] = multiply.output[0]
+    network.remove(multiply)
+
+
 def simplified(model: onnx.ModelProto, scratch: Path) -> Network:
-    """Folded, and with the constant factors and offsets around each convolution moved into its weights."""
+    """Folded, and with the constant factors and offsets around each layer moved into its weights."""
     network = folded(model, scratch)
+    hoist_weights(network)
+    rewrite_transposed_convolutions(network)
     convolutions = [layer for layer in layers_of(network) if layer.is_convolution]
+    # ONNX Runtime fuses GELU's operators into one only if it finds them all, the last factor of a half too.
+    gelu_outputs = {each.output for each in gated_activations(network) if each.gate is Gate.NORMAL}
     for layer in convolutions:
         while _fold_following(layer):
             pass
     for layer in convolutions:
-        while _fold_preceding(layer):
+        while layer.input not in gelu_outputs and _fold_preceding(layer):
             pass
     for layer in convolutions:
         _rewrite_as_batch_norm(layer)
+    for layer in list(layers_of(network)):
+        if layer.node.op_type == "MatMul":
+            _fold_matmul_factor(layer)
+    _rewrite_spatial_means(network, convolutions)
+    for node in network.nodes:
+        if node.op_type == "Add":
+            _fold_residual_gate(network, node)
+    _flush_vanishing(network)
     return Network(network.model())  # without the nodes that nothing reads any more

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from ..errors import QuantizationError
 
-_MODULES = {"onnx": ("onnx", "onnxruntime", "paddle2onnx"), "paddlex": ("paddlex", "cv2", "shapely")}
+_MODULES = {"onnx": ("onnx", "onnxruntime", "paddle2onnx"), "paddlex": ("paddlex", "cv2", "shapely", "rapidfuzz")}
 
 
 def missing_from(extra: str) -> str | None:

@@ -71,10 +71,12 @@ class Promotable(Solution, Generic[Sample]):
     Attributes:
         counts: From the fewest promotions that make sense to the most that are allowed.
         tolerance: The distance from float, in percent, that is searched for even without a budget.
+        tries_none_first: The solution may stay as it is, which spares it the work of finding its `counts`.
     """
 
     counts: range
     tolerance: float | None = None
+    tries_none_first = False
 
     @abstractmethod
     def promote(self, count: int) -> Promoted:

@@ -1,6 +1,7 @@
 """The one budget search: the fewest promotions that bring a solution close enough to float, and the verdict on it."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable
 
@@ -22,13 +23,13 @@ def spend_budget(solution: Solution, recipe: Recipe, data: Data) -> Promoted:
     """Leaves the solution with the promotions that it returns."""
     if not isinstance(solution, Promotable):
         return []
-    counts = solution.counts
     has_aim = recipe.max_drop is not None or solution.tolerance is not None
-    if not (has_aim and data.search and len(counts) > 1):
-        return solution.promote(counts[0] if recipe.max_size is None else counts[-1])
+    if not (has_aim and data.search and (solution.tries_none_first or len(solution.counts) > 1)):
+        return solution.promote(solution.counts[0 if recipe.max_size is None else -1])
 
     with contextlib.closing(solution.reference(data.search)) as reference:
 
+        @functools.cache
         def holds(count: int) -> bool:
             solution.promote(count)
             measured = measure(reference, solution.trial(), f"Trying {count} promoted layer(s)")
@@ -36,18 +37,20 @@ def spend_budget(solution: Solution, recipe: Recipe, data: Data) -> Promoted:
             return _is_close_enough(measured, recipe.max_drop, solution.tolerance)
 
         try:
-            return solution.promote(fewest(counts, holds))
+            if solution.tries_none_first and holds(0):
+                return solution.promote(0)
+            return solution.promote(fewest(solution.counts, holds))
         except NothingMeasured:
             if recipe.max_drop is not None:
                 raise
     _log.warning("The model finds nothing in the calibration data, so no search could tell which layers need float.")
-    return solution.promote(counts[0])
+    return solution.promote(solution.counts[0])
 
 
 def _is_close_enough(measured: Measurement, max_drop: float | None, tolerance: float | None) -> bool:
     if max_drop is not None and measured.pessimistic_drop > _AIM * max_drop:
         return False
-    return tolerance is None or measured.distance <= max(tolerance, max_drop or 0)
+    return tolerance is None or measured.distance <= max(min(tolerance, measured.task.tolerance), max_drop or 0)
 
 
 def fewest(counts: range, holds: Callable[[int], bool]) -> int:

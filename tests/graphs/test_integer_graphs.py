@@ -48,7 +48,8 @@ def test_a_paddlex_model_runs_on_integer_kernels_that_cannot_saturate(cli, class
     ]
     model = onnx.load(out / "inference.onnx")
     weights = [onnx.numpy_helper.to_array(x) for x in model.graph.initializer if x.data_type == onnx.TensorProto.INT8]
-    assert 2 * 255 * max(np.abs(each).max() for each in weights) < 2**15
+    dense = [each for each in weights if each.ndim > 1 and each.shape[1] > 1]  # a depthwise kernel adds no pairs
+    assert len(dense) >= 3 and 2 * 255 * max(np.abs(each).max() for each in dense) < 2**15
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     in_float = onnxruntime.InferenceSession(out / "inference.onnx", options).run(None, {"x": inputs})[0]

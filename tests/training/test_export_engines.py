@@ -82,7 +82,8 @@ def test_a_cnn_agrees_in_both_engines(tmp_path, name, quantized):
     images = noise(3, *SHAPE[1:], seed=9)
     expected = model(paddle.to_tensor(images)).numpy()
     for format in ("paddle", "onnx"):
-        assert not pq.export(model, tmp_path / format, format, examples=[noise(*SHAPE)])["warnings"]
+        warnings = pq.export(model, tmp_path / format, format, examples=[noise(*SHAPE)])["warnings"]
+        assert not [each for each in warnings if "on this machine" not in each]
     assert error(run_paddle(tmp_path / "paddle/inference.json", images), expected) < 0.03
     assert error(run_onnx(tmp_path / "onnx/inference.onnx", images)[0], expected) < 0.03
 
@@ -185,3 +186,21 @@ def test_a_graph_past_two_gigabytes_is_refused_at_once(refused, tmp_path):
     with (source / "inference.onnx.data").open("wb") as file:
         file.truncate(3 << 30)  # it takes no room
     assert "over 2 GB" in refused("quantize", source, "--calib", tmp_path / "x.npz", "--work-dir", tmp_path / "out")
+
+
+@pytest.mark.parametrize(("rate", "said"), [(50, "runs at 0.50 of its speed"), (100, "no faster"), (150, None)])
+def test_an_export_that_is_not_faster_says_so(tmp_path, monkeypatch, caplog, rate, said):
+    from paddle_quant_plugin.exporters import graph_check
+
+    def timed(models, feeds, rounds):
+        exact, rounded = (models[name](feeds[0])[0] for name in ("float", "export"))
+        assert 1e-4 < pictures.error(rounded, exact) < 0.1  # the baseline is the same model without its roundings
+        return {"float": 100, "export": rate}
+
+    monkeypatch.setattr(graph_check, "samples_per_second", timed)
+    batches = [pictures.noise(4, 3, 32, 32, seed=seed) for seed in range(4)]
+    model = pq.quantize(pictures.cnn(), {"scheme": "w8a8", "calib": batches})
+    report = pq.export(model, tmp_path / "onnx", "onnx", examples=batches[:1])
+    assert report["speedup"] == rate / 100
+    assert [said in each and each in caplog.text for each in report["warnings"]] == ([True] if said else [])
+    assert "slower than the float model" in pq.export(model, tmp_path / "paddle", examples=batches[:1])["notes"][-1]

@@ -48,8 +48,13 @@ def _few_feeds(feeds: Feeds) -> list[Feed]:
 
 
 def measure(network: Network, names: list[str], alone: Callable[[str], Network], feeds: Feeds) -> dict[str, float]:
-    """Each layer's relative squared error. `alone` gives the network with just that layer quantized."""
+    """Each layer's relative squared error. `alone` gives the network with just that layer quantized.
+
+    It is zero for a layer that comes after all the smooth tensors, as those of a decoding loop do.
+    """
     tensors = _smooth_tensors(network)
+    if not tensors:
+        return dict.fromkeys(names, 0.0)
     few = _few_feeds(feeds)
     exact = list(map(onnx_runtime(network.model(tensors)), few))
     harm = {}

@@ -3,16 +3,36 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
+from onnx import helper
 
+from ...errors import QuantizationError
+from ...graphs.equalization import Limits
 from ...graphs.layers import WeightedNode
 from ...graphs.network import Network
 from ...graphs.runtimes import Feed, onnx_runtime
+from ...graphs.steps import Shapes
+from ...numerics.patches import sample_rows
 from ...runtime.progress import track
 from ..moments import Moments, patches_per_batch
 
 Feeds = Sequence[Callable[[], Feed]]  # each loads one sample
 
 _PENDING_BYTES = 2 << 20  # for each layer, and all are watched at once
+_ROWS_FOR_SIZES = 256  # of each sample
+# These may give a sequence of tensors, which has no shape.
+_NOT_TENSORS = (
+    "If",
+    "Loop",
+    "Identity",
+    "SplitToSequence",
+    "SequenceConstruct",
+    "SequenceEmpty",
+    "SequenceInsert",
+    "SequenceErase",
+    "SequenceMap",
+    "Optional",
+    "ZipMap",
+)
 
 
 def watch(
@@ -22,6 +42,43 @@ def watch(
     run = onnx_runtime(network.model(names))
     for feed in track(feeds, description):
         yield dict(zip(names, run(feed()), strict=True))
+
+
+def shapes_of(network: Network, feed: Feed) -> Shapes:
+    """Of its tensors, for this input."""
+    probe = network.copy()
+    tensors = [each.name for each in network.inputs]
+    tensors += [node.output[0] for node in network.nodes if node.op_type not in _NOT_TENSORS]
+    probe.nodes += [helper.make_node("Shape", [name], [f"{name}@shape"]) for name in tensors]
+    shapes = onnx_runtime(probe.model(f"{name}@shape" for name in tensors))(feed)
+    return {name: tuple(shape.tolist()) for name, shape in zip(tensors, shapes, strict=True)}
+
+
+class ChannelSizes:
+    """The largest magnitude and the mean square of each channel, within the `limits` that its readers notice."""
+
+    def __init__(self, channels: int, axis: int, limits: Limits = Limits()) -> None:  # noqa: B008
+        self.peaks = np.zeros(channels, np.float32)
+        self.rows = 0
+        self._squares = np.zeros(channels)
+        self._axis = axis
+        self._limits = limits
+
+    def add(self, name: str, values: np.ndarray) -> None:
+        if not values.size:
+            return
+        others = tuple(axis for axis in range(values.ndim) if axis != self._axis)
+        extremes = np.abs(np.clip([values.min(others), values.max(others)], *self._limits))
+        if not np.isfinite(extremes).all():
+            raise QuantizationError(f"{name} is NaN or overflows on the calibration data. Check both.")
+        self.peaks = np.maximum(self.peaks, extremes.max(0), dtype=np.float32)
+        rows = sample_rows(np.moveaxis(values, self._axis, -1), _ROWS_FOR_SIZES, np.random.default_rng(self.rows))
+        self._squares += np.square(rows.clip(*self._limits), dtype=np.float64).sum(0)
+        self.rows += len(rows)
+
+    @property
+    def mean_squares(self) -> np.ndarray:
+        return (self._squares / max(self.rows, 1)).astype(np.float32)
 
 
 class LayerInput:

@@ -14,6 +14,7 @@ from ...errors import QuantizationError
 from ...evaluation.fidelity import Reference
 from ...evaluation.metrics import require_finite
 from ...evaluation.report import Report
+from ...evaluation.speed import BRIEFLY, SEVERAL
 from ...graphs.files import GraphFiles, find_graph
 from ...graphs.integrity import manifest_of, manifest_path, verify_graph
 from ...numerics.schemes import Scheme
@@ -25,7 +26,7 @@ from .engines import FastestRuntime
 from .graph import FloatGraph
 from .quantizer import Quantizer
 from .result import StaticResult, static_facts
-from .runner import GraphRunner
+from .runner import GraphRunner, Judge
 from .samples import GraphReader, GraphSample, has_images
 from .solution import StaticSolution
 from .weights import WeightOptions, WeightQuantizer
@@ -92,8 +93,12 @@ class StaticBackend(Backend[GraphSample]):
     def runner(self) -> GraphRunner:
         return self.open_runner()
 
+    def judge(self) -> Judge:
+        """Of the trials in a search."""
+        return self.runner
+
     def solve(self, data: Data[GraphSample], workspace: Workspace) -> StaticSolution:
-        runner = self.runner
+        judge = self.judge()
         quantizer = self.quantizer(data.calibration)
         if not quantizer.layers:
             reason = next(iter(quantizer.float_layers.values()), "it has no convolution, matmul or embedding weight")
@@ -105,7 +110,7 @@ class StaticBackend(Backend[GraphSample]):
             calibration=_describe(data.calibration),
             versions=installed_versions(),
         )
-        return StaticSolution(quantizer, runner, record, self.files.companions, self.is_stage)
+        return StaticSolution(quantizer, judge, record, self.files.companions, self.is_stage)
 
     def quantizer(self, samples: Sequence[GraphSample]) -> Quantizer:
         scheme = static_scheme(self.recipe)
@@ -124,7 +129,7 @@ class StaticBackend(Backend[GraphSample]):
     def reload(self, folder: Path) -> StaticResult:
         files = find_graph(folder)
         assert files
-        return StaticResult(files, self.graph, self.runner)
+        return StaticResult(files, self.graph, self.runner, BRIEFLY if self.is_stage else SEVERAL)
 
     def reference(self, samples: Sequence[GraphSample], scratch: Path | None) -> Reference[GraphSample]:
         runtime = FastestRuntime(self.graph.runnable)

@@ -1,142 +1,184 @@
 """Quantization of an ONNX graph: integer kernels where they pay, and integer storage for the other weights."""
 
-from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import onnx
 
-from ... import plugins
 from ...algorithms.error import relative_error
-from ...calibration.ranges import Range
-from ...calibration.static import sensitivity, solving
-from ...calibration.static.statistics import Feeds, watch
+from ...calibration.static import sensitivity
+from ...calibration.static.calibrate import calibrate
+from ...calibration.static.statistics import Feeds, shapes_of
 from ...checkpoints.manifest import GraphLayer
 from ...graphs import profit, qdq
-from ...graphs.equalization import effective_range
 from ...graphs.files import STEM, GraphFiles
-from ...graphs.layers import WeightedNode, layers_of, weight_name
+from ...graphs.layers import WEIGHT, WeightedNode, layers_of
 from ...graphs.network import Network
+from ...graphs.other_weights import other_weights
 from ...graphs.runtimes import Runtime, onnx_runtime
-from ...graphs.weight_only import round_weight
-from ...numerics.activations import ByteGrid
-from ...recipe import Recipe, algorithms
+from ...graphs.steps import Step, steps_of
+from ...graphs.weight_only import Rounded, round_weight
+from ...graphs.writer import Writer
+from ...recipe import Recipe
 from ..patterns import select
 from .quantizer import Quantizer, Ranking
 
-_WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN", "Gather")
-_WITH_SUBGRAPH = ("If", "Loop", "Scan")
 _FEWEST_STORED_WEIGHTS = 256
-_WORTH_OF_SIZE = 0.25  # of all the weights' bytes, where all the multiplications saved are worth 1
-_OUTPUT_AXIS = 1
+_WORTH_OF_SIZE = 0.25  # of all the weights' bytes, where all the work saved is worth 1
 # A layer is promoted if its share of the error is this many times its share of the gain.
 _HARMFUL_RATIO = 4
 _HARMFUL_RATIO_IN_STAGE = 2
 _PROMOTED_BITS_IN_STAGE = 16
 
 
-def _unsupported(network: Network, layers: list[WeightedNode]) -> dict[str, str]:
-    supported = {layer.output for layer in layers}
-    reasons = {}
-    for node in network.nodes:
-        if node.op_type in _WITH_SUBGRAPH:
-            reasons[node.name or node.op_type] = "the layers of a sub-graph stay as they are"
-        elif node.op_type in _WEIGHTED and node.output[0] not in supported:
-            for index, name in enumerate(node.input[:2]):
-                if name in network.constants and network.constants[name].ndim > 1:
-                    reasons[weight_name(node) if index else name] = f"this {node.op_type} has no integer form here"
-    return reasons
+@dataclass(frozen=True)
+class _Weight:
+    """A constant of the graph, with its outputs along `axis`. Only a `layer` can get an integer kernel."""
+
+    constant: str
+    values: np.ndarray
+    operator: str
+    axis: int
+    layer: WeightedNode | None = None
+
+    def rounded(self, name: str, bits: int) -> Rounded:
+        return round_weight(name, self.values, bits, self.axis)
+
+
+def _weights_of(network: Network) -> dict[str, _Weight]:
+    weights = {}
+    for layer in layers_of(network):
+        constant = layer.node.input[WEIGHT]
+        weights[layer.name] = _Weight(constant, layer.weight, layer.node.op_type, layer.output_axis, layer)
+    for each in other_weights(network):
+        weights[each.name] = _Weight(each.constant, network.constants[each.constant], each.operator, each.axis)
+    return weights
 
 
 class IntegerQuantizer(Quantizer):
-    """Without `feeds` it only stores weights as integers. A pipeline's stage promotes more layers, to 16 bits."""
+    """Without `feeds` it only stores weights as integers. A pipeline's stage promotes layers to 16 bits."""
 
     def __init__(self, network: Network, recipe: Recipe, bits: int, feeds: Feeds, is_stage: bool) -> None:
-        self._network = network.copy()
+        self._network = network
         self._feeds = feeds
         self._is_stage = is_stage and bool(feeds)
-        self._integers: dict[str, qdq.IntegerLayer] = {}
-        self._grids: dict[str, ByteGrid] = {}
-        self._worth: dict[str, float] = defaultdict(float)
+        self._weights = _weights_of(network)
+        self._steps: list[Step] = []
+        self._matmuls: list[WeightedNode] = []
+        self._calibrated = qdq.Calibrated({})
+        self._stored: dict[str, Rounded] = {}
         self.layers = {}
         self.errors = {}
         self.notes = []
 
-        all_layers = list(layers_of(self._network))
-        self.float_layers = _unsupported(network, all_layers)
-        self.float_layers |= select({layer.name: (layer.name, layer.node.op_type) for layer in all_layers}, recipe)
-        layers = [layer for layer in all_layers if layer.name not in self.float_layers]
+        self.float_layers = select({name: (name, each.operator) for name, each in self._weights.items()}, recipe)
+        for name, weight in self._weights.items():
+            if weight.values.dtype != np.float32:
+                self.float_layers[name] = f"it is {weight.values.dtype}, not float32"
+        chosen = {name: weight for name, weight in self._weights.items() if name not in self.float_layers}
+        layers = [weight.layer for weight in chosen.values() if weight.layer]
         if feeds and layers:
-            self._calibrate(recipe, layers, all_layers)
-        weight_count = sum(layer.weight.size for layer in layers)
-        for layer in layers:
-            if layer.name not in self._integers:
-                self._store(layer, bits)
-            self._worth[layer.name] += _WORTH_OF_SIZE * layer.weight.size / weight_count
+            self._calibrate(recipe, layers)
+        for name, weight in chosen.items():
+            if name not in self.layers:
+                self._store(name, weight, bits)
+        self.layers = {name: self.layers[name] for name in chosen if name in self.layers}  # in the model's order
 
-    def _store(self, layer: WeightedNode, bits: int) -> None:
-        if self._feeds and (layer.is_depthwise or layer.weight.size < _FEWEST_STORED_WEIGHTS):
-            self.float_layers[layer.name] = "int8 would make it no faster, and its weights are few"
+    def _store(self, name: str, weight: _Weight, bits: int) -> None:
+        is_depthwise = weight.layer is not None and weight.layer.is_depthwise
+        if self._feeds and (is_depthwise or weight.values.size < _FEWEST_STORED_WEIGHTS):
+            self.float_layers[name] = "int8 would make it no faster, and its weights are few"
             return
-        rounded = round_weight(layer.name, layer.matrix, bits, _OUTPUT_AXIS)
-        self._integers[layer.name] = qdq.IntegerLayer(rounded.codes, rounded.scales.ravel())
-        self.layers[layer.name] = GraphLayer(operator=layer.node.op_type, bits=bits)
-        self.errors[layer.name] = relative_error(layer.matrix, rounded.values(), None)
+        self._stored[name] = weight.rounded(name, bits)
+        self.layers[name] = GraphLayer(operator=weight.operator, bits=bits)
+        self.errors[name] = relative_error(weight.values, self._stored[name].values(), None)
 
-    def _calibrate(self, recipe: Recipe, layers: list[WeightedNode], all_layers: list[WeightedNode]) -> None:
-        sizes = self._tensor_sizes(layers)
-        fast = layers if recipe.include else profit.profitable(self._network, layers, sizes)
-        if not fast:
+    def _calibrate(self, recipe: Recipe, layers: list[WeightedNode]) -> None:
+        shapes = shapes_of(self._network, self._feeds[0]())
+        takes_all = bool(recipe.include) or profit.is_too_small_to_judge(layers, shapes)
+        possible = steps_of(self._network, layers, shapes)
+        required = [step for step in possible if step.layer and takes_all]
+        self._steps = profit.fastest_steps(self._network, possible, shapes, required)
+        matmuls = [layer for layer in layers if not layer.is_convolution]
+        self._matmuls = [layer for layer in matmuls if takes_all or profit.matmul_pays(layer, shapes)]
+        if not (self._steps or self._matmuls):
             self.notes.append("No layer is large enough to run faster in int8, so only the weights are stored as int8.")
             return
-        work = sum(profit.multiply_adds(layer, sizes) for layer in fast) or 1
-        for solved in solving.solve_layers(fast, all_layers, algorithms(recipe), self._feeds, recipe):
-            layer = solved.layer
-            self._integers[layer.name] = solved.integers
-            self.errors[layer.name] = solved.error
-            self.layers[layer.name] = GraphLayer(operator=layer.node.op_type, bits=8, activations="static")
-            self._worth[layer.name] = profit.multiply_adds(layer, sizes) / work
-            self.notes += [f"{layer.name}: {note}" for note in solved.notes]
-        self._grids = self._measure_grids(fast, recipe.observer)
 
-    def _tensor_sizes(self, layers: list[WeightedNode]) -> dict[str, int]:
-        tensors = [*qdq.rounded_tensors(self._network, layers), *(layer.output for layer in layers)]
-        first_sample = next(watch(self._network, tensors, self._feeds[:1]))
-        return {name: values.size for name, values in first_sample.items()}
-
-    def _measure_grids(self, layers: list[WeightedNode], observer_name: str) -> dict[str, ByteGrid]:
-        network = self._network
-        ranges = {name: Range(name, effective_range(network, name)) for name in qdq.rounded_tensors(network, layers)}
-        for values in watch(network, ranges, self._feeds, "Measuring ranges"):
-            for name, tensor_range in ranges.items():
-                tensor_range.add(values.pop(name))
-        observer = plugins.lookup("observers", observer_name)
-        return {name: tensor_range.grid(observer) for name, tensor_range in ranges.items()}
+        self._calibrated, solved = calibrate(self._network, self._steps, self._matmuls, shapes, self._feeds, recipe)
+        for each in solved:
+            layer = each.layer
+            is_dynamic = not layer.is_convolution and self._calibrated.matmul_inputs[layer.input].grid is None
+            self.layers[layer.name] = GraphLayer(
+                operator=layer.node.op_type, bits=8, activations="dynamic" if is_dynamic else "static"
+            )
+            self.errors[layer.name] = each.error
+            self.notes += [f"{layer.name}: {note}" for note in each.notes]
 
     def promoted_form(self, name: str) -> GraphLayer | None:
         if not self._is_stage:
             return None
         return GraphLayer(operator=self.layers[name].operator, bits=_PROMOTED_BITS_IN_STAGE)
 
-    def _with_one_layer(self, name: str) -> Network:
-        return qdq.with_integers(self._network, {name: self._integers[name]}, self._grids)
+    def _steps_with(self, names: Collection[str]) -> list[Step]:
+        """Those between the layers are chosen anew, since one beside a promoted layer may no longer pay."""
+        allowed = [step for step in self._steps if step.layer is None or step.layer.name in names]
+        required = [step for step in allowed if step.layer]
+        return profit.fastest_steps(self._network, allowed, self._calibrated.shapes, required)
+
+    def _quantized(self, names: Collection[str], widened: Iterable[str] = ()) -> Network:
+        stored = {name: self._stored[name] for name in names if name in self._stored}
+        stored |= {name: self._weights[name].rounded(name, _PROMOTED_BITS_IN_STAGE) for name in widened}
+        matmuls = [layer for layer in self._matmuls if layer.name in names]
+        network = qdq.with_integers(self._network, self._steps_with(names), matmuls, self._calibrated)
+        writer = Writer(network, {})
+        by_output = {}
+        for name, rounded in stored.items():
+            weight = self._weights[name]
+            if weight.layer:
+                by_output[weight.layer.output] = rounded
+            else:
+                writer.store_constant(weight.constant, rounded.codes, rounded.scales)
+        for node in network.nodes:
+            if node.output[0] in by_output:
+                writer.store_weight(node, by_output[node.output[0]].codes, by_output[node.output[0]].scales)
+            writer.keep(node)
+        return writer.finish()
 
     def _model(self, names: Collection[str]) -> onnx.ModelProto:
-        integers = {name: self._integers[name] for name in names}
-        for layer in layers_of(self._network):
-            if self._is_stage and layer.name in self.layers and layer.name not in integers:
-                rounded = round_weight(layer.name, layer.matrix, _PROMOTED_BITS_IN_STAGE, _OUTPUT_AXIS)
-                integers[layer.name] = qdq.IntegerLayer(rounded.codes, rounded.scales.ravel())
-        return qdq.with_integers(self._network, integers, self._grids).model()
+        promoted = [name for name in self.layers if name not in names]
+        return self._quantized(names, promoted if self._is_stage else ()).model()
+
+    def _work_saved(self) -> dict[str, float]:
+        """What promoting each kernel would cost. Amid other convolutions, that includes two more conversions."""
+        shapes = self._calibrated.shapes
+        saved = {layer.name: profit.saved_multiply_adds(layer, shapes) for layer in self._matmuls}
+        whole_gain = profit.gain_of_steps(self._network, self._steps, shapes)
+        for layer in (step.layer for step in self._steps if step.layer):
+            others = self._steps_with(self.layers.keys() - {layer.name})
+            loss = whole_gain - profit.gain_of_steps(self._network, others, shapes)
+            saved[layer.name] = max(loss, profit.saved_multiply_adds(layer, shapes))
+        return saved
+
+    def _worth(self) -> dict[str, float]:
+        saved = self._work_saved()
+        all_saved = sum(saved.values()) or 1
+        sizes = {name: self._weights[name].values.size for name in self.layers}
+        all_sizes = sum(sizes.values())
+        return {name: saved.get(name, 0) / all_saved + _WORTH_OF_SIZE * sizes[name] / all_sizes for name in sizes}
 
     def ranking(self) -> Ranking:
+        worth = self._worth()
         if not self._feeds:
-            return self._ranked_by_error(self._worth)
-        harm = sensitivity.measure(self._network, list(self.layers), self._with_one_layer, self._feeds)
-        order = sorted(harm, key=lambda name: -harm[name] / self._worth[name])
-        kernels = [name for name, layer in self.layers.items() if layer.activations == "static"]
+            return self._ranked_by_error(worth)
+        harm = sensitivity.measure(self._network, list(self.layers), lambda name: self._quantized([name]), self._feeds)
+        harm = {name: measured or self.errors[name] ** 2 for name, measured in harm.items()}
+        order = sorted(harm, key=lambda name: -harm[name] / worth[name])
+        kernels = [name for name, layer in self.layers.items() if layer.activations != "float"]
         ratio = _HARMFUL_RATIO_IN_STAGE if self._is_stage else _HARMFUL_RATIO
-        harmful = sensitivity.not_worth_it(order, harm, self._worth, kernels, ratio)
+        harmful = sensitivity.not_worth_it(order, harm, worth, kernels, ratio)
         return Ranking(harmful + [name for name in order if name not in harmful], len(harmful))
 
     def write(self, folder: Path, names: Collection[str]) -> GraphFiles:

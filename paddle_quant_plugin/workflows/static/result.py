@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ...evaluation.report import Report, Size, Speed
-from ...evaluation.speed import NO_FASTER, SEVERAL, samples_per_second
+from ...evaluation.speed import NO_FASTER, SEVERAL, Rounds, samples_per_second, slowness
 from ...evaluation.tasks import Answer
 from ...graphs.files import GraphFiles
 from ...graphs.integrity import manifest_of, verify_graph
@@ -17,14 +17,16 @@ from .samples import GraphSample
 
 _TIMED_SAMPLES = 8
 _TIMED_VALUES = 1_000_000
+_ACTIVATIONS = {"float": "float", "static": "uint8", "dynamic": "dynamic uint8"}
 _RESULT = "the result"
+_ONNX_FLOAT = "ONNX Runtime float32"
 _SIMPLIFIED = "ONNX Runtime float32, simplified as the result is"
 
 
 def static_facts(files: GraphFiles, float_bytes: int | None = None) -> Report:
     manifest = manifest_of(files)
     kinds = {
-        name: f"int{layer.bits} weights, {'uint8' if layer.activations == 'static' else 'float'} activations"
+        name: f"int{layer.bits} weights, {_ACTIVATIONS[layer.activations]} activations"
         for name, layer in manifest.layers.items()
     }
     bits = {name: layer.bits for name, layer in manifest.layers.items()}
@@ -36,7 +38,8 @@ def static_facts(files: GraphFiles, float_bytes: int | None = None) -> Report:
 class StaticResult(Result[GraphSample]):
     _runtime: Runtime
 
-    def __init__(self, files: GraphFiles, source: FloatGraph, runner: GraphRunner) -> None:
+    def __init__(self, files: GraphFiles, source: FloatGraph, runner: GraphRunner, rounds: Rounds = SEVERAL) -> None:
+        self._rounds = rounds
         self.files = files
         self._source = source
         self._runner = runner
@@ -62,9 +65,9 @@ class StaticResult(Result[GraphSample]):
         feeds = [self._runner.feed(sample) for sample in samples[:count]]
         baselines: dict[str, float] = {}
         if self.files.is_onnx:
-            baselines |= samples_per_second(self._on_onnx_runtime(), feeds, SEVERAL)
+            baselines |= samples_per_second(self._on_onnx_runtime(), feeds, self._rounds)
         if not self._source.files.is_onnx:
-            baselines |= samples_per_second(self._on_paddle(feeds[0]), feeds, SEVERAL)
+            baselines |= samples_per_second(self._on_paddle(feeds[0]), feeds, self._rounds)
 
         rate = baselines.pop(_RESULT)
         speed = Speed.of_samples(thread_count(), rate, float_rate=next(iter(baselines.values())))
@@ -76,7 +79,7 @@ class StaticResult(Result[GraphSample]):
 
     def _on_onnx_runtime(self) -> dict[str, Runtime]:
         return {
-            "ONNX Runtime float32": onnx_runtime(self._source.converted),
+            _ONNX_FLOAT: onnx_runtime(self._source.converted),
             _SIMPLIFIED: onnx_runtime(self._source.network.model()),
             _RESULT: onnx_runtime(self.files.program),
         }
@@ -94,8 +97,8 @@ class StaticResult(Result[GraphSample]):
             return [
                 "Weight-only storage makes the file smaller, and the model no faster: it still computes in float32."
             ]
-        if speed.speedup < NO_FASTER:
-            return ["The quantized model is no faster than ONNX Runtime float32 on this machine."]
+        if slow := slowness(speed.speedup, _ONNX_FLOAT):
+            return [slow]
         if rate < NO_FASTER * speed.baselines[_SIMPLIFIED]:
             return ["int8 itself makes the model no faster on this machine: the gain comes from simplifying the graph."]
         return []

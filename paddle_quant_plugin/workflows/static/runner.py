@@ -1,15 +1,30 @@
 """How a sample becomes a graph's input, and the graph's output an answer."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
+
 import numpy as np
 
 from ...errors import QuantizationError
+from ...evaluation.fidelity import Reference
 from ...evaluation.tasks import OUTPUT_ERROR, TOP_1, Answer
 from ...graphs.files import GraphFiles
 from ...graphs.runtimes import Feed, Runtime
 from .samples import GraphSample
 
 
-class GraphRunner:
+class Judge(ABC):
+    """Tells what comes of a sample when the graph runs in some runtime."""
+
+    @abstractmethod
+    def answer(self, runtime: Runtime, sample: GraphSample) -> Answer: ...
+
+    def reference(self, samples: Sequence[GraphSample], open_float: Callable[[], Runtime]) -> Reference[GraphSample]:
+        return Reference(samples, partial(self.answer, open_float()))
+
+
+class GraphRunner(Judge):
     """For a bare graph, a sample is its input. A host puts its own preprocessing and postprocessing around it."""
 
     def feed(self, sample: GraphSample) -> Feed:

@@ -1,17 +1,17 @@
 """A solved static model: tried with ever more layers promoted, and then written."""
 
+import functools
 import shutil
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from ...checkpoints.manifest import BaseManifest, GraphManifest
 from ...evaluation.fidelity import Reference
-from ...evaluation.tasks import BOXES, CROPS, FAR_FROM_FLOAT, Answer
+from ...evaluation.tasks import FAR_FROM_FLOAT, Answer
 from ..backend import Promotable
-from .quantizer import Quantizer
-from .runner import GraphRunner
+from .quantizer import Quantizer, Ranking
+from .runner import Judge
 from .samples import GraphSample
 
 _STAGE_TOLERANCE = 2.0  # the errors of a pipeline's stages compound
@@ -23,40 +23,40 @@ class StaticSolution(Promotable[GraphSample]):
     def __init__(
         self,
         quantizer: Quantizer,
-        runner: GraphRunner,
+        judge: Judge,
         record: BaseManifest,
         companions: Sequence[Path],
         is_stage: bool,
     ) -> None:
         self._quantizer = quantizer
-        self._runner = runner
+        self._judge = judge
         self._record = record
         self._companions = companions
-        self._is_stage = is_stage
-        self._order, harmful = quantizer.ranking()
         self._promoted: list[str] = []
-        self.counts = range(harmful, len(self._order))
+        self.tries_none_first = is_stage  # a pipeline has many models to rank
         self.tolerance = _STAGE_TOLERANCE if is_stage else FAR_FROM_FLOAT
 
+    @functools.cached_property
+    def _ranking(self) -> Ranking:
+        return self._quantizer.ranking()
+
+    @functools.cached_property
+    def counts(self) -> range:  # type: ignore[override]
+        return range(self._ranking.harmful, len(self._ranking.layers))
+
     def promote(self, count: int) -> list[str]:
-        self._promoted = self._order[:count]
+        self._promoted = self._ranking.layers[:count] if count else []
         return self._promoted
 
     def _quantized(self) -> list[str]:
         return [name for name in self._quantizer.layers if name not in self._promoted]
 
     def trial(self) -> Callable[[GraphSample], Answer]:
-        return partial(self._runner.answer, self._quantizer.runtime(self._quantized()))
+        return partial(self._judge.answer, self._quantizer.runtime(self._quantized()))
 
     def reference(self, samples: Sequence[GraphSample]) -> Reference[GraphSample]:
-        """The graph with every layer promoted, which runs on the trials' own engine."""
-        runtime = self._quantizer.runtime(())
-
-        def answer(sample: GraphSample) -> Answer:
-            exact = self._runner.answer(runtime, sample)
-            return replace(exact, task=CROPS) if self._is_stage and exact.task is BOXES else exact
-
-        return Reference(samples, answer)
+        """The graph with every layer promoted runs on the trials' own engine."""
+        return self._judge.reference(samples, partial(self._quantizer.runtime, ()))
 
     def write(self, folder: Path) -> None:
         quantizer = self._quantizer
