@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import __version__, plugins
+from ..errors import QuantizationError
+from ..evaluation.summary import size_text
 from ..hosts import paddleslim
 from ..hosts.paddlenlp.diagnosis import diagnose
 from ..kernels.operands import Matrix
@@ -15,8 +17,9 @@ from ..kernels.portable import PORTABLE
 from ..kernels.threads import thread_count
 from ..numerics.rounding import round_to_nearest
 from ..numerics.weight import WeightFormat
+from ..runtime import result_cache
 
-_LISTED_DISTRIBUTIONS = ("paddlenlp", "paddlex", "onnxruntime", "paddleslim")
+_LISTED_DISTRIBUTIONS = ("paddlenlp", "paddlex", "paddleocr", "onnxruntime", "paddleslim")
 _TRIED_FORMATS = (WeightFormat(8), WeightFormat(4, group_size=64, symmetric=False))
 
 
@@ -32,6 +35,10 @@ def examine() -> Examination:
     host = diagnose()
     findings.update(host.findings)
     problems = [problem for problem in (host.problem, paddleslim.opencv_clash()) if problem]
+    try:
+        findings["cache"] = _cache_use()
+    except (QuantizationError, OSError) as error:
+        problems.append(str(error))
     if not _kernels_agree_with_numpy():
         name = plugins.kernels().name
         problems.append(f"The {name} kernels compute wrong results. Set PADDLE_QUANT_KERNELS=portable.")
@@ -65,6 +72,14 @@ def _installation() -> dict[str, str | int]:
         if kind != "kernels":
             findings[kind] = ", ".join(plugins.provided(kind))
     return findings
+
+
+def _cache_use() -> str:
+    entries = result_cache.entries()
+    used = size_text(sum(entry.bytes for entry in entries))
+    return (
+        f"{used} of {size_text(result_cache.size_limit())}, {len(entries)} result(s) in {result_cache.cache_folder()}"
+    )
 
 
 def _version(*names: str) -> str:

@@ -1,4 +1,4 @@
-"""Lists of images: a folder, or a PaddleClas or PaddleOCR list file."""
+"""Lists of images and PDFs: a folder, or a PaddleClas or PaddleOCR list file."""
 
 import itertools
 import logging
@@ -13,7 +13,9 @@ from .text import open_text
 
 _log = logging.getLogger(__name__)
 
-SUFFIXES = (".bmp", ".dib", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp")
+PDF_SUFFIX = ".pdf"
+_IMAGE_SUFFIXES = (".bmp", ".dib", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp")
+SUFFIXES = (*_IMAGE_SUFFIXES, PDF_SUFFIX)
 MOST_IMAGES = 1_000_000
 MOST_PIXELS = 100_000_000
 _LONGEST_PATH = 4096
@@ -38,9 +40,11 @@ class ListedImage:
 
 
 def list_images(source: Path, encoding: str | None = None) -> list[ListedImage]:
-    """`source` is a folder, a list file or one image. `encoding` is the list file's; without one, it is detected."""
+    """`source` is a folder, a list file, an image or a PDF. Without an `encoding`, a list file's is detected."""
     if not source.exists():
-        raise QuantizationError(f"{source} does not exist. Give a folder of images, a list file or an .npz file.")
+        raise QuantizationError(
+            f"{source} does not exist. Give a folder of images, a PDF, a list file or an .npz file."
+        )
     if source.is_file() and source.suffix.lower() in SUFFIXES:
         return [ListedImage(source)]
     found = _in_folder(source) if source.is_dir() else _in_list(source, encoding)

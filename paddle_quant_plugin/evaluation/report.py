@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 
 class Size(BaseModel):
@@ -35,10 +35,31 @@ class Runtime(BaseModel):
     reason: str
 
 
+class Outline(BaseModel):
+    """`differs` if the other model did not find its text."""
+
+    corners: tuple[tuple[float, float], ...]
+    text: str
+    differs: bool
+
+
+class Picture(BaseModel):
+    """A page with the boxes of both models."""
+
+    jpeg_base64: str
+    width: int
+    height: int
+    exact: list[Outline]
+    rounded: list[Outline]
+
+
 class Example(BaseModel):
+    """Only report.html has the `picture`."""
+
     input: str
     float: str
     quantized: str
+    picture: Picture | None = Field(default=None, exclude=True)
 
 
 class Fidelity(BaseModel):

@@ -25,7 +25,8 @@ def _page(report: Report, command: str) -> str:
     examples = []
     for stage, part in ({"": report} | report.stages).items():
         layers |= {f"{stage} {name}".strip(): layer for name, layer in part.per_layer.items()}
-        examples += part.fidelity.examples if part.fidelity else []
+        examples += [each for each in part.fidelity.examples if not each.picture] if part.fidelity else []
+    pages = [each for each in report.fidelity.examples if each.picture] if report.fidelity else []
 
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     return environment.from_string(_TEMPLATE.read_text("utf-8")).render(
@@ -36,5 +37,6 @@ def _page(report: Report, command: str) -> str:
         layers=layers,
         largest=max((layer.error or 0 for layer in layers.values()), default=0),
         examples=examples,
+        pages=pages,
         command=command,
     )

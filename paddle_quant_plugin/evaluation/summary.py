@@ -96,10 +96,8 @@ def _scheme_line(report: Report) -> str:
     line = f"Scheme: {report.recipe.get('scheme')} by {report.recipe.get('algorithm')}"
     if not report.calibration:
         return line
-    unit = "tokens" if "tokens" in report.calibration else "samples"
-    return (
-        f"{line}, calibrated on {report.calibration[unit]:,} {unit} of {report.recipe.get('calib') or 'built-in text'}"
-    )
+    unit, built_in = ("tokens", "built-in text") if "tokens" in report.calibration else ("samples", "built-in data")
+    return f"{line}, calibrated on {report.calibration[unit]:,} {unit} of {report.recipe.get('calib') or built_in}"
 
 
 def _layer_lines(report: Report) -> Iterator[str]:

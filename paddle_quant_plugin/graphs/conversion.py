@@ -10,7 +10,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from ..errors import QuantizationError
-from .files import GraphFiles
+from .files import GraphFiles, NotConvertible
 from .storage import open_program, save_program
 
 _log = logging.getLogger(__name__)
@@ -53,11 +53,11 @@ def convert(files: GraphFiles, scratch: Path, instead: str = _USE_WEIGHT_ONLY) -
             check=False,
         )
     except subprocess.TimeoutExpired:
-        raise QuantizationError(f"paddle2onnx ran for {_TIMEOUT_SECONDS} s on {files.program}. {instead}") from None
+        raise NotConvertible(f"paddle2onnx ran for {_TIMEOUT_SECONDS} s on {files.program}", instead) from None
     _log.info(process.stdout)
     wrote_output = output.exists() and output.stat().st_size > 0
     if process.returncode != 0 or not wrote_output:
-        raise QuantizationError(f"paddle2onnx cannot convert {files.program}: {_cause_of_failure(process)}. {instead}")
+        raise NotConvertible(f"paddle2onnx cannot convert {files.program}: {_cause_of_failure(process)}", instead)
     return output
 
 

@@ -21,6 +21,14 @@ _DYNAMIC_WEIGHTS_SUFFIXES = (".safetensors", ".pdparams", ".bin")
 _COMPANION_SUFFIXES = (".yml", ".yaml", ".txt", ".pkl")  # a time series model has its scaler in the last
 
 
+class NotConvertible(QuantizationError):
+    """A Paddle program has no ONNX form. `cause` says so without the remedy."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(f"{cause}. {remedy}")
+        self.cause = cause
+
+
 @dataclass(frozen=True)
 class GraphFiles:
     """`parameters` is None for ONNX, and where each parameter has a file of its own."""

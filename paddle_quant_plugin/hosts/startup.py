@@ -26,6 +26,7 @@ _PATCHES = {
     "paddlex": "paddlex.create",
     "paddlex.paddlex_cli": "paddlex.cli",
     "paddlex.inference.models.common.transformers.transformers.model_utils": "paddlex.from_pretrained",
+    "paddleocr": "paddleocr.arguments",
 }
 
 
@@ -141,7 +142,7 @@ def _watch(name: str) -> None:
 
 
 def activate() -> None:
-    """Hooks into PaddleNLP and PaddleX, now or on their import. Installing the package does this at start-up."""
+    """Hooks into PaddleNLP, PaddleX and paddleocr, now or on their import. An installed package does so itself."""
     _watch(_AISTUDIO_HUB)
     for name in _PATCHES:
         _watch(name)

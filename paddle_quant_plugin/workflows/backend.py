@@ -9,6 +9,7 @@ from typing import Generic
 
 from ..checkpoints.manifest import BaseManifest
 from ..evaluation.fidelity import Comparison, Reference
+from ..evaluation.pages import PageView, page_example
 from ..evaluation.report import Example, LayerReport, Report, Runtime, Size, Speed
 from ..evaluation.tasks import Answer
 from ..recipe import Recipe
@@ -119,9 +120,13 @@ class Result(ABC, Generic[Sample]):
         """Against the float model. It is the last use of the result, which may free its model meanwhile."""
 
     def in_words(self, comparisons: Sequence[Comparison[Sample]]) -> list[Example]:
-        return [
-            Example(input=each.sample.where, float=str(each.exact), quantized=str(each.rounded)) for each in comparisons
-        ]
+        return [_example(each.sample.where, each.exact, each.rounded) for each in comparisons]
+
+
+def _example(where: str, exact: object, rounded: object) -> Example:
+    if isinstance(exact, PageView) and isinstance(rounded, PageView):
+        return page_example(where, exact, rounded)
+    return Example(input=where, float=str(exact), quantized=str(rounded))
 
 
 class Backend(ABC, Generic[Sample]):

@@ -144,7 +144,7 @@ def test_the_verb_calibrates_each_stage_on_what_reaches_it_and_writes_a_ready_co
         {"quantize": ""},
         {"quantize": {"sheme": "w8"}},
         {"quantise": "w8"},
-        {"quantize": "w8a8"},
+        {"quantize": "w4a16"},
     ],
 )
 @pytest.mark.parametrize("on_module", [True, False])

@@ -13,9 +13,11 @@ from ...evaluation import tasks
 from ...evaluation.metrics import Box
 from ...evaluation.tasks import Answer, Task
 from ...workflows.static.samples import GraphSample
+from .views import view_of_boxes, view_of_lines, view_of_outlines
 
 _UNREADABLE = "###"  # the transcription of a box that a detector may find or miss
 _TEXT = 0  # the one class of a text detector
+_OCR_KEYS = ("rec_texts", "overall_ocr_res", "seal_res_list")  # a pipeline that reads text gives one of these
 
 Result = Mapping[str, Any]
 
@@ -27,6 +29,7 @@ class _Kind:
     task: Task
     answer: Callable[[Any], Any]
     truth: Callable[[str], Any] | None = None
+    view: Callable[[Any, GraphSample], Any] | None = None
 
 
 def _without_spaces(text: str) -> str:
@@ -40,13 +43,28 @@ def _labelled_boxes(label: str) -> list[Box]:
     ]
 
 
+def _text_boxes(outlines: list[np.ndarray]) -> list[Box]:
+    return [Box.around(_TEXT, each) for each in outlines]
+
+
+def _object_boxes(boxes: list[Result]) -> list[Box]:
+    return [Box.around(box["cls_id"], box["coordinate"]) for box in boxes]
+
+
+def _table_tokens(structure: list[str]) -> list[str]:
+    """Without the tags that PaddleX puts around every table, which no model can get wrong."""
+    return [token for token in structure if token.strip("</>") not in ("html", "body", "table")]
+
+
 _BY_KEY = {
     "class_ids": _Kind(tasks.TOP_1, lambda ranked: int(np.ravel(ranked)[0]), int),
-    "rec_texts": _Kind(tasks.LINES, lambda lines: Counter(map(_without_spaces, lines))),
     "rec_text": _Kind(tasks.TEXT_MATCH, _without_spaces, _without_spaces),
-    "dt_polys": _Kind(tasks.BOXES, lambda outlines: [Box.around(_TEXT, each) for each in outlines], _labelled_boxes),
-    "boxes": _Kind(tasks.BOXES, lambda boxes: [Box.around(box["cls_id"], box["coordinate"]) for box in boxes]),
+    "dt_polys": _Kind(tasks.BOXES, _text_boxes, _labelled_boxes, view_of_outlines),
+    "boxes": _Kind(tasks.BOXES, _object_boxes, view=view_of_boxes),
     "pred": _Kind(tasks.MASKS, np.asarray),
+    "structure": _Kind(tasks.TABLE_STRUCTURE, _table_tokens),
+    "rec_formula": _Kind(tasks.FORMULA, _without_spaces, _without_spaces),
+    "feature": _Kind(tasks.EMBEDDING, np.ravel),
 }
 
 
@@ -60,12 +78,36 @@ def _key_of(result: Result) -> str | None:
 
 def answer_of(result: Result, sample: GraphSample) -> Answer | None:
     """None for a kind of result that has no task."""
+    if any(key in result for key in _OCR_KEYS):
+        return _lines(result, sample)
     key = _key_of(result)
     if key is None:
         return None
+    if key == "boxes" and "masks" in result:
+        return Answer(tasks.MASKS, _painted_instances(result))
     kind = _BY_KEY[key]
     value = kind.answer(result[key])
-    return Answer(kind.task, value, _truth(kind, sample), brief=value if isinstance(value, str | int) else None)
+    brief = value if isinstance(value, str | int) else None
+    return Answer(kind.task, value, _truth(kind, sample), kind.view(result[key], sample) if kind.view else brief)
+
+
+def _lines(result: Result, sample: GraphSample) -> Answer:
+    """All that the pipeline read: on the whole page, and once more in its seals and tables."""
+    whole_page = result.get("overall_ocr_res", result)
+    tables = [table.get("table_ocr_pred", {}) for table in result.get("table_res_list", ())]
+    readings = [whole_page, *result.get("seal_res_list", ()), *tables]
+    lines = Counter(_without_spaces(line) for reading in readings for line in reading.get("rec_texts", ()))
+    return Answer(tasks.LINES, lines, brief=view_of_lines(whole_page, sample) if "rec_polys" in whole_page else None)
+
+
+def _painted_instances(result: Result) -> np.ndarray:
+    """The class of each pixel, from 1. PaddleX cuts each mask to its box."""
+    classes = np.zeros(result["input_img"].shape[:2], np.int32)
+    for box, mask in sorted(zip(result["boxes"], result["masks"], strict=True), key=lambda each: each[0]["score"]):
+        left, top = (max(0, round(edge)) for edge in box["coordinate"][:2])
+        area = classes[top : top + mask.shape[0], left : left + mask.shape[1]]
+        area[mask[: area.shape[0], : area.shape[1]] > 0] = box["cls_id"] + 1
+    return classes
 
 
 def _truth(kind: _Kind, sample: GraphSample) -> Any:

@@ -2,13 +2,11 @@
 
 import json
 import logging
-import os
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import filelock
 import xxhash
 import yaml
 
@@ -19,6 +17,7 @@ from ...graphs.files import PADDLEX_CONFIG, GraphFiles, find_graph
 from ...graphs.integrity import manifest_of
 from ...marks import MANIFEST_NAME
 from ...recipe import Recipe, for_the_record
+from ...runtime import result_cache
 from ...runtime.checksums import checksum, checksums_of, manifest_checksum
 from ...runtime.disks import scratch_folder
 from ...runtime.documents import read_json
@@ -31,15 +30,10 @@ from ...workflows.data import Data, choose_data
 from ...workflows.quantize import publish
 from ...workflows.static.samples import GraphSample
 from .pipeline import PipelineBackend
-from .pipeline_config import CONFIG_NAME, KEY, Config
+from .pipeline_config import CONFIG_NAME, KEY, Config, plain
 from .static_model import PaddleXBackend
 
 _log = logging.getLogger(__name__)
-
-
-def cache_folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "paddle-quant")
-    return Path(os.environ.get("PADDLE_QUANT_CACHE") or usual).expanduser().absolute()
 
 
 def cached_model(files: GraphFiles, recipe: Recipe, options: Mapping[str, Any]) -> Path:
@@ -51,13 +45,19 @@ def cached_model(files: GraphFiles, recipe: Recipe, options: Mapping[str, Any]) 
         return _cached(backend, data, source, _is_whole_model)
 
 
-def cached_pipeline(config: Config, recipe: Recipe) -> Config:
-    """The ready config."""
+def cached_pipeline(config: Config, recipe: Recipe, check_device: Callable[[], None]) -> Config:
+    """The ready config. `check_device` is called if any static model is to be quantized."""
     with scratch_folder() as scratch:
         backend = PipelineBackend(config, recipe, scratch)
+        if backend.stages.has_dynamic_stage and not backend.stages.static:
+            for note in backend.stages.notes:
+                _log.warning(note)
+            return backend.config_with_keys()
         data = _planned_data(backend)
-        fingerprints = [_identity(files) for files in backend.files.values()]
-        source = [backend.config | {KEY: None}, fingerprints, str(cache_folder())]  # the ready config has whole paths
+        check_device()
+        fingerprints = [_identity(files) for files in backend.stages.static.values()]
+        folders = [result_cache.cache_folder(), *backend.folders_of_other_stages()]  # the ready config has whole paths
+        source = [plain(config) | {KEY: None}, fingerprints, *map(str, folders)]
         folder = _cached(backend, data, source, _is_whole_pipeline)
     return yaml.safe_load((folder / CONFIG_NAME).read_text("utf-8"))
 
@@ -89,17 +89,21 @@ def _cached(
     backend: Backend[GraphSample], data: Data[GraphSample], source: object, is_whole: Callable[[Path], bool]
 ) -> Path:
     """Processes that want the same result wait for the first to build it."""
-    folder = cache_folder() / _key(source, backend.recipe, data)
+    limit = result_cache.size_limit()
+    folder = result_cache.cache_folder() / _key(source, backend.recipe, data)
+    result_cache.mark_used(folder)
     if is_whole(folder):
         return folder
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        held = filelock.FileLock(f"{folder}.lock").acquire()
+        held = result_cache.lock_of(folder).acquire()
     except OSError as error:
         raise QuantizationError(f"Cannot write to {folder.parent}: {error}. Set PADDLE_QUANT_CACHE.") from None
     with held, computing():
         if not is_whole(folder):
             _build(backend, data, folder)
+        result_cache.mark_used(folder)
+    result_cache.trim(limit)
     return folder
 
 

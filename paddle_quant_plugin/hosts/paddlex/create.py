@@ -5,16 +5,17 @@ PaddleX refuses to import if Paddle is loaded meanwhile, so everything heavy wai
 
 from __future__ import annotations
 
-import functools
-import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from ...marks import has_manifest
-from .engine_options import STATIC_PADDLE_ENGINES, PredictorOptions, for_quantized_folder, share_cores
+from ..wrapping import wrap_everywhere, wrapped
+from .engine_options import PredictorOptions, around_onednn, for_quantized_folder, share_cores
 from .from_pretrained import quantizing
+from .model_files import model_options, static_model
 
 if TYPE_CHECKING:
     from onnxruntime import SessionOptions
@@ -26,44 +27,36 @@ if TYPE_CHECKING:
     from ...recipe import Recipe
     from .pipeline_config import Config
 
-ON_CREATED = "_paddle_quant_on_created"  # a module's config may hold a function of its predictor and options
-
-_GRAPH_ENGINES = (*STATIC_PADDLE_ENGINES, "onnxruntime", "hpi")
-# These say where a model is and how it runs. The other options of a predictor bear on what it computes.
-_RUNNING_OPTIONS = (
-    "model_dir",
-    "device",
-    "engine",
-    "engine_config",
-    "batch_size",
-    "pp_option",
-    "use_hpip",
-    "hpi_config",
-    "genai_config",
-)
+# A module's config may hold a function of its model's name and options, which gives the pipeline its predictor.
+STAND_IN = "_paddle_quant_stand_in"
 
 
-def _static_model(name: str, options: PredictorOptions) -> GraphFiles | None:
-    """The graph that a predictor with these options would run. None for a dynamic model."""
-    from paddlex.inference.models.bindings import get_supported_engines
+def _require_device(recipe: Recipe, device: object) -> None:
+    """Or the long work would end in an error about ONNX Runtime's providers."""
+    from paddlex.utils.device import get_default_device
 
-    from ...graphs.files import find_graph
-    from .host import official_folder
+    from ...errors import QuantizationError
+    from ...runtime.extras import require_extra
+    from ...workflows.static.backend import needs_data
 
-    if options.get("engine") not in _GRAPH_ENGINES:
-        return None
-    if options.get("model_dir"):
-        return find_graph(Path(options["model_dir"]))
-    if "paddle_static" in get_supported_engines(name):
-        return find_graph(official_folder(name))
-    return None
+    device = str(device or get_default_device())
+    if device.startswith("cpu") or not needs_data(recipe):
+        return
+    require_extra("onnx")
+    import onnxruntime
+
+    if not device.startswith("gpu") or "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+        raise QuantizationError(
+            f"A static model in {recipe.scheme} runs on ONNX Runtime, which cannot use the device {device} here. "
+            'Pass device="cpu", or use the scheme w8a16.'
+        )
 
 
 def _quantized_folder(files: GraphFiles, recipe: Recipe, options: PredictorOptions) -> Path:
     from .cache import cached_model
 
-    model_options = {key: value for key, value in options.items() if key not in _RUNNING_OPTIONS}
-    return cached_model(files, recipe, model_options)
+    _require_device(recipe, options.get("device"))
+    return cached_model(files, recipe, model_options(options))
 
 
 def _verify(folder: Path) -> None:
@@ -77,11 +70,16 @@ def _verify(folder: Path) -> None:
 
 def _create_predictor(original: Callable) -> Callable:
     def create_predictor(model_name: str, *, quantize: Any = None, **options: Any) -> BasePredictor:
-        if quantize is not None and quantize is not False:
+        if STAND_IN in options:
+            return options.pop(STAND_IN)(model_name, options)
+        if quantize is False:  # a float stage must not bring a quantized pipeline down
+            files = static_model(model_name, options)
+            options = around_onednn(options, files.folder) if files else options
+        elif quantize is not None:
             from ...recipe import as_recipe
 
             recipe = as_recipe(quantize)
-            files = _static_model(model_name, options)
+            files = static_model(model_name, options)
             if files is None:
                 with quantizing(recipe, model_name):
                     return original(model_name, **options)
@@ -90,7 +88,7 @@ def _create_predictor(original: Callable) -> Callable:
         folder = options.get("model_dir")
         if folder and has_manifest(folder):
             _verify(Path(folder))
-            options = for_quantized_folder(options, Path(folder))
+            options = for_quantized_folder(model_name, options, Path(folder))
         return original(model_name, **options)
 
     return create_predictor
@@ -100,14 +98,8 @@ def _create_model(original: Callable) -> Callable:
     """A pipeline passes on only the keys of a module's config that it knows."""
 
     def create_model(self: BasePipeline, config: Config, **options: object) -> BasePredictor:
-        if "quantize" in config:
-            predictor = original(self, config, quantize=config["quantize"], **options)
-        else:
-            predictor = original(self, config, **options)
-        on_created = config.get(ON_CREATED)
-        if callable(on_created):
-            on_created(predictor, options)
-        return predictor
+        ours = {key: config[key] for key in ("quantize", STAND_IN) if key in config}
+        return original(self, config, **ours, **options)
 
     return create_model
 
@@ -131,10 +123,9 @@ def _quantized_pipeline(config: Config, file: str | None, quantize: object, opti
         return config
     from .cache import cached_pipeline
 
-    for key in ("engine", "engine_config"):
-        if options.get(key) is not None:
-            config[key] = options[key]
-    return cached_pipeline(config, recipe)
+    if options.get("engine") is not None:  # it decides which edition of an official model is fetched
+        config["engine"] = options["engine"]
+    return cached_pipeline(config, recipe, partial(_require_device, recipe, options.get("device")))
 
 
 def _create_pipeline(original: Callable) -> Callable:
@@ -162,19 +153,6 @@ def _session_options(original: Callable) -> Callable:
     return _build_session_options
 
 
-def _wrapped(original: Callable, wrap: Callable[[Callable], Callable]) -> Callable:
-    return functools.wraps(original)(wrap(original))
-
-
-def _wrap_everywhere(original: Callable, wrap: Callable[[Callable], Callable]) -> None:
-    """Each module of PaddleX that has imported the function holds a reference of its own."""
-    wrapped = _wrapped(original, wrap)
-    for name, module in list(sys.modules.items()):
-        is_paddlex = name.partition(".")[0] == "paddlex"
-        if is_paddlex and vars(module).get(original.__name__) is original:
-            setattr(module, original.__name__, wrapped)
-
-
 def patch(module: ModuleType) -> None:
     """`module` is `paddlex`, just imported."""
     from paddlex.inference.models.runners.onnxruntime_runner import ONNXRuntimeRunner
@@ -183,8 +161,8 @@ def patch(module: ModuleType) -> None:
     # Looked up first, so that a version of the host that lacks one is left as it is.
     create_predictor = module.create_predictor
     create_pipeline = module.create_pipeline
-    BasePipeline.create_model = _wrapped(BasePipeline.create_model, _create_model)
-    ONNXRuntimeRunner._build_session_options = _wrapped(ONNXRuntimeRunner._build_session_options, _session_options)
-    _wrap_everywhere(create_predictor, _create_predictor)
-    _wrap_everywhere(create_pipeline, _create_pipeline)
+    BasePipeline.create_model = wrapped(BasePipeline.create_model, _create_model)
+    ONNXRuntimeRunner._build_session_options = wrapped(ONNXRuntimeRunner._build_session_options, _session_options)
+    wrap_everywhere(create_predictor, _create_predictor)
+    wrap_everywhere(create_pipeline, _create_pipeline)
     vars(module)["_paddle_quant_active"] = True

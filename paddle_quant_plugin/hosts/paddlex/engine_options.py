@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from .kinds import bind_onnx_runtime
 
 if TYPE_CHECKING:
     from onnxruntime import SessionOptions
@@ -12,19 +13,22 @@ if TYPE_CHECKING:
 PredictorOptions = dict[str, Any]  # the keyword arguments of `create_predictor`
 
 STATIC_PADDLE_ENGINES = (None, "paddle", "paddle_static")  # None is PaddleX's default
-_ENGINE_SETTINGS = ("engine_config", "pp_option", "use_hpip")
+_MODE_SETTINGS = ("run_mode", "enable_new_ir")
 
 
-def for_quantized_folder(options: PredictorOptions, folder: Path) -> PredictorOptions:
+def for_quantized_folder(name: str, options: PredictorOptions, folder: Path) -> PredictorOptions:
     """The caller's `options`, with the changes without which PaddleX would fail on this folder."""
     if (folder / "inference.onnx").is_file():
+        bind_onnx_runtime(name)
         return _for_onnx(options)
-    return _around_onednn(options, folder)
+    return around_onednn(options, folder)
 
 
 def _for_onnx(options: PredictorOptions) -> PredictorOptions:
     """A folder that holds only inference.onnx fails unless its engine is named, and that rejects Paddle's settings."""
     from paddlex.inference.models.runners.onnxruntime_runner import ONNXRuntimeRunnerConfig
+
+    from ...kernels.threads import thread_count
 
     engine = options.get("engine")
     if engine is None and options.get("use_hpip"):  # high-performance inference chooses an engine itself
@@ -37,21 +41,30 @@ def _for_onnx(options: PredictorOptions) -> PredictorOptions:
     given = engine_config.get("onnxruntime") or engine_config.get("paddle_static") or engine_config
     accepted = {key: value for key, value in given.items() if key in ONNXRuntimeRunnerConfig.model_fields}
     threads = given.get("cpu_threads")
-    if threads:
-        accepted.setdefault("intra_op_num_threads", min(threads, os.cpu_count() or 1))
+    if threads:  # paddleocr asks for ten on any machine
+        accepted.setdefault("intra_op_num_threads", min(threads, thread_count()))
     return options | {"engine": "onnxruntime", "engine_config": accepted}
 
 
-def _around_onednn(options: PredictorOptions, folder: Path) -> PredictorOptions:
+def around_onednn(options: PredictorOptions, folder: Path) -> PredictorOptions:
     """PaddleX's default CPU mode, oneDNN in the new IR, fails on any interpolation in Paddle 3.3."""
     program = _program_in(folder)
     if program is None or not _is_default_cpu_mode(options):
         return options
     if b"_interp" not in program.read_bytes():  # as in the operators `nearest_interp` and `bilinear_interp`
         return options
-    if program.suffix == ".json":  # it exists in the new IR alone, so it must do without oneDNN
-        return options | {"engine_config": {"run_mode": "paddle"}}
-    return options | {"engine_config": {"enable_new_ir": False}}
+    # A .json program exists in the new IR alone, so it must do without oneDNN.
+    mode = {"run_mode": "paddle"} if program.suffix == ".json" else {"enable_new_ir": False}
+    return options | {"engine_config": _paddle_settings(options) | mode}
+
+
+def _paddle_settings(options: PredictorOptions) -> dict[str, Any]:
+    """They are either the whole `engine_config`, or lie under the engine's name there."""
+    from paddlex.inference.models.engines import InferenceEngine
+
+    engine_config = dict(options.get("engine_config") or {})
+    is_by_engine = not engine_config.keys().isdisjoint(InferenceEngine.all())
+    return dict(engine_config.get("paddle_static", {})) if is_by_engine else engine_config
 
 
 def _program_in(folder: Path) -> Path | None:
@@ -66,7 +79,9 @@ def _is_default_cpu_mode(options: PredictorOptions) -> bool:
 
     if options.get("engine") not in STATIC_PADDLE_ENGINES:
         return False
-    if any(options.get(key) for key in _ENGINE_SETTINGS):
+    if options.get("pp_option") or options.get("use_hpip"):
+        return False
+    if any(key in _paddle_settings(options) for key in _MODE_SETTINGS):  # paddleocr always passes the other settings
         return False
     device = options.get("device") or get_default_device()
     return device.startswith("cpu")

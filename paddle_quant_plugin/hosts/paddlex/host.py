@@ -10,6 +10,7 @@ from ...errors import QuantizationError
 from ...graphs.files import PADDLEX_CONFIG, find_graph
 from ...runtime.extras import missing_from, require_extra
 from ...workflows.hosts import Host, Location
+from .model_files import official_folder
 from .pipeline_config import CONFIG_NAME
 
 if TYPE_CHECKING:
@@ -40,15 +41,6 @@ def _is_official_model(model: str) -> bool:
 
 def _holds_a_pipeline(model: str) -> bool:
     return os.path.isfile(os.path.join(model, CONFIG_NAME))
-
-
-def official_folder(name: str) -> Path:
-    from paddlex.inference.utils.official_models import official_models
-
-    try:
-        return Path(official_models.get_model_path(name, model_formats=("paddle",)))
-    except Exception as error:  # the host raises plain exceptions
-        raise QuantizationError(f"PaddleX cannot download {name}: {error} Give the model's folder instead.") from None
 
 
 def whole_pipeline(name: str) -> QuantizationError:

@@ -1,12 +1,12 @@
 """The backend of pipelines: each model goes through the one sequence, on what reaches it, into a ready config."""
 
+import contextlib
 import re
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import xxhash
 import yaml
@@ -16,26 +16,30 @@ from ...errors import QuantizationError
 from ...evaluation.fidelity import Reference
 from ...evaluation.report import Report, Size, Speed
 from ...evaluation.speed import samples_per_second
-from ...evaluation.tasks import Answer
-from ...graphs.files import GraphFiles, find_graph
+from ...evaluation.tasks import LINES, Answer
+from ...graphs.files import NotConvertible, find_graph
+from ...graphs.runtimes import Runtime
 from ...kernels.threads import thread_count
 from ...recipe import Recipe, as_recipe, for_the_record
 from ...workflows.backend import Backend, NotComparable, Result, Solution, StoredModel, Timing, Workspace
 from ...workflows.data import Data, choose_data
 from ...workflows.hosts import installed_versions
 from ...workflows.quantize import fill_folder
-from ...workflows.static.backend import static_scheme
+from ...workflows.static.backend import needs_data, require_data
 from ...workflows.static.engines import FastestRuntime
 from ...workflows.static.samples import CALIBRATION_SAMPLES, GraphSample, is_arrays
-from .answers import answer_of
 from .host import whole_pipeline
-from .images import ImageReader
+from .images import PageReader, turned
+from .kinds import role_of
+from .model_files import model_options
+from .page_judge import PageJudge
 from .pipeline_config import CONFIG_NAME, KEY, Config, StagePath, checked, plain, recipe_of, walk
-from .predictor import run_on
 from .recording import FloatPipeline, Pipeline
-from .static_model import PaddleXBackend
+from .stage_plan import plan_stages
+from .static_model import PaddleXBackend, wants_built_in_pages
 
 _JUDGED_PER_STAGE = 256
+_SEARCHED_PAGES = 12
 _TIMED_PAGES = 8
 _BASELINE = "the float pipeline"
 
@@ -44,8 +48,7 @@ def _folder_name(path: StagePath) -> str:
     return ".".join(re.sub(r"[^\w-]", "_", name) for name in path)
 
 
-def _answer(pipeline: Pipeline, page: GraphSample) -> Answer:
-    answer = answer_of(pipeline.predict(page), page)
+def _measurable(answer: Answer | None) -> Answer:
     if answer is None:
         raise NotComparable("Each stage was checked, but there is no measure for this pipeline's own results.")
     return answer
@@ -63,7 +66,6 @@ class _Stages(Solution):
 
     def ready_config(self, folder: Path) -> Config:
         config = plain(self.config)
-        config.pop(KEY, None)
         for path, part in walk(config):
             if path not in self.reports:
                 continue
@@ -95,7 +97,7 @@ class _PipelineResult(Result[GraphSample]):
         stage_notes = [f"{name}: {note}" for name, report in reports.items() for note in report.notes]
         return Report(
             source=self._stages.config.get("pipeline_name"),
-            recipe=next(iter(reports.values())).recipe,
+            recipe=self._recipe_record(),
             calibration=None,
             layers={},
             per_layer={},
@@ -105,11 +107,17 @@ class _PipelineResult(Result[GraphSample]):
             stages=reports,
         )
 
+    def _recipe_record(self) -> dict[str, Any]:
+        """As a stage records it. One that could not be converted has another scheme."""
+        records = [report.recipe for report in self._stages.reports.values()]
+        scheme = for_the_record(self._stages.recipe)["scheme"]
+        return next((record for record in records if record["scheme"] == scheme), records[0])
+
     def load(self) -> None:
         self._pipeline = Pipeline(self._stages.ready_config(self._folder))
 
     def answer(self, sample: GraphSample) -> Answer:
-        return _answer(self._pipeline, sample)
+        return _measurable(self._pipeline.answer(sample))
 
     def time(self, samples: Sequence[GraphSample]) -> Timing:
         pipelines = {_BASELINE: self._float_pipeline.predict, "quantized": self._pipeline.predict}
@@ -120,97 +128,139 @@ class _PipelineResult(Result[GraphSample]):
 
 
 class PipelineBackend(Backend[GraphSample]):
-    """A module with a `quantize:` key of its own, false included, is left to that key."""
+    """Opening it loads no model."""
 
     _solved: _Stages
 
     def __init__(self, config: Config, recipe: Recipe, scratch: Path) -> None:
-        self.config = plain(config)
         self.recipe = recipe
+        self._config = plain(config)
         self._scratch = scratch
-        static_scheme(recipe)
         if is_arrays(recipe.calib) or is_arrays(recipe.eval):
-            raise QuantizationError("A pipeline calibrates on sample pages. Give images, not an .npz file.")
-        self._pipeline = FloatPipeline(self.config)
-        self.files = {path: self._files_of(path) for path in self._pipeline.stages if not self._has_own_key(path)}
+            raise QuantizationError("A pipeline calibrates on sample pages. Give images or a PDF, not an .npz file.")
+        self._pipeline = FloatPipeline(self._config)
+        self.stages = plan_stages(self._config, self._pipeline.stages, recipe)
 
-    def _has_own_key(self, stage: StagePath) -> bool:
-        parts_above = [part for path, part in walk(self.config) if path and stage[: len(path)] == path]
-        return any(part.get(KEY) is False or recipe_of(part) for part in parts_above)
+    def config_with_keys(self) -> Config:
+        """Without the pipeline's own key. Each static model has its folder, so that no host swaps it for a default."""
+        config = plain(self._config)
+        config.pop(KEY, None)
+        for path, part in walk(config):
+            if path in self.stages.keys:
+                part[KEY] = self.stages.keys[path]
+            stage = self._pipeline.stages.get(path)
+            if stage and stage.files:
+                part["model_dir"] = str(stage.files.folder)
+        return config
 
-    def _files_of(self, path: StagePath) -> GraphFiles:
-        folder = getattr(self._pipeline.stages[path].predictor, "model_dir", None)
-        files = find_graph(Path(folder)) if folder else None
-        if files is None:
-            raise QuantizationError(
-                f"{'.'.join(path)} is no static model. Give that module a `{KEY}:` of its own, or `{KEY}: false`."
-            )
-        return files
+    def folders_of_other_stages(self) -> list[Path]:
+        """Of the static models that are not quantized with the pipeline."""
+        others = [stage for path, stage in self._pipeline.stages.items() if path not in self.stages.static]
+        return [stage.files.folder for stage in others if stage.files]
 
     def source_files(self) -> Iterable[Path]:
-        return [files.program for files in self.files.values()]
+        return [files.program for files in self.stages.static.values()]
 
     def output_names(self) -> Iterable[str]:
-        return [CONFIG_NAME, *map(_folder_name, self.files)]
+        return [CONFIG_NAME, *map(_folder_name, self.stages.static)]
 
     def plan(self) -> None:
-        if not self.files:
-            raise QuantizationError("The pipeline has no module left to quantize. Check its config.")
+        require_data(self.recipe, has_own_data=bool(self.stages.static))
+        if not self.stages.static:
+            raise QuantizationError("The pipeline has no static module left to quantize. Check its config.")
 
-    def reader(self, result_folder: Path | None = None) -> ImageReader:
-        return ImageReader(self.recipe, {})
+    def reader(self, result_folder: Path | None = None) -> PageReader:
+        return PageReader(self.recipe, {}, uses_built_in_pages=wants_built_in_pages(self.recipe))
 
     def solve(self, data: Data[GraphSample], workspace: Workspace) -> Solution:
-        backends = {path: self._open_stage(path) for path in self.files}
+        backends = {path: self._open_stage(path) for path in self.stages.static}
         paths = list(backends)
         count = self.recipe.calib_samples or CALIBRATION_SAMPLES
         calibration = self._pipeline.record(paths, data.calibration, self._scratch / "calibration", count)
         evaluation = self._pipeline.record(paths, data.evaluation, self._scratch / "evaluation", _JUDGED_PER_STAGE)
 
-        self._solved = _Stages(self.config, self.recipe, workspace.target, {}, list(data.notes))
-        for path in paths:
+        reports: dict[StagePath, Report] = {}
+        for path in self._in_solving_order(paths):
+            backend = backends.pop(path)
             if data.calibration and not calibration[path]:
-                self._solved.notes.append(f"No sample page reached {'.'.join(path)}, so it stays in float.")
+                self.stages.leave_in_float(path, "no sample page reached it")
                 continue
+            samples = turned(calibration[path], backend.role)
             judged_on = f"what reaches it from {data.judged_on}"
-            stage_data = Data(calibration[path], calibration[path], evaluation[path], judged_on)
-            try:
-                self._solved.reports[path] = _quantize_stage(backends.pop(path), stage_data, workspace, path)
-            except QuantizationError as error:
-                error.args = (f"{'.'.join(path)}: {error}",)
-                raise
-        if not self._solved.reports:
-            raise QuantizationError("No sample page reached any model of the pipeline. Give other pages.")
+            stage_data = Data(samples, samples, turned(evaluation[path], backend.role), judged_on)
+            if backend.role.cuts_out_text and self._reads_lines(data.calibration):
+                finished = {other: _runtime_in(workspace.output / _folder_name(other)) for other in reports}
+                backend.other_judge = PageJudge(self._pipeline, path, finished)
+                stage_data.search = data.calibration[:_SEARCHED_PAGES]
+            with _naming(path):
+                reports[path] = _quantize_stage(backend, stage_data, workspace, path)
+        if not reports:
+            raise QuantizationError("No sample page reached any model of the pipeline. Give other pages as calib.")
+
+        in_order = {path: reports[path] for path in paths if path in reports}
+        notes = data.notes + self.stages.notes
+        self._solved = _Stages(self.config_with_keys(), self.recipe, workspace.target, in_order, notes)
         return self._solved
 
+    def _in_solving_order(self, paths: Sequence[StagePath]) -> list[StagePath]:
+        """The stages that are judged by the page come last, and each after those that it feeds."""
+        by_page = [path for path in paths if role_of(self._pipeline.stages[path].name).cuts_out_text]
+        return [path for path in paths if path not in by_page] + by_page[::-1]
+
+    def _reads_lines(self, pages: Sequence[GraphSample]) -> bool:
+        answer = self._pipeline.float_answer(pages[0]) if pages else None
+        return answer is not None and answer.task is LINES
+
     def _open_stage(self, path: StagePath) -> PaddleXBackend:
-        stage = self._pipeline.stages[path]
+        """What cannot be done shows here, before any page is read."""
+        options = model_options(self._pipeline.stages[path].options)
         scratch = Path(tempfile.mkdtemp(dir=self._scratch))
-        backend = PaddleXBackend(self.files[path], self.recipe, scratch, stage.options, is_stage=True)
-        # So it has this run's threads, and also runs where PaddleX's default mode fails on a float program.
-        run_on(stage.predictor, FastestRuntime(backend.graph.runnable))
+        backend = PaddleXBackend(self.stages.static[path], self.recipe, scratch, options, is_stage=True)
+        with _naming(path):
+            backend.plan()
+            backend.reader()
+            try:
+                if needs_data(self.recipe):
+                    backend.graph.network  # noqa: B018
+            except NotConvertible as error:
+                backend.recipe = as_recipe(self.recipe, scheme="w8a16", algorithm="auto")
+                self.stages.notes.append(f"{'.'.join(path)} is stored in w8a16, which is no faster: {error.cause}.")
         return backend
 
     def reload(self, folder: Path) -> Result[GraphSample]:
         return _PipelineResult(self._solved, folder, self._pipeline)
 
     def reference(self, samples: Sequence[GraphSample], scratch: Path | None) -> Reference[GraphSample]:
-        _answer(self._pipeline, samples[0])  # shows whether there is a measure
-        return Reference(samples, partial(_answer, self._pipeline))
+        _measurable(self._pipeline.float_answer(samples[0]))
+        return Reference(samples, lambda page: _measurable(self._pipeline.float_answer(page)))
 
     def fingerprint(self) -> str:
-        return xxhash.xxh3_128("".join(files.fingerprint() for files in self.files.values()).encode()).hexdigest()
+        fingerprints = "".join(files.fingerprint() for files in self.stages.static.values())
+        return xxhash.xxh3_128(fingerprints.encode()).hexdigest()
 
     def entrance(self, workspace: Workspace) -> Path:
         return workspace.target / CONFIG_NAME
 
 
+@contextlib.contextmanager
+def _naming(path: StagePath) -> Iterator[None]:
+    try:
+        yield
+    except QuantizationError as error:
+        error.args = (f"{'.'.join(path)}: {error}",)
+        raise
+
+
+def _runtime_in(folder: Path) -> Runtime:
+    files = find_graph(folder)
+    assert files
+    return FastestRuntime(files)
+
+
 def _quantize_stage(backend: PaddleXBackend, data: Data[GraphSample], workspace: Workspace, path: StagePath) -> Report:
     if not (data.calibration or data.evaluation):
         backend.recipe = as_recipe(backend.recipe, calib=None, eval=None)
-    reader = backend.reader()  # refuses an unfit model
-    if not (data.calibration or data.evaluation):
-        data = choose_data(reader, workspace.job.verify)
+        data = choose_data(backend.reader(), workspace.job.verify)
     name = _folder_name(path)
     (workspace.output / name).mkdir()
     return fill_folder(

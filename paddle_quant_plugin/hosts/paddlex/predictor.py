@@ -1,18 +1,23 @@
 """A PaddleX predictor, with its own preprocessing and postprocessing around a runtime of our choice."""
 
-import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ...errors import QuantizationError
-from ...evaluation.tasks import OUTPUT_ERROR, Answer
+from ...evaluation.fidelity import Reference
+from ...evaluation.tasks import BOXES, CROPS, OUTPUT_ERROR, Answer
 from ...graphs.files import PADDLEX_CONFIG, GraphFiles
 from ...graphs.runtimes import Feed, Runtime
 from ...workflows.static.runner import GraphRunner
 from ...workflows.static.samples import GraphSample
 from .answers import Result, answer_of
+from .kinds import bind_onnx_runtime
+from .model_files import name_in
+
+_WINDOW = 768  # pixels, and a multiple of a text detector's stride
 
 
 class _Preprocessed(BaseException):
@@ -28,9 +33,13 @@ def run_on(predictor: Any, runtime: Runtime) -> None:
 
 
 class PredictorRunner(GraphRunner):
-    def __init__(self, files: GraphFiles, options: Mapping[str, Any]) -> None:
+    """A model that `takes_windows` computes the same on a part of a page as on the whole."""
+
+    def __init__(self, files: GraphFiles, options: Mapping[str, Any], is_stage: bool, takes_windows: bool) -> None:
         self._options = options
-        self._predictor = _open_predictor(files, options)
+        self._is_stage = is_stage
+        self._takes_windows = takes_windows
+        self._predictor = open_predictor(_model_name(files), files, options)
 
     def _predict(self, sample: GraphSample, runtime: Runtime) -> Result:
         run_on(self._predictor, runtime)
@@ -53,6 +62,15 @@ class PredictorRunner(GraphRunner):
             return preprocessed.feed
         raise QuantizationError(f"PaddleX never ran the model on {sample.where}. Give its inputs as an .npz file.")
 
+    def calibration_feed(self, sample: GraphSample) -> Feed:
+        feed = self.feed(sample)
+        if not self._takes_windows:
+            return feed
+        (page,) = feed
+        random = np.random.default_rng(list(sample.key.encode()))
+        top, left = (random.integers(max(0, length - _WINDOW) + 1) for length in page.shape[2:])
+        return [page[:, :, top : top + _WINDOW, left : left + _WINDOW]]
+
     def answer(self, runtime: Runtime, sample: GraphSample) -> Answer:
         outputs: list[np.ndarray] = []
 
@@ -62,22 +80,33 @@ class PredictorRunner(GraphRunner):
 
         return answer_of(self._predict(sample, remembering), sample) or Answer(OUTPUT_ERROR, outputs)
 
+    def reference(self, samples: Sequence[GraphSample], open_float: Callable[[], Runtime]) -> Reference[GraphSample]:
+        runtime = open_float()
+
+        def answer(sample: GraphSample) -> Answer:
+            exact = self.answer(runtime, sample)
+            return replace(exact, task=CROPS) if self._is_stage and exact.task is BOXES else exact
+
+        return Reference(samples, answer)
+
     def check_opens(self, files: GraphFiles) -> None:
-        _open_predictor(files, self._options)
+        open_predictor(_model_name(files), files, self._options)
 
 
 def _model_name(files: GraphFiles) -> str:
-    from paddlex.inference.models.utils.model_config import load_model_config
+    name = name_in(files.folder)
+    if name is None:
+        raise QuantizationError(
+            f"{files.folder}/{PADDLEX_CONFIG} is missing or names no Global.model_name. Restore it."
+        )
+    return name
 
-    with contextlib.suppress(Exception):  # whatever a damaged file makes the host raise
-        return str(load_model_config(files.folder)["Global"]["model_name"])
-    raise QuantizationError(f"{files.folder}/{PADDLEX_CONFIG} is missing or names no Global.model_name. Restore it.")
 
-
-def _open_predictor(files: GraphFiles, options: Mapping[str, Any]) -> Any:
+def open_predictor(name: str, files: GraphFiles, options: Mapping[str, Any]) -> Any:
     from paddlex import create_predictor
 
-    name = _model_name(files)
+    if files.is_onnx:
+        bind_onnx_runtime(name)
     engine = {"engine": "onnxruntime"} if files.is_onnx else {"engine_config": {"run_mode": "paddle"}}
     try:
         return create_predictor(name, model_dir=str(files.folder), device="cpu", **engine, **options)

@@ -1,8 +1,9 @@
-"""Runs a float pipeline, and keeps what reaches each of its models."""
+"""A float pipeline whose models load only once they are called, and which can keep what reaches each of them."""
 
+import contextlib
+import functools
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,19 +12,70 @@ import numpy as np
 import xxhash
 
 from ...errors import QuantizationError
+from ...evaluation.tasks import Answer
+from ...graphs.files import GraphFiles
+from ...graphs.runtimes import Runtime
 from ...runtime.progress import track
+from ...workflows.static.engines import FastestRuntime
 from ...workflows.static.samples import GraphSample
-from .answers import Result
-from .create import ON_CREATED
+from .answers import Result, answer_of
+from .create import STAND_IN
+from .engine_options import PredictorOptions
+from .model_files import model_options, static_model
 from .pipeline_config import KEY, Config, StagePath, plain, walk
+from .predictor import open_predictor, run_on
 
 
-@dataclass
 class Stage:
-    """One model of a pipeline, and the options that the pipeline created it with."""
+    """One model of a pipeline, with the `options` of its predictor. `watcher` is shown each of its inputs."""
 
-    predictor: Any
-    options: Mapping[str, Any]
+    def __init__(self, name: str, options: PredictorOptions) -> None:
+        self.name = name
+        self.options = options
+        self.watcher: Callable[[object, Mapping[str, Any]], None] | None = None
+        self.other_runtime: Runtime | None = None
+
+    @property
+    def is_remote(self) -> bool:
+        from paddlex.inference.models.common.genai import uses_server_backend
+
+        return self.options.get("engine") == "genai_client" or uses_server_backend(self.options.get("genai_config"))
+
+    @functools.cached_property
+    def files(self) -> GraphFiles | None:
+        """None for a model that is not static."""
+        return None if self.is_remote else static_model(self.name, self.options)
+
+    @functools.cached_property
+    def predictor(self) -> Any:
+        from paddlex import create_predictor
+
+        if self.files is None:
+            return create_predictor(self.name, **self.options)
+        options = model_options(self.options) | {"batch_size": self.options.get("batch_size", 1)}
+        predictor = open_predictor(self.name, self.files, options)
+        # So it has this run's threads, and also runs where PaddleX's default mode fails on a float program.
+        own_runtime = FastestRuntime(self.files)
+        run_on(predictor, lambda feed: (self.other_runtime or own_runtime)(feed))
+        return predictor
+
+
+class _StandIn:
+    """What the pipeline holds in place of a predictor."""
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stage.predictor, name)
+
+    def __call__(self, input: Any, **options: Any) -> Iterator[Result]:
+        if self._stage.watcher:
+            for each in input if isinstance(input, list) else [input]:
+                self._stage.watcher(each, {name: value for name, value in options.items() if name != "batch_size"})
+        return self._stage.predictor(input, **options)
+
+    predict = __call__
 
 
 class Pipeline:
@@ -40,10 +92,16 @@ class Pipeline:
     def predict(self, page: GraphSample) -> Result:
         try:
             return next(iter(self._pipeline.predict(page.load())))
+        except QuantizationError:
+            raise
         except Exception as error:  # the host's own processing
             raise QuantizationError(
                 f"The pipeline fails on {page.where}: {error!r}. Check it and the config."
             ) from None
+
+    def answer(self, page: GraphSample) -> Answer | None:
+        """None if its results have no measure."""
+        return answer_of(self.predict(page), page)
 
 
 class FloatPipeline(Pipeline):
@@ -51,15 +109,30 @@ class FloatPipeline(Pipeline):
 
     def __init__(self, config: Config) -> None:
         self.stages: dict[StagePath, Stage] = {}
+        self._recorded: dict[str, Answer] = {}
         config = plain(config)
         for path, part in walk(config):
             part.pop(KEY, None)
             if "model_name" in part:
-                part[ON_CREATED] = partial(self._note_stage, path)
+                part[STAND_IN] = partial(self._stand_in, path)
         super().__init__(config)
 
-    def _note_stage(self, path: StagePath, predictor: Any, options: Mapping[str, Any]) -> None:
-        self.stages[path] = Stage(predictor, options)
+    def _stand_in(self, path: StagePath, name: str, options: PredictorOptions) -> _StandIn:
+        return _StandIn(self.stages.setdefault(path, Stage(name, options)))
+
+    def float_answer(self, page: GraphSample) -> Answer | None:
+        return self._recorded.get(page.key) or self.answer(page)
+
+    @contextlib.contextmanager
+    def running_on(self, runtimes: Mapping[StagePath, Runtime]) -> Iterator[None]:
+        """Meanwhile these stages run other graphs."""
+        for path, runtime in runtimes.items():
+            self.stages[path].other_runtime = runtime
+        try:
+            yield
+        finally:
+            for path in runtimes:
+                self.stages[path].other_runtime = None
 
     def record(
         self, paths: Sequence[StagePath], pages: Sequence[GraphSample], folder: Path, most: int
@@ -68,21 +141,16 @@ class FloatPipeline(Pipeline):
         folder.mkdir()
         random = np.random.default_rng(0)
         reservoirs = {path: _Reservoir(folder / str(number), most, random) for number, path in enumerate(paths)}
-
-        def apply(path: StagePath, inputs: Any, **options: Any) -> Iterator[Result]:
-            for input in inputs if isinstance(inputs, list) else [inputs]:
-                reservoirs[path].offer(input, page.where, options)
-            predictor = self.stages[path].predictor
-            return type(predictor).apply(predictor, inputs, **options)
-
-        for path in paths:
-            self.stages[path].predictor.apply = partial(apply, path)
         try:
             for page in track(pages, "Running the float pipeline" if pages else ""):
-                self.predict(page)
+                for path, reservoir in reservoirs.items():
+                    self.stages[path].watcher = partial(reservoir.offer, page.where)
+                answer = self.answer(page)
+                if answer and answer.task.has_small_answers:
+                    self._recorded[page.key] = answer
         finally:
             for path in paths:
-                del self.stages[path].predictor.apply
+                self.stages[path].watcher = None
         return {path: reservoir.samples for path, reservoir in reservoirs.items()}
 
 
@@ -96,7 +164,7 @@ class _Reservoir:
         self._random = random
         self._offered = 0
 
-    def offer(self, input: object, where: str, options: Mapping[str, Any]) -> None:
+    def offer(self, where: str, input: object, options: Mapping[str, Any]) -> None:
         self._offered += 1
         place = self._offered - 1 if self._offered <= self._size else int(self._random.integers(self._offered))
         if place >= self._size:

@@ -44,14 +44,23 @@ def static_scheme(recipe: Recipe) -> Scheme:
             raise QuantizationError(f"The option {name} does not apply to a static model. Leave it out.")
     if not _has_integer_kernels(scheme) and recipe.algorithm not in ("auto", "rtn"):
         raise QuantizationError(f"On a static model, {scheme.name} rounds to nearest. Leave the algorithm out.")
-    if recipe.calib is None and _has_integer_kernels(scheme):
+    return scheme
+
+
+def needs_data(recipe: Recipe) -> bool:
+    scheme = weight_scheme(recipe)
+    return scheme is not None and _has_integer_kernels(scheme)
+
+
+def require_data(recipe: Recipe, has_own_data: bool) -> None:
+    """A host may have data of its own for a model. That can calibrate it, but cannot vouch for a budget."""
+    if recipe.calib is None and needs_data(recipe) and not has_own_data:
         raise QuantizationError(
-            f"{scheme.name} needs calibration data for a static model. Give calib: a folder of images, a list file "
-            "or an .npz file. Or use the scheme w8a16, which needs none."
+            f"{static_scheme(recipe).name} needs calibration data for a static model. Give calib: a folder of images, "
+            "a PDF, a list file or an .npz file. Or use the scheme w8a16, which needs none."
         )
     if recipe.calib is None and recipe.max_drop is not None:
         raise QuantizationError("max_drop needs data to search on. Give calib too.")
-    return scheme
 
 
 def _has_integer_kernels(scheme: Scheme) -> bool:
@@ -74,8 +83,12 @@ class StaticBackend(Backend[GraphSample]):
     def output_names(self) -> Iterable[str]:
         return [path.name for path in self.files.companions]
 
+    def has_own_data(self) -> bool:
+        return False
+
     def plan(self) -> None:
         static_scheme(self.recipe)
+        require_data(self.recipe, self.has_own_data())
 
     def reader(self, result_folder: Path | None = None) -> GraphReader:
         inputs = self.graph.inputs
@@ -119,7 +132,7 @@ class StaticBackend(Backend[GraphSample]):
         network = self.graph.network
         from .integers import IntegerQuantizer  # needs the extra that `network` has just asked for
 
-        feeds = [partial(self.runner.feed, sample) for sample in samples] if _has_integer_kernels(scheme) else []
+        feeds = [partial(self.runner.calibration_feed, sample) for sample in samples if _has_integer_kernels(scheme)]
         return IntegerQuantizer(network, self.recipe, scheme.weights.bits, feeds, self.is_stage)
 
     def recorded_recipe(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from ...checkpoints.float_model import already_quantized
 from ...errors import QuantizationError
-from ...graphs.files import GraphFiles
+from ...graphs.files import GraphFiles, NotConvertible
 from ...graphs.storage import check_source, open_program, save_program
 from ...runtime.extras import require_extra
 from .samples import DeclaredInputs
@@ -64,7 +64,13 @@ class FloatGraph:
         model = self.converted
         from ...graphs.simplify import simplified
 
-        network = simplified(model, self.scratch)
+        try:
+            network = simplified(model, self.scratch)
+        except QuantizationError as error:
+            if self.files.is_onnx:
+                raise
+            cause = f"paddle2onnx converts {self.files.program} to a graph that does not load"
+            raise NotConvertible(cause, str(error)) from None
         check_source(network.constants)
         return network
 

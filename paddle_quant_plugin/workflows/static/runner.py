@@ -30,6 +30,10 @@ class GraphRunner(Judge):
     def feed(self, sample: GraphSample) -> Feed:
         return sample.load()
 
+    def calibration_feed(self, sample: GraphSample) -> Feed:
+        """Calibration holds all of a graph's tensors at once, so a host may give it only a part of a large input."""
+        return self.feed(sample)
+
     def answer(self, runtime: Runtime, sample: GraphSample) -> Answer:
         outputs = runtime(self.feed(sample))
         has_class_scores = np.squeeze(outputs[0]).ndim == 1

@@ -1,0 +1,67 @@
+"""Which files a predictor would run. It is imported with PaddleX, so it must stay light."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ...errors import QuantizationError
+from .engine_options import STATIC_PADDLE_ENGINES, PredictorOptions
+from .kinds import is_static
+
+if TYPE_CHECKING:
+    from ...graphs.files import GraphFiles
+
+_GRAPH_ENGINES = (*STATIC_PADDLE_ENGINES, "onnxruntime", "hpi")
+# These say where a model is and how it runs. The other options of a predictor bear on what it computes.
+_RUNNING_OPTIONS = (
+    "model_dir",
+    "device",
+    "engine",
+    "engine_config",
+    "batch_size",
+    "pp_option",
+    "use_hpip",
+    "hpi_config",
+    "genai_config",
+)
+
+
+def model_options(options: PredictorOptions) -> PredictorOptions:
+    return {key: value for key, value in options.items() if key not in _RUNNING_OPTIONS}
+
+
+def official_folder(name: str, engine: str | None = None) -> Path:
+    """PaddleX downloads it, unless it has it already. Its ONNX edition is a download of its own."""
+    from paddlex.inference.models.bindings import try_get_binding
+    from paddlex.inference.utils.official_models import official_models
+
+    in_onnx = engine == "onnxruntime" and try_get_binding(name, engine) is not None
+    try:
+        return Path(official_models.get_model_path(name, model_formats=("onnx" if in_onnx else "paddle",)))
+    except Exception as error:  # the host raises plain exceptions
+        raise QuantizationError(f"PaddleX cannot download {name}: {error} Give the model's folder instead.") from None
+
+
+def static_model(name: str, options: PredictorOptions) -> GraphFiles | None:
+    """The graph that a predictor with these options would run. None for a dynamic model."""
+    from ...graphs.files import find_graph
+
+    if options.get("engine") not in _GRAPH_ENGINES:
+        return None
+    if not options.get("model_dir"):
+        return find_graph(official_folder(name, options.get("engine"))) if is_static(name) else None
+    folder = Path(options["model_dir"])
+    if not folder.exists():
+        raise QuantizationError(f"The folder of {name}, {folder}, does not exist. Check its model_dir.")
+    return find_graph(folder)
+
+
+def name_in(folder: str | Path) -> str | None:
+    """That of the model in a folder, if its config can be read."""
+    from paddlex.inference.models.utils.model_config import load_model_config
+
+    with contextlib.suppress(Exception):  # whatever a damaged file makes the host raise
+        return str(load_model_config(Path(folder))["Global"]["model_name"])
+    return None

@@ -1,0 +1,69 @@
+"""What a pipeline's recipe means for each of its stages."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...errors import QuantizationError
+from ...graphs.files import GraphFiles
+from ...recipe import Recipe
+from ...workflows.static.backend import static_scheme
+from .kinds import role_of
+from .pipeline_config import KEY, Config, StagePath, recipe_of, walk
+from .recording import Stage
+from .static_model import wants_built_in_pages
+
+_OPTIONS_WITHOUT_DATA = ("scheme", "algorithm", "group_size", "symmetric")
+
+
+@dataclass
+class StagePlan:
+    """`static` stages are quantized with the pipeline. The others get the `keys` that they would have on their own."""
+
+    static: dict[StagePath, GraphFiles] = field(default_factory=dict)
+    keys: dict[StagePath, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def leave_in_float(self, path: StagePath, reason: str) -> None:
+        self.keys[path] = False
+        self.notes.append(f"{'.'.join(path)} stays in float: {reason}.")
+
+    @property
+    def has_dynamic_stage(self) -> bool:
+        return any(self.keys.values())
+
+
+def _has_own_key(config: Config, stage: StagePath) -> bool:
+    parts_above = [part for path, part in walk(config) if path and stage[: len(path)] == path]
+    return any(part.get(KEY) is False or recipe_of(part) for part in parts_above)
+
+
+def _refusal_of_static_models(recipe: Recipe) -> QuantizationError | None:
+    try:
+        static_scheme(recipe)
+    except QuantizationError as error:
+        return error
+    return None
+
+
+def plan_stages(config: Config, stages: Mapping[StagePath, Stage], recipe: Recipe) -> StagePlan:
+    """A module with a `quantize:` key of its own, false included, is left to that key."""
+    plan = StagePlan()
+    refusal = _refusal_of_static_models(recipe)
+    for path, stage in stages.items():
+        if _has_own_key(config, path):
+            continue
+        if stage.is_remote:
+            plan.notes.append(f"{'.'.join(path)} runs on a server, so it is left as it is.")
+        elif stage.files is None:
+            plan.keys[path] = recipe.model_dump(mode="json", include=set(_OPTIONS_WITHOUT_DATA))
+            plan.notes.append(f"{'.'.join(path)} is a dynamic model, so it is quantized on each load, without data.")
+        elif refusal:
+            plan.leave_in_float(path, "it is a static model, which this recipe does not suit")
+        elif wants_built_in_pages(recipe) and not role_of(stage.name).suits_built_in_pages:
+            plan.leave_in_float(path, "the built-in pages do not suit it, so give calib")
+        else:
+            plan.static[path] = stage.files
+    if refusal and not plan.has_dynamic_stage:
+        raise refusal
+    return plan
