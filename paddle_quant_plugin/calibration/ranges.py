@@ -1,5 +1,7 @@
 """The ranges of activations, from which an observer chooses static scales."""
 
+import math
+
 import numpy as np
 
 from ..errors import QuantizationError
@@ -62,7 +64,7 @@ class Range:
     """For a grid with a zero point: histograms of a draw of the negative and the positive values.
 
     Values beyond the `limits` make no difference to what reads the tensor. The others are divided by the `factors`,
-    which broadcast against it. Up to `most_drawn` values of each sample count, and always its extremes.
+    [channels, 1, ...]. Up to `most_drawn` values of each sample count, and always its extremes.
     """
 
     def __init__(
@@ -86,17 +88,18 @@ class Range:
     def add(self, values: np.ndarray) -> None:
         if not values.size:
             return
-        factors = self._factors.reshape((1,) * (values.ndim - self._factors.ndim) + self._factors.shape)
-        axes = tuple(axis for axis, size in enumerate(factors.shape) if size == 1)
-        lowest = (values.min(axes, keepdims=True).clip(*self._limits) / factors).min()
-        highest = (values.max(axes, keepdims=True).clip(*self._limits) / factors).max()
+        factors = self._factors.ravel()
+        run = math.prod(values.shape[values.ndim - self._factors.ndim + 1 :]) if len(factors) > 1 else values.size
+        by_channel = values.reshape(-1, len(factors), run)
+        lowest = (by_channel.min((0, 2)).clip(*self._limits) / factors).min()
+        highest = (by_channel.max((0, 2)).clip(*self._limits) / factors).max()
         if not np.isfinite([lowest, highest]).all():
             raise QuantizationError(f"{self._name} is NaN or overflows on the calibration data. Check both.")
         if values.size > self._most_drawn:
             places = np.random.default_rng(self.samples + 1).integers(values.size, size=self._most_drawn)
         else:
             places = np.arange(values.size)
-        drawn = values.ravel()[places].clip(*self._limits) / np.broadcast_to(factors, values.shape).flat[places]
+        drawn = values.ravel()[places].clip(*self._limits) / factors[places // run % len(factors)]
         weight = values.size // drawn.size
         self._negative.add(drawn[drawn < 0], weight, max(-lowest, 0))
         self._positive.add(drawn[drawn > 0], weight, max(highest, 0))

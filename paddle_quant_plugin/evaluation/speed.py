@@ -17,9 +17,11 @@ class Rounds(NamedTuple):
     fewest: int = 1
     most: int = 1
     seconds: float = 0.0
+    warms_up: bool = True
 
 
 ONCE = Rounds()
+ONCE_MORE = Rounds(warms_up=False)  # for models that have just run on these samples
 # The first round warms an engine up for each shape, and the median discards it.
 SEVERAL = Rounds(fewest=4, most=16, seconds=4.0)
 BRIEFLY = Rounds(fewest=3, most=16, seconds=1.0)
@@ -56,8 +58,9 @@ def samples_per_second(
     models: Mapping[str, Callable[[Sample], object]], samples: Sequence[Sample], rounds: Rounds = ONCE
 ) -> dict[str, float]:
     """Each sample counts with its median time over the rounds."""
-    for run in models.values():
-        run(samples[0])
+    if rounds.warms_up:
+        for run in models.values():
+            run(samples[0])
     laps: dict[str, list[list[float]]] = {name: [] for name in models}
     deadline = time.perf_counter() + rounds.seconds
     for done in range(rounds.most):

@@ -70,6 +70,6 @@ BOXES = Task("box F-score", _matching(partial(metrics.box_f_score, least_overlap
 CROPS = Task("box F-score", _matching(partial(metrics.box_f_score, least_overlap=0.95)))
 TABLE_STRUCTURE = Task("table structure", _matching(metrics.edit_similarity), poor_past=5, tolerance=2)
 FORMULA = Task("formula edit similarity", _matching(metrics.edit_similarity), poor_past=5, tolerance=2)
-# A cosine of 0.995 is an error of 10%.
-EMBEDDING = Task("embedding cosine", _matching(metrics.cosine), poor_past=1, tolerance=0.5)
+# A cosine of 0.995 is an error of 10%. The search aims closer, since its samples also fitted the weights.
+EMBEDDING = Task("embedding cosine", _matching(metrics.cosine), poor_past=1, tolerance=0.3)
 MASKS = Task("mask overlap", _matching(metrics.mask_overlap), has_small_answers=False)

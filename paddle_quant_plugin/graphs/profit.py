@@ -22,8 +22,9 @@ _REQUANTIZING_COST = 8  # for each output of a convolution
 _CONVERSION_COST = 40  # of one element between float and uint8, with its change of layout
 _MATMUL_CONVERSION_COST = 18  # of one element, which keeps its layout
 # What each element of a step's output gains, mostly by being a quarter of the size.
-_GAINS = {Kind.AFFINE: 0, Kind.SUM: 25, Kind.PRODUCT: 15, Kind.CONCATENATION: 20, Kind.AVERAGE: 0, Kind.SELECTION: 10}
-_GATE_GAINS = {Gate.NORMAL: 50, Gate.SIGMOID: 25, Gate.HARD_SIGMOID: 15}
+_GAINS = {Kind.AFFINE: -10, Kind.SUM: 25, Kind.PRODUCT: 15, Kind.CONCATENATION: 20, Kind.AVERAGE: 0, Kind.SELECTION: 10}
+# A float convolution applies a hard swish for nothing.
+_GATE_GAINS = {Gate.NORMAL: 50, Gate.SIGMOID: 25, Gate.HARD_SIGMOID: -30}
 _SMALLEST_MODEL_TO_JUDGE = 5e6
 
 _INTEGER = 0  # the two ends of the cut

@@ -1,7 +1,6 @@
 """The one budget search: the fewest promotions that bring a solution close enough to float, and the verdict on it."""
 
 import contextlib
-import functools
 import logging
 from collections.abc import Callable
 
@@ -29,7 +28,6 @@ def spend_budget(solution: Solution, recipe: Recipe, data: Data) -> Promoted:
 
     with contextlib.closing(solution.reference(data.search)) as reference:
 
-        @functools.cache
         def holds(count: int) -> bool:
             solution.promote(count)
             measured = measure(reference, solution.trial(), f"Trying {count} promoted layer(s)")

@@ -18,6 +18,11 @@ def square(x, size=10):
     return [[x, 0], [x + size, 0], [x + size, 10], [x, 10]]
 
 
+def instance(width):
+    box = {"cls_id": 0, "score": 1, "coordinate": [0, 0, 10, 10]}
+    return {"input_img": np.zeros((20, 20, 3)), "boxes": [box], "masks": [np.tile(np.arange(10) < width, (10, 1))]}
+
+
 def boxes(*rows):
     return {"boxes": [{"cls_id": kind, "coordinate": [x, 0, x + 10, 10]} for kind, x in rows]}
 
@@ -26,6 +31,16 @@ def boxes(*rows):
     ("found", "wanted", "score"),
     [
         ({"rec_text": "a b"}, {"rec_text": "ab"}, 1),
+        ({"rec_formula": "x ^ {2}+1"}, {"rec_formula": "x^{3} + 10"}, 6 / 8),
+        ({"structure": ["<table>", "<tr>", "<td>", "</tr>"]}, {"structure": ["<tr>", "<td>", "<td>", "</tr>"]}, 3 / 4),
+        ({"feature": np.array([3.0, 4.0])}, {"feature": np.array([0.0, 2.0])}, 4 / 5),
+        ({"feature": np.array([np.nan, 1.0])}, {"feature": np.array([0.0, 1.0])}, 0),
+        (
+            {"overall_ocr_res": {"rec_texts": ["a"]}, "seal_res_list": [{"rec_texts": ["seal"]}]},
+            {"overall_ocr_res": {"rec_texts": ["a"]}, "seal_res_list": [{"rec_texts": ["zeal"]}]},
+            1 / 2,
+        ),
+        (instance(width=5), instance(width=10), 1 / 2),
         ({"rec_texts": ["a", "b", "b"]}, {"rec_texts": ["b", "a"]}, 4 / 5),
         ({"dt_polys": [square(0), square(1), square(54)]}, {"dt_polys": [square(2), square(50)]}, 2 / 5),
         (boxes((0, 0), (1, 50)), boxes((0, 1), (2, 50)), 1 / 2),

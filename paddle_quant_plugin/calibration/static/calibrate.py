@@ -19,7 +19,7 @@ from .equalizing import group_factors, matmul_factors
 from .solving import SolvedLayer, solve_layer
 from .statistics import ChannelSizes, Feeds, LayerInput, watch
 
-_DRAWN_PER_TENSOR = 1 << 19  # over all samples
+_DRAWN_PER_TENSOR = 1 << 18  # over all samples
 _FEWEST_DRAWN = 1 << 12
 
 

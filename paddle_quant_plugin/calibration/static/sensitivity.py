@@ -2,9 +2,12 @@
 
 import logging
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
 
 from ...evaluation.metrics import Totals, add_outputs
+from ...graphs.equalization import limits_of
 from ...graphs.layers import layers_of
 from ...graphs.network import Network
 from ...graphs.runtimes import Feed, onnx_runtime
@@ -47,41 +50,46 @@ def _few_feeds(feeds: Feeds) -> list[Feed]:
     return [feed() for feed in feeds[:: math.ceil(len(feeds) / count)]]
 
 
-def measure(network: Network, names: list[str], alone: Callable[[str], Network], feeds: Feeds) -> dict[str, float]:
+def measure(network: Network, names: Sequence[str], alone: Callable[[str], Network], feeds: Feeds) -> dict[str, float]:
     """Each layer's relative squared error. `alone` gives the network with just that layer quantized.
 
     It is zero for a layer that comes after all the smooth tensors, as those of a decoding loop do.
     """
     tensors = _smooth_tensors(network)
-    if not tensors:
+    if not (tensors and names):
         return dict.fromkeys(names, 0.0)
     few = _few_feeds(feeds)
-    exact = list(map(onnx_runtime(network.model(tensors)), few))
+    limits = [limits_of(network, (), name) for name in tensors]
+
+    def outputs_of(graph: Network) -> list[list[np.ndarray]]:
+        """As far as their readers notice them, since a grid spends no code on the rest."""
+        run = onnx_runtime(graph.model(tensors))
+        return [[values.clip(*each) for values, each in zip(run(feed), limits, strict=True)] for feed in few]
+
+    exact = outputs_of(network)
     harm = {}
     for name in track(names, "Finding sensitive layers"):
-        run = onnx_runtime(alone(name).model(tensors))
         totals = Totals()
-        for feed, expected in zip(few, exact, strict=True):
-            add_outputs(totals, expected, run(feed), None)
+        for expected, actual in zip(exact, outputs_of(alone(name)), strict=True):
+            add_outputs(totals, expected, actual, None)
         harm[name] = totals.squared_error.value
         _log.info("%s alone moves the output by %.2f%%.", name, 100 * harm[name] ** 0.5)
     return harm
 
 
 def not_worth_it(
-    order: Sequence[str], harm: Mapping[str, float], worth: Mapping[str, float], kernels: Collection[str], ratio: float
+    order: Sequence[str], harm: Mapping[str, float], worth: Mapping[str, float], ratio: float
 ) -> list[str]:
     """The layers whose share of the error is `ratio` times their share of the gain. The last of `order` never is one.
 
-    A float layer among integer `kernels` costs speed, so those stay while the whole error is harmless.
+    `worth` is that share of the gain. A promotion costs speed or size, so the rest stay once the error is harmless.
     """
     remaining_harm = sum(harm.values())
-    total_worth = sum(worth[name] for name in order)
     harmful = []
     for name in order[:-1]:
-        if name in kernels and remaining_harm <= _HARMLESS:
-            continue
-        if harm[name] > remaining_harm * max(_SMALLEST_SHARE, ratio * worth[name] / total_worth):
+        if remaining_harm <= _HARMLESS:
+            break
+        if harm[name] > remaining_harm * max(_SMALLEST_SHARE, ratio * worth[name]):
             harmful.append(name)
             remaining_harm -= harm[name]
     return harmful

@@ -15,9 +15,19 @@ from .recording import FloatPipeline
 
 
 class PageJudge(Judge):
-    """Its samples are pages. The stages that are `finished` run quantized too, so that all their errors count."""
+    """It judges by `pages`, in place of the stage's own samples. The stages that are `finished` run quantized too.
 
-    def __init__(self, pipeline: FloatPipeline, stage: StagePath, finished: Mapping[StagePath, Runtime]) -> None:
+    So all their errors count.
+    """
+
+    def __init__(
+        self,
+        pipeline: FloatPipeline,
+        stage: StagePath,
+        finished: Mapping[StagePath, Runtime],
+        pages: Sequence[GraphSample],
+    ) -> None:
+        self._pages = pages
         self._pipeline = pipeline
         self._stage = stage
         self._finished = finished
@@ -29,7 +39,7 @@ class PageJudge(Judge):
         return answer
 
     def reference(self, samples: Sequence[GraphSample], open_float: Callable[[], Runtime]) -> Reference[GraphSample]:
-        return Reference(samples, self._float_answer)
+        return Reference(self._pages, self._float_answer)
 
     def _float_answer(self, page: GraphSample) -> Answer:
         answer = self._pipeline.float_answer(page)

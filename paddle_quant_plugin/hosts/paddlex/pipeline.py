@@ -15,7 +15,7 @@ from ...checkpoints.manifest import PipelineManifest
 from ...errors import QuantizationError
 from ...evaluation.fidelity import Reference
 from ...evaluation.report import Report, Size, Speed
-from ...evaluation.speed import samples_per_second
+from ...evaluation.speed import ONCE_MORE, samples_per_second
 from ...evaluation.tasks import LINES, Answer
 from ...graphs.files import NotConvertible, find_graph
 from ...graphs.runtimes import Runtime
@@ -121,7 +121,7 @@ class _PipelineResult(Result[GraphSample]):
 
     def time(self, samples: Sequence[GraphSample]) -> Timing:
         pipelines = {_BASELINE: self._float_pipeline.predict, "quantized": self._pipeline.predict}
-        rates = samples_per_second(pipelines, samples[:_TIMED_PAGES])
+        rates = samples_per_second(pipelines, samples[:_TIMED_PAGES], ONCE_MORE)
         speed = Speed.of_samples(thread_count(), rates["quantized"], rates[_BASELINE])
         speed.baselines = {_BASELINE: rates[_BASELINE]}
         return Timing(speed)
@@ -190,8 +190,7 @@ class PipelineBackend(Backend[GraphSample]):
             stage_data = Data(samples, samples, turned(evaluation[path], backend.role), judged_on)
             if backend.role.cuts_out_text and self._reads_lines(data.calibration):
                 finished = {other: _runtime_in(workspace.output / _folder_name(other)) for other in reports}
-                backend.other_judge = PageJudge(self._pipeline, path, finished)
-                stage_data.search = data.calibration[:_SEARCHED_PAGES]
+                backend.page_judge = PageJudge(self._pipeline, path, finished, data.calibration[:_SEARCHED_PAGES])
             with _naming(path):
                 reports[path] = _quantize_stage(backend, stage_data, workspace, path)
         if not reports:

@@ -9,15 +9,14 @@ import numpy as np
 from ...errors import QuantizationError
 from ...evaluation.fidelity import Reference
 from ...evaluation.tasks import BOXES, CROPS, OUTPUT_ERROR, Answer
-from ...graphs.files import PADDLEX_CONFIG, GraphFiles
+from ...graphs.files import GraphFiles
 from ...graphs.runtimes import Feed, Runtime
 from ...workflows.static.runner import GraphRunner
 from ...workflows.static.samples import GraphSample
 from .answers import Result, answer_of
 from .kinds import bind_onnx_runtime
-from .model_files import name_in
 
-_WINDOW = 768  # pixels, and a multiple of a text detector's stride
+_WINDOW = 640  # pixels, and a multiple of a text detector's stride
 
 
 class _Preprocessed(BaseException):
@@ -35,11 +34,15 @@ def run_on(predictor: Any, runtime: Runtime) -> None:
 class PredictorRunner(GraphRunner):
     """A model that `takes_windows` computes the same on a part of a page as on the whole."""
 
-    def __init__(self, files: GraphFiles, options: Mapping[str, Any], is_stage: bool, takes_windows: bool) -> None:
+    def __init__(
+        self, name: str, files: GraphFiles, options: Mapping[str, Any], is_stage: bool, takes_windows: bool
+    ) -> None:
+        self._name = name
         self._options = options
         self._is_stage = is_stage
         self._takes_windows = takes_windows
-        self._predictor = open_predictor(_model_name(files), files, options)
+        self._predictor = open_predictor(name, files, options)
+        self._float_engine = self._predictor.runner
 
     def _predict(self, sample: GraphSample, runtime: Runtime) -> Result:
         run_on(self._predictor, runtime)
@@ -47,6 +50,8 @@ class PredictorRunner(GraphRunner):
             return next(iter(self._predictor.apply([sample.load()], **sample.options)))
         except QuantizationError:
             raise
+        except ImportError as error:
+            raise QuantizationError(f"PaddleX needs another package for {self._name}: {error}. Install it.") from None
         except Exception as error:  # the host's own processing
             raise QuantizationError(
                 f"PaddleX fails on {sample.where}: {error!r}. Remove it, or give the graph's inputs as an .npz file."
@@ -89,17 +94,11 @@ class PredictorRunner(GraphRunner):
 
         return Reference(samples, answer)
 
+    def try_on(self, sample: GraphSample) -> None:
+        self._predict(sample, self._float_engine)
+
     def check_opens(self, files: GraphFiles) -> None:
-        open_predictor(_model_name(files), files, self._options)
-
-
-def _model_name(files: GraphFiles) -> str:
-    name = name_in(files.folder)
-    if name is None:
-        raise QuantizationError(
-            f"{files.folder}/{PADDLEX_CONFIG} is missing or names no Global.model_name. Restore it."
-        )
-    return name
+        open_predictor(self._name, files, self._options)
 
 
 def open_predictor(name: str, files: GraphFiles, options: Mapping[str, Any]) -> Any:

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import QuantizationError
-from ...graphs.files import GraphFiles
+from ...graphs.files import PADDLEX_CONFIG, GraphFiles
 from ...recipe import Recipe
 from ...runtime.extras import missing_from, require_extra
 from ...workflows.static.backend import StaticBackend, StaticModel, needs_data
+from ...workflows.static.quantizer import Quantizer
 from ...workflows.static.runner import GraphRunner, Judge
 from ...workflows.static.samples import GraphReader, has_images, is_arrays
 from . import kinds
@@ -23,9 +24,9 @@ def wants_built_in_pages(recipe: Recipe) -> bool:
 
 
 class PaddleXBackend(StaticBackend):
-    """`options` are those of its predictor. A pipeline may give its stage another judge, and tells it of the pages."""
+    """`options` are those of its predictor. A pipeline may give its stage a `page_judge`."""
 
-    other_judge: Judge | None = None
+    page_judge: Judge | None = None
     uses_built_in_pages = False
 
     def __init__(
@@ -81,12 +82,16 @@ class PaddleXBackend(StaticBackend):
     def open_runner(self) -> GraphRunner:
         if not self._reads_images:
             return GraphRunner()
+        if self._name is None:
+            config = self.files.folder / PADDLEX_CONFIG
+            raise QuantizationError(f"{config} is missing or names no Global.model_name. Restore it.")
         takes_any_size = all(min(shape[2:], default=0) < 0 for shape, _ in self.graph.inputs.values())
         takes_windows = takes_any_size and self.role is kinds.Role.TEXT_DETECTION
-        return PredictorRunner(self.files, self._options, self.is_stage, takes_windows)
+        return PredictorRunner(self._name, self.files, self._options, self.is_stage, takes_windows)
 
-    def judge(self) -> Judge:
-        return self.other_judge or super().judge()
+    def judge(self, quantizer: Quantizer) -> Judge:
+        """A few pages cannot show that no line will ever change. Only a good gain in speed is worth that risk."""
+        return self.page_judge if self.page_judge and quantizer.is_much_faster else super().judge(quantizer)
 
 
 class PaddleXModel(StaticModel):

@@ -106,12 +106,13 @@ class StaticBackend(Backend[GraphSample]):
     def runner(self) -> GraphRunner:
         return self.open_runner()
 
-    def judge(self) -> Judge:
+    def judge(self, quantizer: Quantizer) -> Judge:
         """Of the trials in a search."""
         return self.runner
 
     def solve(self, data: Data[GraphSample], workspace: Workspace) -> StaticSolution:
-        judge = self.judge()
+        if data.calibration and not self.is_stage:  # a pipeline has run its stages already
+            self.runner.try_on(data.calibration[0])
         quantizer = self.quantizer(data.calibration)
         if not quantizer.layers:
             reason = next(iter(quantizer.float_layers.values()), "it has no convolution, matmul or embedding weight")
@@ -123,7 +124,7 @@ class StaticBackend(Backend[GraphSample]):
             calibration=_describe(data.calibration),
             versions=installed_versions(),
         )
-        return StaticSolution(quantizer, judge, record, self.files.companions, self.is_stage)
+        return StaticSolution(quantizer, self.judge(quantizer), record, self.files.companions, self.is_stage)
 
     def quantizer(self, samples: Sequence[GraphSample]) -> Quantizer:
         scheme = static_scheme(self.recipe)

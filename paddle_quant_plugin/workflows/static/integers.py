@@ -1,6 +1,6 @@
 """Quantization of an ONNX graph: integer kernels where they pay, and integer storage for the other weights."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,11 +25,14 @@ from ...recipe import Recipe
 from ..patterns import select
 from .quantizer import Quantizer, Ranking
 
+_KERNEL_BITS = 8
 _FEWEST_STORED_WEIGHTS = 256
-_WORTH_OF_SIZE = 0.25  # of all the weights' bytes, where all the work saved is worth 1
+_WORTH_OF_SIZE = 0.2  # the share of the whole gain that is size, and not speed
+_GOOD_SAVING = 0.25  # of a model's multiply-adds
 # A layer is promoted if its share of the error is this many times its share of the gain.
 _HARMFUL_RATIO = 4
 _HARMFUL_RATIO_IN_STAGE = 2
+_SHARE_IN_FLOAT = 0.04  # of the weights, that may be promoted without a search asking for it
 _PROMOTED_BITS_IN_STAGE = 16
 
 
@@ -42,6 +45,11 @@ class _Weight:
     operator: str
     axis: int
     layer: WeightedNode | None = None
+
+    @property
+    def is_too_small_to_store(self) -> bool:
+        is_depthwise = self.layer is not None and self.layer.is_depthwise
+        return is_depthwise or self.values.size < _FEWEST_STORED_WEIGHTS
 
     def rounded(self, name: str, bits: int) -> Rounded:
         return round_weight(name, self.values, bits, self.axis)
@@ -87,8 +95,7 @@ class IntegerQuantizer(Quantizer):
         self.layers = {name: self.layers[name] for name in chosen if name in self.layers}  # in the model's order
 
     def _store(self, name: str, weight: _Weight, bits: int) -> None:
-        is_depthwise = weight.layer is not None and weight.layer.is_depthwise
-        if self._feeds and (is_depthwise or weight.values.size < _FEWEST_STORED_WEIGHTS):
+        if self._feeds and weight.is_too_small_to_store:
             self.float_layers[name] = "int8 would make it no faster, and its weights are few"
             return
         self._stored[name] = weight.rounded(name, bits)
@@ -108,11 +115,13 @@ class IntegerQuantizer(Quantizer):
             return
 
         self._calibrated, solved = calibrate(self._network, self._steps, self._matmuls, shapes, self._feeds, recipe)
+        work = sum(profit.multiply_adds(layer, shapes) for layer in layers)
+        self.is_much_faster = takes_all or self._whole_gain() >= _GOOD_SAVING * work
         for each in solved:
             layer = each.layer
             is_dynamic = not layer.is_convolution and self._calibrated.matmul_inputs[layer.input].grid is None
             self.layers[layer.name] = GraphLayer(
-                operator=layer.node.op_type, bits=8, activations="dynamic" if is_dynamic else "static"
+                operator=layer.node.op_type, bits=_KERNEL_BITS, activations="dynamic" if is_dynamic else "static"
             )
             self.errors[layer.name] = each.error
             self.notes += [f"{layer.name}: {note}" for note in each.notes]
@@ -151,6 +160,11 @@ class IntegerQuantizer(Quantizer):
         promoted = [name for name in self.layers if name not in names]
         return self._quantized(names, promoted if self._is_stage else ()).model()
 
+    def _whole_gain(self) -> float:
+        shapes = self._calibrated.shapes
+        of_matmuls = sum(profit.saved_multiply_adds(layer, shapes) for layer in self._matmuls)
+        return of_matmuls + profit.gain_of_steps(self._network, self._steps, shapes)
+
     def _work_saved(self) -> dict[str, float]:
         """What promoting each kernel would cost. Amid other convolutions, that includes two more conversions."""
         shapes = self._calibrated.shapes
@@ -164,22 +178,54 @@ class IntegerQuantizer(Quantizer):
 
     def _worth(self) -> dict[str, float]:
         saved = self._work_saved()
-        all_saved = sum(saved.values()) or 1
+        # The layers' losses overlap, so they add up to more than all. A model too small to gain has only those.
+        all_saved = (self._whole_gain() if self._whole_gain() > 0 else sum(saved.values())) or 1
         sizes = {name: self._weights[name].values.size for name in self.layers}
         all_sizes = sum(sizes.values())
-        return {name: saved.get(name, 0) / all_saved + _WORTH_OF_SIZE * sizes[name] / all_sizes for name in sizes}
+        of_speed = {name: min(1, saved.get(name, 0) / all_saved) for name in sizes}
+        return {
+            name: (1 - _WORTH_OF_SIZE) * of_speed[name] + _WORTH_OF_SIZE * sizes[name] / all_sizes for name in sizes
+        }
+
+    def _harm(self, names: Sequence[str]) -> dict[str, float]:
+        """Where it cannot be measured, the weight's own error stands for it."""
+        measured = sensitivity.measure(self._network, names, lambda name: self._quantized([name]), self._feeds)
+        return {name: harm or self.errors[name] ** 2 for name, harm in measured.items()}
+
+    def _order(self, harm: Mapping[str, float]) -> list[str]:
+        worth = self._worth()
+        return sorted(harm, key=lambda name: -harm[name] / worth[name])
+
+    def _small_ones(self, names: Iterable[str]) -> list[str]:
+        """As many of these, in their order, as can go to float without the result growing much."""
+        room = _SHARE_IN_FLOAT * sum(self._weights[name].values.size for name in self.layers)
+        chosen = []
+        for name in names:
+            weight = self._weights[name]
+            if weight.is_too_small_to_store or weight.values.size <= room:
+                chosen.append(name)
+                room -= weight.values.size
+        return chosen
+
+    def _drop_kernels(self, names: Collection[str]) -> None:
+        """These layers compute in float from now on, and keep their int8 storage."""
+        self._steps = self._steps_with(self.layers.keys() - set(names))
+        self._matmuls = [layer for layer in self._matmuls if layer.name not in names]
+        for name in names:
+            self._store(name, self._weights[name], _KERNEL_BITS)
 
     def ranking(self) -> Ranking:
-        worth = self._worth()
+        """Mostly it is the activations that do the harm, so a large layer that is harmful loses only its kernel."""
         if not self._feeds:
-            return self._ranked_by_error(worth)
-        harm = sensitivity.measure(self._network, list(self.layers), lambda name: self._quantized([name]), self._feeds)
-        harm = {name: measured or self.errors[name] ** 2 for name, measured in harm.items()}
-        order = sorted(harm, key=lambda name: -harm[name] / worth[name])
-        kernels = [name for name, layer in self.layers.items() if layer.activations != "float"]
+            return self._ranked_by_error(self._worth())
+        harm = self._harm(list(self.layers))
         ratio = _HARMFUL_RATIO_IN_STAGE if self._is_stage else _HARMFUL_RATIO
-        harmful = sensitivity.not_worth_it(order, harm, worth, kernels, ratio)
-        return Ranking(harmful + [name for name in order if name not in harmful], len(harmful))
+        harmful = sensitivity.not_worth_it(self._order(harm), harm, self._worth(), ratio)
+        promoted = self._small_ones(harmful)
+        large_kernels = [name for name in harmful if name not in promoted and name not in self._stored]
+        self._drop_kernels(large_kernels)
+        harm |= self._harm(large_kernels)
+        return Ranking(promoted + [name for name in self._order(harm) if name not in promoted], len(promoted))
 
     def write(self, folder: Path, names: Collection[str]) -> GraphFiles:
         path = folder / f"{STEM}.onnx"

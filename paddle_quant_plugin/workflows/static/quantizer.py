@@ -18,12 +18,13 @@ class Ranking(NamedTuple):
 
 
 class Quantizer(ABC):
-    """A solved graph, of which any `layers` can be written in integers."""
+    """A solved graph, of which any `layers` can be written in integers. `is_much_faster` is by a count of its work."""
 
     layers: dict[str, GraphLayer]
     float_layers: dict[str, str]
     errors: dict[str, float]
     notes: list[str]
+    is_much_faster = False
 
     def promoted_form(self, name: str) -> GraphLayer | None:
         """How a promoted layer is stored, unless in float."""

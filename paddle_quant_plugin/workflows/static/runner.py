@@ -47,5 +47,8 @@ class GraphRunner(Judge):
         top_class = int(outputs[0].argmax())
         return Answer(TOP_1, top_class, truth=int(sample.label), brief=top_class)
 
+    def try_on(self, sample: GraphSample) -> None:
+        """Raises, before the long work, if what surrounds the graph fails."""
+
     def check_opens(self, files: GraphFiles) -> None:
         """Raises unless a result opens in the way that users open its source."""

@@ -1,0 +1,263 @@
+"""Through the real paddleocr, in its default settings and with no network."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import paddle
+import paddleocr
+import pictures
+import pytest
+import tiny_ocr
+import yaml
+from paddle import nn
+from paddleocr._models.base import PaddleXPredictorWrapper
+from paddleocr._pipelines.base import PaddleXPipelineWrapper
+from paddlex.inference.utils.official_models import official_models
+
+from paddle_quant_plugin import QuantizationError
+
+TEXT = ["r", "g", "b"]
+ONLY_TEXT = {"use_doc_orientation_classify": False, "use_doc_unwarping": False, "use_textline_orientation": False}
+STRUCTURE_FOLDERS = {"layout_detection": "layout", "text_detection": "det", "text_recognition": "rec"}
+CLASSES = [each for each in vars(paddleocr).values() if isinstance(each, type)]
+PIPELINES = [each for each in CLASSES if issubclass(each, PaddleXPipelineWrapper)]
+MODELS = [each for each in CLASSES if issubclass(each, PaddleXPredictorWrapper)]
+
+
+@pytest.fixture(autouse=True)
+def offline(no_network, tmp_path, monkeypatch):
+    monkeypatch.setenv("PADDLE_QUANT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(official_models, "_save_dir", tmp_path / "official_models")
+
+
+@pytest.fixture
+def ocr(tmp_path):
+    return tiny_ocr.write(tmp_path)
+
+
+def local(tmp_path, **options):
+    """The folders name their models."""
+    folders = {"text_detection_model_dir": str(tmp_path / "det"), "text_recognition_model_dir": str(tmp_path / "rec")}
+    return paddleocr.PaddleOCR(**folders | ONLY_TEXT | {"text_det_unclip_ratio": 0.5} | options)
+
+
+def read(reader, tmp_path):
+    (page,) = reader.predict(str(tmp_path / "pages/0.png"))
+    return page["rec_texts"]
+
+
+def scheme_of(predictor):
+    manifest = predictor.model_dir / "quantization.json"
+    return json.loads(manifest.read_text())["recipe"]["scheme"] if manifest.exists() else "float"
+
+
+def schemes(reader):
+    return [
+        scheme_of(each) for each in (reader.paddlex_pipeline.text_det_model, reader.paddlex_pipeline.text_rec_model)
+    ]
+
+
+@pytest.mark.parametrize("scheme", ["w8a8", "w8a16"])
+def test_one_keyword(ocr, tmp_path, scheme):
+    reader = local(tmp_path, quantize={"scheme": scheme, "calib": tmp_path / "pages"})
+    assert read(reader, tmp_path) == TEXT and schemes(reader) == [scheme] * 2
+
+
+def test_without_the_keyword_nothing_changes(ocr, tmp_path):
+    with pytest.raises(ValueError, match="Model name mismatch"):
+        local(tmp_path)
+    with pytest.raises(ValueError, match="Unknown argument: quantise"):
+        local(tmp_path, quantise="w8a8")
+    assert not (tmp_path / "cache").exists()
+
+
+class Upright(nn.Layer):
+    def __init__(self, classes):
+        super().__init__()
+        self.linear = nn.Linear(3, classes)
+        self.linear.weight.set_value(0.01 * pictures.noise(3, classes))
+        self.linear.bias.set_value(9 * np.eye(classes, dtype="f")[0])
+
+    def forward(self, x):
+        return nn.functional.softmax(self.linear(x.mean([2, 3])))
+
+
+class Flat(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.offset = nn.Conv2D(3, 3, 1)
+
+    def forward(self, x):
+        return x + 0 * nn.functional.interpolate(self.offset(x[:, :, ::2, ::2]), scale_factor=2)
+
+
+def install_official_models(tmp_path):
+    """Stand-ins, where PaddleX keeps what it has downloaded."""
+    downloads = tmp_path / "official_models"
+    for stage in ("det", "rec"):
+        folder = shutil.copytree(tmp_path / stage, downloads / f"PP-OCRv6_medium_{stage}")
+        config = folder / "inference.yml"
+        config.write_text(config.read_text().replace("PP-OCRv4_mobile", "PP-OCRv6_medium"))
+    for name, angles in (("PP-LCNet_x1_0_doc_ori", 4), ("PP-LCNet_x1_0_textline_ori", 2)):
+        folder = pictures.save(Upright(angles), downloads / name, name=name)
+        config = folder / "inference.yml"
+        config.write_text(config.read_text().replace("0_degree", "'0'", 1))
+    unwarping = pictures.save(Flat(), downloads / "UVDoc", (None, 3, None, None))
+    (unwarping / "inference.yml").write_text(yaml.safe_dump({"Global": {"model_name": "UVDoc"}}))
+
+
+def test_the_default_pipeline_needs_no_data_and_says_so(ocr, tmp_path, caplog):
+    install_official_models(tmp_path)
+    reader = paddleocr.PaddleOCR(quantize="w8a8", text_det_unclip_ratio=0.5)
+    assert read(reader, tmp_path) == TEXT and schemes(reader) == ["w8a8"] * 2
+    preprocessor = reader.paddlex_pipeline.doc_preprocessor_pipeline
+    others = reader.paddlex_pipeline.textline_orientation_model, preprocessor.doc_ori_classify_model
+    assert [scheme_of(each) for each in (*others, preprocessor.doc_unwarping_model)] == ["w8a8", "w8a8", "float"]
+    assert "built-in pages, in Chinese and English" in caplog.text
+    assert "DocPreprocessor.DocUnwarping stays in float: the built-in pages do not suit it" in caplog.text
+    report = json.loads((preprocessor.doc_ori_classify_model.model_dir / "report.json").read_text())
+    assert report["calibration"]["samples"] == 6 * 4  # each page in each of its turns
+
+
+class Layout(nn.Layer):
+    """The whole page is one block of text."""
+
+    def __init__(self):
+        super().__init__()
+        self.score = nn.Conv2D(3, 8, 3)
+
+    def forward(self, shape, image, factor):
+        nothing = 0 * (self.score(image).mean([1, 2, 3]).unsqueeze(1) + (shape + factor).sum(1, keepdim=True))
+        return paddle.to_tensor([[0, 0.9, 5, 5, 155, 155]]) + nothing, paddle.ones([paddle.shape(image)[0]], "int32")
+
+
+@pytest.mark.parametrize("has_calib", [True, False])
+def test_pp_structure_is_judged_by_its_lines(ocr, tmp_path, has_calib):
+    shapes = {"im_shape": [None, 2], "image": [None, 3, 32, 32], "scale_factor": [None, 2]}
+    specs = [paddle.static.InputSpec(shape, name=name) for name, shape in shapes.items()]
+    paddle.jit.save(
+        paddle.jit.to_static(Layout(), input_spec=specs, full_graph=True), str(tmp_path / "layout/inference")
+    )
+    steps = [{"type": "Resize", "target_size": [32, 32]}, {"type": "NormalizeImage"}, {"type": "Permute"}]
+    config = {"Global": {"model_name": "PP-DocLayout_plus-L"}, "Preprocess": steps, "label_list": ["text"]}
+    (tmp_path / "layout/inference.yml").write_text(yaml.safe_dump(config))
+
+    unused = ("seal_recognition", "table_recognition", "formula_recognition", "chart_recognition", "region_detection")
+    reader = paddleocr.PPStructureV3(
+        **{f"{stage}_model_dir": str(tmp_path / folder) for stage, folder in STRUCTURE_FOLDERS.items()},
+        **ONLY_TEXT | {f"use_{stage}": False for stage in unused},
+        text_det_unclip_ratio=0.5,
+        quantize={"scheme": "w8a8", "calib": tmp_path / "pages" if has_calib else None},
+    )
+    (page,) = reader.predict(str(tmp_path / "pages/0.png"))
+    assert page["overall_ocr_res"]["rec_texts"] == TEXT
+    assert scheme_of(reader.paddlex_pipeline.layout_det_model) == ("w8a8" if has_calib else "float")
+    folder = reader.paddlex_pipeline.general_ocr_pipeline.text_rec_model.model_dir.parent
+    assert json.loads((folder / "report.json").read_text())["fidelity"]["task"] == "line F-score"
+    assert "<polygon" in (folder / "report.html").read_text()
+
+
+def test_a_cached_pipeline_loads_only_its_quantized_models(ocr, tmp_path, monkeypatch):
+    import onnxruntime
+
+    recipe = {"scheme": "w8a8", "calib": str(tmp_path / "pages")}
+    first = local(tmp_path, quantize=recipe).paddlex_pipeline.text_det_model.model_dir
+    opened = []
+    open_session = onnxruntime.InferenceSession
+    monkeypatch.setattr(paddle.inference, "create_predictor", opened.append)
+    monkeypatch.setattr(
+        onnxruntime, "InferenceSession", lambda path, **options: opened.append(path) or open_session(path, **options)
+    )
+    assert read(local(tmp_path, quantize=recipe, cpu_threads=1), tmp_path) == TEXT
+    assert opened == [str(first.parent / stage / "inference.onnx") for stage in ("TextDetection", "TextRecognition")]
+
+
+@pytest.mark.parametrize("scheme", ["w8a8", "w8a16"])
+def test_a_ready_config_and_its_folders_bring_their_model_names(cli, ocr, tmp_path, scheme):
+    (tmp_path / "ocr.yaml").write_text(yaml.safe_dump(ocr))
+    out = tmp_path / "out"
+    cli("quantize", tmp_path / "ocr.yaml", "--scheme", scheme, "--calib", tmp_path / "pages", "--work-dir", out)
+    reader = paddleocr.PaddleOCR(paddlex_config=str(out / "pipeline.yaml"))
+    assert read(reader, tmp_path) == TEXT and schemes(reader) == [scheme] * 2
+
+    folders = {
+        "text_detection_model_dir": str(out / "TextDetection"),
+        "text_recognition_model_dir": str(out / "TextRecognition"),
+    }
+    assert read(local(tmp_path, **folders), tmp_path) == TEXT
+    (found,) = paddleocr.TextDetection(model_dir=str(out / "TextDetection")).predict(str(tmp_path / "pages/0.png"))
+    assert len(found["dt_polys"]) == 3
+    for other_model in ({"text_detection_model_name": "PP-OCRv5_server_det"}, {"lang": "korean"}):
+        with pytest.raises(ValueError, match="Model name mismatch"):
+            paddleocr.PaddleOCR(paddlex_config=str(out / "pipeline.yaml"), **other_model)
+
+
+def test_its_ocr_models_need_no_data_and_others_ask_for_it(ocr, tmp_path, caplog):
+    install_official_models(tmp_path)
+    detector = paddleocr.TextDetection(quantize="w8a8")
+    recognizer = paddleocr.TextRecognition(quantize="w8a8")
+    assert scheme_of(detector.paddlex_predictor) == scheme_of(recognizer.paddlex_predictor) == "w8a8"
+    assert len(detector.predict(str(tmp_path / "pages/0.png"))[0]["dt_polys"]) == 3
+    assert recognizer.predict(np.full((20, 120, 3), (40, 220, 40), np.uint8))[0]["rec_text"] == "g"
+    assert caplog.text.count("built-in pages") == 2
+    with pytest.raises(QuantizationError, match="needs calibration data"):
+        paddleocr.TextImageUnwarping(quantize="w8a8")
+
+
+@pytest.mark.parametrize("kind", PIPELINES + MODELS, ids=lambda kind: kind.__name__)
+def test_every_class_hands_the_keyword_on(kind):
+    """A recipe is checked before any model is fetched."""
+    assert len(PIPELINES) >= 10 and len(MODELS) >= 13
+    with pytest.raises(QuantizationError, match="w9"):
+        kind(quantize="w9")
+
+
+def test_a_device_that_onnx_runtime_lacks_is_refused_before_any_work(ocr, tmp_path):
+    with pytest.raises(QuantizationError, match='device="cpu"'):
+        local(tmp_path, quantize="w8a8", device="npu:0")
+    assert not (tmp_path / "cache").exists()
+
+
+def script(name, *arguments, cwd):
+    command = [Path(sys.executable).with_name(name), *map(str, arguments)]
+    environment = os.environ | {"PADDLE_PDX_CACHE_HOME": str(cwd)}
+    return subprocess.run(
+        command, cwd=cwd, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+
+
+def test_the_flag_on_both_commands(ocr, tmp_path):
+    install_official_models(tmp_path)
+    (tmp_path / "ocr.yaml").write_text(yaml.safe_dump(ocr))
+    settings = [f"--{name}=False" for name in ONLY_TEXT] + ["--text_det_unclip_ratio=0.5"]
+    commands = {
+        "paddleocr": ["ocr", "-i", "pages/0.png", *settings],
+        "paddlex": ["--pipeline", "ocr.yaml", "--input", "pages/0.png"],
+    }
+    for (name, command), recipe in zip(commands.items(), ("{scheme: w8a8, calib: pages}", "w8a16"), strict=True):
+        result = script(name, *command, "--quantize", recipe, cwd=tmp_path)
+        assert "Quantizing to w8a" in result.stdout and f"'rec_texts': {TEXT}" in result.stdout, result.stdout
+        mistaken = script(name, *command, "--quantize", "w9", cwd=tmp_path)
+        assert mistaken.returncode == 2 and "w9" in mistaken.stdout and "Traceback" not in mistaken.stdout
+    assert "--quantize SCHEME" in script("paddlex", "--help", cwd=tmp_path).stdout
+
+
+def test_a_pipeline_of_a_dynamic_model_passes_its_recipe_on(tmp_path, monkeypatch, caplog):
+    """The model has no weights here, so this stops where PaddleX would read them."""
+    from paddle_quant_plugin.hosts.paddlex import create
+
+    class Reached(Exception):
+        pass
+
+    def quantizing(recipe, name):
+        raise Reached(recipe.scheme, name)
+
+    monkeypatch.setattr(create, "quantizing", quantizing)
+    with pytest.raises(Reached, match=r"w4a16.*PaddleOCR-VL"):
+        paddleocr.PaddleOCRVL(quantize="w4a16", use_layout_detection=False)
+    assert "quantized on each load" in caplog.text
