@@ -138,7 +138,7 @@ def check_quantizing(models: Path, documents: Documents, release: Path, work: Pa
     flags = "--scheme", "w8a8", "--calib", page_images(documents.calib, work / "page-images")
 
     now = quantize(work / "v6.yaml", work / "v6-pipeline", *flags)
-    os.chdir(release)  # `python -m` finds the package there first
+    os.environ["PYTHONPATH"] = str(release)
     then = quantize(work / "v6.yaml", work / "v6-pipeline-released", *flags)
     row("Seconds to quantize", "with the first release", "Peak MB", "with the first release")
     row(now.seconds, then.seconds, now.peak_mb, then.peak_mb)

@@ -1,6 +1,7 @@
 """PaddleX models: weight-only storage, full int8 on ONNX Runtime, and the OCR pipeline."""
 
 import os
+import shutil
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -117,6 +118,7 @@ def lines_with_pages(result: Figures) -> list[tuple[int, str]]:
 
 
 def check_pipeline(ocr: Path, calib: Path, pages: list[Path], work: Path) -> None:
+    shutil.rmtree(work / "cache", ignore_errors=True)
     os.environ["PADDLE_QUANT_CACHE"] = str(work / "cache")
     config = pipeline_config(ocr)
     float_config = work / "float.yaml"

@@ -39,7 +39,13 @@ def folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "page", [each for each in PAGES if each.stem not in ("plugins", "benchmarks")], ids=lambda x: x.name
 )
-def test_examples_run(cli, folder, page):
+def test_examples_run(cli, folder, page, monkeypatch):
+    if page.stem == "paddleocr":
+        from paddlex.inference.utils.official_models import official_models
+
+        tiny_ocr.write(folder)
+        tiny_ocr.install_official_models(folder)
+        monkeypatch.setattr(official_models, "_save_dir", folder / "official_models")
     if page.stem == "paddlex":
         pictures.colour_classifier(folder / "PP-LCNet_x1_0")
         pictures.write_images(folder / "images"), pictures.write_images(folder / "dev", seed=1), tiny_ocr.write(folder)

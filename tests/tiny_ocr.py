@@ -1,7 +1,10 @@
 """An OCR pipeline that reads coloured bars."""
 
+import shutil
+
 import numpy as np
 import pictures
+import yaml
 from paddle import nn
 from PIL import Image
 
@@ -63,3 +66,38 @@ def write(folder):
         "use_textline_orientation": False,
         "SubModules": modules,
     }
+
+
+class Upright(nn.Layer):
+    def __init__(self, classes):
+        super().__init__()
+        self.linear = nn.Linear(3, classes)
+        self.linear.weight.set_value(0.01 * pictures.noise(3, classes))
+        self.linear.bias.set_value(9 * np.eye(classes, dtype="f")[0])
+
+    def forward(self, x):
+        return nn.functional.softmax(self.linear(x.mean([2, 3])))
+
+
+class Flat(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.offset = nn.Conv2D(3, 3, 1)
+
+    def forward(self, x):
+        return x + 0 * nn.functional.interpolate(self.offset(x[:, :, ::2, ::2]), scale_factor=2)
+
+
+def install_official_models(root):
+    """Stand-ins for paddleocr's defaults, as PaddleX keeps its downloads. It comes after `write`."""
+    downloads = root / "official_models"
+    for stage in ("det", "rec"):
+        folder = shutil.copytree(root / stage, downloads / f"PP-OCRv6_medium_{stage}")
+        config = folder / "inference.yml"
+        config.write_text(config.read_text().replace("PP-OCRv4_mobile", "PP-OCRv6_medium"))
+    for name, angles in (("PP-LCNet_x1_0_doc_ori", 4), ("PP-LCNet_x1_0_textline_ori", 2)):
+        folder = pictures.save(Upright(angles), downloads / name, name=name)
+        config = folder / "inference.yml"
+        config.write_text(config.read_text().replace("0_degree", "'0'", 1))
+    unwarping = pictures.save(Flat(), downloads / "UVDoc", (None, 3, None, None))
+    (unwarping / "inference.yml").write_text(yaml.safe_dump({"Global": {"model_name": "UVDoc"}}))

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import paddle
 import paddleocr
-import pictures
 import pytest
 import tiny_ocr
 import yaml
@@ -76,43 +74,8 @@ def test_without_the_keyword_nothing_changes(ocr, tmp_path):
     assert not (tmp_path / "cache").exists()
 
 
-class Upright(nn.Layer):
-    def __init__(self, classes):
-        super().__init__()
-        self.linear = nn.Linear(3, classes)
-        self.linear.weight.set_value(0.01 * pictures.noise(3, classes))
-        self.linear.bias.set_value(9 * np.eye(classes, dtype="f")[0])
-
-    def forward(self, x):
-        return nn.functional.softmax(self.linear(x.mean([2, 3])))
-
-
-class Flat(nn.Layer):
-    def __init__(self):
-        super().__init__()
-        self.offset = nn.Conv2D(3, 3, 1)
-
-    def forward(self, x):
-        return x + 0 * nn.functional.interpolate(self.offset(x[:, :, ::2, ::2]), scale_factor=2)
-
-
-def install_official_models(tmp_path):
-    """Stand-ins, where PaddleX keeps what it has downloaded."""
-    downloads = tmp_path / "official_models"
-    for stage in ("det", "rec"):
-        folder = shutil.copytree(tmp_path / stage, downloads / f"PP-OCRv6_medium_{stage}")
-        config = folder / "inference.yml"
-        config.write_text(config.read_text().replace("PP-OCRv4_mobile", "PP-OCRv6_medium"))
-    for name, angles in (("PP-LCNet_x1_0_doc_ori", 4), ("PP-LCNet_x1_0_textline_ori", 2)):
-        folder = pictures.save(Upright(angles), downloads / name, name=name)
-        config = folder / "inference.yml"
-        config.write_text(config.read_text().replace("0_degree", "'0'", 1))
-    unwarping = pictures.save(Flat(), downloads / "UVDoc", (None, 3, None, None))
-    (unwarping / "inference.yml").write_text(yaml.safe_dump({"Global": {"model_name": "UVDoc"}}))
-
-
 def test_the_default_pipeline_needs_no_data_and_says_so(ocr, tmp_path, caplog):
-    install_official_models(tmp_path)
+    tiny_ocr.install_official_models(tmp_path)
     reader = paddleocr.PaddleOCR(quantize="w8a8", text_det_unclip_ratio=0.5)
     assert read(reader, tmp_path) == TEXT and schemes(reader) == ["w8a8"] * 2
     preprocessor = reader.paddlex_pipeline.doc_preprocessor_pipeline
@@ -198,7 +161,7 @@ def test_a_ready_config_and_its_folders_bring_their_model_names(cli, ocr, tmp_pa
 
 
 def test_its_ocr_models_need_no_data_and_others_ask_for_it(ocr, tmp_path, caplog):
-    install_official_models(tmp_path)
+    tiny_ocr.install_official_models(tmp_path)
     detector = paddleocr.TextDetection(quantize="w8a8")
     recognizer = paddleocr.TextRecognition(quantize="w8a8")
     assert scheme_of(detector.paddlex_predictor) == scheme_of(recognizer.paddlex_predictor) == "w8a8"
@@ -232,7 +195,7 @@ def script(name, *arguments, cwd):
 
 
 def test_the_flag_on_both_commands(ocr, tmp_path):
-    install_official_models(tmp_path)
+    tiny_ocr.install_official_models(tmp_path)
     (tmp_path / "ocr.yaml").write_text(yaml.safe_dump(ocr))
     settings = [f"--{name}=False" for name in ONLY_TEXT] + ["--text_det_unclip_ratio=0.5"]
     commands = {

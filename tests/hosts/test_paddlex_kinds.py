@@ -98,7 +98,9 @@ def heatmaps(net, image):
 
 
 def table(net, x):
-    tokens = nn.functional.pad(net.scores(x).unsqueeze(1), [1, 1], value=-99.0, data_format="NCL")
+    tokens = nn.functional.pad(
+        net.scores(x).unsqueeze(1) + 9 * paddle.eye(4)[2], [1, 1], value=-99.0, data_format="NCL"
+    )
     return paddle.zeros([1, 3, 8]) + 0 * tokens.mean(2, keepdim=True), nn.functional.softmax(tokens.tile([1, 3, 1]))
 
 
