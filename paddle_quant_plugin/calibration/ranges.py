@@ -108,7 +108,8 @@ class Range:
         both_sides = self._negative.sample_peaks().max() + self._positive.sample_peaks().max()
         low = -self._negative.threshold(observer, both_sides)
         high = self._positive.threshold(observer, both_sides)
-        return ByteGrid.spanning(low, high)
+        lowest, highest = np.divide(self._limits, self._factors.min())  # an observer may leave headroom
+        return ByteGrid.spanning(max(low, lowest), min(high, highest))
 
     def symmetric_step(self, observer: Observer) -> float:
         counts = self._negative.counts + self._positive.counts

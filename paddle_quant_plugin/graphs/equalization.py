@@ -92,7 +92,10 @@ def _unsaturated(gate: NodeProto) -> Limits:
 
 
 def limits_of(network: Network, steps: Sequence[Step], tensor: str) -> Limits:
-    """Beyond these the tensor's readers saturate, so no code needs to be spent there."""
+    """Beyond these the tensor is clipped, or its readers saturate, so no code needs to be spent there."""
+    for step in steps:
+        if step.output == tensor and step.is_clipped:  # only the ends of its grid do the clipping
+            return Limits(*(network.constants[name].item() for name in step.nodes[-1].input[1:]))
     readers = {reader.output[0] for reader in network.readers[tensor]}
     if tensor in network.outputs or not readers:
         return Limits()

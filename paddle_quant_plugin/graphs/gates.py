@@ -13,7 +13,7 @@ from scipy import special
 
 from .network import Network, attribute
 
-_PROBE = np.linspace(-8, 8, 129)
+_PROBE = np.r_[-1e4, np.linspace(-8, 8, 129), 1e4]  # the far ends show a clip
 _TOLERANCE = 2e-3  # GELU's tanh form is within it of the exact one
 _MOST_NODES = 10
 
@@ -108,8 +108,8 @@ def _longest_from(network: Network, tensor: str) -> GatedActivation | None:
             continue
         for gate, function in _GATES.items():
             expected = _PROBE * function(_PROBE)
-            if np.allclose(values / values[-1], expected / expected[-1], rtol=0, atol=_TOLERANCE / _PROBE[-1]):
-                found = GatedActivation(gate, float(values[-1] / expected[-1]), tensor, tuple(nodes))
+            if np.allclose(values / factor, expected, atol=_TOLERANCE):
+                found = GatedActivation(gate, factor, tensor, tuple(nodes))
     return found
 
 

@@ -8,10 +8,11 @@ from onnx import NodeProto, TensorProto
 
 from ..numerics.activations import ByteGrid
 from .integer_gates import HARD_SIGMOID_REACH, SIGMOIDS, UNIT_GRID
+from .kernel_plan import KernelPlan
 from .layers import WeightedNode
 from .network import Network
 from .shielding import shield_float_layers
-from .steps import Kind, Shapes, Step, affine_terms
+from .steps import Kind, Step, affine_terms
 from .writer import Writer
 
 
@@ -39,7 +40,6 @@ class Rounding:
 class Calibrated:
     """`layers` are by name, `tensors` has those of the steps, and `matmul_inputs` is by the tensor that they read."""
 
-    shapes: Shapes
     layers: dict[str, IntegerLayer] = field(default_factory=dict)
     tensors: dict[str, Rounding] = field(default_factory=dict)
     matmul_inputs: dict[str, Rounding] = field(default_factory=dict)
@@ -58,8 +58,9 @@ def _factors(rounding: Rounding) -> np.ndarray:
 
 
 class _Rewriter:
-    def __init__(self, network: Network, calibrated: Calibrated) -> None:
-        self.writer = Writer(network.copy(), {})
+    def __init__(self, plan: KernelPlan, calibrated: Calibrated) -> None:
+        self.writer = Writer(plan.network.copy(), {})
+        self._shapes = plan.shapes
         self._calibrated = calibrated
         self._codes: dict[str, _Codes] = {}
         self._matmul_inputs: dict[str, list[str]] = {}
@@ -92,7 +93,7 @@ class _Rewriter:
     def _affine(self, tensor: str, factors: np.ndarray, offsets: np.ndarray, grid: ByteGrid, name: str) -> _Codes:
         """Of the tensor's true values. A depthwise convolution with one tap does it exactly, and as fast as a sum."""
         source = self._codes_of(tensor)
-        _, channels, *spatial = self._calibrated.shapes[tensor]
+        _, channels, *spatial = self._shapes[tensor]
         slopes = np.broadcast_to(factors * _factors(self._calibrated.tensors[tensor]), channels).astype(np.float32)
         signs = np.sign(slopes).astype(np.int8).reshape(channels, 1, *[1] * len(spatial))
         bias = np.broadcast_to(offsets, channels).astype(np.float32)
@@ -212,14 +213,12 @@ class _Rewriter:
             writer.add("Add", [writer.add("Mul", [cast, steps], f"{name}@product")], name, [solved.bias])
 
 
-def with_integers(
-    network: Network, steps: Sequence[Step], matmuls: Sequence[WeightedNode], calibrated: Calibrated
-) -> Network:
-    """A copy in which these steps and matmuls of the network run on integer kernels."""
-    rewriter = _Rewriter(network, calibrated)
-    by_last_node = {step.output: step for step in steps}
-    replaced = {node.output[0] for step in steps for node in step.nodes}
-    by_output = {layer.output: layer for layer in matmuls}
+def with_integers(plan: KernelPlan, calibrated: Calibrated) -> Network:
+    """A copy of the plan's network, in which its steps and matmuls run on integer kernels."""
+    rewriter = _Rewriter(plan, calibrated)
+    by_last_node = {step.output: step for step in plan.steps}
+    replaced = {node.output[0] for step in plan.steps for node in step.nodes}
+    by_output = {layer.output: layer for layer in plan.matmuls}
     for node in rewriter.writer.network.nodes:
         output = node.output[0]
         if output in by_last_node:

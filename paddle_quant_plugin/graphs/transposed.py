@@ -11,6 +11,8 @@ from .layers import BIAS, WEIGHT, WeightedNode, layers_of
 from .network import Network, attribute
 from .steps import affine_terms
 
+_MOST_NARROW_OUTPUTS = 4  # before the DepthToSpace, a layer multiplies by mostly zeros, so it must be small
+
 
 def _block_size(network: Network, node: NodeProto) -> int | None:
     """The side of the square that each position fills, if the node is such a convolution."""
@@ -64,7 +66,7 @@ def _narrowing_pointwise(network: Network, node: NodeProto) -> WeightedNode | No
     if layer is None or layer.taps > 1 or layer.groups > 1 or layer.is_padded or set(layer.window.strides) != {1}:
         return None
     inputs, outputs = layer.matrix.shape
-    return layer if outputs < inputs else None
+    return layer if outputs < inputs and outputs <= _MOST_NARROW_OUTPUTS else None
 
 
 def _postpone(network: Network, layout: NodeProto) -> bool:

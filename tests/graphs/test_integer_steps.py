@@ -4,12 +4,14 @@ import itertools
 
 import numpy as np
 import onnx
+import plugged
 import pytest
 from built import Graph, quantized, with_every_layer
 from onnx import TensorProto, helper
 from pictures import error, noise, run_onnx
 from scipy import special
 
+from paddle_quant_plugin import Observer
 from paddle_quant_plugin.graphs import profit, simplify, steps
 from paddle_quant_plugin.graphs.layers import layers_of
 
@@ -66,6 +68,22 @@ def test_a_look_alike_of_an_activation_is_left_in_float(tmp_path):
     source = g.save(tmp_path / "source", g.conv(g.Mul(x, g.Sigmoid(g.Mul(x, 3.0))), WIDTH, WIDTH), SHAPE)
     outcome = with_every_layer(source, CALIBRATION, HELD_OUT)
     assert outcome.error < 0.05 and not outcome.operators["QLinearSigmoid"]
+
+
+def test_a_clip_after_an_activation_stays(tmp_path):
+    g = Graph()
+    hidden = g.Clip(g.HardSwish(g.conv("x", WIDTH, WIDTH, rows=20.0)), -10.0, 10.0)
+    source = g.save(tmp_path / "source", g.conv(hidden, WIDTH, WIDTH), SHAPE)
+    assert with_every_layer(source, CALIBRATION, HELD_OUT).error < 0.05
+
+
+def test_an_observers_headroom_does_not_lift_a_clip(tmp_path):
+    roomy = Observer("roomy", lambda observed: 2 * float(observed.sample_peaks.max()))
+    g = Graph()
+    source = g.save(tmp_path / "source", g.Clip(g.conv("x", WIDTH, WIDTH, rows=9.0), 0.0, 6.0), SHAPE)
+    with plugged.installed(plugged.offering("observers", roomy)):
+        with_every_layer(source, CALIBRATION, HELD_OUT, observer="roomy")
+    assert run_onnx(tmp_path / "out/inference.onnx", HELD_OUT)[0].max() == pytest.approx(6)
 
 
 def test_a_float_gelu_keeps_its_fused_kernel(cli, tmp_path):

@@ -8,10 +8,10 @@ import numpy as np
 
 from ... import plugins
 from ...graphs.equalization import Limits, channel_groups, limits_of
+from ...graphs.kernel_plan import KernelPlan
 from ...graphs.layers import WeightedNode
-from ...graphs.network import Network
 from ...graphs.qdq import Calibrated, Rounding
-from ...graphs.steps import CHANNEL_AXIS, Shapes, Step, size_of
+from ...graphs.steps import CHANNEL_AXIS, size_of
 from ...recipe import Recipe, algorithms
 from ..moments import gram_bytes
 from ..ranges import Range
@@ -52,16 +52,20 @@ class _Activation:
 Activations = Mapping[str, _Activation]
 
 
-def _of_steps(network: Network, steps: Sequence[Step], shapes: Shapes) -> Activations:
-    tensors = dict.fromkeys(name for step in steps for name in (*step.inputs, step.output))
-    return {name: _Activation(name, shapes[name], CHANNEL_AXIS, limits_of(network, steps, name)) for name in tensors}
-
-
-def _of_matmuls(network: Network, matmuls: Sequence[WeightedNode], shapes: Shapes, recipe: Recipe) -> Activations:
-    """A sequence's few outlying tokens carry much of its meaning, and no fixed range suits both them and the rest."""
-    batch_size = max((shapes[each.name][0] for each in network.inputs if shapes.get(each.name)), default=1)
+def _of_steps(plan: KernelPlan) -> Activations:
     activations = {}
-    for layer in matmuls:
+    for name in dict.fromkeys(name for step in plan.steps for name in (*step.inputs, step.output)):
+        limits = limits_of(plan.network, plan.steps, name)
+        activations[name] = _Activation(name, plan.shapes[name], CHANNEL_AXIS, limits)
+    return activations
+
+
+def _of_matmuls(plan: KernelPlan, recipe: Recipe) -> Activations:
+    """A sequence's few outlying tokens carry much of its meaning, and no fixed range suits both them and the rest."""
+    shapes = plan.shapes
+    batch_size = max((shapes[each.name][0] for each in plan.network.inputs if shapes.get(each.name)), default=1)
+    activations = {}
+    for layer in plan.matmuls:
         shape = shapes[layer.input]
         reads_sequence = size_of(layer.input, shapes) > batch_size * shape[-1]
         is_dynamic = reads_sequence and not recipe.static_activations
@@ -81,25 +85,13 @@ def _passes(layers: Sequence[WeightedNode], budget: int) -> Iterator[list[Weight
 
 
 class _Calibrator:
-    def __init__(
-        self,
-        network: Network,
-        steps: Sequence[Step],
-        matmuls: Sequence[WeightedNode],
-        shapes: Shapes,
-        feeds: Feeds,
-        recipe: Recipe,
-    ) -> None:
-        self._network = network
-        self._steps = steps
-        self._convolutions = [step.layer for step in steps if step.layer]
-        self._matmuls = matmuls
-        self._shapes = shapes
+    def __init__(self, plan: KernelPlan, feeds: Feeds, recipe: Recipe) -> None:
+        self._plan = plan
         self._feeds = feeds
         self._recipe = recipe
         self._chain = algorithms(recipe)
-        self._of_steps = _of_steps(network, steps, shapes)
-        self._of_matmuls = _of_matmuls(network, matmuls, shapes, recipe)
+        self._of_steps = _of_steps(plan)
+        self._of_matmuls = _of_matmuls(plan, recipe)
 
     def _input_of(self, layer: WeightedNode) -> _Activation:
         return (self._of_steps if layer.is_convolution else self._of_matmuls)[layer.input]
@@ -109,16 +101,16 @@ class _Calibrator:
             return
         of_steps = {name: ChannelSizes(each.channels, each.axis, each.limits) for name, each in self._of_steps.items()}
         of_matmuls = {name: ChannelSizes(each.channels, each.axis) for name, each in self._of_matmuls.items()}
-        for values in watch(self._network, [*of_steps, *of_matmuls], self._feeds, "Comparing channels"):
+        for values in watch(self._plan.network, [*of_steps, *of_matmuls], self._feeds, "Comparing channels"):
             for name, sizes in (*of_steps.items(), *of_matmuls.items()):
                 sizes.add(name, values[name])
             values.clear()
 
-        for group in channel_groups(self._steps, {name: each.channels for name, each in self._of_steps.items()}):
+        for group in channel_groups(self._plan.steps, {name: each.channels for name, each in self._of_steps.items()}):
             for name, factors in group_factors(group, of_steps).items():
                 self._of_steps[name].factors = factors
         for name, each in self._of_matmuls.items():
-            readers = [layer for layer in self._matmuls if layer.input == name]
+            readers = [layer for layer in self._plan.matmuls if layer.input == name]
             each.factors = matmul_factors(readers, of_matmuls[name], self._chain)
 
     def _ranges(self, activations: Activations) -> dict[str, Range]:
@@ -138,10 +130,10 @@ class _Calibrator:
         matmul_ranges = self._ranges(self._of_matmuls)
         unmeasured = [*step_ranges.items(), *matmul_ranges.items()]
         solved = []
-        for chosen in _passes([*self._convolutions, *self._matmuls], self._recipe.memory_budget):
+        for chosen in _passes(self._plan.layers, self._recipe.memory_budget):
             inputs = [LayerInput(layer, len(self._feeds), self._recipe.seed) for layer in chosen]
             tensors = [*(layer.input for layer in chosen), *(name for name, _ in unmeasured)]
-            for values in watch(self._network, tensors, self._feeds, "Calibrating"):
+            for values in watch(self._plan.network, tensors, self._feeds, "Calibrating"):
                 for name, tensor_range in unmeasured:
                     tensor_range.add(values[name])
                 for seen in inputs:
@@ -153,7 +145,6 @@ class _Calibrator:
                 solved.append(solve_layer(seen, self._input_of(seen.layer).factors, self._chain))
 
         calibrated = Calibrated(
-            self._shapes,
             layers={each.layer.name: each.integers for each in solved},
             tensors=self._roundings(self._of_steps, step_ranges),
             matmul_inputs=self._roundings(self._of_matmuls, matmul_ranges),
@@ -161,15 +152,8 @@ class _Calibrator:
         return Calibration(calibrated, solved)
 
 
-def calibrate(
-    network: Network,
-    steps: Sequence[Step],
-    matmuls: Sequence[WeightedNode],
-    shapes: Shapes,
-    feeds: Feeds,
-    recipe: Recipe,
-) -> Calibration:
-    """For these steps and matmuls of the network, or any few of them."""
-    calibrator = _Calibrator(network, steps, matmuls, shapes, feeds, recipe)
+def calibrate(plan: KernelPlan, feeds: Feeds, recipe: Recipe) -> Calibration:
+    """It holds for any part of the plan too."""
+    calibrator = _Calibrator(plan, feeds, recipe)
     calibrator.equalize()
     return calibrator.solve()

@@ -14,11 +14,11 @@ from ...calibration.static.statistics import Feeds, shapes_of
 from ...checkpoints.manifest import GraphLayer
 from ...graphs import profit, qdq
 from ...graphs.files import STEM, GraphFiles
+from ...graphs.kernel_plan import KernelPlan
 from ...graphs.layers import WEIGHT, WeightedNode, layers_of
 from ...graphs.network import Network
 from ...graphs.other_weights import other_weights
 from ...graphs.runtimes import Runtime, onnx_runtime
-from ...graphs.steps import Step, steps_of
 from ...graphs.weight_only import Rounded, round_weight
 from ...graphs.writer import Writer
 from ...recipe import Recipe
@@ -73,9 +73,8 @@ class IntegerQuantizer(Quantizer):
         self._feeds = feeds
         self._is_stage = is_stage and bool(feeds)
         self._weights = _weights_of(network)
-        self._steps: list[Step] = []
-        self._matmuls: list[WeightedNode] = []
-        self._calibrated = qdq.Calibrated({})
+        self._plan = KernelPlan(network, shapes={})
+        self._calibrated = qdq.Calibrated()
         self._stored: dict[str, Rounded] = {}
         self.layers = {}
         self.errors = {}
@@ -105,18 +104,14 @@ class IntegerQuantizer(Quantizer):
     def _calibrate(self, recipe: Recipe, layers: list[WeightedNode]) -> None:
         shapes = shapes_of(self._network, self._feeds[0]())
         takes_all = bool(recipe.include) or profit.is_too_small_to_judge(layers, shapes)
-        possible = steps_of(self._network, layers, shapes)
-        required = [step for step in possible if step.layer and takes_all]
-        self._steps = profit.fastest_steps(self._network, possible, shapes, required)
-        matmuls = [layer for layer in layers if not layer.is_convolution]
-        self._matmuls = [layer for layer in matmuls if takes_all or profit.matmul_pays(layer, shapes)]
-        if not (self._steps or self._matmuls):
+        self._plan = KernelPlan.fastest(self._network, layers, shapes, takes_all)
+        if not self._plan.layers:
             self.notes.append("No layer is large enough to run faster in int8, so only the weights are stored as int8.")
             return
 
-        self._calibrated, solved = calibrate(self._network, self._steps, self._matmuls, shapes, self._feeds, recipe)
+        self._calibrated, solved = calibrate(self._plan, self._feeds, recipe)
         work = sum(profit.multiply_adds(layer, shapes) for layer in layers)
-        self.is_much_faster = takes_all or self._whole_gain() >= _GOOD_SAVING * work
+        self.is_much_faster = takes_all or self._plan.gain() >= _GOOD_SAVING * work
         for each in solved:
             layer = each.layer
             is_dynamic = not layer.is_convolution and self._calibrated.matmul_inputs[layer.input].grid is None
@@ -131,17 +126,10 @@ class IntegerQuantizer(Quantizer):
             return None
         return GraphLayer(operator=self.layers[name].operator, bits=_PROMOTED_BITS_IN_STAGE)
 
-    def _steps_with(self, names: Collection[str]) -> list[Step]:
-        """Those between the layers are chosen anew, since one beside a promoted layer may no longer pay."""
-        allowed = [step for step in self._steps if step.layer is None or step.layer.name in names]
-        required = [step for step in allowed if step.layer]
-        return profit.fastest_steps(self._network, allowed, self._calibrated.shapes, required)
-
     def _quantized(self, names: Collection[str], widened: Iterable[str] = ()) -> Network:
         stored = {name: self._stored[name] for name in names if name in self._stored}
         stored |= {name: self._weights[name].rounded(name, _PROMOTED_BITS_IN_STAGE) for name in widened}
-        matmuls = [layer for layer in self._matmuls if layer.name in names]
-        network = qdq.with_integers(self._network, self._steps_with(names), matmuls, self._calibrated)
+        network = qdq.with_integers(self._plan.only(names), self._calibrated)
         writer = Writer(network, {})
         by_output = {}
         for name, rounded in stored.items():
@@ -160,31 +148,14 @@ class IntegerQuantizer(Quantizer):
         promoted = [name for name in self.layers if name not in names]
         return self._quantized(names, promoted if self._is_stage else ()).model()
 
-    def _whole_gain(self) -> float:
-        shapes = self._calibrated.shapes
-        of_matmuls = sum(profit.saved_multiply_adds(layer, shapes) for layer in self._matmuls)
-        return of_matmuls + profit.gain_of_steps(self._network, self._steps, shapes)
-
-    def _work_saved(self) -> dict[str, float]:
-        """What promoting each kernel would cost. Amid other convolutions, that includes two more conversions."""
-        shapes = self._calibrated.shapes
-        saved = {layer.name: profit.saved_multiply_adds(layer, shapes) for layer in self._matmuls}
-        whole_gain = profit.gain_of_steps(self._network, self._steps, shapes)
-        for layer in (step.layer for step in self._steps if step.layer):
-            others = self._steps_with(self.layers.keys() - {layer.name})
-            loss = whole_gain - profit.gain_of_steps(self._network, others, shapes)
-            saved[layer.name] = max(loss, profit.saved_multiply_adds(layer, shapes))
-        return saved
-
     def _worth(self) -> dict[str, float]:
-        saved = self._work_saved()
-        # The layers' losses overlap, so they add up to more than all. A model too small to gain has only those.
-        all_saved = (self._whole_gain() if self._whole_gain() > 0 else sum(saved.values())) or 1
+        """Each layer's share of the gain, in speed and in size."""
+        of_speed = self._plan.shares_of_gain()
         sizes = {name: self._weights[name].values.size for name in self.layers}
         all_sizes = sum(sizes.values())
-        of_speed = {name: min(1, saved.get(name, 0) / all_saved) for name in sizes}
         return {
-            name: (1 - _WORTH_OF_SIZE) * of_speed[name] + _WORTH_OF_SIZE * sizes[name] / all_sizes for name in sizes
+            name: (1 - _WORTH_OF_SIZE) * of_speed.get(name, 0) + _WORTH_OF_SIZE * size / all_sizes
+            for name, size in sizes.items()
         }
 
     def _harm(self, names: Sequence[str]) -> dict[str, float]:
@@ -209,8 +180,7 @@ class IntegerQuantizer(Quantizer):
 
     def _drop_kernels(self, names: Collection[str]) -> None:
         """These layers compute in float from now on, and keep their int8 storage."""
-        self._steps = self._steps_with(self.layers.keys() - set(names))
-        self._matmuls = [layer for layer in self._matmuls if layer.name not in names]
+        self._plan = self._plan.without(names)
         for name in names:
             self._store(name, self._weights[name], _KERNEL_BITS)
 
