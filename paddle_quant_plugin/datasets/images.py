@@ -42,9 +42,7 @@ class ListedImage:
 def list_images(source: Path, encoding: str | None = None) -> list[ListedImage]:
     """`source` is a folder, a list file, an image or a PDF. Without an `encoding`, a list file's is detected."""
     if not source.exists():
-        raise QuantizationError(
-            f"{source} does not exist. Give a folder of images, a PDF, a list file or an .npz file."
-        )
+        raise QuantizationError(f"{source} does not exist. Check the path of the data.")
     if source.is_file() and source.suffix.lower() in SUFFIXES:
         return [ListedImage(source)]
     found = _in_folder(source) if source.is_dir() else _in_list(source, encoding)

@@ -67,7 +67,9 @@ def trim(limit: int) -> None:
     for entry in cached:
         if excess <= 0 or time.time() - entry.last_used < _LOADING_SECONDS:
             return
-        with contextlib.suppress(OSError), lock_of(entry.folder).acquire(blocking=False):  # a timeout is an OSError
+        lock = lock_of(entry.folder)
+        with contextlib.suppress(OSError), lock.acquire(blocking=False):  # a timeout is an OSError
             shutil.rmtree(entry.folder)
             excess -= entry.bytes
+            Path(lock.lock_file).unlink(missing_ok=True)
             _log.info("Dropped %s, to keep the cache within its size.", entry.folder)

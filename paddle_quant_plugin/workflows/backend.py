@@ -1,5 +1,6 @@
 """What the one sequence asks of each kind of model. Dynamic models, static ones and pipelines each implement it."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -16,6 +17,8 @@ from ..recipe import Recipe
 from ..runtime.ranks import Ranks
 from .data import Data, Sample, SampleReader
 
+_log = logging.getLogger(__name__)
+
 Promoted = dict[str, str] | list[str]
 
 
@@ -26,6 +29,7 @@ class Job:
     Attributes:
         log: Gives the command, and then all that has been logged.
         given: The recipe's options that the user chose. The others are defaults.
+        announce: Tells of a long step, where no progress is shown.
     """
 
     work_dir: Path
@@ -34,6 +38,7 @@ class Job:
     device: str = "auto"
     log: Callable[[], str] = str
     given: Collection[str] = ()
+    announce: Callable[[str], None] = _log.info
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What lies between the layers runs in uint8 too. The oracle is the source graph, in stock ONNX Runtime."""
 
 import itertools
+import tracemalloc
 
 import numpy as np
 import onnx
@@ -84,6 +85,24 @@ def test_an_observers_headroom_does_not_lift_a_clip(tmp_path):
     with plugged.installed(plugged.offering("observers", roomy)):
         with_every_layer(source, CALIBRATION, HELD_OUT, observer="roomy")
     assert run_onnx(tmp_path / "out/inference.onnx", HELD_OUT)[0].max() == pytest.approx(6)
+
+
+def test_a_layer_may_read_any_output_of_a_node(tmp_path):
+    g = Graph()
+    g.nodes.append(helper.make_node("Split", [g.conv("x", WIDTH, WIDTH)], ["left", "right"], axis=1))
+    source = g.save(tmp_path / "source", g.Concat("left", g.conv("right", 24, 24), axis=1), SHAPE)
+    outcome = with_every_layer(source, CALIBRATION, HELD_OUT)
+    assert outcome.error < 0.05 and outcome.operators["QLinearConv"] == 2
+
+
+def test_a_very_wide_convolution_needs_no_gram_matrix(tmp_path):
+    g = Graph()
+    source = g.save(tmp_path / "source", g.conv("x", WIDTH, 8, 11), SHAPE)
+    tracemalloc.start()
+    outcome = with_every_layer(source, CALIBRATION, HELD_OUT)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert outcome.error < 0.04 and outcome.operators["QLinearConv"] == 1 and peak < (WIDTH * 11**2) ** 2
 
 
 def test_a_float_gelu_keeps_its_fused_kernel(cli, tmp_path):

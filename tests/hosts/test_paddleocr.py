@@ -224,3 +224,31 @@ def test_a_pipeline_of_a_dynamic_model_passes_its_recipe_on(tmp_path, monkeypatc
     with pytest.raises(Reached, match=r"w4a16.*PaddleOCR-VL"):
         paddleocr.PaddleOCRVL(quantize="w4a16", use_layout_detection=False)
     assert "quantized on each load" in caplog.text
+
+
+def test_settings_that_only_bear_on_running_share_one_result(ocr, tmp_path):
+    first = local(tmp_path, quantize="w8a16", text_rec_score_thresh=2.0)
+    second = local(tmp_path, quantize="w8a16", text_recognition_batch_size=2, engine="paddle")
+    assert read(first, tmp_path) == [] and read(second, tmp_path) == TEXT
+    one, other = (each.paddlex_pipeline.text_rec_model for each in (first, second))
+    assert one.model_dir == other.model_dir and other.batch_sampler.batch_size == 2
+
+
+def test_a_folder_for_another_job_is_refused(ocr, tmp_path):
+    with pytest.raises(QuantizationError, match="PP-OCRv4_mobile_det"):
+        paddleocr.TextRecognition(model_dir=str(tmp_path / "det"), quantize="w8a16")
+
+
+def test_a_key_on_one_module_of_a_config(ocr, tmp_path):
+    ocr["SubModules"]["TextDetection"]["quantize"] = "w8a16"
+    reader = paddleocr.PaddleOCR(paddlex_config=ocr)
+    assert read(reader, tmp_path) == TEXT and schemes(reader) == ["w8a16", "float"]
+
+
+def test_a_ready_folder_may_move_and_take_a_float_stage(cli, ocr, tmp_path):
+    (tmp_path / "ocr.yaml").write_text(yaml.safe_dump(ocr))
+    cli("quantize", tmp_path / "ocr.yaml", "--calib", tmp_path / "pages", "--work-dir", tmp_path / "out", "--no-verify")
+    config = str((tmp_path / "out").rename(tmp_path / "shipped") / "pipeline.yaml")
+    assert read(paddleocr.PaddleOCR(paddlex_config=config), tmp_path) == TEXT
+    reader = paddleocr.PaddleOCR(paddlex_config=config, text_detection_model_dir=str(tmp_path / "det"))
+    assert read(reader, tmp_path) == TEXT and schemes(reader) == ["float", "w8a8"]

@@ -86,6 +86,7 @@ def test_bad_documents_are_named_and_skipped(tmp_path, rendered):
     (tmp_path / "cut.pdf").write_bytes((tmp_path / "good.pdf").read_bytes()[:300])
     (tmp_path / "empty.pdf").touch()
     (tmp_path / "cut.tif").write_bytes(b"II*\0" + struct.pack("<I", 999))
+    pypdfium2.PdfDocument.new().save(tmp_path / "no pages.pdf")
     poster = pypdfium2.PdfDocument.new()
     poster.new_page(100, 100)
     poster.new_page(14_000, 14_000)
@@ -97,6 +98,7 @@ def test_bad_documents_are_named_and_skipped(tmp_path, rendered):
         "cut.tif: it is no readable image.",
         "empty.pdf: it is damaged, or no PDF.",
         "locked.pdf: it is encrypted.",
+        "no pages.pdf: it is damaged, or no PDF.",
         "poster.pdf, page 2: it would have over 100,000,000 pixels.",
     ]
     with pytest.raises(QuantizationError, match=r"locked\.pdf: it is encrypted"):

@@ -17,7 +17,7 @@ from ..moments import gram_bytes
 from ..ranges import Range
 from .equalizing import group_factors, matmul_factors
 from .solving import SolvedLayer, solve_layer
-from .statistics import ChannelSizes, Feeds, LayerInput, watch
+from .statistics import ChannelSizes, Feeds, LayerInput, gram_width, watch
 
 _DRAWN_PER_TENSOR = 1 << 18  # over all samples
 _FEWEST_DRAWN = 1 << 12
@@ -77,7 +77,7 @@ def _passes(layers: Sequence[WeightedNode], budget: int) -> Iterator[list[Weight
     """As many layers at a time as have room for their Gram matrices."""
     chosen: list[WeightedNode] = []
     for layer in layers:
-        if chosen and sum(gram_bytes(len(each.matrix)) for each in (*chosen, layer)) > budget:
+        if chosen and sum(gram_bytes(gram_width(each)) for each in (*chosen, layer)) > budget:
             yield chosen
             chosen = []
         chosen.append(layer)

@@ -13,7 +13,7 @@ from ...graphs.qdq import IntegerLayer
 from ...numerics.rounding import round_to_nearest
 from ...numerics.weight import GraphFormat, WeightFormat
 from ...runtime.ranks import Ranks
-from .statistics import LayerInput
+from .statistics import LayerInput, gram_width
 
 # Without VNNI, ONNX Runtime adds pairs of u8 × s8 products in 16 bits, which only 7-bit weights cannot overflow.
 UNSATURATED = GraphFormat(7)
@@ -41,7 +41,7 @@ def solve_layer(seen: LayerInput, factors: np.ndarray | None, chain: Sequence[Al
 
     gram = None
     notes: list[str] = []
-    if layer.groups > 1 or not seen.row_count:
+    if not gram_width(layer) or not seen.row_count:
         weight = round_to_nearest(matrix, _DEPTHWISE if layer.is_depthwise else UNSATURATED)
     else:
         moments = seen.moments

@@ -7,7 +7,7 @@ from onnx import helper
 
 from ...errors import QuantizationError
 from ...graphs.equalization import Limits
-from ...graphs.layers import WeightedNode
+from ...graphs.layers import WeightedNode, layers_of
 from ...graphs.network import Network
 from ...graphs.runtimes import Feed, onnx_runtime
 from ...graphs.steps import Shapes
@@ -18,6 +18,9 @@ from ..moments import Moments, patches_per_batch
 Feeds = Sequence[Callable[[], Feed]]  # each loads one sample
 
 _PENDING_BYTES = 2 << 20  # for each layer, and all are watched at once
+# A 9 × 9 kernel on 256 channels has more inputs than patches are drawn, and its Gram matrix would take 1.7 GB.
+_WIDEST_PATCH = 4608
+_VALUES_FOR_MEANS = 1 << 21  # of each sample
 _ROWS_FOR_SIZES = 256  # of each sample
 # These may give a sequence of tensors, which has no shape.
 _NOT_TENSORS = (
@@ -48,7 +51,9 @@ def shapes_of(network: Network, feed: Feed) -> Shapes:
     """Of its tensors, for this input."""
     probe = network.copy()
     tensors = [each.name for each in network.inputs]
-    tensors += [node.output[0] for node in network.nodes if node.op_type not in _NOT_TENSORS]
+    tensors += [name for node in network.nodes if node.op_type not in _NOT_TENSORS for name in node.output if name]
+    # A convolution shows that its input is a tensor, whatever made it.
+    tensors = list(dict.fromkeys([*tensors, *(layer.input for layer in layers_of(network))]))
     probe.nodes += [helper.make_node("Shape", [name], [f"{name}@shape"]) for name in tensors]
     shapes = onnx_runtime(probe.model(f"{name}@shape" for name in tensors))(feed)
     return {name: tuple(shape.tolist()) for name, shape in zip(tensors, shapes, strict=True)}
@@ -81,22 +86,30 @@ class ChannelSizes:
         return (self._squares / max(self.rows, 1)).astype(np.float32)
 
 
+def gram_width(layer: WeightedNode) -> int:
+    """0 for a layer that gets no Gram matrix."""
+    is_too_wide = layer.is_convolution and len(layer.matrix) > _WIDEST_PATCH
+    return 0 if layer.groups > 1 or is_too_wide else len(layer.matrix)
+
+
 class LayerInput:
-    """The moments of what a layer's matrix multiplies. A grouped convolution gets only their means."""
+    """The moments of what a layer's matrix multiplies. A grouped or very wide convolution gets only their means."""
 
     def __init__(self, layer: WeightedNode, sample_count: int, seed: int) -> None:
         self.layer = layer
-        self.moments = Moments(layer.name, len(layer.matrix), _PENDING_BYTES)
+        self.moments = Moments(layer.name, gram_width(layer), _PENDING_BYTES)
         self.row_count = 0
         self._sum = np.zeros(layer.groups * len(layer.matrix))
         self._rows_per_sample = patches_per_batch(sample_count)
+        if not gram_width(layer):
+            self._rows_per_sample = min(self._rows_per_sample, max(1, _VALUES_FOR_MEANS // len(self._sum)))
         self._random = np.random.default_rng(seed)
 
     def add(self, values: np.ndarray) -> None:
         rows = self.layer.rows(values, self._rows_per_sample, self._random)
         self._sum += rows.sum(0, np.float64)
         self.row_count += len(rows)
-        if self.layer.groups == 1 and len(rows):
+        if gram_width(self.layer) and len(rows):
             self.moments.add(rows)
 
     def means(self) -> np.ndarray:

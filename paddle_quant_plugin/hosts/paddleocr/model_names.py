@@ -6,10 +6,12 @@ A name that the user gives still stands, and so does the refusal if it is wrong.
 
 from collections.abc import Callable
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from ...marks import has_manifest
+from ..paddlex.kinds import can_stand_for
 from ..paddlex.model_files import name_in
 from ..paddlex.pipeline_config import KEY, Config, plain, walk
 from ..wrapping import wrapped
@@ -17,8 +19,10 @@ from ..wrapping import wrapped
 _TAKES_DEFAULT_NAMES = "_paddle_quant_takes_default_names"
 
 
-def _own_name(folder: str | None, is_quantizing: bool) -> str | None:
-    return name_in(folder) if folder and (is_quantizing or has_manifest(folder)) else None
+def _own_name(folder: str, default_name: str) -> str:
+    """A model for another job keeps the default name, and so is refused."""
+    name = name_in(folder)
+    return name if name and can_stand_for(name, default_name) else default_name
 
 
 def _is_asked_for(value: object) -> bool:
@@ -26,9 +30,10 @@ def _is_asked_for(value: object) -> bool:
 
 
 def _model_init(original: Callable) -> Callable:
-    def __init__(self: object, *, model_name: str | None = None, model_dir: str | None = None, **options: Any) -> None:
-        name = model_name or _own_name(model_dir, _is_asked_for(options.get(KEY)))
-        original(self, model_name=name, model_dir=model_dir, **options)
+    def __init__(self: Any, *, model_name: str | None = None, model_dir: str | None = None, **options: Any) -> None:
+        if model_name is None and model_dir and (_is_asked_for(options.get(KEY)) or has_manifest(model_dir)):
+            model_name = _own_name(model_dir, self.default_model_name)
+        original(self, model_name=model_name, model_dir=model_dir, **options)
 
     return __init__
 
@@ -43,24 +48,34 @@ def _ocr_model_names(original: Callable) -> Callable:
     return _get_ocr_model_names
 
 
+def _ready_float_stage(module: Config) -> None:
+    """Beside a quantized stage, it must not bring the pipeline down."""
+    module.setdefault(KEY, False)
+    folder = module.get("model_dir")
+    if folder and module.get("engine") == "onnxruntime" and not Path(folder, "inference.onnx").exists():
+        del module["engine"]  # it was that of the quantized folder which the user has replaced
+
+
 def _merged_config(original: Callable) -> Callable:
     def _get_merged_paddlex_config(self: Any) -> Config:
         merged = original(self)
         config = plain(merged)
-        parts = dict(walk(config))
-        is_quantizing = _is_asked_for(self._common_args.get(KEY)) or _is_asked_for(config.get(KEY))
-        names = {path: _own_name(part.get("model_dir"), is_quantizing) for path, part in parts.items()}
-        if not any(names.values()):
+        modules = {path: part for path, part in walk(config) if "model_name" in part}
+        quantized = [
+            path for path, part in modules.items() if part.get("model_dir") and has_manifest(part["model_dir"])
+        ]
+        is_quantizing = any(_is_asked_for(part.get(KEY)) for part in (self._common_args, *dict(walk(config)).values()))
+        if not (quantized or is_quantizing):
             return merged
 
         chosen = {path for path, part in walk(self._get_paddlex_config_overrides()) if "model_name" in part}
         if getattr(self, _TAKES_DEFAULT_NAMES, False):
             chosen -= {("TextDetection",), ("TextRecognition",)}
-        for path, part in parts.items():
-            # Beside a quantized stage, one that stayed in float has a folder of its own too.
-            name = names[path] or _own_name(part.get("model_dir"), is_quantizing=True)
-            if name and path not in chosen:
-                part["model_name"] = name
+        for path, module in modules.items():
+            if module.get("model_dir") and path not in chosen:
+                module["model_name"] = _own_name(module["model_dir"], module["model_name"])
+            if not is_quantizing and path not in quantized:
+                _ready_float_stage(module)
         return config
 
     return _get_merged_paddlex_config

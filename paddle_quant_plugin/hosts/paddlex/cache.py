@@ -29,17 +29,20 @@ from ...workflows.backend import Backend, Job
 from ...workflows.data import Data, choose_data
 from ...workflows.quantize import publish
 from ...workflows.static.samples import GraphSample
+from .images import SKIPPED
 from .pipeline import PipelineBackend
-from .pipeline_config import CONFIG_NAME, KEY, Config, plain
+from .pipeline_config import CONFIG_NAME, KEY, Config, plain, walk
 from .static_model import PaddleXBackend
 
 _log = logging.getLogger(__name__)
+_RUNNING_KEYS = ("batch_size", "score_thresh", "return_word_box")  # they do not change what reaches any model
 
 
-def cached_model(files: GraphFiles, recipe: Recipe, options: Mapping[str, Any]) -> Path:
+def cached_model(name: str, files: GraphFiles, recipe: Recipe, options: Mapping[str, Any]) -> Path:
     """The result's folder. `options` are those of the model's predictor."""
     with scratch_folder() as scratch:
         backend = PaddleXBackend(files, recipe, scratch, options)
+        backend.require_name(name)
         data = _planned_data(backend)
         source = [_identity(files), options if data.calibration else None]
         return _cached(backend, data, source, _is_whole_model)
@@ -57,9 +60,30 @@ def cached_pipeline(config: Config, recipe: Recipe, check_device: Callable[[], N
         check_device()
         fingerprints = [_identity(files) for files in backend.stages.static.values()]
         folders = [result_cache.cache_folder(), *backend.folders_of_other_stages()]  # the ready config has whole paths
-        source = [plain(config) | {KEY: None}, fingerprints, *map(str, folders)]
+        source = [_without_running_keys(config) | {KEY: None}, fingerprints, *map(str, folders)]
         folder = _cached(backend, data, source, _is_whole_pipeline)
-    return yaml.safe_load((folder / CONFIG_NAME).read_text("utf-8"))
+    return _with_running_keys(yaml.safe_load((folder / CONFIG_NAME).read_text("utf-8")), config)
+
+
+def _without_running_keys(config: Config) -> Config:
+    """A pipeline's engine only decides which files are its source, and those count by their content."""
+    config = plain(config)
+    config.pop("engine", None)
+    for _, part in walk(config):
+        for key in _RUNNING_KEYS:
+            part.pop(key, None)
+    return config
+
+
+def _with_running_keys(ready: Config, config: Config) -> Config:
+    """Those of `config`, in place of those that the result was first made with."""
+    given = dict(walk(config))
+    for path, part in walk(ready):
+        for key in _RUNNING_KEYS if path else (*_RUNNING_KEYS, "engine"):
+            part.pop(key, None)
+            if key in given[path]:
+                part[key] = given[path][key]
+    return ready
 
 
 def _identity(files: GraphFiles) -> str:
@@ -110,10 +134,11 @@ def _cached(
 def _build(backend: Backend[GraphSample], data: Data[GraphSample], folder: Path) -> None:
     _log.warning("Quantizing to %s, once. The result and its report go to %s.", backend.recipe.scheme, folder)
     shutil.rmtree(folder, ignore_errors=True)
-    job = Job(folder, log=lambda: f"{KEY}: {json.dumps(for_the_record(backend.recipe))}")
+    job = Job(folder, log=lambda: f"{KEY}: {json.dumps(for_the_record(backend.recipe))}", announce=_log.warning)
     report = publish(backend, data, job, Staging(folder, overwrite=False), Ranks())
     for note in report.notes:
-        _log.warning(note)
+        if not note.startswith(SKIPPED):  # the reader has logged those
+            _log.warning(note)
 
 
 def _is_whole_model(folder: Path) -> bool:

@@ -52,11 +52,11 @@ def _require_device(recipe: Recipe, device: object) -> None:
         )
 
 
-def _quantized_folder(files: GraphFiles, recipe: Recipe, options: PredictorOptions) -> Path:
+def _quantized_folder(name: str, files: GraphFiles, recipe: Recipe, options: PredictorOptions) -> Path:
     from .cache import cached_model
 
     _require_device(recipe, options.get("device"))
-    return cached_model(files, recipe, model_options(options))
+    return cached_model(name, files, recipe, model_options(options))
 
 
 def _verify(folder: Path) -> None:
@@ -83,7 +83,7 @@ def _create_predictor(original: Callable) -> Callable:
             if files is None:
                 with quantizing(recipe, model_name):
                     return original(model_name, **options)
-            options["model_dir"] = str(_quantized_folder(files, recipe, options))
+            options["model_dir"] = str(_quantized_folder(model_name, files, recipe, options))
 
         folder = options.get("model_dir")
         if folder and has_manifest(folder):
@@ -143,6 +143,17 @@ def _create_pipeline(original: Callable) -> Callable:
     return create_pipeline
 
 
+def _load_pipeline_config(original: Callable) -> Callable:
+    def load_pipeline_config(pipeline: str) -> Config:
+        from .pipeline_config import follow_move
+
+        config = original(pipeline)
+        follow_move(config, pipeline)
+        return config
+
+    return load_pipeline_config
+
+
 def _session_options(original: Callable) -> Callable:
     def _build_session_options(self: ONNXRuntimeRunner) -> SessionOptions:
         session = original(self)
@@ -156,6 +167,7 @@ def _session_options(original: Callable) -> Callable:
 def patch(module: ModuleType) -> None:
     """`module` is `paddlex`, just imported."""
     from paddlex.inference.models.runners.onnxruntime_runner import ONNXRuntimeRunner
+    from paddlex.inference.pipelines import load_pipeline_config
     from paddlex.inference.pipelines.base import BasePipeline
 
     # Looked up first, so that a version of the host that lacks one is left as it is.
@@ -165,4 +177,5 @@ def patch(module: ModuleType) -> None:
     ONNXRuntimeRunner._build_session_options = wrapped(ONNXRuntimeRunner._build_session_options, _session_options)
     wrap_everywhere(create_predictor, _create_predictor)
     wrap_everywhere(create_pipeline, _create_pipeline)
+    wrap_everywhere(load_pipeline_config, _load_pipeline_config)
     vars(module)["_paddle_quant_active"] = True

@@ -21,6 +21,7 @@ from .kinds import Role
 from .pages import Unreadable, image_file
 
 _log = logging.getLogger(__name__)
+SKIPPED = "Skipped "
 _FEWEST_IMAGES = 4
 _NO_PAGES_FOR_LINES = "this model reads single lines, so pages suit only its whole pipeline"
 
@@ -93,6 +94,8 @@ class ImageReader(GraphReader):
             yield from self._built_in_samples(count)
             return
         samples, wanted = self._samples(self._images(self.data(purpose)), count)
+        if wanted == 1 and not samples:
+            raise QuantizationError(f"Cannot use {self.notes[-1].removeprefix(SKIPPED)} Give other data.")
         if len(samples) < max(1, min(_FEWEST_IMAGES, wanted), wanted / 2):
             raise QuantizationError(
                 f"Only {len(samples)} of {wanted} images in {self.name(purpose)} can be read, which is too few. "
@@ -130,7 +133,7 @@ class ImageReader(GraphReader):
             try:
                 samples.append(source.sample(page))
             except Unreadable as fault:
-                self.notes.append(f"Skipped {source.where(page)}: {fault}.")
+                self.notes.append(f"{SKIPPED}{source.where(page)}: {fault}.")
                 _log.warning(self.notes[-1])
         return samples, len(chosen)
 

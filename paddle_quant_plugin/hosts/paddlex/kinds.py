@@ -46,6 +46,7 @@ _ROLE_BY_TASK = {
     "text_detection": Role.TEXT_DETECTION,
     "text_recognition": Role.TEXT_RECOGNITION,
 }
+_LAYOUT_TASKS = {"object_detection", "layout_analysis"}
 _INPUT_BY_TASK = {
     "m_3d_bev_detection": "point clouds",
     "open_vocabulary_detection": "a prompt with each image",
@@ -75,6 +76,12 @@ def is_static(name: str) -> bool:
 def role_of(name: str) -> Role:
     by_ending = (role for ending, role in _ROLE_BY_ENDING.items() if name.endswith(ending))
     return next(by_ending, _ROLE_BY_TASK.get(_task_of(name) or "", Role.OTHER))
+
+
+def can_stand_for(name: str, other: str) -> bool:
+    """Whether the two models do the same job."""
+    tasks = {_task_of(name), _task_of(other)}
+    return role_of(name) is role_of(other) and (len(tasks) == 1 or tasks == _LAYOUT_TASKS)
 
 
 def input_besides_images(name: str) -> str | None:

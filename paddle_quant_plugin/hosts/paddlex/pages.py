@@ -106,7 +106,8 @@ class _Pdf(ImageFile):
         except FileNotFoundError:
             raise Unreadable("it does not exist") from None
         except pypdfium2.PdfiumError as error:
-            is_locked = "password" in str(error) or "security" in str(error)
+            # For a file without pages, PDFium repeats the error of the file before it.
+            is_locked = ("password" in str(error) or "security" in str(error)) and b"/Encrypt" in self.path.read_bytes()
             raise Unreadable("it is encrypted" if is_locked else "it is damaged, or no PDF") from None
 
 

@@ -1,7 +1,6 @@
 """The backend of pipelines: each model goes through the one sequence, on what reaches it, into a ready config."""
 
 import contextlib
-import re
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -33,7 +32,7 @@ from .images import PageReader, turned
 from .kinds import role_of
 from .model_files import model_options
 from .page_judge import PageJudge
-from .pipeline_config import CONFIG_NAME, KEY, Config, StagePath, checked, plain, recipe_of, walk
+from .pipeline_config import CONFIG_NAME, KEY, Config, StagePath, checked, folder_name, plain, recipe_of, walk
 from .recording import FloatPipeline, Pipeline
 from .stage_plan import plan_stages
 from .static_model import PaddleXBackend, wants_built_in_pages
@@ -42,10 +41,6 @@ _JUDGED_PER_STAGE = 256
 _SEARCHED_PAGES = 12
 _TIMED_PAGES = 8
 _BASELINE = "the float pipeline"
-
-
-def _folder_name(path: StagePath) -> str:
-    return ".".join(re.sub(r"[^\w-]", "_", name) for name in path)
 
 
 def _measurable(answer: Answer | None) -> Answer:
@@ -69,7 +64,7 @@ class _Stages(Solution):
         for path, part in walk(config):
             if path not in self.reports:
                 continue
-            part["model_dir"] = str(folder / _folder_name(path))
+            part["model_dir"] = str(folder / folder_name(path))
             if self.reports[path].engine == "onnxruntime":
                 part |= {"engine": "onnxruntime", "engine_config": {}}
                 part.pop("use_hpip", None)
@@ -78,8 +73,15 @@ class _Stages(Solution):
     def write(self, folder: Path) -> None:
         text = yaml.safe_dump(self.ready_config(self.target), sort_keys=False, allow_unicode=True)
         (folder / CONFIG_NAME).write_text(text, "utf-8")
-        stages = list(map(_folder_name, self.reports))
+        stages = list(map(folder_name, self.reports))
         PipelineManifest(recipe=for_the_record(self.recipe), stages=stages, versions=installed_versions()).write(folder)
+
+
+def _notes_of(stage: Report) -> list[str]:
+    widened = sum(layer.bits > 8 for layer in stage.per_layer.values())
+    if stage.recipe["scheme"] != "w8a8" or widened <= len(stage.per_layer) / 2:
+        return stage.notes
+    return [f"To stay close to float, {widened} of its {len(stage.per_layer)} layers compute in float.", *stage.notes]
 
 
 class _PipelineResult(Result[GraphSample]):
@@ -94,7 +96,7 @@ class _PipelineResult(Result[GraphSample]):
         reports = {".".join(path): report for path, report in self._stages.reports.items()}
         quantized_bytes = sum(report.size.bytes for report in reports.values())
         float_bytes = sum(report.size.float_bytes or 0 for report in reports.values())
-        stage_notes = [f"{name}: {note}" for name, report in reports.items() for note in report.notes]
+        stage_notes = [f"{name}: {note}" for name, report in reports.items() for note in _notes_of(report)]
         return Report(
             source=self._stages.config.get("pipeline_name"),
             recipe=self._recipe_record(),
@@ -162,7 +164,7 @@ class PipelineBackend(Backend[GraphSample]):
         return [files.program for files in self.stages.static.values()]
 
     def output_names(self) -> Iterable[str]:
-        return [CONFIG_NAME, *map(_folder_name, self.stages.static)]
+        return [CONFIG_NAME, *map(folder_name, self.stages.static)]
 
     def plan(self) -> None:
         require_data(self.recipe, has_own_data=bool(self.stages.static))
@@ -189,8 +191,9 @@ class PipelineBackend(Backend[GraphSample]):
             judged_on = f"what reaches it from {data.judged_on}"
             stage_data = Data(samples, samples, turned(evaluation[path], backend.role), judged_on)
             if backend.role.cuts_out_text and self._reads_lines(data.calibration):
-                finished = {other: _runtime_in(workspace.output / _folder_name(other)) for other in reports}
+                finished = {other: _runtime_in(workspace.output / folder_name(other)) for other in reports}
                 backend.page_judge = PageJudge(self._pipeline, path, finished, data.calibration[:_SEARCHED_PAGES])
+            workspace.job.announce(f"Quantizing {'.'.join(path)}, model {len(paths) - len(backends)} of {len(paths)}.")
             with _naming(path):
                 reports[path] = _quantize_stage(backend, stage_data, workspace, path)
         if not reports:
@@ -216,6 +219,7 @@ class PipelineBackend(Backend[GraphSample]):
         scratch = Path(tempfile.mkdtemp(dir=self._scratch))
         backend = PaddleXBackend(self.stages.static[path], self.recipe, scratch, options, is_stage=True)
         with _naming(path):
+            backend.require_name(self._pipeline.stages[path].name)
             backend.plan()
             backend.reader()
             try:
@@ -260,7 +264,7 @@ def _quantize_stage(backend: PaddleXBackend, data: Data[GraphSample], workspace:
     if not (data.calibration or data.evaluation):
         backend.recipe = as_recipe(backend.recipe, calib=None, eval=None)
         data = choose_data(backend.reader(), workspace.job.verify)
-    name = _folder_name(path)
+    name = folder_name(path)
     (workspace.output / name).mkdir()
     return fill_folder(
         backend, data, replace(workspace, target=workspace.target / name, output=workspace.output / name)

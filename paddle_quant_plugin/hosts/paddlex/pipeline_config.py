@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import difflib
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...errors import QuantizationError
+from ...marks import has_manifest
 
 if TYPE_CHECKING:
     from ...recipe import Recipe
@@ -58,6 +60,22 @@ def checked(config: Mapping[str, Any], file: str | None) -> Config:
         if file and isinstance(part.get(KEY), dict):
             _resolve_data_paths(part[KEY], Path(file).parent)
     return copy
+
+
+def follow_move(config: Config, file: str) -> None:
+    """A ready config's paths are absolute. If its folder has been moved or copied, its stages are the ones beside it."""
+    folder = Path(file).absolute().parent
+    if Path(file).name != CONFIG_NAME or not has_manifest(folder):
+        return
+    for path, part in walk(config):
+        stage = folder / folder_name(path)
+        if part.get("model_dir") and Path(part["model_dir"]).name == stage.name and has_manifest(stage):
+            part["model_dir"] = str(stage)
+
+
+def folder_name(path: StagePath) -> str:
+    """Of a quantized stage."""
+    return ".".join(re.sub(r"[^\w-]", "_", name) for name in path)
 
 
 def _refuse_repeated_keys(path: Path) -> None:

@@ -54,6 +54,13 @@ class PaddleXBackend(StaticBackend):
     def _reads_images(self) -> bool:
         return self.uses_built_in_pages or has_images(self.recipe)
 
+    def require_name(self, name: str) -> None:
+        """PaddleX would refuse the result too, but only after the work."""
+        if self._name not in (None, name):
+            raise QuantizationError(
+                f"Model name mismatch: {self.files.folder} holds {self._name}, not {name}. Check the name and the folder."
+            )
+
     def has_own_data(self) -> bool:
         return wants_built_in_pages(self.recipe) and self.role.suits_built_in_pages
 

@@ -49,7 +49,8 @@ def check_default_config(result: GraphFiles, source: GraphFiles, feed: Feed) -> 
         return []
     if fault_of(source) is None and fault == "fails":
         raise QuantizationError("Paddle Inference's default settings fail on the result. Use --scheme w8a8.")
-    return [f"Paddle Inference {fault} on this model with oneDNN, which is its default. Call config.disable_onednn()."]
+    remedy = "Where you make its Config yourself, call config.disable_onednn()."
+    return [f"Paddle Inference {fault} on this model with oneDNN, which is its default. {remedy}"]
 
 
 class FastestRuntime:

@@ -28,7 +28,7 @@ from .quantizer import Quantizer, Ranking
 _KERNEL_BITS = 8
 _FEWEST_STORED_WEIGHTS = 256
 _WORTH_OF_SIZE = 0.2  # the share of the whole gain that is size, and not speed
-_GOOD_SAVING = 0.25  # of a model's multiply-adds
+_GOOD_SAVING = 0.4  # of a model's multiply-adds: nearly what its layers would save if conversions cost nothing
 # A layer is promoted if its share of the error is this many times its share of the gain.
 _HARMFUL_RATIO = 4
 _HARMFUL_RATIO_IN_STAGE = 2
