@@ -47,7 +47,7 @@ def main(program: Path, parameters: Path, output: Path) -> None:
     if not files.is_pir:
         files = _translated_to_pir(files, output.with_name("translated"))
     mended = PirProgram(files.program)
-    mended.retag_interpolation()
+    mended.retag_doubles()
     print(UNSUPPORTED_HEADING, *_unsupported_operators(mended), flush=True)
     mended_path = output.with_name("mended.json")
     mended.write(mended_path)

@@ -48,6 +48,9 @@ _TYPE_OF_DTYPE = {
     "float64": "f64",
 }
 _DTYPE_OF_TYPE = {name: dtype for dtype, name in _TYPE_OF_DTYPE.items()}
+_FLOAT_ATTRIBUTE = "0.a_f32"
+_DOUBLE_ATTRIBUTE = "0.a_f64"
+_READ_AS_FLOATS = ("pad3d", "leaky_relu", "softplus", "logit", "group_norm", "rms_norm")
 
 
 def _blocks(owner: JsonObject) -> Iterator[list[Op]]:
@@ -182,13 +185,20 @@ class PirProgram(Program):
         names = {op["#"] for op in self._ops()}
         return {name.removeprefix(_PADDLE_DIALECT) for name in names if name.startswith(_PADDLE_DIALECT)}
 
-    def retag_interpolation(self) -> None:
-        """Paddle 3.3 writes an interpolation's scale as doubles, and paddle2onnx reads only floats there."""
+    def retag_doubles(self) -> None:
+        """Paddle 3.3 writes these attributes as doubles, and paddle2onnx reads only floats there.
+
+        It refuses an interpolation. For the others it takes whatever its memory held, and says nothing.
+        """
         for op in self._ops():
-            if op["#"].endswith("_interp"):
-                factors = _attribute(op, "scale") or []
-                for factor in factors:
-                    factor["#"] = "0.a_f32"
+            kind = op["#"].rpartition(".")[2].removesuffix("_")
+            if kind.endswith("_interp"):
+                for factor in _attribute(op, "scale") or []:
+                    factor["#"] = _FLOAT_ATTRIBUTE
+            elif kind in _READ_AS_FLOATS:
+                for each in op["A"]:
+                    if each["AT"]["#"] == _DOUBLE_ATTRIBUTE:
+                        each["AT"]["#"] = _FLOAT_ATTRIBUTE
 
     def interpolate_without_onednn(self) -> None:
         """Paddle 3.3 crashes on any interpolation that goes to oneDNN. One in float64 stays on its own kernel."""

@@ -272,3 +272,37 @@ def test_a_crash_of_the_converter_is_survived(refused, classifier, tmp_path, mon
 def test_bad_arrays(refused, classifier, tmp_path, arrays, message):
     np.savez(tmp_path / "calib.npz", **arrays)
     assert message in refused("quantize", classifier, "--calib", tmp_path / "calib.npz", "--work-dir", tmp_path / "out")
+
+
+class Applies(nn.Layer):
+    def __init__(self, function):
+        super().__init__()
+        self.linear = nn.Linear(8, 8)
+        self.function = function
+
+    def forward(self, x):
+        return self.function(self.linear(x))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: nn.functional.leaky_relu(x, 0.3),
+        lambda x: nn.functional.pad(x.unsqueeze(1), [1, 2], value=-9.0, data_format="NCL"),
+        nn.functional.softplus,
+    ],
+)
+def test_an_attribute_that_paddle_writes_as_a_double_is_converted(tmp_path, function):
+    source = pictures.save(Applies(function), tmp_path / "source", (None, 8))
+    converted = conversion.convert(files.find_graph(source), source)
+    expected = run_paddle(source / "inference.json", noise(4, 8), onednn=False)
+    assert error(run_onnx(converted, noise(4, 8))[0], expected) < 1e-5
+
+
+def test_a_wrong_conversion_is_refused_even_without_the_check(refused, tmp_path):
+    np.savez(tmp_path / "calib.npz", x=noise(8, 8))
+    source = pictures.save(Applies(lambda x: nn.functional.hardtanh(x, -0.3, 0.4)), tmp_path / "source", (None, 8))
+    message = refused(
+        "quantize", source, "--calib", tmp_path / "calib.npz", "--no-verify", "--work-dir", tmp_path / "out"
+    )
+    assert "converts" in message and "wrongly" in message and "w8a16" in message

@@ -23,9 +23,14 @@ _SMALLEST_SHARE = 0.03  # of the error, for a layer to be promoted
 _HARMLESS = 0.02**2
 
 
+def selects(network: Network) -> bool:
+    """Whether the least change in its values may change which of them it gives."""
+    return any(node.op_type in _SELECTING for node in network.nodes)
+
+
 def _smooth_tensors(network: Network) -> list[str]:
     """Tensors that change smoothly: the logits, or in a graph that selects among them, its last layers' outputs."""
-    if any(node.op_type in _SELECTING for node in network.nodes):
+    if selects(network):
         return _outputs_of_last_layers(network)
     return list(dict.fromkeys(_before_squashing(network, name) for name in network.outputs))
 

@@ -63,7 +63,7 @@ def checked(config: Mapping[str, Any], file: str | None) -> Config:
 
 
 def follow_move(config: Config, file: str) -> None:
-    """A ready config's paths are absolute. If its folder has been moved or copied, its stages are the ones beside it."""
+    """A ready config's paths are absolute. Wherever its folder now lies, its stages are the ones beside it."""
     folder = Path(file).absolute().parent
     if Path(file).name != CONFIG_NAME or not has_manifest(folder):
         return

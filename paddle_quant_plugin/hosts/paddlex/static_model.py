@@ -58,7 +58,7 @@ class PaddleXBackend(StaticBackend):
         """PaddleX would refuse the result too, but only after the work."""
         if self._name not in (None, name):
             raise QuantizationError(
-                f"Model name mismatch: {self.files.folder} holds {self._name}, not {name}. Check the name and the folder."
+                f"Model name mismatch: {self.files.folder} holds {self._name}, not {name}. Check both."
             )
 
     def has_own_data(self) -> bool:

@@ -134,6 +134,8 @@ class StaticBackend(Backend[GraphSample]):
         from .integers import IntegerQuantizer  # needs the extra that `network` has just asked for
 
         feeds = [partial(self.runner.calibration_feed, sample) for sample in samples if _has_integer_kernels(scheme)]
+        if feeds:
+            self.graph.check_conversion(feeds[0]())
         return IntegerQuantizer(network, self.recipe, scheme.weights.bits, feeds, self.is_stage)
 
     def recorded_recipe(self) -> dict[str, Any]:

@@ -4,9 +4,13 @@ import functools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from ...checkpoints.float_model import already_quantized
 from ...errors import QuantizationError
+from ...evaluation.metrics import squared_error
 from ...graphs.files import GraphFiles, NotConvertible
+from ...graphs.runtimes import Feed, onnx_runtime, paddle_runtime
 from ...graphs.storage import check_source, open_program, save_program
 from ...runtime.extras import require_extra
 from .samples import DeclaredInputs
@@ -15,6 +19,8 @@ if TYPE_CHECKING:
     import onnx
 
     from ...graphs.network import Network
+
+_MOST_CONVERSION_ERROR = 0.01
 
 
 def _too_large(files: GraphFiles) -> QuantizationError:
@@ -73,6 +79,20 @@ class FloatGraph:
             raise NotConvertible(cause, str(error)) from None
         check_source(network.constants)
         return network
+
+    def check_conversion(self, feed: Feed) -> None:
+        """paddle2onnx gets some operators wrong in silence. A graph that selects is left to the proof."""
+        from ...calibration.static.sensitivity import selects
+
+        if self.files.is_onnx or selects(self.network):
+            return
+        expected = paddle_runtime(self.runnable)(feed)
+        if not all(np.isfinite(output).all() for output in expected):
+            return  # calibration names the tensor
+        error = squared_error(expected, onnx_runtime(self.network.model())(feed)).value ** 0.5
+        if error > _MOST_CONVERSION_ERROR:
+            cause = f"paddle2onnx converts {self.files.program} wrongly: even in float, it is {error:.0%} off"
+            raise NotConvertible(cause, "Use --scheme w8a16, which needs no conversion.")
 
     @functools.cached_property
     def runnable(self) -> GraphFiles:
