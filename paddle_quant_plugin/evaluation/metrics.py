@@ -136,6 +136,10 @@ def add_match(match: Match, totals: Totals, exact: object, rounded: object, trut
         totals.accuracy.add(*match(rounded, truth))
 
 
+def without_spaces(text: str) -> str:
+    return "".join(text.split())
+
+
 def equality(found: object, wanted: object) -> Terms:
     return Terms(found == wanted, 1)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .metrics import without_spaces
 from .report import Example, Outline, Picture
 
 Corners = tuple[tuple[float, float], ...]
@@ -35,7 +36,7 @@ class PageView:
 
     @property
     def texts(self) -> Counter[str]:
-        return Counter(_unspaced(finding.text) for finding in self.findings)
+        return Counter(without_spaces(finding.text) for finding in self.findings)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, PageView) and self.texts == other.texts
@@ -44,16 +45,14 @@ class PageView:
         return hash(frozenset(self.texts.items()))
 
 
-def _unspaced(text: str) -> str:
-    return "".join(text.split())
-
-
 def _outlines(view: PageView, other: PageView) -> list[Outline]:
     unmatched = other.texts
     outlines = []
     for corners, text in view.findings:
-        outlines.append(Outline(corners=corners, text=text, differs=bool(text) and unmatched[_unspaced(text)] <= 0))
-        unmatched[_unspaced(text)] -= 1
+        outlines.append(
+            Outline(corners=corners, text=text, differs=bool(text) and unmatched[without_spaces(text)] <= 0)
+        )
+        unmatched[without_spaces(text)] -= 1
     return outlines
 
 

@@ -26,7 +26,6 @@ class Writer:
         self.network = network
         self.grids = dict(grids)
         self._nodes: list[NodeProto] = []
-        self._rounded_names: dict[str, str] = {}
 
     def keep(self, node: NodeProto) -> None:
         """Appends one of the network's own nodes."""
@@ -69,13 +68,7 @@ class Writer:
     def round_trip(self, tensor: str, source: str, target: str) -> None:
         """Quantizes `source` to the grid of `tensor`, and dequantizes it into `target`."""
         codes = self.quantize(source, self.grids[tensor], f"{tensor}@uint8")
-        self._rounded_names[tensor] = self.dequantize(codes, self.grids[tensor], target)
-
-    def rounded(self, tensor: str) -> str:
-        """The name of the tensor after its round trip, which all its readers share."""
-        if tensor not in self._rounded_names:
-            self.round_trip(tensor, tensor, f"{tensor}@rounded")
-        return self._rounded_names[tensor]
+        self.dequantize(codes, self.grids[tensor], target)
 
     def store_weight(self, node: NodeProto, codes: np.ndarray, scales: np.ndarray) -> None:
         """Makes the node's weight `codes` × `scales`, for a float kernel.

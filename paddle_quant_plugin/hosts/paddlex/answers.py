@@ -10,7 +10,7 @@ import numpy as np
 
 from ...errors import QuantizationError
 from ...evaluation import tasks
-from ...evaluation.metrics import Box
+from ...evaluation.metrics import Box, without_spaces
 from ...evaluation.tasks import Answer, Task
 from ...workflows.static.samples import GraphSample
 from .views import view_of_boxes, view_of_lines, view_of_outlines
@@ -30,10 +30,6 @@ class _Kind:
     answer: Callable[[Any], Any]
     truth: Callable[[str], Any] | None = None
     view: Callable[[Any, GraphSample], Any] | None = None
-
-
-def _without_spaces(text: str) -> str:
-    return "".join(text.split())
 
 
 def _labelled_boxes(label: str) -> list[Box]:
@@ -58,12 +54,12 @@ def _table_tokens(structure: list[str]) -> list[str]:
 
 _BY_KEY = {
     "class_ids": _Kind(tasks.TOP_1, lambda ranked: int(np.ravel(ranked)[0]), int),
-    "rec_text": _Kind(tasks.TEXT_MATCH, _without_spaces, _without_spaces),
+    "rec_text": _Kind(tasks.TEXT_MATCH, without_spaces, without_spaces),
     "dt_polys": _Kind(tasks.BOXES, _text_boxes, _labelled_boxes, view_of_outlines),
     "boxes": _Kind(tasks.BOXES, _object_boxes, view=view_of_boxes),
     "pred": _Kind(tasks.MASKS, np.asarray),
     "structure": _Kind(tasks.TABLE_STRUCTURE, _table_tokens),
-    "rec_formula": _Kind(tasks.FORMULA, _without_spaces, _without_spaces),
+    "rec_formula": _Kind(tasks.FORMULA, without_spaces, without_spaces),
     "feature": _Kind(tasks.EMBEDDING, np.ravel),
 }
 
@@ -96,7 +92,7 @@ def _lines(result: Result, sample: GraphSample) -> Answer:
     whole_page = result.get("overall_ocr_res", result)
     tables = [table.get("table_ocr_pred", {}) for table in result.get("table_res_list", ())]
     readings = [whole_page, *result.get("seal_res_list", ()), *tables]
-    lines = Counter(_without_spaces(line) for reading in readings for line in reading.get("rec_texts", ()))
+    lines = Counter(without_spaces(line) for reading in readings for line in reading.get("rec_texts", ()))
     return Answer(tasks.LINES, lines, brief=view_of_lines(whole_page, sample) if "rec_polys" in whole_page else None)
 
 

@@ -65,6 +65,10 @@ def _weights_of(network: Network) -> dict[str, _Weight]:
     return weights
 
 
+def _least_worth_first(harm: Mapping[str, float], worth: Mapping[str, float]) -> list[str]:
+    return sorted(harm, key=lambda name: -harm[name] / worth[name])
+
+
 class IntegerQuantizer(Quantizer):
     """Without `feeds` it only stores weights as integers. A pipeline's stage promotes layers to 16 bits."""
 
@@ -163,10 +167,6 @@ class IntegerQuantizer(Quantizer):
         measured = sensitivity.measure(self._network, names, lambda name: self._quantized([name]), self._feeds)
         return {name: harm or self.errors[name] ** 2 for name, harm in measured.items()}
 
-    def _order(self, harm: Mapping[str, float]) -> list[str]:
-        worth = self._worth()
-        return sorted(harm, key=lambda name: -harm[name] / worth[name])
-
     def _small_ones(self, names: Iterable[str]) -> list[str]:
         """As many of these, in their order, as can go to float without the result growing much."""
         room = _SHARE_IN_FLOAT * sum(self._weights[name].values.size for name in self.layers)
@@ -190,12 +190,14 @@ class IntegerQuantizer(Quantizer):
             return self._ranked_by_error(self._worth())
         harm = self._harm(list(self.layers))
         ratio = _HARMFUL_RATIO_IN_STAGE if self._is_stage else _HARMFUL_RATIO
-        harmful = sensitivity.not_worth_it(self._order(harm), harm, self._worth(), ratio)
+        worth = self._worth()
+        harmful = sensitivity.not_worth_it(_least_worth_first(harm, worth), harm, worth, ratio)
         promoted = self._small_ones(harmful)
         large_kernels = [name for name in harmful if name not in promoted and name not in self._stored]
         self._drop_kernels(large_kernels)
         harm |= self._harm(large_kernels)
-        return Ranking(promoted + [name for name in self._order(harm) if name not in promoted], len(promoted))
+        order = _least_worth_first(harm, self._worth() if large_kernels else worth)
+        return Ranking(promoted + [name for name in order if name not in promoted], len(promoted))
 
     def write(self, folder: Path, names: Collection[str]) -> GraphFiles:
         path = folder / f"{STEM}.onnx"
