@@ -145,6 +145,7 @@ def main() -> None:
     arguments.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     options = arguments.parse_args()
     work = options.work.absolute()
+    work.mkdir(parents=True, exist_ok=True)
     ocr = options.ocr.absolute()
     photos = options.data / "imagenet"
 
