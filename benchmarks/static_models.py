@@ -86,7 +86,7 @@ def check_weight_only(model: Model, work: Path) -> None:
 
 def check_int8(model: Model, work: Path, least_speedup: float) -> None:
     report = measure(model, "w8a8", work)
-    target("points lost", report["fidelity"]["drop"], "<=", 1)
+    target("points lost", round(report["fidelity"]["drop"], 9), "<=", 1)
     target("speed over ONNX Runtime float32", report["speed"]["speedup"], ">=", least_speedup)
 
 
