@@ -1,6 +1,7 @@
 """The structs of csrc/api.h, and how operands become them. A struct is valid while its operand lives."""
 
 import ctypes
+from collections.abc import Sequence
 from ctypes import c_double, c_int64, c_void_p
 
 import numpy as np
@@ -45,6 +46,7 @@ class Block(ctypes.Structure):
         ("up", Matrix * 2),
         ("down", Matrix),
         ("qkv_count", c_int64),
+        ("packed_by_head", c_int64),
         ("up_count", c_int64),
         ("gated", c_int64),
         ("activation", c_int64),
@@ -72,6 +74,7 @@ class Pass(ctypes.Structure):
         ("hidden", c_void_p),
         ("rotary", c_void_p),
         ("mask", c_void_p),
+        ("pasts", c_void_p),
         ("taps", c_void_p * len(interface.Tap)),
         ("batch", c_int64),
         ("tokens", c_int64),
@@ -107,6 +110,23 @@ def of_cache(store: cache.CacheStore) -> ctypes.Array[Cache]:
     return (Cache * len(structs))(*structs)
 
 
+def by_block(of_sequences: Sequence[ctypes.Array[Cache]]) -> ctypes.Array[Cache]:
+    """The caches of several sequences, as [blocks][sequences]."""
+    structs = [struct for of_block in zip(*of_sequences, strict=True) for struct in of_block]
+    return (Cache * len(structs))(*structs)
+
+
+def of_step(step: interface.Step) -> Pass:
+    return Pass(
+        hidden=_address(step.hidden),
+        rotary=_address(step.rotary),
+        pasts=_address(step.pasts),
+        batch=len(step.hidden),
+        tokens=1,
+        only_token=EVERY_TOKEN,
+    )
+
+
 def of_pass(job: interface.Pass) -> Pass:
     batch, tokens, _ = job.hidden.shape
     return Pass(
@@ -130,6 +150,7 @@ def _of_block(block: operands.Block) -> Block:
         up=tuple(of_matrix(matrix) for matrix in block.up),
         down=of_matrix(block.down),
         qkv_count=len(block.qkv),
+        packed_by_head=block.packed_by_head,
         up_count=len(block.up),
         gated=block.gated,
         activation=operands.ACTIVATIONS.index(block.activation),

@@ -1,7 +1,7 @@
 """What a set of kernels provides."""
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -44,6 +44,31 @@ class Pass:
     only_token: int | None = None
 
 
+@dataclass(eq=False)
+class Step:
+    """One new token for each of some sequences, which differ in length and each have a cache of their own.
+
+    They share the reading of the weights, and each gets what a `Pass` of it alone would give.
+
+    Attributes:
+        hidden: float32 [sequences, 1, width], updated in place.
+        pasts: int64 [sequences], how many tokens each cache holds already.
+        rotary: float32 [sequences, 1, head_dim], as in a `Pass`.
+    """
+
+    hidden: np.ndarray
+    caches: Sequence[CacheStore]
+    pasts: np.ndarray
+    rotary: np.ndarray | None = None
+
+    def passes(self) -> Iterator[Pass]:
+        """That of each sequence alone, over the same memory."""
+        for index, cache in enumerate(self.caches):
+            own = slice(index, index + 1)
+            rotary = None if self.rotary is None else self.rotary[own]
+            yield Pass(self.hidden[own], cache, int(self.pasts[index]), rotary)
+
+
 class Stack:
     """Blocks of one shape, ready to run. A subclass supplies `_run`, which only gets passes that fit."""
 
@@ -74,6 +99,24 @@ class Stack:
             return job.hidden
         batch = len(job.hidden)
         return job.hidden.reshape(-1, 1, self.width)[:batch]
+
+    def step(self, step: Step) -> np.ndarray:
+        """Returns `step.hidden`."""
+        count = len(step.caches)
+        if not count or len(set(step.caches)) < count:
+            raise ValueError("a step needs one or more sequences, each with a cache of its own")
+        check_array("hidden states", step.hidden, (count, 1, self.width))
+        check_array("the cached lengths", step.pasts, (count,), np.int64)
+        if step.rotary is not None:
+            check_array("the rotary table", step.rotary, (count, 1, self.head_dim))
+        for job in step.passes():
+            self._check_inputs(job)
+        self._step(step)
+        return step.hidden
+
+    def _step(self, step: Step) -> None:
+        for job in step.passes():
+            self._run(job)
 
     def _run(self, job: Pass) -> None:
         """With `only_token`, leaves that token of each sequence in the first `batch` rows of the hidden states."""

@@ -14,7 +14,7 @@ import numpy as np
 
 from . import abi
 from .cache import CacheStore
-from .interface import Kernels, Pass, Stack
+from .interface import Kernels, Pass, Stack, Step
 from .operands import Block, Matrix, check_array
 from .threads import thread_count
 
@@ -73,12 +73,22 @@ class _NativeStack(Stack):
         self._cache_structs = weakref.WeakKeyDictionary[CacheStore, ctypes.Array[abi.Cache]]()
 
     def _run(self, job: Pass) -> None:
-        caches = self._cache_structs.get(job.cache)
-        if caches is None:
-            caches = abi.of_cache(job.cache)
-            self._cache_structs[job.cache] = caches
+        self._call(self._structs_of(job.cache), abi.of_pass(job))
+
+    def _step(self, step: Step) -> None:
+        caches = abi.by_block([self._structs_of(cache) for cache in step.caches])
+        self._call(caches, abi.of_step(step))
+
+    def _structs_of(self, cache: CacheStore) -> ctypes.Array[abi.Cache]:
+        structs = self._cache_structs.get(cache)
+        if structs is None:
+            structs = abi.of_cache(cache)
+            self._cache_structs[cache] = structs
+        return structs
+
+    def _call(self, caches: ctypes.Array[abi.Cache], job: abi.Pass) -> None:
         blocks = self._block_structs
-        status = self._library.pq_blocks(self._isa, thread_count(), blocks, caches, len(blocks), abi.of_pass(job))
+        status = self._library.pq_blocks(self._isa, thread_count(), blocks, caches, len(blocks), job)
         _check(status)
 
 

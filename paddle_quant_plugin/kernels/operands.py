@@ -114,7 +114,7 @@ class Block:
     Attributes:
         attention_norm: The norm of the attention sublayer.
         mlp_norm: The norm of the MLP.
-        qkv: The query, key and value matrices; or one that holds the queries, key and value of each key head in turn.
+        qkv: The query, key and value matrices, or one that holds them all.
         output: From attention's result to the hidden states.
         up: Into the MLP. A gated one has the gate and then the values, as two matrices or side by side in one.
         down: From the MLP to the hidden states.
@@ -123,6 +123,8 @@ class Block:
         activation: One of `ACTIVATIONS`.
         pre_norm: Whether each norm comes before its sublayer, and not after the residual sum.
         causal: Whether a token sees only itself and those before it.
+        packed_by_head: Whether a lone `qkv` matrix has the queries, key and value of each key head in turn. If not,
+            it has all queries, then all keys, then all values.
     """
 
     attention_norm: Norm
@@ -136,6 +138,7 @@ class Block:
     activation: str
     pre_norm: bool
     causal: bool
+    packed_by_head: bool = True
 
     @property
     def width(self) -> int:

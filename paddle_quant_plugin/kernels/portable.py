@@ -94,11 +94,13 @@ def _attention(block: Block, store: LayerStore, job: Pass, rows: np.ndarray) -> 
 def _project_heads(block: Block, job: Pass, rows: np.ndarray) -> _Heads:
     batch, tokens, _ = job.hidden.shape
     shape = (batch, tokens, block.kv_heads, -1, block.head_dim)
-    if len(block.qkv) == 1:
-        joined = matmul(block.qkv[0], rows).reshape(shape)
+    joined = np.hstack([matmul(matrix, rows) for matrix in block.qkv])
+    if len(block.qkv) == 1 and block.packed_by_head:
+        joined = joined.reshape(shape)
         return _Heads(queries=joined[:, :, :, :-2], keys=joined[:, :, :, -2:-1], values=joined[:, :, :, -1:])
-    queries, keys, values = (matmul(matrix, rows).reshape(shape) for matrix in block.qkv)
-    return _Heads(queries, keys, values)
+    first_key = block.heads * block.head_dim
+    first_value = first_key + block.kv_heads * block.head_dim
+    return _Heads(*(section.reshape(shape) for section in np.split(joined, [first_key, first_value], axis=1)))
 
 
 def _rotate(heads: np.ndarray, rotary: np.ndarray) -> np.ndarray:

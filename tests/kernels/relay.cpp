@@ -25,7 +25,7 @@ struct Call {
   const float* input;
   float* output;
   Block block;
-  Cache cache;
+  Cache* caches;
   Pass pass;
 };
 
@@ -113,6 +113,7 @@ void walk(Pass& pass, const Block& block) {
   transfer_both_ways(pass.hidden, floats(rows * width));
   transfer(pass.rotary, floats(rows * block.head_dim));
   transfer(pass.mask, pass.batch * (pass.past + pass.tokens));
+  transfer(pass.pasts, pass.batch * sizeof(int64_t));
   transfer_both_ways(pass.taps[kQkvTap], floats(rows * width));
   transfer_both_ways(pass.taps[kOutputTap], floats(rows * block.output.inputs));
   transfer_both_ways(pass.taps[kUpTap], floats(rows * width));
@@ -127,7 +128,11 @@ void walk(Call& call) {
     transfer_both_ways(call.output, floats(call.rows * call.matrix.outputs));
   } else {
     walk(call.block);
-    walk(call.cache, call.block, call.pass.batch);
+    const int64_t caches = call.pass.pasts ? call.pass.batch : 1;
+    transfer(call.caches, caches * sizeof(Cache));
+    for (int64_t index = 0; index < caches; ++index) {
+      walk(call.caches[index], call.block, call.pass.batch / caches);
+    }
     walk(call.pass, call.block);
   }
 }
@@ -137,7 +142,7 @@ void walk(Call& call) {
 #ifdef SERVER
 static int execute(const Call& call) {
   if (call.rows) return pq_matmul(0, call.threads, &call.matrix, call.input, call.rows, call.output);
-  return pq_blocks(0, call.threads, &call.block, &call.cache, 1, &call.pass);
+  return pq_blocks(0, call.threads, &call.block, call.caches, 1, &call.pass);
 }
 
 int main() {
@@ -188,8 +193,8 @@ int pq_matmul(int64_t isa, int64_t threads, const Matrix* matrix, const float* i
   return relay({isa, threads, rows, *matrix, input, output, {}, {}, {}});
 }
 
-int pq_blocks(int64_t isa, int64_t threads, const Block* block, const Cache* cache, int64_t count, const Pass* pass) {
+int pq_blocks(int64_t isa, int64_t threads, const Block* block, const Cache* caches, int64_t count, const Pass* pass) {
   if (count != 1) return 1;
-  return relay({isa, threads, 0, {}, nullptr, nullptr, *block, *cache, *pass});
+  return relay({isa, threads, 0, {}, nullptr, nullptr, *block, const_cast<Cache*>(caches), *pass});
 }
 #endif

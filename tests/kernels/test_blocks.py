@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from paddle_quant_plugin.kernels.cache import CacheFormat
-from paddle_quant_plugin.kernels.interface import Pass
+from paddle_quant_plugin.kernels.interface import Pass, Step
 from paddle_quant_plugin.kernels.operands import ACTIVATIONS, Block, Norm
 from paddle_quant_plugin.kernels.portable import PortableStack
 from paddle_quant_plugin.kernels.threads import using_threads
@@ -12,17 +12,17 @@ def pick(random, choices):
     return choices[random.integers(len(choices))]
 
 
-def random_block(random, random_matrix):
+def random_block(random, random_matrix, head_dim=None, precisions=("int16",)):
     width, inner = random.integers(8, 90, 2).tolist()
     kv_heads = int(random.integers(1, 4))
     group_size = pick(random, [1, 2, 3, 7])
-    head_dim = 2 * int(random.integers(1, 42))
+    head_dim = head_dim or 2 * int(random.integers(1, 42))
     keys = kv_heads * head_dim
     queries = keys * group_size
 
     def matrix(inputs, outputs):
         # With 8-bit activations, a last-bit difference flips a rounding and hides real faults behind a loose tolerance.
-        return random_matrix(random, inputs, outputs, ["int16"])
+        return random_matrix(random, inputs, outputs, list(precisions))
 
     def norm():
         centered = pick(random, [False, True])
@@ -44,6 +44,7 @@ def random_block(random, random_matrix):
         mlp_norm=norm(),
         output=matrix(queries, width),
         down=matrix(inner, width),
+        packed_by_head=random.random() < 0.5,
     )
 
 
@@ -54,10 +55,13 @@ def hidden_and_taps(stack, cache, hidden, past, rotary, mask):
     return [result, *taps]
 
 
-@pytest.mark.parametrize("seed", range(30))
+HEAD_DIMS = [None] * 30 + [72] * 4 + [128] * 3  # by seed: any, and then those of PaddleOCR-VL
+
+
+@pytest.mark.parametrize("seed", range(len(HEAD_DIMS)))
 def test_odd_blocks_match_the_portable_path(kernels, random_matrix, seed):
     random = np.random.default_rng(seed)
-    block = random_block(random, random_matrix)
+    block = random_block(random, random_matrix, HEAD_DIMS[seed])
     static_steps = np.full((2, block.kv_heads), 0.03, np.float32)
     formats = [CacheFormat(), CacheFormat(int8=True), CacheFormat(int8=True, steps=static_steps)]
     format = formats[seed % len(formats)]
@@ -93,6 +97,46 @@ def test_one_token_finished_alone(kernels, random_matrix):
     whole = stack.run(Pass(hidden.copy(), stack.new_cache([CacheFormat()], 3, 9)))
     alone = stack.run(Pass(hidden.copy(), stack.new_cache([CacheFormat()], 3, 9), only_token=4))
     np.testing.assert_allclose(alone, whole[:, 4:5], atol=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_step_of_several_sequences_gives_each_the_bits_that_it_gets_alone(kernels, random_matrix, seed):
+    random = np.random.default_rng(seed)
+    stack = kernels._stack([random_block(random, random_matrix, 128, ("int8", "int16"))])
+    pasts = np.array([0, 1, 63, 64, 300, 7, 20][: 2 + seed])
+    together = []
+    for past in pasts:
+        cache = stack.new_cache([CacheFormat(int8=bool(seed % 2))], 1, past + 1)
+        if past:
+            stack.run(Pass(random.standard_normal((1, past, stack.width), np.float32), cache))
+        together.append(cache)
+    alone = [cache.copy(past, past + 1) for cache, past in zip(together, pasts, strict=True)]
+    hidden = random.standard_normal((len(pasts), 1, stack.width), np.float32)
+    rotary = random.random((len(pasts), 1, stack.head_dim), np.float32) if seed % 3 else None
+
+    expected = [stack.run(job) for job in Step(hidden.copy(), alone, pasts, rotary).passes()]
+    np.testing.assert_array_equal(stack.step(Step(hidden, together, pasts, rotary)), np.concatenate(expected))
+    for one, other, past in zip(together, alone, pasts, strict=True):
+        np.testing.assert_array_equal(one.layers[0].read(past + 1), other.layers[0].read(past + 1))
+
+
+def test_a_step_that_does_not_fit_raises(kernels, random_matrix):
+    stack = kernels._stack([random_block(np.random.default_rng(0), random_matrix)])
+    one, other, of_two = (stack.new_cache([CacheFormat()], batch, 64) for batch in (1, 1, 2))
+    hidden = np.zeros((2, 1, stack.width), np.float32)
+    pasts = np.array([3, 5])
+    for step in (
+        Step(hidden, [one, other], np.array([3, 64])),
+        Step(hidden, [one, other], np.array([-1, 5])),
+        Step(hidden, [one, other], pasts.astype(np.int32)),
+        Step(hidden, [one, one], pasts),
+        Step(hidden, [one, of_two], pasts),
+        Step(hidden, [one], pasts[:1]),
+        Step(hidden[:0], [], pasts[:0]),
+        Step(hidden, [one, other], pasts, np.ones((1, 1, stack.head_dim), np.float32)),
+    ):
+        with pytest.raises((TypeError, ValueError)):
+            stack.step(step)
 
 
 def test_a_pass_that_does_not_fit_raises(kernels, random_matrix):

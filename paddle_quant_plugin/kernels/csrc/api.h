@@ -45,7 +45,8 @@ struct Block {
   Matrix output;
   Matrix up[2];
   Matrix down;
-  int64_t qkv_count;  // 3, or 1 for a matrix that holds the queries, key and value of each key head in turn
+  int64_t qkv_count;       // 3, or 1 for a matrix that holds them all
+  int64_t packed_by_head;  // that matrix has each key head's queries, key and value in turn, and not all queries first
   int64_t up_count;
   int64_t gated;  // the outputs of `up` are a gate, then the values that it multiplies
   Nonlinearity activation;
@@ -67,10 +68,14 @@ struct Cache {
 };
 
 // One run of some tokens through the blocks.
+//
+// With `pasts`, it is one step of sequences that have nothing in common: `tokens` is 1, there is no mask, and each
+// has a cache of its own. The caches of pq_blocks are then [blocks][batch], and not [blocks].
 struct Pass {
   float* hidden;           // [batch][tokens][width], updated in place
   const float* rotary;     // [batch][tokens][head_dim]: cosines, then sines; may be null
   const uint8_t* mask;     // [batch][past + tokens], 0 for padding; may be null
+  const int64_t* pasts;    // [batch]: each sequence's own `past`; may be null
   float* taps[kTapCount];  // [batch * tokens][inputs]: each receives a copy of its input; may be null
   int64_t batch;
   int64_t tokens;

@@ -21,10 +21,15 @@ class BlockRunner {
  public:
   explicit BlockRunner(const Pass& pass) : pass_(pass), rows_(pass.batch * pass.tokens), attention_(pass) {}
 
-  void run(const Block& block, const Cache& cache, bool is_last) {
+  // `caches` is the block's cache, or with the pass's `pasts` that of each sequence.
+  void run(const Block& block, const Cache* caches, bool is_last) {
     const Rows qkv = project_qkv(block);
-    rotate_and_cache(block, cache, pass_, qkv);
-    const Rows context = attend(block, cache, qkv);
+    const Rows context = reserve_rows(input_memory_, block.output.inputs);
+    if (pass_.pasts) {
+      attend_apart(block, caches, qkv, context);
+    } else {
+      attend_together(block, *caches, qkv, context);
+    }
     if (is_last && pass_.only_token != kEveryToken) keep_only_token(block, context);
     add_attention_output(block, context);
     if (!block.pre_norm) normalize_hidden(block, block.attention_norm);
@@ -39,10 +44,23 @@ class BlockRunner {
     return project_hidden(block, block.attention_norm, {block.qkv, block.qkv_count}, kQkvTap);
   }
 
-  Rows attend(const Block& block, const Cache& cache, Rows qkv) {
-    const Rows context = reserve_rows(input_memory_, block.output.inputs);
+  void attend_together(const Block& block, const Cache& cache, Rows qkv, Rows context) {
+    rotate_and_cache(block, cache, pass_, qkv);
     attention_.run(block, cache, qkv.read_only(), context);
-    return context;
+  }
+
+  // Each sequence is a pass of its own, so it gets to the last bit what it would get alone.
+  void attend_apart(const Block& block, const Cache* caches, Rows qkv, Rows context) const {
+    for (int64_t sequence = 0; sequence < pass_.batch; ++sequence) {
+      Pass alone{};
+      alone.rotary = pass_.rotary ? pass_.rotary + sequence * block.head_dim : nullptr;
+      alone.batch = 1;
+      alone.tokens = 1;
+      alone.past = pass_.pasts[sequence];
+      const Rows own_qkv = qkv.from(sequence, 0);
+      rotate_and_cache(block, caches[sequence], alone, own_qkv);
+      Attention(alone).run(block, caches[sequence], own_qkv.read_only(), context.from(sequence, 0));
+    }
   }
 
   // Moves each sequence's chosen token to the front. The steps that follow see those rows alone.

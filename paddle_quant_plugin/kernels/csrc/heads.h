@@ -22,7 +22,7 @@ class Heads {
         group_size(block.heads / block.kv_heads),
         dim(block.head_dim),
         padded_dim(round_up(dim, kValuePad)) {
-    if (block.qkv_count == 1) {  // each group's queries, key and value in turn
+    if (block.qkv_count == 1 && block.packed_by_head) {  // each group's queries, key and value in turn
       query_stride_ = (group_size + 2) * dim;
       kv_stride_ = query_stride_;
       first_key_ = group_size * dim;

@@ -30,8 +30,9 @@ inline void run_matmul(const Matrix& matrix, const float* input, int64_t rows, f
 
 inline void run_blocks(const Block* blocks, const Cache* caches, int64_t count, const Pass& pass) {
   BlockRunner runner(pass);
+  const int64_t caches_per_block = pass.pasts ? pass.batch : 1;
   for (int64_t index = 0; index < count; ++index) {
-    runner.run(blocks[index], caches[index], /*is_last=*/index == count - 1);
+    runner.run(blocks[index], caches + index * caches_per_block, /*is_last=*/index == count - 1);
   }
 }
 
