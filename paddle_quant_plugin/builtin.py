@@ -49,9 +49,10 @@ def paddle_quant_kernels() -> Iterable[object]:
 
 @hookimpl
 def paddle_quant_architectures() -> Iterable[object]:
-    from .hosts.paddlenlp.architectures import ARCHITECTURES
+    from .hosts.paddlenlp import architectures as of_paddlenlp
+    from .hosts.paddlex.documents import architectures as of_paddlex
 
-    return ARCHITECTURES
+    return *of_paddlenlp.ARCHITECTURES, *of_paddlex.ARCHITECTURES
 
 
 def _write(format: str, job: Export) -> dict[str, Any]:

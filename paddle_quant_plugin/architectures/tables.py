@@ -22,7 +22,7 @@ class BlockInput:
         source: The norm or linear layer whose output channels the tensor is made of, or several of which a block has
             one. AWQ and SmoothQuant divide those channels by the scales that they multiply the readers by. If the
             source has more channels than the tensor, as a packed gate and up projection has, its last ones count.
-        through_attention: The source gives attention's values, alone or packed with the queries and keys by head.
+        through_attention: The source gives attention's values, alone or packed with the queries and keys.
             Query heads that share a value head then share its scales.
     """
 
@@ -55,6 +55,8 @@ class Architecture:
         mlp_norm: The norm that belongs to the MLP.
         attention: The attention layer.
         qkv: The query, key and value projections, or the one that packs them. The first set that a block has counts.
+        packed_by_head: Whether that one has the queries, key and value of each key head in turn. If not, it has all
+            queries, then all keys, then all values.
         output: The projection after attention.
         up: The MLP's first projection, or its gate and up projections, likewise as alternatives.
         down: The MLP's last projection.
@@ -84,6 +86,7 @@ class Architecture:
         ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
         ("self_attn.qkv_proj",),
     )
+    packed_by_head: bool = True
     output: str = ""
     up: tuple[tuple[str, ...], ...] = ()
     down: str = ""

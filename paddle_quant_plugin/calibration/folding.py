@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..architectures.tables import BlockInput
+from ..architectures.tables import Architecture, BlockInput
 from ..checkpoints.encoding import Tensors
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -25,7 +25,7 @@ class Producer:
 
 
 def producer_of(
-    input: BlockInput, width: int, shapes: Shapes, heads: int | None, norm_offset: float
+    input: BlockInput, width: int, shapes: Shapes, heads: int | None, table: Architecture
 ) -> Producer | None:
     """None if the block has no such source, or its shape does not fit. `shapes` are those of the block's tensors."""
     candidates = (input.source,) if isinstance(input.source, str) else input.source
@@ -35,15 +35,15 @@ def producer_of(
     shape = shapes[f"{layer}.weight"]
     outputs = shape[-1]
     if input.through_attention and outputs != width:
-        return _value_producer(layer, outputs, width, heads)
+        return _value_producer(layer, outputs, width, heads, table.packed_by_head)
     if outputs < width:
         return None
     channels = np.arange(width)
     is_norm = len(shape) == 1
-    return Producer(layer, channels + outputs - width, channels, norm_offset if is_norm else 0.0)
+    return Producer(layer, channels + outputs - width, channels, table.norm_offset if is_norm else 0.0)
 
 
-def _value_producer(layer: str, outputs: int, width: int, heads: int | None) -> Producer | None:
+def _value_producer(layer: str, outputs: int, width: int, heads: int | None, by_head: bool) -> Producer | None:
     """For values that several query heads share, or that are packed with the queries and keys."""
     if not heads or width % heads:
         return None
@@ -54,9 +54,10 @@ def _value_producer(layer: str, outputs: int, width: int, heads: int | None) -> 
         return None
     queries_per_value = heads // value_heads
 
-    # A packed projection holds the queries, the key and the value of each value head in turn.
-    by_head = np.arange(outputs).reshape(value_heads, -1, head_dim)
-    value_columns = by_head[:, -1].ravel()
+    # The values come last: in each value head's share of the columns, or else in the whole.
+    shares = np.arange(outputs).reshape(value_heads if by_head else 1, -1)
+    values_per_share = value_heads * head_dim // len(shares)
+    value_columns = shares[:, -values_per_share:].ravel()
     value_channels = np.arange(value_heads * head_dim).reshape(value_heads, head_dim)
     return Producer(layer, value_columns, value_channels.repeat(queries_per_value, 0).ravel())
 

@@ -1,7 +1,8 @@
 """The fast stream: blocks with a fused description run on the native kernels."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from ..kernels.interface import Pass, Stack
 from ..kernels.operands import Matrix
 from ..kernels.portable import PortableStack
 from ..nn.fused.check import stack_of
-from ..nn.fused.transformer import Transformer
+from ..nn.fused.text import TextTransformer
+from ..nn.fused.transformer import Entrance, Transformer
 from ..nn.surgery import join_path
 from ..numerics.algebra import ON_CPU, algebra
 from .batches import batches_of_equal_length
@@ -22,27 +24,42 @@ from .spill import Spill
 from .stream import TRIAL_TOKENS, Block, BlockWeights, Input, Observation, Stream
 
 
+class EnteringBatch(NamedTuple):
+    """`samples` are the places of its samples among the stream's."""
+
+    samples: list[int]
+    entrance: Entrance
+
+
+def token_batches(
+    float_model: FloatModel, transformer: TextTransformer, samples: Sequence[TokenSample]
+) -> Iterator[EnteringBatch]:
+    with float_model.loaded(float_model.names_within(*transformer.embedding_paths())):
+        for places in batches_of_equal_length(samples):
+            yield EnteringBatch(places, transformer.enter([samples[place] for place in places]))
+
+
 class FusedStream(Stream):
-    """It holds one array of hidden states for each batch."""
+    """It holds one array of hidden states for each batch that has entered it."""
 
     def __init__(
-        self,
-        float_model: FloatModel,
-        transformer: Transformer,
-        samples: Sequence[TokenSample],
-        memory_budget: int,
-        scratch: Path | None,
+        self, float_model: FloatModel, transformer: Transformer, memory_budget: int, scratch: Path | None
     ) -> None:
         self._float_model = float_model
         self._transformer = transformer
         self._states = Spill(memory_budget, scratch)
-        self.batches = batches_of_equal_length(samples)
-        self.batch_count = len(self.batches)
+        self._positions: list[np.ndarray] = []
+        self.batches: list[list[int]] = []
+        self.batch_count = 0
         self.kv_heads = transformer.dimensions.kv_heads
         self.blocks = [_describe(float_model, transformer, name) for name in transformer.block_names]
-        with float_model.loaded(float_model.names_within(*transformer.embedding_paths())):
-            for number, batch in enumerate(self.batches):
-                self._states[number] = transformer.embed([samples[place] for place in batch])
+
+    def enter(self, batches: Iterable[EnteringBatch]) -> None:
+        for samples, entrance in batches:
+            self._states[self.batch_count] = entrance.hidden
+            self._positions.append(entrance.positions)
+            self.batches.append(samples)
+            self.batch_count += 1
 
     def hidden_states(self, batch_number: int) -> np.ndarray:
         return self._states[batch_number]
@@ -53,7 +70,7 @@ class FusedStream(Stream):
             hidden = self._states[number]
             rows, tokens, _ = hidden.shape
             taps = [np.empty((rows * tokens, width), np.float32) for width in stack.tap_widths()]
-            cache = self._run(stack, hidden, weights.cache, taps)
+            cache = self._run(stack, number, hidden, weights.cache, taps)
             seen = {
                 input.readers[0]: [tap.reshape(rows, tokens, -1)] for input, tap in zip(block.inputs, taps, strict=True)
             }
@@ -64,7 +81,7 @@ class FusedStream(Stream):
         outputs: list[np.ndarray] = []
         for number in reversed(range(self.batch_count)):  # the longest samples first
             hidden = self._states[number]
-            self._run(stack, hidden, weights.cache)
+            self._run(stack, number, hidden, weights.cache)
             outputs.append(hidden.reshape(-1, stack.width))
             if sum(map(len, outputs)) >= TRIAL_TOKENS:
                 break
@@ -74,7 +91,7 @@ class FusedStream(Stream):
         stack = self._stack(block, weights)
         for number in range(self.batch_count):
             hidden = self._states[number]
-            self._run(stack, hidden, weights.cache)
+            self._run(stack, number, hidden, weights.cache)
             self._states[number] = hidden
 
     def close(self) -> None:
@@ -98,11 +115,14 @@ class FusedStream(Stream):
         # On an accelerator the portable block runs, and sends its matmuls there.
         return stack_of(operands) if algebra() is ON_CPU else PortableStack([operands])
 
-    def _run(self, stack: Stack, hidden: np.ndarray, cache: CacheFormat, taps: Sequence[np.ndarray] = ()) -> LayerStore:
-        """Takes `hidden` through one block, in place."""
+    def _run(
+        self, stack: Stack, batch_number: int, hidden: np.ndarray, cache: CacheFormat, taps: Sequence[np.ndarray] = ()
+    ) -> LayerStore:
+        """Takes a batch's `hidden` states through one block, in place."""
         rows, tokens, _ = hidden.shape
         store = stack.new_cache([cache], rows, tokens)
-        stack.run(Pass(hidden, store, rotary=self._transformer.rotary_from_start(rows, tokens), taps=taps))
+        rotary = self._transformer.rotary(self._positions[batch_number], tokens)
+        stack.run(Pass(hidden, store, rotary=rotary, taps=taps))
         return store.layers[0]
 
 
@@ -124,6 +144,6 @@ def _describe(float_model: FloatModel, transformer: Transformer, name: str) -> B
     inputs = []
     for (input_name, described), readers in zip(standard_inputs(table).items(), projections, strict=True):
         width = shapes[f"{readers[0]}.weight"][0]
-        producer = producer_of(described, width, shapes, transformer.dimensions.heads, table.norm_offset)
+        producer = producer_of(described, width, shapes, transformer.dimensions.heads, table)
         inputs.append(Input(readers, producer if passes_scales or input_name != MLP_OUTPUT else None))
     return Block(name, tuple(inputs), join_path(name, table.attention))

@@ -97,8 +97,7 @@ class FoldTrial:
         reader_shape = self._shapes[f"{input.readers[0]}.weight"]
         if len(reader_shape) != 2:
             return None
-        table = self._bound.table
-        producer = producer_of(described, reader_shape[0], self._shapes, self._bound.heads, table.norm_offset)
+        producer = producer_of(described, reader_shape[0], self._shapes, self._bound.heads, self._bound.table)
         if producer is None:
             return None
         names = {name: join_path(self._path, name) for name in folded_names(input.readers, producer)}

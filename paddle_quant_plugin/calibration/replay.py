@@ -8,9 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-import numpy as np
 import paddle
 from paddle.utils import map_structure
 
@@ -42,6 +41,7 @@ class Call:
 
 
 Visitor = Callable[[Call], object]
+Output = TypeVar("Output")
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Replay:
 
         return map_structure(restored, self._recorded[path][batch])
 
-    def run(self, batch: int, forward: Forward, visitors: Mapping[str, Visitor] | None = None) -> list[np.ndarray]:
+    def run(self, batch: int, forward: Callable[[], Output], visitors: Mapping[str, Visitor] | None = None) -> Output:
         """Each visitor is given the first call of its block, and answers it."""
         ones: dict[tuple[int, ...], paddle.Tensor] = {}
         self.calls = Counter()

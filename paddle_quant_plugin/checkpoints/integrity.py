@@ -1,5 +1,6 @@
 """Verifies a result's files against the checksums in its manifest."""
 
+import json
 import logging
 from collections.abc import Collection
 from pathlib import Path
@@ -8,7 +9,7 @@ from ..errors import QuantizationError
 from ..marks import MANIFEST_NAME
 from ..runtime.checksums import checksum, manifest_checksum
 from ..runtime.documents import read_json
-from .manifest import BaseManifest
+from .manifest import BaseManifest, Manifest
 
 _log = logging.getLogger(__name__)
 
@@ -43,3 +44,12 @@ def verify(folder: Path, manifest: BaseManifest, weights: Collection[Path], othe
     for path in others:
         if path.name in written and checksum(path) != written[path.name]:
             _log.warning("%s has changed since the model was quantized. Unless you changed it, it is damaged.", path)
+
+
+def require_same_settings(path: Path, config: dict[str, object], manifest: Manifest) -> None:
+    for name, value in manifest.settings.items():
+        if config.get(name) != value:
+            raise QuantizationError(
+                f"{path} is damaged or was edited: the model was quantized with {name} set to {json.dumps(value)}. "
+                "Restore the file. To change a setting on purpose, give it to from_pretrained."
+            )

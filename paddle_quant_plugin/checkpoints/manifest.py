@@ -81,7 +81,7 @@ class GraphManifest(BaseManifest):
 
 
 class PipelineManifest(BaseManifest):
-    """Of a pipeline. Each of its `stages` is a folder with a static model."""
+    """Of a pipeline. Each of its `stages` is a folder with a quantized model."""
 
     stages: list[str]
 

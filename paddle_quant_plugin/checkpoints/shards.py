@@ -16,9 +16,16 @@ _INDEX_NAME = f"{WEIGHTS_NAME}.index.json"
 
 
 def write_weights(
-    folder: Path, groups: Iterable[Tensors], shard_bytes: int = SHARD_BYTES, framework: str = WEIGHTS_FORMAT
+    folder: Path,
+    groups: Iterable[Tensors],
+    shard_bytes: int = SHARD_BYTES,
+    framework: str = WEIGHTS_FORMAT,
+    plain_first: bool = False,
 ) -> None:
-    """The tensors of one group stay in one file. Only one shard is in memory at a time."""
+    """The tensors of one group stay in one file. Only one shard is in memory at a time.
+
+    With `plain_first`, the first of several shards has the name that a lone file has.
+    """
     shards: dict[Path, list[str]] = {}
     pending: Tensors = {}
     pending_bytes = 0
@@ -40,16 +47,17 @@ def write_weights(
         pending_bytes += group_bytes
         total_bytes += group_bytes
     flush()
-    _name_shards(folder, shards, total_bytes)
+    _name_shards(folder, shards, total_bytes, plain_first)
 
 
-def _name_shards(folder: Path, shards: dict[Path, list[str]], total_bytes: int) -> None:
+def _name_shards(folder: Path, shards: dict[Path, list[str]], total_bytes: int, plain_first: bool) -> None:
     if len(shards) == 1:
         next(iter(shards)).rename(folder / WEIGHTS_NAME)
         return
     weight_map: dict[str, str] = {}
     for number, (path, tensor_names) in enumerate(shards.items(), 1):
-        file_name = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        numbered = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        file_name = WEIGHTS_NAME if plain_first and number == 1 else numbered
         path.rename(folder / file_name)
         weight_map |= dict.fromkeys(tensor_names, file_name)
     write_json(folder / _INDEX_NAME, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})

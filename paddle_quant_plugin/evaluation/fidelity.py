@@ -126,6 +126,8 @@ def _figures(totals: Totals) -> dict:
     figures: dict = {"agreement": agreement, "drop": 100 * (1 - agreement), "drop_unit": "points of agreement"}
     if totals.kl.is_used:
         figures |= {"kl": max(0.0, totals.kl.value), "predictions": int(totals.agreement.denominator)}
+    if totals.text_similarity.denominator:
+        figures["edit_distance"] = 1 - totals.text_similarity.value
     if totals.loss.is_used:
         exact = _perplexity(totals.float_loss)
         rounded = _perplexity(totals.loss)

@@ -53,6 +53,7 @@ class Totals:
     accuracy: Ratio = field(default_factory=Ratio)
     float_loss: Ratio = field(default_factory=Ratio)
     loss: Ratio = field(default_factory=Ratio)
+    text_similarity: Ratio = field(default_factory=Ratio)
 
     @property
     def is_empty(self) -> bool:
@@ -83,7 +84,7 @@ def add_outputs(totals: Totals, exact: Sequence[np.ndarray], rounded: Sequence[n
     totals.squared_error.add(error.numerator, error.denominator)
 
 
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
+def log_softmax(logits: np.ndarray) -> np.ndarray:
     shifted = logits - logits.max(-1, keepdims=True)
     shifted -= np.log(np.exp(shifted).sum(-1, keepdims=True))
     return shifted
@@ -101,8 +102,8 @@ def _add_distributions(
             raise QuantizationError(
                 "The quantized model's output is not finite. Check the model, or exclude its most extreme layers."
             )
-        expected = _log_softmax(exact[rows])
-        actual = _log_softmax(rounded[rows])
+        expected = log_softmax(exact[rows])
+        actual = log_softmax(rounded[rows])
         totals.kl.add(np.einsum("rc,rc->r", np.exp(expected), expected - actual).sum(), len(expected))
         if targets is not None:
             chosen = np.arange(len(expected)), targets[rows]
@@ -127,6 +128,18 @@ def add_span(totals: Totals, exact: np.ndarray, rounded: np.ndarray, truth: None
     """The rows are the start's logits and the end's. Both must agree."""
     _add_distributions(totals, exact, rounded)
     totals.agreement.add(np.array_equal(exact.argmax(1), rounded.argmax(1)), 1)
+
+
+class Reading(NamedTuple):
+    """The `text` that a model wrote, and its `logits` for each token of what the float model wrote."""
+
+    text: str
+    logits: np.ndarray
+
+
+def add_reading(totals: Totals, exact: Reading, rounded: Reading, truth: None) -> None:
+    add_classes(totals, exact.logits, rounded.logits, None)
+    totals.text_similarity.add(*edit_similarity(rounded.text, exact.text))
 
 
 def add_match(match: Match, totals: Totals, exact: object, rounded: object, truth: object) -> None:

@@ -63,7 +63,10 @@ class Example(BaseModel):
 
 
 class Fidelity(BaseModel):
-    """`drop` is what `--max-drop` bounds, in `drop_unit`. `kl` is the mean KL(float ‖ quantized), in nats."""
+    """`drop` is what `--max-drop` bounds, in `drop_unit`. `kl` is the mean KL(float ‖ quantized), in nats.
+
+    `edit_distance` is the share of a generated text's characters that differ from float's.
+    """
 
     data: str | None = None
     task: str
@@ -71,6 +74,7 @@ class Fidelity(BaseModel):
     predictions: int | None = None
     kl: float | None = None
     agreement: float | None = None
+    edit_distance: float | None = None
     relative_error: float | None = None
     float_perplexity: float | None = None
     perplexity: float | None = None

@@ -63,6 +63,8 @@ def _fidelity_rows(fidelity: Fidelity) -> Iterator[Row]:
         yield Row("KL from float", rounded=f"{fidelity.kl:.4f}")
     if fidelity.agreement is not None:
         yield Row("Agreement", rounded=f"{fidelity.agreement:.2%}")
+    if fidelity.edit_distance is not None:
+        yield Row("Edit distance", rounded=f"{fidelity.edit_distance:.2%}")
     if fidelity.relative_error is not None:
         yield Row("Output error", rounded=f"{fidelity.relative_error:.2%}")
 

@@ -61,6 +61,9 @@ SEQUENCE_CLASSIFICATION = Task("sequence classification", metrics.add_classes)
 TOKEN_CLASSIFICATION = Task("token classification", metrics.add_classes, has_small_answers=False)
 SPAN_EXTRACTION = Task("span extraction", metrics.add_span, poor_past=None)
 
+# The answer is a `Reading`.
+DOCUMENT_READING = Task("document reading", metrics.add_reading, poor_past=None, has_small_answers=False)
+
 # The answer is what postprocessing made of the outputs.
 TOP_1 = Task("top-1", _matching(metrics.equality))
 TEXT_MATCH = Task("text match", _matching(metrics.text_equality))

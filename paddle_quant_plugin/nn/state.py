@@ -22,14 +22,19 @@ class ModelState:
     Attributes:
         companions: The tokenizer's and other files that are saved with it, by name.
         fusion: The fused path. Without one, `why_not_fused` says why.
+        tower: The fused path of a vision tower that feeds it. `why_not_fused` also says why a known tower has none.
         preparation: It is there while the model is calibrated by hooks or trained with fake quantization.
     """
 
     manifest: "Manifest"
     companions: Mapping[str, Path] = field(default_factory=dict)
     fusion: "Fusion | None" = None
+    tower: "Fusion | None" = None
     why_not_fused: str = ""
     preparation: "Preparation | None" = None
+
+    def fusions(self) -> list["Fusion"]:
+        return [fusion for fusion in (self.tower, self.fusion) if fusion]
 
     def attach(self, layer: Layer) -> None:
         vars(layer)[_ATTRIBUTE] = self

@@ -4,7 +4,11 @@ from importlib.util import find_spec
 
 from ..errors import QuantizationError
 
-_MODULES = {"onnx": ("onnx", "onnxruntime", "paddle2onnx"), "paddlex": ("paddlex", "cv2", "shapely", "rapidfuzz")}
+_MODULES = {
+    "onnx": ("onnx", "onnxruntime", "paddle2onnx"),
+    "paddlex": ("paddlex", "cv2", "shapely", "rapidfuzz"),
+    "documents": ("paddlex", "cv2", "rapidfuzz", "einops"),
+}
 
 
 def missing_from(extra: str) -> str | None:

@@ -15,6 +15,7 @@ from ...errors import QuantizationError
 from ...evaluation.tasks import LANGUAGE_MODEL, SPAN_EXTRACTION
 from ...nn.copying import copy_of
 from ...nn.fused.fusion import Fusion
+from ...nn.fused.text import TextTransformer
 from ...nn.fused.transformer import NotFusable, Transformer
 from ...runtime.documents import write_json
 from ...workflows.dynamic.adapter import Adapter
@@ -80,6 +81,10 @@ class PaddleNLPAdapter(Adapter):
 
     def install(self, fusion: Fusion) -> None:
         install(fusion)
+
+    def call_on_trial(self, transformer: Transformer) -> None:
+        assert isinstance(transformer, TextTransformer)
+        self.runner().run([transformer.trial_tokens()])
 
     def adopt(self) -> None:
         adopt(self.model)

@@ -13,13 +13,13 @@ from paddle.nn import Layer
 
 from ... import plugins
 from ...kernels.interface import Pass
-from ...nn.fused.check import trial_tokens
+from ...nn.fused.text import TextTransformer
 from ...nn.fused.transformer import Transformer
 from ...nn.layers import QuantizedLinear, is_plain, look_up, matrix_of
 from ...nn.state import fusion_of
 from ...nn.surgery import evaluating, sublayer, without_hooks
 from ...nn.tensors import to_array, to_tensor
-from .calls import Arguments, by_name, route_of
+from ..calls import Arguments, by_name, route_of
 from .unread_cache import UnreadCache
 
 _SUPPORTED = {"input_ids", "token_type_ids", "attention_mask"}
@@ -50,9 +50,10 @@ _HEADS = {
 def computes_the_same(transformer: Transformer) -> bool:
     """Whether the model is one of the host's own classifiers, whose embedding is what `_embed` computes."""
     kind = type(transformer.model)
-    if not (kind.__module__.startswith("paddlenlp.") and kind.__name__ in _HEADS):
+    is_known = kind.__module__.startswith("paddlenlp.") and kind.__name__ in _HEADS
+    if not (is_known and isinstance(transformer, TextTransformer)):
         return False
-    sample = trial_tokens(transformer)
+    sample = transformer.trial_tokens()
     with evaluating(transformer.base), without_hooks(transformer.base):
         expected = transformer.embed([sample])
     return np.allclose(_embed(transformer, sample.ids[None], sample.segments[None]), expected, rtol=1e-3, atol=1e-3)

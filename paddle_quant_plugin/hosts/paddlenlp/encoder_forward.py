@@ -11,7 +11,7 @@ from paddlenlp.transformers.model_outputs import BaseModelOutputWithPastAndCross
 from ...kernels.interface import Pass
 from ...nn.state import fusion_of
 from ...nn.tensors import to_array, to_tensor
-from .calls import by_name, has_users_forward, route_of
+from ..calls import by_name, has_users_forward, route_of
 from .unread_cache import UnreadCache
 
 _SUPPORTED = {"src", "src_mask", "return_dict"}

@@ -1,6 +1,5 @@
 """The parts of the host's `generate` that a quantized decoder replaces."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,19 +13,11 @@ from ...nn.fused.kv_cache import HostCache, KVCache
 from ...nn.layers import QuantizedLinear
 from ...nn.state import fusion_of
 from ...nn.tensors import beside, to_array, to_tensor
-from .calls import Arguments, route_of
+from ..calls import Arguments, TokenIds, flat_ids, route_of
 from .heads import is_output_head
 from .transformer import head_logits
 
-TokenIds = int | Sequence["TokenIds"] | None
-
 _SUPPORTED = {"attention_mask", "position_ids", "token_type_ids", "use_cache"}
-
-
-def flat_ids(ids: TokenIds) -> list[int]:
-    if isinstance(ids, Sequence):
-        return [token for each in ids for token in flat_ids(each)]
-    return [] if ids is None else [ids]
 
 
 def marks_padding(pad_token_id: int | None, eos_token_id: TokenIds) -> bool:

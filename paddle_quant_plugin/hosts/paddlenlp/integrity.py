@@ -1,11 +1,10 @@
 """Verifies the files of a quantized PaddleNLP model before it is built."""
 
-import json
 from pathlib import Path
 
 from paddlenlp.utils import env
 
-from ...checkpoints.integrity import verify
+from ...checkpoints.integrity import require_same_settings, verify
 from ...checkpoints.manifest import Manifest
 from ...errors import QuantizationError
 from ...runtime.documents import read_json
@@ -21,7 +20,7 @@ def verify_result(files: ModelFiles, folder: Path, manifest: Manifest) -> None:
         config = read_json(config_path)
         if not is_marked(config.get("quantization_config")):
             _refuse_second_model(folder)
-        _require_same_settings(config_path, config, manifest)
+        require_same_settings(config_path, config, manifest)
         others.append(config_path)
     verify(folder, manifest, files.weights, others)
 
@@ -34,12 +33,3 @@ def _refuse_second_model(folder: Path) -> None:
             f"{folder} holds two models: a float one ({float_weights[0].name}) was saved over a quantized one. "
             "Save it to a folder of its own, or delete quantization.json and the quantized model*.safetensors."
         )
-
-
-def _require_same_settings(path: Path, config: dict[str, object], manifest: Manifest) -> None:
-    for name, value in manifest.settings.items():
-        if config.get(name) != value:
-            raise QuantizationError(
-                f"{path} is damaged or was edited: the model was quantized with {name} set to {json.dumps(value)}. "
-                "Restore the file. To change a setting on purpose, give it to from_pretrained."
-            )

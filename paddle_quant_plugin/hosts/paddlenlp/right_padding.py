@@ -10,8 +10,8 @@ from paddlenlp.generation import GenerationConfig
 
 from ...nn.surgery import overridden
 from ...nn.tensors import beside, to_array
-from .calls import Arguments
-from .generation import flat_ids, marks_padding
+from ..calls import Arguments, flat_ids
+from .generation import marks_padding
 
 _log = logging.getLogger(__name__)
 _PER_TOKEN = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids")

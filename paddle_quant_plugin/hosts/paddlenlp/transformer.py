@@ -6,15 +6,16 @@ import numpy as np
 import paddle
 from paddle.nn import Layer
 from paddlenlp.transformers import PretrainedConfig
+from paddlenlp.transformers.model_outputs import BaseModelOutputWithPastAndCrossAttentions
 
 from ... import plugins
 from ...architectures.tables import Architecture
 from ...datasets.samples import TokenSample
-from ...kernels.operands import Matrix, Norm
-from ...nn.fused.transformer import Dimensions, NotFusable, Projections, Transformer
-from ...nn.fused.users_code import is_users
-from ...nn.layers import QuantizedLinear, is_plain
-from ...nn.surgery import own_method, standing_in, sublayer
+from ...kernels.operands import Matrix
+from ...nn.fused.text import TextTransformer
+from ...nn.fused.transformer import Dimensions, NotFusable
+from ...nn.layers import QuantizedLinear
+from ...nn.surgery import standing_in, sublayer
 from ...nn.tensors import Derived, to_array, to_tensor, view
 from .heads import head_is_transposed, is_output_head
 from .hugging_face_config import window_limit
@@ -45,20 +46,11 @@ def bind(model: Layer, base_path: str, table: Architecture) -> "PaddleNLPTransfo
 
     try:
         blocks = list(sublayer(model.base_model, table.blocks))
-        names = Projections.of(table, blocks[0]).names
-        linears = [sublayer(block, name) for block in blocks for name in names]
         dimensions = _dimensions(config, table, blocks[0], _ACTIVATIONS[activation])
+        transformer = PaddleNLPTransformer(model, base_path, table, dimensions)
+        transformer.require_plain_layers()
     except (KeyError, IndexError):
         raise NotFusable(f"the model lacks layers that the {table.name} table names") from None
-    for layer in linears:
-        if not (isinstance(layer, QuantizedLinear) or is_plain(layer, paddle.nn.Linear)):
-            raise NotFusable(f"a {type(layer).__name__} stands where a linear layer belongs")
-    transformer = PaddleNLPTransformer(model, base_path, table, dimensions)
-    owner = transformer.stack_owner
-    if own_method(owner, "forward") or is_users(type(owner).forward, transformer.table_packages):
-        raise NotFusable(f"the forward of its {type(owner).__name__} is not the host's own code")
-    if len(set(linears)) < len(linears):
-        raise NotFusable("the blocks share layers")
     return transformer
 
 
@@ -118,7 +110,8 @@ def _package_of_family(config: PretrainedConfig) -> str:
     return origin.__module__.partition(".")[0]
 
 
-class PaddleNLPTransformer(Transformer):
+class PaddleNLPTransformer(TextTransformer):
+    output_class = BaseModelOutputWithPastAndCrossAttentions
     host_packages = HOST_PACKAGES
     idle_settings = ("layer_idx", "ipp", "need_weights", "max_seq_len_cached", "enable_recompute", "_is_initialized")
 
@@ -126,11 +119,6 @@ class PaddleNLPTransformer(Transformer):
         super().__init__(model, base_path, table, dimensions)
         self.table_packages = (*HOST_PACKAGES, _package_of_family(model.config))
         self._cached_rotary = Derived()
-
-    def norm(self, layer: Layer, weight: np.ndarray, bias: np.ndarray | None) -> Norm:
-        centered = isinstance(layer, paddle.nn.LayerNorm)
-        epsilon = layer._epsilon if centered else layer.variance_epsilon
-        return Norm(weight, bias, centered, epsilon, self.table.norm_offset)
 
     def rotary(self, positions: np.ndarray, length: int) -> np.ndarray | None:
         if not self.table.rotary:

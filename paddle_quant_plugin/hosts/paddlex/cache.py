@@ -5,13 +5,13 @@ import logging
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import xxhash
 import yaml
 
 from ... import __version__
-from ...checkpoints.manifest import BaseManifest, PipelineManifest, read_manifest
+from ...checkpoints.manifest import BaseManifest, Manifest, PipelineManifest, read_manifest
 from ...errors import QuantizationError
 from ...graphs.files import PADDLEX_CONFIG, GraphFiles, find_graph
 from ...graphs.integrity import manifest_of
@@ -34,6 +34,9 @@ from .pipeline import PipelineBackend
 from .pipeline_config import CONFIG_NAME, KEY, Config, plain, walk
 from .static_model import PaddleXBackend
 
+if TYPE_CHECKING:
+    from .documents.checkpoint import DocumentCheckpoint
+
 _log = logging.getLogger(__name__)
 _RUNNING_KEYS = ("batch_size", "score_thresh", "return_word_box")  # they do not change what reaches any model
 
@@ -48,17 +51,29 @@ def cached_model(name: str, files: GraphFiles, recipe: Recipe, options: Mapping[
         return _cached(backend, data, source, _is_whole_model)
 
 
+def cached_document(checkpoint: "DocumentCheckpoint", recipe: Recipe) -> Path:
+    with scratch_folder() as scratch:
+        backend = checkpoint.open(recipe, scratch)
+        return _cached(backend, _planned_data(backend), checkpoint.identity(), _is_whole_model)
+
+
 def cached_pipeline(config: Config, recipe: Recipe, check_device: Callable[[], None]) -> Config:
     """The ready config. `check_device` is called if any static model is to be quantized."""
     with scratch_folder() as scratch:
         backend = PipelineBackend(config, recipe, scratch)
-        if backend.stages.has_dynamic_stage and not backend.stages.static:
-            for note in backend.stages.notes:
+        stages = backend.stages
+        needs_pages = stages.documents and (recipe.calib is not None or recipe.eval is not None)
+        if stages.has_dynamic_stage and not (stages.static or needs_pages):
+            # A document model then has the result that `create_model` would give it.
+            stages.keys |= dict.fromkeys(stages.documents, recipe.model_dump(mode="json"))
+            for note in stages.notes:
                 _log.warning(note)
             return backend.config_with_keys()
         data = _planned_data(backend)
-        check_device()
-        fingerprints = [_identity(files) for files in backend.stages.static.values()]
+        if stages.static:
+            check_device()
+        fingerprints = [_identity(files) for files in stages.static.values()]
+        fingerprints += [checkpoint.identity() for checkpoint in backend.documents.values()]
         folders = [result_cache.cache_folder(), *backend.folders_of_other_stages()]  # the ready config has whole paths
         source = [_without_running_keys(config) | {KEY: None}, fingerprints, *map(str, folders)]
         folder = _cached(backend, data, source, _is_whole_pipeline)
@@ -145,9 +160,10 @@ def _is_whole_model(folder: Path) -> bool:
     try:
         files = find_graph(folder)
         if files is None:
-            return False
-        manifest = manifest_of(files)
-        return _has_checksums(folder, manifest) if manifest.checksums else manifest.fingerprint == files.fingerprint()
+            manifest = read_manifest(folder / MANIFEST_NAME, Manifest)
+            return bool(manifest.checksums) and _has_checksums(folder, manifest)
+        graph = manifest_of(files)
+        return _has_checksums(folder, graph) if graph.checksums else graph.fingerprint == files.fingerprint()
     except (QuantizationError, OSError):
         return False
 

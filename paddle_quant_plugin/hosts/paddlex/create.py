@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 from ...marks import has_manifest
 from ..wrapping import wrap_everywhere, wrapped
+from .documents import together
+from .documents.models import series_of
 from .engine_options import PredictorOptions, around_onednn, for_quantized_folder, share_cores
 from .from_pretrained import quantizing
 from .model_files import model_options, static_model
@@ -72,6 +74,8 @@ def _create_predictor(original: Callable) -> Callable:
     def create_predictor(model_name: str, *, quantize: Any = None, **options: Any) -> BasePredictor:
         if STAND_IN in options:
             return options.pop(STAND_IN)(model_name, options)
+        if series_of(model_name):
+            options.setdefault("batch_size", together.UNCHOSEN)
         if quantize is False:  # a float stage must not bring a quantized pipeline down
             files = static_model(model_name, options)
             options = around_onednn(options, files.folder) if files else options
@@ -86,7 +90,7 @@ def _create_predictor(original: Callable) -> Callable:
             options["model_dir"] = str(_quantized_folder(model_name, files, recipe, options))
 
         folder = options.get("model_dir")
-        if folder and has_manifest(folder):
+        if folder and has_manifest(folder) and not series_of(model_name):
             _verify(Path(folder))
             options = for_quantized_folder(model_name, options, Path(folder))
         return original(model_name, **options)
@@ -99,6 +103,8 @@ def _create_model(original: Callable) -> Callable:
 
     def create_model(self: BasePipeline, config: Config, **options: object) -> BasePredictor:
         ours = {key: config[key] for key in ("quantize", STAND_IN) if key in config}
+        if series_of(config.get("model_name")):
+            config = {"batch_size": together.UNCHOSEN, **config}
         return original(self, config, **ours, **options)
 
     return create_model
@@ -166,6 +172,7 @@ def _session_options(original: Callable) -> Callable:
 
 def patch(module: ModuleType) -> None:
     """`module` is `paddlex`, just imported."""
+    from paddlex.inference.models.doc_vlm.predictor import DocVLMLocalPredictor
     from paddlex.inference.models.runners.onnxruntime_runner import ONNXRuntimeRunner
     from paddlex.inference.pipelines import load_pipeline_config
     from paddlex.inference.pipelines.base import BasePipeline
@@ -175,6 +182,7 @@ def patch(module: ModuleType) -> None:
     create_pipeline = module.create_pipeline
     BasePipeline.create_model = wrapped(BasePipeline.create_model, _create_model)
     ONNXRuntimeRunner._build_session_options = wrapped(ONNXRuntimeRunner._build_session_options, _session_options)
+    together.patch(DocVLMLocalPredictor)
     wrap_everywhere(create_predictor, _create_predictor)
     wrap_everywhere(create_pipeline, _create_pipeline)
     wrap_everywhere(load_pipeline_config, _load_pipeline_config)

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from ...errors import QuantizationError
+from ...marks import has_manifest
+from .documents.models import is_document_class
 
 if TYPE_CHECKING:
     from paddle.nn import Layer
@@ -41,23 +45,49 @@ def quantizing(recipe: Recipe, model_name: str) -> Iterator[None]:
         raise QuantizationError(f"{model_name} runs on an engine that cannot be quantized. Use a Paddle engine for it.")
 
 
+def _document_folder(cls: type, name: object, args: tuple) -> Path | None:
+    is_folder = isinstance(name, str | os.PathLike) and os.path.isdir(name)
+    return Path(str(name)) if is_folder and not args and is_document_class(cls) else None
+
+
+def _quantized(cls: type, folder: Path | None, options: dict[str, Any], recipe: Recipe, load: Callable) -> Layer:
+    """`load` gives the float model."""
+    from ...checkpoints.float_model import already_quantized
+    from ...workflows.dynamic import in_memory
+
+    if folder:
+        from .documents.loading import load_cached
+
+        if has_manifest(folder):
+            raise already_quantized(f"{folder} is an output of paddle-quant-plugin")
+        cached = load_cached(cls, folder, options, recipe)
+        if cached is not None:
+            return cached
+    return in_memory.quantize(load(), recipe, inplace=True)
+
+
 def patch(module: ModuleType) -> None:
     """`module` is the `model_utils` of PaddleX's dynamic models."""
     original = vars(module.PretrainedModel)["from_pretrained"].__func__
 
     @functools.wraps(original)
-    def from_pretrained(cls: type, *args: object, quantize: Any = None, **options: object) -> Layer:
+    def from_pretrained(
+        cls: type, pretrained_model_name_or_path: object, *args: object, quantize: Any = None, **options: Any
+    ) -> Layer:
+        load = functools.partial(original, cls, pretrained_model_name_or_path, *args, **options)
+        folder = _document_folder(cls, pretrained_model_name_or_path, args)
         request = _pending.get()
         if request:
             quantize = request.recipe
         if quantize is None or quantize is False:
-            return original(cls, *args, **options)
-        from ...recipe import as_recipe
-        from ...workflows.dynamic import in_memory
+            if folder is None or not has_manifest(folder):
+                return load()
+            from .documents.loading import load_result
 
-        recipe = as_recipe(quantize)
-        float_model = original(cls, *args, **options)
-        model = in_memory.quantize(float_model, recipe, inplace=True)
+            return load_result(cls, folder, options)
+        from ...recipe import as_recipe
+
+        model = _quantized(cls, folder, options, as_recipe(quantize), load)
         if request:
             request.was_applied = True
         return model

@@ -9,12 +9,16 @@ from typing import TYPE_CHECKING
 from ...errors import QuantizationError
 from ...graphs.files import PADDLEX_CONFIG, find_graph
 from ...runtime.extras import missing_from, require_extra
-from ...workflows.hosts import Host, Location
-from .model_files import official_folder
+from ...workflows.hosts import Host, LayerTraits, Location
+from .documents.models import host_classes, is_output_head, series_of
+from .model_files import name_in, official_folder
 from .pipeline_config import CONFIG_NAME
 
 if TYPE_CHECKING:
+    from paddle.nn import Layer
+
     from ...workflows.backend import StoredModel
+    from ...workflows.dynamic.adapter import Adapter
 
 
 def _may_be_a_name(model: str) -> bool:
@@ -36,7 +40,7 @@ def _is_official_model(model: str) -> bool:
         return False
     from paddlex.inference.utils.official_models import ALL_MODELS
 
-    return model in ALL_MODELS
+    return model in ALL_MODELS or series_of(model) is not None
 
 
 def _holds_a_pipeline(model: str) -> bool:
@@ -47,8 +51,23 @@ def whole_pipeline(name: str) -> QuantizationError:
     return QuantizationError(f"{name} holds a whole pipeline. Give the folder of one of its stages.")
 
 
+def _document_model(path: Path) -> StoredModel:
+    require_extra("paddlex")
+    folder = path if path.is_dir() else path.parent
+    name = name_in(folder)
+    if name is None:
+        raise QuantizationError(f"{folder / PADDLEX_CONFIG} is missing or names no Global.model_name. Restore it.")
+    if series_of(name) is None:
+        raise QuantizationError(
+            f"{path} holds no static model. For a dynamic one, pass quantize= to PaddleX's create_model."
+        )
+    from .documents.checkpoint import DocumentCheckpoint
+
+    return DocumentCheckpoint(folder, name)
+
+
 class PaddleXHost(Host):
-    """Its dynamic models are look-alikes of PaddleNLP's that compute other things, and count as plain layers."""
+    """Of its dynamic models, those for documents have a folder and a fused path. The others count as plain layers."""
 
     name = "paddlex"
     priority = 30
@@ -71,15 +90,24 @@ class PaddleXHost(Host):
         if _holds_a_pipeline(model):
             raise whole_pipeline(model)
 
-        from .static_model import PaddleXModel
-
         path = official_folder(model) if _is_official_model(model) else Path(model, location.subfolder)
         files = find_graph(path)
         if files is None:
-            raise QuantizationError(
-                f"{path} holds no static model. For a dynamic one, pass quantize= to PaddleX's create_model."
-            )
+            return _document_model(path.expanduser())
+        from .static_model import PaddleXModel
+
         return PaddleXModel(files)
+
+    def adapt(self, model: Layer) -> Adapter | None:
+        if not host_classes(type(model)):
+            return None
+        from .documents.adapter import DocumentAdapter
+
+        adapter = DocumentAdapter(model)
+        return adapter if adapter.is_known else None
+
+    def layer_traits(self, name: str, layer: Layer) -> LayerTraits | None:
+        return LayerTraits(is_head=True, transposed=layer.transpose_y) if is_output_head(layer) else None
 
     def default_device(self) -> str:
         if missing_from("paddlex"):

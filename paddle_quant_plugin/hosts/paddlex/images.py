@@ -122,11 +122,11 @@ class ImageReader(GraphReader):
     def _samples(self, images: Sequence[Image], count: int) -> tuple[list[GraphSample], int]:
         """Those that can be read, and how many were chosen. No more than `count` files are opened."""
         takes_pages = not self._role.reads_lines
-        sources = [_Source(images[place], place + 1, takes_pages) for place in _spread(len(images), count)]
+        sources = [_Source(images[place], place + 1, takes_pages) for place in spread(len(images), count)]
         chosen = [
             (source, page)
             for source, share in zip(sources, _shares([each.page_count for each in sources], count), strict=True)
-            for page in _spread(source.page_count, share)
+            for page in spread(source.page_count, share)
         ]
         samples = []
         for source, page in chosen:
@@ -144,7 +144,7 @@ class PageReader(ImageReader):
     usual_counts: Mapping[Purpose, int] = {**ImageReader.usual_counts, Purpose.CALIBRATION: 18}
 
 
-def _spread(length: int, count: int) -> list[int]:
+def spread(length: int, count: int) -> list[int]:
     """Up to `count` places, evenly, since lists are often sorted by class."""
     return np.linspace(0, length - 1, min(count, length)).round().astype(int).tolist()
 

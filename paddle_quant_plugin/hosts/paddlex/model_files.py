@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...errors import QuantizationError
+from .documents.models import series_of
 from .engine_options import STATIC_PADDLE_ENGINES, PredictorOptions
 from .kinds import is_static
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from ...graphs.files import GraphFiles
 
 _GRAPH_ENGINES = (*STATIC_PADDLE_ENGINES, "onnxruntime", "hpi")
+_DYNAMIC = ("safetensors", "paddle_dyn")  # the formats that its dynamic engine asks for
 # These say where a model is and how it runs. The other options of a predictor bear on what it computes.
 _RUNNING_OPTIONS = (
     "model_dir",
@@ -38,8 +40,9 @@ def official_folder(name: str, engine: str | None = None) -> Path:
     from paddlex.inference.utils.official_models import official_models
 
     in_onnx = engine == "onnxruntime" and try_get_binding(name, engine) is not None
+    formats = ("onnx" if in_onnx else "paddle",)
     try:
-        return Path(official_models.get_model_path(name, model_formats=("onnx" if in_onnx else "paddle",)))
+        return Path(official_models.get_model_path(name, model_formats=_DYNAMIC if series_of(name) else formats))
     except Exception as error:  # the host raises plain exceptions
         raise QuantizationError(f"PaddleX cannot download {name}: {error} Give the model's folder instead.") from None
 

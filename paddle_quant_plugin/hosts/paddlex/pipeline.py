@@ -1,11 +1,12 @@
 """The backend of pipelines: each model goes through the one sequence, on what reaches it, into a ready config."""
 
 import contextlib
+import functools
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import xxhash
 import yaml
@@ -36,6 +37,9 @@ from .pipeline_config import CONFIG_NAME, KEY, Config, StagePath, checked, folde
 from .recording import FloatPipeline, Pipeline
 from .stage_plan import plan_stages
 from .static_model import PaddleXBackend, wants_built_in_pages
+
+if TYPE_CHECKING:
+    from .documents.checkpoint import DocumentCheckpoint
 
 _JUDGED_PER_STAGE = 256
 _SEARCHED_PAGES = 12
@@ -143,6 +147,14 @@ class PipelineBackend(Backend[GraphSample]):
         self._pipeline = FloatPipeline(self._config)
         self.stages = plan_stages(self._config, self._pipeline.stages, recipe)
 
+    @functools.cached_property
+    def documents(self) -> "dict[StagePath, DocumentCheckpoint]":
+        if not self.stages.documents:
+            return {}
+        from .documents.stage import checkpoint_of
+
+        return {path: checkpoint_of(self._pipeline.stages[path]) for path in self.stages.documents}
+
     def config_with_keys(self) -> Config:
         """Without the pipeline's own key. Each static model has its folder, so that no host swaps it for a default."""
         config = plain(self._config)
@@ -161,39 +173,56 @@ class PipelineBackend(Backend[GraphSample]):
         return [stage.files.folder for stage in others if stage.files]
 
     def source_files(self) -> Iterable[Path]:
-        return [files.program for files in self.stages.static.values()]
+        programs = [files.program for files in self.stages.static.values()]
+        return programs + [path for checkpoint in self.documents.values() for path in checkpoint.weights]
 
     def output_names(self) -> Iterable[str]:
-        return [CONFIG_NAME, *map(folder_name, self.stages.static)]
+        return [CONFIG_NAME, *map(folder_name, [*self.stages.static, *self.documents])]
 
     def plan(self) -> None:
-        require_data(self.recipe, has_own_data=bool(self.stages.static))
-        if not self.stages.static:
+        has_work = bool(self.stages.static or self.documents)
+        require_data(self.recipe, has_own_data=has_work)
+        if not has_work:
             raise QuantizationError("The pipeline has no static module left to quantize. Check its config.")
+        for path, checkpoint in self.documents.items():
+            with _naming(path):
+                checkpoint.open(self._recipe_of_documents(), self._scratch).plan()
+
+    def _recipe_of_documents(self) -> Recipe:
+        """Beside static stages, the patterns are about those."""
+        return as_recipe(self.recipe, include=(), exclude=()) if self.stages.static else self.recipe
 
     def reader(self, result_folder: Path | None = None) -> PageReader:
-        return PageReader(self.recipe, {}, uses_built_in_pages=wants_built_in_pages(self.recipe))
+        uses_built_in_pages = bool(self.stages.static) and wants_built_in_pages(self.recipe)
+        return PageReader(self.recipe, {}, uses_built_in_pages=uses_built_in_pages)
 
     def solve(self, data: Data[GraphSample], workspace: Workspace) -> Solution:
         backends = {path: self._open_stage(path) for path in self.stages.static}
-        paths = list(backends)
+        paths = [*backends, *self.documents]
         count = self.recipe.calib_samples or CALIBRATION_SAMPLES
         calibration = self._pipeline.record(paths, data.calibration, self._scratch / "calibration", count)
         evaluation = self._pipeline.record(paths, data.evaluation, self._scratch / "evaluation", _JUDGED_PER_STAGE)
 
         reports: dict[StagePath, Report] = {}
-        for path in self._in_solving_order(paths):
+        judged_on = f"what reaches it from {data.judged_on}"
+        for number, path in enumerate(self._in_solving_order(paths), 1):
+            announcement = f"Quantizing {'.'.join(path)}, model {number} of {len(paths)}."
+            if path in self.documents:
+                workspace.job.announce(announcement)
+                crops = Data(calibration[path], evaluation=evaluation[path], judged_on=judged_on)
+                reports[path] = self._quantize_document_model(path, crops, workspace)
+                continue
             backend = backends.pop(path)
             if data.calibration and not calibration[path]:
                 self.stages.leave_in_float(path, "no sample page reached it")
                 continue
             samples = turned(calibration[path], backend.role)
-            judged_on = f"what reaches it from {data.judged_on}"
             stage_data = Data(samples, samples, turned(evaluation[path], backend.role), judged_on)
             if backend.role.cuts_out_text and self._reads_lines(data.calibration):
-                finished = {other: _runtime_in(workspace.output / folder_name(other)) for other in reports}
+                graphs = reports.keys() - self.documents
+                finished = {other: _runtime_in(workspace.output / folder_name(other)) for other in graphs}
                 backend.page_judge = PageJudge(self._pipeline, path, finished, data.calibration[:_SEARCHED_PAGES])
-            workspace.job.announce(f"Quantizing {'.'.join(path)}, model {len(paths) - len(backends)} of {len(paths)}.")
+            workspace.job.announce(announcement)
             with _naming(path):
                 reports[path] = _quantize_stage(backend, stage_data, workspace, path)
         if not reports:
@@ -203,6 +232,14 @@ class PipelineBackend(Backend[GraphSample]):
         notes = data.notes + self.stages.notes
         self._solved = _Stages(self.config_with_keys(), self.recipe, workspace.target, in_order, notes)
         return self._solved
+
+    def _quantize_document_model(self, path: StagePath, crops: Data[GraphSample], workspace: Workspace) -> Report:
+        from .documents.stage import on_crops
+
+        with _naming(path):
+            recipe = self._recipe_of_documents()
+            backend, data = on_crops(self.documents[path], recipe, crops, self._scratch, workspace.job.verify)
+            return _fill_stage(backend, data, workspace, path)
 
     def _in_solving_order(self, paths: Sequence[StagePath]) -> list[StagePath]:
         """The stages that are judged by the page come last, and each after those that it feeds."""
@@ -264,6 +301,10 @@ def _quantize_stage(backend: PaddleXBackend, data: Data[GraphSample], workspace:
     if not (data.calibration or data.evaluation):
         backend.recipe = as_recipe(backend.recipe, calib=None, eval=None)
         data = choose_data(backend.reader(), workspace.job.verify)
+    return _fill_stage(backend, data, workspace, path)
+
+
+def _fill_stage(backend: Backend, data: Data[GraphSample], workspace: Workspace, path: StagePath) -> Report:
     name = folder_name(path)
     (workspace.output / name).mkdir()
     return fill_folder(

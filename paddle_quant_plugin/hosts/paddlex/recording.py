@@ -6,6 +6,7 @@ import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,26 +21,41 @@ from ...workflows.static.engines import FastestRuntime
 from ...workflows.static.samples import GraphSample
 from .answers import Result, answer_of
 from .create import STAND_IN
+from .documents.models import series_of
 from .engine_options import PredictorOptions
 from .model_files import model_options, static_model
 from .pipeline_config import KEY, Config, StagePath, plain, walk
 from .predictor import open_predictor, run_on
 
+_DYNAMIC_ENGINES = (None, "paddle", "paddle_dynamic")
+
 
 class Stage:
-    """One model of a pipeline, with the `options` of its predictor. `watcher` is shown each of its inputs."""
+    """One model of a pipeline, with the `options` of its predictor.
+
+    Attributes:
+        watcher: It is shown each of the model's inputs.
+        is_silent: A document model then reads nothing. It takes minutes a page, and no other model gets its text.
+    """
 
     def __init__(self, name: str, options: PredictorOptions) -> None:
         self.name = name
         self.options = options
         self.watcher: Callable[[object, Mapping[str, Any]], None] | None = None
         self.other_runtime: Runtime | None = None
+        self.is_silent = False
 
     @property
     def is_remote(self) -> bool:
         from paddlex.inference.models.common.genai import uses_server_backend
 
         return self.options.get("engine") == "genai_client" or uses_server_backend(self.options.get("genai_config"))
+
+    @property
+    def is_document_model(self) -> bool:
+        return (
+            series_of(self.name) is not None and self.options.get("engine") in _DYNAMIC_ENGINES and not self.is_remote
+        )
 
     @functools.cached_property
     def files(self) -> GraphFiles | None:
@@ -60,20 +76,32 @@ class Stage:
         return predictor
 
 
+class _Silence:
+    """The predictor of a silent stage."""
+
+    batch_sampler = SimpleNamespace(batch_size=1)
+
+    def __call__(self, input: Any, **options: object) -> Iterator[Result]:
+        return ({**request, "result": ""} for request in (input if isinstance(input, list) else [input]))
+
+
 class _StandIn:
     """What the pipeline holds in place of a predictor."""
 
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
 
+    def _predictor(self) -> Any:
+        return _Silence() if self._stage.is_silent else self._stage.predictor
+
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._stage.predictor, name)
+        return getattr(self._predictor(), name)
 
     def __call__(self, input: Any, **options: Any) -> Iterator[Result]:
         if self._stage.watcher:
             for each in input if isinstance(input, list) else [input]:
                 self._stage.watcher(each, {name: value for name, value in options.items() if name != "batch_size"})
-        return self._stage.predictor(input, **options)
+        return self._predictor()(input, **options)
 
     predict = __call__
 
@@ -109,7 +137,7 @@ class FloatPipeline(Pipeline):
 
     def __init__(self, config: Config) -> None:
         self.stages: dict[StagePath, Stage] = {}
-        self._recorded: dict[str, Answer] = {}
+        self._recorded: dict[str, Answer | None] = {}
         config = plain(config)
         for path, part in walk(config):
             part.pop(KEY, None)
@@ -121,7 +149,7 @@ class FloatPipeline(Pipeline):
         return _StandIn(self.stages.setdefault(path, Stage(name, options)))
 
     def float_answer(self, page: GraphSample) -> Answer | None:
-        return self._recorded.get(page.key) or self.answer(page)
+        return self._recorded[page.key] if page.key in self._recorded else self.answer(page)
 
     @contextlib.contextmanager
     def running_on(self, runtimes: Mapping[StagePath, Runtime]) -> Iterator[None]:
@@ -141,16 +169,19 @@ class FloatPipeline(Pipeline):
         folder.mkdir()
         random = np.random.default_rng(0)
         reservoirs = {path: _Reservoir(folder / str(number), most, random) for number, path in enumerate(paths)}
+        for stage in self.stages.values():
+            stage.is_silent = stage.is_document_model
         try:
             for page in track(pages, "Running the float pipeline" if pages else ""):
                 for path, reservoir in reservoirs.items():
                     self.stages[path].watcher = partial(reservoir.offer, page.where)
                 answer = self.answer(page)
-                if answer and answer.task.has_small_answers:
+                if answer is None or answer.task.has_small_answers:
                     self._recorded[page.key] = answer
         finally:
-            for path in paths:
-                self.stages[path].watcher = None
+            for stage in self.stages.values():
+                stage.watcher = None
+                stage.is_silent = False
         return {path: reservoir.samples for path, reservoir in reservoirs.items()}
 
 

@@ -18,9 +18,13 @@ _OPTIONS_WITHOUT_DATA = ("scheme", "algorithm", "group_size", "symmetric")
 
 @dataclass
 class StagePlan:
-    """`static` stages are quantized with the pipeline. The others get the `keys` that they would have on their own."""
+    """`static` stages and `documents` models are quantized with the pipeline.
+
+    The others get the `keys` that they would have on their own.
+    """
 
     static: dict[StagePath, GraphFiles] = field(default_factory=dict)
+    documents: list[StagePath] = field(default_factory=list)
     keys: dict[StagePath, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
@@ -30,7 +34,7 @@ class StagePlan:
 
     @property
     def has_dynamic_stage(self) -> bool:
-        return any(self.keys.values())
+        return bool(self.documents) or any(self.keys.values())
 
 
 def _has_own_key(config: Config, stage: StagePath) -> bool:
@@ -55,6 +59,8 @@ def plan_stages(config: Config, stages: Mapping[StagePath, Stage], recipe: Recip
             continue
         if stage.is_remote:
             plan.notes.append(f"{'.'.join(path)} runs on a server, so it is left as it is.")
+        elif stage.is_document_model:
+            plan.documents.append(path)
         elif stage.files is None:
             plan.keys[path] = recipe.model_dump(mode="json", include=set(_OPTIONS_WITHOUT_DATA))
             plan.notes.append(f"{'.'.join(path)} is a dynamic model, so it is quantized on each load, without data.")

@@ -10,7 +10,6 @@ import numpy as np
 from paddle.nn import Layer
 
 from ... import plugins
-from ...datasets.samples import TokenSample
 from ...kernels.cache import CacheFormat
 from ...kernels.interface import Pass, Stack
 from ...kernels.operands import Block, Matrix
@@ -18,9 +17,8 @@ from ...kernels.portable import PortableStack
 from ..layers import QuantizedLinear, matrix_of, multiply
 from ..surgery import evaluating, standing_in, sublayer, without_hooks
 from ..tensors import flat_outputs, view
-from .transformer import NotFusable, Transformer
+from .transformer import Entrance, NotFusable, Transformer
 
-_TOKENS = 8
 _TOLERANCE = 5e-3  # of what the block adds to its input, which can be small beside the input
 _FLOAT_NOISE = 1e-5  # of the whole output
 
@@ -38,16 +36,10 @@ class _StackFinished(BaseException):
     """Leaves the host's forward pass where the fused path ends."""
 
 
-def stack_of(block: Block) -> Stack:
-    """One block, on the native kernels if there are any."""
+def stack_of(*blocks: Block) -> Stack:
+    """On the native kernels, if there are any."""
     make_stack = plugins.kernels()._stack or PortableStack
-    return make_stack([block])
-
-
-def trial_tokens(transformer: Transformer) -> TokenSample:
-    count = min(_TOKENS, transformer.dimensions.context_limit)
-    ids = (np.arange(count) + 3) % transformer.dimensions.vocabulary  # past the usual ids of padding
-    return TokenSample(ids, np.zeros_like(ids))
+    return make_stack(blocks)
 
 
 def check_against_host(transformer: Transformer) -> None:
@@ -55,15 +47,15 @@ def check_against_host(transformer: Transformer) -> None:
 
     The later blocks need not hold their weights.
     """
-    sample = trial_tokens(transformer)
     try:
         matrices = _precise_matrices(transformer)
-        host = _run_host(transformer, sample, matrices)
-        leaving = _run_fused(transformer, host.entering, matrices)
+        host = _run_host(transformer, matrices)
+        trial = transformer.trial()
+        leaving = _run_fused(transformer, Entrance(host.entering, trial.positions), matrices)
         agreements = {
             "block": _is_close(leaving, host.leaving, host.leaving - host.entering),
             "final norm": _is_close(transformer.final_norm(host.leaving), host.final, host.final),
-            "embedding": _is_close(transformer.embed([sample]), host.entering, host.entering),
+            "embedding": _is_close(trial.hidden, host.entering, host.entering),
         }
     except Exception as error:  # a wrong table can make either side raise anything
         raise NotFusable(f"the {transformer.table.name} table does not fit the model ({error!r})") from error
@@ -83,7 +75,7 @@ def _precise_matrices(transformer: Transformer) -> dict[Layer, Matrix]:
     return {layer: replace(matrix_of(layer), precision="int16") for layer in layers}
 
 
-def _run_host(transformer: Transformer, sample: TokenSample, matrices: Mapping[Layer, Matrix]) -> _HostRun:
+def _run_host(transformer: Transformer, matrices: Mapping[Layer, Matrix]) -> _HostRun:
     first_block, *later_blocks = transformer.blocks
     block_forward = first_block.forward
     stack_forward = transformer.stack_owner.forward
@@ -109,14 +101,14 @@ def _run_host(transformer: Transformer, sample: TokenSample, matrices: Mapping[L
             forwards[layer] = partial(multiply, matrix)
     base = transformer.base
     with evaluating(base), without_hooks(base), standing_in(forwards), contextlib.suppress(_StackFinished):
-        transformer.run_base(sample)
+        transformer.run_trial()
     return _HostRun(seen["entering"], flat_outputs(seen["leaving"])[0], flat_outputs(seen["final"])[0])
 
 
-def _run_fused(transformer: Transformer, entering: np.ndarray, matrices: Mapping[Layer, Matrix]) -> np.ndarray:
+def _run_fused(transformer: Transformer, entrance: Entrance, matrices: Mapping[Layer, Matrix]) -> np.ndarray:
     layer = transformer.blocks[0]
     arrays = {name: view(parameter) for name, parameter in layer.named_parameters()}
     stack = stack_of(transformer.block(0, lambda name: matrices[sublayer(layer, name)], arrays.get))
-    batch, tokens, _ = entering.shape
+    batch, tokens, _ = entrance.hidden.shape
     cache = stack.new_cache([CacheFormat()], batch, tokens)
-    return stack.run(Pass(entering.copy(), cache, rotary=transformer.rotary_from_start(batch, tokens)))
+    return stack.run(Pass(entrance.hidden.copy(), cache, rotary=transformer.rotary(entrance.positions, tokens)))

@@ -22,21 +22,27 @@ class Tokens:
     mask: np.ndarray | None = None
 
     def checked_positions(self, dimensions: Dimensions) -> np.ndarray:
-        """Each token's position, [batch, tokens]. Raises ValueError unless the tokens fit the model's context."""
+        """Each token's position, as in an `Entrance`. Raises ValueError unless the tokens fit the model's context."""
         limit = dimensions.context_limit
         batch, count = self.values.shape[:2]
         length = self.past + count
-        if length > limit:
-            raise ValueError(f"a context of {length} tokens is past the model's {dimensions.limited_by} of {limit}")
+        shape = (*dimensions.position_axes, batch, count)
+        require_room(dimensions, length)
         if self.mask is not None and self.mask.shape != (batch, length):
             raise ValueError(f"attention_mask must have shape {[batch, length]}, not {list(self.mask.shape)}")
         if self.positions is None:
-            return np.tile(np.arange(self.past, length), (batch, 1))
-        if self.positions.shape not in ((batch, count), (1, count), (count,)):
-            raise ValueError(f"position_ids must have shape {[batch, count]}, not {list(self.positions.shape)}")
+            return np.broadcast_to(np.arange(self.past, length), shape)
+        if self.positions.shape not in (shape, (1, count), (count,)):
+            raise ValueError(f"position_ids must have shape {list(shape)}, not {list(self.positions.shape)}")
         if not 0 <= self.positions.min() <= self.positions.max() < limit:
             raise ValueError(f"position_ids must lie between 0 and the model's limit of {limit}")
-        return np.broadcast_to(self.positions, (batch, count))
+        return np.broadcast_to(self.positions, shape)
+
+
+def require_room(dimensions: Dimensions, length: int) -> None:
+    limit = dimensions.context_limit
+    if length > limit:
+        raise ValueError(f"a context of {length} tokens is past the model's {dimensions.limited_by} of {limit}")
 
 
 def run(
@@ -45,7 +51,7 @@ def run(
     """The final hidden states, of the last position alone if the cache is `generating`, and the longer cache."""
     limit = transformer.dimensions.context_limit
     positions = tokens.checked_positions(transformer.dimensions)
-    batch, count = positions.shape
+    batch, count = positions.shape[-2:]
     embedded = transformer.embed_tokens(tokens.values, positions)
     rotary = transformer.rotary(positions, tokens.past + count)
     mask = None if tokens.mask is None or tokens.mask.all() else tokens.mask

@@ -6,20 +6,49 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import paddle
 from paddle.nn import Layer, LayerList
 
 from ...architectures.tables import Architecture
-from ...datasets.samples import TokenSample
 from ...kernels import portable
 from ...kernels.operands import Block, Matrix, Norm
-from ..layers import look_up
-from ..surgery import join_path, sublayer
+from ..layers import QuantizedLinear, is_plain, look_up
+from ..surgery import join_path, own_method, sublayer
 from ..tensors import view
+from .users_code import is_users
 from .watch import Description, Snapshot, describe, difference
+
+_TRIAL_TOKENS = 8
 
 
 class NotFusable(Exception):
     """The fused block does not compute this model. The message says why."""
+
+
+class Entrance(NamedTuple):
+    """What the first block is given.
+
+    Attributes:
+        hidden: [batch, tokens, width].
+        positions: [batch, tokens], after any `Dimensions.position_axes`.
+    """
+
+    hidden: np.ndarray
+    positions: np.ndarray
+
+    @property
+    def length(self) -> int:
+        return self.hidden.shape[1]
+
+    def positions_after(self, count: int) -> np.ndarray:
+        """Of the tokens that follow one sequence. On every axis, they go on from its highest position."""
+        following = self.positions.max() + 1 + np.arange(count)
+        return np.broadcast_to(following, (*self.positions.shape[:-1], count))
+
+    def followed_by(self, embedded: np.ndarray) -> "Entrance":
+        """One sequence, with further tokens [1, tokens, width]."""
+        positions = np.concatenate([self.positions, self.positions_after(embedded.shape[1])], axis=-1)
+        return Entrance(np.concatenate([self.hidden, embedded], axis=1), positions)
 
 
 class Projections(NamedTuple):
@@ -50,7 +79,12 @@ class Projections(NamedTuple):
 
 @dataclass(frozen=True)
 class Dimensions:
-    """What a model's config adds to its table. `context_limit` is the most tokens that it takes, by `limited_by`."""
+    """What a model's config adds to its table.
+
+    Attributes:
+        context_limit: The most tokens that it takes, by `limited_by`.
+        position_axes: The shape of one token's position. In an image it has a row and a column, and may have a time.
+    """
 
     heads: int
     kv_heads: int
@@ -59,6 +93,7 @@ class Dimensions:
     context_limit: int
     vocabulary: int
     limited_by: str = "limit"
+    position_axes: tuple[int, ...] = ()
 
 
 class Transformer(ABC):
@@ -68,8 +103,10 @@ class Transformer(ABC):
         host_packages: Those whose code the fused path is written to compute.
         table_packages: Those, and the one of a plugin's family, whose table vouches for its blocks.
         idle_settings: The attributes of the host's layers that do not bear on what they compute.
+        output_class: The host's, for a decoder's `last_hidden_state` and `past_key_values`.
     """
 
+    output_class: Callable[..., object]
     host_packages: Collection[str] = ("paddle",)
     table_packages: Collection[str] = ("paddle",)
     idle_settings: Collection[str] = ()
@@ -93,6 +130,18 @@ class Transformer(ABC):
         if self.table.causal:
             return self.base
         return sublayer(self.base, self.table.blocks.rpartition(".")[0])
+
+    def require_plain_layers(self) -> None:
+        """Raises NotFusable if a layer is not what the table describes, and KeyError if one is missing."""
+        linears = [sublayer(block, name) for block in self.blocks for name in self.projections.names]
+        for layer in linears:
+            if not (isinstance(layer, QuantizedLinear) or is_plain(layer, paddle.nn.Linear)):
+                raise NotFusable(f"a {type(layer).__name__} stands where a linear layer belongs")
+        owner = self.stack_owner
+        if own_method(owner, "forward") or is_users(type(owner).forward, self.table_packages):
+            raise NotFusable(f"the forward of its {type(owner).__name__} is not the host's own code")
+        if len(set(linears)) < len(linears):
+            raise NotFusable("the blocks share layers")
 
     def bypassed_roots(self) -> list[Layer]:
         """The outermost of the layers that the fused path never calls."""
@@ -150,6 +199,7 @@ class Transformer(ABC):
             activation=self.dimensions.activation,
             pre_norm=self.table.pre_norm,
             causal=self.table.causal,
+            packed_by_head=self.table.packed_by_head,
         )
 
     def embed_tokens(self, values: np.ndarray, positions: np.ndarray) -> np.ndarray:
@@ -173,26 +223,24 @@ class Transformer(ABC):
             return hidden
         return self.normalize(sublayer(self.base, self.table.final_norm), hidden)
 
-    def rotary_from_start(self, batch: int, tokens: int) -> np.ndarray | None:
-        """The rotary table of sequences without padding or a cache."""
-        return self.rotary(np.tile(np.arange(tokens), (batch, 1)), tokens)
-
-    @abstractmethod
     def norm(self, layer: Layer, weight: np.ndarray, bias: np.ndarray | None) -> Norm:
         """What one of the host's norm layers computes with these parameters."""
+        centered = isinstance(layer, paddle.nn.LayerNorm)
+        epsilon = layer._epsilon if centered else layer.variance_epsilon
+        return Norm(weight, bias, centered, epsilon, self.table.norm_offset)
+
+    def trial_ids(self) -> np.ndarray:
+        count = min(_TRIAL_TOKENS, self.dimensions.context_limit)
+        return (np.arange(count) + 3) % self.dimensions.vocabulary  # past the usual ids of padding
 
     @abstractmethod
     def rotary(self, positions: np.ndarray, length: int) -> np.ndarray | None:
         """Cosines then sines at `positions`, in a context of `length` tokens. None if the model has no rotary."""
 
     @abstractmethod
-    def embed(self, samples: Sequence[TokenSample]) -> np.ndarray:
-        """The input of the first block, for samples of one length."""
+    def trial(self) -> Entrance:
+        """A few tokens to try the blocks on, always the same ones."""
 
     @abstractmethod
-    def run_base(self, sample: TokenSample) -> None:
-        """Calls the host's own forward pass of the base model."""
-
-    @abstractmethod
-    def finish(self, sample: TokenSample, hidden: np.ndarray) -> object:
-        """The model's output, given what its last block made of the sample."""
+    def run_trial(self) -> None:
+        """Has the host take those tokens through the `stack_owner`."""

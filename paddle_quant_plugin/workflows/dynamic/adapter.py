@@ -23,12 +23,14 @@ class Adapter:
         base_path: The model without its task's head.
         task_layers: The small layers that give a task's answer.
         keeps_convolutions: Its convolutions stay in float, because its folders cannot store quantized ones.
+        needs_plain_weights_name: Its host takes a folder for a model only if that has a model.safetensors.
         takes_inputs_by_name: A graph's inputs are passed to it by keyword, and not in order.
     """
 
     base_path = ""
     task_layers: Collection[str] = ()
     keeps_convolutions = False
+    needs_plain_weights_name = False
     takes_inputs_by_name = False
 
     def __init__(self, model: Layer) -> None:
@@ -58,8 +60,19 @@ class Adapter:
         """The model as the fused block sees it, not yet checked. Raises NotFusable."""
         raise NotFusable(f"{self.family} has no fused path" if self.tables() else self.why_no_table())
 
+    def tower(self) -> Transformer | None:
+        """The same, of a vision tower. None if it has none that a table describes."""
+        return None
+
     def install(self, fusion: Fusion) -> None:
-        """Puts the fused path behind the model's own methods."""
+        """Puts a fused path behind the model's own methods."""
+
+    def call_on_trial(self, transformer: Transformer) -> None:
+        """Makes an ordinary call that goes through these blocks."""
+        transformer.run_trial()
+
+    def describe_fused_path(self) -> str:
+        return f"every {self.family} block runs in one native call"
 
     def adopt(self) -> None:
         """Gives a finished model whatever else its host's users expect of it."""

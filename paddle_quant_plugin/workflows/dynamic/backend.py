@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -55,9 +56,12 @@ class DynamicBackend(Backend):
         self.origin = origin
         self.recipe = recipe
         self.float_model = origin.open_float()
-        self.streams = Streams(self.float_model, recipe.memory_budget)
+        self.streams = self._open_streams()
         self._scratch = scratch
         self._needs_tokenizer = needs_tokenizer
+
+    def _open_streams(self) -> Streams:
+        return Streams(self.float_model, self.recipe.memory_budget)
 
     def source_files(self) -> Iterable[Path]:
         return self.origin.weights
@@ -90,14 +94,15 @@ class DynamicBackend(Backend):
     def solve_into(self, folder: Path | None, data: Data, ranks: Ranks, scratch: Path | None) -> DynamicSolution:
         """The finished parts go to `folder`, where a later run can resume from them, or else stay in memory."""
         parts = self._run_solver(folder, data, ranks, scratch)
-        return DynamicSolution(self.origin, self.streams, self.recipe, self.manifest, parts, scratch)
+        reference = partial(self.reference, scratch=scratch)
+        return DynamicSolution(self.origin, self.streams, self.recipe, self.manifest, parts, reference)
 
     def _run_solver(self, folder: Path | None, data: Data, ranks: Ranks, scratch: Path | None) -> Parts:
         release_unused()  # tokenizing leaves over 100 bytes a character in the heap
         self.manifest.source = self.origin.provenance() | {"fingerprint": self.fingerprint()}
         self.manifest.notes += data.notes
-        if data.calibration and isinstance(data.calibration[0], TokenSample):
-            self.manifest.calibration = cast(CalibrationFacts, describe(data.calibration))
+        if data.calibration:
+            self.manifest.calibration = self._describe(data.calibration)
         plugins.kernels()  # says so now if it is the slow path
         if self.manifest.kv_cache and self.streams.transformer is None:
             raise no_int8_cache(self.streams.why_not_fused)
@@ -107,6 +112,10 @@ class DynamicBackend(Backend):
         parts = Parts(folder, identity)
         Solver(self.streams, self.recipe, self.manifest, parts, ranks, scratch).run(data.calibration)
         return parts
+
+    def _describe(self, samples: Sequence) -> CalibrationFacts | None:
+        """Of a caller's own batches, nothing is known."""
+        return cast(CalibrationFacts, describe(samples)) if isinstance(samples[0], TokenSample) else None
 
     def _identity(self, data: Data) -> str:
         """Equal for two runs only if their finished blocks are interchangeable."""

@@ -14,7 +14,7 @@ from ...errors import QuantizationError
 from ...kernels.memory import release_unused
 from ...nn.fused.check import check_against_host
 from ...nn.fused.fusion import Fusion, warn_of_slow_path
-from ...nn.fused.transformer import NotFusable
+from ...nn.fused.transformer import NotFusable, Transformer
 from ...nn.layers import QuantizedLayer
 from ...nn.state import ModelState, state_of
 from ...nn.state_dicts import guard_state_dicts
@@ -33,26 +33,35 @@ def build(model: Layer, contents: Contents, companions: Mapping[str, Path] | Non
     state = ModelState(manifest, companions or {})
     state.attach(model)
     adapter = adapter_of(model)
-    try:
-        state.fusion = _checked_fusion(adapter, manifest, reader_of(model, contents.tensors))
-    except NotFusable as reason:
-        if manifest.kv_cache:
-            raise no_int8_cache(str(reason)) from None
-        state.why_not_fused = str(reason)
-    else:
-        for parameter in model.parameters():
-            parameter.stop_gradient = True  # or a call outside no_grad would take the slow path
-        adapter.install(state.fusion)
+    _fuse(adapter, state, reader_of(model, contents.tensors))
     adapter.adopt()
     guard_state_dicts(model)
     release_unused()
     return model
 
 
-def _checked_fusion(adapter: Adapter, manifest: Manifest, read: Reader) -> Fusion:
-    transformer = adapter.transformer()
+def _fuse(adapter: Adapter, state: ModelState, read: Reader) -> None:
+    try:
+        state.fusion = _checked_fusion(adapter.transformer(), state.manifest, read)
+    except NotFusable as reason:
+        if state.manifest.kv_cache:
+            raise no_int8_cache(str(reason)) from None
+        state.why_not_fused = str(reason)
+    try:
+        tower = adapter.tower()
+        state.tower = _checked_fusion(tower, state.manifest, read) if tower else None
+    except NotFusable as reason:
+        state.why_not_fused = str(reason)
+
+    for fusion in state.fusions():
+        for parameter in adapter.model.parameters():
+            parameter.stop_gradient = True  # or a call outside no_grad would take the slow path
+        adapter.install(fusion)
+
+
+def _checked_fusion(transformer: Transformer, manifest: Manifest, read: Reader) -> Fusion:
     users_code = transformer.snapshot().users_code()
-    if users_code and manifest.kv_cache:
+    if users_code and manifest.kv_cache and transformer.table.causal:
         raise NotFusable(users_code)
     try:
         check_against_host(transformer)

@@ -18,7 +18,7 @@ def write_folder(
     companions: Mapping[str, Path],
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
-    write_weights(folder, tensors, shard_bytes)
+    write_weights(folder, tensors, shard_bytes, plain_first=adapter.needs_plain_weights_name)
     for name, path in companions.items():
         shutil.copyfile(path, folder / name)
     settings = adapter.write_config(folder)

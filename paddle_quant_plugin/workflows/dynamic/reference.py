@@ -7,6 +7,7 @@ from ...calibration.stream import Block, BlockWeights, Stream
 from ...datasets.samples import TokenSample
 from ...evaluation.fidelity import Reference
 from ...evaluation.tasks import Answer
+from ...nn.fused.text import TextTransformer
 from ...nn.fused.watch import Snapshot
 from ...runtime.progress import track
 from .streams import Streams
@@ -28,7 +29,7 @@ def _has_users_surroundings(streams: Streams) -> bool:
     return Snapshot(streams.transformer.surroundings(), streams.transformer.table_packages).obstacle() is not None
 
 
-def _run_blocks(stream: Stream, blocks: Sequence[Block]) -> None:
+def run_blocks(stream: Stream, blocks: Sequence[Block]) -> None:
     for block in track(blocks, "Running the float model"):
         stream.advance(block, BlockWeights())
 
@@ -50,13 +51,13 @@ class _FusedReference(Reference[TokenSample]):
         super().__init__(samples, streams.runner.answer)
         self._streams = streams
         self._stream = streams.fused(samples, scratch)
-        _run_blocks(self._stream, self._stream.blocks)
+        run_blocks(self._stream, self._stream.blocks)
 
     def __iter__(self) -> Iterator[tuple[TokenSample, Answer]]:
         float_model = self._streams.float_model
         transformer = self._streams.transformer
         runner = self._streams.runner
-        assert transformer and isinstance(runner, TextRunner)
+        assert isinstance(transformer, TextTransformer) and isinstance(runner, TextRunner)
         with float_model.loaded(float_model.names_outside(*transformer.block_names)):
             for number, batch in enumerate(self._stream.batches):
                 for place, hidden in zip(batch, self._stream.hidden_states(number), strict=True):
@@ -79,7 +80,7 @@ class _HostReference(Reference):
         layout = streams.survey(samples, scratch)
         self._stream = streams.through_host(layout, samples, scratch)
         end = layout.paths.index(layout.listed[-1]) + 1 if layout.listed else 0
-        _run_blocks(self._stream, layout.blocks[:end])
+        run_blocks(self._stream, layout.blocks[:end])
 
     def __iter__(self) -> Iterator[tuple[object, Answer]]:
         for places, outputs in self._stream.model_outputs():

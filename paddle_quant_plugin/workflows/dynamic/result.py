@@ -14,7 +14,6 @@ from ...evaluation.fidelity import Comparison
 from ...evaluation.report import Example, Report, Runtime, Size
 from ...evaluation.tasks import Answer
 from ...kernels.memory import release_unused
-from ...nn.fused.check import trial_tokens
 from ...nn.state import state_of
 from ...numerics.weight import WeightFormat
 from ..backend import Result, Timing, facts_of
@@ -44,19 +43,21 @@ def dynamic_facts(manifest: Manifest, size: Size) -> Report:
 def _why_layer_by_layer(model: Layer) -> str | None:
     """It makes an ordinary call, since a config can ask every call for what only the host's layers give."""
     state = state_of(model)
-    if state.fusion is None:
+    if state.why_not_fused:
         return state.why_not_fused
-    state.fusion.last_obstacle = "its forward pass does not reach the fused blocks"
-    adapter_of(model).runner().run([trial_tokens(state.fusion.transformer)])
-    return state.fusion.last_obstacle
+    for fusion in state.fusions():
+        fusion.last_obstacle = "its forward pass does not reach the fused blocks"
+        adapter_of(model).call_on_trial(fusion.transformer)
+        if fusion.last_obstacle:
+            return fusion.last_obstacle
+    return None
 
 
 def runtime_of(model: Layer) -> Runtime:
     obstacle = _why_layer_by_layer(model)
     if obstacle is not None:
         return Runtime(kernels=plugins.describe_kernels(), path="layer-by-layer", reason=obstacle)
-    reason = f"every {adapter_of(model).family} block runs in one native call"
-    return Runtime(kernels=plugins.describe_kernels(), path="fused", reason=reason)
+    return Runtime(kernels=plugins.describe_kernels(), path="fused", reason=adapter_of(model).describe_fused_path())
 
 
 class DynamicResult(Result):
@@ -75,7 +76,7 @@ class DynamicResult(Result):
 
     def load(self) -> Runtime:
         model = self._checkpoint.load()
-        self._runner = adapter_of(model).runner()
+        self._runner = self._source.runner_of(model)
         return runtime_of(model)
 
     def answer(self, sample: object) -> Answer:
@@ -99,9 +100,7 @@ class DynamicResult(Result):
         prompts = timing.example_prompts(self._runner, samples)
         rates = timing.time_quantized(self._runner, samples)
         continuations = timing.continuations(self._runner, prompts)
-        del self._runner
-        gc.collect()
-        release_unused()
+        self._free_model()
 
         with timing.runnable_float(self._source) as is_whole:
             float_rates = timing.time_float(self._source.runner, samples)
@@ -110,6 +109,11 @@ class DynamicResult(Result):
         if float_continuations:
             result.examples = self._examples(prompts, float_continuations, continuations)
         return result
+
+    def _free_model(self) -> None:
+        del self._runner
+        gc.collect()
+        release_unused()
 
     def _examples(self, *columns: list[np.ndarray]) -> list[Example]:
         tokenizer = self._checkpoint.tokenizer()

@@ -9,12 +9,10 @@ from ...evaluation.fidelity import Reference
 from ...evaluation.tasks import Answer
 from ...recipe import Recipe, has_budget
 from ..backend import Promotable
-from ..hosts import adapter_of
 from .building import build
 from .folder import write_folder
 from .origin import Origin
 from .promotions import Promotion, affordable, goes_to_float, promoted_contents, promoted_together, ranked_promotions
-from .reference import open_reference
 from .streams import Streams
 
 
@@ -22,13 +20,19 @@ class DynamicSolution(Promotable):
     """`contents` are the manifest and the tensors, with the promotions that it has at the moment."""
 
     def __init__(
-        self, origin: Origin, streams: Streams, recipe: Recipe, manifest: Manifest, parts: Parts, scratch: Path | None
+        self,
+        origin: Origin,
+        streams: Streams,
+        recipe: Recipe,
+        manifest: Manifest,
+        parts: Parts,
+        open_reference: Callable[[Sequence], Reference],
     ) -> None:
         self._origin = origin
         self._streams = streams
         self._manifest = manifest
         self._parts = parts
-        self._scratch = scratch
+        self._open_reference = open_reference
         self.contents = promoted_contents(manifest, parts.tensors, [])
         self._promotions = self._allowed_promotions(recipe.max_size) if has_budget(recipe) else []
         self.counts = range(len(self._promotions) + 1)
@@ -47,10 +51,10 @@ class DynamicSolution(Promotable):
 
     def trial(self) -> Callable[[object], Answer]:
         model = build(self._origin.spare_model(), self.contents)
-        return adapter_of(model).runner().answer
+        return self._streams.runner_of(model).answer
 
     def reference(self, samples: Sequence) -> Reference:
-        return open_reference(self._streams, samples, self._scratch)
+        return self._open_reference(samples)
 
     def write(self, folder: Path) -> None:
         tensors = ({name: stored.read()} for name, stored in self.contents.tensors.items())

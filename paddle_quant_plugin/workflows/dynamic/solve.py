@@ -75,7 +75,7 @@ class Solver:
     def _open_stream(self, samples: Sequence) -> Stream:
         own_samples = samples[self.ranks.rank :: self.ranks.size]
         if streams_fused(self.streams, self.manifest):
-            return self.streams.fused(own_samples, self.scratch)
+            return self.streams.fused_for_calibration(own_samples, self.scratch)
         layout = self.streams.survey(samples, self.scratch)
         self.manifest.notes += layout.notes
         if not any(input.producer for block in layout.blocks for input in block.inputs):

@@ -4,13 +4,19 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...calibration.fused_stream import FusedStream, can_stream_fused
+from paddle.nn import Layer
+
+from ...calibration.fused_stream import FusedStream, can_stream_fused, token_batches
 from ...calibration.host_stream import HostStream
+from ...calibration.stream import Stream
 from ...calibration.survey import Layout, survey
 from ...checkpoints.float_model import FloatModel
+from ...errors import QuantizationError
 from ...nn.fused.check import check_against_host
+from ...nn.fused.text import TextTransformer
 from ...nn.fused.transformer import NotFusable, Transformer
 from ..hosts import adapter_of
+from .runner import Runner
 
 
 class Streams:
@@ -19,31 +25,48 @@ class Streams:
     def __init__(self, float_model: FloatModel, memory_budget: int) -> None:
         self.float_model = float_model
         self.adapter = adapter_of(float_model.model)
-        self.runner = self.adapter.runner()
+        self.runner = self.runner_of(float_model.model)
         self.why_not_fused = ""
         self._memory_budget = memory_budget
+
+    def runner_of(self, model: Layer) -> Runner:
+        """Of the float model, or of a quantized one that is to take the same samples."""
+        return adapter_of(model).runner()
 
     @functools.cached_property
     def transformer(self) -> Transformer | None:
         """The model as the fused block sees it, if that computes what the host does."""
         try:
-            transformer = self.adapter.transformer()
-            in_base = set(self.float_model.names_within(transformer.base_path))
-            with self.float_model.loaded(in_base - set(self.float_model.names_within(*transformer.block_names[1:]))):
-                check_against_host(transformer)
+            return self._checked(self.adapter.transformer())
         except NotFusable as reason:
             self.why_not_fused = str(reason)
             return None
+
+    def _checked(self, transformer: Transformer) -> Transformer:
+        in_base = set(self.float_model.names_within(transformer.base_path))
+        with self.float_model.loaded(in_base - set(self.float_model.names_within(*transformer.block_names[1:]))):
+            check_against_host(transformer)
         return transformer
 
     def fused(self, samples: Sequence, scratch: Path | None) -> FusedStream:
-        assert self.transformer
-        return FusedStream(self.float_model, self.transformer, samples, self._memory_budget, scratch)
+        transformer = self.transformer
+        assert isinstance(transformer, TextTransformer)
+        stream = FusedStream(self.float_model, transformer, self._memory_budget, scratch)
+        stream.enter(token_batches(self.float_model, transformer, samples))
+        return stream
+
+    def fused_for_calibration(self, samples: Sequence, scratch: Path | None) -> Stream:
+        """Asked for if it `can_calibrate_fused`, and for static KV scales, which no other stream can measure."""
+        if not isinstance(self.transformer, TextTransformer):
+            raise QuantizationError("Static KV scales cannot be measured on input batches. Leave static_kv out.")
+        return self.fused(samples, scratch)
 
     def can_run_fused(self) -> bool:
         """A model in memory may have hooks or code of its user's, which must run."""
         transformer = self.transformer
-        return transformer is not None and not (transformer.snapshot().obstacle() or transformer.unlike_blocks())
+        if not isinstance(transformer, TextTransformer):
+            return False
+        return not (transformer.snapshot().obstacle() or transformer.unlike_blocks())
 
     def can_calibrate_fused(self) -> bool:
         return self.transformer is not None and self.can_run_fused() and can_stream_fused(self.transformer)

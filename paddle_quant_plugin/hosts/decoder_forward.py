@@ -1,17 +1,20 @@
 """Stands in for a decoder's forward method, on the fused or the layer-by-layer path."""
 
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 from paddle.nn import Layer
-from paddlenlp.transformers.model_outputs import BaseModelOutputWithPastAndCrossAttentions
 
-from ...nn.fused import decoder
-from ...nn.fused.decoder import Tokens
-from ...nn.fused.fusion import Fusion, Route
-from ...nn.fused.kv_cache import CacheLayer, HostCache, KVCache
-from ...nn.state import fusion_of
-from ...nn.tensors import beside, to_array, to_tensor
+from ..nn.fused import decoder
+from ..nn.fused.decoder import Tokens
+from ..nn.fused.fusion import Fusion, Route
+from ..nn.fused.kv_cache import CacheLayer, HostCache, KVCache
+from ..nn.state import fusion_of
+from ..nn.surgery import override, sublayer
+from ..nn.tensors import beside, to_array, to_tensor
 from .calls import Arguments, by_name, has_users_forward, route_of
 
 _SUPPORTED = {
@@ -24,6 +27,26 @@ _SUPPORTED = {
     "return_dict",
 }
 _FROM_CONFIG = ("use_cache", "return_dict", "output_attentions", "output_hidden_states")
+_is_generating: ContextVar[bool] = ContextVar("is_generating", default=False)
+
+
+def install_decoder(fusion: Fusion, forward: Callable) -> None:
+    """`forward` is `decoder_forward`, or ends in it."""
+    transformer = fusion.transformer
+    override(transformer.base, "forward", forward)
+    if fusion.has_int8_cache:
+        for block in transformer.blocks:
+            override(sublayer(block, transformer.table.attention), "forward", caching_attention)
+
+
+@contextlib.contextmanager
+def generating() -> Iterator[None]:
+    """Meanwhile, a fused decoder gives the last position of a prompt alone, and so spares the head the others."""
+    token = _is_generating.set(True)
+    try:
+        yield
+    finally:
+        _is_generating.reset(token)
 
 
 def decoder_forward(base: Layer, *args: Any, **kwargs: Any) -> object:
@@ -46,7 +69,7 @@ def decoder_forward(base: Layer, *args: Any, **kwargs: Any) -> object:
     output = to_tensor(hidden)
     present = cache if call["use_cache"] else None
     if call["return_dict"]:
-        return BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=output, past_key_values=present)
+        return fusion.transformer.output_class(last_hidden_state=output, past_key_values=present)
     if present is not None:
         return output, present
     return output if fusion.transformer.table.bare_output else (output,)
@@ -97,7 +120,7 @@ def _own_cache(fusion: Fusion, past: HostCache | None, tokens: Tokens, transient
     batch, count = tokens.values.shape[:2]
     dimensions = fusion.transformer.dimensions
     if past is None:
-        return KVCache.empty(fusion, batch, min(count, dimensions.context_limit), transient=transient)
+        return KVCache.empty(fusion, batch, min(count, dimensions.context_limit), _is_generating.get(), transient)
     cache = past if isinstance(past, KVCache) else KVCache.of(fusion, past)
     shape = (len(cache), cache.store.batch, cache.store.heads, cache.store.head_dim)
     if shape != (fusion.block_count, batch, dimensions.kv_heads, dimensions.head_dim):
@@ -111,7 +134,7 @@ def _layer_by_layer(base: Layer, fusion: Fusion, call: Arguments, tokens: Tokens
     positions = tokens.checked_positions(fusion.transformer.dimensions)
     given = call["input_ids"] if call["inputs_embeds"] is None else call["inputs_embeds"]
     # Left alone, most families restart the positions at zero after a cache.
-    call["position_ids"] = beside(positions.astype(np.int64), given)
+    call["position_ids"] = beside(np.array(positions, np.int64, order="C"), given)
     if not (fusion.has_int8_cache and call["use_cache"]):
         if isinstance(past, KVCache):
             call["past_key_values"] = tuple(map(tuple, past)) if past.length else None

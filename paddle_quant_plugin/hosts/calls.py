@@ -2,16 +2,19 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import paddle
 from paddle.nn import Layer
 
-from ...nn.fused.fusion import Fusion, Route
-from ...nn.fused.users_code import is_users
+from ..nn.fused.fusion import Fusion, Route
+from ..nn.fused.transformer import Transformer
+from ..nn.fused.users_code import is_users
+from ..nn.surgery import own_method
 
 Arguments = dict[str, Any]
+TokenIds = int | Sequence["TokenIds"] | None
 
 
 @functools.cache
@@ -20,12 +23,12 @@ def _defaults(method: Callable) -> Arguments:
     return {each.name: each.default for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD}
 
 
-def by_name(layer: Layer, args: tuple, kwargs: Arguments) -> Arguments:
-    """Every argument of the layer's `forward`, with its default unless it was given."""
-    defaults = _defaults(type(layer).forward)
+def by_name(layer: Layer, args: tuple, kwargs: Arguments, method: str = "forward") -> Arguments:
+    """Every argument of the layer's method, with its default unless it was given."""
+    defaults = _defaults(getattr(type(layer), method))
     positional = dict(zip(defaults, args, strict=False))
     if len(args) > len(defaults) or positional.keys() & kwargs.keys():
-        raise TypeError(f"{type(layer).__name__}.forward got too many arguments, or one of them twice")
+        raise TypeError(f"{type(layer).__name__}.{method} got too many arguments, or one of them twice")
     return defaults | positional | kwargs
 
 
@@ -50,3 +53,14 @@ def route_of(fusion: Fusion, call: Arguments, supported: Container[str], input: 
     if input is not None and paddle.is_grad_enabled() and not input.stop_gradient:
         return Route(obstacle="the input needs gradients")
     return fusion.route()
+
+
+def flat_ids(ids: TokenIds) -> list[int]:
+    if isinstance(ids, Sequence):
+        return [token for each in ids for token in flat_ids(each)]
+    return [] if ids is None else [ids]
+
+
+def is_users_method(transformer: Transformer, name: str) -> bool:
+    model = transformer.model
+    return bool(own_method(model, name)) or is_users(getattr(type(model), name), transformer.table_packages)

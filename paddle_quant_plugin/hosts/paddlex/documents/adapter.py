@@ -1,0 +1,94 @@
+"""What is known about one of PaddleX's document models, or about its decoder or its tower alone."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from paddle.nn import Layer
+
+from ....architectures.tables import Architecture, BoundTable
+from ....nn.fused.fusion import Fusion
+from ....nn.fused.transformer import NotFusable, Transformer
+from ....nn.state import state_of
+from ....nn.surgery import override, sublayer
+from ....workflows.dynamic.adapter import Adapter
+from ...calls import is_users_method
+from ...decoder_forward import install_decoder
+from . import generation
+from .architectures import DECODERS, HEAD, TOWERS
+from .files import mark_config
+from .models import host_classes
+from .prompts import document_decoder_forward
+from .tower_forward import tower_forward
+from .transformers import bind
+
+
+def _find(model: Layer, tables: Mapping[str, Architecture]) -> BoundTable | None:
+    for path, layer in model.named_sublayers(include_self=True):
+        for class_name in tables.keys() & host_classes(type(layer)):
+            table = tables[class_name]
+            heads = layer.config.num_attention_heads
+            if class_name == "Ernie4_5Model" and layer.config.num_key_value_heads in (None, heads):
+                table = replace(table, packed_by_head=True)  # its attention has another branch for this case
+            return BoundTable(table, path, heads)
+    return None
+
+
+class DocumentAdapter(Adapter):
+    """Its base is the decoder, so that the tower, the projector and the head keep 8 bits under a 4-bit scheme."""
+
+    keeps_convolutions = True
+    needs_plain_weights_name = True
+
+    def __init__(self, model: Layer) -> None:
+        super().__init__(model)
+        self._decoder = _find(model, DECODERS)
+        self._tower = _find(model, TOWERS)
+        if self._decoder:
+            self.base_path = self._decoder.base_path
+
+    @property
+    def is_known(self) -> bool:
+        return bool(self._decoder or self._tower)
+
+    def layers_read_directly(self) -> Collection[Layer]:
+        """The tower interpolates its table of positions."""
+        if self._tower is None:
+            return ()
+        return [sublayer(self.model, self._tower.base_path).embeddings.position_embedding]
+
+    def tables(self) -> list[BoundTable]:
+        return [*filter(None, (self._tower, self._decoder)), *super().tables()]
+
+    def transformer(self) -> Transformer:
+        if self._decoder is None:
+            raise NotFusable(f"a {self.family} has no decoder")
+        return bind(self.model, self._decoder)
+
+    def tower(self) -> Transformer | None:
+        return bind(self.model, self._tower) if self._tower else None
+
+    def install(self, fusion: Fusion) -> None:
+        transformer = fusion.transformer
+        state_of(self.model).attach(transformer.stack_owner)
+        if not transformer.table.causal:
+            override(transformer.stack_owner, "forward", tower_forward)
+            return
+        install_decoder(fusion, document_decoder_forward)
+        if HEAD not in self.model._sub_layers:
+            return
+        for method in generation.METHODS:
+            if not is_users_method(transformer, method.__name__):
+                override(self.model, method.__name__, method)
+
+    def describe_fused_path(self) -> str:
+        if self._tower:
+            return "the tower's blocks run in one native call, and so do the decoder's"
+        return "the decoder's blocks run in one native call, and the tower's layer by layer"
+
+    def settings(self) -> str:
+        return repr(self.model.config.to_dict())
+
+    def write_config(self, folder: Path) -> dict[str, Any]:
+        return mark_config(folder)

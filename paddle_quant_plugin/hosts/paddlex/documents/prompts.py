@@ -1,0 +1,51 @@
+"""Lets the host's own forward pass make a decoder's prompt: the text's embeddings with the image's among them."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any, NoReturn
+
+from paddle.nn import Layer
+
+from ....nn.fused.transformer import Entrance
+from ...calls import Arguments, by_name
+from ...decoder_forward import decoder_forward
+
+# A model may serve several threads, so nothing on it can say that a call is to stop at the decoder.
+_wants_prompt: ContextVar[bool] = ContextVar("wants_prompt", default=False)
+
+
+class Reached(BaseException):
+    """Leaves the host's forward pass where some blocks begin."""
+
+    def __init__(self, entrance: Entrance) -> None:
+        self.entrance = entrance
+
+
+def stop_at_decoder(decoder: Layer, *args: Any, **kwargs: Any) -> NoReturn:
+    call = by_name(decoder, args, kwargs)
+    raise Reached(Entrance(call["inputs_embeds"].numpy(), call["position_ids"].numpy()))
+
+
+def document_decoder_forward(decoder: Layer, *args: Any, **kwargs: Any) -> object:
+    forward = stop_at_decoder if _wants_prompt.get() else decoder_forward
+    return forward(decoder, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def _stopping_at_decoder() -> Iterator[None]:
+    token = _wants_prompt.set(True)
+    try:
+        yield
+    finally:
+        _wants_prompt.reset(token)
+
+
+def entrance_reached(model: Layer, inputs: Arguments) -> Entrance:
+    """Starts the first step of generation. The model's decoder is fused, or some layer raises `Reached`."""
+    try:
+        with _stopping_at_decoder():
+            model(**model.prepare_inputs_for_generation(**inputs))
+    except Reached as reached:
+        return reached.entrance
+    raise RuntimeError(f"the forward pass of this {type(model).__name__} does not reach its decoder")

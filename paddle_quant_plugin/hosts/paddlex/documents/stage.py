@@ -1,0 +1,58 @@
+"""A document model as a stage of a pipeline, quantized on the crops that the pipeline cuts for it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ....errors import QuantizationError
+from ....recipe import Recipe, as_recipe, needs_calibration
+from ....workflows.backend import Backend
+from ....workflows.data import Data, Purpose, choose_data
+from ....workflows.static.samples import GraphSample
+from ..images import spread
+from ..model_files import name_in, official_folder
+from ..recording import Stage
+from .checkpoint import DocumentCheckpoint
+from .crops import USUAL_COUNTS, usual_share
+
+
+def checkpoint_of(stage: Stage) -> DocumentCheckpoint:
+    given = stage.options.get("model_dir")
+    folder = Path(given) if given else official_folder(stage.name)
+    if not folder.exists():
+        raise QuantizationError(f"The folder of {stage.name}, {folder}, does not exist. Check its model_dir.")
+    name = name_in(folder)
+    if name != stage.name:
+        raise QuantizationError(f"Model name mismatch: {folder} holds {name}, not {stage.name}. Check both.")
+    return DocumentCheckpoint(folder, stage.name)
+
+
+def planned(checkpoint: DocumentCheckpoint, recipe: Recipe, scratch: Path) -> Backend:
+    backend = checkpoint.open(recipe, scratch)
+    backend.plan()
+    return backend
+
+
+def on_crops(
+    checkpoint: DocumentCheckpoint, recipe: Recipe, crops: Data[GraphSample], scratch: Path, verify: bool
+) -> tuple[Backend, Data[GraphSample]]:
+    """`crops` are all that were recorded. The built-in pages stand in for any that the user's pages did not give."""
+    calibration = _share(crops.calibration, recipe.calib_samples, Purpose.CALIBRATION)
+    evaluation = _share(crops.evaluation, recipe.eval_samples, Purpose.EVALUATION)
+    if recipe.calib is not None and calibration:
+        calibration = calibration if needs_calibration(recipe) else []
+        return planned(checkpoint, recipe, scratch), Data(calibration, calibration, evaluation, crops.judged_on)
+
+    backend = planned(checkpoint, as_recipe(recipe, calib=None, eval=None), scratch)
+    data = choose_data(backend.reader(), verify)
+    if recipe.calib is not None:
+        data.notes[:] = ["No sample page reached it, so it was quantized on the built-in pages."]
+    if recipe.eval is not None and evaluation:
+        data = replace(data, evaluation=evaluation, judged_on=crops.judged_on)
+    return backend, data
+
+
+def _share(crops: Sequence[GraphSample], asked: int | None, purpose: Purpose) -> list[GraphSample]:
+    count = asked or USUAL_COUNTS[purpose]
+    chosen = [crops[place] for place in spread(len(crops), count)]
+    return chosen if asked else usual_share(chosen, count)

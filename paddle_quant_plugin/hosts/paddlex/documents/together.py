@@ -1,0 +1,144 @@
+"""Has PaddleX's predictor decode several crops at once. It is imported with PaddleX, so it must stay light.
+
+The predictor takes PaddleOCR-VL's crops one by one. Here a twin of it takes each as far as its prompt, through the
+host's own code, and leaves the decoding to us.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from ...wrapping import wrapped
+
+if TYPE_CHECKING:
+    from paddlex.inference.models.doc_vlm.predictor import DocVLMLocalPredictor as Predictor
+
+    from ....nn.fused.batching import Continuation, Decoder
+    from .generation import Search
+
+Result = dict[str, Any]
+
+_USUAL_CROPS = 8
+_HOST_DECIDES = -1
+
+
+class _BatchSize(int):
+    """It is 1 to the host, which allows no other for most of these models. A fused decoder takes `crops` at a time."""
+
+    crops = _USUAL_CROPS
+
+
+UNCHOSEN = _BatchSize(1)  # the host's default, which unlike a user's 1 leaves the choice to us
+
+
+@dataclass
+class _Unwritten:
+    """Stands in a result for its text."""
+
+    search: Search
+    postprocess: Callable[[object], list[str]]
+
+    def text(self) -> str:
+        return self.postprocess(self.search.result())[0]
+
+
+def _decoder_of(model: Any) -> Decoder | None:
+    if "greedy_search" not in vars(model):  # a float model's process need not import the rest
+        return None
+    from .generation import fused_decoder
+
+    return fused_decoder(model)
+
+
+def _twin_of(predictor: Predictor) -> Predictor:
+    from .generation import Search, postponed
+
+    processor = predictor.processor
+
+    def postprocess(generated: object, **options: object) -> list:
+        if isinstance(generated, Search):
+            return [_Unwritten(generated, partial(processor.postprocess, **options))]
+        return processor.postprocess(generated, **options)
+
+    twin = copy.copy(predictor)
+    twin.batch_sampler = copy.copy(predictor.batch_sampler)
+    twin.batch_sampler.batch_size = 1
+    twin.infer = SimpleNamespace(generate=partial(postponed, predictor.infer))
+    twin.processor = SimpleNamespace(preprocess=processor.preprocess, postprocess=postprocess)
+    return twin
+
+
+class _Results:
+    """The twin's results, in their order. Like the host, it gives all that come before a bad crop, and then raises."""
+
+    def __init__(self, unwritten: Iterator[Result]) -> None:
+        self._unwritten = unwritten
+        self._started: deque[Result] = deque()
+        self._failure: Exception | None = None
+
+    def decoded_by(self, decoder: Decoder, crops: int) -> Iterator[Result]:
+        from ....nn.fused.batching import finish_together
+
+        for _ in finish_together(decoder, self._continuations(), crops):
+            yield from self._finished()
+        yield from self._finished()
+        if self._failure:
+            raise self._failure
+
+    def _continuations(self) -> Iterator[Continuation]:
+        try:
+            for result in self._unwritten:
+                self._started.append(result)
+                if isinstance(result["result"], _Unwritten):
+                    yield result["result"].search.continuation
+        except Exception as error:  # whatever the host makes of a crop
+            self._failure = error
+
+    def _finished(self) -> Iterator[Result]:
+        while self._started:
+            text = self._started[0]["result"]
+            if isinstance(text, _Unwritten):
+                if not text.search.continuation.is_finished:
+                    return
+                self._started[0]["result"] = text.text()
+            yield self._started.popleft()
+
+
+def _apply(original: Callable) -> Callable:
+    def apply(self: Predictor, input: object, **options: object) -> Iterator[Result]:
+        decoder = _decoder_of(self.infer)
+        if decoder is None:
+            return original(self, input, **options)
+        batch_size = self.batch_sampler.batch_size
+        crops = batch_size.crops if isinstance(batch_size, _BatchSize) else batch_size
+        return _Results(original(_twin_of(self), input, **options)).decoded_by(decoder, crops)
+
+    return apply
+
+
+def _build(original: Callable) -> Callable:
+    """Right after this, the host would warn of a batch size over 1, and drop it."""
+
+    def _build(self: Predictor, **options: Any) -> tuple:
+        model, processor = original(self, **options)
+        asked = options.get("batch_size", _HOST_DECIDES)
+        if asked == _HOST_DECIDES:
+            self.batch_sampler.batch_size = UNCHOSEN
+        elif asked > 1 and _decoder_of(model):
+            batch_size = _BatchSize(1)
+            batch_size.crops = asked
+            self.batch_sampler.batch_size = batch_size
+        return model, processor
+
+    return _build
+
+
+def patch(predictor_class: type[Predictor]) -> None:
+    predictor_class.apply = wrapped(predictor_class.apply, _apply)
+    predictor_class._build = wrapped(predictor_class._build, _build)
