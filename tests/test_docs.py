@@ -40,11 +40,12 @@ def folder(tmp_path, monkeypatch):
     "page", [each for each in PAGES if each.stem not in ("plugins", "benchmarks")], ids=lambda x: x.name
 )
 def test_examples_run(cli, folder, page, monkeypatch):
-    if page.stem == "paddleocr":
+    if page.stem in ("paddleocr", "documents"):
+        import tiny_documents
         from paddlex.inference.utils.official_models import official_models
 
         tiny_ocr.write(folder)
-        tiny_ocr.install_official_models(folder)
+        (tiny_ocr if page.stem == "paddleocr" else tiny_documents).install_official_models(folder)
         monkeypatch.setattr(official_models, "_save_dir", folder / "official_models")
     if page.stem == "paddlex":
         pictures.colour_classifier(folder / "PP-LCNet_x1_0")

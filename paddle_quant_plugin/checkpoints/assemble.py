@@ -24,6 +24,8 @@ from .encoding import Reader, Tensors, damaged
 from .manifest import Manifest
 from .stored import BFLOAT16, Stored
 
+_TABLE_BYTES = 64 << 20
+
 
 def reader_of(model: Layer, tensors: Mapping[str, Stored]) -> Reader:
     return partial(_read, type(model).__name__, tensors)
@@ -40,7 +42,8 @@ def assemble(model: Layer, manifest: Manifest, tensors: Mapping[str, Stored]) ->
     read = reader_of(model, tensors)
     convolutions = {name: spec for name, spec in manifest.layers.items() if spec.kind == "convolution"}
     packed: dict[str, paddle.Tensor] = {}
-    for name, spec in manifest.layers.items():
+    # Packing a table takes its memory twice, so tables come while little else is in memory.
+    for name, spec in sorted(manifest.layers.items(), key=lambda layer: layer[1].stored_bytes < _TABLE_BYTES):
         if name in convolutions:
             continue
         owner = spec.tied_to or name

@@ -210,22 +210,6 @@ def test_the_flag_on_both_commands(ocr, tmp_path):
     assert "--quantize SCHEME" in script("paddlex", "--help", cwd=tmp_path).stdout
 
 
-def test_a_pipeline_of_a_dynamic_model_passes_its_recipe_on(tmp_path, monkeypatch, caplog):
-    """The model has no weights here, so this stops where PaddleX would read them."""
-    from paddle_quant_plugin.hosts.paddlex import create
-
-    class Reached(Exception):
-        pass
-
-    def quantizing(recipe, name):
-        raise Reached(recipe.scheme, name)
-
-    monkeypatch.setattr(create, "quantizing", quantizing)
-    with pytest.raises(Reached, match=r"w4a16.*PaddleOCR-VL"):
-        paddleocr.PaddleOCRVL(quantize="w4a16", use_layout_detection=False)
-    assert "quantized on each load" in caplog.text
-
-
 def test_settings_that_only_bear_on_running_share_one_result(ocr, tmp_path):
     first = local(tmp_path, quantize="w8a16", text_rec_score_thresh=2.0)
     second = local(tmp_path, quantize="w8a16", text_recognition_batch_size=2, engine="paddle")

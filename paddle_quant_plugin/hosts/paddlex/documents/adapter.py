@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from paddle.nn import Layer
+from paddle.static import InputSpec
 
 from ....architectures.tables import Architecture, BoundTable
+from ....errors import QuantizationError
 from ....nn.fused.fusion import Fusion
 from ....nn.fused.transformer import NotFusable, Transformer
 from ....nn.state import state_of
@@ -89,6 +91,11 @@ class DocumentAdapter(Adapter):
 
     def settings(self) -> str:
         return repr(self.model.config.to_dict())
+
+    def input_specs(self) -> list[InputSpec] | None:
+        if HEAD in self.model._sub_layers:
+            raise QuantizationError("A document model does not export as a graph. Give its folder to PaddleX.")
+        return None
 
     def write_config(self, folder: Path) -> dict[str, Any]:
         return mark_config(folder)

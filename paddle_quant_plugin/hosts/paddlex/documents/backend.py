@@ -92,6 +92,10 @@ class DocumentBackend(DynamicBackend):
     def _open_streams(self) -> DocumentStreams:
         return DocumentStreams(self.float_model, self.recipe, self._processor)
 
+    def plan(self) -> None:
+        super().plan()
+        self._processor.require_loadable()  # or the result would not load either
+
     def reader(self, result_folder: Path | None = None) -> CropReader:
         return self.streams.runner.reader(self.recipe)
 

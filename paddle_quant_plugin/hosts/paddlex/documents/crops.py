@@ -17,7 +17,7 @@ from ....workflows.static.samples import GraphSample, digest
 from ..images import ImageReader, spread
 from .models import Series
 
-USUAL_COUNTS = {Purpose.CALIBRATION: 18, Purpose.EVALUATION: 6}
+USUAL_COUNTS = {Purpose.CALIBRATION: 12, Purpose.EVALUATION: 4}
 _BAND_PIXELS = 200_000  # about 1,000 patches. The tower's attention grows with their square.
 _WIDEST_BAND = 8  # times its height
 _PIXELS_PER_CROP = 300_000  # on average, of those that are taken unless the recipe gives a count

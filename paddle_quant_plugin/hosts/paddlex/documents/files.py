@@ -11,7 +11,10 @@ from ....runtime.documents import read_json, write_json
 
 CONFIG_NAME = "config.json"
 GENERATION_CONFIG_NAME = "generation_config.json"
-_MARK = "quantization_config"
+_QUANTIZATION = "quantization_config"
+# PaddleX reads no quantization_config, and would take the integers for floats. It does fail on a class that is no
+# number, and prints it.
+_MARKS = {_QUANTIZATION: {"quant_method": "paddle-quant-plugin"}, "id2label": {"needs-paddle-quant-plugin": ""}}
 _COMPANIONS = (
     PADDLEX_CONFIG,
     CONFIG_NAME,
@@ -51,15 +54,15 @@ def weights_in(folder: Path) -> list[Path]:
 
 def mark_config(folder: Path) -> dict[str, Any]:
     """Marks the copy of the source's config as a quantized model's. Returns the source's settings."""
-    settings = read_json(folder / CONFIG_NAME)
-    write_json(folder / CONFIG_NAME, settings | {_MARK: {"quant_method": "paddle-quant-plugin"}})
+    settings = without_marks(read_json(folder / CONFIG_NAME))
+    write_json(folder / CONFIG_NAME, settings | _MARKS)
     return settings
 
 
-def without_mark(settings: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if name != _MARK}
+def without_marks(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in _MARKS}
 
 
 def is_marked(settings: dict[str, Any]) -> bool:
     """By us or by another tool."""
-    return bool(settings.get(_MARK))
+    return bool(settings.get(_QUANTIZATION))

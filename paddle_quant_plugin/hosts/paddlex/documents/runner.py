@@ -52,6 +52,9 @@ class Processor:
                 "Download or copy the model again."
             ) from None
 
+    def require_loadable(self) -> None:
+        self._of_host  # noqa: B018
+
     def inputs(self, crop: GraphSample) -> Arguments:
         sizes = {name: crop.options.get(name) for name in ("min_pixels", "max_pixels")}
         preprocess = partial(self._of_host.preprocess, **(sizes if self.series is PADDLEOCR_VL else {}))

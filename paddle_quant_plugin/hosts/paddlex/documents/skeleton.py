@@ -12,7 +12,7 @@ from ....errors import QuantizationError
 from ....nn.surgery import sublayer
 from ....runtime.documents import read_json
 from ...lazy_building import without_weights
-from .files import CONFIG_NAME, GENERATION_CONFIG_NAME, without_mark
+from .files import CONFIG_NAME, GENERATION_CONFIG_NAME, without_marks
 from .models import MODELING
 
 # PaddleOCR-VL interpolates its other table of positions, and pools nothing.
@@ -23,7 +23,7 @@ _ACCELERATOR_OPTIONS = ("use_flash_attention", "use_fused_rms_norm", "use_fused_
 
 def build_skeleton(owner: type[PretrainedModel], folder: Path, overrides: Mapping[str, object]) -> PretrainedModel:
     """In float32 and eval mode. `overrides` are changes to its configs, as `from_pretrained` takes them."""
-    settings = without_mark(read_json(folder / CONFIG_NAME))
+    settings = without_marks(read_json(folder / CONFIG_NAME))
     modules = [import_module(f"{MODELING}.{family}") for family in _FAMILIES_WITH_ONE_ROTARY_TABLE]
     try:
         config, keywords = owner.config_class.from_dict(settings, return_unused_kwargs=True, **overrides)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -118,15 +118,14 @@ class DocumentStreams(Streams):
 
     def _prompts_after(self, stream: FusedStream, crops: Sequence[GraphSample]) -> list[Entrance]:
         """The crops have passed all of the tower's blocks."""
-        with self._between_blocks():
-            return list(self._prompts_from_states(stream, crops))
-
-    def _prompts_from_states(self, stream: FusedStream, crops: Sequence[GraphSample]) -> Iterator[Entrance]:
         assert self._tower
-        for number, crop in enumerate(crops):
-            output = tower_output(stream.hidden_states(number))
-            with standing_in({self._tower.stack_owner: partial(_answer, output)}):
-                yield self.runner.prompt(crop)
+        prompts = []
+        with self._between_blocks(), paddle_threads():
+            for number, crop in enumerate(crops):
+                output = tower_output(stream.hidden_states(number))
+                with standing_in({self._tower.stack_owner: partial(_answer, output)}):
+                    prompts.append(self.runner.prompt(crop))
+        return prompts
 
     def _prompts_by_host(self, crops: Sequence[GraphSample]) -> list[Entrance]:
         replay = Replay(self.float_model, self._blocks_loaded_apart(), Spill(0, None))

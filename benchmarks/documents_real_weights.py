@@ -1,0 +1,161 @@
+"""Real weights in PaddleOCR-VL's own classes: SmolLM2 as its decoder, and SmolVLM's SigLIP as its tower."""
+
+import argparse
+import json
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (safetensors needs it for bfloat16)
+import numpy as np
+import paddlex
+from common import HERE, THREADS, finish, parser, quantize, row, smol, source_folder, target
+from safetensors.numpy import load_file, save_file
+from scipy.special import log_softmax
+
+sys.path.append(str(HERE.parent / "tests"))  # for tiny_documents, which writes a folder of any size
+
+VL = "PaddleOCR-VL-0.9B"
+SIGLIP = "HuggingFaceTB/SmolVLM-256M-Instruct"
+MOST_KL = {"w8a8": 0.008, "w4a16": 0.075}  # as in fidelity.py
+WINDOW = 512
+CALIBRATION_WINDOWS = 32
+TEST_WINDOWS = 16
+PHOTOS = 24
+SAME_IN_BOTH = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+
+
+def folder_with(folder: Path, changes: dict[str, Any], real: dict[str, np.ndarray]) -> Path:
+    """A tiny model with these `changes` to its config, whose files hold the `real` tensors in place of random ones."""
+    import tiny_documents
+
+    shutil.rmtree(folder, ignore_errors=True)
+    tiny_documents.write(folder, VL, changes)
+    tensors = load_file(folder / "model.safetensors")
+    assert real.keys() <= tensors.keys()
+    tensors |= {name: values.astype(np.float32) for name, values in real.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def windows(source: Path, text: Path, count: int) -> list[dict[str, np.ndarray]]:
+    from tokenizers import Tokenizer
+
+    ids = Tokenizer.from_file(str(source / "tokenizer.json")).encode(text.read_text("utf-8")).ids
+    rows = np.array(ids[: count * WINDOW]).reshape(count, 1, WINDOW)
+    positions = np.tile(np.arange(WINDOW), (3, 1, 1))
+    return [{"input_ids": each, "position_ids": positions, "attention_mask": np.ones_like(each)} for each in rows]
+
+
+def log_probabilities(model: Any, window: dict[str, np.ndarray]) -> np.ndarray:
+    import paddle
+
+    logits = model(**{name: paddle.to_tensor(values) for name, values in window.items()})[0]
+    return log_softmax(logits.numpy()[0, :-1], axis=-1)
+
+
+def decoder(options: argparse.Namespace) -> None:
+    import paddle_quant_plugin
+
+    source = source_folder(smol("135M"))
+    config = json.loads((source / "config.json").read_text())
+    changes = {name: config[name] for name in (*SAME_IN_BOTH, "num_key_value_heads", "vocab_size", "rope_theta")}
+    changes |= {"rms_norm_eps": config["rms_norm_eps"], "head_dim": 64}
+    changes["rope_scaling"] = {"type": "default", "mrope_section": [8, 12, 12]}
+    weights = load_file(source / "model.safetensors")
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"]
+    exact = paddlex.create_predictor(VL, model_dir=str(folder_with(options.work / "smol", changes, weights))).infer
+    calibration = windows(source, options.data / "wikitext2-valid.txt", CALIBRATION_WINDOWS)
+    test = windows(source, options.data / "wikitext2-test.txt", TEST_WINDOWS)
+
+    row("SmolLM2-135M as the decoder", "Float perplexity", "Perplexity", "KL")
+    for scheme, most_kl in MOST_KL.items():
+        ours = paddle_quant_plugin.quantize(exact, scheme, calibration)
+        figures = []
+        for window in test:
+            expected = log_probabilities(exact, window)
+            actual = log_probabilities(ours, window)
+            truth = np.arange(WINDOW - 1), window["input_ids"][0, 1:]
+            kl = (np.exp(expected) * (expected - actual)).sum(1).mean()
+            figures.append([-expected[truth].mean(), -actual[truth].mean(), kl])
+        float_loss, loss, kl = np.mean(figures, axis=0).tolist()
+        row(scheme, float(np.exp(float_loss)), float(np.exp(loss)), kl)
+        target(f"{scheme}: KL", kl, "<=", most_kl)
+
+
+def patch_states(predictor: Any, image: Path, use_rope: bool) -> np.ndarray:
+    import paddle
+
+    inputs = predictor.processor.preprocess([{"image": str(image), "query": ""}], 112_896, 400_000)
+    patches = len(inputs["pixel_values"])
+    output = predictor.infer.visual(
+        inputs["pixel_values"][None],
+        image_grid_thw=[tuple(inputs["image_grid_thw"][0].tolist())],
+        position_ids=paddle.arange(patches),
+        cu_seqlens=paddle.to_tensor([0, patches]),
+        interpolate_pos_encoding=True,
+        return_pooler_output=False,
+        use_rope=use_rope,
+    )
+    return output.last_hidden_state[0].numpy()
+
+
+def cosines(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    return (one * other).sum(1) / np.linalg.norm(one, axis=1) / np.linalg.norm(other, axis=1)
+
+
+def tower(options: argparse.Namespace) -> None:
+    source = source_folder(SIGLIP)
+    sizes = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
+    weights = {
+        name.replace("model.", "visual.", 1): values
+        for name, values in load_file(source / "model.safetensors").items()
+        if name.startswith("model.vision_model.")
+    }
+    changes = {"vision_config": sizes | {"image_size": 512, "patch_size": 16}}
+    folder = folder_with(options.work / "siglip", changes, weights)
+    preprocessing = {"patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    (folder / "preprocessor_config.json").write_text(json.dumps(preprocessing))
+
+    listed = (options.data / "imagenet/eval.txt").read_text().splitlines()[:PHOTOS]
+    images = {
+        "photos": [options.data / "imagenet" / line.split()[0] for line in listed],
+        "pages": sorted((options.ocr / "documents/eval").glob("*.png")),
+    }
+    exact = paddlex.create_predictor(VL, model_dir=str(folder))
+    row("SigLIP as the tower, mean cosine", "Rotary", *images)
+    for algorithm in ("auto", "rtn"):
+        result = options.work / f"siglip-{algorithm}"
+        quantize(folder, result, "--scheme", "w8a8", "--algorithm", algorithm, "--no-verify")
+        ours = paddlex.create_predictor(VL, model_dir=str(result))
+        for use_rope in (True, False):
+            means = {}
+            for kind, paths in images.items():
+                by_image = [cosines(*(patch_states(each, path, use_rope) for each in (ours, exact))) for path in paths]
+                means[kind] = float(np.concatenate(by_image).mean())
+            row(f"w8a8 by {algorithm}", use_rope, *(f"{mean:.5f}" for mean in means.values()))
+            if algorithm == "auto":
+                target("mean cosine", min(means.values()), ">=", 0.999)
+
+
+PARTS = {"decoder": decoder, "tower": tower}
+
+
+def main() -> None:
+    import paddle
+
+    arguments = parser(__doc__, data=True)
+    arguments.add_argument("--ocr", type=Path, required=True, help="for its pages; see docs/benchmarks.md")
+    arguments.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    options = arguments.parse_args()
+    options.work = options.work.absolute()
+    paddle.base.core.set_num_threads(THREADS)
+    with paddle.no_grad():
+        for part in options.parts:
+            PARTS[part](options)
+    finish()
+
+
+if __name__ == "__main__":
+    main()
