@@ -1,4 +1,4 @@
-"""Real weights in PaddleOCR-VL's own classes: SmolLM2 as its decoder, and SmolVLM's SigLIP as its tower."""
+"""Real weights in PaddleOCR-VL's own classes: SmolLM2 as its decoder, and ViT-Base or SmolVLM's SigLIP as its tower."""
 
 import argparse
 import json
@@ -18,11 +18,25 @@ sys.path.append(str(HERE.parent / "tests"))  # for tiny_documents, which writes 
 
 VL = "PaddleOCR-VL-0.9B"
 SIGLIP = "HuggingFaceTB/SmolVLM-256M-Instruct"
+VIT = "google/vit-base-patch16-224"
+VIT_NAMES = {
+    "patch_embeddings.projection": "patch_embedding",
+    "encoder.layer.": "encoder.layers.",
+    "attention.attention.query": "self_attn.q_proj",
+    "attention.attention.key": "self_attn.k_proj",
+    "attention.attention.value": "self_attn.v_proj",
+    "attention.output.dense": "self_attn.out_proj",
+    "intermediate.dense": "mlp.fc1",
+    "output.dense": "mlp.fc2",
+    "layernorm_before": "layer_norm1",
+    "layernorm_after": "layer_norm2",
+    "vit.layernorm": "post_layernorm",
+}
 MOST_KL = {"w8a8": 0.008, "w4a16": 0.075}  # as in fidelity.py
 WINDOW = 512
 CALIBRATION_WINDOWS = 32
 TEST_WINDOWS = 16
-PHOTOS = 24
+PHOTOS = 8
 SAME_IN_BOTH = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 
 
@@ -84,7 +98,11 @@ def decoder(options: argparse.Namespace) -> None:
         target(f"{scheme}: KL", kl, "<=", most_kl)
 
 
-def patch_states(predictor: Any, image: Path, use_rope: bool) -> np.ndarray:
+def patch_states(predictor: Any, images: list[Path]) -> np.ndarray:
+    return np.concatenate([states_of_one(predictor, image) for image in images])
+
+
+def states_of_one(predictor: Any, image: Path) -> np.ndarray:
     import paddle
 
     inputs = predictor.processor.preprocess([{"image": str(image), "query": ""}], 112_896, 400_000)
@@ -96,7 +114,7 @@ def patch_states(predictor: Any, image: Path, use_rope: bool) -> np.ndarray:
         cu_seqlens=paddle.to_tensor([0, patches]),
         interpolate_pos_encoding=True,
         return_pooler_output=False,
-        use_rope=use_rope,
+        use_rope=True,
     )
     return output.last_hidden_state[0].numpy()
 
@@ -105,41 +123,61 @@ def cosines(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     return (one * other).sum(1) / np.linalg.norm(one, axis=1) / np.linalg.norm(other, axis=1)
 
 
-def tower(options: argparse.Namespace) -> None:
-    source = source_folder(SIGLIP)
-    sizes = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
-    weights = {
+def siglip_weights() -> dict[str, np.ndarray]:
+    stored = load_file(source_folder(SIGLIP) / "model.safetensors")
+    return {
         name.replace("model.", "visual.", 1): values
-        for name, values in load_file(source / "model.safetensors").items()
+        for name, values in stored.items()
         if name.startswith("model.vision_model.")
     }
-    changes = {"vision_config": sizes | {"image_size": 512, "patch_size": 16}}
-    folder = folder_with(options.work / "siglip", changes, weights)
+
+
+def vit_weights() -> dict[str, np.ndarray]:
+    """Without the class token, which this tower does not have."""
+    stored = load_file(source_folder(VIT) / "model.safetensors")
+    weights = {"embeddings.position_embedding.weight": stored["vit.embeddings.position_embeddings"][0, 1:]}
+    for name, values in stored.items():
+        if name.startswith("vit.") and name.endswith((".weight", ".bias")):
+            for theirs, ours in VIT_NAMES.items():
+                name = name.replace(theirs, ours)
+            weights[name.removeprefix("vit.")] = values
+    return {f"visual.vision_model.{name}": values for name, values in weights.items()}
+
+
+def tower(title: str, weights: dict[str, np.ndarray], image_size: int, options: argparse.Namespace) -> None:
+    sizes = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
+    changes = {"vision_config": sizes | {"image_size": image_size, "patch_size": 16}}
+    folder = folder_with(options.work / title, changes, weights)
     preprocessing = {"patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     (folder / "preprocessor_config.json").write_text(json.dumps(preprocessing))
 
     listed = (options.data / "imagenet/eval.txt").read_text().splitlines()[:PHOTOS]
     images = {
-        "photos": [options.data / "imagenet" / line.split()[0] for line in listed],
         "pages": sorted((options.ocr / "documents/eval").glob("*.png")),
+        "photos": [options.data / "imagenet" / line.split()[0] for line in listed],
     }
     exact = paddlex.create_predictor(VL, model_dir=str(folder))
-    row("SigLIP as the tower, mean cosine", "Rotary", *images)
-    for algorithm in ("auto", "rtn"):
-        result = options.work / f"siglip-{algorithm}"
-        quantize(folder, result, "--scheme", "w8a8", "--algorithm", algorithm, "--no-verify")
+    expected = {kind: patch_states(exact, paths) for kind, paths in images.items()}
+    row(f"{title} as the tower, mean cosine", *images)
+    for scheme, algorithm in (("w8a8", "auto"), ("w8a8", "rtn"), ("w8a16", "auto")):
+        result = options.work / f"{title}-{scheme}-{algorithm}"
+        quantize(folder, result, "--scheme", scheme, "--algorithm", algorithm, "--no-verify")
         ours = paddlex.create_predictor(VL, model_dir=str(result))
-        for use_rope in (True, False):
-            means = {}
-            for kind, paths in images.items():
-                by_image = [cosines(*(patch_states(each, path, use_rope) for each in (ours, exact))) for path in paths]
-                means[kind] = float(np.concatenate(by_image).mean())
-            row(f"w8a8 by {algorithm}", use_rope, *(f"{mean:.5f}" for mean in means.values()))
-            if algorithm == "auto":
-                target("mean cosine", min(means.values()), ">=", 0.999)
+        means = [float(cosines(patch_states(ours, paths), expected[kind]).mean()) for kind, paths in images.items()]
+        row(f"{scheme} by {algorithm}", *(f"{mean:.5f}" for mean in means))
+        if (scheme, algorithm) == ("w8a8", "auto"):
+            target(f"{title}: mean cosine", min(means), ">=", 0.999)
 
 
-PARTS = {"decoder": decoder, "tower": tower}
+def siglip(options: argparse.Namespace) -> None:
+    tower("SigLIP", siglip_weights(), 512, options)
+
+
+def vit(options: argparse.Namespace) -> None:
+    tower("ViT", vit_weights(), 224, options)
+
+
+PARTS = {"decoder": decoder, "vit": vit, "siglip": siglip}
 
 
 def main() -> None:

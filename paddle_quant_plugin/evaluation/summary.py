@@ -78,6 +78,9 @@ def details(report: Report) -> Iterator[str]:
         yield f"Engine: {report.engine}"
     for name, stage in report.stages.items():
         yield f"{name}: " + "; ".join(f"{count} layers in {kind}" for kind, count in stage.layers.items())
+        if stage.fidelity and not report.fidelity:
+            figures = "; ".join(f"{row.title} {row.rounded}" for row in _fidelity_rows(stage.fidelity))
+            yield f"{name}, on {stage.fidelity.samples} samples: {figures}"
     if report.fidelity:
         threads = f", with {report.speed.threads} thread(s)" if report.speed else ""
         fidelity = report.fidelity
@@ -91,7 +94,11 @@ def details(report: Report) -> Iterator[str]:
     for note in report.notes:
         yield f"Note: {note}"
     if report.work_dir is not None:
-        yield f"Wrote {report.work_dir}" + ("" if report.fidelity else ", unchecked")
+        yield f"Wrote {report.work_dir}" + ("" if _was_checked(report) else ", unchecked")
+
+
+def _was_checked(report: Report) -> bool:
+    return any(part.fidelity for part in (report, *report.stages.values()))
 
 
 def _scheme_line(report: Report) -> str:

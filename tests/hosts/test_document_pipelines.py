@@ -89,6 +89,8 @@ def test_the_users_pages_give_it_the_crops_of_the_layout(pages, tmp_path, no_flo
 def test_a_ready_config_may_be_moved(cli, pages, tmp_path, downloads, no_float_model):
     flags = "--scheme", "w4a16", "--algorithm", "rtn", "--eval-samples", 2, "--eval-seqlen", 32
     cli("quantize", "PaddleOCR-VL", *flags, "--work-dir", tmp_path / "ready")
+    page = (tmp_path / "ready/report.html").read_text()
+    assert "VLRecognition, on 2 samples: KL from float" in page and "unchecked" not in page
     shutil.move(tmp_path / "ready", tmp_path / "moved")
     shutil.rmtree(downloads / "PaddleOCR-VL")
     config = str(tmp_path / "moved/pipeline.yaml")

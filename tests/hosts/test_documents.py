@@ -149,6 +149,13 @@ def test_four_bits_are_for_the_decoders_blocks_and_unused_layers_are_never_built
     assert not any(isinstance(layer, paddle.nn.Linear) for layer in model.sublayers())
 
 
+@pytest.mark.parametrize(("flags", "groups"), [((), 3), (("--scheme", "w4a16"), 3), (("--group-size", -1), 1)])
+def test_the_towers_weights_have_a_scale_for_each_64_inputs(cli, vl, tmp_path, flags, groups):
+    cli("quantize", vl, *flags, *UNCHECKED, "--work-dir", tmp_path / "out")
+    scales = load_file(tmp_path / "out/model.safetensors")["visual.vision_model.encoder.layers.0.mlp.fc1.weight@scales"]
+    assert scales.size == groups * 112
+
+
 def test_the_proof_is_what_the_two_predictors_give(cli, vl, tmp_path):
     crop = picture(336, 336)
     Image.fromarray(crop).save(tmp_path / "crop.png")
@@ -255,6 +262,16 @@ def test_input_past_the_models_limits_raises(cli, result, tmp_path):
     assert read(predictor, [crop])
 
 
+def test_a_crop_that_fills_the_context_costs_the_others_nothing(result):
+    predictor = predictor_of(result)
+    predictor.infer.generation_config.eos_token_id = -1
+    (crop,) = requests(SHAPES[:1])
+    results = predictor([crop, crop | {"query": "a" * 2000}], max_new_tokens=100)
+    assert [next(results)["result"]] == read(predictor, [crop], 100)
+    with pytest.raises(ValueError, match="2049 tokens is past"):
+        next(results)
+
+
 def test_threads_share_a_predictor(result):
     predictor = predictor_of(result)
     crops = requests()
@@ -313,6 +330,14 @@ def test_a_loaded_model_calibrates_on_its_own_batches(vl):
     assert_close(ours, exact, 0.08)
     with pytest.raises(QuantizationError, match="Static KV scales"):
         pq.quantize(exact.infer, "w8a8+kvint8", batches, static_kv=True)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_loaded_model_calibrates_on_what_its_processor_gives(tmp_path, name):
+    source = tiny_documents.write(tmp_path / "float", name)
+    ours = predictor_of(source, name)
+    ours.infer = pq.quantize(ours.infer, "w8a8", [ours.processor.preprocess([crop]) for crop in requests(SHAPES[:2])])
+    assert_close(ours, predictor_of(source, name), 0.08, SHAPES[:1])
 
 
 def test_the_decoder_and_the_tower_are_fused_on_their_own(vl, monkeypatch):
@@ -434,6 +459,7 @@ def test_a_damaged_source_is_refused_with_its_cause(refused, vl, tmp_path, damag
 
 def test_the_other_verbs(cli, refused, vl, result, tmp_path):
     assert cli("inspect", result, "--json").json["runtime"]["path"] == "fused"
+    assert not cli("eval", result, "--eval-samples", 1, "--eval-seqlen", 16, "--json").json["notes"]
     assert "reads pictures" in refused("generate", result, "hello")
     assert "document model" in refused("export", result, "--format", "onnx", "--work-dir", tmp_path / "onnx")
     assert "classifiers and language models" in refused("qat", vl, "--work-dir", tmp_path / "trained")

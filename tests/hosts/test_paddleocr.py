@@ -66,6 +66,16 @@ def test_one_keyword(ocr, tmp_path, scheme):
     assert read(reader, tmp_path) == TEXT and schemes(reader) == [scheme] * 2
 
 
+def test_an_exported_config_keeps_the_keyword(ocr, tmp_path):
+    local(tmp_path, quantize={"scheme": "w8a16", "eval": tmp_path / "pages"}).export_paddlex_config_to_yaml(
+        tmp_path / "ocr.yaml"
+    )
+    written = yaml.safe_load((tmp_path / "ocr.yaml").read_text())
+    assert written["quantize"] == {"scheme": "w8a16", "eval": str(tmp_path / "pages")}
+    reader = paddleocr.PaddleOCR(paddlex_config=str(tmp_path / "ocr.yaml"))
+    assert read(reader, tmp_path) == TEXT and schemes(reader) == ["w8a16"] * 2
+
+
 def test_without_the_keyword_nothing_changes(ocr, tmp_path):
     with pytest.raises(ValueError, match="Model name mismatch"):
         local(tmp_path)

@@ -4,14 +4,15 @@ It hands the keyword on to PaddleX, where the rest is done. Everything heavy wai
 """
 
 import argparse
+import copy
 from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 from ..paddlex.flag import add_flag
-from ..paddlex.pipeline_config import KEY
-from ..wrapping import wrap_everywhere
+from ..paddlex.pipeline_config import KEY, as_written
+from ..wrapping import wrap_everywhere, wrapped
 from . import model_names
 
 
@@ -41,6 +42,19 @@ def _add_common_cli_opts(original: Callable) -> Callable:
     return add_common_cli_opts
 
 
+def _export_config(original: Callable) -> Callable:
+    """The keyword is no part of the merged config, so the file would load the float models."""
+
+    def export_paddlex_config_to_yaml(self: Any, yaml_path: object) -> None:
+        asked = self._common_args.get(KEY)
+        if asked is not None:
+            self = copy.copy(self)
+            self._merged_paddlex_config = {**self._merged_paddlex_config, KEY: as_written(asked)}
+        original(self, yaml_path)
+
+    return export_paddlex_config_to_yaml
+
+
 def patch(module: ModuleType) -> None:
     """`module` is `paddleocr`, just imported."""
     common = import_module("paddleocr._common_args")
@@ -50,6 +64,9 @@ def patch(module: ModuleType) -> None:
         common.prepare_common_init_args: _prepare_common_init_args,
         common.add_common_cli_opts: _add_common_cli_opts,
     }
+    pipeline = import_module("paddleocr._pipelines.base").PaddleXPipelineWrapper
+    export = wrapped(pipeline.export_paddlex_config_to_yaml, _export_config)
     model_names.patch(module)
+    pipeline.export_paddlex_config_to_yaml = export
     for original, wrap in wraps.items():
         wrap_everywhere(original, wrap)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import logging
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -15,9 +16,12 @@ from ...marks import has_manifest
 if TYPE_CHECKING:
     from ...recipe import Recipe
 
+_log = logging.getLogger(__name__)
+
 KEY = "quantize"
 CONFIG_NAME = "pipeline.yaml"
 _SECTIONS = ("SubPipelines", "SubModules")
+_DATA_KEYS = ("calib", "eval")
 _NEAR_MISSES = (KEY, "quantization", "quant")
 
 Config = dict[str, Any]
@@ -48,6 +52,22 @@ def recipe_of(part: Mapping[str, Any]) -> Recipe | None:
             raise QuantizationError(f"The config has the key {key!r}, which PaddleX would ignore. Write {KEY!r}.")
     value = part.get(KEY)
     return None if value is None or value is False else as_recipe(value)
+
+
+def as_written(value: Any) -> object:
+    """What `quantize=` was given, as a config file holds it."""
+    from ...recipe import as_recipe, for_the_record
+
+    if isinstance(value, str | bool):
+        return value
+    recipe = as_recipe(value)
+    record = for_the_record(recipe)
+    for name in _DATA_KEYS:
+        if getattr(recipe, name) is not None and record[name] is None:
+            _log.warning("A config cannot hold %s that is in memory. Give it a path in the file.", name)
+    chosen = recipe.model_dump(mode="json", exclude_defaults=True, exclude=set(_DATA_KEYS))
+    paths = {name: os.path.abspath(record[name]) for name in _DATA_KEYS if record[name]}
+    return {"scheme": recipe.scheme} | chosen | paths
 
 
 def checked(config: Mapping[str, Any], file: str | None) -> Config:
@@ -102,7 +122,7 @@ def _refuse_repeated_keys(path: Path) -> None:
 
 
 def _resolve_data_paths(options: dict[str, Any], folder: Path) -> None:
-    for name in ("calib", "eval"):
+    for name in _DATA_KEYS:
         path = options.get(name)
         if isinstance(path, str) and not os.path.exists(path) and (folder / path).exists():
             options[name] = str(folder / path)

@@ -41,6 +41,10 @@ class Adapter:
         """Those that stay in float, because another part of the model computes with their weight."""
         return ()
 
+    def amplifies_errors(self, name: str) -> bool:
+        """Whether this linear layer's 8-bit weights need finer scales than one for each output."""
+        return False
+
     def runner(self) -> Runner:
         return BatchRunner(self.model)
 

@@ -127,6 +127,8 @@ class _Planner:
             format = WeightFormat(8)
         elif bits == 4 and format.bits != 4:
             format = WeightFormat(4, recipe.group_size or _USUAL_GROUP_SIZE, symmetric=False)
+        if format == WeightFormat(8) and kind == "linear" and self._adapter.amplifies_errors(name):
+            format = WeightFormat(8, recipe.group_size or _USUAL_GROUP_SIZE, symmetric=False)
         return replace(format, symmetric=True) if recipe.symmetric else format
 
     def tie(self, sharers: list[str]) -> None:

@@ -30,14 +30,14 @@ def call(model: Layer, inputs: object) -> object:
     if isinstance(inputs, Mapping):
         takes_any = inspect.Parameter.VAR_KEYWORD in kinds
         names = [name for name in inputs if name in parameters or (takes_any and name not in _LABELS)]
-        return model(**{name: _as_tensor(inputs[name]) for name in names})
+        return model(**{name: as_tensor(inputs[name]) for name in names})
     arguments = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
     if inspect.Parameter.VAR_POSITIONAL not in kinds:
         arguments = arguments[: len(parameters)]
-    return model(*map(_as_tensor, arguments))
+    return model(*map(as_tensor, arguments))
 
 
-def _as_tensor(value: object) -> object:
+def as_tensor(value: object) -> object:
     if not isinstance(value, np.ndarray):
         return value
     return paddle.to_tensor(value.astype(np.float32) if value.dtype.kind == "f" else value)
@@ -103,7 +103,7 @@ class BatchReader(SampleReader[GivenBatch]):
                 f"Only a text model reads {purpose.value} data from a file. "
                 "Give this layer an iterable of its input batches."
             )
-        is_one_batch = hasattr(data, "dtype") or isinstance(data, dict)
+        is_one_batch = hasattr(data, "dtype") or isinstance(data, Mapping)
         for number, inputs in enumerate([data] if is_one_batch else data, 1):
             yield GivenBatch(inputs, f"batch {number}")
 

@@ -13,15 +13,16 @@ from ....errors import QuantizationError
 from ....nn.fused.fusion import Fusion
 from ....nn.fused.transformer import NotFusable, Transformer
 from ....nn.state import state_of
-from ....nn.surgery import override, sublayer
+from ....nn.surgery import is_within, override, sublayer
 from ....workflows.dynamic.adapter import Adapter
+from ....workflows.dynamic.runner import Runner
 from ...calls import is_users_method
 from ...decoder_forward import install_decoder
 from . import generation
 from .architectures import DECODERS, HEAD, TOWERS
 from .files import mark_config
 from .models import host_classes
-from .prompts import document_decoder_forward
+from .prompts import PromptRunner, document_decoder_forward
 from .tower_forward import tower_forward
 from .transformers import bind
 
@@ -59,6 +60,14 @@ class DocumentAdapter(Adapter):
         if self._tower is None:
             return ()
         return [sublayer(self.model, self._tower.base_path).embeddings.position_embedding]
+
+    def amplifies_errors(self, name: str) -> bool:
+        """A real tower has outliers in every block. Groups leave SigLIP under a third of its weights' error."""
+        is_in_decoder = self._decoder is not None and is_within(name, self._decoder.base_path)
+        return not is_in_decoder and name != HEAD
+
+    def runner(self) -> Runner:
+        return PromptRunner(self.model) if HEAD in self.model._sub_layers else super().runner()
 
     def tables(self) -> list[BoundTable]:
         return [*filter(None, (self._tower, self._decoder)), *super().tables()]

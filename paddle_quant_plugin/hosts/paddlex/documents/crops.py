@@ -70,8 +70,6 @@ class CropReader(ImageReader):
             raise QuantizationError("A document model reads pictures. Give a folder of images, a PDF or a list file.")
         super().__init__(recipe, {})
         self._series = series
-        if recipe.calib is None and self.calibrates():
-            self.notes.append(built_in_pages.NOTE)
 
     def calibrates(self) -> bool:
         return needs_calibration(self.recipe)
@@ -98,6 +96,8 @@ class CropReader(ImageReader):
     def read(self, purpose: Purpose, count: int | None) -> Generator[GraphSample, None, None]:
         assert count
         data = self.data(purpose)
+        if purpose is Purpose.CALIBRATION and self._has_no_data(purpose):
+            self.notes.append(built_in_pages.NOTE)
         if isinstance(data, Sequence) and any(map(_is_request, data)):
             yield from self._requests(data, count)
             return

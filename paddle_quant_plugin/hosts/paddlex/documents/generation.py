@@ -13,6 +13,7 @@ from paddle.nn import Layer
 from ....evaluation.metrics import log_softmax
 from ....nn.fused.batching import Continuation, Decoder, finish_together
 from ....nn.fused.decoder import require_room
+from ....nn.fused.transformer import Dimensions
 from ....nn.layers import look_up
 from ....nn.state import find_state, fusion_of
 from ....nn.surgery import sublayer
@@ -47,15 +48,24 @@ _is_postponing: ContextVar[bool] = ContextVar("is_postponing", default=False)
 
 @dataclass
 class Search:
-    """A call of `generate` whose prompt is ready. `echoed` are the ids that its result begins with."""
+    """A call of `generate` whose prompt is ready. `echoed` are the ids that its result begins with.
+
+    The continuation stops where the context is full, so that those decoded with it go on. Only its own result raises.
+    """
 
     continuation: Continuation
     echoed: list[int]
+    max_length: int
+    dimensions: Dimensions
 
     def result(self) -> Generated:
         """Once the continuation is finished."""
-        ids = np.array([self.echoed + self.continuation.tokens], np.int64)
-        return to_tensor(ids), to_tensor(np.array([[np.mean(self.continuation.scores)]], np.float32))
+        continuation = self.continuation
+        length = continuation.prompt.length + len(continuation.tokens)
+        if length < self.max_length and continuation.tokens[-1] not in continuation.end_ids:
+            require_room(self.dimensions, length)
+        ids = np.array([self.echoed + continuation.tokens], np.int64)
+        return to_tensor(ids), to_tensor(np.array([[np.mean(continuation.scores)]], np.float32))
 
 
 def postponed(model: Layer, *args: Any, **kwargs: Any) -> Search | Generated:
@@ -130,17 +140,20 @@ def _search(
         return None
     fusion_of(model).note_path(None)
     prompt_ids = to_array(call["input_ids"], "input_ids", integers=True)[0].tolist()
-    require_room(decoder.transformer.dimensions, len(prompt_ids))  # before the tower's long work
+    dimensions = decoder.transformer.dimensions
+    require_room(dimensions, len(prompt_ids))  # before the tower's long work
+    longest = min(call["max_length"], dimensions.context_limit + 1)  # the last token is never read
 
     not_for_the_model = (*_OF_THE_SEARCH, *_OF_SAMPLING, *_FOR_THE_HOSTS_LOOP)
     inputs = {name: value for name, value in call.items() if name not in not_for_the_model}
     continuation = Continuation(
         prompt=entrance_reached(model, inputs),
-        most_tokens=call["max_length"] - len(prompt_ids),
+        most_tokens=longest - len(prompt_ids),
         end_ids=flat_ids(call["eos_token_id"]),
         adjust=partial(_adjusted, call["logits_processors"], to_scores, prompt_ids),
     )
-    search = Search(continuation, echoed=[] if call["trunc_input"] else prompt_ids)
+    echoed = [] if call["trunc_input"] else prompt_ids
+    search = Search(continuation, echoed, call["max_length"], dimensions)
     streamer = call["streamer"]
     if streamer is None and _is_postponing.get():
         return search

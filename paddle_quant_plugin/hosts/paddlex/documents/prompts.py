@@ -1,16 +1,20 @@
 """Lets the host's own forward pass make a decoder's prompt: the text's embeddings with the image's among them."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any, NoReturn
 
+import numpy as np
 from paddle.nn import Layer
 
 from ....nn.fused.transformer import Entrance
+from ....workflows.dynamic.runner import BatchRunner, GivenBatch, as_tensor
 from ...calls import Arguments, by_name
 from ...decoder_forward import decoder_forward
 
+_AXES_OF_POSITIONS = 3  # time, row or column; sequence; token
 # A model may serve several threads, so nothing on it can say that a call is to stop at the decoder.
 _wants_prompt: ContextVar[bool] = ContextVar("wants_prompt", default=False)
 
@@ -49,3 +53,14 @@ def entrance_reached(model: Layer, inputs: Arguments) -> Entrance:
     except Reached as reached:
         return reached.entrance
     raise RuntimeError(f"the forward pass of this {type(model).__name__} does not reach its decoder")
+
+
+class PromptRunner(BatchRunner):
+    """A batch may be what the predictor's processor gives, whose positions take no account of the image."""
+
+    def run(self, samples: Sequence[GivenBatch]) -> list[np.ndarray]:
+        (batch,) = samples
+        if isinstance(batch.inputs, Mapping) and np.ndim(batch.inputs.get("position_ids", [])) < _AXES_OF_POSITIONS:
+            inputs = {name: as_tensor(value) for name, value in batch.inputs.items()}
+            batch = replace(batch, inputs=self.model.prepare_inputs_for_generation(**inputs))
+        return super().run([batch])
