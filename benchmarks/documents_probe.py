@@ -18,7 +18,8 @@ ROUNDS = 3
 NO_TOKEN = -1
 AS_IN_THE_PIPELINE = {"min_pixels": 112_896, "max_pixels": 1_003_520}
 QWEN_POSITIONS = {"rope_theta": 1e6, "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]}}
-# PaddleOCR-VL and PP-Chart2Table are whole. The two PP-DocBee have their true widths, and half of their blocks.
+# PaddleOCR-VL and PP-Chart2Table are whole. The two PP-DocBee have their true widths, and as many blocks as Paddle can
+# save in 23 GB of memory: half, and a quarter of PP-DocBee2's decoder.
 SIZES = {
     "PaddleOCR-VL-0.9B": {
         "vocab_size": 103_424,
@@ -53,7 +54,7 @@ SIZES = {
         "vocab_size": 151_936,
         "hidden_size": 2048,
         "intermediate_size": 11_008,
-        "num_hidden_layers": 18,
+        "num_hidden_layers": 9,
         "num_attention_heads": 16,
         "tie_word_embeddings": True,
         "vision_config": {"depth": 16, "hidden_size": 1280, "out_hidden_size": 2048, "fullatt_block_indexes": [7, 15]},
