@@ -74,6 +74,7 @@ def test_one_keyword_without_data(pages, tmp_path, caplog, no_float_model, schem
     assert blocks(reader(quantize={"scheme": scheme} | QUICK), pages) == first and "Quantizing" not in caplog.text
     (report,) = reports_in(tmp_path)
     stage = report.get("stages", {}).get("VLRecognition", report)
+    assert report["recipe"]["algorithm"] != "rtn"
     assert stage["recipe"]["scheme"] == scheme and stage["fidelity"]["task"] == "document reading"
 
 

@@ -272,6 +272,28 @@ def test_a_crop_that_fills_the_context_costs_the_others_nothing(result):
         next(results)
 
 
+def test_importing_paddlenlp_leaves_a_float_embedding_fused(cli, vl, tmp_path, steps):
+    import paddlenlp.transformers  # noqa: F401  (it patches Paddle's Embedding)
+
+    cli("quantize", vl, "--scheme", "kvint8", "--no-verify", "--work-dir", tmp_path / "out")
+    read(predictor_of(tmp_path / "out"), requests(), 3)
+    assert max(steps) == len(SHAPES)
+
+
+def test_a_layer_is_not_called_float_for_a_table_of_its_own(cli, tmp_path):
+    source = tiny_documents.write(tmp_path / "float", CHART)
+    report = cli("quantize", source, *UNCHECKED, "--work-dir", tmp_path / "out", "--json").json
+    attention = "model.vision_tower.layers.0.attn"
+    assert "only its own" in report["float_layers"][attention] and f"{attention}.qkv" in report["per_layer"]
+
+
+def test_blank_pages_are_called_so(refused, vl, tmp_path):
+    (tmp_path / "pages").mkdir()
+    for number in range(4):
+        Image.new("RGB", (900, 1200 + number), "white").save(tmp_path / f"pages/{number}.png")
+    assert "are blank" in refused("quantize", vl, "--calib", tmp_path / "pages", "--work-dir", tmp_path / "out")
+
+
 def test_threads_share_a_predictor(result):
     predictor = predictor_of(result)
     crops = requests()

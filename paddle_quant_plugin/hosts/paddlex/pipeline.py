@@ -114,8 +114,9 @@ class _PipelineResult(Result[GraphSample]):
         )
 
     def _recipe_record(self) -> dict[str, Any]:
-        """As a stage records it. One that could not be converted has another scheme."""
-        records = [report.recipe for report in self._stages.reports.values()]
+        """As a stage records it, at best a calibrated one. One that could not be converted has another scheme."""
+        reports = sorted(self._stages.reports.values(), key=lambda report: not report.calibration)
+        records = [report.recipe for report in reports]
         scheme = for_the_record(self._stages.recipe)["scheme"]
         return next((record for record in records if record["scheme"] == scheme), records[0])
 

@@ -10,6 +10,7 @@ from ..surgery import own_method
 
 # The hosts' modules import functions from these, and decorate their own with them.
 _LIBRARIES = {*sys.stdlib_module_names, "numpy", "decorator", "typing_extensions", __name__.partition(".")[0]}
+_NOT_COMPUTING = ("__init__", "extra_repr")  # one host patches the latter on Paddle's own layers, for all
 
 
 def is_users(member: object, packages: Collection[str]) -> bool:
@@ -41,7 +42,7 @@ def modules(classes: Iterable[type], packages: Collection[str]) -> dict[str, Map
 def in_namespaces(spaces: Mapping[str, Mapping[str, object]], packages: Collection[str]) -> Iterator[str]:
     for space, members in spaces.items():
         for name, member in members.items():
-            if name != "__init__" and is_users(member, packages):
+            if name not in _NOT_COMPUTING and is_users(member, packages):
                 yield f"{space}.{name}"
 
 

@@ -80,7 +80,7 @@ def float32_model(layer: Layer, inplace: bool) -> Layer:
     if not isinstance(layer, Layer):
         raise QuantizationError(
             f"Expected a paddle.nn.Layer, not a {type(layer).__name__}. "
-            "For a folder, use from_pretrained(path, quantize=...)."
+            "For a folder, use from_pretrained(path, quantize=...), or in PaddleX create_model(..., quantize=...)."
         )
     if is_being_prepared(layer):
         raise QuantizationError("The model is already being calibrated or trained. Finish that with convert(model).")

@@ -106,6 +106,8 @@ class CropReader(ImageReader):
         by_page = [
             self._crops_of(page, number, per_page, self._has_no_data(purpose)) for number, page in enumerate(pages)
         ]
+        if not any(by_page):
+            raise QuantizationError(f"The pages of {self.name(purpose)} are blank. Give pages with text.")
         yield from filter(None, itertools.chain.from_iterable(itertools.zip_longest(*by_page)))
 
     def take(self, samples: Iterator[GraphSample], purpose: Purpose, count: int | None) -> list[GraphSample]:
