@@ -18,6 +18,7 @@ CONFIGS = [
 
 
 def build(trains):
+    paddle.seed(0)  # from about one start in a hundred, 20 steps are too few even in float
     main, startup = static.Program(), static.Program()
     with static.program_guard(main, startup), paddle.utils.unique_name.guard():
         x, y = static.data("x", [None, 3, 6, 6]), static.data("y", [None, 1], "int64")
