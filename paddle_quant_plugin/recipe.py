@@ -16,7 +16,7 @@ from .numerics.weight import PER_CHANNEL, WeightFormat
 
 KV_INT8 = "kvint8"
 _FEWEST_BARE_BYTES = 1e6
-_DATA_FIELDS = ("calib", "eval")
+DATA_FIELDS = ("calib", "eval")
 
 
 def as_tuple(value: object) -> object:
@@ -236,10 +236,10 @@ def recipe_of_call(scheme: str | Mapping[str, Any] | Recipe, calib: object, opti
 
 def for_the_record(recipe: Recipe) -> dict[str, Any]:
     """The recipe as JSON values, with `auto` spelled out. Data that is in memory becomes None."""
-    record = recipe.model_dump(mode="json", exclude=set(_DATA_FIELDS))
+    record = recipe.model_dump(mode="json", exclude=set(DATA_FIELDS))
     if recipe.encoding is None:  # cached results and resume points that predate this field keep their keys
         del record["encoding"]
-    for name in _DATA_FIELDS:
+    for name in DATA_FIELDS:
         data = getattr(recipe, name)
         record[name] = os.fspath(data) if isinstance(data, str | os.PathLike) else None
     record["scheme"] = _scheme_name(recipe)

@@ -21,7 +21,6 @@ _log = logging.getLogger(__name__)
 KEY = "quantize"
 CONFIG_NAME = "pipeline.yaml"
 _SECTIONS = ("SubPipelines", "SubModules")
-_DATA_KEYS = ("calib", "eval")
 _NEAR_MISSES = (KEY, "quantization", "quant")
 
 Config = dict[str, Any]
@@ -56,17 +55,17 @@ def recipe_of(part: Mapping[str, Any]) -> Recipe | None:
 
 def as_written(value: Any) -> object:
     """What `quantize=` was given, as a config file holds it."""
-    from ...recipe import as_recipe, for_the_record
+    from ...recipe import DATA_FIELDS, as_recipe, for_the_record
 
     if isinstance(value, str | bool):
         return value
     recipe = as_recipe(value)
     record = for_the_record(recipe)
-    for name in _DATA_KEYS:
+    for name in DATA_FIELDS:
         if getattr(recipe, name) is not None and record[name] is None:
             _log.warning("A config cannot hold %s that is in memory. Give it a path in the file.", name)
-    chosen = recipe.model_dump(mode="json", exclude_defaults=True, exclude=set(_DATA_KEYS))
-    paths = {name: os.path.abspath(record[name]) for name in _DATA_KEYS if record[name]}
+    chosen = recipe.model_dump(mode="json", exclude_defaults=True, exclude=set(DATA_FIELDS))
+    paths = {name: os.path.abspath(record[name]) for name in DATA_FIELDS if record[name]}
     return {"scheme": recipe.scheme} | chosen | paths
 
 
@@ -122,7 +121,9 @@ def _refuse_repeated_keys(path: Path) -> None:
 
 
 def _resolve_data_paths(options: dict[str, Any], folder: Path) -> None:
-    for name in _DATA_KEYS:
+    from ...recipe import DATA_FIELDS
+
+    for name in DATA_FIELDS:
         path = options.get(name)
         if isinstance(path, str) and not os.path.exists(path) and (folder / path).exists():
             options[name] = str(folder / path)
