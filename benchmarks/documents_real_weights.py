@@ -36,7 +36,7 @@ MOST_KL = {"w8a8": 0.008, "w4a16": 0.075}  # as in fidelity.py
 WINDOW = 512
 CALIBRATION_WINDOWS = 32
 TEST_WINDOWS = 16
-PHOTOS = 8
+PHOTOS = 24
 SAME_IN_BOTH = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 
 
@@ -98,11 +98,11 @@ def decoder(options: argparse.Namespace) -> None:
         target(f"{scheme}: KL", kl, "<=", most_kl)
 
 
-def patch_states(predictor: Any, images: list[Path]) -> np.ndarray:
-    return np.concatenate([states_of_one(predictor, image) for image in images])
+def patch_states(predictor: Any, images: list[Path], use_rope: bool) -> np.ndarray:
+    return np.concatenate([states_of_one(predictor, image, use_rope) for image in images])
 
 
-def states_of_one(predictor: Any, image: Path) -> np.ndarray:
+def states_of_one(predictor: Any, image: Path, use_rope: bool) -> np.ndarray:
     import paddle
 
     inputs = predictor.processor.preprocess([{"image": str(image), "query": ""}], 112_896, 400_000)
@@ -114,7 +114,7 @@ def states_of_one(predictor: Any, image: Path) -> np.ndarray:
         cu_seqlens=paddle.to_tensor([0, patches]),
         interpolate_pos_encoding=True,
         return_pooler_output=False,
-        use_rope=True,
+        use_rope=use_rope,
     )
     return output.last_hidden_state[0].numpy()
 
@@ -157,16 +157,21 @@ def tower(title: str, weights: dict[str, np.ndarray], image_size: int, options: 
         "photos": [options.data / "imagenet" / line.split()[0] for line in listed],
     }
     exact = paddlex.create_predictor(VL, model_dir=str(folder))
-    expected = {kind: patch_states(exact, paths) for kind, paths in images.items()}
-    row(f"{title} as the tower, mean cosine", *images)
+    expected = {
+        use_rope: {kind: patch_states(exact, paths, use_rope) for kind, paths in images.items()}
+        for use_rope in (True, False)
+    }
+    row(f"{title} as the tower, mean cosine", "Rotary", *images)
     for scheme, algorithm in (("w8a8", "auto"), ("w8a8", "rtn"), ("w8a16", "auto")):
         result = options.work / f"{title}-{scheme}-{algorithm}"
         quantize(folder, result, "--scheme", scheme, "--algorithm", algorithm, "--no-verify")
         ours = paddlex.create_predictor(VL, model_dir=str(result))
-        means = [float(cosines(patch_states(ours, paths), expected[kind]).mean()) for kind, paths in images.items()]
-        row(f"{scheme} by {algorithm}", *(f"{mean:.5f}" for mean in means))
-        if (scheme, algorithm) == ("w8a8", "auto"):
-            target(f"{title}: mean cosine", min(means), ">=", 0.999)
+        for use_rope, exact_states in expected.items():
+            states = {kind: patch_states(ours, paths, use_rope) for kind, paths in images.items()}
+            means = [float(cosines(states[kind], exact_states[kind]).mean()) for kind in images]
+            row(f"{scheme} by {algorithm}", use_rope, *(f"{mean:.5f}" for mean in means))
+            if (scheme, algorithm) == ("w8a8", "auto"):
+                target(f"{title}: mean cosine", min(means), ">=", 0.999)
 
 
 def siglip(options: argparse.Namespace) -> None:
