@@ -75,6 +75,8 @@ class Pass(ctypes.Structure):
         ("rotary", c_void_p),
         ("mask", c_void_p),
         ("pasts", c_void_p),
+        ("offsets", c_void_p),
+        ("distance_bias", c_void_p),
         ("taps", c_void_p * len(interface.Tap)),
         ("batch", c_int64),
         ("tokens", c_int64),
@@ -138,6 +140,18 @@ def of_pass(job: interface.Pass) -> Pass:
         tokens=tokens,
         past=job.past,
         only_token=EVERY_TOKEN if job.only_token is None else job.only_token,
+    )
+
+
+def of_packed(job: interface.Packed) -> Pass:
+    return Pass(
+        hidden=_address(job.hidden),
+        mask=_address(job.mask),
+        offsets=_address(job.offsets),
+        distance_bias=_address(job.distance_bias),
+        batch=len(job.lengths),
+        tokens=job.longest,
+        only_token=0 if job.only_first else EVERY_TOKEN,
     )
 
 

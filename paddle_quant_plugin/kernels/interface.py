@@ -1,6 +1,7 @@
 """What a set of kernels provides."""
 
 import enum
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -69,8 +70,37 @@ class Step:
             yield Pass(self.hidden[own], cache, int(self.pasts[index]), rotary)
 
 
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """Sequences of any lengths for an encoder's blocks, one after the other and without padding.
+
+    Attributes:
+        hidden: float32 [rows, width], updated in place.
+        lengths: Of each sequence. They add up to the rows.
+        mask: bool [rows], false for a token that no other attends to; None without any.
+        distance_bias: float32 [heads, 2 × longest - 1], or None. It is what a score gains, by its key's position
+            less its query's, from the lowest difference up.
+        only_first: The last block finishes each first token alone, and only `Stack.encode`'s result is meaningful.
+    """
+
+    hidden: np.ndarray
+    lengths: np.ndarray
+    mask: np.ndarray | None = None
+    distance_bias: np.ndarray | None = None
+    only_first: bool = False
+
+    @functools.cached_property
+    def offsets(self) -> np.ndarray:
+        """Each sequence's first row, and then the count of rows."""
+        return np.concatenate([[0], self.lengths.cumsum()], dtype=np.int64)
+
+    @functools.cached_property
+    def longest(self) -> int:
+        return int(self.lengths.max())
+
+
 class Stack:
-    """Blocks of one shape, ready to run. A subclass supplies `_run`, which only gets passes that fit."""
+    """Blocks of one shape, ready to run. A subclass supplies `_run` and `_encode`, which only get jobs that fit."""
 
     def __init__(self, blocks: Sequence[Block]) -> None:
         shapes = {(block.width, block.kv_heads, block.head_dim) for block in blocks}
@@ -113,6 +143,26 @@ class Stack:
             self._check_inputs(job)
         self._step(step)
         return step.hidden
+
+    def encode(self, job: Packed) -> np.ndarray:
+        """Returns the new hidden states: `job.hidden` itself, or with `only_first` a view [sequences, width] of it."""
+        if any(block.causal for block in self.blocks):
+            raise ValueError("only an encoder's blocks take packed sequences")
+        if job.lengths.ndim != 1 or not job.lengths.size or job.lengths.min() < 1 or not job.hidden.flags.writeable:
+            raise ValueError("packed sequences must be writable, and each must have a token")
+        rows = int(job.offsets[-1])
+        check_array("hidden states", job.hidden, (rows, self.width))
+        if job.mask is not None:
+            check_array("the attention mask", job.mask, (rows,), np.bool_)
+        if job.distance_bias is not None:
+            for block in self.blocks:
+                check_array("the bias of distances", job.distance_bias, (block.heads, 2 * job.longest - 1))
+        self._encode(job)
+        return job.hidden[: len(job.lengths)] if job.only_first else job.hidden
+
+    def _encode(self, job: Packed) -> None:
+        """With `only_first`, leaves the first token of each sequence in the first rows of the hidden states."""
+        raise NotImplementedError
 
     def _step(self, step: Step) -> None:
         for job in step.passes():
@@ -167,3 +217,5 @@ class Kernels:
     matmul: Callable[[Matrix, NDArray[np.float32]], NDArray[np.float32]]
     # Fused blocks are not open to plugins. Without them, a model runs layer by layer.
     _stack: Callable[[Sequence[Block]], Stack] | None = field(default=None, repr=False)
+    # Some columns of a quantized matrix, as float32 rows. Without it, NumPy unpacks them.
+    _look_up: Callable[[Matrix, np.ndarray], np.ndarray] | None = field(default=None, repr=False)

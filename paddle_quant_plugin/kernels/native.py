@@ -14,11 +14,12 @@ import numpy as np
 
 from . import abi
 from .cache import CacheStore
-from .interface import Kernels, Pass, Stack, Step
+from .interface import Kernels, Packed, Pass, Stack, Step
 from .operands import Block, Matrix, check_array
 from .threads import thread_count
 
 _BEST_PRIORITY = 50
+_matrix_structs = weakref.WeakKeyDictionary[Matrix, abi.Matrix]()  # filling one takes longer than a small matmul
 
 
 def installed() -> list[Kernels]:
@@ -39,6 +40,7 @@ def load(path: Path) -> list[Kernels]:
     library.pq_isa_name.argtypes = [c_int64]
     library.pq_isa_name.restype = c_char_p
     library.pq_matmul.argtypes = [c_int64, c_int64, POINTER(abi.Matrix), c_void_p, c_int64, c_void_p]
+    library.pq_look_up.argtypes = library.pq_matmul.argtypes
     library.pq_blocks.argtypes = [c_int64, c_int64, POINTER(abi.Block), POINTER(abi.Cache), c_int64, POINTER(abi.Pass)]
 
     found = []
@@ -48,8 +50,17 @@ def load(path: Path) -> list[Kernels]:
             break
         matmul = partial(_matmul, library, isa)
         stack = partial(_NativeStack, library, isa)
-        found.append(Kernels(name.decode(), _BEST_PRIORITY - isa, matmul, stack))
+        look_up = partial(_look_up, library, isa)
+        found.append(Kernels(name.decode(), _BEST_PRIORITY - isa, matmul, stack, look_up))
     return found
+
+
+def _struct_of(matrix: Matrix) -> abi.Matrix:
+    struct = _matrix_structs.get(matrix)
+    if struct is None:
+        struct = abi.of_matrix(matrix)
+        _matrix_structs[matrix] = struct
+    return struct
 
 
 def _matmul(library: ctypes.CDLL, isa: int, matrix: Matrix, rows: np.ndarray) -> np.ndarray:
@@ -57,9 +68,19 @@ def _matmul(library: ctypes.CDLL, isa: int, matrix: Matrix, rows: np.ndarray) ->
     check_array("a matmul's input", rows, (count, matrix.inputs))
     output = np.empty((count, matrix.outputs), np.float32)
     if count:
-        struct = abi.of_matrix(matrix)
+        struct = _struct_of(matrix)
         status = library.pq_matmul(isa, thread_count(), struct, rows.ctypes.data, count, output.ctypes.data)
         _check(status)
+    return output
+
+
+def _look_up(library: ctypes.CDLL, isa: int, matrix: Matrix, columns: np.ndarray) -> np.ndarray:
+    count = len(columns)
+    check_array("the columns", columns, (count,), np.int64)
+    if not (matrix.layout and count and 0 <= columns.min() <= columns.max() < matrix.outputs):
+        raise ValueError("a look-up needs a quantized matrix, and some columns that it has")
+    output = np.empty((count, matrix.inputs), np.float32)
+    _check(library.pq_look_up(isa, thread_count(), _struct_of(matrix), columns.ctypes.data, count, output.ctypes.data))
     return output
 
 
@@ -75,6 +96,9 @@ class _NativeStack(Stack):
     def _run(self, job: Pass) -> None:
         self._call(self._structs_of(job.cache), abi.of_pass(job))
 
+    def _encode(self, job: Packed) -> None:
+        self._call(None, abi.of_packed(job))
+
     def _step(self, step: Step) -> None:
         caches = abi.by_block([self._structs_of(cache) for cache in step.caches])
         self._call(caches, abi.of_step(step))
@@ -86,7 +110,7 @@ class _NativeStack(Stack):
             self._cache_structs[cache] = structs
         return structs
 
-    def _call(self, caches: ctypes.Array[abi.Cache], job: abi.Pass) -> None:
+    def _call(self, caches: ctypes.Array[abi.Cache] | None, job: abi.Pass) -> None:
         blocks = self._block_structs
         status = self._library.pq_blocks(self._isa, thread_count(), blocks, caches, len(blocks), job)
         _check(status)

@@ -1,5 +1,6 @@
 """The kernels in NumPy: the slow path, and the oracle of the native ones."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -7,8 +8,8 @@ import numpy as np
 from ..numerics.activations import round_activations
 from ..numerics.algebra import algebra
 from ..numerics.weight import column_chunks
-from .cache import LayerStore
-from .interface import Kernels, Pass, Stack, Tap
+from .cache import CacheFormat, LayerStore
+from .interface import Kernels, Packed, Pass, Stack, Tap
 from .operands import Block, Matrix, Norm, check_array
 
 _TWICE_SQRT_2_OVER_PI = 1.59576912
@@ -54,6 +55,20 @@ class PortableStack(Stack):
             batch = len(job.hidden)
             hidden[:batch] = job.hidden[:, job.only_token].copy()
 
+    def _encode(self, job: Packed) -> None:
+        for start, end in pairwise(job.offsets):
+            hidden = job.hidden[start:end]
+            mask = None if job.mask is None else job.mask[None, start:end]
+            alone = Pass(hidden[None], self.new_cache([CacheFormat()], 1, len(hidden)), mask=mask)
+            bias = None
+            if job.distance_bias is not None:
+                positions = np.arange(len(hidden))
+                bias = job.distance_bias[:, positions - positions[:, None] + job.longest - 1]
+            for block in self.blocks:
+                _run_block(block, alone.cache.layers[0], alone, hidden, bias)
+        if job.only_first:
+            job.hidden[: len(job.lengths)] = job.hidden[job.offsets[:-1]]
+
 
 def _quantized_matmul(matrix: Matrix, rows: np.ndarray, block: int) -> np.ndarray:
     """Dequantizes a few columns at a time, so that the float weight never exists whole."""
@@ -67,26 +82,26 @@ def _quantized_matmul(matrix: Matrix, rows: np.ndarray, block: int) -> np.ndarra
     return output
 
 
-def _run_block(block: Block, store: LayerStore, job: Pass, hidden: np.ndarray) -> None:
-    """Updates `hidden`, [batch × tokens, width], in place."""
+def _run_block(block: Block, store: LayerStore, job: Pass, hidden: np.ndarray, bias: np.ndarray | None = None) -> None:
+    """Updates `hidden`, [batch × tokens, width], in place. The scores gain any `bias`, [heads, tokens, keys]."""
     if block.pre_norm:
-        hidden += _attention(block, store, job, normalize(block.attention_norm, hidden))
+        hidden += _attention(block, store, job, normalize(block.attention_norm, hidden), bias)
         hidden += _mlp(block, job, normalize(block.mlp_norm, hidden))
     else:
-        hidden += _attention(block, store, job, hidden)
+        hidden += _attention(block, store, job, hidden, bias)
         hidden[...] = normalize(block.attention_norm, hidden)
         hidden += _mlp(block, job, hidden)
         hidden[...] = normalize(block.mlp_norm, hidden)
 
 
-def _attention(block: Block, store: LayerStore, job: Pass, rows: np.ndarray) -> np.ndarray:
+def _attention(block: Block, store: LayerStore, job: Pass, rows: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
     _tap(job, Tap.QKV, rows)
     queries, keys, values = _project_heads(block, job, rows)
     if job.rotary is not None:
         queries = _rotate(queries, job.rotary)
         keys = _rotate(keys, job.rotary)
     store.write(job.past, keys[:, :, :, 0].swapaxes(1, 2), values[:, :, :, 0].swapaxes(1, 2))
-    context = _attend(queries, store, job.past, _visible_keys(block, job))
+    context = _attend(queries, store, job.past, _visible_keys(block, job), bias)
     _tap(job, Tap.OUTPUT, context)
     return matmul(block.output, context)
 
@@ -119,12 +134,14 @@ def _visible_keys(block: Block, job: Pass) -> np.ndarray:
     return visible & job.mask[:, None, None, None]
 
 
-def _attend(queries: np.ndarray, store: LayerStore, past: int, visible: np.ndarray) -> np.ndarray:
+def _attend(queries: np.ndarray, store: LayerStore, past: int, visible: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
     """Each query's weighted mean of the cached values, as [batch × tokens, heads × head_dim]."""
     batch, tokens, _, _, head_dim = queries.shape
     keys, values = store.read(past + tokens)
     queries = queries.transpose(0, 2, 3, 1, 4)  # [batch, kv_heads, group, tokens, head_dim]
     scores = queries @ keys[:, :, None].swapaxes(3, 4) / np.float32(head_dim**0.5)
+    if bias is not None:
+        scores += bias.reshape(scores.shape[1:])
     context = _masked_softmax(scores, visible) @ values[:, :, None]
     return np.ascontiguousarray(context.transpose(0, 3, 1, 2, 4)).reshape(batch * tokens, -1)
 

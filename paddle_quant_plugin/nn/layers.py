@@ -220,14 +220,17 @@ def look_up(embedding: Layer, ids: np.ndarray) -> np.ndarray:
         raise ValueError(f"token or position id {bad_id} is out of range: the embedding has {row_count} rows")
 
     flat_ids = ids.ravel()
-    if isinstance(table, Matrix):
-        columns = table.unpack(flat_ids).dequantize()
-        rows = np.ascontiguousarray(columns.T)
-    else:
-        rows = table[flat_ids]
+    rows = _columns_of(table, flat_ids) if isinstance(table, Matrix) else table[flat_ids]
     if embedding._padding_idx is not None:
         rows[flat_ids == embedding._padding_idx % row_count] = 0
     return rows.reshape(*ids.shape, width)
+
+
+def _columns_of(matrix: Matrix, columns: np.ndarray) -> np.ndarray:
+    native_look_up = plugins.kernels()._look_up
+    if native_look_up:
+        return native_look_up(matrix, np.ascontiguousarray(columns, np.int64))
+    return np.ascontiguousarray(matrix.unpack(columns).dequantize().T)
 
 
 def is_plain(layer: Layer, kind: type[Layer]) -> bool:

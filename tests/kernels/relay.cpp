@@ -16,13 +16,14 @@ namespace {
 constexpr int kNameBytes = 32;
 constexpr int kLostPeer = 70;
 
-// A matmul if `rows` is set, and otherwise a pass through one block.
+// A look-up if `columns` is set, else a matmul if `rows` is, and otherwise a pass through one block.
 struct Call {
   int64_t isa;
   int64_t threads;
   int64_t rows;
   Matrix matrix;
   const float* input;
+  const int64_t* columns;
   float* output;
   Block block;
   Cache* caches;
@@ -108,11 +109,13 @@ void walk(Cache& cache, const Block& block, int64_t batch) {
 }
 
 void walk(Pass& pass, const Block& block) {
-  const int64_t rows = pass.batch * pass.tokens;
+  transfer(pass.offsets, (pass.batch + 1) * sizeof(int64_t));
+  const int64_t rows = pass.offsets ? pass.offsets[pass.batch] : pass.batch * pass.tokens;
   const int64_t width = block.down.outputs;
   transfer_both_ways(pass.hidden, floats(rows * width));
   transfer(pass.rotary, floats(rows * block.head_dim));
-  transfer(pass.mask, pass.batch * (pass.past + pass.tokens));
+  transfer(pass.mask, rows + pass.batch * pass.past);
+  transfer(pass.distance_bias, floats(block.heads * (2 * pass.tokens - 1)));
   transfer(pass.pasts, pass.batch * sizeof(int64_t));
   transfer_both_ways(pass.taps[kQkvTap], floats(rows * width));
   transfer_both_ways(pass.taps[kOutputTap], floats(rows * block.output.inputs));
@@ -125,10 +128,11 @@ void walk(Call& call) {
   if (call.rows) {
     walk(call.matrix);
     transfer(call.input, floats(call.rows * call.matrix.inputs));
-    transfer_both_ways(call.output, floats(call.rows * call.matrix.outputs));
+    transfer(call.columns, call.rows * sizeof(int64_t));
+    transfer_both_ways(call.output, floats(call.rows * (call.columns ? call.matrix.inputs : call.matrix.outputs)));
   } else {
     walk(call.block);
-    const int64_t caches = call.pass.pasts ? call.pass.batch : 1;
+    const int64_t caches = call.pass.offsets ? 0 : call.pass.pasts ? call.pass.batch : 1;
     transfer(call.caches, caches * sizeof(Cache));
     for (int64_t index = 0; index < caches; ++index) {
       walk(call.caches[index], call.block, call.pass.batch / caches);
@@ -141,6 +145,7 @@ void walk(Call& call) {
 
 #ifdef SERVER
 static int execute(const Call& call) {
+  if (call.columns) return pq_look_up(0, call.threads, &call.matrix, call.columns, call.rows, call.output);
   if (call.rows) return pq_matmul(0, call.threads, &call.matrix, call.input, call.rows, call.output);
   return pq_blocks(0, call.threads, &call.block, call.caches, 1, &call.pass);
 }
@@ -190,11 +195,16 @@ const char* pq_isa_name(int64_t index) {
 }
 
 int pq_matmul(int64_t isa, int64_t threads, const Matrix* matrix, const float* input, int64_t rows, float* output) {
-  return relay({isa, threads, rows, *matrix, input, output, {}, {}, {}});
+  return relay({isa, threads, rows, *matrix, input, nullptr, output, {}, {}, {}});
+}
+
+int pq_look_up(int64_t isa, int64_t threads, const Matrix* matrix, const int64_t* columns, int64_t count,
+               float* output) {
+  return relay({isa, threads, count, *matrix, nullptr, columns, output, {}, {}, {}});
 }
 
 int pq_blocks(int64_t isa, int64_t threads, const Block* block, const Cache* caches, int64_t count, const Pass* pass) {
   if (count != 1) return 1;
-  return relay({isa, threads, 0, {}, nullptr, nullptr, *block, const_cast<Cache*>(caches), *pass});
+  return relay({isa, threads, 0, {}, nullptr, nullptr, nullptr, *block, const_cast<Cache*>(caches), *pass});
 }
 #endif

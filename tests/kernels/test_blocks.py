@@ -1,8 +1,10 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from paddle_quant_plugin.kernels.cache import CacheFormat
-from paddle_quant_plugin.kernels.interface import Pass, Step
+from paddle_quant_plugin.kernels.interface import Packed, Pass, Step
 from paddle_quant_plugin.kernels.operands import ACTIVATIONS, Block, Norm
 from paddle_quant_plugin.kernels.portable import PortableStack
 from paddle_quant_plugin.kernels.threads import using_threads
@@ -88,6 +90,41 @@ def test_odd_blocks_match_the_portable_path(kernels, random_matrix, seed):
         for actual, expected in zip(results, oracle, strict=True):
             assert np.linalg.norm(actual - expected) <= tolerance * np.linalg.norm(expected)
         past += tokens
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_packed_sequences_match_the_portable_path(kernels, random_matrix, seed):
+    random = np.random.default_rng(seed)
+    block = replace(random_block(random, random_matrix), causal=False)
+    lengths = random.choice([1, 2, 7, 16, 25, 49, 130], random.integers(1, 5))
+    hidden = random.standard_normal((lengths.sum(), block.width), np.float32)
+    mask = random.random(len(hidden)) < 0.7 if seed % 2 else None
+    bias = random.standard_normal((block.heads, 2 * lengths.max() - 1), np.float32) if seed % 3 else None
+    only_first = seed % 5 == 0
+
+    with using_threads(1 + seed % 4):
+        actual = kernels._stack([block]).encode(Packed(hidden.copy(), lengths, mask, bias, only_first))
+    expected = PortableStack([block]).encode(Packed(hidden, lengths, mask, bias, only_first))
+    assert len(actual) == (len(lengths) if only_first else len(hidden))
+    assert np.linalg.norm(actual - expected) <= 3e-4 * np.linalg.norm(expected)
+
+
+def test_packed_sequences_that_do_not_fit_raise(kernels, random_matrix):
+    block = replace(random_block(np.random.default_rng(0), random_matrix), causal=False)
+    hidden = np.zeros((5, block.width), np.float32)
+    lengths = np.array([2, 3])
+    for job in (
+        Packed(hidden, np.array([2, 4])),
+        Packed(hidden, np.array([6, -1])),
+        Packed(hidden, np.array([5, 0])),
+        Packed(hidden[:0], lengths[:0]),
+        Packed(hidden, lengths, np.ones(4, bool)),
+        Packed(hidden, lengths, None, np.ones((block.heads, 4), np.float32)),
+    ):
+        with pytest.raises((TypeError, ValueError)):
+            kernels._stack([block]).encode(job)
+    with pytest.raises(ValueError, match="encoder"):
+        kernels._stack([replace(block, causal=True)]).encode(Packed(hidden, lengths))
 
 
 def test_one_token_finished_alone(kernels, random_matrix):

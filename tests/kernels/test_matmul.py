@@ -72,3 +72,17 @@ def test_packing_loses_nothing(format):
     again = Matrix.packed(weight).unpack()
     np.testing.assert_array_equal(again.codes, weight.codes)
     np.testing.assert_array_equal(again.dequantize(), weight.dequantize())
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_look_up_gives_the_columns_that_numpy_unpacks(kernels, random_matrix, seed):
+    random = np.random.default_rng(seed)
+    inputs, outputs = random.integers(1, 200, 2).tolist()
+    matrix = random_matrix(random, inputs, outputs)
+    while not matrix.layout:
+        matrix = random_matrix(random, inputs, outputs)
+    columns = np.array([outputs - 1, 0, *random.integers(outputs, size=3 * seed)])
+    np.testing.assert_array_equal(kernels._look_up(matrix, columns), matrix.unpack().dequantize().T[columns])
+    for outside in (-1, outputs):
+        with pytest.raises(ValueError, match="columns that it has"):
+            kernels._look_up(matrix, np.array([outside]))

@@ -87,6 +87,11 @@ int pq_matmul(int64_t isa, int64_t threads, const Matrix* matrix, const float* i
   return guarded(isa, threads, [&](const Kernels& kernels) { kernels.matmul(*matrix, input, rows, output); });
 }
 
+int pq_look_up(int64_t isa, int64_t threads, const Matrix* matrix, const int64_t* columns, int64_t count,
+               float* output) {
+  return guarded(isa, threads, [&](const Kernels& kernels) { kernels.look_up(*matrix, columns, count, output); });
+}
+
 int pq_blocks(int64_t isa, int64_t threads, const Block* blocks, const Cache* caches, int64_t count, const Pass* pass) {
   return guarded(isa, threads, [&](const Kernels& kernels) { kernels.blocks(blocks, caches, count, *pass); });
 }

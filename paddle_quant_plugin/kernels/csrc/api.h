@@ -71,12 +71,17 @@ struct Cache {
 //
 // With `pasts`, it is one step of sequences that have nothing in common: `tokens` is 1, there is no mask, and each
 // has a cache of its own. The caches of pq_blocks are then [blocks][batch], and not [blocks].
+//
+// With `offsets`, its sequences differ in length, and their rows lie one after the other in `hidden` and in `mask`.
+// `tokens` is then the longest length. There is no cache, rotary or tap, and no block is causal.
 struct Pass {
-  float* hidden;           // [batch][tokens][width], updated in place
-  const float* rotary;     // [batch][tokens][head_dim]: cosines, then sines; may be null
-  const uint8_t* mask;     // [batch][past + tokens], 0 for padding; may be null
-  const int64_t* pasts;    // [batch]: each sequence's own `past`; may be null
-  float* taps[kTapCount];  // [batch * tokens][inputs]: each receives a copy of its input; may be null
+  float* hidden;               // [batch][tokens][width], updated in place
+  const float* rotary;         // [batch][tokens][head_dim]: cosines, then sines; may be null
+  const uint8_t* mask;         // [batch][past + tokens], 0 for padding; may be null
+  const int64_t* pasts;        // [batch]: each sequence's own `past`; may be null
+  const int64_t* offsets;      // [batch + 1]: each sequence's first row, and then the count of rows; may be null
+  const float* distance_bias;  // [heads][2 * tokens - 1]: what a score gains, by key less query; only with `offsets`
+  float* taps[kTapCount];      // [batch * tokens][inputs]: each receives a copy of its input; may be null
   int64_t batch;
   int64_t tokens;
   int64_t past;        // tokens that the cache holds already
@@ -87,6 +92,7 @@ struct Pass {
 struct Kernels {
   const char* name;
   void (*matmul)(const Matrix& matrix, const float* input, int64_t rows, float* output);
+  void (*look_up)(const Matrix& matrix, const int64_t* columns, int64_t count, float* output);
   void (*blocks)(const Block* blocks, const Cache* caches, int64_t count, const Pass& pass);
 };
 
@@ -96,8 +102,10 @@ extern "C" {
 // The instruction sets that this CPU runs, best first; null past the last. The index is the `isa` of the calls below.
 const char* pq_isa_name(int64_t index);
 
-// Both return 0, or 1 if memory or threads ran out.
+// These return 0, or 1 if memory or threads ran out.
 int pq_matmul(int64_t isa, int64_t threads, const Matrix* matrix, const float* input, int64_t rows, float* output);
+int pq_look_up(int64_t isa, int64_t threads, const Matrix* matrix, const int64_t* columns, int64_t count,
+               float* output);
 int pq_blocks(int64_t isa, int64_t threads, const Block* blocks, const Cache* caches, int64_t count, const Pass* pass);
 }
 #pragma GCC visibility pop

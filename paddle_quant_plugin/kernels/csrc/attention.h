@@ -44,10 +44,11 @@ class QueryTiles {
 // Serves every block of one pass.
 class Attention {
  public:
-  explicit Attention(const Pass& pass) : pass_(pass), keys_(pass.past + pass.tokens), key_mask_(widen_mask()) {}
+  explicit Attention(const Pass& pass) : pass_(pass), keys_(pass.past + pass.tokens) {}
 
   // The cache holds the pass's own keys and values already. Fills `context`, [batch * tokens][heads * head_dim].
   void run(const Block& block, const Cache& cache, ConstRows qkv, Rows context) {
+    if (!key_mask_.data) key_mask_ = widen_mask();
     const AttentionInput input{pass_, cache, Heads(block), block.causal != 0, qkv, key_mask_};
     // One new token gives too few tiles to share, so its keys are split as well.
     if (pass_.tokens == 1 && keys_ > kSplitKeys) {
@@ -137,7 +138,7 @@ class Attention {
   Buffer<float> scratch_memory_;
   const Pass& pass_;
   const int64_t keys_;  // in each sequence, past and new
-  const Strided<const int32_t> key_mask_;
+  Strided<const int32_t> key_mask_{};
 };
 
 }  // namespace

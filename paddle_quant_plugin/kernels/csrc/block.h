@@ -5,6 +5,7 @@
 
 #include "api.h"
 #include "attention.h"
+#include "attention_packed.h"
 #include "cache.h"
 #include "output.h"
 #include "parallel.h"
@@ -19,18 +20,22 @@ namespace {
 // Takes one pass through blocks, one at a time. The pass's hidden states are the residual stream.
 class BlockRunner {
  public:
-  explicit BlockRunner(const Pass& pass) : pass_(pass), rows_(pass.batch * pass.tokens), attention_(pass) {}
+  explicit BlockRunner(const Pass& pass)
+      : pass_(pass), rows_(first_row(pass.batch)), attention_(pass), packed_attention_(pass) {}
 
   // `caches` is the block's cache, or with the pass's `pasts` that of each sequence.
   void run(const Block& block, const Cache* caches, bool is_last) {
     const Rows qkv = project_qkv(block);
     const Rows context = reserve_rows(input_memory_, block.output.inputs);
-    if (pass_.pasts) {
+    const int64_t only_token = is_last ? pass_.only_token : kEveryToken;
+    if (pass_.offsets) {
+      packed_attention_.run(block, qkv.read_only(), only_token, context);
+    } else if (pass_.pasts) {
       attend_apart(block, caches, qkv, context);
     } else {
       attend_together(block, *caches, qkv, context);
     }
-    if (is_last && pass_.only_token != kEveryToken) keep_only_token(block, context);
+    if (only_token != kEveryToken) keep_only_token(block, context);
     add_attention_output(block, context);
     if (!block.pre_norm) normalize_hidden(block, block.attention_norm);
 
@@ -68,7 +73,7 @@ class BlockRunner {
     const Rows hidden = hidden_rows(block);
     rows_ = pass_.batch;
     for (int64_t sequence = 0; sequence < pass_.batch; ++sequence) {
-      const int64_t row = sequence * pass_.tokens + pass_.only_token;
+      const int64_t row = first_row(sequence) + pass_.only_token;
       std::memmove(context[sequence], context[row], block.output.inputs * sizeof(float));
       std::memmove(hidden[sequence], hidden[row], width(block) * sizeof(float));
     }
@@ -115,6 +120,9 @@ class BlockRunner {
     projector_.run(matrices, input.read_only(), rows_, prepare_and_copy, output);
   }
 
+  int64_t first_row(int64_t sequence) const {
+    return pass_.offsets ? pass_.offsets[sequence] : sequence * pass_.tokens;
+  }
   static int64_t width(const Block& block) { return block.down.outputs; }
   Rows hidden_rows(const Block& block) const { return {pass_.hidden, width(block)}; }
 
@@ -127,6 +135,7 @@ class BlockRunner {
   const Pass& pass_;
   int64_t rows_;
   Attention attention_;
+  PackedAttention packed_attention_;
   Projector projector_;
   Buffer<float> input_memory_;   // the normalized hidden states, and in between attention's result
   Buffer<float> output_memory_;  // the queries, keys and values, and then the MLP's inner rows

@@ -1,18 +1,21 @@
-// The two kernels, as each isa_*.cpp offers them. target.h says how one source serves every instruction set.
+// The three kernels, as each isa_*.cpp offers them. target.h says how one source serves every instruction set.
 //
 //   block.h             a transformer block, step by step
 //     cache.h           the rotary embedding, and appending keys and values
 //     attention.h       attention in tiles: attention_tile.h, softmax.h
+//     attention_packed.h  an encoder's attention, without a cache or padding
 //     rowwise.h         norms and activation functions
 //   project.h           the matmuls of one input, shared among the threads
 //     activations.h     rounding that input
 //     matmul_int.h      quantized weights, on primitives.h
 //     matmul_float.h    float weights, on multiply.h
+//   look_up.h           rows of a quantized embedding
 #pragma once
 #include <cstdint>
 
 #include "api.h"
 #include "block.h"
+#include "look_up.h"
 #include "output.h"
 #include "project.h"
 #include "support.h"
@@ -30,7 +33,7 @@ inline void run_matmul(const Matrix& matrix, const float* input, int64_t rows, f
 
 inline void run_blocks(const Block* blocks, const Cache* caches, int64_t count, const Pass& pass) {
   BlockRunner runner(pass);
-  const int64_t caches_per_block = pass.pasts ? pass.batch : 1;
+  const int64_t caches_per_block = pass.offsets ? 0 : pass.pasts ? pass.batch : 1;
   for (int64_t index = 0; index < count; ++index) {
     runner.run(blocks[index], caches + index * caches_per_block, /*is_last=*/index == count - 1);
   }
