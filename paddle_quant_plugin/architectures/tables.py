@@ -64,6 +64,8 @@ class Architecture:
         final_norm: The norm after the last block.
         rotary: The layer that gives the rotary cosines and sines.
         position_embedding: A decoder's learned positions.
+        position_offset: The row of the learned positions at which a sequence starts.
+        position_bias: An encoder's embedding of the distances between tokens, which every score gains, as in MPNet.
         scaled_embedding: Whether the embedding is multiplied by the square root of its width.
         positions_follow_padding: Whether positions count from just past the padding id.
         cache_token_axis: The axis of the tokens in the host's cached keys and values.
@@ -99,6 +101,8 @@ class Architecture:
     cache_token_axis: int = 1
     bare_output: bool = False
     unless: tuple[tuple[str, object], ...] = ()
+    position_offset: int = 0
+    position_bias: str | None = None
 
     def __post_init__(self) -> None:
         missing = [name for name in _NEEDED_FOR_FUSION if not getattr(self, name)]

@@ -25,12 +25,13 @@ class Batch:
 def batches_of_equal_length(samples: Sequence[TokenSample]) -> list[list[int]]:
     """The places of the samples in each batch. No padding is ever needed."""
 
-    def length_of(place: int) -> int:
-        return len(samples[place].ids)
+    def lengths_of(place: int) -> tuple[int, int]:
+        sample = samples[place]
+        return len(sample.ids), 0 if sample.target is None else len(sample.target)
 
     batches = []
-    for length, group in itertools.groupby(sorted(range(len(samples)), key=length_of), length_of):
+    for lengths, group in itertools.groupby(sorted(range(len(samples)), key=lengths_of), lengths_of):
         places = list(group)
-        size = max(1, _BATCH_TOKENS // length)
+        size = max(1, _BATCH_TOKENS // max(lengths))
         batches += [places[start : start + size] for start in range(0, len(places), size)]
     return batches

@@ -16,6 +16,7 @@ from ..nn.layers import INPUT_STEP, QuantizedEmbedding, QuantizedLayer, Quantize
 from ..nn.state import state_of
 from ..nn.surgery import replace_at, replace_everywhere, sublayer
 from ..nn.tensors import fill, to_tensor
+from ..nn.vocabulary_head import drop_replaced_weights
 from ..numerics.spec import LayerSpec
 from . import encoding
 from .activation_grids import decode_grids
@@ -52,6 +53,7 @@ def assemble(model: Layer, manifest: Manifest, tensors: Mapping[str, Stored]) ->
             packed[owner] = to_tensor(pack(weight).view(np.int32))
         layer = _quantized_layer(model, name, spec, packed[owner], input_step(name, spec, read))
         model = replace_at(model, name, layer)
+    drop_replaced_weights(model)
 
     # A convolution takes in its bias and its batch norm, so those get their values first.
     _fill_tensors(model, tensors, read, skipped=set(map(encoding.weight_name, convolutions)))

@@ -13,6 +13,7 @@ _MOST_TITLE_ROWS = 20
 _LONGEST_CLASS_NAME = 20
 _IDENTIFIER = re.compile(r"[\w.-]{1,24}")
 _MISSING_VALUE = re.compile(r"nan|-?inf(inity)?|n/?a|none|null|[-?]|#\S+", re.IGNORECASE)  # the last is Excel's #N/A
+_LABEL_SEPARATOR = re.compile(",|##")  # between a sample's classes, and between the levels of one
 _SHORT_PHRASE = re.compile(r"[^\s，。！？]{0,24}( \S{1,24}){0,2}")
 
 
@@ -122,4 +123,5 @@ def _are_repetitive(values: list[str]) -> bool:
 def _are_labels(values: list[str]) -> bool:
     if _are_numbers([value for value in values if not _MISSING_VALUE.fullmatch(value)]):
         return True
-    return _are_repetitive(values) and max(map(len, values)) <= _LONGEST_CLASS_NAME
+    several = [name for value in values for name in _LABEL_SEPARATOR.split(value)]
+    return any(_are_repetitive(names) and max(map(len, names)) <= _LONGEST_CLASS_NAME for names in (values, several))

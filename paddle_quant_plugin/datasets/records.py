@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from ..errors import QuantizationError
+from .annotations import MarkedText, extraction_marks, tagged_words
 
 Message: TypeAlias = dict[str, str]  # a "role" and a "content"
 
@@ -69,6 +70,7 @@ class Record:
     texts: tuple[str, ...] = ()
     messages: tuple[Message, ...] = ()
     label: object = None
+    marks: MarkedText | None = None
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,35 @@ def to_record(row: Row, columns: Columns) -> Record | None:
     raise QuantizationError(
         f"{where}: expected text, an object with text, or chat messages, and found {str(value)[:40]!r}."
     )
+
+
+def with_spans(row: Row, columns: Columns) -> Record | None:
+    """For UIE."""
+    record = to_record(row, columns)
+    if record is None or not isinstance(row.value, Mapping):
+        return record
+    fields = _with_plain_names(row.value)
+    marks = extraction_marks(row.where, fields)
+    if marks is None:
+        return record
+    texts = tuple(_clean_text(row.where, fields[name]) for name in ("prompt", "content"))
+    return Record(row.where, texts, marks=marks) if all(texts) else None
+
+
+def with_tags(row: Row, columns: Columns) -> Record | None:
+    """For a tagger."""
+    if not isinstance(row.value, Mapping):
+        return to_record(row, columns)
+    fields = _with_plain_names(row.value)
+    if columns.texts:
+        fields["tokens"] = fields.get(plain_name(columns.texts[0]))
+    if columns.label:
+        fields["ner_tags"] = fields.get(plain_name(columns.label))
+    tagged = tagged_words(row.where, fields)
+    if tagged is None:
+        return to_record(row, columns)
+    text, marks = tagged
+    return Record(row.where, (_clean_text(row.where, text),), marks=marks) if text else None
 
 
 def _with_plain_names(fields: Mapping[object, object]) -> dict[str, object]:

@@ -2,14 +2,15 @@
 
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import xxhash
 
 from ..errors import QuantizationError
+from .annotations import on_tokens
 from .records import Columns, Message, Record
-from .samples import Span, Tokenizer, TokenSample
+from .samples import Span, Tokenizer, TokenSample, Use
 from .sources import Item, Reader, RunningText
 from .token_rows import TokenRecord
 from .windows import windows
@@ -32,6 +33,7 @@ class Sampler:
         columns: The user's choice of columns.
         takes_segments: Whether the model has token types. If not, all segment ids are 0.
         encoding: That of the text files. None detects each file's own.
+        use: What the model does, if that decides how a record is read.
     """
 
     tokenizer: Tokenizer | None
@@ -42,13 +44,14 @@ class Sampler:
     columns: Columns = field(default_factory=Columns)
     takes_segments: bool = True
     encoding: str | None = None
+    use: Use | None = None
 
     def read(self, data: object, held_out: bool = False) -> Generator[TokenSample, None, None]:
         """The samples of a path, a dataset's name or an iterable, in order, and only as far as they are asked for.
 
         `held_out` prefers a dataset's evaluation split.
         """
-        reader = Reader(self.columns, running_text=self.causal, encoding=self.encoding)
+        reader = Reader(self.columns, running_text=self.causal, encoding=self.encoding, use=self.use)
         fewest_tokens = 2 if self.causal else 1  # one token alone predicts nothing
         for item in reader.read(data, held_out):
             for sample in self._samples_of(item):
@@ -61,11 +64,27 @@ class Sampler:
             return self._windows(item)
         if isinstance(item, TokenRecord):
             return [self._without_padding(item)]
-        ids, segments = self._tokenize(item)
-        return [self._sample(ids, segments, item)]
+        if self.use is Use.EMBEDDING and len(item.texts) > 1:
+            return [self._sample_of(replace(item, texts=(text,))) for text in item.texts]
+        return [self._sample_of(item)]
+
+    def _sample_of(self, record: Record) -> TokenSample:
+        is_pair = len(record.texts) > 1
+        if self.use is Use.WRITING and is_pair:
+            target, _ = self._encode(record.texts[-1])
+            sample = self._sample(*self._encode("\n".join(record.texts[:-1])), record)
+            return replace(sample, target=np.array(target, np.int64))
+        sample = self._sample(*self._tokenize(record), record)
+        if self.use is Use.RANKING and is_pair:
+            return replace(sample, query=record.texts[0])
+        if record.marks:
+            places = self._required_tokenizer().places(*self._cut(*record.texts), self.length)
+            return replace(sample, label=on_tokens(record.marks, places))
+        return sample
 
     def _check_vocabulary(self, sample: TokenSample) -> None:
-        if np.any((sample.ids < 0) | (sample.ids >= self.vocabulary)):
+        ids = sample.ids if sample.target is None else np.concatenate([sample.ids, sample.target])
+        if np.any((ids < 0) | (ids >= self.vocabulary)):
             raise QuantizationError(
                 f"{sample.where}: a token id lies outside the model's vocabulary of {self.vocabulary}. "
                 "Use the model's own tokenizer."
@@ -91,8 +110,12 @@ class Sampler:
         return self._encode("\n".join(message["content"] for message in messages))
 
     def _encode(self, text: str, pair: str = "", special: bool = True) -> tuple[list[int], list[int]]:
-        end = self.length * _MOST_CHARACTERS_PER_TOKEN  # spares the tokenizer what cannot fit anyway
-        return self._required_tokenizer().encode(text[:end], pair[:end] or None, special, self.length)
+        return self._required_tokenizer().encode(*self._cut(text, pair), special, self.length)
+
+    def _cut(self, text: str, pair: str = "") -> tuple[str, str | None]:
+        """Spares the tokenizer what cannot fit anyway."""
+        end = self.length * _MOST_CHARACTERS_PER_TOKEN
+        return text[:end], pair[:end] or None
 
     def _without_padding(self, record: TokenRecord) -> TokenSample:
         span = slice(None)

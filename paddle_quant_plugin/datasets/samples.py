@@ -1,5 +1,6 @@
 """Token samples for one model, without padding."""
 
+import enum
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -7,7 +8,18 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import xxhash
 
+from .annotations import CharacterSpan
 from .records import Message
+
+
+class Use(enum.Enum):
+    """The kinds of model that read a record in a way of their own."""
+
+    EXTRACTION = enum.auto()  # UIE's spans are its label
+    TAGGING = enum.auto()  # the tags of its words are
+    EMBEDDING = enum.auto()  # each text of a pair is a sample
+    RANKING = enum.auto()  # the first text of a pair is its query
+    WRITING = enum.auto()  # the second text of a pair is its target
 
 
 class Tokenizer(Protocol):
@@ -18,6 +30,9 @@ class Tokenizer(Protocol):
         self, text: str, pair: str | None = None, special: bool = True, limit: int | None = None
     ) -> tuple[list[int], list[int]]:
         """Token ids and segment ids, at most `limit` of each. `special` adds the model's own special tokens."""
+
+    def places(self, text: str, pair: str | None = None, limit: int | None = None) -> list[CharacterSpan | None]:
+        """The characters of each token that `encode` gives; None for a special one."""
 
     def render_chat(self, messages: list[Message]) -> str: ...
 
@@ -49,6 +64,8 @@ class TokenSample:
         label: As the data gave it.
         where: Its place in the data, in words.
         span: What it was cut from, which shows the same text in samples of other lengths.
+        target: What an encoder-decoder should write for it.
+        query: The text that a reranker ranks it for.
     """
 
     ids: np.ndarray
@@ -56,11 +73,14 @@ class TokenSample:
     label: object = None
     where: str = ""
     span: Span | None = None
+    target: np.ndarray | None = None
+    query: str | None = None
 
     @property
     def key(self) -> SampleKey:
-        """Hashable and sortable, and equal for samples with the same ids and segments."""
-        return SampleKey(len(self.ids), self.ids.tobytes() + self.segments.tobytes())
+        """Hashable and sortable, and equal for samples with the same tokens."""
+        target = b"" if self.target is None else self.target.tobytes()
+        return SampleKey(len(self.ids), self.ids.tobytes() + self.segments.tobytes() + target)
 
 
 def take(samples: Iterator[TokenSample], count: int | None, tokens: float, most: int) -> list[TokenSample]:

@@ -1,17 +1,19 @@
 """Turns a path, a `datasets` name or a Python iterable into records and running text."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
 from ..errors import QuantizationError
+from .conll import conll_rows, holds_conll
 from .hub_rows import hub_rows, is_dataset_name
 from .json_rows import holds_json_lines, json_lines, json_rows
+from .nested_rows import unnested
 from .python_rows import python_rows
-from .records import Columns, Record, Row, to_record
-from .squad import unnested
+from .records import Columns, Record, Row, to_record, with_spans, with_tags
+from .samples import Use
 from .table_rows import holds_tabbed_rows, table_rows
 from .text import format_of, open_text
 from .token_rows import TokenRecord, token_records
@@ -24,6 +26,10 @@ _UNSUPPORTED_FORMATS = (".xlsx", ".xls", ".docx", ".pdf", ".zip", ".7z", ".rar",
 _HIDDEN_PREFIXES = (".", "__MACOSX", "~$")  # the last is Office's lock file
 _COMPANION_FILES = ("readme", "license", "label", "labels")
 _PARQUET_BATCH_ROWS = 256
+_RECORD_READERS: dict[Use | None, Callable[[Row, Columns], Record | None]] = {
+    Use.EXTRACTION: with_spans,
+    Use.TAGGING: with_tags,
+}
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,7 @@ class Reader:
     columns: Columns
     running_text: bool
     encoding: str | None = None
+    use: Use | None = None
 
     def read(self, data: object, held_out: bool) -> Iterator[Item]:
         """`held_out` prefers a dataset's evaluation split."""
@@ -71,6 +78,8 @@ class Reader:
         file = open_text(path, self.encoding)
         if format in _JSON_FORMATS:
             return self._from_rows(json_rows(file, self.columns))
+        if self.use is Use.TAGGING and holds_conll(file):
+            return self._from_rows(conll_rows(file))
         if format in _TABLE_FORMATS:
             return self._from_rows(table_rows(file, self.columns))
         if holds_json_lines(file):
@@ -82,11 +91,11 @@ class Reader:
         return self._from_rows(Row(file.where(line.number), line.text) for line in file.lines())
 
     def _from_rows(self, rows: Iterable[Row]) -> Iterator[Record | TokenRecord]:
-        for row in unnested(rows):
+        for row in unnested(rows, passages=self.use in (Use.RANKING, Use.EMBEDDING) and not self.columns.texts):
             if isinstance(row.value, Mapping) and "input_ids" in row.value and not self.columns.texts:
                 yield from token_records(row.where, row.value)
                 continue
-            record = to_record(row, self.columns)
+            record = _RECORD_READERS.get(self.use, to_record)(row, self.columns)
             if record is not None:
                 yield record
 

@@ -10,12 +10,14 @@ from ..runtime.progress import track
 from .metrics import Ratio, Totals
 from .report import Example, Fidelity
 from .tasks import Answer, Task
+from .text_metrics import neighbour_overlap, rank_correlation
 
 Sample = TypeVar("Sample")
 
 _FIRST_EXAMPLES = 3  # further ones are shown only if the two models differ on them
 _MOST_EXAMPLES = 8
 _POOR_KL = 0.5
+_POOR_ERROR = 0.3
 _NONSENSE_DISTANCE = 50.0
 _LARGEST_LOSS = 700  # whose exponential is still a float
 
@@ -62,15 +64,15 @@ class Measurement(NamedTuple):
     @property
     def distance(self) -> float:
         """From float, in percent, whatever the labels say."""
-        agreement = self.fidelity.agreement
+        agreement = self.fidelity.agreement if self.fidelity.f1_agreement is None else self.fidelity.f1_agreement
         return self.fidelity.drop if agreement is None else 100 * (1 - agreement)
 
     @property
     def pessimistic_drop(self) -> float:
         """On few samples a drop is often lucky. KL is steadier, and is the expected rise of the log-perplexity."""
-        if self.fidelity.kl is None:
+        if self.fidelity.kl is None and self.fidelity.f1_agreement is None:
             return self.fidelity.drop
-        if self.fidelity.perplexity is None:
+        if self.fidelity.kl is None or self.fidelity.perplexity is None:
             return max(self.fidelity.drop, self.distance)
         return max(self.fidelity.drop, 100 * math.expm1(min(self.fidelity.kl, _LARGEST_LOSS)))
 
@@ -81,9 +83,11 @@ class Measurement(NamedTuple):
 
     @property
     def is_nonsense(self) -> bool:
-        """A model that is unsure can change most of its answers and hardly its distribution, so KL must agree."""
+        """A model that is unsure can change most of its answers and hardly its outputs, so those must agree."""
         kl = self.fidelity.kl
-        return self.distance > _NONSENSE_DISTANCE and (kl is None or kl > _POOR_KL)
+        error = self.fidelity.relative_error
+        has_other_outputs = (kl is None or kl > _POOR_KL) and (error is None or error > _POOR_ERROR)
+        return self.distance > _NONSENSE_DISTANCE and has_other_outputs
 
 
 def measure(
@@ -116,27 +120,63 @@ def _perplexity(loss: Ratio) -> float:
     return math.exp(min(loss.value, _LARGEST_LOSS))
 
 
+def _dropping(drop: float, unit: str) -> dict:
+    return {"drop": drop, "drop_unit": unit}
+
+
 def _figures(totals: Totals) -> dict:
-    """The drop is measured by the most telling figure that there is."""
+    """The drop is measured by the most telling figure that there is, which is the last."""
     if totals.squared_error.is_used:
         error = math.sqrt(totals.squared_error.value)
-        return {"relative_error": error, "drop": 100 * error, "drop_unit": "% output error"}
+        figures = {"relative_error": error} | _dropping(100 * error, "% output error")
+    else:
+        figures = _figures_of_choices(totals)
+    return figures | _figures_of_items(totals) | _figures_of_search(totals)
 
+
+def _figures_of_choices(totals: Totals) -> dict:
     agreement = totals.agreement.value
-    figures: dict = {"agreement": agreement, "drop": 100 * (1 - agreement), "drop_unit": "points of agreement"}
+    figures = {"agreement": agreement} | _dropping(100 * (1 - agreement), "points of agreement")
     if totals.kl.is_used:
         figures |= {"kl": max(0.0, totals.kl.value), "predictions": int(totals.agreement.denominator)}
     if totals.text_similarity.denominator:
         figures["edit_distance"] = 1 - totals.text_similarity.value
+    if totals.equal_outputs.is_used:
+        figures["equal_outputs"] = totals.equal_outputs.value
     if totals.loss.is_used:
         exact = _perplexity(totals.float_loss)
         rounded = _perplexity(totals.loss)
         figures |= {"float_perplexity": exact, "perplexity": rounded}
-        figures |= {"drop": 100 * (rounded / exact - 1), "drop_unit": "% perplexity"}
+        figures |= _dropping(100 * (rounded / exact - 1), "% perplexity")
     elif totals.accuracy.denominator:
         exact = totals.float_accuracy.value
         rounded = totals.accuracy.value
         figures |= {"float_accuracy": exact, "accuracy": rounded}
         if exact > 0:  # labels that the float model never meets leave no accuracy to lose
-            figures |= {"drop": 100 * (exact - rounded), "drop_unit": "points of accuracy"}
+            figures |= _dropping(100 * (exact - rounded), "points of accuracy")
     return figures
+
+
+def _figures_of_items(totals: Totals) -> dict:
+    """Where neither model finds anything, there is no F1 to compare them by."""
+    figures: dict = {}
+    if totals.f1_agreement.denominator:
+        agreement = totals.f1_agreement.value
+        figures |= {"f1_agreement": agreement} | _dropping(100 * (1 - agreement), "points of F1 against float")
+    if totals.f1.denominator or totals.float_f1.denominator:
+        exact = totals.float_f1.value
+        figures |= {"float_f1": exact, "f1": totals.f1.value}
+        if exact > 0:
+            figures |= _dropping(100 * (exact - totals.f1.value), "points of F1")
+    return figures
+
+
+def _figures_of_search(totals: Totals) -> dict:
+    if totals.cosine.denominator:
+        cosine = min(1.0, totals.cosine.value)
+        figures = {"cosine": cosine, "top5_overlap": neighbour_overlap(list(totals.vectors.values()))}
+        return figures | _dropping(100 * (1 - cosine), "points of cosine")
+    correlation = rank_correlation(totals.scores) if totals.scores else None
+    if correlation is None:
+        return {}
+    return {"rank_correlation": correlation} | _dropping(100 * (1 - correlation), "points of rank correlation")

@@ -1,7 +1,7 @@
 """The metrics that tasks are scored by. Each adds one sample's terms to sums over all samples."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -44,7 +44,12 @@ class Ratio:
 
 @dataclass
 class Totals:
-    """A task uses the ratios that apply to it. A loss is a cross-entropy."""
+    """A task uses the ratios that apply to it. A loss is a cross-entropy.
+
+    Attributes:
+        vectors: The float and the quantized embedding of each distinct text.
+        scores: Each sample's query, and its float and its quantized score.
+    """
 
     squared_error: Ratio = field(default_factory=Ratio)
     kl: Ratio = field(default_factory=Ratio)
@@ -54,6 +59,13 @@ class Totals:
     float_loss: Ratio = field(default_factory=Ratio)
     loss: Ratio = field(default_factory=Ratio)
     text_similarity: Ratio = field(default_factory=Ratio)
+    equal_outputs: Ratio = field(default_factory=Ratio)
+    f1_agreement: Ratio = field(default_factory=Ratio)
+    float_f1: Ratio = field(default_factory=Ratio)
+    f1: Ratio = field(default_factory=Ratio)
+    cosine: Ratio = field(default_factory=Ratio)
+    vectors: dict[bytes, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+    scores: list[tuple[Hashable, float, float]] = field(default_factory=list)
 
     @property
     def is_empty(self) -> bool:

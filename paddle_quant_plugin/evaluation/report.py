@@ -65,7 +65,8 @@ class Example(BaseModel):
 class Fidelity(BaseModel):
     """`drop` is what `--max-drop` bounds, in `drop_unit`. `kl` is the mean KL(float ‖ quantized), in nats.
 
-    `edit_distance` is the share of a generated text's characters that differ from float's.
+    `edit_distance` is the share of a generated text's characters that differ from float's, and `equal_outputs` the
+    share of the generated texts that do not. `f1_agreement` is the F1 with the float model's findings as the truth.
     """
 
     data: str | None = None
@@ -80,6 +81,13 @@ class Fidelity(BaseModel):
     perplexity: float | None = None
     float_accuracy: float | None = None
     accuracy: float | None = None
+    equal_outputs: float | None = None
+    f1_agreement: float | None = None
+    float_f1: float | None = None
+    f1: float | None = None
+    cosine: float | None = None
+    top5_overlap: float | None = None
+    rank_correlation: float | None = None
     drop: float
     drop_unit: str
     examples: list[Example]

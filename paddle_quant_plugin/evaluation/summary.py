@@ -59,14 +59,23 @@ def _fidelity_rows(fidelity: Fidelity) -> Iterator[Row]:
     if fidelity.accuracy is not None:
         change = f"{0 - fidelity.drop:+.2f} points"  # a bare minus would print no drop as -0.00
         yield Row("Accuracy", f"{fidelity.float_accuracy:.2%}", f"{fidelity.accuracy:.2%}", change)
-    if fidelity.kl is not None:
-        yield Row("KL from float", rounded=f"{fidelity.kl:.4f}")
-    if fidelity.agreement is not None:
-        yield Row("Agreement", rounded=f"{fidelity.agreement:.2%}")
-    if fidelity.edit_distance is not None:
-        yield Row("Edit distance", rounded=f"{fidelity.edit_distance:.2%}")
-    if fidelity.relative_error is not None:
-        yield Row("Output error", rounded=f"{fidelity.relative_error:.2%}")
+    if fidelity.f1 is not None and fidelity.float_f1 is not None:
+        change = f"{100 * (fidelity.f1 - fidelity.float_f1):+.2f} points"
+        yield Row("F1", f"{fidelity.float_f1:.2%}", f"{fidelity.f1:.2%}", change)
+    against_float = {
+        "F1 against float": (fidelity.f1_agreement, ".2%"),
+        "Cosine": (fidelity.cosine, ".4f"),
+        "Top-5 overlap": (fidelity.top5_overlap, ".2%"),
+        "Rank correlation": (fidelity.rank_correlation, ".4f"),
+        "KL from float": (fidelity.kl, ".4f"),
+        "Agreement": (fidelity.agreement, ".2%"),
+        "Equal outputs": (fidelity.equal_outputs, ".2%"),
+        "Edit distance": (fidelity.edit_distance, ".2%"),
+        "Output error": (fidelity.relative_error, ".2%"),
+    }
+    for title, (figure, style) in against_float.items():
+        if figure is not None:
+            yield Row(title, rounded=format(figure, style))
 
 
 def details(report: Report) -> Iterator[str]:

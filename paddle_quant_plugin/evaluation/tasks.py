@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from . import metrics
+from . import metrics, text_metrics
 from .metrics import Totals
 
 FAR_FROM_FLOAT = 10.0  # percent
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Task:
     """A row of the table.
 
@@ -60,6 +60,14 @@ LANGUAGE_MODEL = Task("language model", metrics.add_next_tokens, poor_past=None,
 SEQUENCE_CLASSIFICATION = Task("sequence classification", metrics.add_classes)
 TOKEN_CLASSIFICATION = Task("token classification", metrics.add_classes, has_small_answers=False)
 SPAN_EXTRACTION = Task("span extraction", metrics.add_span, poor_past=None)
+
+# The answer is what text_metrics.py names, and the truth a set of the items to find.
+INFORMATION_EXTRACTION = Task("information extraction", text_metrics.add_spans)
+MULTI_LABEL = Task("multi-label classification", text_metrics.add_choices)
+ENTITIES = Task(TOKEN_CLASSIFICATION.name, text_metrics.add_choices)
+TEXT_EMBEDDING = Task("text embedding", text_metrics.add_embedding, poor_past=5, has_small_answers=False)
+RANKING = Task("ranking", text_metrics.add_score)
+TEXT_TO_TEXT = Task("text to text", text_metrics.add_written, poor_past=None, has_small_answers=False)
 
 # The answer is a `Reading`.
 DOCUMENT_READING = Task("document reading", metrics.add_reading, poor_past=None, has_small_answers=False)

@@ -50,10 +50,17 @@ def generating() -> Iterator[None]:
 
 
 def decoder_forward(base: Layer, *args: Any, **kwargs: Any) -> object:
-    fusion = fusion_of(base)
-    if has_users_forward(fusion, base):
+    if has_users_forward(fusion_of(base), base):
         return type(base).forward(base, *args, **kwargs)
-    call = _completed(base, by_name(base, args, kwargs))
+    return run_decoder(base, by_name(base, args, kwargs), _layer_by_layer)
+
+
+def run_decoder(
+    base: Layer, call: Arguments, layer_by_layer: Callable[[Layer, Fusion, Arguments, Tokens], object]
+) -> object:
+    """`call` has the arguments under Llama's names."""
+    fusion = fusion_of(base)
+    call = _completed(base, call)
     past = call["past_key_values"]
     route = route_of(fusion, call, _SUPPORTED, call["inputs_embeds"])
     tokens = _read_tokens(base, call, _cached_length(fusion, past), for_kernels=route.stack is not None)
@@ -61,7 +68,7 @@ def decoder_forward(base: Layer, *args: Any, **kwargs: Any) -> object:
         route = Route(obstacle="the attention mask has more than two axes")
     fusion.note_path(route.obstacle)
     if route.stack is None:
-        return _layer_by_layer(base, fusion, call, tokens)
+        return layer_by_layer(base, fusion, call, tokens)
 
     transient = past is None and not call["use_cache"]
     cache = _own_cache(fusion, past, tokens, transient)

@@ -5,10 +5,9 @@ another thread built meanwhile would be left without weights. Here the readers o
 ask a context variable first.
 """
 
-import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -19,12 +18,14 @@ from paddle.nn import Layer
 from paddle.nn.initializer.lazy_init import LazyInitHelper
 
 from ..nn.surgery import replace_everywhere
+from ..nn.tensors import release
 
 
 @dataclass
 class _Building:
     """`rotaries` are by their class and arguments. `repeats` are empty layers, each with the one that it stands for."""
 
+    is_lazy: bool = True
     rotaries: dict[str, Layer] = field(default_factory=dict)
     repeats: dict[Layer, Layer] = field(default_factory=dict)
 
@@ -33,11 +34,16 @@ _building: ContextVar[_Building | None] = ContextVar("building", default=None)
 _wrapping = threading.Lock()
 
 
+def _builds_lazily() -> bool:
+    building = _building.get()
+    return building is not None and building.is_lazy
+
+
 @functools.cache
 def _wrap_guards() -> None:
     is_lazy = LazyInitHelper.state.fget
     default_dtype = LayerHelperBase.get_default_dtype.__func__
-    LazyInitHelper.state = property(lambda self: bool(_building.get()) or is_lazy(self))
+    LazyInitHelper.state = property(lambda self: _builds_lazily() or is_lazy(self))
     LayerHelperBase.get_default_dtype = classmethod(lambda cls: "float32" if _building.get() else default_dtype(cls))
 
 
@@ -75,14 +81,13 @@ def _wrap_rotary_classes(module: ModuleType) -> None:
             member.__init__ = _building_once(member.__init__)  # type: ignore[misc]
 
 
-@contextlib.contextmanager
-def _lazily() -> Iterator[_Building]:
-    building = _Building()
+def _build(construct: Callable[[], Layer], building: _Building) -> Layer:
     token = _building.set(building)
     try:
-        yield building
+        model = construct()
     finally:
         _building.reset(token)
+    return replace_everywhere(model, building.repeats)
 
 
 def without_weights(construct: Callable[[], Layer], base_class: Any, modules: Sequence[ModuleType]) -> Layer:
@@ -98,6 +103,10 @@ def without_weights(construct: Callable[[], Layer], base_class: Any, modules: Se
         _wrap_init_weights(base_class)
         for module in modules:
             _wrap_rotary_classes(module)
-    with _lazily() as building:
-        model = construct()
-    return replace_everywhere(model, building.repeats)
+    try:
+        return _build(construct, _Building())
+    except RuntimeError:  # some constructors write to a parameter, as Pegasus's does to fill its table of positions
+        model = _build(construct, _Building(is_lazy=False))
+    for parameter in model.parameters():
+        release(parameter)
+    return model

@@ -69,6 +69,15 @@ class Cache(ctypes.Structure):
     )
 
 
+class ScoreBias(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("sequence_stride", c_int64),
+        ("head_stride", c_int64),
+        ("query_stride", c_int64),
+    )
+
+
 class Pass(ctypes.Structure):
     _fields_ = (
         ("hidden", c_void_p),
@@ -76,7 +85,7 @@ class Pass(ctypes.Structure):
         ("mask", c_void_p),
         ("pasts", c_void_p),
         ("offsets", c_void_p),
-        ("distance_bias", c_void_p),
+        ("bias", ScoreBias),
         ("taps", c_void_p * len(interface.Tap)),
         ("batch", c_int64),
         ("tokens", c_int64),
@@ -148,11 +157,17 @@ def of_packed(job: interface.Packed) -> Pass:
         hidden=_address(job.hidden),
         mask=_address(job.mask),
         offsets=_address(job.offsets),
-        distance_bias=_address(job.distance_bias),
+        bias=_of_bias(job.bias),
         batch=len(job.lengths),
         tokens=job.longest,
         only_token=0 if job.only_first else EVERY_TOKEN,
     )
+
+
+def _of_bias(bias: np.ndarray | None) -> ScoreBias:
+    if bias is None:
+        return ScoreBias()
+    return ScoreBias(_address(bias), *(stride // bias.itemsize for stride in bias.strides[:3]))
 
 
 def _of_block(block: operands.Block) -> Block:

@@ -78,15 +78,15 @@ class Packed:
         hidden: float32 [rows, width], updated in place.
         lengths: Of each sequence. They add up to the rows.
         mask: bool [rows], false for a token that no other attends to; None without any.
-        distance_bias: float32 [heads, 2 × longest - 1], or None. It is what a score gains, by its key's position
-            less its query's, from the lowest difference up.
+        bias: What attention's scores gain, float32 [sequences, heads, longest, longest], or None. It may be any view
+            whose last axis, the keys, is consecutive.
         only_first: The last block finishes each first token alone, and only `Stack.encode`'s result is meaningful.
     """
 
     hidden: np.ndarray
     lengths: np.ndarray
     mask: np.ndarray | None = None
-    distance_bias: np.ndarray | None = None
+    bias: np.ndarray | None = None
     only_first: bool = False
 
     @functools.cached_property
@@ -154,9 +154,11 @@ class Stack:
         check_array("hidden states", job.hidden, (rows, self.width))
         if job.mask is not None:
             check_array("the attention mask", job.mask, (rows,), np.bool_)
-        if job.distance_bias is not None:
-            for block in self.blocks:
-                check_array("the bias of distances", job.distance_bias, (block.heads, 2 * job.longest - 1))
+        if job.bias is not None:
+            shapes = {(len(job.lengths), block.heads, job.longest, job.longest) for block in self.blocks}
+            if shapes != {job.bias.shape} or not job.bias.flags.aligned:
+                raise ValueError(f"the scores' bias does not fit these sequences with shape {list(job.bias.shape)}")
+            check_array("the scores' bias", job.bias[0, 0, 0], (job.longest,))
         self._encode(job)
         return job.hidden[: len(job.lengths)] if job.only_first else job.hidden
 

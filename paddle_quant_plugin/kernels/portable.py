@@ -56,14 +56,11 @@ class PortableStack(Stack):
             hidden[:batch] = job.hidden[:, job.only_token].copy()
 
     def _encode(self, job: Packed) -> None:
-        for start, end in pairwise(job.offsets):
+        for sequence, (start, end) in enumerate(pairwise(job.offsets)):
             hidden = job.hidden[start:end]
             mask = None if job.mask is None else job.mask[None, start:end]
             alone = Pass(hidden[None], self.new_cache([CacheFormat()], 1, len(hidden)), mask=mask)
-            bias = None
-            if job.distance_bias is not None:
-                positions = np.arange(len(hidden))
-                bias = job.distance_bias[:, positions - positions[:, None] + job.longest - 1]
+            bias = None if job.bias is None else job.bias[sequence, :, : len(hidden), : len(hidden)]
             for block in self.blocks:
                 _run_block(block, alone.cache.layers[0], alone, hidden, bias)
         if job.only_first:
@@ -134,7 +131,9 @@ def _visible_keys(block: Block, job: Pass) -> np.ndarray:
     return visible & job.mask[:, None, None, None]
 
 
-def _attend(queries: np.ndarray, store: LayerStore, past: int, visible: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
+def _attend(
+    queries: np.ndarray, store: LayerStore, past: int, visible: np.ndarray, bias: np.ndarray | None
+) -> np.ndarray:
     """Each query's weighted mean of the cached values, as [batch × tokens, heads × head_dim]."""
     batch, tokens, _, _, head_dim = queries.shape
     keys, values = store.read(past + tokens)

@@ -10,6 +10,8 @@ from typing import Any
 import paddle
 from paddle.nn import Layer
 
+from .vocabulary_head import lent_name
+
 
 def sublayer(layer: Layer, path: str) -> Layer:
     """Raises KeyError if there is none. The empty path names the layer itself."""
@@ -31,8 +33,9 @@ def every_place(layer: Layer, path: str = "", seen: set[Layer] | None = None) ->
 
 
 def weight_matrices(layer: Layer) -> list[paddle.Tensor]:
-    """The layer's own parameters of two or more axes."""
-    return [each for each in layer._parameters.values() if each is not None and len(each.shape) > 1]
+    """The parameters of two or more axes that the layer itself computes with."""
+    own = (each for name, each in layer._parameters.items() if name != lent_name(layer))
+    return [each for each in own if each is not None and len(each.shape) > 1]
 
 
 def join_path(*parts: str) -> str:

@@ -115,7 +115,10 @@ void walk(Pass& pass, const Block& block) {
   transfer_both_ways(pass.hidden, floats(rows * width));
   transfer(pass.rotary, floats(rows * block.head_dim));
   transfer(pass.mask, rows + pass.batch * pass.past);
-  transfer(pass.distance_bias, floats(block.heads * (2 * pass.tokens - 1)));
+  const ScoreBias& bias = pass.bias;  // the tests give it no negative stride
+  const int64_t last_bias_row = (pass.batch - 1) * bias.sequence_stride + (block.heads - 1) * bias.head_stride +
+                                (pass.tokens - 1) * bias.query_stride;
+  transfer(pass.bias.data, floats(last_bias_row + pass.tokens));
   transfer(pass.pasts, pass.batch * sizeof(int64_t));
   transfer_both_ways(pass.taps[kQkvTap], floats(rows * width));
   transfer_both_ways(pass.taps[kOutputTap], floats(rows * block.output.inputs));

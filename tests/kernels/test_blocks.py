@@ -99,7 +99,8 @@ def test_packed_sequences_match_the_portable_path(kernels, random_matrix, seed):
     lengths = random.choice([1, 2, 7, 16, 25, 49, 130], random.integers(1, 5))
     hidden = random.standard_normal((lengths.sum(), block.width), np.float32)
     mask = random.random(len(hidden)) < 0.7 if seed % 2 else None
-    bias = random.standard_normal((block.heads, 2 * lengths.max() - 1), np.float32) if seed % 3 else None
+    shape = (len(lengths), block.heads, lengths.max(), lengths.max())
+    bias = np.broadcast_to(random.standard_normal(shape[seed % 3 :], np.float32), shape) if seed % 4 else None
     only_first = seed % 5 == 0
 
     with using_threads(1 + seed % 4):
@@ -119,7 +120,8 @@ def test_packed_sequences_that_do_not_fit_raise(kernels, random_matrix):
         Packed(hidden, np.array([5, 0])),
         Packed(hidden[:0], lengths[:0]),
         Packed(hidden, lengths, np.ones(4, bool)),
-        Packed(hidden, lengths, None, np.ones((block.heads, 4), np.float32)),
+        Packed(hidden, lengths, None, np.ones((2, block.heads, 3, 2), np.float32)),
+        Packed(hidden, lengths, None, np.ones((2, block.heads, 3, 3), np.float32).swapaxes(2, 3)),
     ):
         with pytest.raises((TypeError, ValueError)):
             kernels._stack([block]).encode(job)

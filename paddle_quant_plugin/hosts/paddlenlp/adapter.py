@@ -1,7 +1,7 @@
 """What is known about one PaddleNLP model."""
 
 import inspect
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,22 +17,26 @@ from ...nn.copying import copy_of
 from ...nn.fused.fusion import Fusion
 from ...nn.fused.text import TextTransformer
 from ...nn.fused.transformer import NotFusable, Transformer
+from ...nn.surgery import sublayer
 from ...runtime.documents import write_json
 from ...workflows.dynamic.adapter import Adapter
 from ...workflows.dynamic.runner import Runner
-from ...workflows.dynamic.text import TextModel
+from ...workflows.dynamic.text_model import TextModel
 from .adoption import adopt
-from .heads import has_function_for_head
+from .bare_heads import expose_heads, restore_float_weights, unused_heads
 from .hugging_face_settings import decides_computation
+from .inputs import has_decoder, masks_itself
 from .install import install
 from .last_token import warn_of_export
 from .portable_config import portable_config
 from .runner import PaddleNLPRunner, describe_text_model, task_of
+from .sentence_transformers import pooling_of
 from .skeleton import stored_config
 from .transformer import bind
 
 _GRAPH_INPUTS = ("input_ids", "token_type_ids", "attention_mask")
 _OUTPUT_OPTIONS = ("use_cache", "return_dict")
+_READ_DIRECTLY = {"MobileBertLMPredictionHead": ("decoder", "dense"), "ErnieForGeneration": ("word_emb",)}
 
 
 class PaddleNLPAdapter(Adapter):
@@ -46,20 +50,24 @@ class PaddleNLPAdapter(Adapter):
         self.base_path = model.base_model_prefix if model.base_model_prefix in model._sub_layers else ""
         self._table: Architecture | None = plugins.provided("architectures").get(self.family)
 
-    def layers_read_directly(self) -> Collection[Layer]:
-        if any(map(has_function_for_head, self.model.sublayers(include_self=True))):
-            return [self.model.get_input_embeddings()]
-        return ()
+    def expose_heads(self) -> None:
+        expose_heads(self.model)
 
-    def runner(self) -> Runner:
+    def layers_read_directly(self) -> Collection[Layer]:
+        layers = unused_heads(self.model)
+        for owner in self.model.sublayers(include_self=True):
+            layers += [sublayer(owner, path) for path in _READ_DIRECTLY.get(type(owner).__name__, ())]
+        return layers
+
+    def runner(self, companions: Mapping[str, Path] | None = None) -> Runner:
         if not getattr(self.model.config, "vocab_size", None):
             return super().runner()
         # The families with a fused description are known to take a mask of ones and zeros.
         is_described = self._table is not None and has_fused_description(self._table)
-        return PaddleNLPRunner(self.model, self.text_model(), is_described)
+        return PaddleNLPRunner(self.model, self.text_model(companions), is_described and not masks_itself(self.model))
 
-    def text_model(self) -> TextModel:
-        return describe_text_model(self.model, self._transformer_or_none())
+    def text_model(self, companions: Mapping[str, Path] | None = None) -> TextModel:
+        return describe_text_model(self.model, self._transformer_or_none(), pooling_of(companions or {}))
 
     def tables(self) -> list[BoundTable]:
         if self._table is None:
@@ -85,6 +93,11 @@ class PaddleNLPAdapter(Adapter):
     def call_on_trial(self, transformer: Transformer) -> None:
         assert isinstance(transformer, TextTransformer)
         self.runner().run([transformer.trial_tokens()])
+
+    def describe_fused_path(self) -> str:
+        if has_decoder(self.model):
+            return f"every block of the {self.family} encoder runs in one native call, and its decoder layer by layer"
+        return super().describe_fused_path()
 
     def adopt(self) -> None:
         adopt(self.model)
@@ -120,9 +133,8 @@ class PaddleNLPAdapter(Adapter):
     def for_export(self) -> Layer:
         """Hugging Face's encoders ask for a cache by default, and the host then returns every key and value."""
         warn_of_export(self.model)
-        if not any(getattr(self.model.config, option, False) for option in _OUTPUT_OPTIONS):
-            return self.model
         model = copy_of(self.model)
+        restore_float_weights(model, everywhere=True)  # a graph is traced from the host's own code
         for layer in model.sublayers(include_self=True):
             for option in _OUTPUT_OPTIONS:
                 if hasattr(getattr(layer, "config", None), option):

@@ -9,6 +9,7 @@ from ...nn.fused.users_code import is_users
 from ...nn.state import state_of
 from ...nn.surgery import override
 from . import right_padding
+from .bare_heads import restore_float_weights
 from .generation_settings import read_generation_config
 from .hugging_face_config import AS_IN_TRANSFORMERS, has_invented_pad_id
 from .last_token import classify_by_last_token
@@ -22,6 +23,7 @@ def adopt(model: Layer) -> None:
     is_hooked = hasattr(paddlenlp, "_paddle_quant_active")
     if not (is_hooked and is_users(type(model).save_pretrained, HOST_PACKAGES)):
         override(model, "save_pretrained", save_pretrained)
+    restore_float_weights(model)
     if getattr(model.config, AS_IN_TRANSFORMERS, False) and _is_decoders_classifier(model):
         classify_by_last_token(model)
     if not model.can_generate():

@@ -6,10 +6,11 @@ import numpy as np
 import paddle
 
 from ...errors import QuantizationError
-from ...evaluation.tasks import LANGUAGE_MODEL
+from ...evaluation.tasks import LANGUAGE_MODEL, TEXT_TO_TEXT
 from ...workflows.dynamic.building import built_for_caller
 from ...workflows.dynamic.checkpoint import Checkpoint, Generated, Request
 from .adapter import PaddleNLPAdapter
+from .inputs import start_id
 from .runner import task_of
 from .tokenizer import Tokenizer
 
@@ -55,7 +56,7 @@ def _prompt_ids(tokenizer: Tokenizer, request: Request) -> np.ndarray:
 
 def generate_text(checkpoint: Checkpoint, request: Request, write: Callable[[str], object]) -> Generated:
     model = built_for_caller(checkpoint.load)
-    if task_of(model) is not LANGUAGE_MODEL:
+    if task_of(model) not in (LANGUAGE_MODEL, TEXT_TO_TEXT):
         raise QuantizationError(
             f"{checkpoint.name} is a {type(model).__name__}, which generates no text. Use `eval` to try it."
         )
@@ -78,12 +79,16 @@ def generate_text(checkpoint: Checkpoint, request: Request, write: Callable[[str
     strategy: dict[str, object] = {"decode_strategy": "greedy_search"}
     if request.temperature:
         strategy = {"decode_strategy": "sampling", "temperature": request.temperature}
+    room = limit + 1 - ids.size
+    if task_of(model) is TEXT_TO_TEXT:
+        room = limit - 1 if text_model.context_limit else request.max_new_tokens
+        strategy |= {"decoder_start_token_id": start_id(model), "use_cache": True}
     printer = _Printer(tokenizer, write)
     paddle.seed(request.seed)
     model.generate(
         paddle.to_tensor(ids),
         attention_mask=paddle.ones(ids.shape, "int64"),
-        max_new_tokens=min(request.max_new_tokens, limit + 1 - ids.size),
+        max_new_tokens=min(request.max_new_tokens, room),
         max_length=0,
         num_beams=1,
         streamer=printer,

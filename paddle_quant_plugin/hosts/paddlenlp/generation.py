@@ -14,6 +14,7 @@ from ...nn.layers import QuantizedLinear
 from ...nn.state import fusion_of
 from ...nn.tensors import beside, to_array, to_tensor
 from ..calls import Arguments, TokenIds, flat_ids, route_of
+from .bare_heads import HEAD
 from .heads import is_output_head
 from .transformer import head_logits
 
@@ -77,8 +78,12 @@ def reorder_cache(model: Layer, cache: HostCache, beam_idx: paddle.Tensor) -> Ho
     return type(model).reorder_cache(model, cache, beam_idx)
 
 
+def _head_of(model: Layer) -> Layer:
+    return model.lm_head._sub_layers.get(HEAD, model.lm_head)
+
+
 def _is_plain_search(model: Layer, input_ids: paddle.Tensor, mask: paddle.Tensor | None) -> bool:
-    head = model.lm_head
+    head = _head_of(model)
     return (
         mask is not None
         and mask.ndim == input_ids.ndim == 2
@@ -136,7 +141,7 @@ def greedy_search(
         stopping_criteria = validate_stopping_criteria(stopping_criteria, max_length)
     sequences = _Sequences(to_array(input_ids, "input_ids", integers=True), pad_token_id, flat_ids(eos_token_id))
     batch = len(sequences.ids)
-    head = model.lm_head
+    head = _head_of(model)
     positions = _positions(input_ids, options)
     visible = to_array(options["attention_mask"], "attention_mask") != 0
     tokens = Tokens(sequences.ids, 0, positions, visible)

@@ -57,6 +57,8 @@ class PaddleNLPHost(Host):
             return LayerTraits(is_head=True, transposed=head_is_transposed(layer))
         if name.endswith("pooler.dense"):  # BERT and ERNIE take their dtype from it
             return LayerTraits(float_reason="the model reads this weight directly")
+        if name.endswith("relative_attention_bias"):
+            return LayerTraits(float_reason="it is tiny, and every block's attention adds it")
         return None
 
     def check_tensors(self, names: Collection[str]) -> None:

@@ -6,6 +6,7 @@ import paddle
 from paddlenlp.transformers import PretrainedConfig, PretrainedModel
 
 from ...errors import QuantizationError
+from .bare_heads import tie_to_embedding
 from .deberta import mend_padding
 from .locate import ModelConfig
 
@@ -105,6 +106,8 @@ def compute_as_in_transformers(model: PretrainedModel) -> None:
     """Does nothing unless its config is marked."""
     if not getattr(model.config, AS_IN_TRANSFORMERS, False):
         return
+    if model.config.tie_word_embeddings:
+        tie_to_embedding(model)
     epsilon = getattr(model.config, "layer_norm_eps", None)
     for layer in model.sublayers():
         mend_padding(layer)

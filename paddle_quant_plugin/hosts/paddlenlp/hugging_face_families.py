@@ -166,7 +166,16 @@ FAMILIES = {
             encoder_ffn_dim decoder_ffn_dim num_hidden_layers max_position_embeddings scale_embedding is_decoder
             """
         ),
-        {"activation_function": _ACTIVATIONS, "tie_word_embeddings": _ON},
+        {
+            "activation_function": _ACTIVATIONS,
+            "tie_word_embeddings": _ON,
+            "normalize_before": _OFF,
+            "add_final_layer_norm": _OFF,
+        },
+    ),
+    "mpnet": Family(
+        _SIZES | _names("max_position_embeddings layer_norm_eps"),
+        {"hidden_act": _ACTIVATIONS, "relative_attention_num_buckets": (32,), "pad_token_id": (1,)},
     ),
     "t5": _T5,
     "mt5": _T5,

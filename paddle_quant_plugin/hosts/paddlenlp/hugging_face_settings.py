@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from paddlenlp.transformers import PretrainedConfig, PretrainedModel
 
-from ...checkpoints.aliases import shared_names
+from ...checkpoints.aliases import aliases
 from ...errors import QuantizationError
 from .hugging_face_config import LARGEST_EPSILON, epsilon_setting, rope_section, sliding_window
 from .hugging_face_families import FAMILIES, IDLE_SETTINGS, Family
@@ -145,5 +145,5 @@ def _require_same_ties(config: ModelConfig, model: PretrainedModel) -> None:
     if config.get("tie_word_embeddings") is not False or model.base_model is model:
         return
     base = f"{model.base_model_prefix}."
-    if any(not name.startswith(base) for name in shared_names(model)):
+    if any(len({name.startswith(base) for name in names}) > 1 for names in aliases(model)):
         raise _not_computed("tie_word_embeddings", False, f"PaddleNLP's {type(model).__name__} always ties its head")

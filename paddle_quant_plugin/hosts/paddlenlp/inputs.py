@@ -1,5 +1,6 @@
 """Token samples as the arguments of a PaddleNLP model."""
 
+import inspect
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +10,13 @@ from paddle.nn import Layer
 from ...datasets.samples import TokenSample
 from ...nn.tensors import to_tensor
 from ...workflows.dynamic.runner import call
+
+_CHOICES = 2
+
+
+def has_decoder(model: Layer) -> bool:
+    """Whether it is an encoder-decoder."""
+    return "decoder_input_ids" in inspect.signature(type(model).forward).parameters
 
 
 def token_tensors(samples: Sequence[TokenSample]) -> dict[str, paddle.Tensor]:
@@ -25,7 +33,52 @@ def call_on_tokens(model: Layer, samples: Sequence[TokenSample], with_mask: bool
     tensors = token_tensors(samples)
     if with_mask:
         tensors["attention_mask"] = paddle.ones_like(tensors["input_ids"])
+    taken = inspect.signature(type(model).forward).parameters
+    if "omask_positions" in taken:
+        tensors = _with_options(tensors)
+    elif chooses(model):
+        count = getattr(model, "num_choices", _CHOICES)
+        tensors = {name: paddle.stack([tensor] * count, axis=1) for name, tensor in tensors.items()}
+    elif has_decoder(model):
+        tensors["decoder_input_ids"] = to_tensor(np.stack([_decoder_input(model, sample) for sample in samples]))
     return call(model, tensors)
+
+
+def chooses(model: Layer) -> bool:
+    """Whether it takes several texts for each sample."""
+    return any(kind.__name__.endswith("MultipleChoice") for kind in type(model).__mro__)
+
+
+def masks_itself(model: Layer) -> bool:
+    """UIE-M is trained and run without a mask, and then hides its first token, whose id it takes for padding."""
+    return any(kind.__name__ == "UIEM" for kind in type(model).__mro__)
+
+
+def start_id(model: Layer) -> int:
+    """The token that an encoder-decoder's output follows."""
+    config = model.config
+    return next((each for each in (config.decoder_start_token_id, config.bos_token_id) if each is not None), 0)
+
+
+def _decoder_input(model: Layer, sample: TokenSample) -> np.ndarray:
+    """Without a target, the decoder repeats the text, as it does in BART's classifiers."""
+    target = sample.ids if sample.target is None else sample.target
+    return np.concatenate([[start_id(model)], target[:-1]])
+
+
+def _with_options(tensors: dict[str, paddle.Tensor]) -> dict[str, paddle.Tensor]:
+    """UTC scores some positions, where its prompt has the options, against another. Here they are a text's first."""
+    ids = tensors["input_ids"]
+    batch, tokens = ids.shape
+    options = np.minimum(np.arange(1, 1 + _CHOICES), tokens - 1)
+    defaults = {
+        "token_type_ids": paddle.zeros_like(ids),
+        "position_ids": to_tensor(np.tile(np.arange(tokens), (batch, 1))),
+        "attention_mask": paddle.ones_like(ids),
+        "omask_positions": to_tensor(np.tile(options, (batch, 1))),
+        "cls_positions": to_tensor(np.zeros(batch, np.int64)),
+    }
+    return defaults | tensors
 
 
 def padded(samples: Sequence[TokenSample], pad_id: int) -> dict[str, np.ndarray]:

@@ -5,7 +5,9 @@ from ...nn.state import state_of
 from ...nn.surgery import override
 from ..calls import is_users_method
 from ..decoder_forward import decoder_forward, install_decoder
-from . import classifier_forward, encoder_forward, generation
+from . import array_forward, generation
+from .encoder_forward import encoder_forward
+from .opt import opt_forward
 
 
 def install(fusion: Fusion) -> None:
@@ -13,16 +15,18 @@ def install(fusion: Fusion) -> None:
     state_of(transformer.model).attach(transformer.stack_owner)
     if transformer.table.causal:
         _install_decoder(fusion)
-        return
-    override(transformer.stack_owner, "forward", encoder_forward.encoder_forward)
-    if classifier_forward.computes_the_same(transformer) and not is_users_method(transformer, "forward"):
-        override(transformer.model, "forward", classifier_forward.classifier_forward)
+    else:
+        override(transformer.stack_owner, "forward", encoder_forward)
+        array_forward.install(fusion)
 
 
 def _install_decoder(fusion: Fusion) -> None:
     transformer = fusion.transformer
-    install_decoder(fusion, decoder_forward)
-    if "lm_head" in transformer.model._sub_layers:
-        for method in generation.METHODS:
-            if not is_users_method(transformer, method.__name__):
-                override(transformer.model, method.__name__, method)
+    is_opt = transformer.table.name == "opt"
+    install_decoder(fusion, opt_forward if is_opt else decoder_forward)
+    if "lm_head" not in transformer.model._sub_layers:
+        return
+    for method in generation.METHODS:
+        keeps_its_own = is_opt and method is generation.prepare_inputs_for_generation
+        if not (keeps_its_own or is_users_method(transformer, method.__name__)):
+            override(transformer.model, method.__name__, method)

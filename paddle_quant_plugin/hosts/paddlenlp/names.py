@@ -20,6 +20,7 @@ from ...checkpoints.aliases import aliases
 from ...checkpoints.stored import Stored
 from ...checkpoints.weights import Weights
 from ...nn.surgery import sublayer
+from .bare_heads import HEAD
 from .heads import head_is_transposed, is_output_head
 
 _HUGGING_FACE_PREFIXES = ("model", "transformer")
@@ -30,6 +31,18 @@ _HEAD_PREFIXES = {
     "cls.predictions.transform.": "cls.predictions.transform.dense.",
     "cls.predictions.layer_norm.": "cls.predictions.transform.LayerNorm.",
     "cls.predictions.decoder_": "cls.predictions.",
+    "lm_head.decoder_bias": "lm_head.bias",
+    "lm_head.decoder_weight": "lm_head.decoder.weight",
+    f"lm_head.{HEAD}.": "lm_head.",
+    f"{HEAD}.": "lm_head.",
+}
+# The host has no table for MPNet. Each part of a name here has another in Hugging Face's key.
+_MPNET_PARTS = {
+    r"attention\.([qkvo])\.": r"attention.attn.\1.",
+    r"(attention|embeddings)\.layer_norm": r"\1.LayerNorm",
+    r"(\d)\.layer_norm": r"\1.output.LayerNorm",
+    r"\.ffn\.": ".intermediate.dense.",
+    r"\.ffn_output\.": ".output.dense.",
 }
 
 
@@ -81,7 +94,22 @@ def match(model: Layer, keys: Collection[str], hugging_face: bool) -> Matching:
             used_keys.add(found.key)
             if name not in matches:  # tied parameters all take the first tensor that is found
                 matches |= dict.fromkeys(names, found)
-    return Matching(matches, unused_keys=[key for key in keys if key not in used_keys])
+    if hugging_face and model.config.tie_word_embeddings:
+        _tie_bare_heads(model, matches)
+    bare = bare_names(model, hugging_face)  # a layer that stands in two places may be saved from both
+    used = set(map(bare, used_keys))
+    return Matching(matches, unused_keys=[key for key in keys if bare(key) not in used])
+
+
+def _tie_bare_heads(model: Layer, matches: dict[str, Match]) -> None:
+    """Hugging Face leaves a tied head out of its checkpoint."""
+    heads = [names for names in aliases(model) if names[-1].endswith(f"{HEAD}.weight") and names[0] not in matches]
+    if not heads:
+        return
+    table = model.get_input_embeddings().weight
+    table_name = next(name for name, tensor in model.state_dict().items() if tensor is table)
+    if table_name in matches:
+        matches |= {name: matches[table_name] for names in heads for name in names}
 
 
 class _Matcher:
@@ -105,6 +133,9 @@ class _Matcher:
         candidates = [self._bare(mapping.source_name if mapping else name)]
         if not self._hugging_face:
             return candidates
+        if self._model.config.model_type == "mpnet":
+            for pattern, replacement in _MPNET_PARTS.items():
+                candidates[0] = re.sub(pattern, replacement, candidates[0])
         for name_prefix, key_prefix in _HEAD_PREFIXES.items():
             if name.startswith(name_prefix):
                 candidates.append(key_prefix + name.removeprefix(name_prefix))

@@ -12,8 +12,11 @@ from ...evaluation import tasks
 from ...evaluation.tasks import Task
 from ...nn.fused.transformer import Transformer
 from ...nn.tensors import to_tensor
-from ...workflows.dynamic.text import TextModel, TextRunner
-from .inputs import call_on_tokens, padded
+from ...workflows.dynamic.text import TextRunner
+from ...workflows.dynamic.text_answers import marks_entities
+from ...workflows.dynamic.text_model import TextModel
+from .inputs import call_on_tokens, has_decoder, padded, start_id
+from .sentence_transformers import Pool
 from .tokenizer import Tokenizer
 
 _TASKS = {
@@ -23,9 +26,17 @@ _TASKS = {
     "TokenClassification": tasks.TOKEN_CLASSIFICATION,
     "MaskedLM": tasks.TOKEN_CLASSIFICATION,
     "QuestionAnswering": tasks.SPAN_EXTRACTION,
+    "UIE": tasks.INFORMATION_EXTRACTION,
+    "UIEM": tasks.INFORMATION_EXTRACTION,
 }
 # A config's own defaults would otherwise decide these.
-_GREEDY = {"decode_strategy": "greedy_search", "max_length": 0, "num_beams": 1, "num_return_sequences": 1}
+_GREEDY = {
+    "decode_strategy": "greedy_search",
+    "max_length": 0,
+    "min_length": 0,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+}
 _NO_TOKEN = -1
 
 
@@ -37,19 +48,40 @@ def task_of_class(model_class: type[Layer]) -> Task:
 
 def task_of(model: Layer) -> Task:
     task = task_of_class(type(model))
-    is_regression = task is tasks.SEQUENCE_CLASSIFICATION and model.config.num_labels == 1
-    return tasks.FEATURES if is_regression else task
+    config = model.config
+    if task is tasks.SEQUENCE_CLASSIFICATION and config.num_labels == 1:
+        return tasks.RANKING
+    if task is tasks.SEQUENCE_CLASSIFICATION and config.problem_type == "multi_label_classification":
+        return tasks.MULTI_LABEL
+    if task is tasks.SEQUENCE_CLASSIFICATION and config.problem_type == "regression":
+        return tasks.FEATURES
+    if task is tasks.TOKEN_CLASSIFICATION and not _is_masked_lm(model) and marks_entities(_class_names(model).values()):
+        return tasks.ENTITIES
+    writes = has_decoder(model) and config.is_encoder_decoder and model.can_generate()
+    if task is tasks.FEATURES and writes and model.base_model is not model:
+        return tasks.TEXT_TO_TEXT
+    return task
 
 
-def describe_text_model(model: Layer, transformer: Transformer | None) -> TextModel:
+def _is_masked_lm(model: Layer) -> bool:
+    return type(model).__name__.endswith("MaskedLM")
+
+
+def _class_names(model: Layer) -> dict[int, str]:
+    return {int(number): str(name) for number, name in (model.config.id2label or {}).items()}
+
+
+def describe_text_model(model: Layer, transformer: Transformer | None, pool: Pool | None = None) -> TextModel:
     config = model.config
     task = task_of(model)
+    if pool and task is tasks.FEATURES and model.base_model is model:
+        task = tasks.TEXT_EMBEDDING
     causal = task is tasks.LANGUAGE_MODEL
     context_limit = getattr(config, "max_position_embeddings", None)
     if context_limit == -1:  # XLNet's word for no limit
         context_limit = None
     if transformer:
-        causal = transformer.table.causal
+        causal = transformer.table.causal and task is not tasks.TEXT_EMBEDDING
         context_limit = transformer.dimensions.context_limit
     return TextModel(
         task=task,
@@ -60,8 +92,9 @@ def describe_text_model(model: Layer, transformer: Transformer | None) -> TextMo
         ends_with_pad=causal and config.pad_token_id == config.eos_token_id,
         takes_segments=not causal and getattr(config, "type_vocab_size", 0) > 1,
         class_count=config.num_labels,
-        class_names={int(number): str(name) for number, name in (config.id2label or {}).items()},
-        predicts_tokens=task is tasks.LANGUAGE_MODEL or type(model).__name__.endswith("MaskedLM"),
+        class_names=_class_names(model),
+        predicts_tokens=task in (tasks.LANGUAGE_MODEL, tasks.TEXT_TO_TEXT) or _is_masked_lm(model),
+        pool=pool,
     )
 
 
@@ -93,6 +126,8 @@ class PaddleNLPRunner(TextRunner):
     def generate(self, prompt: np.ndarray, count: int, on_token: Callable[[], None] | None = None) -> np.ndarray:
         ids = to_tensor(prompt[None].copy())
         options: dict[str, Any] = {"max_new_tokens": count, "pad_token_id": 0}
+        if has_decoder(self.model):
+            options |= {"decoder_start_token_id": start_id(self.model), "use_cache": True}
         if on_token:
             options |= {"streamer": _Streamer(on_token), "eos_token_id": _NO_TOKEN}
         new_ids, _ = self.model.generate(ids, attention_mask=paddle.ones_like(ids), **options, **_GREEDY)

@@ -4,11 +4,15 @@ import copy
 import json
 from collections.abc import Iterable
 
+import numpy as np
 import paddle
 import paddlenlp.transformers as zoo
+from paddlenlp.taskflow.models import SkepSequenceModel
 from paddlenlp.transformers import PretrainedConfig, PretrainedModel
 
 from ...errors import QuantizationError
+from ...nn.tensors import fill
+from .bare_heads import expose_heads
 from .generation_settings import require_usable
 from .hugging_face_config import compute_as_in_transformers, in_host_terms
 from .lazy_building import without_weights
@@ -37,7 +41,7 @@ def model_class(config: ModelConfig) -> type[PretrainedModel]:
     listed = listed if isinstance(listed, list) else [listed]
     name = str(listed[0])
     name = _CLASS_NAMES.get(name, name.replace("GPT2", "GPT"))
-    found = getattr(zoo, name, None)
+    found = SkepSequenceModel if name == "SkepSequenceModel" else getattr(zoo, name, None)  # Taskflow's own class
     if not (isinstance(found, type) and issubclass(found, PretrainedModel)):
         raise _no_class(name if listed[0] else None)
     return found
@@ -87,6 +91,8 @@ def build_skeleton(
             "Either the config is damaged, or PaddleNLP lacks this form of the model."
         ) from None
     _set_norm_epsilons(model)
+    _drop_unused_biases(model)
+    expose_heads(model)
     compute_as_in_transformers(model)
     model.eval()
     return model
@@ -115,8 +121,16 @@ def _set_norm_epsilons(model: PretrainedModel) -> None:
             continue
         for parameter in layer.parameters():
             if not parameter._is_initialized():
-                parameter.initialize()
+                fill(parameter, np.ones(parameter.shape, np.float32))
         model._init_weights(layer)
+
+
+def _drop_unused_biases(model: PretrainedModel) -> None:
+    """Two families do that while they initialize weights, too."""
+    if model.config.model_type in ("gau_alpha", "roformerv2") and not model.config.use_bias:
+        for layer in model.sublayers():
+            if isinstance(layer, paddle.nn.Linear):
+                layer.bias = None
 
 
 def stored_config(model: PretrainedModel) -> ModelConfig:

@@ -12,6 +12,7 @@ from paddlenlp.transformers.tokenizer_utils import ChatTemplate
 from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 from paddlenlp.utils import env
 
+from ...datasets.annotations import CharacterSpan
 from ...datasets.records import Message
 from ...errors import QuantizationError
 from .host_tokenizer import load_host_tokenizer
@@ -69,24 +70,38 @@ class Tokenizer:
     def encode(self, text: str, pair: str | None = None, special: bool = True, limit: int | None = None) -> Tokens:
         """At most `limit` tokens, of a text or of a pair. `special` adds the model's own special tokens."""
         if self._fast is not None:
-            if limit:
-                self._fast.enable_truncation(limit)
-            else:
-                self._fast.no_truncation()
-            encoded = self._fast.encode(text, pair, add_special_tokens=special)
+            encoded = self._encode_fast(text, pair, special, limit)
             return Tokens(encoded.ids, encoded.type_ids)
-
-        # Through the base class, because DistilBERT's own method takes none of these options.
-        fields = PretrainedTokenizerBase.__call__(
-            self._host,
-            text,
-            pair,
-            return_token_type_ids=True,
-            add_special_tokens=special,
-            max_length=limit,
-            truncation=bool(limit),
-        )
+        fields = self._encode_by_host(text, pair, limit, add_special_tokens=special, return_token_type_ids=True)
         return Tokens(fields["input_ids"], fields["token_type_ids"])
+
+    def places(self, text: str, pair: str | None = None, limit: int | None = None) -> list[CharacterSpan | None]:
+        """The characters of each token that `encode` gives; None for a special one."""
+        if self._fast is not None:
+            encoded = self._encode_fast(text, pair, True, limit)
+            by_token = zip(encoded.sequence_ids, encoded.offsets, strict=True)
+            return [None if number is None else CharacterSpan(number, *span) for number, span in by_token]
+
+        places: list[CharacterSpan | None] = []
+        number = 0
+        for start, end in self._encode_by_host(text, pair, limit, return_offsets_mapping=True)["offset_mapping"]:
+            is_special = start == end == 0
+            if is_special and any(places):
+                number = 1
+            places.append(None if is_special else CharacterSpan(number, start, end))
+        return places
+
+    def _encode_fast(self, text: str, pair: str | None, special: bool, limit: int | None) -> tokenizers.Encoding:
+        if limit:
+            self._fast.enable_truncation(limit)
+        else:
+            self._fast.no_truncation()
+        return self._fast.encode(text, pair, add_special_tokens=special)
+
+    def _encode_by_host(self, text: str, pair: str | None, limit: int | None, **options: bool) -> dict[str, list]:
+        """Through the base class, because DistilBERT's own method takes none of these options."""
+        encode = PretrainedTokenizerBase.__call__
+        return encode(self._host, text, pair, max_length=limit, truncation=bool(limit), **options)
 
     def decode(self, ids: list[int]) -> str:
         backend = self._host if self._fast is None else self._fast

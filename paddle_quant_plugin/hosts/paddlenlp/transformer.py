@@ -1,9 +1,12 @@
 """Reads from a PaddleNLP model what its fused description does not say."""
 
+import contextlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import paddle
+from numpy.lib.stride_tricks import sliding_window_view
 from paddle.nn import Layer
 from paddlenlp.transformers import PretrainedConfig
 from paddlenlp.transformers.model_outputs import BaseModelOutputWithPastAndCrossAttentions
@@ -14,12 +17,13 @@ from ...datasets.samples import TokenSample
 from ...kernels.operands import Matrix
 from ...nn.fused.text import TextTransformer
 from ...nn.fused.transformer import Dimensions, NotFusable
-from ...nn.layers import QuantizedLinear
-from ...nn.surgery import standing_in, sublayer
+from ...nn.layers import QuantizedLinear, look_up
+from ...nn.surgery import join_path, standing_in, sublayer
 from ...nn.tensors import Derived, to_array, to_tensor, view
+from .encoder_calls import EncoderCall
 from .heads import head_is_transposed, is_output_head
 from .hugging_face_config import window_limit
-from .inputs import call_on_tokens, token_tensors
+from .inputs import call_on_tokens, chooses, has_decoder, masks_itself
 
 _ACTIVATIONS = {
     "silu": "silu",
@@ -40,7 +44,9 @@ def bind(model: Layer, base_path: str, table: Architecture) -> "PaddleNLPTransfo
     for option, value in table.unless:
         if getattr(config, option, None) == value:
             raise NotFusable(f"the config sets {option}={value}")
-    activation = table.activation or getattr(config, "hidden_act", None)
+    if "decoder" in model._sub_layers and has_decoder(model.base_model) and model is not model.base_model:
+        raise NotFusable(f"a {type(model).__name__} runs only its decoder")
+    activation = table.activation or getattr(config, "hidden_act", None) or getattr(config, "activation_function", None)
     if activation not in _ACTIVATIONS:
         raise NotFusable(f"the fused block has no {activation} activation")
 
@@ -55,14 +61,14 @@ def bind(model: Layer, base_path: str, table: Architecture) -> "PaddleNLPTransfo
 
 
 def _dimensions(config: PretrainedConfig, table: Architecture, block: Layer, activation: str) -> Dimensions:
-    heads = config.num_attention_heads
+    heads = getattr(config, "num_attention_heads", None) or sublayer(block, table.attention).num_heads
     # The families without a rotary layer ignore this setting.
     kv_heads = getattr(config, "num_key_value_heads", None) if table.rotary else None
     window = window_limit(config)
     return Dimensions(
         heads=heads,
         kv_heads=kv_heads or heads,
-        head_dim=getattr(sublayer(block, table.attention), "head_dim", config.hidden_size // heads),
+        head_dim=getattr(sublayer(block, table.attention), "head_dim", None) or config.hidden_size // heads,
         activation=activation,
         context_limit=window or _context_limit(config, table, block),
         vocabulary=config.vocab_size,
@@ -75,7 +81,9 @@ def _context_limit(config: PretrainedConfig, table: Architecture, block: Layer) 
         rotary = sublayer(block, table.rotary)
         return int(rotary.max_position_embeddings * (rotary.scaling_factor if _is_dynamic(rotary) else 1))
     first_position = config.pad_token_id + 1 if table.positions_follow_padding else 0
-    return config.max_position_embeddings - first_position
+    if table.position_embedding:  # a decoder's table has further rows for its offset
+        return config.max_position_embeddings
+    return config.max_position_embeddings - first_position - table.position_offset
 
 
 def _is_dynamic(rotary: Layer) -> bool:
@@ -110,15 +118,39 @@ def _package_of_family(config: PretrainedConfig) -> str:
     return origin.__module__.partition(".")[0]
 
 
+class _Entered(BaseException):
+    """Leaves the host's forward pass where its blocks begin."""
+
+
 class PaddleNLPTransformer(TextTransformer):
     output_class = BaseModelOutputWithPastAndCrossAttentions
     host_packages = HOST_PACKAGES
-    idle_settings = ("layer_idx", "ipp", "need_weights", "max_seq_len_cached", "enable_recompute", "_is_initialized")
+    idle_settings = ("layer_idx", "ipp", "need_weights", "max_seq_len_cached", "enable_recompute", "_is_initialized", "_use_cache")
 
     def __init__(self, model: Layer, base_path: str, table: Architecture, dimensions: Dimensions) -> None:
         super().__init__(model, base_path, table, dimensions)
         self.table_packages = (*HOST_PACKAGES, _package_of_family(model.config))
         self._cached_rotary = Derived()
+
+    @property
+    def can_stream(self) -> bool:
+        return super().can_stream and not (has_decoder(self.base) or chooses(self.model) or masks_itself(self.model))
+
+    def embedding_paths(self) -> list[str]:
+        if self.table.causal:
+            return super().embedding_paths()
+        others = [name for name, child in self.base.named_children() if child is not self.stack_owner]
+        return [join_path(self.base_path, name) for name in others]
+
+    def final_states(self, output: Any) -> np.ndarray:
+        return output[0][-1].numpy() if self.table.position_bias else super().final_states(output)
+
+    def distance_bias(self, length: int) -> np.ndarray | None:
+        if not self.table.position_bias:
+            return None
+        buckets = self.stack_owner.relative_position_bucket(paddle.arange(1 - length, length)).numpy()
+        by_distance = np.ascontiguousarray(look_up(sublayer(self.base, self.table.position_bias), buckets).T)
+        return sliding_window_view(by_distance, length, axis=1)[:, ::-1]  # each query's window starts one earlier
 
     def rotary(self, positions: np.ndarray, length: int) -> np.ndarray | None:
         if not self.table.rotary:
@@ -142,9 +174,20 @@ class PaddleNLPTransformer(TextTransformer):
 
     def embed(self, samples: Sequence[TokenSample]) -> np.ndarray:
         if not self.table.causal:
-            return sublayer(self.base, self.table.embedding)(**token_tensors(samples)).numpy()
+            return self._embedded_by_host(samples)
         ids = np.stack([sample.ids for sample in samples])
         return self.embed_tokens(ids, np.broadcast_to(np.arange(ids.shape[1]), ids.shape))
+
+    def _embedded_by_host(self, samples: Sequence[TokenSample]) -> np.ndarray:
+        entering = []
+
+        def stop(*args: Any, **kwargs: Any) -> None:
+            entering.append(EncoderCall(self.stack_owner, *args, **kwargs).hidden.numpy())
+            raise _Entered
+
+        with standing_in({self.stack_owner: stop}), contextlib.suppress(_Entered):
+            call_on_tokens(self.base, samples, with_mask=True)
+        return entering[0]
 
     def run_base(self, sample: TokenSample) -> None:
         call_on_tokens(self.base, [sample], with_mask=True)
@@ -155,8 +198,12 @@ class PaddleNLPTransformer(TextTransformer):
         if self.table.causal and head is not None and is_output_head(head):
             return head_logits(head, hidden[0])[None]
 
-        output: object = to_tensor(hidden)
-        if self.table.causal and not self.table.bare_output:
-            output = (output,)
-        with standing_in({self.stack_owner: lambda *args, **kwargs: output}):
+        output = to_tensor(hidden)
+
+        def skip_blocks(*args: Any, **kwargs: Any) -> object:
+            if not self.table.causal:
+                return EncoderCall(self.stack_owner, *args, **kwargs).result(output)
+            return output if self.table.bare_output else (output,)
+
+        with standing_in({self.stack_owner: skip_blocks}):
             return call_on_tokens(self.model, [sample], with_mask=True)

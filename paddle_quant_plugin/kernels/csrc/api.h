@@ -67,6 +67,14 @@ struct Cache {
   int64_t capacity;            // tokens; a multiple of kKeyTile
 };
 
+// What attention's scores gain, as [batch][heads][tokens][tokens]. Its keys are consecutive; strides count floats.
+struct ScoreBias {
+  const float* data;  // may be null
+  int64_t sequence_stride;
+  int64_t head_stride;
+  int64_t query_stride;
+};
+
 // One run of some tokens through the blocks.
 //
 // With `pasts`, it is one step of sequences that have nothing in common: `tokens` is 1, there is no mask, and each
@@ -75,13 +83,13 @@ struct Cache {
 // With `offsets`, its sequences differ in length, and their rows lie one after the other in `hidden` and in `mask`.
 // `tokens` is then the longest length. There is no cache, rotary or tap, and no block is causal.
 struct Pass {
-  float* hidden;               // [batch][tokens][width], updated in place
-  const float* rotary;         // [batch][tokens][head_dim]: cosines, then sines; may be null
-  const uint8_t* mask;         // [batch][past + tokens], 0 for padding; may be null
-  const int64_t* pasts;        // [batch]: each sequence's own `past`; may be null
-  const int64_t* offsets;      // [batch + 1]: each sequence's first row, and then the count of rows; may be null
-  const float* distance_bias;  // [heads][2 * tokens - 1]: what a score gains, by key less query; only with `offsets`
-  float* taps[kTapCount];      // [batch * tokens][inputs]: each receives a copy of its input; may be null
+  float* hidden;           // [batch][tokens][width], updated in place
+  const float* rotary;     // [batch][tokens][head_dim]: cosines, then sines; may be null
+  const uint8_t* mask;     // [batch][past + tokens], 0 for padding; may be null
+  const int64_t* pasts;    // [batch]: each sequence's own `past`; may be null
+  const int64_t* offsets;  // [batch + 1]: each sequence's first row, and then the count of rows; may be null
+  ScoreBias bias;          // only with `offsets`
+  float* taps[kTapCount];  // [batch * tokens][inputs]: each receives a copy of its input; may be null
   int64_t batch;
   int64_t tokens;
   int64_t past;        // tokens that the cache holds already

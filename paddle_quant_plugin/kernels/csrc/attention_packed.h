@@ -25,20 +25,20 @@ class HeadAttention {
     return (1 + heads.dim + kQueries) * key_stride(longest) + (longest + kQueries) * heads.padded_dim;
   }
 
-  // `rows` are the sequence's, in `qkv` and in the pass.
-  HeadAttention(const Pass& pass, const Heads& heads, ConstRows qkv, Span rows, int64_t head, float* scratch)
+  HeadAttention(const Pass& pass, const Heads& heads, ConstRows qkv, int64_t sequence, int64_t head, float* scratch)
       : pass_(pass),
         heads_(heads),
-        qkv_(qkv.from(rows.begin, 0)),
-        rows_(rows),
+        sequence_(sequence),
+        rows_{pass.offsets[sequence], pass.offsets[sequence + 1]},
+        qkv_(qkv.from(rows_.begin, 0)),
         head_(head),
         kv_head_(head / heads.group_size),
-        columns_(round_up(rows.size(), kLanes)),
+        columns_(round_up(rows_.size(), kLanes)),
         penalties_(scratch),
-        keys_{scratch + key_stride(rows.size()), key_stride(rows.size())},
+        keys_{scratch + key_stride(rows_.size()), key_stride(rows_.size())},
         scores_{keys_[heads.dim], keys_.stride},
         values_{scores_[kQueries], heads.padded_dim},
-        sums_{values_[rows.size()], heads.padded_dim} {}
+        sums_{values_[rows_.size()], heads.padded_dim} {}
 
   // Fills this head's columns of `context` for some tokens, which are counted within the sequence.
   void run(Span tokens, Rows context) const {
@@ -90,11 +90,12 @@ class HeadAttention {
   // Adds the penalties and any bias. Returns the highest score.
   PQ_INLINE float adjust_scores(float* scores, int64_t token) const {
     constexpr float kLowestScore = -3e38f;  // finite, so that a masked score less this is no NaN
-    const int64_t bias_of_first_key = head_ * (2 * pass_.tokens - 1) + pass_.tokens - 1 - token;
+    const ScoreBias& bias = pass_.bias;
+    const int64_t first_bias = sequence_ * bias.sequence_stride + head_ * bias.head_stride + token * bias.query_stride;
     Floats highest = splat(kLowestScore);
     for (int64_t k = 0; k < columns_; k += kLanes) {
       Floats score = load<Floats>(scores + k) + load<Floats>(penalties_ + k);
-      if (pass_.distance_bias) score += load_some(pass_.distance_bias + bias_of_first_key + k, rows_.size() - k);
+      if (bias.data) score += load_some(bias.data + first_bias + k, rows_.size() - k);
       store(scores + k, score);
       highest = larger(score, highest);
     }
@@ -122,8 +123,9 @@ class HeadAttention {
 
   const Pass& pass_;
   const Heads heads_;
+  const int64_t sequence_;
+  const Span rows_;  // the sequence's, in the pass
   const ConstRows qkv_;
-  const Span rows_;
   const int64_t head_;
   const int64_t kv_head_;
   const int64_t columns_;  // the keys, padded to whole vectors
@@ -152,10 +154,10 @@ class PackedAttention {
       const int64_t sequence = task / parts / block.heads;
       const int64_t head = task / parts % block.heads;
       const int64_t part = task % parts;
-      const Span rows{pass_.offsets[sequence], pass_.offsets[sequence + 1]};
-      Span tokens{rows.size() * part / parts, rows.size() * (part + 1) / parts};
+      const int64_t length = pass_.offsets[sequence + 1] - pass_.offsets[sequence];
+      Span tokens{length * part / parts, length * (part + 1) / parts};
       if (only_token != kEveryToken) tokens = {only_token, only_token + 1};
-      HeadAttention(pass_, heads, qkv, rows, head, scratch[thread]).run(tokens, context);
+      HeadAttention(pass_, heads, qkv, sequence, head, scratch[thread]).run(tokens, context);
     });
   }
 

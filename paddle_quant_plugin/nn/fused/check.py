@@ -11,7 +11,7 @@ from paddle.nn import Layer
 
 from ... import plugins
 from ...kernels.cache import CacheFormat
-from ...kernels.interface import Pass, Stack
+from ...kernels.interface import Packed, Pass, Stack
 from ...kernels.operands import Block, Matrix
 from ...kernels.portable import PortableStack
 from ..layers import QuantizedLinear, matrix_of, multiply
@@ -90,7 +90,7 @@ def _run_host(transformer: Transformer, matrices: Mapping[Layer, Matrix]) -> _Ho
         return seen["leaving"]
 
     def run_stack(*args: Any, **kwargs: Any) -> None:
-        seen["final"] = stack_forward(*args, **kwargs)
+        seen["final"] = transformer.final_states(stack_forward(*args, **kwargs))
         raise _StackFinished
 
     forwards: dict[Layer, Callable] = dict.fromkeys(later_blocks, skip_block)
@@ -102,7 +102,7 @@ def _run_host(transformer: Transformer, matrices: Mapping[Layer, Matrix]) -> _Ho
     base = transformer.base
     with evaluating(base), without_hooks(base), standing_in(forwards), contextlib.suppress(_StackFinished):
         transformer.run_trial()
-    return _HostRun(seen["entering"], flat_outputs(seen["leaving"])[0], flat_outputs(seen["final"])[0])
+    return _HostRun(seen["entering"], flat_outputs(seen["leaving"])[0], seen["final"])
 
 
 def _run_fused(transformer: Transformer, entrance: Entrance, matrices: Mapping[Layer, Matrix]) -> np.ndarray:
@@ -110,5 +110,10 @@ def _run_fused(transformer: Transformer, entrance: Entrance, matrices: Mapping[L
     arrays = {name: view(parameter) for name, parameter in layer.named_parameters()}
     stack = stack_of(transformer.block(0, lambda name: matrices[sublayer(layer, name)], arrays.get))
     batch, tokens, _ = entrance.hidden.shape
+    bias = transformer.distance_bias(tokens)
+    if bias is not None:
+        rows = entrance.hidden.reshape(batch * tokens, -1).copy()
+        job = Packed(rows, np.full(batch, tokens), bias=np.broadcast_to(bias, (batch, *bias.shape)))
+        return stack.encode(job).reshape(entrance.hidden.shape)
     cache = stack.new_cache([CacheFormat()], batch, tokens)
     return stack.run(Pass(entrance.hidden.copy(), cache, rotary=transformer.rotary(entrance.positions, tokens)))

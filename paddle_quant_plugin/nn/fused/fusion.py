@@ -52,10 +52,16 @@ class Fusion:
         for attention, format in zip(self._attentions(), cache_formats, strict=True):
             if format.steps is not None:
                 attention.register_buffer(CACHE_STEPS, paddle.to_tensor(format.steps))
-        self._original = transformer.describe(transformer.bypassed_layers())
+        self._noted_obstacles: set[str] = set()
+        self.take_as_original()
+
+    def take_as_original(self) -> None:
+        """For layers that have just been checked against the host's. Any later change is an obstacle."""
+        self._original = self.transformer.describe(self.transformer.bypassed_layers())
+        self._original_surroundings = self.transformer.describe(self.transformer.surroundings())
         self._built = Derived()
         self._surroundings = Derived()
-        self._noted_obstacles: set[str] = set()
+        self._base_surroundings = Derived()
 
     def _attentions(self) -> list[Layer]:
         return [sublayer(block, self.transformer.table.attention) for block in self.transformer.blocks]
@@ -91,14 +97,24 @@ class Fusion:
             return Route(obstacle="a parameter needs gradients")
         return built.route
 
-    def may_skip_surroundings(self) -> bool:
-        """Whether nothing would be missed if the layers around the blocks, the model included, were not called."""
-        snapshot: Snapshot | None = self._surroundings.value
+    def may_skip_surroundings(self, owner: Layer | None = None) -> bool:
+        """Whether nothing would be missed if the layers around the blocks were not called.
+
+        They are those of the `owner`, itself included. That is the model, by default, or its base model.
+        """
+        watched = self._base_surroundings if owner is self.transformer.base else self._surroundings
+        snapshot: Snapshot | None = watched.value
         if snapshot is None or not snapshot.is_current():
-            snapshot = Snapshot(self.transformer.surroundings(), self.transformer.host_packages)
-            self._surroundings.key = snapshot.obstacle()
-            self._surroundings.value = snapshot
-        return self._surroundings.key is None and not snapshot.needs_gradients()
+            snapshot = Snapshot(self.transformer.surroundings(owner), self.transformer.host_packages)
+            watched.key = snapshot.obstacle() or self._changed_surroundings()
+            watched.value = snapshot
+        return watched.key is None and not snapshot.needs_gradients()
+
+    def _changed_surroundings(self) -> str | None:
+        """An encoder's embeddings and head were tried as they stood. A decoder's head is looked at for each call."""
+        if self.transformer.table.causal:
+            return None
+        return difference(self._original_surroundings, self.transformer.describe(self.transformer.surroundings()))
 
     def static_cache_steps(self) -> dict[str, np.ndarray]:
         """The steps [keys and values, heads] of each attention layer whose cache has static scales."""

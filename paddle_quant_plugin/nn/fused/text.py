@@ -10,6 +10,11 @@ from .transformer import Entrance, Transformer
 
 
 class TextTransformer(Transformer):
+    @property
+    def can_stream(self) -> bool:
+        """Whether its blocks are all of the model's, and need nothing but their own weights and their input."""
+        return not self.table.position_bias
+
     def trial_tokens(self) -> TokenSample:
         ids = self.trial_ids()
         return TokenSample(ids, np.zeros_like(ids))

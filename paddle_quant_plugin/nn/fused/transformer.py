@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -14,7 +14,7 @@ from ...kernels import portable
 from ...kernels.operands import Block, Matrix, Norm
 from ..layers import QuantizedLinear, is_plain, look_up
 from ..surgery import join_path, own_method, sublayer
-from ..tensors import view
+from ..tensors import flat_outputs, view
 from .users_code import is_users
 from .watch import Description, Snapshot, describe, difference
 
@@ -145,15 +145,16 @@ class Transformer(ABC):
 
     def bypassed_roots(self) -> list[Layer]:
         """The outermost of the layers that the fused path never calls."""
-        return list(self.base.children()) if self.table.causal else [self.blocks]
+        return list(self.stack_owner.children())
 
     def bypassed_layers(self) -> list[Layer]:
         return [layer for root in self.bypassed_roots() for layer in root.sublayers(include_self=True)]
 
-    def surroundings(self) -> list[Layer]:
-        """All other layers, the model included."""
+    def surroundings(self, owner: Layer | None = None) -> list[Layer]:
+        """All other layers of the `owner`, which is included. By default that is the model."""
         bypassed = set(self.bypassed_layers())
-        return [layer for layer in self.model.sublayers(include_self=True) if layer not in bypassed]
+        layers = (self.model if owner is None else owner).sublayers(include_self=True)
+        return [layer for layer in layers if layer not in bypassed]
 
     def snapshot(self) -> Snapshot:
         return Snapshot(self.bypassed_layers(), self.table_packages, callers=[self.stack_owner])
@@ -208,7 +209,8 @@ class Transformer(ABC):
         if values.ndim == 2:
             hidden = look_up(sublayer(self.base, self.table.embedding), values)
         if self.table.position_embedding:
-            hidden = hidden + look_up(sublayer(self.base, self.table.position_embedding), positions)
+            rows = positions + self.table.position_offset
+            hidden = hidden + look_up(sublayer(self.base, self.table.position_embedding), rows)
         if self.table.scaled_embedding:
             hidden = hidden * np.float32(hidden.shape[-1] ** 0.5)
         return hidden
@@ -228,6 +230,14 @@ class Transformer(ABC):
         centered = isinstance(layer, paddle.nn.LayerNorm)
         epsilon = layer._epsilon if centered else layer.variance_epsilon
         return Norm(weight, bias, centered, epsilon, self.table.norm_offset)
+
+    def final_states(self, output: Any) -> np.ndarray:
+        """Picks them from what the `stack_owner` returns."""
+        return flat_outputs(output)[0]
+
+    def distance_bias(self, length: int) -> np.ndarray | None:
+        """What the scores of a sequence of this length gain, [heads, queries, keys], if the model has such a bias."""
+        return None
 
     def trial_ids(self) -> np.ndarray:
         count = min(_TRIAL_TOKENS, self.dimensions.context_limit)

@@ -1,6 +1,6 @@
 """What a host knows about one dynamic model. The class itself serves any `paddle.nn.Layer`."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,9 @@ class Adapter:
         self.model = model
         self.family = type(model).__name__
 
+    def expose_heads(self) -> None:
+        """Gives a layer to each vocabulary head that the model computes without one."""
+
     def layers_read_directly(self) -> Collection[Layer]:
         """Those that stay in float, because another part of the model computes with their weight."""
         return ()
@@ -45,7 +48,8 @@ class Adapter:
         """Whether this linear layer's 8-bit weights need finer scales than one for each output."""
         return False
 
-    def runner(self) -> Runner:
+    def runner(self, companions: Mapping[str, Path] | None = None) -> Runner:
+        """The files that came with the model may say more about its task."""
         return BatchRunner(self.model)
 
     def tables(self) -> list[BoundTable]:

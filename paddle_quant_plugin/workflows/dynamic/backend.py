@@ -61,7 +61,7 @@ class DynamicBackend(Backend):
         self._needs_tokenizer = needs_tokenizer
 
     def _open_streams(self) -> Streams:
-        return Streams(self.float_model, self.recipe.memory_budget)
+        return Streams(self.float_model, self.recipe.memory_budget, self.origin.companions)
 
     def source_files(self) -> Iterable[Path]:
         return self.origin.weights

@@ -29,6 +29,7 @@ from .plan import no_int8_cache
 def build(model: Layer, contents: Contents, companions: Mapping[str, Path] | None = None) -> Layer:
     """Every entrance ends here. It works in place, on a skeleton or a float model."""
     manifest = contents.manifest
+    adapter_of(model).expose_heads()
     model = assemble(model, manifest, contents.tensors)
     state = ModelState(manifest, companions or {})
     state.attach(model)

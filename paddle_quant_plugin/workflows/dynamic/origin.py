@@ -13,7 +13,7 @@ from ...errors import QuantizationError
 from ...nn.copying import copy_of
 from ...nn.state import is_being_prepared
 from ...nn.tensors import fill
-from ..hosts import check_tensors
+from ..hosts import adapter_of, check_tensors
 
 
 class Origin(ABC):
@@ -93,4 +93,5 @@ def float32_model(layer: Layer, inplace: bool) -> Layer:
     for tensor in model.parameters() + model.buffers():
         if tensor.dtype in (paddle.float16, paddle.bfloat16, paddle.float64):
             fill(tensor, tensor.astype("float32").numpy())
+    adapter_of(model).expose_heads()
     return model

@@ -1,15 +1,17 @@
 """A dynamic float model's answers, computed with little of it in memory."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ...calibration.stream import Block, BlockWeights, Stream
 from ...datasets.samples import TokenSample
 from ...evaluation.fidelity import Reference
-from ...evaluation.tasks import Answer
+from ...evaluation.tasks import TEXT_TO_TEXT, Answer
 from ...nn.fused.text import TextTransformer
 from ...nn.fused.watch import Snapshot
 from ...runtime.progress import track
+from ...runtime.threads import paddle_threads
 from .streams import Streams
 from .text import TextRunner
 
@@ -17,6 +19,8 @@ WHOLE_FLOAT_BYTES = 1_000_000_000  # a larger float model is never in memory at 
 
 
 def open_reference(streams: Streams, samples: Sequence, scratch: Path | None) -> Reference:
+    if streams.runner.task is TEXT_TO_TEXT:
+        return _WritingReference(streams, samples)
     if streams.can_run_fused() and not _has_users_surroundings(streams):
         return _FusedReference(streams, samples, scratch)
     if streams.float_model.is_live or streams.float_model.float32_bytes <= WHOLE_FLOAT_BYTES:
@@ -42,6 +46,24 @@ class _WholeReference(Reference):
     def __iter__(self) -> Iterator[tuple[object, Answer]]:
         with self._float_model.loaded(self._float_model.tensors):
             yield from super().__iter__()
+
+
+class _WritingReference(Reference[TokenSample]):
+    """An encoder-decoder writes token by token, so it is whole in memory. What it wrote becomes each target."""
+
+    def __init__(self, streams: Streams, samples: Sequence[TokenSample]) -> None:
+        assert isinstance(streams.runner, TextRunner)
+        self._runner = streams.runner
+        self._float_model = streams.float_model
+        with self._float_model.loaded(self._float_model.tensors), paddle_threads():
+            written = [replace(each, target=self._runner.write(each)) for each in track(samples, "Writing in float")]
+        super().__init__(written, self._runner.answer)
+
+    def __iter__(self) -> Iterator[tuple[TokenSample, Answer]]:
+        with self._float_model.loaded(self._float_model.tensors):
+            for sample in self.samples:
+                assert sample.target is not None
+                yield sample, self._runner.written_answer(sample, sample.target)
 
 
 class _FusedReference(Reference[TokenSample]):

@@ -97,15 +97,21 @@ class DynamicResult(Result):
         ]
 
     def time(self, samples: Sequence) -> Timing:
-        prompts = timing.example_prompts(self._runner, samples)
-        rates = timing.time_quantized(self._runner, samples)
+        failure = timing.generation_failure(self._runner, samples)
+        prompts = [] if failure else timing.example_prompts(self._runner, samples)
+        rates = timing.time_quantized(self._runner, samples, generates=not failure)
         continuations = timing.continuations(self._runner, prompts)
         self._free_model()
 
         with timing.runnable_float(self._source) as is_whole:
-            float_rates = timing.time_float(self._source.runner, samples)
+            float_failure = timing.generation_failure(self._source.runner, samples)
+            if failure and not float_failure:
+                raise failure
+            float_rates = timing.time_float(self._source.runner, samples, generates=not failure)
             float_continuations = timing.continuations(self._source.runner, prompts if is_whole else [])
         result = timing.compare(rates, float_rates)
+        if failure:
+            result.notes.append("The model's `generate` fails on plain tokens, in float too, so whole passes were timed.")
         if float_continuations:
             result.examples = self._examples(prompts, float_continuations, continuations)
         return result

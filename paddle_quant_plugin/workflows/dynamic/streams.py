@@ -1,7 +1,7 @@
 """Chooses how a float model is streamed: on the fused block if that has earned it, else through the host's layers."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from paddle.nn import Layer
@@ -22,7 +22,10 @@ from .runner import Runner
 class Streams:
     """Opens streams through one float model. Activations past `memory_budget` go to the folder that each is given."""
 
-    def __init__(self, float_model: FloatModel, memory_budget: int) -> None:
+    def __init__(
+        self, float_model: FloatModel, memory_budget: int, companions: Mapping[str, Path] | None = None
+    ) -> None:
+        self._companions = companions or {}
         self.float_model = float_model
         self.adapter = adapter_of(float_model.model)
         self.runner = self.runner_of(float_model.model)
@@ -31,7 +34,7 @@ class Streams:
 
     def runner_of(self, model: Layer) -> Runner:
         """Of the float model, or of a quantized one that is to take the same samples."""
-        return adapter_of(model).runner()
+        return adapter_of(model).runner(self._companions)
 
     @functools.cached_property
     def transformer(self) -> Transformer | None:
@@ -64,7 +67,7 @@ class Streams:
     def can_run_fused(self) -> bool:
         """A model in memory may have hooks or code of its user's, which must run."""
         transformer = self.transformer
-        if not isinstance(transformer, TextTransformer):
+        if not (isinstance(transformer, TextTransformer) and transformer.can_stream):
             return False
         return not (transformer.snapshot().obstacle() or transformer.unlike_blocks())
 

@@ -12,7 +12,7 @@ from ...checkpoints.float_model import FloatModel
 from ...datasets.samples import TokenSample
 from ...evaluation.report import Speed
 from ...evaluation.speed import NO_FASTER, TokenRates, samples_per_second, token_rates
-from ...evaluation.tasks import LANGUAGE_MODEL
+from ...evaluation.tasks import LANGUAGE_MODEL, TEXT_TO_TEXT
 from ...kernels.threads import thread_count
 from ...nn.surgery import join_path
 from ...nn.tensors import borrowing
@@ -21,9 +21,10 @@ from ..backend import Timing
 from . import reference
 from .runner import Runner
 from .streams import Streams
-from .text import PROMPT_TOKENS, TextRunner
+from .text import TextRunner
+from .text_answers import PROMPT_TOKENS
 
-Rates = TokenRates | float  # tokens a second for a language model, else samples a second
+Rates = TokenRates | float  # tokens a second for a model that generates, else samples a second
 
 _TIMED_SAMPLES = 40
 _TIMED_PROMPT_TOKENS = 64
@@ -34,8 +35,8 @@ _EXAMPLE_TOKENS = 12
 _BLAS_SPIN_SECONDS = 0.25  # its threads keep spinning for a while after their last job
 
 
-def _language_model(runner: Runner) -> TextRunner | None:
-    return runner if isinstance(runner, TextRunner) and runner.task is LANGUAGE_MODEL else None
+def _generator(runner: Runner) -> TextRunner | None:
+    return runner if isinstance(runner, TextRunner) and runner.task in (LANGUAGE_MODEL, TEXT_TO_TEXT) else None
 
 
 def _half_context(runner: TextRunner) -> int:
@@ -47,23 +48,33 @@ def generation_rates(runner: TextRunner, prompt: np.ndarray, new_tokens: int) ->
     return token_rates(partial(runner.generate, prompt, new_tokens), len(prompt))
 
 
-def _time(runner: Runner, samples: Sequence, new_tokens: int) -> Rates:
-    generator = _language_model(runner)
-    if generator is None:
+def generation_failure(runner: Runner, samples: Sequence) -> Exception | None:
+    """Warms the host's `generate` up. For some of its own classes, that fails on plain tokens."""
+    generator = _generator(runner)
+    try:
+        if generator:
+            generation_rates(generator, np.resize(samples[0].ids, min(4, _half_context(generator))), 2)
+    except Exception as error:
+        return error
+    return None
+
+
+def _time(runner: Runner, samples: Sequence, new_tokens: int, generates: bool) -> Rates:
+    generator = _generator(runner)
+    if generator is None or not generates:
         return samples_per_second({"": lambda sample: runner.run([sample])}, samples[:_TIMED_SAMPLES])[""]
     room = _half_context(generator)
     prompt = np.resize(samples[0].ids, min(_TIMED_PROMPT_TOKENS, room))
-    generation_rates(generator, prompt[:4], 2)  # warms it up
     return generation_rates(generator, prompt, max(2, min(new_tokens, room)))
 
 
-def time_quantized(runner: Runner, samples: Sequence) -> Rates:
+def time_quantized(runner: Runner, samples: Sequence, generates: bool) -> Rates:
     time.sleep(_BLAS_SPIN_SECONDS)
-    return _time(runner, samples, _NEW_TOKENS)
+    return _time(runner, samples, _NEW_TOKENS, generates)
 
 
-def time_float(runner: Runner, samples: Sequence) -> Rates:
-    return _time(runner, samples, _NEW_FLOAT_TOKENS)
+def time_float(runner: Runner, samples: Sequence, generates: bool) -> Rates:
+    return _time(runner, samples, _NEW_FLOAT_TOKENS, generates)
 
 
 def compare(rates: Rates, float_rates: Rates) -> Timing:
@@ -84,14 +95,14 @@ def compare(rates: Rates, float_rates: Rates) -> Timing:
 
 
 def example_prompts(runner: Runner, samples: Sequence[TokenSample]) -> list[np.ndarray]:
-    generator = _language_model(runner)
-    if generator is None:
+    generator = _generator(runner)
+    if generator is None or runner.task is TEXT_TO_TEXT:  # whose comparison has shown its texts already
         return []
     return [sample.ids[: min(PROMPT_TOKENS, _half_context(generator))] for sample in samples[:_EXAMPLES]]
 
 
 def continuations(runner: Runner, prompts: Sequence[np.ndarray]) -> list[np.ndarray]:
-    generator = _language_model(runner)
+    generator = _generator(runner)
     if generator is None:
         return []
     return [generator.generate(prompt, min(_EXAMPLE_TOKENS, _half_context(generator))) for prompt in prompts]

@@ -13,8 +13,8 @@ from paddle.nn import Layer
 from ...checkpoints.assemble import disassemble
 from ...datasets.samples import TokenSample, describe
 from ...errors import QuantizationError
+from ...evaluation import tasks
 from ...evaluation.report import Report, TrainingSummary
-from ...evaluation.tasks import FEATURES, LANGUAGE_MODEL
 from ...nn.state import state_of
 from ...nn.tensors import fill, move
 from ...recipe import Recipe, as_recipe, for_the_record
@@ -27,7 +27,8 @@ from ..dynamic.backend import DynamicBackend
 from ..dynamic.checkpoint import Checkpoint
 from ..dynamic.folder import write_folder
 from ..dynamic.origin import Origin
-from ..dynamic.text import BUILT_IN_CALIBRATION, TextRunner
+from ..dynamic.text import TextRunner
+from ..dynamic.text_reader import BUILT_IN_CALIBRATION
 from ..hosts import Location, adapter_of
 from ..quantize import quantize_to_folder
 from .loop import Trainer, Training
@@ -35,6 +36,13 @@ from .preparation import Preparation, trainable_recipe
 from .prepare import prepare
 
 _MOST_SAMPLES = 100_000
+_UNTRAINED_TASKS = (
+    tasks.FEATURES,
+    tasks.INFORMATION_EXTRACTION,
+    tasks.RANKING,
+    tasks.TEXT_EMBEDDING,
+    tasks.TEXT_TO_TEXT,
+)
 
 
 @dataclass(frozen=True)
@@ -77,7 +85,7 @@ class _TrainingBackend(DynamicBackend):
         self._settings = settings
 
     def plan(self) -> None:
-        if self.streams.runner.task is FEATURES:
+        if self.streams.runner.task in _UNTRAINED_TASKS:
             model_class = type(self.float_model.model).__name__
             raise QuantizationError(f"qat trains classifiers and language models, and this is a {model_class}.")
         self.origin.fetch_tokenizer(self._scratch)
@@ -138,7 +146,7 @@ class _TrainingBackend(DynamicBackend):
     def _training_samples(self, runner: TextRunner, tokenizer: object) -> list[TokenSample]:
         reader = runner.reader(as_recipe(self.recipe, calib=self._data.source), tokenizer)
         samples = read_samples(reader, Purpose.CALIBRATION, self._data.count or _MOST_SAMPLES)
-        needs_labels = not self._settings.distill and runner.task is not LANGUAGE_MODEL
+        needs_labels = not self._settings.distill and runner.task is not tasks.LANGUAGE_MODEL
         if needs_labels and None in map(runner.text_model.class_of, samples):
             raise QuantizationError(
                 "--no-distill needs a classifier, and a label on every training sample. Leave it out."

@@ -66,7 +66,7 @@ class DocumentAdapter(Adapter):
         is_in_decoder = self._decoder is not None and is_within(name, self._decoder.base_path)
         return not is_in_decoder and name != HEAD
 
-    def runner(self) -> Runner:
+    def runner(self, companions: Mapping[str, Path] | None = None) -> Runner:
         return PromptRunner(self.model) if HEAD in self.model._sub_layers else super().runner()
 
     def tables(self) -> list[BoundTable]:

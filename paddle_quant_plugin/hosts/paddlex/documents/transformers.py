@@ -74,7 +74,7 @@ class DecoderTransformer(_DocumentTransformer):
         )
         super().__init__(model, base_path, table, dimensions)
 
-    def surroundings(self) -> list[Layer]:
+    def surroundings(self, owner: Layer | None = None) -> list[Layer]:
         """Those that the host calls for each new token. The tower and the projector run as ever, for the prompt."""
         parts = self.base_path.split(".")
         enclosing = [sublayer(self.model, ".".join(parts[:depth])) for depth in range(len(parts) + 1)]

@@ -1,0 +1,106 @@
+"""Labels that point into a text: the spans of UIE's data, and a tag for each word."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from ..errors import QuantizationError
+
+# The numbers are the columns of a table without a header.
+_WORD_COLUMNS = ("tokens", "words", "text", "text_a", "1")
+_TAG_COLUMNS = ("ner_tags", "tags", "labels", "label", "2")
+_SEPARATOR = "\x02"  # between the words, and between the tags, of PaddleNLP's tagging data
+
+
+class CharacterSpan(NamedTuple):
+    """From `start` up to `end`, in the first or the second `text` of a pair."""
+
+    text: int
+    start: int
+    end: int
+
+
+class MarkedText(NamedTuple):
+    """A record's spans. If they are its words, each has one of the `tags`."""
+
+    spans: tuple[CharacterSpan, ...]
+    tags: tuple[object, ...] | None = None
+
+
+class MarkedTokens(NamedTuple):
+    """The same, as the first and the last token of each span. Those that were cut off are gone."""
+
+    spans: tuple[tuple[int, int], ...]
+    tags: tuple[object, ...] | None = None
+
+
+def extraction_marks(where: str, fields: Mapping[str, object]) -> MarkedText | None:
+    """The `result_list` of UIE's data, for its prompt and its content as they are once cleaned."""
+    prompt = fields.get("prompt")
+    content = fields.get("content")
+    results = fields.get("result_list")
+    if not (isinstance(prompt, str) and isinstance(content, str) and isinstance(results, list)):
+        return None
+    spans = []
+    for result in results:
+        match result:
+            case {"start": int(start), "end": int(end)} if 0 <= start < end <= len(content):
+                spans.append(_cleaned_span(1, content, start, end))
+            case {"start": int(start), "end": int(end)} if -len(prompt) - 1 <= start < end < 0:
+                # A class is marked in the prompt, counted back from the separator after it.
+                spans.append(_cleaned_span(0, prompt, start + len(prompt) + 1, end + len(prompt) + 1))
+            case _:
+                raise QuantizationError(
+                    f"{where}: {str(result)[:60]} of its result_list has no `start` and `end` within the content."
+                )
+    return MarkedText(tuple(spans))
+
+
+def _cleaned_span(number: int, text: str, start: int, end: int) -> CharacterSpan:
+    def moved(place: int) -> int:
+        return len(text[:place].replace("\r\n", "\n").lstrip())
+
+    return CharacterSpan(number, moved(start), moved(end))
+
+
+def tagged_words(where: str, fields: Mapping[str, object]) -> tuple[str, MarkedText | None] | None:
+    """The text of a row that is split into words, and their tags if it has any. None for any other row."""
+    words = next(filter(None, (_split(fields.get(name)) for name in _WORD_COLUMNS)), None)
+    if not words or not all(isinstance(word, str) for word in words):
+        return None
+    tags = next((fields[name] for name in _TAG_COLUMNS if fields.get(name) is not None), None)
+    tags = _split(tags)
+    if tags is not None and len(tags) != len(words):
+        raise QuantizationError(f"{where}: {len(words)} words have {len(tags)} tags. Give one tag for each word.")
+
+    kept = [(place, str(word).strip()) for place, word in enumerate(words) if str(word).strip()]
+    text = " ".join(word for _, word in kept)
+    if tags is None:
+        return text, None
+    starts = itertools.accumulate((len(word) + 1 for _, word in kept), initial=0)
+    spans = tuple(CharacterSpan(0, start, start + len(word)) for start, (_, word) in zip(starts, kept, strict=False))
+    return text, MarkedText(spans, tuple(tags[place] for place, _ in kept))
+
+
+def _split(value: object) -> Sequence[object] | None:
+    if isinstance(value, str):
+        return value.split(_SEPARATOR) if _SEPARATOR in value else None
+    return value if isinstance(value, list) else None
+
+
+def on_tokens(marks: MarkedText, places: Iterable[CharacterSpan | None]) -> MarkedTokens:
+    """`places` has the characters of each token, or None for a special one."""
+    token_at: dict[tuple[int, int], int] = {}
+    for token, place in enumerate(places):
+        if place:
+            for character in range(place.start, place.end):
+                token_at.setdefault((place.text, character), token)
+
+    def tokens_of(span: CharacterSpan) -> Iterator[int]:
+        characters = ((span.text, character) for character in range(span.start, span.end))
+        return (token_at[character] for character in characters if character in token_at)
+
+    found = [(place, list(tokens_of(span))) for place, span in enumerate(marks.spans)]
+    spans = tuple((tokens[0], tokens[-1]) for _, tokens in found if tokens)
+    tags = marks.tags and tuple(marks.tags[place] for place, tokens in found if tokens)
+    return MarkedTokens(spans, tags)

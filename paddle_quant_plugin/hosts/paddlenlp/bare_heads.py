@@ -1,0 +1,187 @@
+"""Gives a layer to the vocabulary heads that PaddleNLP computes as a bare product.
+
+Most do so in the midst of a forward method, between a model and its loss. Paddle's operators take only real tensors,
+so nothing could stand in for the weight. The model gets a copy of that method instead, in which the product is a call
+of the new layer. The host's classes stay as they are.
+"""
+
+import ast
+import functools
+import inspect
+import logging
+import textwrap
+from collections.abc import Callable, Container, Iterator
+from types import FunctionType
+from typing import Any
+
+import paddle
+from paddle.nn import Layer
+
+from ...nn.fused.users_code import is_users
+from ...nn.layers import QuantizedLayer
+from ...nn.surgery import has_override, override, own_method, sublayer
+from ...nn.tensors import to_tensor
+from ...nn.vocabulary_head import VocabularyHead, lend, lent_name
+
+_log = logging.getLogger(__name__)
+
+HEAD = "vocabulary_head"
+_PRODUCTS = ("matmul", "parallel_matmul", "linear")
+_WEIGHT_OF_CLASS = {
+    **dict.fromkeys(
+        (
+            "BartForConditionalGeneration",
+            "BlenderbotForCausalLM",
+            "BlenderbotForConditionalGeneration",
+            "BlenderbotSmallForCausalLM",
+            "BlenderbotSmallForConditionalGeneration",
+            "MBartForConditionalGeneration",
+            "PegasusForConditionalGeneration",
+        ),
+        "lm_head_weight",
+    ),
+    **dict.fromkeys(
+        (
+            "BloomLMHead",
+            "ChatGLMHead",
+            "ChineseBertLMPredictionHead",
+            "GAUAlphaLMPredictionHead",
+            "LukeLMHead",
+            "MPNetLMHead",
+            "MegatronBertLMPredictionHead",
+            "NeZhaLMPredictionHead",
+            "OPTLMHead",
+            "RoFormerLMPredictionHead",
+            "RoFormerv2LMPredictionHead",
+            "UNIMOLMHead",
+            "UnifiedTransformerLMHead",
+            "XLNetLMHeadModel",
+        ),
+        "decoder_weight",
+    ),
+    "BigBirdLMPredictionHead": "decoder.weight",
+    "Chatglmv2LMHead": "weight",
+    "ConvBertGenerator": "convbert.embeddings.word_embeddings.weight",
+    "ElectraGenerator": "electra.embeddings.word_embeddings.weight",
+    "ErnieCodeForConditionalGeneration": "ErnieCode.shared.weight",
+    "FNetLMPredictionHead": "decoder.weight",
+    "FunnelForMaskedLM": "lm_head.weight",
+    "GLMModel": "word_embeddings.weight",
+    "MT5ForConditionalGeneration": "mt5.shared.weight",
+    "T5ForConditionalGeneration": "t5.shared.weight",
+}
+_UNTIED_HEADS = ("lm_head", "generator_lm_head")  # a model with one of these never multiplies by its embedding
+# These keep the product in a lambda, under this name.
+_LAMBDA_OF_CLASS = {"XLMRobertaLMHead": "decoder", "XLMPredLayer": "proj", "MambaForCausalLM": "lm_head"}
+
+
+def _host_class(layer: Layer, names: Container[str]) -> type[Layer] | None:
+    """The one of these that the layer's class is, or derives from."""
+    kinds = (kind for kind in type(layer).__mro__ if kind.__module__.startswith("paddlenlp."))
+    return next((kind for kind in kinds if kind.__name__ in names), None)
+
+
+def _weight_place(owner: Layer) -> tuple[Layer, str]:
+    """The layer that holds the weight of the owner's bare product, and its name there."""
+    kind = _host_class(owner, _WEIGHT_OF_CLASS)
+    assert kind
+    path, _, name = _WEIGHT_OF_CLASS[kind.__name__].rpartition(".")
+    return sublayer(owner, path), name
+
+
+def expose_heads(model: Layer) -> None:
+    """The model computes what it did, and its tensors keep their names. Calling this again does no harm."""
+    for layer in model.sublayers(include_self=True):
+        _replace_lambda(model, layer)
+        _add_head(layer)
+        if HEAD in layer._sub_layers and _has_hosts_forward(layer):
+            override(layer, "forward", _forward)
+
+
+def _has_hosts_forward(owner: Layer) -> bool:
+    kind = _host_class(owner, _WEIGHT_OF_CLASS)
+    forward = type(owner).forward
+    is_inherited = kind is not None and forward is kind.forward
+    return is_inherited and not (own_method(owner, "forward") or is_users(forward, ("paddlenlp",)))
+
+
+def _replace_lambda(model: Layer, layer: Layer) -> None:
+    kind = _host_class(layer, _LAMBDA_OF_CLASS)
+    name = kind and _LAMBDA_OF_CLASS[kind.__name__]
+    if name and isinstance(vars(layer).get(name), FunctionType):
+        del vars(layer)[name]
+        layer.add_sublayer(name, VocabularyHead(model.get_input_embeddings().weight, layer._parameters.get("bias")))
+
+
+def _add_head(owner: Layer) -> None:
+    if HEAD in owner._sub_layers or not _host_class(owner, _WEIGHT_OF_CLASS):
+        return
+    holder, name = _weight_place(owner)
+    if not isinstance(holder, paddle.nn.Embedding):
+        lend(holder, name)
+    elif not owner._sub_layers.keys().isdisjoint(_UNTIED_HEADS):
+        return
+    is_transposed = _host_class(owner, ["Chatglmv2LMHead"]) is None
+    owner.add_sublayer(HEAD, VocabularyHead(holder._parameters[name], transpose_y=is_transposed))
+
+
+def tie_to_embedding(model: Layer) -> None:
+    """The host gives these heads a weight of their own, where transformers takes the embedding's."""
+    for owner in _owners(model):
+        holder, name = _weight_place(owner)
+        if lent_name(holder) == name:
+            table = model.get_input_embeddings().weight
+            holder._parameters[name] = table
+            owner._sub_layers[HEAD].weight = table
+
+
+def _owners(model: Layer) -> Iterator[Layer]:
+    return (layer for layer in model.sublayers(include_self=True) if HEAD in layer._sub_layers)
+
+
+def unused_heads(model: Layer) -> list[Layer]:
+    """Those whose owners have a forward of the user's, which ends in the host's bare product."""
+    return [owner._sub_layers[HEAD] for owner in _owners(model) if not has_override(owner, "forward")]
+
+
+def restore_float_weights(model: Layer, everywhere: bool = False) -> None:
+    """Gives the host's own code a float copy of each quantized head's weight, where that code is going to run."""
+    for owner in _owners(model):
+        head = owner._sub_layers[HEAD]
+        holder, name = _weight_place(owner)
+        if not isinstance(head, QuantizedLayer) or lent_name(holder) != name:
+            continue
+        if not (everywhere or head in unused_heads(model)):
+            continue
+        if not everywhere:
+            _log.warning("A %s has a forward of its own, so its vocabulary head runs in float.", type(owner).__name__)
+        values = head.matrix().unpack().dequantize()
+        holder.register_buffer(name, to_tensor(values.T if head.spec.transposed else values), persistable=False)
+
+
+def _forward(owner: Layer, *args: Any, **kwargs: Any) -> object:
+    return _calling_the_head(type(owner).forward)(owner, *args, **kwargs)
+
+
+class _ProductsToCalls(ast.NodeTransformer):
+    """`matmul(hidden, weight, ...)` becomes `self.vocabulary_head(hidden)`. The listed classes have no other."""
+
+    def visit_Call(self, call: ast.Call) -> ast.AST:
+        self.generic_visit(call)
+        if ast.unparse(call.func).rpartition(".")[2] not in _PRODUCTS:
+            return call
+        head = ast.Attribute(ast.Name("self", ast.Load()), HEAD, ast.Load())
+        return ast.copy_location(ast.Call(head, call.args[:1], []), call)
+
+
+@functools.cache
+def _calling_the_head(forward: Callable) -> Callable:
+    if is_users(forward, ("paddlenlp",)):
+        raise TypeError(f"{forward.__qualname__} was patched after the model was built; load the model again")
+    function = inspect.unwrap(forward)
+    lines, first_line = inspect.getsourcelines(function)
+    tree = _ProductsToCalls().visit(ast.parse(textwrap.dedent("".join(lines))))
+    ast.increment_lineno(ast.fix_missing_locations(tree), first_line - 1)  # so that a traceback shows the host's lines
+    defined: dict[str, Callable] = {}
+    exec(compile(tree, function.__code__.co_filename, "exec"), function.__globals__, defined)
+    return defined[function.__name__]

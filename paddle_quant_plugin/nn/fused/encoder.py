@@ -1,0 +1,82 @@
+"""An encoder's blocks on arrays. The padding at the end of each sequence is skipped."""
+
+import math
+from collections.abc import Iterator
+from itertools import pairwise, starmap
+
+import numpy as np
+
+from ...kernels.interface import Packed, Stack
+from .transformer import Transformer
+
+_ROWS_PER_CALL = 1024  # keeps the activations in the cache, and lets Ctrl-C through
+
+
+class Packing:
+    """Which positions of a padded batch are computed. They become rows, one sequence after the other.
+
+    One position of padding is computed too, and the later ones repeat it. Zeros would not do: heads such as UIE's
+    read every position, and have learnt what padding looks like.
+
+    Args:
+        visible: bool [batch, tokens], false for the tokens that no other attends to.
+        only_first: Nothing but each sequence's first token will be read.
+    """
+
+    def __init__(self, visible: np.ndarray, only_first: bool = False) -> None:
+        tokens = visible.shape[1]
+        visible = visible | ~visible.any(1, keepdims=True)  # the hosts lower all of its scores alike
+        padding = visible[:, ::-1].argmax(1)
+        self.only_first = only_first
+        self.lengths = tokens - padding if only_first else np.minimum(tokens - padding + 1, tokens)
+        self.starts = self.lengths.cumsum() - self.lengths
+        self._is_computed = np.arange(tokens) < self.lengths[:, None]
+        self.visible = self.pack(visible)
+
+    def pack(self, padded: np.ndarray) -> np.ndarray:
+        """From [batch, tokens, ...] to a new array [rows, ...]."""
+        return padded[self._is_computed]
+
+    def unpack(self, rows: np.ndarray) -> np.ndarray:
+        """From [rows, ...] to [batch, tokens, ...]."""
+        batch, tokens = self._is_computed.shape
+        if len(rows) == batch * tokens:
+            return rows.reshape(batch, tokens, *rows.shape[1:])
+        positions = np.minimum(np.arange(tokens), self.lengths[:, None] - 1)
+        return rows[self.starts[:, None] + positions]
+
+    def calls(self) -> Iterator[slice]:
+        """Runs of sequences, with about as many rows in each."""
+        rows = len(self.visible)
+        call_of_sequence = self.starts * math.ceil(rows / _ROWS_PER_CALL) // rows
+        firsts = np.flatnonzero(np.diff(call_of_sequence, prepend=-1))
+        return starmap(slice, pairwise([*firsts, len(self.starts)]))
+
+
+def encode(
+    transformer: Transformer, stack: Stack, rows: np.ndarray, packing: Packing, penalties: np.ndarray | None = None
+) -> np.ndarray:
+    """What the blocks and any final norm make of the packed `rows`, which are overwritten.
+
+    The result has all rows or, if the packing is `only_first`, one for each sequence.
+
+    Args:
+        penalties: What attention's scores gain, float32 [batch, heads or 1, tokens, tokens].
+    """
+    outputs = []
+    for sequences in packing.calls():
+        lengths = packing.lengths[sequences]
+        longest = int(lengths.max())
+        first_row = packing.starts[sequences.start]
+        own_rows = slice(first_row, first_row + lengths.sum())
+
+        bias = transformer.distance_bias(longest)
+        if penalties is not None:
+            own_penalties = penalties[sequences, :, :longest, :longest]
+            bias = own_penalties if bias is None else np.ascontiguousarray(own_penalties + bias)
+        if bias is not None:
+            bias = np.broadcast_to(bias, (len(lengths), transformer.dimensions.heads, longest, longest))
+        outputs.append(
+            stack.encode(Packed(rows[own_rows], lengths, packing.visible[own_rows], bias, packing.only_first))
+        )
+    return transformer.final_norm(np.concatenate(outputs) if packing.only_first else rows)

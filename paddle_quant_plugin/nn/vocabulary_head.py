@@ -1,0 +1,46 @@
+"""A layer for a product with a vocabulary's table, in models that have none for it."""
+
+from collections.abc import Iterator
+
+import paddle
+from paddle.nn import Layer
+
+_LENT = "_paddle_quant_lent"
+
+
+class VocabularyHead(Layer):
+    """`weight` is [vocabulary, width] if `transpose_y`, and else [width, vocabulary]."""
+
+    def __init__(self, weight: paddle.Tensor, bias: paddle.Tensor | None = None, transpose_y: bool = True) -> None:
+        super().__init__()
+        self.weight = weight
+        self.bias = bias
+        self.transpose_y = transpose_y
+
+    def forward(self, hidden: paddle.Tensor) -> paddle.Tensor:
+        logits = paddle.matmul(hidden, self.weight, transpose_y=self.transpose_y)
+        return logits if self.bias is None else logits + self.bias
+
+
+def lend(holder: Layer, name: str) -> None:
+    """Notes that a head now computes with this parameter. Its holder keeps it only for its name in checkpoints."""
+    vars(holder)[_LENT] = name
+
+
+def lent_name(holder: Layer) -> str | None:
+    return vars(holder).get(_LENT)
+
+
+def _lent_parameters(model: Layer) -> Iterator[tuple[Layer, str]]:
+    for holder in model.sublayers(include_self=True):
+        name = lent_name(holder)
+        if name and name in holder._parameters:
+            yield holder, name
+
+
+def drop_replaced_weights(model: Layer) -> None:
+    """Removes the lent parameters whose heads have been quantized."""
+    in_use = {id(layer.weight) for layer in model.sublayers() if isinstance(layer, VocabularyHead)}
+    for holder, name in list(_lent_parameters(model)):
+        if id(holder._parameters[name]) not in in_use:
+            del holder._parameters[name]

@@ -1,0 +1,111 @@
+"""What a host knows about a text model, and which of its classes a sample's label names."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ...datasets.records import is_number
+from ...datasets.samples import TokenSample
+from ...errors import QuantizationError
+from ...evaluation import tasks
+from ...evaluation.tasks import Task
+
+SHORT = 64  # tokens, of noise and of a probe
+_LEVEL = "##"  # PaddleNLP joins the levels of a hierarchical label with it
+
+
+class LabelList(NamedTuple):
+    """The label of a sample among others that have several, as the data `given` it."""
+
+    given: object
+
+
+@dataclass(frozen=True)
+class TextModel:
+    """What its host knows about a text model.
+
+    Attributes:
+        context_limit: The most tokens that it takes, if it says.
+        pad_id: What pads a batch.
+        ends_with_pad: The same token also ends a text, so it cannot be told from padding.
+        takes_segments: Whether it tells the two texts of a pair apart.
+        class_names: Those that its config gives, of all `class_count`.
+        predicts_tokens: Its classes are its vocabulary.
+        pool: Makes a text's embedding of its hidden states, [tokens, width].
+    """
+
+    task: Task
+    causal: bool
+    vocabulary: int
+    context_limit: int | None
+    pad_id: int | None
+    ends_with_pad: bool
+    takes_segments: bool
+    class_count: int
+    class_names: Mapping[int, str]
+    predicts_tokens: bool
+    pool: Callable[[np.ndarray], np.ndarray] | None = None
+
+    @property
+    def short_length(self) -> int:
+        """A length that leaves room for as many new tokens."""
+        return min(SHORT, (self.context_limit or SHORT) // 2)
+
+    @property
+    def is_classifier(self) -> bool:
+        return self.task in (tasks.SEQUENCE_CLASSIFICATION, tasks.MULTI_LABEL)
+
+    def class_of(self, sample: TokenSample) -> int | None:
+        """Of a classifier with one class for each sample. Blank labels and GLUE's -1 count as none."""
+        if self.task is not tasks.SEQUENCE_CLASSIFICATION or self.has_several_labels(sample):
+            return None
+        return next(iter(self.classes_of(sample)), None)
+
+    def has_several_labels(self, sample: TokenSample) -> bool:
+        return isinstance(sample.label, LabelList) or len(self._labels_in(sample.label)) > 1
+
+    def classes_of(self, sample: TokenSample) -> frozenset[int]:
+        """With the levels above a hierarchical label, where the model has those."""
+        label = sample.label.given if isinstance(sample.label, LabelList) else sample.label
+        classes = set()
+        for name in self._labels_in(label):
+            classes.add(self.number_of(name, sample.where))
+            levels = str(name).split(_LEVEL)
+            above = (self._number(_LEVEL.join(levels[:depth])) for depth in range(1, len(levels)))
+            classes.update(number for number in above if number is not None and isinstance(sample.label, LabelList))
+        return frozenset(classes)
+
+    def _labels_in(self, label: object) -> list[object]:
+        """A list, a 0 or 1 for each class, or a text with commas."""
+        if isinstance(label, list | tuple):
+            is_flags = len(label) == self.class_count and all(flag in (0, 1) for flag in label)
+            return [number for number, flag in enumerate(label) if flag] if is_flags else list(label)
+        text = "" if label is None else str(label).strip()
+        if text in ("", "-1"):
+            return []
+        is_decimal = self.task is tasks.SEQUENCE_CLASSIFICATION and is_number(text)
+        if self._number(text) is not None and (is_decimal or not is_number(text)):
+            return [label]
+        return [part for part in re.split(r"[,，]", text) if part.strip()]
+
+    def _number(self, label: object) -> int | None:
+        """From a class's name or number."""
+        text = str(label).strip().lower()
+        for number, name in self.class_names.items():
+            if name.lower() == text:
+                return number
+        text = {"false": "0", "true": "1"}.get(text, text)
+        value = float(text.replace(",", ".")) if is_number(text) else None
+        return int(value or 0) if value in range(self.class_count) else None
+
+    def number_of(self, label: object, where: str) -> int:
+        number = self._number(label)
+        if number is None:
+            names = ", ".join(name.lower() for name in list(self.class_names.values())[:10])
+            raise QuantizationError(
+                f"{where}: the model has no label {label!r}. Use 0 to {self.class_count - 1}, or: {names}."
+            )
+        return number

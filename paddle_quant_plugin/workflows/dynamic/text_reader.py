@@ -1,0 +1,143 @@
+"""Reads the token samples of a text model."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ...datasets import samples as token_samples
+from ...datasets.annotations import MarkedTokens
+from ...datasets.records import Columns
+from ...datasets.samples import Span, Tokenizer, TokenSample, Use
+from ...errors import QuantizationError
+from ...evaluation import tasks
+from ...recipe import Recipe, needs_calibration
+from ..data import Purpose, SampleReader
+from .text_model import LabelList, TextModel
+
+_CORPUS = Path(token_samples.__file__).parent / "corpus"
+BUILT_IN_CALIBRATION = _CORPUS / "calibration.txt"
+_BUILT_IN_EVALUATION = _CORPUS / "evaluation.txt"
+
+_WINDOW = 512
+_CAUSAL_TOKENS = {Purpose.CALIBRATION: 32 * _WINDOW, Purpose.SEARCH: 8 * _WINDOW, Purpose.EVALUATION: 16 * _WINDOW}
+_ENCODER_TOKENS = {Purpose.CALIBRATION: 32 * _WINDOW, Purpose.SEARCH: 16 * _WINDOW, Purpose.EVALUATION: math.inf}
+_MOST_SAMPLES = 2000
+_MOST_WRITTEN = 16  # of the samples that both models write a text for
+_NOISE_SAMPLES = 8
+_USES = {
+    tasks.INFORMATION_EXTRACTION: Use.EXTRACTION,
+    tasks.ENTITIES: Use.TAGGING,
+    tasks.TOKEN_CLASSIFICATION: Use.TAGGING,
+    tasks.TEXT_EMBEDDING: Use.EMBEDDING,
+    tasks.RANKING: Use.RANKING,
+    tasks.TEXT_TO_TEXT: Use.WRITING,
+}
+
+
+class TextReader(SampleReader[TokenSample]):
+    """Without data, it reads a built-in text."""
+
+    holds_out = False
+    noise_name = "random tokens (the model has no tokenizer)"
+
+    def __init__(self, recipe: Recipe, model: TextModel, tokenizer: Tokenizer | None) -> None:
+        super().__init__(recipe)
+        self._model = model
+        self._tokenizer = tokenizer
+
+    def calibrates(self) -> bool:
+        return needs_calibration(self.recipe)
+
+    def _is_built_in(self, purpose: Purpose) -> bool:
+        return super().data(purpose) is None
+
+    def data(self, purpose: Purpose) -> object:
+        if not self._is_built_in(purpose):
+            return super().data(purpose)
+        if purpose is not Purpose.EVALUATION:
+            return BUILT_IN_CALIBRATION
+        can_use_noise = self._tokenizer is None and self.recipe.max_drop is None
+        return None if can_use_noise else _BUILT_IN_EVALUATION
+
+    def name(self, purpose: Purpose) -> str:
+        return "built-in text" if self._is_built_in(purpose) else super().name(purpose)
+
+    def read(self, purpose: Purpose, count: int | None) -> Generator[TokenSample, None, None]:
+        from ...datasets.built_in_pairs import as_pairs
+        from ...datasets.sampler import Sampler  # a process that only runs a model needs none of the parsers
+
+        model = self._model
+        recipe = self.recipe
+        judges = purpose is Purpose.EVALUATION
+        length = recipe.eval_seqlen if judges else recipe.calib_seqlen
+        is_built_in = self._is_built_in(purpose)
+        if judges and is_built_in and self._tokenizer is None:
+            raise QuantizationError(
+                "--max-drop needs data to judge on, and the model came without a tokenizer for the built-in text. "
+                "Give token ids as --eval, or pass tokenizer=."
+            )
+        sampler = Sampler(
+            tokenizer=self._tokenizer,
+            causal=model.causal,
+            vocabulary=model.vocabulary,
+            length=min(length, model.context_limit or length),
+            pad_id=None if model.ends_with_pad else model.pad_id,
+            columns=Columns() if is_built_in else Columns(recipe.text_column, recipe.label_column),
+            takes_segments=model.takes_segments,
+            encoding=None if is_built_in else recipe.encoding,
+            use=_USES.get(model.task),
+        )
+        data = self.data(purpose)
+        if is_built_in and isinstance(data, Path) and sampler.use in (Use.EXTRACTION, Use.RANKING):
+            data = as_pairs(data, sampler.use, several=judges)
+        for sample in sampler.read(data, held_out=judges):
+            if judges:
+                self._check_label(sample)
+            yield sample
+
+    def _check_label(self, sample: TokenSample) -> None:
+        """A wrong one is refused before the long work."""
+        model = self._model
+        if model.is_classifier:
+            model.classes_of(sample)
+        elif model.task is tasks.ENTITIES and isinstance(sample.label, MarkedTokens):
+            for tag in set(map(str, sample.label.tags or ())):
+                model.number_of(tag, sample.where)
+
+    def take(self, samples: Iterator[TokenSample], purpose: Purpose, count: int | None) -> list[TokenSample]:
+        model = self._model
+        tokens = _CAUSAL_TOKENS if model.causal else _ENCODER_TOKENS
+        writes = model.task is tasks.TEXT_TO_TEXT and purpose is not Purpose.CALIBRATION
+        taken = token_samples.take(samples, count, tokens[purpose], _MOST_WRITTEN if writes else _MOST_SAMPLES)
+        if self._are_multi_label(taken):
+            return [replace(sample, label=LabelList(sample.label)) for sample in taken]
+        return taken
+
+    def _are_multi_label(self, samples: Sequence[TokenSample]) -> bool:
+        """The config need not say so, since PaddleNLP's own scripts leave that out."""
+        model = self._model
+        if model.task is tasks.MULTI_LABEL:
+            return any(sample.label is not None for sample in samples)
+        return model.is_classifier and any(map(model.has_several_labels, samples))
+
+    def seen_in(self, samples: Sequence[TokenSample]) -> Callable[[TokenSample], bool]:
+        has_same_tokens = super().seen_in(samples)
+        spans: dict[str, list[Span]] = defaultdict(list)
+        for sample in samples:
+            if sample.span:
+                spans[sample.span.source].append(sample.span)
+
+        def is_seen(sample: TokenSample) -> bool:
+            span = sample.span
+            return has_same_tokens(sample) or bool(span and any(map(span.overlaps, spans.get(span.source, ()))))
+
+        return is_seen
+
+    def noise(self) -> list[TokenSample]:
+        random = np.random.default_rng(self.recipe.seed)
+        rows = random.integers(self._model.vocabulary, size=(_NOISE_SAMPLES, self._model.short_length))
+        return [TokenSample(ids, np.zeros_like(ids), where=self.noise_name) for ids in rows]
