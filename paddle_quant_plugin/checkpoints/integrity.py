@@ -42,7 +42,8 @@ def verify(folder: Path, manifest: BaseManifest, weights: Collection[Path], othe
             raise QuantizationError(f"{path} is damaged or was replaced: its checksum does not match. {_REMEDY}")
 
     for path in others:
-        if path.name in written and checksum(path) != written[path.name]:
+        name = path.relative_to(folder).as_posix() if path.is_relative_to(folder) else path.name
+        if name in written and checksum(path) != written[name]:
             _log.warning("%s has changed since the model was quantized. Unless you changed it, it is damaged.", path)
 
 

@@ -19,6 +19,9 @@ class Stored:
     shape: tuple[int, ...]
     read: Callable[[], np.ndarray]
 
+    def transposed(self) -> "Stored":
+        return Stored(self.shape[::-1], lambda: self.read().T)
+
 
 def _elements_spanned(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     """From a tensor's first element to its last, with any gaps between."""

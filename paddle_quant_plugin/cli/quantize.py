@@ -36,7 +36,7 @@ def quantize(
     encoding: options.Encoding = None,
     max_drop: Annotated[
         str | None,
-        Option(help="The largest loss to accept: percent of perplexity, or points of accuracy or agreement."),
+        Option(help="The largest loss to accept: percent of perplexity, or points of the task's own measure."),
     ] = None,
     max_size: Annotated[str | None, Option(help="The largest weights to accept, such as 105MB.")] = None,
     no_verify: options.NoVerify = False,
@@ -53,6 +53,7 @@ def quantize(
     memory_budget: Annotated[str | None, Option(help="Activations past this spill to disk. Default: 512MB.")] = None,
     recipe: options.RecipeFile = None,
     subfolder: options.Subfolder = None,
+    adapter: Annotated[str | None, Option(help="The folder of a LoRA adapter to merge into MODEL first.")] = None,
     device: options.Device = None,
     threads: options.Threads = None,
     seed: options.Seed = None,

@@ -27,7 +27,7 @@ _OTHER_SPELLINGS = {
     "lr": "learning_rate",
 }
 _SCHEME_OF_BITS = {4: "w4a16", 8: "w8a16"}
-_PATH_OPTIONS = ("model", "calib", "eval", "train")
+_PATH_OPTIONS = ("model", "adapter", "calib", "eval", "train")
 
 
 class RunOptions(pydantic.BaseModel):
@@ -38,6 +38,7 @@ class RunOptions(pydantic.BaseModel):
     overwrite: bool = False
     no_verify: bool = False
     subfolder: str = ""
+    adapter: str | None = None
     source: str = "auto"
     device: str = "auto"
     threads: Annotated[int, pydantic.Field(gt=0, le=1024)] | None = None
@@ -45,7 +46,7 @@ class RunOptions(pydantic.BaseModel):
     as_json: bool = pydantic.Field(False, alias="json")
 
     def location(self, model: str) -> Location:
-        return Location(model, self.subfolder, self.source)
+        return Location(model, self.subfolder, self.source, self.adapter)
 
 
 class TrainingOptions(pydantic.BaseModel):

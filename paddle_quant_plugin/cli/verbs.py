@@ -32,6 +32,7 @@ def eval(
     models: Annotated[list[str], Argument(metavar="MODEL...", help="Quantized folders or hub ids.")],
     eval: options.Eval = None,
     reference: Annotated[str | None, Option(help="The float model, if it is no longer where it was.")] = None,
+    adapter: Annotated[str | None, Option(help="Its LoRA adapter, if that is no longer where it was.")] = None,
     eval_samples: options.EvalSamples = None,
     eval_seqlen: options.EvalSeqlen = None,
     text_column: options.TextColumn = None,
@@ -53,7 +54,9 @@ def eval(
     with session(context.obj, threads) as current:
         from ..workflows.evaluate import evaluate
 
-        reports = {model: evaluate(_location(model, source), reference, recipe, device or "auto") for model in models}
+        reports = {
+            model: evaluate(_location(model, source), reference, recipe, device or "auto", adapter) for model in models
+        }
         if len(models) == 1:
             print_report(reports[models[0]], json, current.out)
         else:

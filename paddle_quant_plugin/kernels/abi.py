@@ -156,6 +156,7 @@ def of_packed(job: interface.Packed) -> Pass:
     return Pass(
         hidden=_address(job.hidden),
         mask=_address(job.mask),
+        rotary=_address(job.rotary),
         offsets=_address(job.offsets),
         bias=_of_bias(job.bias),
         batch=len(job.lengths),

@@ -81,6 +81,8 @@ class Packed:
         bias: What attention's scores gain, float32 [sequences, heads, longest, longest], or None. It may be any view
             whose last axis, the keys, is consecutive.
         only_first: The last block finishes each first token alone, and only `Stack.encode`'s result is meaningful.
+        rotary: float32 [longest, head_dim], cosines then sines by position, or None. Unlike in a `Pass`, each even
+            element turns with the next, as in RoFormer.
     """
 
     hidden: np.ndarray
@@ -88,6 +90,7 @@ class Packed:
     mask: np.ndarray | None = None
     bias: np.ndarray | None = None
     only_first: bool = False
+    rotary: np.ndarray | None = None
 
     @functools.cached_property
     def offsets(self) -> np.ndarray:
@@ -154,6 +157,8 @@ class Stack:
         check_array("hidden states", job.hidden, (rows, self.width))
         if job.mask is not None:
             check_array("the attention mask", job.mask, (rows,), np.bool_)
+        if job.rotary is not None:
+            check_array("the rotary table", job.rotary, (job.longest, self.head_dim))
         if job.bias is not None:
             shapes = {(len(job.lengths), block.heads, job.longest, job.longest) for block in self.blocks}
             if shapes != {job.bias.shape} or not job.bias.flags.aligned:

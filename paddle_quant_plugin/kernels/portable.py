@@ -26,6 +26,13 @@ class _Heads(NamedTuple):
     values: np.ndarray
 
 
+class _Positions(NamedTuple):
+    """What only packed sequences have: a `bias` [heads, tokens, keys], and a rotary table that turns neighbours."""
+
+    bias: np.ndarray | None = None
+    rotary: np.ndarray | None = None
+
+
 def matmul(matrix: Matrix, rows: np.ndarray) -> np.ndarray:
     """float32 [rows, inputs] times the matrix, plus its bias."""
     check_array("a matmul's input", rows, (len(rows), matrix.inputs))
@@ -50,7 +57,7 @@ class PortableStack(Stack):
     def _run(self, job: Pass) -> None:
         hidden = job.hidden.reshape(-1, self.width)
         for block, store in zip(self.blocks, job.cache.layers, strict=True):
-            _run_block(block, store, job, hidden)
+            _run_block(block, store, job, hidden, _Positions())
         if job.only_token is not None:
             batch = len(job.hidden)
             hidden[:batch] = job.hidden[:, job.only_token].copy()
@@ -61,8 +68,9 @@ class PortableStack(Stack):
             mask = None if job.mask is None else job.mask[None, start:end]
             alone = Pass(hidden[None], self.new_cache([CacheFormat()], 1, len(hidden)), mask=mask)
             bias = None if job.bias is None else job.bias[sequence, :, : len(hidden), : len(hidden)]
+            positions = _Positions(bias, None if job.rotary is None else job.rotary[None, : len(hidden)])
             for block in self.blocks:
-                _run_block(block, alone.cache.layers[0], alone, hidden, bias)
+                _run_block(block, alone.cache.layers[0], alone, hidden, positions)
         if job.only_first:
             job.hidden[: len(job.lengths)] = job.hidden[job.offsets[:-1]]
 
@@ -79,26 +87,30 @@ def _quantized_matmul(matrix: Matrix, rows: np.ndarray, block: int) -> np.ndarra
     return output
 
 
-def _run_block(block: Block, store: LayerStore, job: Pass, hidden: np.ndarray, bias: np.ndarray | None = None) -> None:
-    """Updates `hidden`, [batch × tokens, width], in place. The scores gain any `bias`, [heads, tokens, keys]."""
+def _run_block(block: Block, store: LayerStore, job: Pass, hidden: np.ndarray, positions: _Positions) -> None:
+    """Updates `hidden`, [batch × tokens, width], in place."""
     if block.pre_norm:
-        hidden += _attention(block, store, job, normalize(block.attention_norm, hidden), bias)
+        hidden += _attention(block, store, job, normalize(block.attention_norm, hidden), positions)
         hidden += _mlp(block, job, normalize(block.mlp_norm, hidden))
     else:
-        hidden += _attention(block, store, job, hidden, bias)
+        hidden += _attention(block, store, job, hidden, positions)
         hidden[...] = normalize(block.attention_norm, hidden)
         hidden += _mlp(block, job, hidden)
         hidden[...] = normalize(block.mlp_norm, hidden)
 
 
-def _attention(block: Block, store: LayerStore, job: Pass, rows: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
+def _attention(block: Block, store: LayerStore, job: Pass, rows: np.ndarray, positions: _Positions) -> np.ndarray:
     _tap(job, Tap.QKV, rows)
     queries, keys, values = _project_heads(block, job, rows)
     if job.rotary is not None:
         queries = _rotate(queries, job.rotary)
         keys = _rotate(keys, job.rotary)
+    if positions.rotary is not None:
+        evens_then_odds = np.r_[0 : block.head_dim : 2, 1 : block.head_dim : 2]  # scores do not depend on the order
+        queries = _rotate(queries[..., evens_then_odds], positions.rotary)
+        keys = _rotate(keys[..., evens_then_odds], positions.rotary)
     store.write(job.past, keys[:, :, :, 0].swapaxes(1, 2), values[:, :, :, 0].swapaxes(1, 2))
-    context = _attend(queries, store, job.past, _visible_keys(block, job), bias)
+    context = _attend(queries, store, job.past, _visible_keys(block, job), positions.bias)
     _tap(job, Tap.OUTPUT, context)
     return matmul(block.output, context)
 

@@ -127,7 +127,7 @@ def move(model: paddle.nn.Layer, device: str, staying: Container[int] = ()) -> N
     """Moves the model's tensors to `device` in place, except for those whose `id` is in `staying`."""
     place = paddle.device._convert_to_place(device)
     for tensor in _tensors_of(model):
-        if id(tensor) in staying or tensor.place._equals(place):
+        if id(tensor) in staying or not tensor._is_initialized() or tensor.place._equals(place):
             continue
         share_memory(tensor, tensor._copy_to(place, True))  # True waits for the copy
 

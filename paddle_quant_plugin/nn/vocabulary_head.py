@@ -1,6 +1,7 @@
 """A layer for a product with a vocabulary's table, in models that have none for it."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import paddle
 from paddle.nn import Layer
@@ -22,6 +23,14 @@ class VocabularyHead(Layer):
         return logits if self.bias is None else logits + self.bias
 
 
+class _Dropped(NamedTuple):
+    shape: list[int]
+
+    @property
+    def dtype(self) -> paddle.dtype:
+        return paddle.float32
+
+
 def lend(holder: Layer, name: str) -> None:
     """Notes that a head now computes with this parameter. Its holder keeps it only for its name in checkpoints."""
     vars(holder)[_LENT] = name
@@ -39,8 +48,8 @@ def _lent_parameters(model: Layer) -> Iterator[tuple[Layer, str]]:
 
 
 def drop_replaced_weights(model: Layer) -> None:
-    """Removes the lent parameters whose heads have been quantized."""
+    """Removes the lent parameters whose heads have been quantized. Their holders still tell their shape and type."""
     in_use = {id(layer.weight) for layer in model.sublayers() if isinstance(layer, VocabularyHead)}
     for holder, name in list(_lent_parameters(model)):
         if id(holder._parameters[name]) not in in_use:
-            del holder._parameters[name]
+            vars(holder)[name] = _Dropped(list(holder._parameters.pop(name).shape))

@@ -41,5 +41,11 @@ def manifest_checksum(document: Mapping[str, object]) -> str:
 
 def checksums_of(folder: Path) -> dict[str, str]:
     """The reports are left out, so that two runs that give the same model also give the same checksums."""
-    paths = sorted(path for path in folder.iterdir() if path.is_file())
-    return {path.name: checksum(path) for path in paths if path.name not in (MANIFEST_NAME, *REPORT_FILES)}
+    names = sorted([*(path.name for path in folder.iterdir() if path.is_file()), *nested_files(folder)])
+    return {name: checksum(folder / name) for name in names if name not in (MANIFEST_NAME, *REPORT_FILES)}
+
+
+def nested_files(folder: Path) -> list[str]:
+    """Those of its subfolders, but for a pipeline's stages, which have manifests of their own."""
+    paths = [path for path in folder.glob("*/*") if path.is_file() and not path.with_name(MANIFEST_NAME).exists()]
+    return [path.relative_to(folder).as_posix() for path in paths]

@@ -12,7 +12,7 @@ import filelock
 
 from ..errors import QuantizationError, UnfinishedError
 from ..marks import MANIFEST_NAME
-from .checksums import checksums_of, manifest_checksum
+from .checksums import checksums_of, manifest_checksum, nested_files
 from .disks import explaining_disk_errors
 from .documents import read_json, write_json
 
@@ -120,7 +120,7 @@ class Staging:
         return is_interruption and any(any(self.resume.glob(pattern)) for pattern in _RESUME_POINTS)
 
     def _ours(self) -> set[str]:
-        names = _listed_in(self._journal)
+        names = _listed_in(self._journal, self.target)
         for list_name in (MANIFEST_NAME, _EXPORT_LIST):
             listed = _listed_in(self.target / list_name)
             if list_name in listed:  # a user's own file of that name does not list itself
@@ -147,7 +147,7 @@ def flush_to_disk(path: Path) -> None:
 
 def _list_files(folder: Path) -> None:
     """Notes which files are ours, so that a later run may replace them, and their checksums."""
-    names = os.listdir(folder)
+    names = [*os.listdir(folder), *nested_files(folder)]
     checksums = checksums_of(folder)
     if MANIFEST_NAME not in names:
         write_json(folder / _EXPORT_LIST, {"files": sorted({_EXPORT_LIST, *names}), "checksums": checksums})
@@ -159,12 +159,20 @@ def _list_files(folder: Path) -> None:
         _list_files(stage_manifest.parent)
 
 
-def _listed_in(path: Path) -> set[str]:
-    """The files that an earlier run says it wrote. A name that leads out of the folder does not count."""
+def _listed_in(path: Path, folder: Path | None = None) -> set[str]:
+    """The files that an earlier run says it wrote. A name that leads out of their `folder` does not count."""
     with contextlib.suppress(QuantizationError, TypeError):
         names = read_json(path).get("files", ())
-        return {name for name in names if Path(name).name == name and name not in ("", "..")}
+        return {name for name in names if _lies_in(folder or path.parent, name)}
     return set()
+
+
+def _lies_in(folder: Path, name: str) -> bool:
+    """Itself, or in a subfolder that is no link."""
+    subfolder, _, file_name = name.rpartition("/")
+    parts = [subfolder, file_name] if "/" in name else [name]
+    are_plain = all(Path(part).name == part and part not in ("", "..") for part in parts)
+    return are_plain and not (subfolder and (folder / subfolder).is_symlink())
 
 
 def _entry_last(names: Iterable[str]) -> list[str]:
@@ -172,13 +180,13 @@ def _entry_last(names: Iterable[str]) -> list[str]:
 
 
 def _remove(folder: Path, names: Iterable[str]) -> None:
-    for name in reversed(_entry_last(names)):
+    for name in reversed(_entry_last(sorted(names))):  # a subfolder comes after its files
         path = folder / name
-        if path.is_dir() and not path.is_symlink():  # a pipeline's stage
+        if path.is_dir() and not path.is_symlink():  # it may be a pipeline's stage
             _remove(path, _listed_in(path / MANIFEST_NAME))
             with contextlib.suppress(OSError):  # it holds someone else's file
                 path.rmdir()
-        else:
+        elif path.parent.is_dir():
             path.unlink(missing_ok=True)
 
 

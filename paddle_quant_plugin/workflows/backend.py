@@ -147,6 +147,9 @@ class Backend(ABC, Generic[Sample]):
     def output_names(self) -> Iterable[str]:
         """The files that the result will have, besides weights, manifest and report."""
 
+    def spare(self, names: Collection[str]) -> None:
+        """The work-dir has the user's own files of these names, so the result does without any that it can."""
+
     @abstractmethod
     def plan(self) -> None:
         """Refuses what cannot be done, before the long work."""

@@ -1,5 +1,6 @@
 """The verb `eval`: the end of the sequence again, for a result that exists."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from ..checkpoints.manifest import BaseManifest, read_manifest
@@ -14,13 +15,15 @@ from .hosts import Location, find_model, host_of
 from .proof import prove
 
 
-def evaluate(location: Location, float_model: str | None, recipe: Recipe, device: str = "auto") -> Report:
-    """`float_model` names the source, if it is no longer where the result says."""
+def evaluate(
+    location: Location, float_model: str | None, recipe: Recipe, device: str = "auto", adapter: str | None = None
+) -> Report:
+    """`float_model` and `adapter` name the source, if it is no longer where the result says."""
     host = host_of(location)
     with solving_on(choose_device(device, host.default_device)), scratch_folder() as scratch:
         stored = host.find(location)
         folder = stored.manifest_path().parent
-        backend = _open_source(stored, float_model, recipe, scratch)
+        backend = _open_source(stored, float_model, adapter, recipe, scratch)
         data = choose_data(backend.reader(folder), verify=True, calibrate=False)
         result = backend.reload(folder)
         report = result.facts()
@@ -29,7 +32,9 @@ def evaluate(location: Location, float_model: str | None, recipe: Recipe, device
     return report
 
 
-def _open_source(stored: StoredModel, float_model: str | None, recipe: Recipe, scratch: Path) -> Backend:
+def _open_source(
+    stored: StoredModel, float_model: str | None, adapter: str | None, recipe: Recipe, scratch: Path
+) -> Backend:
     source = read_manifest(stored.manifest_path(), BaseManifest).source
     if float_model:
         location = Location(float_model)
@@ -38,6 +43,9 @@ def _open_source(stored: StoredModel, float_model: str | None, recipe: Recipe, s
         location = Location(name, source.get("subfolder") or "", source.get("hub") or "auto")
     else:
         raise QuantizationError(f"{stored.name} does not say where its float model is. Name it with --reference.")
+
+    if adapter or source.get("adapter"):
+        location = replace(location, adapter=adapter or source["adapter"])
 
     try:
         backend = find_model(location).open(recipe, scratch)

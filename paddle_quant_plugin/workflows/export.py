@@ -96,7 +96,7 @@ def export_to_folder(
             raise QuantizationError("The model is still being calibrated or trained. Call convert(model) first.")
 
         state = find_state(model)
-        companions = {name: path for name, path in (state.companions if state else {}).items() if path.exists()}
+        companions = adapter_of(model).exported_files(state.companions) if state else {}
         with staging.publishing() as folder:
             report = exporter.write(Export(model, folder, companions, input_spec, examples, view_of(model)))
     return {"format": format, **report, "work_dir": str(staging.target)}

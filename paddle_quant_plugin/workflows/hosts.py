@@ -8,6 +8,7 @@ from importlib import metadata
 from typing import TYPE_CHECKING
 
 from .. import __version__, plugins
+from ..errors import QuantizationError
 
 if TYPE_CHECKING:
     from paddle.nn import Layer
@@ -18,11 +19,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Location:
-    """A model as the user names it: a path, a host's own name for it, or its id on a `hub`."""
+    """A model as the user names it: a path, a host's own name for it, or its id on a `hub`.
+
+    `adapter` is the folder of a LoRA adapter to merge into it.
+    """
 
     model: str
     subfolder: str = ""
     hub: str = "auto"
+    adapter: str | None = None
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,7 @@ class Host:
 
     name: str
     priority: int
+    merges_adapters = False
 
     def claims(self, location: Location) -> bool:
         return False
@@ -80,7 +86,10 @@ def _hosts() -> list[Host]:
 
 
 def host_of(location: Location) -> Host:
-    return next(host for host in _hosts() if host.claims(location))
+    host = next(host for host in _hosts() if host.claims(location))
+    if location.adapter and not host.merges_adapters:
+        raise QuantizationError(f"{location.model} is no PaddleNLP model, so it takes no --adapter.")
+    return host
 
 
 def find_model(location: Location) -> StoredModel:

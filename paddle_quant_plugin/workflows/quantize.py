@@ -60,6 +60,7 @@ def _over_own_recipe(stored: StoredModel, recipe: Recipe, job: Job) -> Recipe:
 
 def check_target(staging: Staging, backend: Backend) -> None:
     staging.refuse_source(backend.source_files())
+    backend.spare(staging.foreign())
     staging.check([*REPORT_FILES, *backend.output_names()])
 
 

@@ -1,27 +1,13 @@
-"""Taskflow, Trainer checkpoints and LoRA."""
+"""A Trainer's checkpoints, and the files that go with a model."""
+
+import json
 
 import paddle
 import paddlenlp.transformers as zoo
-import pytest
 import tiny
-from paddlenlp import Taskflow
-from paddlenlp.peft import LoRAConfig, LoRAModel
 from paddlenlp.trainer import Trainer, TrainingArguments
 
-import paddle_quant_plugin as pq
-
 QUICK = "--scheme", "w8a16", "--algorithm", "rtn", "--no-verify"
-
-
-@pytest.mark.parametrize(
-    ("task", "options"), [("text_classification", {"mode": "finetune"}), ("information_extraction", {"schema": ["a"]})]
-)
-def test_taskflow_refuses_a_quantized_folder_and_leaves_it_alone(tmp_path, no_network, task, options):
-    pq.quantize(tiny.build("ernie")).save_pretrained(tmp_path)
-    before = tiny.snapshot(tmp_path)
-    with pytest.raises(pq.QuantizationError, match="from_pretrained"):
-        Taskflow(task, task_path=str(tmp_path), **options)
-    assert tiny.snapshot(tmp_path) == before
 
 
 def test_a_trainer_checkpoint_gives_the_tuned_model(cli, refused, tmp_path):
@@ -35,24 +21,41 @@ def test_a_trainer_checkpoint_gives_the_tuned_model(cli, refused, tmp_path):
     assert tiny.error(tiny.output(type(model).from_pretrained(str(tmp_path / "out"))), tiny.output(model)) < 0.02
 
 
-def test_an_adapter_is_refused_until_it_is_merged(cli, refused, tmp_path):
-    lora = LoRAModel(tiny.build("llama"), LoRAConfig(target_modules=[".*q_proj", ".*down_proj"], r=4, dtype="float32"))
-    for name, parameter in lora.named_parameters():
-        if "lora_B" in name:
-            parameter.set_value(
-                0.3 * paddle.sin(paddle.arange(parameter.size, dtype="float32")).reshape(parameter.shape)
-            )
-    lora.eval()
-    expected, out = tiny.output(lora), tmp_path / "out"
-    assert tiny.error(tiny.output(tiny.build("llama")), expected) > 0.3
-    lora.save_pretrained(str(tmp_path / "adapter"))
-    tiny.save(lora.model, tmp_path / "unmerged")
-    for folder in ("adapter", "unmerged"):
-        assert "lora.merge()" in refused("quantize", tmp_path / folder, *QUICK, "--work-dir", out)
-    with pytest.raises(pq.QuantizationError, match="Merge the adapter"):
-        pq.quantize(lora)
-    lora = LoRAModel.from_pretrained(tiny.build("llama"), str(tmp_path / "adapter"))
-    lora.merge()
-    lora.restore_original_model().save_pretrained(str(tmp_path / "merged"))
-    cli("quantize", tmp_path / "merged", *QUICK, "--work-dir", out)
-    assert tiny.error(tiny.output(zoo.AutoModelForCausalLM.from_pretrained(str(out))), expected) < 0.04
+def test_a_result_keeps_every_companion_and_no_other_model(cli, tmp_path, caplog):
+    source = tiny.save(tiny.build("bert", zoo.BertModel), tmp_path / "float")
+    modules = [{"path": "", "type": "models.Transformer"}, {"path": "1_Pooling", "type": "models.Pooling"}]
+    kept = {
+        "modules.json": json.dumps(modules),
+        "1_Pooling/config.json": '{"pooling_mode_mean_tokens": true}',
+        "2_Dense/model.safetensors": "small weights of its own",
+        "README.md": "a model card",
+        "label_map.txt": "a\nb",
+    }
+    left = ["onnx/model.onnx", "static/inference.json", "optimizer.pdopt", "pytorch_model.bin", ".cache_info"]
+    for name, text in (kept | dict.fromkeys(left, "x")).items():
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).write_text(text)
+
+    out = tmp_path / "out"
+    cli("quantize", source, *QUICK, "--work-dir", out)
+    zoo.AutoModel.from_pretrained(str(out)).save_pretrained(str(tmp_path / "again"))
+    for folder in (out, tmp_path / "again"):
+        assert {name: (folder / name).read_text() for name in kept} == kept
+        assert not any((folder / name).exists() for name in left)
+    assert "has changed" not in caplog.text
+    (out / "1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
+    zoo.AutoModel.from_pretrained(str(out))
+    assert "1_Pooling/config.json has changed" in caplog.text
+
+    (out / "1_Pooling/notes.txt").write_text("the user's")
+    cli("quantize", tiny.save(tiny.build("bert"), tmp_path / "other"), *QUICK, "--work-dir", out, "--overwrite")
+    assert [name for name in kept if (out / name).exists()] == [] and not (out / "2_Dense").exists()
+    assert (out / "1_Pooling/notes.txt").read_text() == "the user's"
+
+
+def test_a_work_dirs_own_readme_wins_over_the_sources(cli, llama, tmp_path):
+    (llama / "README.md").write_text("the source's")
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/README.md").write_text("the user's")
+    cli("quantize", llama, *QUICK, "--work-dir", tmp_path / "out", "--overwrite")
+    assert (tmp_path / "out/README.md").read_text() == "the user's"

@@ -113,7 +113,7 @@ void walk(Pass& pass, const Block& block) {
   const int64_t rows = pass.offsets ? pass.offsets[pass.batch] : pass.batch * pass.tokens;
   const int64_t width = block.down.outputs;
   transfer_both_ways(pass.hidden, floats(rows * width));
-  transfer(pass.rotary, floats(rows * block.head_dim));
+  transfer(pass.rotary, floats((pass.offsets ? pass.tokens : rows) * block.head_dim));
   transfer(pass.mask, rows + pass.batch * pass.past);
   const ScoreBias& bias = pass.bias;  // the tests give it no negative stride
   const int64_t last_bias_row = (pass.batch - 1) * bias.sequence_stride + (block.heads - 1) * bias.head_stride +

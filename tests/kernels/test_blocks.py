@@ -102,10 +102,11 @@ def test_packed_sequences_match_the_portable_path(kernels, random_matrix, seed):
     shape = (len(lengths), block.heads, lengths.max(), lengths.max())
     bias = np.broadcast_to(random.standard_normal(shape[seed % 3 :], np.float32), shape) if seed % 4 else None
     only_first = seed % 5 == 0
+    rotary = random.random((lengths.max(), block.head_dim), np.float32) if seed > 9 else None
 
     with using_threads(1 + seed % 4):
-        actual = kernels._stack([block]).encode(Packed(hidden.copy(), lengths, mask, bias, only_first))
-    expected = PortableStack([block]).encode(Packed(hidden, lengths, mask, bias, only_first))
+        actual = kernels._stack([block]).encode(Packed(hidden.copy(), lengths, mask, bias, only_first, rotary))
+    expected = PortableStack([block]).encode(Packed(hidden, lengths, mask, bias, only_first, rotary))
     assert len(actual) == (len(lengths) if only_first else len(hidden))
     assert np.linalg.norm(actual - expected) <= 3e-4 * np.linalg.norm(expected)
 

@@ -24,6 +24,7 @@ from ...workflows.dynamic.runner import Runner
 from ...workflows.dynamic.text_model import TextModel
 from .adoption import adopt
 from .bare_heads import expose_heads, restore_float_weights, unused_heads
+from .companions import ESSENTIAL
 from .hugging_face_settings import decides_computation
 from .inputs import has_decoder, masks_itself
 from .install import install
@@ -129,6 +130,9 @@ class PaddleNLPAdapter(Adapter):
         if hasattr(self.model, "linear_start"):  # the UIE classes
             return ("start_prob", "end_prob")
         return ("start_logits", "end_logits") if task_of(self.model) is SPAN_EXTRACTION else ("logits",)
+
+    def exported_files(self, companions: Mapping[str, Path]) -> dict[str, Path]:
+        return super().exported_files({name: path for name, path in companions.items() if name in ESSENTIAL})
 
     def for_export(self) -> Layer:
         """Hugging Face's encoders ask for a cache by default, and the host then returns every key and value."""

@@ -115,6 +115,7 @@ ARCHITECTURES = (
     replace(_BERT, name="ernie_m", position_offset=2),
     replace(_BERT, name="ppminilm"),
     replace(_BERT, name="roberta", positions_follow_padding=True),
+    replace(_BERT, name="roformer", rotary="self_attn.rotary", unless=(("rotary_value", True),)),
     replace(_BERT, name="skep"),
     replace(_BERT, name="tinybert"),
     _XLM_ROBERTA,

@@ -79,6 +79,7 @@ def _forward(form: _Form, owner: Layer, args: tuple, kwargs: Arguments) -> objec
     only_first = all(output and output.is_pooled for output in form.head)
     packing = Packing(_visible(form.hidden_ids, tokens, call), only_first)
     rows = encode(fusion.transformer, stack, embed(fusion.transformer, tokens, packing), packing)
+    rows = fusion.transformer.final_norm(rows)
     outputs = [output and to_tensor(output.compute(owner, rows, packing)) for output in form.head]
     fusion.note_path(None)
     if form.gives_cache:

@@ -29,7 +29,8 @@ def embed(transformer: Transformer, tokens: Tokens, packing: Packing) -> np.ndar
     parts = embeddings._sub_layers
     positions = _own_positions(transformer, embeddings, tokens.ids) if tokens.positions is None else tokens.positions
     rows = look_up(parts["word_embeddings"], packing.pack(tokens.ids))
-    rows += look_up(parts["position_embeddings"], packing.pack(positions) + transformer.table.position_offset)
+    if "position_embeddings" in parts:
+        rows += look_up(parts["position_embeddings"], packing.pack(positions) + transformer.table.position_offset)
     if "token_type_embeddings" in parts:
         segments = np.zeros(1, np.int64) if tokens.segments is None else packing.pack(tokens.segments)
         rows += look_up(parts["token_type_embeddings"], segments)

@@ -156,7 +156,7 @@ def restore_float_weights(model: Layer, everywhere: bool = False) -> None:
         if not everywhere:
             _log.warning("A %s has a forward of its own, so its vocabulary head runs in float.", type(owner).__name__)
         values = head.matrix().unpack().dequantize()
-        holder.register_buffer(name, to_tensor(values.T if head.spec.transposed else values), persistable=False)
+        vars(holder)[name] = to_tensor(values.T if head.spec.transposed else values)
 
 
 def _forward(owner: Layer, *args: Any, **kwargs: Any) -> object:

@@ -1,7 +1,7 @@
 """A PaddleNLP or Hugging Face model's files, opened as a float model or as a quantized one."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from paddle.nn import Layer
 from paddlenlp.transformers import PretrainedModel
 
+from ...checkpoints.aliases import aliases
 from ...checkpoints.contents import Contents
 from ...checkpoints.float_model import FloatModel, already_quantized, refuse_quantized_tensors
 from ...checkpoints.manifest import Manifest, read_manifest
@@ -19,14 +20,17 @@ from ...marks import MANIFEST_NAME
 from ...workflows.dynamic.building import build
 from ...workflows.dynamic.checkpoint import Checkpoint, Generated, Request
 from ...workflows.hosts import Location, check_tensors
+from .companions import ESSENTIAL
 from .foreign import translated
 from .generating import generate_text
 from .hugging_face_settings import require_understood
 from .integrity import verify_result
 from .layouts import matched_tensors
 from .locate import ModelFiles, locate
+from .lora import LoRA
 from .marks import is_foreign, is_marked
-from .names import bare_names
+from .names import bare_names, same_tensors
+from .sentence_transformers import MODULES_NAME, pooling_of
 from .skeleton import build_skeleton, model_class
 from .tokenizer import Tokenizer, fetch_built_in, has_tokenizer
 
@@ -44,7 +48,11 @@ class Construction:
 
 class PaddleNLPCheckpoint(Checkpoint):
     def __init__(
-        self, files: ModelFiles, location: Location | None = None, construction: Construction | None = None
+        self,
+        files: ModelFiles,
+        location: Location | None = None,
+        construction: Construction | None = None,
+        lora: LoRA | None = None,
     ) -> None:
         self.files = files
         self.name = files.name
@@ -52,15 +60,24 @@ class PaddleNLPCheckpoint(Checkpoint):
         self.companions = files.companions
         self._location = location or Location(files.name)
         self._construction = construction or Construction()
+        self._lora = lora
 
     def at(self, folder: Path) -> "PaddleNLPCheckpoint":
         return PaddleNLPCheckpoint(locate(folder))
 
     def provenance(self) -> dict[str, Any]:
+        adapter = {"adapter": str(self._lora.folder)} if self._lora else {}
         if self.files.hub:
-            return {"name": self.name, "subfolder": self._location.subfolder, "hub": self.files.hub}
+            return {"name": self.name, "subfolder": self._location.subfolder, "hub": self.files.hub} | adapter
         given = self._location.model
-        return {"name": self.name, "weights": os.path.abspath(given) if os.path.isfile(given) else None}
+        return {"name": self.name, "weights": os.path.abspath(given) if os.path.isfile(given) else None} | adapter
+
+    def source_files(self) -> list[Path]:
+        return [*self.weights, *(self._lora.files if self._lora else ())]
+
+    def leave_out(self, names: Collection[str]) -> None:
+        needless = set(names).difference(ESSENTIAL, [MODULES_NAME])
+        self.companions = {name: path for name, path in self.companions.items() if name not in needless}
 
     def fetch_tokenizer(self, scratch: Path) -> None:
         if self.files.built_in:
@@ -79,7 +96,7 @@ class PaddleNLPCheckpoint(Checkpoint):
 
     def _skeleton(self, weights: Weights) -> Layer:
         construction = self._construction
-        owner = construction.model_class or model_class(self.files.config)
+        owner = construction.model_class or self._saved_class()
         try:
             return build_skeleton(
                 owner, self.files.config, weights.tensors, *construction.args, **construction.overrides
@@ -89,6 +106,12 @@ class PaddleNLPCheckpoint(Checkpoint):
                 require_understood(self.files.config, owner.config_class)  # it names the setting, if one is the cause
             raise
 
+    def _saved_class(self) -> type[PretrainedModel]:
+        """An embedding model's config may still name the class that it was trained from, whose head it lacks."""
+        owner = model_class(self.files.config)
+        is_embedding_model = owner.__name__.endswith("ForMaskedLM") and pooling_of(self.companions)
+        return owner.base_model_class if is_embedding_model else owner
+
     def open_float(self) -> FloatModel:
         self._refuse_quantized_config()
         weights = open_weights(self.weights)
@@ -96,7 +119,15 @@ class PaddleNLPCheckpoint(Checkpoint):
         check_tensors(weights.tensors)
         model = self._skeleton(weights)
         config = {**self.files.config, **self._construction.overrides}
-        return FloatModel(model, matched_tensors(model, weights, config, self.name))
+        lora = self._lora
+        if lora and lora.is_peft:
+            weights.tensors = lora.merged(
+                weights.tensors, same_tensors(model, [[key] for key in weights.tensors], True)
+            )
+        tensors = matched_tensors(model, weights, config, self.name)
+        if lora and not lora.is_peft:
+            tensors = lora.merged(tensors, same_tensors(model, aliases(model), False))
+        return FloatModel(model, tensors)
 
     def _refuse_quantized_config(self) -> None:
         settings = self.files.config.get("quantization_config")
@@ -130,6 +161,8 @@ class PaddleNLPCheckpoint(Checkpoint):
 
 def _for_class(model: Layer, manifest: Manifest, tensors: Mapping[str, Stored]) -> Contents:
     """Renames for a class with or without the head of the one that was saved."""
+    if type(model).__name__ == "ErnieEncoder" and "classifier.weight" not in tensors:
+        del model.classifier  # a dual encoder has one that it never calls, and its checkpoints need not
     bare = bare_names(model)
     present = {bare(name) for name, _ in model.named_sublayers()}
     base_children = {name for name, _ in model.base_model.named_children()}

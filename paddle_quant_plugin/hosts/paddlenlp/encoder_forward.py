@@ -34,4 +34,4 @@ def encoder_forward(encoder: Layer, *args: Any, **kwargs: Any) -> object:
     packing = Packing(visible)
     rows = encode(fusion.transformer, route.stack, packing.pack(hidden), packing, penalties)
     fusion.note_path(None)
-    return call.result(to_tensor(packing.unpack(rows)))
+    return call.result(to_tensor(packing.unpack(fusion.transformer.final_norm(rows))))

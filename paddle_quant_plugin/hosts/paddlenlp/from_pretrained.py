@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ...errors import QuantizationError
 from . import taskflow
 from .folders import ModelName, is_fused_export, is_quantized
-from .loading import find_files, load_model, load_tokenizer
+from .loading import find_files, load_model, load_tokenizer, recipe_of_task
 from .marks import is_foreign, is_marked
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def _model_loader(original: Callable) -> Callable:
             raise QuantizationError(
                 f"{name} is for PaddleNLP's fused GPU inference. Load the folder that it came from."
             )
-        recipe = _as_recipe(quantize)
+        recipe = _as_recipe(quantize) or recipe_of_task.get()
         if recipe is None and not is_quantized(name, subfolder):
             token = _host_is_loading.set(True)
             try:
@@ -80,7 +80,7 @@ def _auto_loader(original: Callable) -> Callable:
         **kwargs: Any,
     ) -> PretrainedModel:
         name = pretrained_model_name_or_path
-        quantize = kwargs.get("quantize")
+        quantize = kwargs.get("quantize") or recipe_of_task.get()
         if task or not (quantize or is_quantized(name, kwargs.get("subfolder"))):
             return original(cls, name, task, *args, **kwargs)
         if quantize:

@@ -29,6 +29,7 @@ def _is_own(model: Layer) -> bool:
 class PaddleNLPHost(Host):
     name = "paddlenlp"
     priority = 20
+    merges_adapters = True
 
     def claims(self, location: Location) -> bool:
         """Any name may be one of a hub's, so it takes all but a static model."""
@@ -37,8 +38,11 @@ class PaddleNLPHost(Host):
     def find(self, location: Location) -> StoredModel:
         from .checkpoint import PaddleNLPCheckpoint
         from .locate import locate
+        from .lora import LoRA
 
-        return PaddleNLPCheckpoint(locate(location.model, location.subfolder, location.hub), location)
+        lora = LoRA.at(location.adapter) if location.adapter else None
+        files = locate(location.model, location.subfolder, location.hub, has_adapter=bool(lora))
+        return PaddleNLPCheckpoint(files, location, lora=lora)
 
     def default_device(self) -> str:
         from paddlenlp.utils.tools import get_env_device

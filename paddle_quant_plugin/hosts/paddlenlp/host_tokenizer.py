@@ -9,6 +9,7 @@ from paddlenlp.utils import env
 
 from ...runtime.disks import scratch_folder
 from ...runtime.documents import read_json, write_json
+from .companions import ESSENTIAL
 from .locate import ModelFiles
 from .tokenizer_settings import TokenizerSettings, read_settings
 
@@ -17,8 +18,8 @@ def load_host_tokenizer(files: ModelFiles) -> PretrainedTokenizerBase:
     config = dict(files.config)
     config.pop("quantization_config", None)
     with scratch_folder() as folder:  # the host writes into the folder that it loads from
-        for name, path in files.companions.items():
-            shutil.copyfile(path, folder / name)
+        for name in files.companions.keys() & ESSENTIAL:
+            shutil.copyfile(files.companions[name], folder / name)
         write_json(folder / env.CONFIG_NAME, config)
         try:
             return zoo.AutoTokenizer.from_pretrained(str(folder))

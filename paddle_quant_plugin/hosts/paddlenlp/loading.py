@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
     from .locate import ModelConfig, ModelFiles
 
 _log = logging.getLogger(__name__)
+
+# A task of Taskflow calls `from_pretrained` itself, and has no way to pass `quantize=`.
+recipe_of_task: ContextVar[Recipe | None] = ContextVar("recipe_of_task", default=None)
 
 Options = Mapping[str, Any]  # the keyword arguments of `from_pretrained`
 
@@ -71,7 +75,7 @@ def load_model(
         config = model_class.config_class.from_pretrained(config)
     _refuse_tensor_parallel(options, config)
     dtype = options.get("dtype")
-    if dtype and "float32" not in str(dtype):
+    if dtype and "32" not in str(dtype):
         _log.warning("A quantized model computes in float32 on the CPU, so dtype=%s has no effect.", dtype)
 
     files = _files_with_config(name, options, config) if config else find_files(name, options)

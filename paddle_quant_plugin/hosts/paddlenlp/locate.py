@@ -15,10 +15,10 @@ from ...checkpoints.weights import SUFFIXES
 from ...errors import QuantizationError
 from ...marks import MANIFEST_NAME
 from ...runtime.documents import read_json
+from . import companions
 from .built_in import base_class_name, download_built_in
 from .folders import holds_our_model
 from .hubs import HUBS, Repository, Unreachable, login_advice
-from .marks import MERGE_FIRST
 
 ModelConfig = dict[str, Any]  # the JSON of config.json
 _Finder = Callable[[list[str]], Path | None]  # of the first of these file names that a model has
@@ -36,40 +36,13 @@ _WEIGHTS = [
     env.PYTORCH_WEIGHTS_NAME,
     env.PYTORCH_WEIGHTS_INDEX_NAME,
 ]
-_ADAPTERS = [env.LORA_WEIGHTS_NAME, env.SAFE_PEFT_WEIGHTS_INDEX_NAME, "adapter_model.safetensors", "adapter_model.bin"]
-# Any one of these makes a tokenizer.
-VOCABULARIES = (
-    env.FULL_TOKENIZER_NAME,
-    env.TIKTOKEN_VOCAB_FILE,
-    "vocab.json",
-    "vocab.txt",
-    "spiece.model",
-    "sentencepiece.model",
-    "sentencepiece.bpe.model",
-    "spm.model",
-    "qwen.tiktoken",
-    "ice_text.model",
-    "encoder.json",
-    "cog-pretrain.model",
-    "sentencepiece_gpt2.model",
-    "spm_cased_simp_sampled.model",
-    "spm_char.model",
-    "prophetnet.tokenizer",
-)
-_COMPANIONS = (
-    *VOCABULARIES,
-    env.TOKENIZER_CONFIG_NAME,
-    env.CHAT_TEMPLATE_CONFIG_NAME,
-    env.GENERATION_CONFIG_NAME,
-    "chat_template.jinja",
-    env.SPECIAL_TOKENS_MAP_NAME,
-    env.ADDED_TOKENS_NAME,
-    "merges.txt",
-    "vocab.bpe",
-    "dict.wordseg.pickle",
-    "entity_vocab.json",
-    "enwiki-words-frequency.txt",
-)
+_ADAPTERS = [
+    env.LORA_WEIGHTS_NAME,
+    env.SAFE_PEFT_WEIGHTS_NAME,
+    env.SAFE_PEFT_WEIGHTS_INDEX_NAME,
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+]
 
 
 @dataclass
@@ -78,7 +51,7 @@ class ModelFiles:
 
     Attributes:
         name: Its folder, its id on a hub, or PaddleNLP's name for it.
-        companions: The tokenizer's and the generation files, by the name that they take in a model folder.
+        companions: The tokenizer's and its other files, by the name that they take in a model folder.
         manifest: Only a quantized model of ours has one.
         hub: Where the files were downloaded from, if `name` is an id.
         built_in: `name` is one of PaddleNLP's own, whose config is in its code.
@@ -101,6 +74,7 @@ def locate(
     hub: str = "auto",
     cache_dir: str | None = None,
     config: ModelConfig | None = None,
+    has_adapter: bool = False,
 ) -> ModelFiles:
     """Finds a model's files, and downloads them if need be.
 
@@ -110,12 +84,13 @@ def locate(
         hub: One of `HUBS`, or "auto" to try Hugging Face and then Baidu.
         cache_dir: Where downloads go, if not into the host's own cache.
         config: Stands in for the model's config file.
+        has_adapter: The caller has named one, so one that lies in the folder is not overlooked.
     """
     name = os.path.expanduser(model)
     if hub != "auto" and hub not in HUBS:
         raise QuantizationError(f"Unknown source {hub!r}. Choose from: auto, {', '.join(HUBS)}.")
     if os.path.exists(name):
-        return _on_disk(Path(name).absolute(), subfolder, config)
+        return _on_disk(Path(name).absolute(), subfolder, config, has_adapter)
     if hub in ("auto", "bos"):
         base_name = base_class_name(name)
         if base_name:
@@ -127,16 +102,19 @@ def locate(
         )
     repository = _repository_of(name, hub, subfolder, cache_dir)
     files = _gather(name, repository.download, repository.download_optional, config)
+    files.companions = companions.on_a_hub(repository.download_optional)
     files.hub = repository.hub
     files.is_offline = repository.is_offline
     return files
 
 
-def _on_disk(path: Path, subfolder: str, config: ModelConfig | None) -> ModelFiles:
+def _on_disk(path: Path, subfolder: str, config: ModelConfig | None, has_adapter: bool) -> ModelFiles:
     folder = path / subfolder if path.is_dir() else path.parent
     find = partial(_find_in_folder, folder)
-    if find(_ADAPTERS):
-        raise QuantizationError(f"{folder} holds an adapter, which would go unused. {MERGE_FIRST}")
+    if find(_ADAPTERS) and not has_adapter:
+        raise QuantizationError(
+            f"{folder} holds an adapter, which would go unused. Give the base model, and this folder as --adapter."
+        )
     if not find(_CONFIGS):
         _refuse_trainer_output(folder)
 
@@ -146,7 +124,9 @@ def _on_disk(path: Path, subfolder: str, config: ModelConfig | None) -> ModelFil
         weights = path
     elif not find(_WEIGHTS):
         weights = _only_weights_file(folder)
-    return _gather(str(folder), find, lambda file_name: find([file_name]), config, weights)
+    files = _gather(str(folder), find, lambda file_name: find([file_name]), config, weights)
+    files.companions = companions.in_folder(folder)
+    return files
 
 
 def _find_in_folder(folder: Path, file_names: list[str]) -> Path | None:
@@ -204,7 +184,7 @@ def _repository_of(name: str, hub: str, subfolder: str, cache_dir: str | None) -
 def _gather(
     name: str, find: _Finder, find_optional: _OptionalFinder, config: ModelConfig | None, weights: Path | None = None
 ) -> ModelFiles:
-    """Finds whichever of the config and the weights are not given, and all other files."""
+    """Finds whichever of the config and the weights are not given, and any manifest."""
     if config is None:
         config = _read_config(name, find)
     weights = weights or find(_WEIGHTS)
@@ -215,12 +195,7 @@ def _gather(
     manifest = find_optional(MANIFEST_NAME)
     if manifest and not holds_our_model(manifest.parent):
         manifest = None
-    return ModelFiles(name, config, shards, _companions(find_optional), manifest)
-
-
-def _companions(find_optional: _OptionalFinder) -> dict[str, Path]:
-    found = {file_name: find_optional(file_name) for file_name in _COMPANIONS}
-    return {file_name: path for file_name, path in found.items() if path}
+    return ModelFiles(name, config, shards, manifest=manifest)
 
 
 def _read_config(name: str, find: _Finder) -> ModelConfig:

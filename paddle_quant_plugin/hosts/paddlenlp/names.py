@@ -81,6 +81,13 @@ def bare_names(model: Layer, hugging_face: bool = False) -> Callable[[str], str]
     return bare
 
 
+def same_tensors(model: Layer, groups: Iterable[list[str]], hugging_face: bool) -> Callable[[str], list[str]]:
+    """A function that finds the group which holds a name, with or without the base model's prefix."""
+    bare = bare_names(model, hugging_face)
+    group_of = {bare(name): names for names in groups for name in names}
+    return lambda name: group_of.get(bare(name), [])
+
+
 def match(model: Layer, keys: Collection[str], hugging_face: bool) -> Matching:
     """Finds each parameter among a checkpoint's `keys`, which are in Hugging Face's layout or else in Paddle's."""
     matcher = _Matcher(model, keys, hugging_face)
@@ -131,6 +138,8 @@ class _Matcher:
     def _candidates(self, name: str, mapping: StateDictNameMapping | None) -> list[str]:
         """The bare keys that the parameter may be stored under, the likeliest first."""
         candidates = [self._bare(mapping.source_name if mapping else name)]
+        if type(self._model).__name__ in ("UIE", "UIEM", "UIEX"):  # their first checkpoints call the base `encoder`
+            candidates.append(f"encoder.{candidates[0]}")
         if not self._hugging_face:
             return candidates
         if self._model.config.model_type == "mpnet":
@@ -148,7 +157,7 @@ class _Matcher:
             return partial(_converted, mapping) if mapping.action else None
         layer = sublayer(self._model, name.rpartition(".")[0])
         if self._hugging_face and _has_inputs_first(layer):
-            return _transposed
+            return Stored.transposed
         return None
 
 
@@ -169,10 +178,6 @@ def _has_inputs_first(layer: Layer) -> bool:
     if is_output_head(layer):
         return not head_is_transposed(layer)
     return isinstance(layer, paddle.nn.Linear)
-
-
-def _transposed(stored: Stored) -> Stored:
-    return Stored(stored.shape[::-1], lambda: stored.read().T)
 
 
 def _converted(mapping: StateDictNameMapping, stored: Stored) -> Stored:

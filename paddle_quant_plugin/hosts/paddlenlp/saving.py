@@ -36,7 +36,8 @@ def save_pretrained(
     staging = Staging(Path(save_dir), overwrite=True)
     staging.check()
     theirs = staging.foreign()  # such as a tokenizer that the user saved there first
-    companions = {name: path for name, path in state.companions.items() if path.exists() and name not in theirs}
+    present = {name: path for name, path in state.companions.items() if path.exists()}
+    companions = {name: path for name, path in present.items() if name.partition("/")[0] not in theirs}
     shard_bytes = convert_file_size_to_int(max_shard_size)
     with staging.publishing(may_replace=(env.CONFIG_NAME, env.GENERATION_CONFIG_NAME)) as folder:
         write_folder(folder, adapter_of(model), state.manifest, disassemble(model), companions, shard_bytes)

@@ -117,7 +117,7 @@ def _fuse_as_stored(config: PretrainedConfig, tensor_names: Iterable[str]) -> No
 def _set_norm_epsilons(model: PretrainedModel) -> None:
     """The encoders set their norms' epsilon while they initialize weights, which a skeleton skips."""
     for layer in model.sublayers():
-        if not isinstance(layer, paddle.nn.LayerNorm):
+        if not (isinstance(layer, paddle.nn.LayerNorm) or type(layer).__name__ == "Norm"):  # that of RoFormerV2
             continue
         for parameter in layer.parameters():
             if not parameter._is_initialized():

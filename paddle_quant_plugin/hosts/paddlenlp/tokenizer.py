@@ -15,8 +15,9 @@ from paddlenlp.utils import env
 from ...datasets.annotations import CharacterSpan
 from ...datasets.records import Message
 from ...errors import QuantizationError
+from .companions import VOCABULARIES
 from .host_tokenizer import load_host_tokenizer
-from .locate import VOCABULARIES, ModelFiles
+from .locate import ModelFiles
 from .tokenizer_settings import StoredTemplate, read_settings
 
 _TEMPLATE_DATE = datetime(2025, 1, 1)  # some templates print today's, which would change the samples from day to day

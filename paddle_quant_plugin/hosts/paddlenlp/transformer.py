@@ -77,7 +77,7 @@ def _dimensions(config: PretrainedConfig, table: Architecture, block: Layer, act
 
 
 def _context_limit(config: PretrainedConfig, table: Architecture, block: Layer) -> int:
-    if table.rotary:
+    if table.rotary and table.causal:
         rotary = sublayer(block, table.rotary)
         return int(rotary.max_position_embeddings * (rotary.scaling_factor if _is_dynamic(rotary) else 1))
     first_position = config.pad_token_id + 1 if table.positions_follow_padding else 0
@@ -125,7 +125,15 @@ class _Entered(BaseException):
 class PaddleNLPTransformer(TextTransformer):
     output_class = BaseModelOutputWithPastAndCrossAttentions
     host_packages = HOST_PACKAGES
-    idle_settings = ("layer_idx", "ipp", "need_weights", "max_seq_len_cached", "enable_recompute", "_is_initialized", "_use_cache")
+    idle_settings = (
+        "layer_idx",
+        "ipp",
+        "need_weights",
+        "max_seq_len_cached",
+        "enable_recompute",
+        "_is_initialized",
+        "_use_cache",
+    )
 
     def __init__(self, model: Layer, base_path: str, table: Architecture, dimensions: Dimensions) -> None:
         super().__init__(model, base_path, table, dimensions)
@@ -144,6 +152,14 @@ class PaddleNLPTransformer(TextTransformer):
 
     def final_states(self, output: Any) -> np.ndarray:
         return output[0][-1].numpy() if self.table.position_bias else super().final_states(output)
+
+    def packed_rotary(self, length: int) -> np.ndarray | None:
+        if not self.table.rotary:
+            return None
+        layer = sublayer(self.blocks[0], self.table.rotary)
+        if length > len(layer.cos):
+            raise ValueError(f"{length} tokens are past the model's limit of {len(layer.cos)}")
+        return np.hstack([view(layer.cos)[:length], view(layer.sin)[:length]])
 
     def distance_bias(self, length: int) -> np.ndarray | None:
         if not self.table.position_bias:

@@ -81,7 +81,8 @@ struct ScoreBias {
 // has a cache of its own. The caches of pq_blocks are then [blocks][batch], and not [blocks].
 //
 // With `offsets`, its sequences differ in length, and their rows lie one after the other in `hidden` and in `mask`.
-// `tokens` is then the longest length. There is no cache, rotary or tap, and no block is causal.
+// `tokens` is then the longest length. There is no cache or tap, and no block is causal. `rotary` is
+// [tokens][head_dim], by position, and turns each element with its neighbour.
 struct Pass {
   float* hidden;           // [batch][tokens][width], updated in place
   const float* rotary;     // [batch][tokens][head_dim]: cosines, then sines; may be null

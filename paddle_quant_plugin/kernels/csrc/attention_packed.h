@@ -8,6 +8,7 @@
 #include "heads.h"
 #include "multiply.h"
 #include "parallel.h"
+#include "rowwise.h"
 #include "support.h"
 #include "target.h"
 #include "team.h"
@@ -142,8 +143,9 @@ class PackedAttention {
   explicit PackedAttention(const Pass& pass) : pass_(pass) {}
 
   // Fills `context`, [rows][heads * head_dim]. Unless `only_token` is kEveryToken, it fills that token's rows alone.
-  void run(const Block& block, ConstRows qkv, int64_t only_token, Rows context) {
+  void run(const Block& block, Rows qkv, int64_t only_token, Rows context) {
     const Heads heads(block);
+    if (pass_.rotary) rotate_queries_and_keys(heads, qkv);
     const int64_t scratch_size = HeadAttention::scratch_size(heads, pass_.tokens);
     const Rows scratch{scratch_memory_.reserve(team::size() * scratch_size), scratch_size};
     // A head is cut into parts only if the threads would lack work, since each part gathers the keys again.
@@ -157,11 +159,25 @@ class PackedAttention {
       const int64_t length = pass_.offsets[sequence + 1] - pass_.offsets[sequence];
       Span tokens{length * part / parts, length * (part + 1) / parts};
       if (only_token != kEveryToken) tokens = {only_token, only_token + 1};
-      HeadAttention(pass_, heads, qkv, sequence, head, scratch[thread]).run(tokens, context);
+      HeadAttention(pass_, heads, qkv.read_only(), sequence, head, scratch[thread]).run(tokens, context);
     });
   }
 
  private:
+  void rotate_queries_and_keys(const Heads& heads, Rows qkv) const {
+    parallel(pass_.batch * heads.kv_heads, [&](int64_t task, int64_t) {
+      const int64_t* offsets = pass_.offsets + task / heads.kv_heads;
+      const int64_t kv_head = task % heads.kv_heads;
+      for (int64_t row = offsets[0]; row < offsets[1]; ++row) {
+        const float* rotary = pass_.rotary + (row - offsets[0]) * heads.dim;
+        for (int64_t member = 0; member < heads.group_size; ++member) {
+          rotate_neighbours(qkv[row] + heads.query_column(kv_head, member), rotary, heads.dim);
+        }
+        rotate_neighbours(qkv[row] + heads.key_column(kv_head), rotary, heads.dim);
+      }
+    });
+  }
+
   const Pass& pass_;
   Buffer<float> scratch_memory_;
 };

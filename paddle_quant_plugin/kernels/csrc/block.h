@@ -29,7 +29,7 @@ class BlockRunner {
     const Rows context = reserve_rows(input_memory_, block.output.inputs);
     const int64_t only_token = is_last ? pass_.only_token : kEveryToken;
     if (pass_.offsets) {
-      packed_attention_.run(block, qkv.read_only(), only_token, context);
+      packed_attention_.run(block, qkv, only_token, context);
     } else if (pass_.pasts) {
       attend_apart(block, caches, qkv, context);
     } else {

@@ -102,5 +102,16 @@ inline void rotate(float* head, const float* rotary, int64_t head_dim) {
   }
 }
 
+// The same, where each even element turns with the next.
+inline void rotate_neighbours(float* head, const float* rotary, int64_t head_dim) {
+  const int64_t half = head_dim / 2;
+  for (int64_t i = 0; i < half; ++i) {
+    const float x = head[2 * i];
+    const float y = head[2 * i + 1];
+    head[2 * i] = x * rotary[i] - y * rotary[half + i];
+    head[2 * i + 1] = y * rotary[i] + x * rotary[half + i];
+  }
+}
+
 }  // namespace
 PQ_END_TARGET

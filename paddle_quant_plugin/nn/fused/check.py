@@ -11,12 +11,14 @@ from paddle.nn import Layer
 
 from ... import plugins
 from ...kernels.cache import CacheFormat
-from ...kernels.interface import Packed, Pass, Stack
+from ...kernels.interface import Pass, Stack
 from ...kernels.operands import Block, Matrix
 from ...kernels.portable import PortableStack
 from ..layers import QuantizedLinear, matrix_of, multiply
 from ..surgery import evaluating, standing_in, sublayer, without_hooks
 from ..tensors import flat_outputs, view
+from .encoder import Packing, encode
+from .text import TextTransformer
 from .transformer import Entrance, NotFusable, Transformer
 
 _TOLERANCE = 5e-3  # of what the block adds to its input, which can be small beside the input
@@ -110,10 +112,8 @@ def _run_fused(transformer: Transformer, entrance: Entrance, matrices: Mapping[L
     arrays = {name: view(parameter) for name, parameter in layer.named_parameters()}
     stack = stack_of(transformer.block(0, lambda name: matrices[sublayer(layer, name)], arrays.get))
     batch, tokens, _ = entrance.hidden.shape
-    bias = transformer.distance_bias(tokens)
-    if bias is not None:
-        rows = entrance.hidden.reshape(batch * tokens, -1).copy()
-        job = Packed(rows, np.full(batch, tokens), bias=np.broadcast_to(bias, (batch, *bias.shape)))
-        return stack.encode(job).reshape(entrance.hidden.shape)
+    if isinstance(transformer, TextTransformer) and not transformer.table.causal:
+        packing = Packing(np.ones((batch, tokens), bool))
+        return packing.unpack(encode(transformer, stack, packing.pack(entrance.hidden), packing))
     cache = stack.new_cache([CacheFormat()], batch, tokens)
     return stack.run(Pass(entrance.hidden.copy(), cache, rotary=transformer.rotary(entrance.positions, tokens)))

@@ -56,7 +56,7 @@ class Packing:
 def encode(
     transformer: Transformer, stack: Stack, rows: np.ndarray, packing: Packing, penalties: np.ndarray | None = None
 ) -> np.ndarray:
-    """What the blocks and any final norm make of the packed `rows`, which are overwritten.
+    """What the blocks make of the packed `rows`, which are overwritten.
 
     The result has all rows or, if the packing is `only_first`, one for each sequence.
 
@@ -76,7 +76,7 @@ def encode(
             bias = own_penalties if bias is None else np.ascontiguousarray(own_penalties + bias)
         if bias is not None:
             bias = np.broadcast_to(bias, (len(lengths), transformer.dimensions.heads, longest, longest))
-        outputs.append(
-            stack.encode(Packed(rows[own_rows], lengths, packing.visible[own_rows], bias, packing.only_first))
-        )
-    return transformer.final_norm(np.concatenate(outputs) if packing.only_first else rows)
+        rotary = transformer.packed_rotary(longest)
+        job = Packed(rows[own_rows], lengths, packing.visible[own_rows], bias, packing.only_first, rotary)
+        outputs.append(stack.encode(job))
+    return np.concatenate(outputs) if packing.only_first else rows

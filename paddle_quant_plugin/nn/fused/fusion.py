@@ -56,7 +56,7 @@ class Fusion:
         self.take_as_original()
 
     def take_as_original(self) -> None:
-        """For layers that have just been checked against the host's. Any later change is an obstacle."""
+        """The fused path computes the layers as they are now. Any later change is an obstacle."""
         self._original = self.transformer.describe(self.transformer.bypassed_layers())
         self._original_surroundings = self.transformer.describe(self.transformer.surroundings())
         self._built = Derived()

@@ -13,7 +13,7 @@ class TextTransformer(Transformer):
     @property
     def can_stream(self) -> bool:
         """Whether its blocks are all of the model's, and need nothing but their own weights and their input."""
-        return not self.table.position_bias
+        return not self.table.position_bias and (self.table.causal or not self.table.rotary)
 
     def trial_tokens(self) -> TokenSample:
         ids = self.trial_ids()

@@ -239,6 +239,10 @@ class Transformer(ABC):
         """What the scores of a sequence of this length gain, [heads, queries, keys], if the model has such a bias."""
         return None
 
+    def packed_rotary(self, length: int) -> np.ndarray | None:
+        """That of `Packed`, if the model is an encoder with such a rotary embedding."""
+        return None
+
     def trial_ids(self) -> np.ndarray:
         count = min(_TRIAL_TOKENS, self.dimensions.context_limit)
         return (np.arange(count) + 3) % self.dimensions.vocabulary  # past the usual ids of padding

@@ -105,6 +105,10 @@ class Adapter:
         """For the first outputs of a graph of it."""
         return ()
 
+    def exported_files(self, companions: Mapping[str, Path]) -> dict[str, Path]:
+        """Those of its companions that go into an export."""
+        return {name: path for name, path in companions.items() if path.exists()}
+
     def for_export(self) -> Layer:
         """The model, or a copy that gives only what a graph of it should."""
         return self.model

@@ -1,7 +1,7 @@
 """The backend of dynamic models. Its result is written to a folder or, by `in_memory`, built in place."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -64,10 +64,13 @@ class DynamicBackend(Backend):
         return Streams(self.float_model, self.recipe.memory_budget, self.origin.companions)
 
     def source_files(self) -> Iterable[Path]:
-        return self.origin.weights
+        return self.origin.source_files()
 
     def output_names(self) -> Iterable[str]:
-        return ["config.json", *self.origin.companions]
+        return ["config.json", *(name.partition("/")[0] for name in self.origin.companions)]
+
+    def spare(self, names: Collection[str]) -> None:
+        self.origin.leave_out(names)
 
     def plan(self) -> None:
         if self._needs_tokenizer:

@@ -20,6 +20,7 @@ def write_folder(
 ) -> None:
     write_weights(folder, tensors, shard_bytes, plain_first=adapter.needs_plain_weights_name)
     for name, path in companions.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(path, folder / name)
     settings = adapter.write_config(folder)
     manifest.model_copy(update={"settings": settings}).write(folder)

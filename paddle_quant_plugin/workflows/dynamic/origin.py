@@ -1,7 +1,7 @@
 """Where a dynamic float model comes from: a caller's layer, or a host's files."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +25,15 @@ class Origin(ABC):
     @abstractmethod
     def open_float(self) -> FloatModel: ...
 
+    def source_files(self) -> list[Path]:
+        return self.weights
+
     def spare_model(self) -> Layer:
         """Another model of the same structure, to assemble a trial in."""
         return self.open_float().model
+
+    def leave_out(self, names: Collection[str]) -> None:  # noqa: B027
+        """Drops the companions of these names, unless the model needs them."""
 
     def fetch_tokenizer(self, scratch: Path) -> None:  # noqa: B027
         """Gets the tokenizer's files, if they did not come with the weights."""

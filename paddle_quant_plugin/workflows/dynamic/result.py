@@ -111,7 +111,9 @@ class DynamicResult(Result):
             float_continuations = timing.continuations(self._source.runner, prompts if is_whole else [])
         result = timing.compare(rates, float_rates)
         if failure:
-            result.notes.append("The model's `generate` fails on plain tokens, in float too, so whole passes were timed.")
+            result.notes.append(
+                "The model's `generate` fails on plain tokens, in float too, so whole passes were timed."
+            )
         if float_continuations:
             result.examples = self._examples(prompts, float_continuations, continuations)
         return result

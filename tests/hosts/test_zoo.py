@@ -1,0 +1,194 @@
+"""PaddleNLP's other families and heads. The oracle is the host's own float model."""
+
+import copy
+import inspect
+import pickle
+import re
+
+import numpy as np
+import paddle
+import paddlenlp.transformers as zoo
+import pytest
+import tiny
+from internals import fuse, path_of
+
+import paddle_quant_plugin as pq
+
+_SIZES = {
+    "vocab_size": tiny.VOCABULARY,
+    "hidden_size|d_model|n_embd|embedding_size|word_embed_proj_dim": 64,
+    "intermediate_size|ffn_hidden_size|d_ff|d_inner|(en|de)coder_ffn_dim": 112,
+    "num_hidden_layers|n_layers?|num_layers|num_decoder_layers|(num_)?(en|de)coder_layers": 2,
+    "num_attention_heads|n_heads?|num_heads|(en|de)coder_attention_heads": 4,
+    "d_kv|d_head|kv_channels": 16,
+    "(pad|bos|decoder_start)_token_id": 1,
+    "(forced_)?eos_token_id": 2,
+}
+
+
+def build(name, **changes):
+    kind = getattr(zoo, name)
+    fields = inspect.signature(kind.config_class.__init__).parameters
+    sizes = {field: size for field in fields for pattern, size in _SIZES.items() if re.fullmatch(pattern, field)}
+    model = kind(kind.config_class(**sizes | changes, dtype="float32"))
+    positions = {name: each.clone() for name, each in model.named_parameters() if each.stop_gradient}
+    tiny.randomized(model).set_state_dict(positions)
+    return model
+
+
+def output(model, **inputs):
+    if "decoder_input_ids" in inspect.signature(model.forward).parameters:
+        inputs["decoder_input_ids"] = tiny.ids(2, 5, seed=2)
+    with paddle.no_grad():
+        result = model(input_ids=inputs.pop("input_ids", tiny.ids()), **inputs)
+    return (result[0] if isinstance(result, tuple) else result).numpy()
+
+
+FUSED = {
+    "BartForConditionalGeneration": {},
+    "BlenderbotForConditionalGeneration": {},
+    "BlenderbotSmallForConditionalGeneration": {},
+    "ElectraForSequenceClassification": {"embedding_size": 48},
+    "ErnieCtmModel": {},
+    "ErnieGramForTokenClassification": {},
+    "ErnieMForSequenceClassification": {},
+    "MBartForConditionalGeneration": {},
+    "MPNetModel": {},
+    "MegatronBertForMaskedLM": {},
+    "OPTForCausalLM": {},
+    "PPMiniLMForSequenceClassification": {},
+    "PegasusForConditionalGeneration": {},
+    "RoFormerForTokenClassification": {},
+    "SkepForSequenceClassification": {},
+    "TinyBertForSequenceClassification": {},
+    "XLMRobertaForQuestionAnswering": {},
+    "XLMRobertaModel": {},
+}
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("name", FUSED)
+def test_a_fused_family_computes_what_the_host_does(name, masked, caplog):
+    model = build(name, **FUSED[name])
+    ids = tiny.ids(2, 150)
+    ids[0, 9:] = 1
+    ids[1, 0] = 0  # ERNIE-M hides it without a mask
+    inputs = {"input_ids": ids, "attention_mask": (ids != 1).astype("int64")} if masked else {"input_ids": ids}
+    if masked and name.startswith("Megatron"):  # it adds its mask as it is
+        inputs["attention_mask"] = (ids == 1).astype("float32") * -1e4
+    expected = output(model, **inputs)
+    actual = output(fuse(model), **inputs)
+    if expected.shape[:2] == (2, 150):
+        expected, actual = (each[ids.numpy() != 1] for each in (expected, actual))
+    np.testing.assert_allclose(actual, expected, atol=2e-4)
+    assert path_of(model)[0] == "fused" and "layer by layer" not in caplog.text
+
+
+@pytest.mark.parametrize("strategy", [{}, {"decode_strategy": "beam_search", "num_beams": 3}])
+@pytest.mark.parametrize("hooked", [False, True])
+def test_opt_generates_what_the_host_does(strategy, hooked):
+    model = build("OPTForCausalLM")
+    ids = tiny.ids(2, 6)
+    ids[0, :2] = 1
+    options = {"attention_mask": (ids != 1).astype("int64"), "max_new_tokens": 6, **strategy}
+    expected = model.generate(ids, **options)[0].tolist()
+    logits, cache = fuse(model)(ids, use_cache=True)
+    if hooked:
+        tiny.layer_by_layer(model)
+    assert model.generate(ids, **options)[0].tolist() == expected
+    continued, _ = model(ids[:, :1], use_cache=True, cache=cache)
+    np.testing.assert_allclose(continued[:, 0], model(paddle.concat([ids, ids[:, :1]], 1))[:, -1], atol=1e-4)
+
+
+VOCABULARY_HEADS = [
+    "AlbertForMaskedLM",
+    "BartForConditionalGeneration",
+    "BertForMaskedLM",
+    "BigBirdForMaskedLM",
+    "BlenderbotForCausalLM",
+    "BloomForCausalLM",
+    "CTRLLMHeadModel",
+    "ChatGLMv2ForCausalLM",
+    "ConvBertForMaskedLM",
+    "ElectraForMaskedLM",
+    "ErnieForMaskedLM",
+    "FNetForMaskedLM",
+    "FunnelForMaskedLM",
+    "GAUAlphaForMaskedLM",
+    "MPNetForMaskedLM",
+    "NeZhaForPretraining",
+    "PegasusForConditionalGeneration",
+    "RWForCausalLM",
+    "RoFormerv2ForMaskedLM",
+    "RobertaForMaskedLM",
+    "T5ForConditionalGeneration",
+    "UNIMOLMHeadModel",
+    "XLMRobertaForMaskedLM",
+    "XLMWithLMHeadModel",
+    "XLNetLMHeadModel",
+]
+
+
+@pytest.mark.filterwarnings("error:Reading `weight`")
+@pytest.mark.parametrize("name", VOCABULARY_HEADS)
+def test_no_vocabulary_stays_in_float(cli, tmp_path, name):
+    exact = build(name)
+    exact.save_pretrained(str(tmp_path / "float"))
+    cli("quantize", tmp_path / "float", "--scheme", "w8a16", "--no-verify", "--work-dir", tmp_path / "out")
+    stored = tiny.tensors(tmp_path / "out").items()
+    assert not [key for key, each in stored if each.shape in ((272, 64), (64, 272)) and each.dtype.kind == "f"]
+
+    model = type(exact).from_pretrained(str(tmp_path / "out"))
+    assert tiny.error(output(model), output(exact)) < 0.05
+    model.save_pretrained(str(tmp_path / "again"))
+    for other in (type(exact).from_pretrained(str(tmp_path / "again")), copy.deepcopy(model)):
+        np.testing.assert_array_equal(output(other), output(model))
+
+
+def test_a_tied_head_shares_its_embeddings_integers_and_gives_the_hosts_loss():
+    exact = build("T5ForConditionalGeneration")
+    model = pickle.loads(pickle.dumps(pq.quantize(exact, "w8a16")))
+    assert model.vocabulary_head.qweight is model.t5.shared.qweight
+    losses = [float(each(tiny.ids(), labels=tiny.ids(2, 5))[0]) for each in (model, exact)]
+    assert losses[0] == pytest.approx(losses[1], rel=0.01) and "vocabulary_head" not in exact._sub_layers
+
+
+class OwnBart(zoo.BartForConditionalGeneration):
+    def forward(self, input_ids, decoder_input_ids):
+        return 2 * super().forward(input_ids, decoder_input_ids=decoder_input_ids)
+
+
+def test_a_subclass_with_its_own_forward_keeps_its_head_in_float(tmp_path, caplog):
+    exact = build("BartForConditionalGeneration")
+    exact.save_pretrained(str(tmp_path / "float"))
+    pq.quantize(exact, "w8a16").save_pretrained(str(tmp_path / "out"))
+    for folder, options in (("float", {"quantize": "w8a16"}), ("out", {})):
+        assert tiny.error(output(OwnBart.from_pretrained(str(tmp_path / folder), **options)), 2 * output(exact)) < 0.03
+    assert "reads this weight directly" in caplog.text and "vocabulary head runs in float" in caplog.text
+
+
+def test_a_model_with_a_bare_head_exports(tmp_path):
+    report = pq.export(pq.quantize(build("MPNetForMaskedLM"), "w8a16"), tmp_path / "out", "paddle")
+    assert report["format"] == "paddle"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "BartForSequenceClassification",
+        "BlenderbotForCausalLM",
+        "ErnieForMultipleChoice",
+        "PegasusForConditionalGeneration",
+        "RoFormerForCausalLM",
+        "T5ForConditionalGeneration",
+    ],
+)
+def test_an_unusual_class_is_calibrated_and_proved(cli, tmp_path, name):
+    source = tiny.save(build(name), tmp_path / "float")
+    lines = [f"{'word ' * count}</s>" for count in range(1, 9)]
+    rows = [{"input_ids": [*line.encode(), 2]} for line in lines]
+    data = tmp_path / "data.jsonl"
+    data.write_text("\n".join(str(row).replace("'", '"') for row in rows))
+    report = cli("quantize", source, "--calib", data, "--eval", data, "--work-dir", tmp_path / "out", "--json").json
+    assert report["calibration"]["samples"] == 8 and report["speed"]["speedup"] > 0
+    assert report["fidelity"].get("kl", 0) < 0.01 and report["fidelity"].get("relative_error", 0) < 0.1
