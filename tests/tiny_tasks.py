@@ -75,8 +75,10 @@ def train_uie(folder):
         targets[0, place, 4 + span["start"]] = targets[1, place, 3 + span["end"]] = 1
 
     optimizer = paddle.optimizer.Adam(3e-3, parameters=model.parameters())
-    for _ in range(120):
-        paddle.nn.functional.binary_cross_entropy(paddle.stack(model(**inputs)), paddle.to_tensor(targets)).backward()
+    for step in range(300):
+        batch = slice(step % 8, None, 8)
+        probabilities = paddle.stack(model(**{name: each[batch] for name, each in inputs.items()}))
+        paddle.nn.functional.binary_cross_entropy(probabilities, paddle.to_tensor(targets[:, batch])).backward()
         optimizer.step()
         optimizer.clear_grad()
     model.save_pretrained(str(folder))

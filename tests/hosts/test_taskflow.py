@@ -242,7 +242,8 @@ def test_feature_extraction_takes_the_users_folder(cli, tmp_path, monkeypatch, m
 
 
 def test_summarization(cli, tmp_path):
-    source = tiny_tasks.save(zoo.UNIMOLMHeadModel, tmp_path / "float", zoo.UNIMOTokenizer)
+    special = {"unk_token_id": 4, "mask_token_id": 3, "bos_token_id": 1, "eos_token_id": 3}
+    source = tiny_tasks.save(zoo.UNIMOLMHeadModel, tmp_path / "float", zoo.UNIMOTokenizer, **special)
     options = {"model": "unimo-text-1.0-summary", "max_length": 3, "batch_size": 2}
     expected = stock("text_summarization", source, tmp_path, **options)(TEXTS)
     assert any(expected)

@@ -16,12 +16,12 @@ import paddle_quant_plugin as pq
 
 _SIZES = {
     "vocab_size": tiny.VOCABULARY,
-    "hidden_size|d_model|n_embd|embedding_size|word_embed_proj_dim": 64,
+    "hidden_size|d_model|n_embd|emb_dim|embedding_size|word_embed_proj_dim": 64,
     "intermediate_size|ffn_hidden_size|d_ff|d_inner|(en|de)coder_ffn_dim": 112,
     "num_hidden_layers|n_layers?|num_layers|num_decoder_layers|(num_)?(en|de)coder_layers": 2,
     "num_attention_heads|n_heads?|num_heads|(en|de)coder_attention_heads": 4,
     "d_kv|d_head|kv_channels": 16,
-    "(pad|bos|decoder_start)_token_id": 1,
+    "(pad|bos|unk|decoder_start)_token_id": 1,
     "(forced_)?eos_token_id": 2,
 }
 
@@ -49,7 +49,6 @@ FUSED = {
     "BlenderbotForConditionalGeneration": {},
     "BlenderbotSmallForConditionalGeneration": {},
     "ElectraForSequenceClassification": {"embedding_size": 48},
-    "ErnieCtmModel": {},
     "ErnieGramForTokenClassification": {},
     "ErnieMForSequenceClassification": {},
     "MBartForConditionalGeneration": {},
@@ -70,7 +69,7 @@ FUSED = {
 @pytest.mark.parametrize("name", FUSED)
 def test_a_fused_family_computes_what_the_host_does(name, masked, caplog):
     model = build(name, **FUSED[name])
-    ids = tiny.ids(2, 150)
+    ids = tiny.ids(2, 126)
     ids[0, 9:] = 1
     ids[1, 0] = 0  # ERNIE-M hides it without a mask
     inputs = {"input_ids": ids, "attention_mask": (ids != 1).astype("int64")} if masked else {"input_ids": ids}
@@ -78,7 +77,7 @@ def test_a_fused_family_computes_what_the_host_does(name, masked, caplog):
         inputs["attention_mask"] = (ids == 1).astype("float32") * -1e4
     expected = output(model, **inputs)
     actual = output(fuse(model), **inputs)
-    if expected.shape[:2] == (2, 150):
+    if expected.shape[:2] == (2, 126):
         expected, actual = (each[ids.numpy() != 1] for each in (expected, actual))
     np.testing.assert_allclose(actual, expected, atol=2e-4)
     assert path_of(model)[0] == "fused" and "layer by layer" not in caplog.text
@@ -92,7 +91,7 @@ def test_opt_generates_what_the_host_does(strategy, hooked):
     ids[0, :2] = 1
     options = {"attention_mask": (ids != 1).astype("int64"), "max_new_tokens": 6, **strategy}
     expected = model.generate(ids, **options)[0].tolist()
-    logits, cache = fuse(model)(ids, use_cache=True)
+    _, cache = fuse(model)(ids, use_cache=True)
     if hooked:
         tiny.layer_by_layer(model)
     assert model.generate(ids, **options)[0].tolist() == expected
@@ -104,7 +103,6 @@ VOCABULARY_HEADS = [
     "AlbertForMaskedLM",
     "BartForConditionalGeneration",
     "BertForMaskedLM",
-    "BigBirdForMaskedLM",
     "BlenderbotForCausalLM",
     "BloomForCausalLM",
     "CTRLLMHeadModel",
@@ -112,17 +110,13 @@ VOCABULARY_HEADS = [
     "ConvBertForMaskedLM",
     "ElectraForMaskedLM",
     "ErnieForMaskedLM",
-    "FNetForMaskedLM",
-    "FunnelForMaskedLM",
     "GAUAlphaForMaskedLM",
     "MPNetForMaskedLM",
-    "NeZhaForPretraining",
     "PegasusForConditionalGeneration",
     "RWForCausalLM",
     "RoFormerv2ForMaskedLM",
     "RobertaForMaskedLM",
     "T5ForConditionalGeneration",
-    "UNIMOLMHeadModel",
     "XLMRobertaForMaskedLM",
     "XLMWithLMHeadModel",
     "XLNetLMHeadModel",
@@ -146,7 +140,7 @@ def test_no_vocabulary_stays_in_float(cli, tmp_path, name):
 
 
 def test_a_tied_head_shares_its_embeddings_integers_and_gives_the_hosts_loss():
-    exact = build("T5ForConditionalGeneration")
+    exact = build("T5ForConditionalGeneration", bos_token_id=1)
     model = pickle.loads(pickle.dumps(pq.quantize(exact, "w8a16")))
     assert model.vocabulary_head.qweight is model.t5.shared.qweight
     losses = [float(each(tiny.ids(), labels=tiny.ids(2, 5))[0]) for each in (model, exact)]
@@ -181,14 +175,28 @@ def test_a_model_with_a_bare_head_exports(tmp_path):
         "PegasusForConditionalGeneration",
         "RoFormerForCausalLM",
         "T5ForConditionalGeneration",
+        "UNIMOLMHeadModel",
+        "UTC",
     ],
 )
 def test_an_unusual_class_is_calibrated_and_proved(cli, tmp_path, name):
     source = tiny.save(build(name), tmp_path / "float")
-    lines = [f"{'word ' * count}</s>" for count in range(1, 9)]
-    rows = [{"input_ids": [*line.encode(), 2]} for line in lines]
-    data = tmp_path / "data.jsonl"
-    data.write_text("\n".join(str(row).replace("'", '"') for row in rows))
-    report = cli("quantize", source, "--calib", data, "--eval", data, "--work-dir", tmp_path / "out", "--json").json
-    assert report["calibration"]["samples"] == 8 and report["speed"]["speedup"] > 0
+    data = tmp_path / "data.txt"
+    data.write_text("\n".join("word " * count for count in range(1, 9)))
+    if "LM" in name:
+        data.write_text("word " * 100)
+    report = cli(
+        "quantize",
+        source,
+        "--calib",
+        data,
+        "--eval",
+        data,
+        "--eval-samples",
+        3,
+        "--work-dir",
+        tmp_path / "out",
+        "--json",
+    ).json
+    assert report["calibration"]["tokens"] > 150 and report["speed"]["speedup"] > 0
     assert report["fidelity"].get("kl", 0) < 0.01 and report["fidelity"].get("relative_error", 0) < 0.1

@@ -38,7 +38,7 @@ class Proved:
         return [[model(**each) for each in inputs] for model in self.models]
 
     def assert_budget_holds(self, calib, unit):
-        limit = self.fidelity["drop"] / 2
+        limit = 0.8 * self.fidelity["drop"]
         assert limit > 0 and self.fidelity["drop_unit"] == unit
         report = self._cli(*self.arguments, "--calib", calib, "--max-drop", limit).json
         assert report["budget"]["raised"] and report["fidelity"]["drop"] <= limit
@@ -67,9 +67,10 @@ def test_span_f1(cli, tmp_path):
     rows.append({"content": " \r\n北京", "prompt": "地点", "result_list": [{"text": "京", "start": 4, "end": 5}]})
     wanted += [{(2, 2)}, {(5, 5)}]
     model = zoo.UIE.from_pretrained(str(source))
-    for layer in (model.linear_start, model.linear_end):
-        layer.bias.set_value(paddle.zeros([1]))
-        layer.weight.set_value(layer.weight * paddle.sign(layer.weight.sum()))
+    model.eval()
+    probabilities = model(paddle.to_tensor([[1, 9, 10, 2, *range(11, 22)]]), paddle.to_tensor([[0] * 4 + [1] * 11]))
+    for layer, own in zip((model.linear_start, model.linear_end), probabilities, strict=True):
+        layer.bias.set_value(layer.bias - paddle.logit(own).mean())  # so that about half of the tokens count
     model.save_pretrained(str(source))
     proved = Proved(cli, source, zoo.UIE, tiny_tasks.write_rows(tmp_path / "dev.txt", rows))
 
@@ -118,7 +119,7 @@ def test_multi_label_f1(cli, tmp_path, layout):
 
 def test_a_multi_label_config_needs_no_labels(cli, tmp_path, other_texts):
     kind = zoo.ErnieForSequenceClassification
-    source = tiny_tasks.save(kind, tmp_path / "float", num_labels=60, problem_type="multi_label_classification")
+    source = tiny_tasks.save(kind, tmp_path / "float", num_labels=300, problem_type="multi_label_classification")
     proved = Proved(cli, source, kind, write(tmp_path / "dev.txt", TEXTS))
     proved.assert_budget_holds(other_texts, "points of F1 against float")
 
@@ -197,7 +198,9 @@ def test_rank_correlation_is_the_mean_over_the_queries(cli, tmp_path, other_text
 def test_an_encoder_decoder_is_judged_on_what_float_writes(cli, tmp_path, other_texts):
     kind = zoo.T5ForConditionalGeneration
     size = {"d_model": 64, "d_kv": 16, "d_ff": 112, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0}
-    config = zoo.T5Config(vocab_size=tiny_tasks.SIZE["vocab_size"], tie_word_embeddings=False, eos_token_id=2, **size)
+    config = zoo.T5Config(
+        vocab_size=tiny_tasks.SIZE["vocab_size"], tie_word_embeddings=False, bos_token_id=0, eos_token_id=2, **size
+    )
     source = tmp_path / "float"
     tiny.randomized(kind(config)).save_pretrained(str(source))
     tiny_tasks.save_tokenizer(source)

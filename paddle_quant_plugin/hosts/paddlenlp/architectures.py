@@ -110,7 +110,6 @@ ARCHITECTURES = (
     replace(_BERT, name="distilbert"),
     replace(_BERT, name="electra"),
     replace(_BERT, name="ernie"),
-    replace(_BERT, name="ernie-ctm"),
     replace(_BERT, name="ernie_gram"),
     replace(_BERT, name="ernie_m", position_offset=2),
     replace(_BERT, name="ppminilm"),

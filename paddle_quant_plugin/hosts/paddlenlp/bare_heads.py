@@ -15,6 +15,7 @@ from types import FunctionType
 from typing import Any
 
 import paddle
+from paddle.base.framework import EagerParamBase
 from paddle.nn import Layer
 
 from ...nn.fused.users_code import is_users
@@ -156,7 +157,9 @@ def restore_float_weights(model: Layer, everywhere: bool = False) -> None:
         if not everywhere:
             _log.warning("A %s has a forward of its own, so its vocabulary head runs in float.", type(owner).__name__)
         values = head.matrix().unpack().dequantize()
-        vars(holder)[name] = to_tensor(values.T if head.spec.transposed else values)
+        weight = EagerParamBase.from_tensor(to_tensor(values.T if head.spec.transposed else values), trainable=False)
+        vars(holder).pop(name, None)
+        holder.add_parameter(name, weight)
 
 
 def _forward(owner: Layer, *args: Any, **kwargs: Any) -> object:

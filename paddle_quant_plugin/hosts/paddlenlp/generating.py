@@ -10,7 +10,7 @@ from ...evaluation.tasks import LANGUAGE_MODEL, TEXT_TO_TEXT
 from ...workflows.dynamic.building import built_for_caller
 from ...workflows.dynamic.checkpoint import Checkpoint, Generated, Request
 from .adapter import PaddleNLPAdapter
-from .inputs import start_id
+from .inputs import generation_inputs
 from .runner import task_of
 from .tokenizer import Tokenizer
 
@@ -82,12 +82,12 @@ def generate_text(checkpoint: Checkpoint, request: Request, write: Callable[[str
     room = limit + 1 - ids.size
     if task_of(model) is TEXT_TO_TEXT:
         room = limit - 1 if text_model.context_limit else request.max_new_tokens
-        strategy |= {"decoder_start_token_id": start_id(model), "use_cache": True}
     printer = _Printer(tokenizer, write)
     paddle.seed(request.seed)
+    prompt = paddle.to_tensor(ids)
     model.generate(
-        paddle.to_tensor(ids),
-        attention_mask=paddle.ones(ids.shape, "int64"),
+        prompt,
+        **generation_inputs(model, prompt),
         max_new_tokens=min(request.max_new_tokens, room),
         max_length=0,
         num_beams=1,

@@ -1,12 +1,14 @@
 """Runs PaddleNLP's text models. A model's class names its task."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle.nn import Layer
 
+from ...calibration.batches import Batch
 from ...datasets.samples import TokenSample
 from ...evaluation import tasks
 from ...evaluation.tasks import Task
@@ -15,7 +17,7 @@ from ...nn.tensors import to_tensor
 from ...workflows.dynamic.text import TextRunner
 from ...workflows.dynamic.text_answers import marks_entities
 from ...workflows.dynamic.text_model import TextModel
-from .inputs import call_on_tokens, has_decoder, padded, start_id
+from .inputs import call_on_tokens, generation_inputs, has_decoder, padded, reads_end_token
 from .sentence_transformers import Pool
 from .tokenizer import Tokenizer
 
@@ -120,15 +122,18 @@ class PaddleNLPRunner(TextRunner):
     def call(self, samples: Sequence[TokenSample]) -> object:
         return call_on_tokens(self.model, samples, self._takes_plain_mask)
 
+    def batches(self, samples: Sequence[TokenSample]) -> list[Batch]:
+        if reads_end_token(self.model):
+            return [Batch([place], partial(self.run, [sample])) for place, sample in enumerate(samples)]
+        return super().batches(samples)
+
     def padded(self, samples: Sequence[TokenSample]) -> dict[str, np.ndarray]:
         return padded(samples, self.text_model.pad_id or 0)
 
     def generate(self, prompt: np.ndarray, count: int, on_token: Callable[[], None] | None = None) -> np.ndarray:
         ids = to_tensor(prompt[None].copy())
         options: dict[str, Any] = {"max_new_tokens": count, "pad_token_id": 0}
-        if has_decoder(self.model):
-            options |= {"decoder_start_token_id": start_id(self.model), "use_cache": True}
         if on_token:
             options |= {"streamer": _Streamer(on_token), "eos_token_id": _NO_TOKEN}
-        new_ids, _ = self.model.generate(ids, attention_mask=paddle.ones_like(ids), **options, **_GREEDY)
+        new_ids, _ = self.model.generate(ids, **generation_inputs(self.model, ids), **options, **_GREEDY)
         return new_ids.numpy()[0]

@@ -89,8 +89,7 @@ class TextRunner(Runner[TokenSample]):
 
     def quick_sample(self, samples: Sequence[TokenSample]) -> TokenSample:
         longest = max(samples, key=lambda sample: len(sample.ids))
-        kept = np.r_[: min(len(longest.ids), SHORT) - 1, -1]  # BART's classifier looks for the end token
-        return TokenSample(longest.ids[kept], longest.segments[kept])
+        return TokenSample(longest.ids[:SHORT], longest.segments[:SHORT])
 
     def answer_from(self, sample: TokenSample, outputs: list[np.ndarray]) -> Answer:
         return answer_of(self.text_model, sample, outputs)
