@@ -1,4 +1,4 @@
-"""DistilBERT on SST-2 in w8a8, against float PaddleNLP and ONNX Runtime's dynamic int8."""
+"""Encoders in w8a8 on SST-2, against ONNX Runtime's dynamic int8: DistilBERT by the sentence, and MiniLM in batches."""
 
 import argparse
 import statistics
@@ -6,44 +6,62 @@ from pathlib import Path
 
 from common import DISTILBERT, THREADS, finish, megabytes, parser, peer, probe, quantize, row, source_folder, target
 
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MINILM_BATCH = 32
 ROUNDS = 5
 
 
-def against_float(folder: Path, dev: Path) -> None:
+def distilbert(dev: Path, options: argparse.Namespace) -> None:
+    folder = options.work / "distilbert-w8a8"
     report = quantize(DISTILBERT, folder, "--scheme", "w8a8", "--eval", dev).report
     fidelity = report["fidelity"]
     speedup = report["speed"]["speedup"]
-    row("MB", "Accuracy", "Float accuracy", "Agreement", "Speed over float PaddleNLP")
+    row("DistilBERT: MB", "Accuracy", "Float accuracy", "Agreement", "Speed over float PaddleNLP")
     row(megabytes(report), fidelity["accuracy"], fidelity["float_accuracy"], fidelity["agreement"], speedup)
     target("agreement", fidelity["agreement"], ">=", 0.99)
     target("MB", megabytes(report), "<=", 75)
     target("speed over float PaddleNLP", speedup, ">=", 3)
+    if options.peer_python:
+        ratio = over_onnx_runtime(DISTILBERT, folder, dev, 1, options)
+        target("DistilBERT's speed over ONNX Runtime int8", ratio, ">=", 1.15)
 
 
-def against_onnx_runtime(folder: Path, dev: Path, options: argparse.Namespace) -> None:
+def minilm(dev: Path, options: argparse.Namespace) -> None:
+    folder = options.work / "minilm-w8a8"
+    report = quantize(MINILM, folder, "--scheme", "w8a8", "--eval", dev).report
+    fidelity = report["fidelity"]
+    row("MiniLM: MB", "Mean cosine", "Top-5 overlap")
+    row(megabytes(report), f"{fidelity['cosine']:.5f}", fidelity["top5_overlap"])
+    target("mean cosine", fidelity["cosine"], ">=", 0.999)
+    if options.peer_python:
+        ratio = over_onnx_runtime(MINILM, folder, dev, MINILM_BATCH, options)
+        target("MiniLM's speed over ONNX Runtime int8", ratio, ">=", 1.5)
+
+
+def over_onnx_runtime(model: str, folder: Path, dev: Path, batch: int, options: argparse.Namespace) -> float:
+    """The median ratio of the speeds, in alternating rounds."""
+    onnx_file = folder.with_suffix(".onnx")
     ours = []
     theirs = []
     for _ in range(ROUNDS):
-        ours.append(probe("classifier", folder, dev))
-        finished = peer(options.peer_python, "onnxruntime", source_folder(DISTILBERT), dev, options.work, THREADS)
+        ours.append(probe("encoder", folder, dev, batch))
+        finished = peer(options.peer_python, "onnxruntime", source_folder(model), dev, onnx_file, THREADS, batch)
         theirs.append(finished.report)
 
     our_ms = [figures["ms"] for figures in ours]
     their_ms = [figures["ms"] for figures in theirs]
     row("ms a sentence", "ONNX Runtime int8", "its accuracy")
-    row(statistics.median(our_ms), statistics.median(their_ms), theirs[0]["accuracy"])
+    row(statistics.median(our_ms), statistics.median(their_ms), theirs[0].get("accuracy", ""))
     ratios = [their / our for our, their in zip(our_ms, their_ms, strict=True)]
-    print(f"  In five alternating rounds, the ratio ran from {min(ratios):.2f} to {max(ratios):.2f}.")
-    target("speed over ONNX Runtime int8", statistics.median(ratios), ">=", 1)
+    print(f"  In {ROUNDS} alternating rounds, the ratio ran from {min(ratios):.2f} to {max(ratios):.2f}.")
+    return statistics.median(ratios)
 
 
 def main() -> None:
     options = parser(__doc__, data=True, peers=True).parse_args()
-    folder = options.work / "distilbert-w8a8"
     dev = options.data / "sst2-dev.tsv"
-    against_float(folder, dev)
-    if options.peer_python:
-        against_onnx_runtime(folder, dev, options)
+    distilbert(dev, options)
+    minilm(dev, options)
     finish()
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import paddle
 from common import THREADS, sentences_of
-from paddlenlp.transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from paddlenlp.transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from paddle_quant_plugin.kernels.memory import zero_pages
 from paddle_quant_plugin.workflows.dynamic.timing import generation_rates
@@ -77,16 +77,27 @@ def context(folder: str) -> dict[str, float]:
     return {"bytes_per_token": cache.nbytes / CACHED_TOKENS, "decode": rates.decoding}
 
 
-def classifier(folder: str, tsv: str) -> dict[str, float]:
-    """Mean milliseconds a sentence."""
-    model = AutoModelForSequenceClassification.from_pretrained(folder)
+def encoder(folder: str, tsv: str, batch: str) -> dict[str, float]:
+    """Mean milliseconds a sentence, in padded batches, from arrays to an array."""
+    is_classifier = "SequenceClassification" in AutoConfig.from_pretrained(folder).architectures[0]
+    model = (AutoModelForSequenceClassification if is_classifier else AutoModel).from_pretrained(folder)
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    inputs = [np.array([tokenizer(sentence)["input_ids"]]) for sentence in sentences_of(Path(tsv))]
-    model(paddle.to_tensor(inputs[0]))
-    start = time.perf_counter()
-    for ids in inputs:
-        model(paddle.to_tensor(ids)).numpy().argmax()
-    return {"ms": 1e3 * (time.perf_counter() - start) / len(inputs)}
+    sentences = sentences_of(Path(tsv))
+    feeds = []
+    for start in range(0, len(sentences), int(batch)):
+        texts = sentences[start : start + int(batch)]
+        encoded = tokenizer(texts, padding=True, return_attention_mask=True, return_tensors="np")
+        feeds.append({name: encoded[name] for name in ("input_ids", "attention_mask")})
+
+    def run(feed: dict[str, np.ndarray]) -> np.ndarray:
+        output = model(**{name: paddle.to_tensor(array) for name, array in feed.items()})
+        return (output if is_classifier else output[0]).numpy()
+
+    run(feeds[0])
+    start_time = time.perf_counter()
+    for feed in feeds:
+        run(feed)
+    return {"ms": 1e3 * (time.perf_counter() - start_time) / len(sentences)}
 
 
 def bandwidth() -> dict[str, float]:
@@ -103,13 +114,13 @@ def bandwidth() -> dict[str, float]:
     return {"mb_per_second": THREADS * BYTES_PER_THREAD / 1e6 / seconds}
 
 
-MEASUREMENTS = {"decoder": decoder, "context": context, "classifier": classifier, "bandwidth": bandwidth}
+MEASUREMENTS = {"decoder": decoder, "context": context, "encoder": encoder, "bandwidth": bandwidth}
 
 
 def main() -> None:
     arguments = argparse.ArgumentParser(description=__doc__)
     arguments.add_argument("measurement", choices=MEASUREMENTS)
-    arguments.add_argument("paths", nargs="*", help="the folder, and a classifier's TSV file; none for bandwidth")
+    arguments.add_argument("paths", nargs="*", help="the folder, and an encoder's TSV file and batch size; none for bandwidth")
     options = arguments.parse_args()
     measure = MEASUREMENTS[options.measurement]
     print(json.dumps(measure(*options.paths)))

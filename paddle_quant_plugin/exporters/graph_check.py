@@ -14,6 +14,7 @@ from ..evaluation.speed import BRIEFLY, samples_per_second, slowness
 from ..exporter import Export, LayerView, ModelView
 from ..graphs.files import GraphFiles
 from ..graphs.runtimes import Feed, Runtime, default_paddle_runtime, runtime_of
+from ..nn.fused.encoder import computing_padding
 from ..nn.state import find_state
 from ..nn.surgery import evaluating
 from ..nn.tensors import flat_outputs
@@ -107,7 +108,7 @@ def _own_outputs(traced: Traced) -> list[list[np.ndarray]]:
     outputs = []
     for batch in traced.inputs.batches:
         tensors = list(map(paddle.to_tensor, batch))
-        with evaluating(model):
+        with evaluating(model), computing_padding():
             output = ByName(model, traced.names)(tensors) if traced.inputs.by_name else model(*tensors)
         outputs.append(flat_outputs(paddle.utils.flatten(output)))  # as the tracer does, it sorts a dict by its keys
         require_finite(outputs[-1])

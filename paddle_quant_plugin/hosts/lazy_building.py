@@ -105,7 +105,7 @@ def without_weights(construct: Callable[[], Layer], base_class: Any, modules: Se
             _wrap_rotary_classes(module)
     try:
         return _build(construct, _Building())
-    except RuntimeError:  # some constructors write to a parameter, as Pegasus's does to fill its table of positions
+    except (RuntimeError, ValueError):  # some constructors use a parameter, as Pegasus's fills its table of positions
         model = _build(construct, _Building(is_lazy=False))
     for parameter in model.parameters():
         release(parameter)

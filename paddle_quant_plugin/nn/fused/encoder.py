@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import pairwise, starmap
 
 import numpy as np
@@ -10,6 +12,17 @@ from ...kernels.interface import Packed, Stack
 from .transformer import Transformer
 
 _ROWS_PER_CALL = 1024  # keeps the activations in the cache, and lets Ctrl-C through
+_skips_padding = ContextVar("skips_padding", default=True)
+
+
+@contextmanager
+def computing_padding() -> Iterator[None]:
+    """Meanwhile every position holds what the host's own layers, and so an exported graph, give it."""
+    token = _skips_padding.set(False)
+    try:
+        yield
+    finally:
+        _skips_padding.reset(token)
 
 
 class Packing:
@@ -26,7 +39,7 @@ class Packing:
     def __init__(self, visible: np.ndarray, only_first: bool = False) -> None:
         tokens = visible.shape[1]
         visible = visible | ~visible.any(1, keepdims=True)  # the hosts lower all of its scores alike
-        padding = visible[:, ::-1].argmax(1)
+        padding = visible[:, ::-1].argmax(1) * _skips_padding.get()
         self.only_first = only_first
         self.lengths = tokens - padding if only_first else np.minimum(tokens - padding + 1, tokens)
         self.starts = self.lengths.cumsum() - self.lengths

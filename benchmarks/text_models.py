@@ -1,0 +1,63 @@
+"""Other text models in w8a8: UIE through Taskflow, an encoder-decoder's generation, and a large vocabulary."""
+
+import statistics
+import sys
+from pathlib import Path
+
+from common import HERE, finish, megabytes, parser, quantize, row, run, target
+
+FLAN_T5 = "google/flan-t5-small"
+MULTILINGUAL_BERT = "google-bert/bert-base-multilingual-cased"
+ROUNDS = 3
+
+
+def probe(*arguments: object) -> float:
+    return run(sys.executable, HERE / "text_probe.py", *arguments).report["seconds"]
+
+
+def speedup(name: str, in_float: list[object], quantized: list[object]) -> float:
+    """Of the second probe over the first, as the median of alternating rounds."""
+    rounds = [(probe(*in_float), probe(*quantized)) for _ in range(ROUNDS)]
+    ratio = statistics.median(slow / fast for slow, fast in rounds)
+    row(name, *map(statistics.median, zip(*rounds, strict=True)), ratio)
+    return ratio
+
+
+def uie(work: Path) -> None:
+    source = work / "uie-base-random"
+    if not source.exists():
+        probe("make_uie", source)
+    folder = work / "uie-w8a8"
+    quantize(source, folder, "--scheme", "w8a8", "--algorithm", "rtn", "--no-verify")
+    ratio = speedup("UIE through Taskflow", ["taskflow", source], ["taskflow", folder])
+    target("UIE's speed over stock Taskflow", ratio, ">=", 2.2)
+
+
+def flan_t5(work: Path) -> None:
+    folder = work / "flan-t5-w8a8"
+    report = quantize(FLAN_T5, folder, "--scheme", "w8a8").report
+    fidelity = report["fidelity"]
+    row("flan-t5-small: MB", "KL", "Equal outputs", "Speed of generation over float")
+    row(megabytes(report), fidelity["kl"], fidelity["equal_outputs"], report["speed"]["speedup"])
+    target("flan-t5-small's speed over float", report["speed"]["speedup"], ">=", 1)
+
+
+def multilingual_bert(work: Path) -> None:
+    report = quantize(MULTILINGUAL_BERT, work / "multilingual-bert-w8a8", "--scheme", "w8a8").report
+    share = report["size"]["bytes"] / report["size"]["float_bytes"]
+    row("Multilingual BERT: MB", "Share of float", "KL")
+    row(megabytes(report), share, report["fidelity"]["kl"])
+    target("multilingual BERT's share of its float size", share, "<=", 0.3)
+
+
+def main() -> None:
+    options = parser(__doc__).parse_args()
+    row("", "Float, seconds", "w8a8", "Speed")
+    uie(options.work)
+    flan_t5(options.work)
+    multilingual_bert(options.work)
+    finish()
+
+
+if __name__ == "__main__":
+    main()
