@@ -15,7 +15,13 @@ from pathlib import Path
 import numpy as np
 import paddle
 from common import THREADS, sentences_of
-from paddlenlp.transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from paddlenlp.transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
 
 from paddle_quant_plugin.kernels.memory import zero_pages
 from paddle_quant_plugin.workflows.dynamic.timing import generation_rates
@@ -86,7 +92,8 @@ def encoder(folder: str, tsv: str, batch: str) -> dict[str, float]:
     feeds = []
     for start in range(0, len(sentences), int(batch)):
         texts = sentences[start : start + int(batch)]
-        encoded = tokenizer(texts, padding=True, return_attention_mask=True, return_tensors="np")
+        ids = [tokenizer(text)["input_ids"] for text in texts]  # DistilBERT's own call does not pad
+        encoded = tokenizer.pad({"input_ids": ids}, return_attention_mask=True, return_tensors="np")
         feeds.append({name: encoded[name] for name in ("input_ids", "attention_mask")})
 
     def run(feed: dict[str, np.ndarray]) -> np.ndarray:
@@ -120,7 +127,9 @@ MEASUREMENTS = {"decoder": decoder, "context": context, "encoder": encoder, "ban
 def main() -> None:
     arguments = argparse.ArgumentParser(description=__doc__)
     arguments.add_argument("measurement", choices=MEASUREMENTS)
-    arguments.add_argument("paths", nargs="*", help="the folder, and an encoder's TSV file and batch size; none for bandwidth")
+    arguments.add_argument(
+        "paths", nargs="*", help="the folder, and an encoder's TSV file and batch size; none for bandwidth"
+    )
     options = arguments.parse_args()
     measure = MEASUREMENTS[options.measurement]
     print(json.dumps(measure(*options.paths)))

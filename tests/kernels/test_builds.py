@@ -96,7 +96,7 @@ def test_python_mirrors_the_c_interface():
         expected[f"Nonlinearity::k{name.title().replace('_', '')}"] = index
     for tap in Tap:
         expected[f"k{tap.name.title()}Tap"] = tap.value
-    for struct in (abi.Matrix, abi.Norm, abi.Block, abi.Cache, abi.Pass):
+    for struct in (abi.Matrix, abi.Norm, abi.Block, abi.Cache, abi.ScoreBias, abi.Pass):
         expected[f"sizeof({struct.__name__})"] = ctypes.sizeof(struct)
         for field, _ in struct._fields_:
             expected[f"offsetof({struct.__name__}, {field})"] = getattr(struct, field).offset

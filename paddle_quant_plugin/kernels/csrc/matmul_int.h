@@ -74,23 +74,45 @@ PQ_INLINE void add_line(Ints (&sums)[Terms][Vectors], const uint32_t* line, cons
   }
 }
 
+// What a header line says of one vector of columns.
+struct Grid {
+  Floats scale;
+  Floats zero_point;  // as the dot product sees it
+};
+
+template <int Bits>
+PQ_INLINE Grid load_grid(const uint32_t* header) {
+  constexpr int kCodeOffset = Bits == 8 ? kDot8Offset : 0;
+  const Ints word = load<Ints>(header);
+  return {(Floats)(word & ~kZeroPointBits), to_floats((word & kZeroPointBits) - kCodeOffset)};
+}
+
 // Adds one block's integer sums to the float totals, [Terms][kPanel]. With codes c, zero point z and activations a,
 // the sum of (c - z) * a is the sum of c * a, less z times the sum of a.
 template <int Bits, int Terms, int Vectors>
 PQ_INLINE void add_dequantized(const Ints (&sums)[Terms][Vectors], const uint32_t* header, const BlockScale* scales,
                                float* totals) {
-  constexpr int kCodeOffset = Bits == 8 ? kDot8Offset : 0;
   PQ_UNROLL
   for (int v = 0; v < Vectors; ++v) {
-    const Ints word = load<Ints>(header + v * kLanes);
-    const Floats weight_scale = (Floats)(word & ~kZeroPointBits);
-    const Floats zero_point = to_floats((word & kZeroPointBits) - kCodeOffset);
+    const Grid grid = load_grid<Bits>(header + v * kLanes);
     PQ_UNROLL
     for (int t = 0; t < Terms; ++t) {
       const Ints products = Bits == 8 ? sums[t][v] : finish_dot4(sums[t][v]);
-      const Floats centered = to_floats(products) - zero_point * scales[t].sum;
+      const Floats centered = to_floats(products) - grid.zero_point * scales[t].sum;
       float* total = totals + t * kPanel + v * kLanes;
-      store(total, load<Floats>(total) + centered * scales[t].scale * weight_scale);
+      store(total, load<Floats>(total) + centered * scales[t].scale * grid.scale);
+    }
+  }
+}
+
+// Zeroing them all at once would become a string instruction, which is slow to start.
+template <int Terms, int Vectors>
+PQ_INLINE void clear(float* totals) {
+  PQ_UNROLL
+  for (int t = 0; t < Terms; ++t) {
+    PQ_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      store(totals + t * kPanel + v * kLanes, Floats{});
     }
   }
 }
@@ -106,6 +128,7 @@ PQ_NOINLINE void integer_tile(const Matrix& matrix, const uint32_t* line, const 
   const int64_t block_stride = input.block_stride;
   const int8_t* activations = input.values.data() + slot * kMaxBlock;
   const BlockScale* scales = input.scales.data() + slot;
+  clear<Terms, Vectors>(totals);
   for (int64_t blocks_left = input.blocks; blocks_left > 0; blocks_left -= group_blocks) {
     const uint32_t* header = line;
     line += kPanel;
@@ -122,6 +145,55 @@ PQ_NOINLINE void integer_tile(const Matrix& matrix, const uint32_t* line, const 
     }
   }
   shared_prefetcher = prefetcher;
+}
+
+// The usual int8 weight: one grid for each column, and whole blocks of activations.
+inline bool has_one_group(const Matrix& matrix) { return matrix.group >= matrix.inputs && matrix.block == kMaxBlock; }
+
+// The same tile for such a weight. It applies the grid once, at the end, and so a block costs one multiplication.
+template <int Terms, int Vectors>
+PQ_NOINLINE void one_group_tile(const uint32_t* header, const Activations& input, int64_t slot,
+                                WeightPrefetcher& shared_prefetcher, float* totals) {
+  constexpr int kCodesPerWord = kWordBits / 8;
+  WeightPrefetcher prefetcher = shared_prefetcher;
+  const int64_t block_stride = input.block_stride;
+  const int8_t* activations = input.values.data() + slot * kMaxBlock;
+  const BlockScale* scales = input.scales.data() + slot;
+  const uint32_t* line = header + kPanel;
+  prefetcher.advance();
+
+  clear<Terms, Vectors>(totals);
+  float input_sums[Terms] = {};
+  for (int64_t blocks_left = input.blocks; blocks_left > 0; --blocks_left) {
+    Ints sums[Terms][Vectors] = {};
+    PQ_UNROLL
+    for (int i = 0; i < kMaxBlock / kCodesPerWord; ++i, line += kPanel) {
+      prefetcher.advance();
+      add_line<8>(sums, line, activations + i * kCodesPerWord);
+    }
+    PQ_UNROLL
+    for (int t = 0; t < Terms; ++t) {
+      input_sums[t] += scales[t].sum * scales[t].scale;
+      PQ_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        float* total = totals + t * kPanel + v * kLanes;
+        store(total, load<Floats>(total) + to_floats(sums[t][v]) * scales[t].scale);
+      }
+    }
+    activations += block_stride * kMaxBlock;
+    scales += block_stride;
+  }
+  shared_prefetcher = prefetcher;
+
+  PQ_UNROLL
+  for (int v = 0; v < Vectors; ++v) {
+    const Grid grid = load_grid<8>(header + v * kLanes);
+    PQ_UNROLL
+    for (int t = 0; t < Terms; ++t) {
+      float* total = totals + t * kPanel + v * kLanes;
+      store(total, (load<Floats>(total) - grid.zero_point * input_sums[t]) * grid.scale);
+    }
+  }
 }
 
 // Writes the totals of some terms, [Terms][kPanel], as the rows that they add up to.
@@ -155,17 +227,22 @@ void integer_matmul(const Matrix& matrix, const Activations& input, Span rows, S
   for (int64_t index = panels.begin; index < panels.end; ++index) {
     const uint32_t* panel = static_cast<const uint32_t*>(matrix.data) + index * words;
     WeightPrefetcher prefetcher{address_of(panel) + bytes_ahead, prefetch_stride};
+    if (matrix.bias) prefetch_floats<kPanel>(matrix.bias, index * kPanel);
     for (int64_t term = terms.begin; term < terms.end; term += kTileRows) {
       with_constant<kTileRows>(terms.end - term, [&](auto count) {
         constexpr int kTerms = decltype(count)::value;
         constexpr int kVectors = tile_vectors(kTerms);
-        alignas(kCacheLineBytes) float totals[kTerms * kPanel] = {};
+        alignas(kCacheLineBytes) float totals[kTerms * kPanel];
         for (int t = 0; t < kTerms; ++t) {
           output.prefetch_panel(input.row_of(term + t), index * kPanel);
         }
+        const int64_t slot = input.first_slot(term);
         for (int column = 0; column < kPanel; column += kVectors * kLanes) {
-          integer_tile<Bits, kTerms, kVectors>(matrix, panel + column, input, input.first_slot(term), prefetcher,
-                                               totals + column);
+          if (Bits == 8 && has_one_group(matrix)) {
+            one_group_tile<kTerms, kVectors>(panel + column, input, slot, prefetcher, totals + column);
+          } else {
+            integer_tile<Bits, kTerms, kVectors>(matrix, panel + column, input, slot, prefetcher, totals + column);
+          }
         }
         write_rows<kTerms>(matrix, input, term, index * kPanel, totals, output);
       });

@@ -24,7 +24,7 @@ PQ_INLINE void prefetch_to_stream(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), /*rw=*/0, /*locality=*/2);
 }
 
-// Count floats from row[first] on, which another core has just written.
+// Count floats from row[first] on, which another core has just written or which lie in memory.
 template <int Count>
 PQ_INLINE void prefetch_floats(const float* row, int64_t first) {
   PQ_UNROLL
