@@ -173,8 +173,8 @@ def _of_bias(bias: np.ndarray | None) -> ScoreBias:
 
 def _of_block(block: operands.Block) -> Block:
     return Block(
-        attention_norm=_of_norm(block.attention_norm),
-        mlp_norm=_of_norm(block.mlp_norm),
+        attention_norm=of_norm(block.attention_norm),
+        mlp_norm=of_norm(block.mlp_norm),
         qkv=tuple(of_matrix(matrix) for matrix in block.qkv),
         output=of_matrix(block.output),
         up=tuple(of_matrix(matrix) for matrix in block.up),
@@ -192,7 +192,7 @@ def _of_block(block: operands.Block) -> Block:
     )
 
 
-def _of_norm(norm: operands.Norm) -> Norm:
+def of_norm(norm: operands.Norm) -> Norm:
     return Norm(
         weight=_address(norm.weight),
         bias=_address(norm.bias),

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .cache import CacheFormat, CacheStore
-from .operands import Block, Matrix, check_array
+from .operands import Block, Matrix, Norm, check_array
 
 
 class Tap(enum.IntEnum):
@@ -86,7 +87,7 @@ class Packed:
     """
 
     hidden: np.ndarray
-    lengths: np.ndarray
+    lengths: Sequence[int]
     mask: np.ndarray | None = None
     bias: np.ndarray | None = None
     only_first: bool = False
@@ -95,11 +96,11 @@ class Packed:
     @functools.cached_property
     def offsets(self) -> np.ndarray:
         """Each sequence's first row, and then the count of rows."""
-        return np.concatenate([[0], self.lengths.cumsum()], dtype=np.int64)
+        return np.array([0, *itertools.accumulate(self.lengths)], np.int64)
 
-    @functools.cached_property
+    @property
     def longest(self) -> int:
-        return int(self.lengths.max())
+        return max(self.lengths)
 
 
 class Stack:
@@ -151,7 +152,7 @@ class Stack:
         """Returns the new hidden states: `job.hidden` itself, or with `only_first` a view [sequences, width] of it."""
         if any(block.causal for block in self.blocks):
             raise ValueError("only an encoder's blocks take packed sequences")
-        if job.lengths.ndim != 1 or not job.lengths.size or job.lengths.min() < 1 or not job.hidden.flags.writeable:
+        if min(job.lengths, default=0) < 1 or not job.hidden.flags.writeable:
             raise ValueError("packed sequences must be writable, and each must have a token")
         rows = int(job.offsets[-1])
         check_array("hidden states", job.hidden, (rows, self.width))
@@ -226,3 +227,5 @@ class Kernels:
     _stack: Callable[[Sequence[Block]], Stack] | None = field(default=None, repr=False)
     # Some columns of a quantized matrix, as float32 rows. Without it, NumPy unpacks them.
     _look_up: Callable[[Matrix, np.ndarray], np.ndarray] | None = field(default=None, repr=False)
+    # A norm along the last axis, into a new array. Without it, NumPy computes that.
+    _normalize: Callable[[Norm, np.ndarray], np.ndarray] | None = field(default=None, repr=False)

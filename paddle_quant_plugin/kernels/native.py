@@ -15,11 +15,12 @@ import numpy as np
 from . import abi
 from .cache import CacheStore
 from .interface import Kernels, Packed, Pass, Stack, Step
-from .operands import Block, Matrix, check_array
+from .operands import Block, Matrix, Norm, are_indices, check_array
 from .threads import thread_count
 
 _BEST_PRIORITY = 50
 _matrix_structs = weakref.WeakKeyDictionary[Matrix, abi.Matrix]()  # filling one takes longer than a small matmul
+_norm_structs = weakref.WeakKeyDictionary[Norm, abi.Norm]()
 
 
 def installed() -> list[Kernels]:
@@ -41,6 +42,7 @@ def load(path: Path) -> list[Kernels]:
     library.pq_isa_name.restype = c_char_p
     library.pq_matmul.argtypes = [c_int64, c_int64, POINTER(abi.Matrix), c_void_p, c_int64, c_void_p]
     library.pq_look_up.argtypes = library.pq_matmul.argtypes
+    library.pq_normalize.argtypes = [c_int64, c_int64, POINTER(abi.Norm), c_void_p, c_int64, c_int64, c_void_p]
     library.pq_blocks.argtypes = [c_int64, c_int64, POINTER(abi.Block), POINTER(abi.Cache), c_int64, POINTER(abi.Pass)]
 
     found = []
@@ -51,7 +53,8 @@ def load(path: Path) -> list[Kernels]:
         matmul = partial(_matmul, library, isa)
         stack = partial(_NativeStack, library, isa)
         look_up = partial(_look_up, library, isa)
-        found.append(Kernels(name.decode(), _BEST_PRIORITY - isa, matmul, stack, look_up))
+        normalize = partial(_normalize, library, isa)
+        found.append(Kernels(name.decode(), _BEST_PRIORITY - isa, matmul, stack, look_up, normalize))
     return found
 
 
@@ -77,10 +80,25 @@ def _matmul(library: ctypes.CDLL, isa: int, matrix: Matrix, rows: np.ndarray) ->
 def _look_up(library: ctypes.CDLL, isa: int, matrix: Matrix, columns: np.ndarray) -> np.ndarray:
     count = len(columns)
     check_array("the columns", columns, (count,), np.int64)
-    if not (matrix.layout and count and 0 <= columns.min() <= columns.max() < matrix.outputs):
+    if not (matrix.layout and count and are_indices(columns, matrix.outputs)):
         raise ValueError("a look-up needs a quantized matrix, and some columns that it has")
     output = np.empty((count, matrix.inputs), np.float32)
     _check(library.pq_look_up(isa, thread_count(), _struct_of(matrix), columns.ctypes.data, count, output.ctypes.data))
+    return output
+
+
+def _normalize(library: ctypes.CDLL, isa: int, norm: Norm, rows: np.ndarray) -> np.ndarray:
+    width = len(norm.weight)
+    check_array("a norm's input", rows, (*rows.shape[:-1], width))
+    struct = _norm_structs.get(norm)
+    if struct is None:
+        norm.check(width)
+        struct = abi.of_norm(norm)
+        _norm_structs[norm] = struct
+    output = np.empty_like(rows)
+    if rows.size:
+        count = rows.size // width
+        _check(library.pq_normalize(isa, thread_count(), struct, rows.ctypes.data, count, width, output.ctypes.data))
     return output
 
 

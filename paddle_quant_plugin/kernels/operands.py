@@ -24,6 +24,11 @@ def check_array(name: str, array: np.ndarray, shape: tuple[int, ...], dtype: DTy
         raise ValueError(f"{name} must be contiguous and aligned")
 
 
+def are_indices(values: NDArray[np.int64], count: int) -> bool:
+    """Whether all of them, at least one, lie in `range(count)`. Read without its sign, a negative one is huge."""
+    return int(np.maximum.reduce(values.view(np.uint64))) < count
+
+
 @dataclass(frozen=True, eq=False)
 class Matrix:
     """A linear layer, as a matmul gets it: output = input @ weight + bias.
@@ -106,6 +111,11 @@ class Norm:
     epsilon: float
     weight_offset: float = 0.0
 
+    def check(self, width: int) -> None:
+        check_array("a norm's weight", self.weight, (width,))
+        if self.bias is not None:
+            check_array("a norm's bias", self.bias, (width,))
+
 
 @dataclass(frozen=True, eq=False)
 class Block:
@@ -157,10 +167,8 @@ class Block:
             raise ValueError(f"{self.heads} heads and {self.kv_heads} key heads do not fit this block")
         if not (self._attention_fits() and self._mlp_fits() and self.activation in ACTIVATIONS):
             raise ValueError("the layers' shapes and activation do not form a transformer block")
-        for norm in (self.attention_norm, self.mlp_norm):
-            check_array("a norm's weight", norm.weight, (self.width,))
-            if norm.bias is not None:
-                check_array("a norm's bias", norm.bias, (self.width,))
+        self.attention_norm.check(self.width)
+        self.mlp_norm.check(self.width)
 
     def _attention_fits(self) -> bool:
         queries = self.output.inputs

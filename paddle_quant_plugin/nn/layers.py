@@ -14,7 +14,7 @@ from paddle.nn import Layer
 
 from .. import plugins
 from ..kernels.layout import Layout
-from ..kernels.operands import Matrix
+from ..kernels.operands import Matrix, are_indices
 from ..numerics.spec import LayerSpec
 from .accelerated import DeviceWeight
 from .float_weight import FloatCopy, WeightFacts, asks_only_for_facts, refuse_change
@@ -213,13 +213,11 @@ def look_up(embedding: Layer, ids: np.ndarray) -> np.ndarray:
     if not ids.size:
         return np.zeros((*ids.shape, width), np.float32)
 
-    lowest = ids.min()
-    highest = ids.max()
-    if lowest < 0 or highest >= row_count:
-        bad_id = lowest if lowest < 0 else highest
+    flat_ids = np.ascontiguousarray(ids.ravel(), np.int64)
+    if not are_indices(flat_ids, row_count):
+        bad_id = ids.min() if ids.min() < 0 else ids.max()
         raise ValueError(f"token or position id {bad_id} is out of range: the embedding has {row_count} rows")
 
-    flat_ids = ids.ravel()
     rows = _columns_of(table, flat_ids) if isinstance(table, Matrix) else table[flat_ids]
     if embedding._padding_idx is not None:
         rows[flat_ids == embedding._padding_idx % row_count] = 0
@@ -229,7 +227,7 @@ def look_up(embedding: Layer, ids: np.ndarray) -> np.ndarray:
 def _columns_of(matrix: Matrix, columns: np.ndarray) -> np.ndarray:
     native_look_up = plugins.kernels()._look_up
     if native_look_up:
-        return native_look_up(matrix, np.ascontiguousarray(columns, np.int64))
+        return native_look_up(matrix, columns)
     return np.ascontiguousarray(matrix.unpack(columns).dequantize().T)
 
 

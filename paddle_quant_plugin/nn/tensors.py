@@ -1,8 +1,9 @@
 """Between Paddle tensors and NumPy arrays, without copies where that is safe."""
 
 import contextlib
-from collections.abc import Container, Iterable, Iterator
-from typing import Any
+import weakref
+from collections.abc import Callable, Container, Iterable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 import paddle
@@ -11,13 +12,17 @@ from paddle.base.core import Place
 from paddle.base.data_feeder import convert_dtype
 
 _CPU = paddle.CPUPlace()
+_Operand = TypeVar("_Operand")
+_operands: "weakref.WeakKeyDictionary[paddle.nn.Layer, Derived]" = weakref.WeakKeyDictionary()
 
 
 def to_tensor(array: np.ndarray) -> paddle.Tensor:
     """A tensor over the array's memory."""
     if not array.size:
         return paddle.zeros(array.shape, array.dtype.name)
-    return paddle.Tensor(value=np.require(array, requirements=["C", "W"]), place=_CPU, zero_copy=True)
+    if not (array.flags.c_contiguous and array.flags.writeable):
+        array = array.copy()
+    return paddle.Tensor(value=array, place=_CPU, zero_copy=True)
 
 
 def beside(array: np.ndarray, other: paddle.Tensor) -> paddle.Tensor:
@@ -63,6 +68,19 @@ def view(tensor: paddle.Tensor) -> np.ndarray:
     return np.from_dlpack(tensor.detach())
 
 
+def operand_of(layer: paddle.nn.Layer, build: Callable[[paddle.nn.Layer], _Operand], *settings: object) -> _Operand:
+    """What `build` makes of views of a small float layer, for a path that runs with every call.
+
+    It is kept until a parameter has other memory, or one of the `settings` changes.
+    """
+    key = [each.data_ptr() for each in layer._parameters.values() if each is not None], settings
+    kept = _operands.setdefault(layer, Derived())
+    if kept.key != key:
+        kept.value = build(layer)
+        kept.key = key
+    return kept.value
+
+
 def to_array(tensor: paddle.Tensor, name: str, integers: bool | None = None) -> np.ndarray:
     """A checked copy.
 
@@ -81,7 +99,7 @@ def to_array(tensor: paddle.Tensor, name: str, integers: bool | None = None) -> 
         raise TypeError(f"{name} must be float32, not {tensor.dtype}")
     if tensor.dtype == paddle.bfloat16:
         tensor = tensor.astype("float32")
-    return np.require(tensor.numpy(), requirements="C")
+    return np.asarray(tensor.numpy(), order="C")
 
 
 def flat_outputs(output: object) -> list[np.ndarray]:

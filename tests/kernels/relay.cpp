@@ -16,12 +16,17 @@ namespace {
 constexpr int kNameBytes = 32;
 constexpr int kLostPeer = 70;
 
-// A look-up if `columns` is set, else a matmul if `rows` is, and otherwise a pass through one block.
+enum class Kind : int64_t { kMatmul, kLookUp, kNormalize, kBlock };
+
+// Each kind sets the fields that its function takes.
 struct Call {
+  Kind kind;
   int64_t isa;
   int64_t threads;
   int64_t rows;
+  int64_t width;
   Matrix matrix;
+  Norm norm;
   const float* input;
   const int64_t* columns;
   float* output;
@@ -82,6 +87,11 @@ void walk(Matrix& matrix) {
   transfer(matrix.bias, floats(matrix.outputs));
 }
 
+void walk(Norm& norm, int64_t width) {
+  transfer(norm.weight, floats(width));
+  transfer(norm.bias, floats(width));
+}
+
 void walk(Block& block) {
   for (Matrix& matrix : block.qkv) {
     walk(matrix);
@@ -91,10 +101,8 @@ void walk(Block& block) {
     walk(matrix);
   }
   walk(block.down);
-  for (Norm* norm : {&block.attention_norm, &block.mlp_norm}) {
-    transfer(norm->weight, floats(block.down.outputs));
-    transfer(norm->bias, floats(block.down.outputs));
-  }
+  walk(block.attention_norm, block.down.outputs);
+  walk(block.mlp_norm, block.down.outputs);
 }
 
 void walk(Cache& cache, const Block& block, int64_t batch) {
@@ -128,7 +136,11 @@ void walk(Pass& pass, const Block& block) {
 
 void walk(Call& call) {
   results.clear();
-  if (call.rows) {
+  if (call.kind == Kind::kNormalize) {
+    walk(call.norm, call.width);
+    transfer(call.input, floats(call.rows * call.width));
+    transfer_both_ways(call.output, floats(call.rows * call.width));
+  } else if (call.kind != Kind::kBlock) {
     walk(call.matrix);
     transfer(call.input, floats(call.rows * call.matrix.inputs));
     transfer(call.columns, call.rows * sizeof(int64_t));
@@ -148,9 +160,16 @@ void walk(Call& call) {
 
 #ifdef SERVER
 static int execute(const Call& call) {
-  if (call.columns) return pq_look_up(0, call.threads, &call.matrix, call.columns, call.rows, call.output);
-  if (call.rows) return pq_matmul(0, call.threads, &call.matrix, call.input, call.rows, call.output);
-  return pq_blocks(0, call.threads, &call.block, call.caches, 1, &call.pass);
+  switch (call.kind) {
+    case Kind::kMatmul:
+      return pq_matmul(0, call.threads, &call.matrix, call.input, call.rows, call.output);
+    case Kind::kLookUp:
+      return pq_look_up(0, call.threads, &call.matrix, call.columns, call.rows, call.output);
+    case Kind::kNormalize:
+      return pq_normalize(0, call.threads, &call.norm, call.input, call.rows, call.width, call.output);
+    default:
+      return pq_blocks(0, call.threads, &call.block, call.caches, 1, &call.pass);
+  }
 }
 
 int main() {
@@ -198,16 +217,22 @@ const char* pq_isa_name(int64_t index) {
 }
 
 int pq_matmul(int64_t isa, int64_t threads, const Matrix* matrix, const float* input, int64_t rows, float* output) {
-  return relay({isa, threads, rows, *matrix, input, nullptr, output, {}, {}, {}});
+  return relay({Kind::kMatmul, isa, threads, rows, 0, *matrix, {}, input, nullptr, output, {}, {}, {}});
 }
 
 int pq_look_up(int64_t isa, int64_t threads, const Matrix* matrix, const int64_t* columns, int64_t count,
                float* output) {
-  return relay({isa, threads, count, *matrix, nullptr, columns, output, {}, {}, {}});
+  return relay({Kind::kLookUp, isa, threads, count, 0, *matrix, {}, nullptr, columns, output, {}, {}, {}});
+}
+
+int pq_normalize(int64_t isa, int64_t threads, const Norm* norm, const float* input, int64_t rows, int64_t width,
+                 float* output) {
+  return relay({Kind::kNormalize, isa, threads, rows, width, {}, *norm, input, nullptr, output, {}, {}, {}});
 }
 
 int pq_blocks(int64_t isa, int64_t threads, const Block* block, const Cache* caches, int64_t count, const Pass* pass) {
   if (count != 1) return 1;
-  return relay({isa, threads, 0, {}, nullptr, nullptr, nullptr, *block, const_cast<Cache*>(caches), *pass});
+  return relay(
+      {Kind::kBlock, isa, threads, 0, 0, {}, {}, nullptr, nullptr, nullptr, *block, const_cast<Cache*>(caches), *pass});
 }
 #endif

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from paddle_quant_plugin.kernels import portable
-from paddle_quant_plugin.kernels.operands import Matrix
+from paddle_quant_plugin.kernels.operands import Matrix, Norm
 from paddle_quant_plugin.kernels.threads import using_threads
 from paddle_quant_plugin.numerics.rounding import round_to_nearest
 from paddle_quant_plugin.numerics.weight import Grid, QuantizedWeight, WeightFormat
@@ -86,3 +86,17 @@ def test_a_look_up_gives_the_columns_that_numpy_unpacks(kernels, random_matrix, 
     for outside in (-1, outputs):
         with pytest.raises(ValueError, match="columns that it has"):
             kernels._look_up(matrix, np.array([outside]))
+
+
+@pytest.mark.parametrize("centered", [False, True])
+@pytest.mark.parametrize("shape", [(1, 1, 5), (3, 7, 100), (0, 16)])
+def test_a_norm_alone_follows_its_formula(kernels, shape, centered):
+    random = np.random.default_rng(0)
+    rows = random.standard_normal(shape, np.float32) + 1
+    weight, bias = random.standard_normal((2, shape[-1]), np.float32)
+    deviations = rows - centered * rows.mean(-1, keepdims=True)
+    expected = deviations / np.sqrt((deviations**2).mean(-1, keepdims=True) + 0.1) * (weight + 1) + bias
+    actual = kernels._normalize(Norm(weight, bias, centered, 0.1, 1.0), rows)
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
+    with pytest.raises(ValueError, match="norm's bias"):
+        kernels._normalize(Norm(weight, bias[1:], centered, 0.1), rows)

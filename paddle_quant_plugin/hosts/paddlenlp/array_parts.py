@@ -12,7 +12,7 @@ from ...nn.fused.encoder import Packing
 from ...nn.fused.transformer import Transformer
 from ...nn.layers import QuantizedLinear, is_plain, look_up, matrix_of
 from ...nn.surgery import sublayer
-from ...nn.tensors import to_tensor
+from ...nn.tensors import operand_of, to_tensor
 
 
 class Tokens(NamedTuple):
@@ -45,13 +45,14 @@ def embed(transformer: Transformer, tokens: Tokens, packing: Packing) -> np.ndar
 
 def _own_positions(transformer: Transformer, embeddings: Layer, ids: np.ndarray) -> np.ndarray:
     if not transformer.table.positions_follow_padding:
-        return np.broadcast_to(np.arange(ids.shape[1]), ids.shape)
+        return np.arange(ids.size).reshape(ids.shape) % ids.shape[1]
     is_real = ids != embeddings.padding_idx
     return is_real.cumsum(1) * is_real + embeddings.padding_idx
 
 
 def _multiply(layer: Layer, rows: np.ndarray) -> np.ndarray:
-    return plugins.kernels().matmul(matrix_of(layer), np.ascontiguousarray(rows))
+    matrix = layer.matrix() if isinstance(layer, QuantizedLinear) else operand_of(layer, matrix_of)
+    return plugins.kernels().matmul(matrix, np.ascontiguousarray(rows))
 
 
 class Output(NamedTuple):

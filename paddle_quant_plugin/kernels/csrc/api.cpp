@@ -92,6 +92,11 @@ int pq_look_up(int64_t isa, int64_t threads, const Matrix* matrix, const int64_t
   return guarded(isa, threads, [&](const Kernels& kernels) { kernels.look_up(*matrix, columns, count, output); });
 }
 
+int pq_normalize(int64_t isa, int64_t threads, const Norm* norm, const float* input, int64_t rows, int64_t width,
+                 float* output) {
+  return guarded(isa, threads, [&](const Kernels& kernels) { kernels.normalize(*norm, input, rows, width, output); });
+}
+
 int pq_blocks(int64_t isa, int64_t threads, const Block* blocks, const Cache* caches, int64_t count, const Pass* pass) {
   return guarded(isa, threads, [&](const Kernels& kernels) { kernels.blocks(blocks, caches, count, *pass); });
 }

@@ -102,6 +102,7 @@ struct Kernels {
   const char* name;
   void (*matmul)(const Matrix& matrix, const float* input, int64_t rows, float* output);
   void (*look_up)(const Matrix& matrix, const int64_t* columns, int64_t count, float* output);
+  void (*normalize)(const Norm& norm, const float* input, int64_t rows, int64_t width, float* output);
   void (*blocks)(const Block* blocks, const Cache* caches, int64_t count, const Pass& pass);
 };
 
@@ -115,6 +116,8 @@ const char* pq_isa_name(int64_t index);
 int pq_matmul(int64_t isa, int64_t threads, const Matrix* matrix, const float* input, int64_t rows, float* output);
 int pq_look_up(int64_t isa, int64_t threads, const Matrix* matrix, const int64_t* columns, int64_t count,
                float* output);
+int pq_normalize(int64_t isa, int64_t threads, const Norm* norm, const float* input, int64_t rows, int64_t width,
+                 float* output);
 int pq_blocks(int64_t isa, int64_t threads, const Block* blocks, const Cache* caches, int64_t count, const Pass* pass);
 }
 #pragma GCC visibility pop

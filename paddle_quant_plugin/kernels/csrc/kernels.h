@@ -1,4 +1,4 @@
-// The three kernels, as each isa_*.cpp offers them. target.h says how one source serves every instruction set.
+// The kernels, as each isa_*.cpp offers them. target.h says how one source serves every instruction set.
 //
 //   block.h             a transformer block, step by step
 //     cache.h           the rotary embedding, and appending keys and values
@@ -17,7 +17,9 @@
 #include "block.h"
 #include "look_up.h"
 #include "output.h"
+#include "parallel.h"
 #include "project.h"
+#include "rowwise.h"
 #include "support.h"
 #include "target.h"
 
@@ -29,6 +31,10 @@ inline void run_matmul(const Matrix& matrix, const float* input, int64_t rows, f
   const Rows output_rows{output, matrix.outputs};
   Projector projector;
   projector.run({&matrix, 1}, input_rows, rows, LeaveRow{}, {output_rows, /*accumulate=*/false});
+}
+
+inline void run_normalize(const Norm& norm, const float* input, int64_t rows, int64_t width, float* output) {
+  parallel_rows(rows, [&](int64_t row) { normalize(norm, input + row * width, width, output + row * width); });
 }
 
 inline void run_blocks(const Block* blocks, const Cache* caches, int64_t count, const Pass& pass) {

@@ -1,7 +1,7 @@
 """An encoder's blocks on arrays. The padding at the end of each sequence is skipped."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import pairwise, starmap
@@ -37,13 +37,17 @@ class Packing:
     """
 
     def __init__(self, visible: np.ndarray, only_first: bool = False) -> None:
-        tokens = visible.shape[1]
-        visible = visible | ~visible.any(1, keepdims=True)  # the hosts lower all of its scores alike
-        padding = visible[:, ::-1].argmax(1) * _skips_padding.get()
+        batch, tokens = visible.shape
         self.only_first = only_first
-        self.lengths = tokens - padding if only_first else np.minimum(tokens - padding + 1, tokens)
+        if np.count_nonzero(visible) == visible.size:  # a lone sentence would notice the steps below
+            self.lengths = np.array([tokens] * batch)
+            self._is_computed = visible
+        else:
+            visible = visible | ~visible.any(1, keepdims=True)  # the hosts lower all of its scores alike
+            padding = visible[:, ::-1].argmax(1) * _skips_padding.get()
+            self.lengths = tokens - padding if only_first else np.minimum(tokens - padding + 1, tokens)
+            self._is_computed = np.arange(tokens) < self.lengths[:, None]
         self.starts = self.lengths.cumsum() - self.lengths
-        self._is_computed = np.arange(tokens) < self.lengths[:, None]
         self.visible = self.pack(visible)
 
     def pack(self, padded: np.ndarray) -> np.ndarray:
@@ -58,9 +62,11 @@ class Packing:
         positions = np.minimum(np.arange(tokens), self.lengths[:, None] - 1)
         return rows[self.starts[:, None] + positions]
 
-    def calls(self) -> Iterator[slice]:
+    def calls(self) -> Iterable[slice]:
         """Runs of sequences, with about as many rows in each."""
         rows = len(self.visible)
+        if rows <= _ROWS_PER_CALL:
+            return [slice(0, len(self.starts))]
         call_of_sequence = self.starts * math.ceil(rows / _ROWS_PER_CALL) // rows
         firsts = np.flatnonzero(np.diff(call_of_sequence, prepend=-1))
         return starmap(slice, pairwise([*firsts, len(self.starts)]))
@@ -78,10 +84,10 @@ def encode(
     """
     outputs = []
     for sequences in packing.calls():
-        lengths = packing.lengths[sequences]
-        longest = int(lengths.max())
-        first_row = packing.starts[sequences.start]
-        own_rows = slice(first_row, first_row + lengths.sum())
+        lengths = packing.lengths[sequences].tolist()
+        longest = max(lengths)
+        first_row = int(packing.starts[sequences.start])
+        own_rows = slice(first_row, first_row + sum(lengths))
 
         bias = transformer.distance_bias(longest)
         if penalties is not None:

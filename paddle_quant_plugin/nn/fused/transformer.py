@@ -9,12 +9,13 @@ import numpy as np
 import paddle
 from paddle.nn import Layer, LayerList
 
+from ... import plugins
 from ...architectures.tables import Architecture
 from ...kernels import portable
 from ...kernels.operands import Block, Matrix, Norm
 from ..layers import QuantizedLinear, is_plain, look_up
 from ..surgery import join_path, own_method, sublayer
-from ..tensors import flat_outputs, view
+from ..tensors import flat_outputs, operand_of, view
 from .users_code import is_users
 from .watch import Description, Snapshot, describe, difference
 
@@ -216,9 +217,14 @@ class Transformer(ABC):
         return hidden
 
     def normalize(self, layer: Layer, hidden: np.ndarray) -> np.ndarray:
+        epsilons = (vars(layer).get(name) for name in ("_epsilon", "variance_epsilon"))
+        norm = operand_of(layer, self._norm_of, *epsilons)
+        normalize = plugins.kernels()._normalize or portable.normalize
+        return normalize(norm, np.ascontiguousarray(hidden))
+
+    def _norm_of(self, layer: Layer) -> Norm:
         bias = layer._parameters.get("bias")
-        norm = self.norm(layer, view(layer.weight), None if bias is None else view(bias))
-        return portable.normalize(norm, hidden)
+        return self.norm(layer, view(layer.weight), None if bias is None else view(bias))
 
     def final_norm(self, hidden: np.ndarray) -> np.ndarray:
         if not self.table.final_norm:

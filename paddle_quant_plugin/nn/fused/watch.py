@@ -1,6 +1,7 @@
 """Notices whatever would make some layers compute something else than the fused path that stands in for them."""
 
-from collections.abc import Collection, Sequence
+import operator
+from collections.abc import Collection, Iterator, Sequence
 from itertools import chain
 from types import FunctionType
 from typing import NamedTuple
@@ -70,8 +71,9 @@ class Snapshot:
         self._code = users_code.namespaces(classes) | users_code.modules(classes, packages)
 
         slots = [getattr(layer, slot) for layer in layers for slot in _SLOTS]
-        self._members = [space.values() for space in (*slots, *self._code.values())]
-        self._attributes = list(map(vars, layers))
+        spaces = [*slots, *self._code.values()]
+        self._members = [space.values() for space in spaces if space]
+        self._counted = [*spaces, *map(vars, layers)]
         settings = [(vars(layer), name) for layer in layers for name in _watched_attributes(layer)]
         self._setting_owners = [attributes for attributes, _ in settings]
         self._setting_names = [name for _, name in settings]
@@ -81,24 +83,23 @@ class Snapshot:
         self._steps = list(map(view, steps))
         allocated = [parameter for parameter in self.parameters if parameter._is_initialized()]
         self._tensors = allocated + [layer.qweight for layer in quantized] + steps
-        self._held = self._objects()  # held, so that no id is reused
+        self._held = list(self._objects())
         self._state = self._current_state()
 
-    def _objects(self) -> list[object]:
-        members = chain.from_iterable(filter(None, self._members))
-        return [*members, *map(type, self._instances), *map(dict.get, self._setting_owners, self._setting_names)]
+    def _objects(self) -> Iterator[object]:
+        settings = map(dict.get, self._setting_owners, self._setting_names)
+        return chain(*self._members, map(type, self._instances), settings)
 
     def _current_state(self) -> list[object]:
-        # This runs for every call of the model, so it stays out of Python loops.
         return [
-            *map(id, self._objects()),
+            *map(len, self._counted),
             *map(paddle.Tensor.data_ptr, self._tensors),
             *map(np.ndarray.tobytes, self._steps),
-            sum(map(len, self._attributes)),
         ]
 
     def is_current(self) -> bool:
-        return self._current_state() == self._state
+        # This runs for every call of the model, so it stays out of Python loops.
+        return self._current_state() == self._state and all(map(operator.is_, self._objects(), self._held))
 
     def needs_gradients(self) -> bool:
         return paddle.is_grad_enabled() and not all(parameter.stop_gradient for parameter in self.parameters)
