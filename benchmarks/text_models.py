@@ -19,6 +19,7 @@ def speedup(name: str, in_float: list[object], quantized: list[object]) -> float
     """Of the second probe over the first, as the median of alternating rounds."""
     rounds = [(probe(*in_float), probe(*quantized)) for _ in range(ROUNDS)]
     ratio = statistics.median(slow / fast for slow, fast in rounds)
+    row("", "Float, seconds", "w8a8", "Speed")
     row(name, *map(statistics.median, zip(*rounds, strict=True)), ratio)
     return ratio
 
@@ -29,8 +30,9 @@ def uie(work: Path) -> None:
         probe("make_uie", source)
     folder = work / "uie-w8a8"
     quantize(source, folder, "--scheme", "w8a8", "--algorithm", "rtn", "--no-verify")
-    ratio = speedup("UIE through Taskflow", ["taskflow", source], ["taskflow", folder])
-    target("UIE's speed over stock Taskflow", ratio, ">=", 2.2)
+    for texts in ("sentences", "page"):
+        ratio = speedup(f"UIE through Taskflow: {texts}", [texts, source], [texts, folder])
+        target(f"UIE's speed over stock Taskflow: {texts}", ratio, ">=", 2.2)
 
 
 def flan_t5(work: Path) -> None:
@@ -52,7 +54,6 @@ def multilingual_bert(work: Path) -> None:
 
 def main() -> None:
     options = parser(__doc__).parse_args()
-    row("", "Float, seconds", "w8a8", "Speed")
     uie(options.work)
     flan_t5(options.work)
     multilingual_bert(options.work)

@@ -3,6 +3,7 @@
 import argparse
 import json
 import time
+from functools import partial
 from pathlib import Path
 
 import paddle
@@ -18,7 +19,7 @@ TEXTS = [
     "气象台预计，本周末沿海地区将有一次明显的降雨过程，部分山区可能出现大到暴雨，请市民注意出行安全。",
     "这家工厂去年搬到了江北的新园区。",
 ]
-REPEATS = 3
+PAGE = ("".join(TEXTS) * 4)[:500]  # which leaves no padding to skip
 UIE_BASE = {"vocab_size": 40000, "max_position_embeddings": 2048, "type_vocab_size": 4, "use_task_id": True}
 
 
@@ -35,18 +36,17 @@ def make_uie(folder: Path) -> None:
     ErnieTokenizer(str(vocabulary), model_max_length=512).save_pretrained(str(folder))
 
 
-def taskflow(folder: Path) -> float:
+def taskflow(texts: list[str], folder: Path) -> float:
     task.download_check = lambda name: None
     task.download_file = lambda *arguments: None
     extract = Taskflow("information_extraction", schema=SCHEMA, task_path=str(folder), num_threads=THREADS)
-    extract(TEXTS)
+    extract(texts[:1])
     start = time.perf_counter()
-    for _ in range(REPEATS):
-        extract(TEXTS)
-    return (time.perf_counter() - start) / REPEATS
+    extract(texts)
+    return time.perf_counter() - start
 
 
-MEASUREMENTS = {"make_uie": make_uie, "taskflow": taskflow}
+MEASUREMENTS = {"make_uie": make_uie, "sentences": partial(taskflow, TEXTS), "page": partial(taskflow, [PAGE])}
 
 
 def main() -> None:

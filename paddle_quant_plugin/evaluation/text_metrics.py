@@ -41,6 +41,12 @@ def add_choices(totals: Totals, exact: Found, rounded: Found, truth: frozenset |
     _add_items(totals, exact, rounded, truth)
 
 
+def add_tags(totals: Totals, exact: Found, rounded: Found, truth: frozenset | None) -> None:
+    """The outputs are the tags themselves, which a CRF has chosen."""
+    totals.agreement.add(np.sum(exact.outputs == rounded.outputs), len(exact.outputs))
+    _add_items(totals, exact, rounded, truth)
+
+
 class Embedded(NamedTuple):
     """A text's `vector`, and the hidden `states` that it is pooled from."""
 

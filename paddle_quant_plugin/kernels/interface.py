@@ -229,3 +229,5 @@ class Kernels:
     _look_up: Callable[[Matrix, np.ndarray], np.ndarray] | None = field(default=None, repr=False)
     # A norm along the last axis, into a new array. Without it, NumPy computes that.
     _normalize: Callable[[Norm, np.ndarray], np.ndarray] | None = field(default=None, repr=False)
+    # `matmul` on the addresses of the input and the output, with the count of rows between them. It checks nothing.
+    _matmul_at: Callable[[Matrix, int, int, int], None] | None = field(default=None, repr=False)

@@ -50,11 +50,16 @@ def load(path: Path) -> list[Kernels]:
         name = library.pq_isa_name(isa)
         if name is None:
             break
-        matmul = partial(_matmul, library, isa)
-        stack = partial(_NativeStack, library, isa)
-        look_up = partial(_look_up, library, isa)
-        normalize = partial(_normalize, library, isa)
-        found.append(Kernels(name.decode(), _BEST_PRIORITY - isa, matmul, stack, look_up, normalize))
+        kernels = Kernels(
+            name.decode(),
+            _BEST_PRIORITY - isa,
+            matmul=partial(_matmul, library, isa),
+            _stack=partial(_NativeStack, library, isa),
+            _look_up=partial(_look_up, library, isa),
+            _normalize=partial(_normalize, library, isa),
+            _matmul_at=partial(_matmul_at, library, isa),
+        )
+        found.append(kernels)
     return found
 
 
@@ -71,10 +76,12 @@ def _matmul(library: ctypes.CDLL, isa: int, matrix: Matrix, rows: np.ndarray) ->
     check_array("a matmul's input", rows, (count, matrix.inputs))
     output = np.empty((count, matrix.outputs), np.float32)
     if count:
-        struct = _struct_of(matrix)
-        status = library.pq_matmul(isa, thread_count(), struct, rows.ctypes.data, count, output.ctypes.data)
-        _check(status)
+        _matmul_at(library, isa, matrix, rows.ctypes.data, count, output.ctypes.data)
     return output
+
+
+def _matmul_at(library: ctypes.CDLL, isa: int, matrix: Matrix, input: int, count: int, output: int) -> None:
+    _check(library.pq_matmul(isa, thread_count(), _struct_of(matrix), input, count, output))
 
 
 def _look_up(library: ctypes.CDLL, isa: int, matrix: Matrix, columns: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Layers that hold integer weights."""
 
+import math
 import sys
 import warnings
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from ..kernels.operands import Matrix, are_indices
 from ..numerics.spec import LayerSpec
 from .accelerated import DeviceWeight
 from .float_weight import FloatCopy, WeightFacts, asks_only_for_facts, refuse_change
-from .tensors import Derived, float_type_of, is_cpu, to_array, to_tensor, view
+from .tensors import Derived, float_type_of, is_cpu, is_dense, to_array, to_tensor, uninitialized, view
 
 INPUT_STEP = "input_step"
 
@@ -147,12 +148,20 @@ class QuantizedLinear(QuantizedLayer):
 
 def multiply(matrix: Matrix, input: paddle.Tensor) -> paddle.Tensor:
     """input @ weight + bias in the CPU kernels, without gradients."""
+    kernels = plugins.kernels()
+    if kernels._matmul_at and is_dense(input) and input.shape[-1] == matrix.inputs:
+        # Going through NumPy would cost more than a small model's matmul for one token.
+        *batch, _ = input.shape
+        product = uninitialized([*batch, matrix.outputs])
+        kernels._matmul_at(matrix, input.data_ptr(), math.prod(batch), product.data_ptr())
+        return product
+
     rows = to_array(input, "a quantized layer's input", integers=False)
     if rows.shape[-1:] != (matrix.inputs,):
         raise ValueError(
             f"a quantized layer takes {matrix.inputs} features, but its input has shape {list(rows.shape)}"
         )
-    output = plugins.kernels().matmul(matrix, rows.reshape(-1, matrix.inputs))
+    output = kernels.matmul(matrix, rows.reshape(-1, matrix.inputs))
     return to_tensor(output.reshape(*rows.shape[:-1], matrix.outputs))
 
 

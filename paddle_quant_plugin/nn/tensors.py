@@ -25,6 +25,26 @@ def to_tensor(array: np.ndarray) -> paddle.Tensor:
     return paddle.Tensor(value=array, place=_CPU, zero_copy=True)
 
 
+def uninitialized(shape: list[int]) -> paddle.Tensor:
+    """float32, on the CPU. `paddle.empty` takes three times as long."""
+    return paddle._C_ops.empty(shape, paddle.float32, _CPU)
+
+
+def is_dense(tensor: object) -> bool:
+    """Whether it is a tensor whose address leads to rows of float32 values, one after the other."""
+    return (
+        isinstance(tensor, paddle.Tensor)
+        and tensor.dtype == paddle.float32
+        and tensor._is_initialized()
+        and tensor.is_dense()
+        and tensor.is_contiguous()
+        and tensor.place.is_cpu_place()
+        and tensor.ndim > 0
+        and 0 not in tensor.shape
+        and paddle.in_dynamic_mode()
+    )
+
+
 def beside(array: np.ndarray, other: paddle.Tensor) -> paddle.Tensor:
     """A tensor on the device of the `other`."""
     tensor = to_tensor(array)

@@ -27,6 +27,8 @@ def answer_of(model: TextModel, sample: TokenSample, outputs: list[np.ndarray]) 
     if task is tasks.RANKING:
         score = outputs[0].ravel()
         return Answer(task, Scored(score, sample.query), brief=f"{score.item():.2f}")
+    if task in (tasks.ENTITIES, tasks.TOKEN_CLASSIFICATION) and outputs[0].dtype.kind == "i":
+        return _decoded_tags(model, sample, outputs[0].ravel())
     rows = [output.reshape(-1, output.shape[-1]) for output in outputs]
     logits = np.concatenate(rows) if len(rows) > 1 else rows[0]
     if task is tasks.TEXT_EMBEDDING:
@@ -38,7 +40,8 @@ def answer_of(model: TextModel, sample: TokenSample, outputs: list[np.ndarray]) 
     if task is tasks.INFORMATION_EXTRACTION:
         return _extraction(sample, logits)
     if task is tasks.ENTITIES:
-        return _entities(model, sample, logits)
+        found, truth = _entities(model, sample, logits.argmax(1))
+        return Answer(task, Found(found, logits), truth, brief=tuple(sorted(found)))
     if task is tasks.MULTI_LABEL or isinstance(sample.label, LabelList):
         return _labels(model, sample, logits[0])
     label = model.class_of(sample)
@@ -70,17 +73,24 @@ def _paired(starts: np.ndarray, ends: np.ndarray) -> Iterable[TokenSpan]:
         previous_end = end
 
 
-def _entities(model: TextModel, sample: TokenSample, logits: np.ndarray) -> Answer:
-    """Where the data is split into words, each has the tag of its first token."""
-    words = [(token, token) for token in range(len(logits))]
+def _decoded_tags(model: TextModel, sample: TokenSample, tags: np.ndarray) -> Answer:
+    if model.task is not tasks.ENTITIES:
+        return Answer(tasks.DECODED_TAGS, Found(frozenset(), tags), brief=tuple(tags[:SHOWN_TOKENS].tolist()))
+    found, truth = _entities(model, sample, tags)
+    return Answer(tasks.DECODED_TAGS, Found(found, tags), truth, brief=tuple(sorted(found)))
+
+
+def _entities(model: TextModel, sample: TokenSample, tags: np.ndarray) -> tuple[frozenset, frozenset | None]:
+    """Those in the model's `tags`, and those in the data's. Each word of the data has the tag of its first token."""
+    words = [(token, token) for token in range(len(tags))]
     truth = None
     if isinstance(sample.label, MarkedTokens):
         words = list(sample.label.spans)
         truth = entities_in(
             [_name(model, model.number_of(tag, sample.where)) for tag in sample.label.tags or ()], words
         )
-    found = entities_in([_name(model, int(logits[first].argmax())) for first, _ in words], words)
-    return Answer(tasks.ENTITIES, Found(found, logits), truth, brief=tuple(sorted(found)))
+    found = entities_in([_name(model, int(tags[first])) for first, _ in words], words)
+    return found, truth
 
 
 def _name(model: TextModel, number: int) -> str:
