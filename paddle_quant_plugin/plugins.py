@@ -59,25 +59,31 @@ def _register(plugins: pluggy.PluginManager, entry: EntryPoint) -> None:
 
 @functools.cache
 def provided(kind: str) -> dict[str, Any]:
-    """Everything of one of the `KINDS`, by name and alias. No plugin can take a name that is in use."""
+    """Everything of one of the `KINDS`, by name and alias.
+
+    No plugin can take a name that is in use. But its table replaces a built-in one, so that a plugin keeps working
+    when its family becomes built in.
+    """
     implementations = getattr(manager().hook, f"paddle_quant_{kind}").get_hookimpls()
     built_in = next(hook for hook in implementations if hook.plugin_name == _BUILTIN)
     others = [hook for hook in implementations if hook is not built_in]
 
     found = _by_name(kind, _items_of(built_in))
     expected = _base_class(next(iter(found.values())))
+    in_use = set() if kind == "architectures" else set(found)
     for hook in sorted(others, key=lambda hook: hook.plugin_name):
         try:
             items = _items_of(hook)
             _check_items(kind, items, expected)
             added = _by_name(kind, items)
-            taken = added.keys() & found.keys()
+            taken = added.keys() & in_use
             if taken:
                 raise ValueError(f"the name {min(taken)!r} is in use")
         except Exception as error:
             _skip(hook.plugin_name, error)
         else:
             found.update(added)
+            in_use.update(added)
     return found
 
 

@@ -84,8 +84,8 @@ class Recipe(pydantic.BaseModel):
         static_activations: Gives each linear layer's input one calibrated scale, and not scales computed as it runs.
         static_kv: The same for the int8 cache.
         observer: Chooses static scales: "mse", "abs_max", "moving_average", "percentile" or "kl".
-        max_drop: The largest loss to accept: percent of perplexity or of output error, or points of accuracy or of
-            agreement. Layers are promoted to more bits until it holds.
+        max_drop: The largest loss to accept: percent of perplexity or of output error, or points of the task's own
+            measure, such as accuracy, F1 or cosine. Layers are promoted to more bits until it holds.
         max_size: The largest size of the weights to accept. What is left of it is spent on more bits.
         memory_budget: The size of the activations that stay in memory. The rest go to disk.
         seed: For the order of training batches, a convolution's sampled patches, and a check without data.

@@ -12,6 +12,7 @@ import pictures
 import pytest
 import tiny
 import tiny_ocr
+import tiny_tasks
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -50,6 +51,11 @@ def test_examples_run(cli, folder, page, monkeypatch):
     if page.stem == "paddlex":
         pictures.colour_classifier(folder / "PP-LCNet_x1_0")
         pictures.write_images(folder / "images"), pictures.write_images(folder / "dev", seed=1), tiny_ocr.write(folder)
+    if page.stem == "taskflow":
+        monkeypatch.setattr("paddlenlp.taskflow.task.download_check", lambda task: None)
+        tiny_tasks.train_uie(folder / "model_best")
+        rows = tiny_tasks.extraction_rows()
+        tiny_tasks.write_rows(folder / "train.txt", rows[:-40]), tiny_tasks.write_rows(folder / "dev.txt", rows[-40:])
     names = {}
     for kind, block in BLOCK.findall(page.read_text("utf-8")):
         if kind == "python":

@@ -30,6 +30,7 @@ FAMILIES = {
     "roberta": (zoo.RobertaForQuestionAnswering, {}),
     "distilbert": (zoo.DistilBertForSequenceClassification, {"num_labels": 2}),
     "electra": (zoo.ElectraForSequenceClassification, {"num_labels": 2, "embedding_size": 64}),
+    "nezha": (zoo.NeZhaForSequenceClassification, {"num_labels": 2, "use_relative_position": False}),  # no table
 }
 DECODERS = list(FAMILIES)[:7]
 ENCODERS = list(FAMILIES)[7:11]

@@ -33,4 +33,5 @@ StaticActivations = Annotated[
     bool, Option("--static-activations", help="Calibrate one fixed scale for each layer's input.")
 ]
 RecipeFile = Annotated[Path | None, Option(help="A YAML file with any of these options.")]
+Adapter = Annotated[str | None, Option(help="The folder of a LoRA adapter to merge into MODEL first.")]
 Subfolder = Annotated[str | None, Option(help="Where the model lies within MODEL.")]

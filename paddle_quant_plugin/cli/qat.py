@@ -46,6 +46,7 @@ def qat(
     static_activations: options.StaticActivations = False,
     recipe: options.RecipeFile = None,
     subfolder: options.Subfolder = None,
+    adapter: options.Adapter = None,
     device: options.Device = None,
     threads: options.Threads = None,
     seed: options.Seed = None,

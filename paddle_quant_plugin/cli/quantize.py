@@ -53,7 +53,7 @@ def quantize(
     memory_budget: Annotated[str | None, Option(help="Activations past this spill to disk. Default: 512MB.")] = None,
     recipe: options.RecipeFile = None,
     subfolder: options.Subfolder = None,
-    adapter: Annotated[str | None, Option(help="The folder of a LoRA adapter to merge into MODEL first.")] = None,
+    adapter: options.Adapter = None,
     device: options.Device = None,
     threads: options.Threads = None,
     seed: options.Seed = None,

@@ -25,7 +25,7 @@ CLASSES = """
     BertForMaskedLM RobertaForMaskedLM XLMRobertaForSequenceClassification ErnieForSequenceClassification
     DistilBertForSequenceClassification ElectraForSequenceClassification AlbertModel DebertaForSequenceClassification
     DebertaV2ForSequenceClassification NystromformerModel SqueezeBertModel FunnelForSequenceClassification XLMModel
-    BartModel T5ForConditionalGeneration MT5Model
+    MPNetModel BartModel T5ForConditionalGeneration MT5Model
 """.split()  # noqa: SIM905
 # A change of the first is refused in the name of the second, which follows from it.
 IMPLIED = {
@@ -122,6 +122,7 @@ def test_every_head_gives_what_transformers_does_of_a_padded_batch_or_is_refused
         errors[name] = padded_batch_errors(tmp_path / name)
     assert "tie_word_embeddings" in refusals["MT5ForConditionalGeneration"]
     assert {"DebertaV2ForSequenceClassification", "XLMRobertaForMaskedLM"} <= set(errors)
+    assert {"BartForConditionalGeneration", "MPNetForMaskedLM", "OPTForCausalLM"} <= set(errors)
     for family in ("GPT2", "Qwen2", "Bloom"):  # in float, these judge the token that the host chooses
         assert errors.pop(f"{family}ForSequenceClassification")[1] < 0.03
     assert not {name: both for name, both in errors.items() if not (both[0] < 5e-4 and both[1] < 0.1)}
@@ -239,7 +240,7 @@ def test_what_the_host_saved_reads_as_its_own_loader_reads_it(name, tmp_path):
 
 
 def test_a_layout_that_nothing_tells_is_refused(refused, tmp_path):
-    folder = tiny.save(zoo.MPNetModel(zoo.MPNetConfig(**SQUARE)), tmp_path / "model")
+    folder = tiny.save(zoo.DebertaV2Model(zoo.DebertaV2Config(**SQUARE, embedding_size=16)), tmp_path / "model")
     save_file(tiny.tensors(folder), folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
     del config["paddlenlp_version"]

@@ -188,8 +188,8 @@ def test_a_source_name_that_is_no_text(cli, refused, llama, tmp_path):
 
 @pytest.mark.parametrize("algorithm", ["rtn", "gptq"])
 def test_a_model_that_needs_more_than_a_text_is_not_blamed_on_the_data(cli, refused, tmp_path, algorithm):
-    config = zoo.T5Config(vocab_size=tiny.VOCABULARY, d_model=64, d_ff=64, d_kv=16, num_heads=4, num_layers=2)
-    source = tiny.save(zoo.T5ForConditionalGeneration(config), tmp_path / "t5")
+    config = zoo.ErnieDocConfig(vocab_size=tiny.VOCABULARY, hidden_size=64, num_attention_heads=4, num_hidden_layers=2)
+    source = tiny.save(zoo.ErnieDocForSequenceClassification(config), tmp_path / "source")
     message = refused("quantize", source, "--algorithm", algorithm, "--work-dir", tmp_path / "out")
-    assert "cannot run a T5ForConditionalGeneration on a text's tokens" in message
+    assert "cannot run this ErnieDocForSequenceClassification on a text's tokens" in message
     cli("quantize", source, *QUICK, "--work-dir", tmp_path / "out")

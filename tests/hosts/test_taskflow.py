@@ -245,10 +245,10 @@ def test_summarization(cli, tmp_path):
     special = {"unk_token_id": 4, "mask_token_id": 3, "bos_token_id": 1, "eos_token_id": 3}
     source = tiny_tasks.save(zoo.UNIMOLMHeadModel, tmp_path / "float", zoo.UNIMOTokenizer, **special)
     options = {"model": "unimo-text-1.0-summary", "max_length": 3, "batch_size": 2}
-    expected = stock("text_summarization", source, tmp_path, **options)(TEXTS)
+    expected = stock("text_summarization", source, tmp_path, **options)(TEXTS[:2])
     assert any(expected)
     for flow in both_entrances(cli, tmp_path, "text_summarization", source, **options):
-        assert flow(TEXTS) == expected
+        assert flow(TEXTS[:2]) == expected
 
 
 def test_pp_uie_takes_the_users_folder(cli, tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import json
 import pickle
 import re
 
@@ -200,3 +201,20 @@ def test_an_unusual_class_is_calibrated_and_proved(cli, tmp_path, name):
     ).json
     assert report["calibration"]["tokens"] > 150 and report["speed"]["speedup"] > 0
     assert report["fidelity"].get("kl", 0) < 0.01 and report["fidelity"].get("relative_error", 0) < 0.1
+
+
+def test_a_crf_tagger_is_judged_by_the_tags_that_it_decodes(cli, tmp_path):
+    exact = build("SkepCrfForTokenClassification", num_labels=3, id2label={0: "O", 1: "B-X", 2: "I-X"})
+    for parameter in (exact.fc.bias, exact.crf.transitions):  # or they alone would choose the tags
+        parameter.set_value(parameter * 0.01)
+    exact.save_pretrained(str(tmp_path / "float"))
+    rows = tiny.ids(16, 30).tolist()
+    data = tmp_path / "data.jsonl"
+    data.write_text("\n".join(json.dumps({"input_ids": row}) for row in rows))
+    options = ("--scheme", "w4a16", "--eval", data, "--work-dir", tmp_path / "out", "--json")
+    fidelity = cli("quantize", tmp_path / "float", *options).json["fidelity"]
+
+    inputs = {"input_ids": paddle.to_tensor(rows), "attention_mask": paddle.ones([16, 30], "int64")}
+    equal = output(exact, **inputs) == output(type(exact).from_pretrained(str(tmp_path / "out")), **inputs)
+    assert 0.5 < equal.mean() < 1 and fidelity["agreement"] == pytest.approx(equal.mean())
+    assert fidelity["drop_unit"] == "points of F1 against float"

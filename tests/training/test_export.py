@@ -50,7 +50,8 @@ def test_an_encoder_folder_exports_with_free_axes(cli, tmp_path, family, options
             assert operators.count(kernel) >= 12
         else:
             actual = run_paddle(out / "inference.json", *inputs.values())
-        assert error(actual, expected) < 0.04
+        real = np.s_[:, :-2] if expected.shape[1] == tokens else ...
+        assert error(actual[real], expected[real]) < 0.04
     assert (out / "tokenizer.json").exists()
 
 

@@ -127,7 +127,7 @@ def test_the_command_calibrates_without_data_and_from_pretrained_only_with_it(cl
 
 def test_an_unknown_architecture_gets_gptq(cli, tmp_path, caplog):
     caplog.set_level(logging.WARNING)
-    source = tiny.save(tiny.build("electra"), tmp_path / "electra")
+    source = tiny.save(tiny.build("nezha"), tmp_path / "nezha")
     report = cli(
         "quantize",
         source,
@@ -141,6 +141,6 @@ def test_an_unknown_architecture_gets_gptq(cli, tmp_path, caplog):
         tmp_path / "out",
         "--json",
     ).json
-    assert report["runtime"]["reason"] == "there is no architecture table for electra"
+    assert report["runtime"]["reason"] == "there is no architecture table for nezha"
     assert "scale search of awq was skipped" in report["notes"][0]
     assert report["fidelity"]["kl"] < 0.01

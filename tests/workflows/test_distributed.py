@@ -95,7 +95,7 @@ def two_ranks(code, *arguments):
 
 
 def test_two_ranks_calibrate_through_the_hosts_layers_as_one_process_does(cli, tmp_path):
-    source = tiny.save(tiny.build("electra"), tmp_path / "source")
+    source = tiny.save(tiny.build("nezha"), tmp_path / "source")
     command = "quantize", source, "--static-activations", "--calib-samples", "9", "--no-verify", "--work-dir"
     status, output = two_ranks("from paddle_quant_plugin.cli.app import script; script()", *command, tmp_path / "two")
     assert status == 0, output

@@ -264,17 +264,17 @@ def test_a_budget_is_refused_where_no_output_can_be_measured():
 
 def test_a_budget_without_a_tokenizer_asks_for_ids_to_judge_on():
     with pytest.raises(pq.QuantizationError, match="token ids as --eval"):
-        pq.quantize(tiny.build("electra"), "w4a16", CALIB, max_drop=5)
+        pq.quantize(tiny.build("nezha"), "w4a16", CALIB, max_drop=5)
 
 
 def test_a_checkpoint_without_a_table_never_holds_two_blocks(cli, tmp_path, monkeypatch):
-    source = tiny.save(tiny.build("electra", num_hidden_layers=4), tmp_path / "source")
+    source = tiny.save(tiny.build("nezha", num_hidden_layers=4), tmp_path / "source")
     monkeypatch.setattr("paddle_quant_plugin.workflows.dynamic.reference.WHOLE_FLOAT_BYTES", 0)
     read, resident = FloatModel.read, []
 
     def watching(self, name):
-        blocks = self.model.electra.encoder.layers
-        resident.append(len({x.linear1.weight.data_ptr() for x in blocks if x.linear1.weight._is_initialized()}))
+        blocks = self.model.nezha.encoder.layer
+        resident.append(len({x.ffn.weight.data_ptr() for x in blocks if x.ffn.weight._is_initialized()}))
         return read(self, name)
 
     monkeypatch.setattr(FloatModel, "read", watching)
@@ -297,7 +297,7 @@ main()
 
 
 def test_a_family_without_a_table_resumes_after_a_kill_to_the_same_bytes(cli, tmp_path):
-    source = tiny.save(tiny.build("electra", num_hidden_layers=3), tmp_path / "source")
+    source = tiny.save(tiny.build("nezha", num_hidden_layers=3), tmp_path / "source")
     command = "quantize", source, "--static-activations", "--calib-samples", 8, "--no-verify", "--work-dir"
     assert tiny.python(KILLED_IN_BLOCK_2, *command, tmp_path / "out").returncode == -signal.SIGKILL
     for name in ("out", "unbroken"):

@@ -68,7 +68,7 @@ def test_the_encoding_is_named_for_calibration_and_evaluation(cli, refused, llam
     assert report["fidelity"]["examples"][0]["input"].startswith("Проверка")
 
 
-@pytest.mark.parametrize("family", ["llama", "electra"])
+@pytest.mark.parametrize("family", ["llama", "nezha"])
 def test_sharing_the_memory_of_large_tensors_changes_nothing(cli, tmp_path, monkeypatch, family):
     command = "quantize", tiny.save(tiny.build(family), tmp_path / "source"), "--calib-samples", 4, "--eval-samples", 4
     copied = cli(*command, "--work-dir", tmp_path / "copied", "--json").json

@@ -106,7 +106,6 @@ ARCHITECTURES = (
         _GPT, name="opt", final_norm="decoder.final_layer_norm", activation=None, position_offset=2, cache_token_axis=2
     ),
     _BERT,
-    replace(_BERT, name="chinesebert"),
     replace(_BERT, name="distilbert"),
     replace(_BERT, name="electra"),
     replace(_BERT, name="ernie"),

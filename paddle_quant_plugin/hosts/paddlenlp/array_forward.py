@@ -17,12 +17,12 @@ from paddle.nn import Layer
 
 from ...nn.fused.encoder import Packing, encode
 from ...nn.fused.fusion import Fusion
-from ...nn.fused.transformer import Transformer
+from ...nn.fused.transformer import NotFusable, Transformer
 from ...nn.fused.users_code import is_users
 from ...nn.state import fusion_of, state_of
 from ...nn.surgery import evaluating, override, own_method, standing_in, without_hooks
 from ...nn.tensors import to_array, to_tensor
-from ..calls import Arguments, by_name, route_of
+from ..calls import Arguments, by_name, is_set, route_of
 from .array_parts import Head, Tokens, embed, has_plain_layers, possible_heads
 from .encoder_calls import EncoderCall
 from .unread_cache import UnreadCache
@@ -168,6 +168,8 @@ def _run_host(transformer: Transformer, owner: Layer, call: Arguments) -> _HostR
 
     def skip_blocks(*args: Any, **kwargs: Any) -> object:
         inner = EncoderCall(transformer.stack_owner, *args, **kwargs)
+        if any(is_set(value) for name, value in inner.options.items() if name != "return_dict"):
+            raise NotFusable("the config asks the blocks for more than their output")
         final = np.random.default_rng(0).standard_normal(inner.hidden.shape, np.float32)
         seen.update(entering=inner.hidden.numpy(), visible=inner.visible_tokens(), final=final)
         return inner.result(paddle.to_tensor(final))

@@ -9,6 +9,7 @@ from paddlenlp.transformers import PretrainedConfig, PretrainedModel
 
 from ...checkpoints.aliases import aliases
 from ...errors import QuantizationError
+from .bare_heads import HEAD
 from .hugging_face_config import LARGEST_EPSILON, epsilon_setting, rope_section, sliding_window
 from .hugging_face_families import FAMILIES, IDLE_SETTINGS, Family
 from .locate import ModelConfig
@@ -121,7 +122,7 @@ def _require_known_names(config: ModelConfig, known: Collection[str]) -> None:
 
 def require_same_head(config: ModelConfig, model: PretrainedModel) -> None:
     _require_same_ties(config, model)
-    if hasattr(model, "num_choices") and not config.get("num_choices"):
+    if "num_choices" in vars(model) and not config.get("num_choices"):
         raise QuantizationError(
             f"PaddleNLP's {type(model).__name__} takes the number of choices from num_choices, which this config "
             "lacks. Pass it to from_pretrained, or add it to a copy of config.json."
@@ -145,5 +146,8 @@ def _require_same_ties(config: ModelConfig, model: PretrainedModel) -> None:
     if config.get("tie_word_embeddings") is not False or model.base_model is model:
         return
     base = f"{model.base_model_prefix}."
-    if any(len({name.startswith(base) for name in names}) > 1 for names in aliases(model)):
-        raise _not_computed("tie_word_embeddings", False, f"PaddleNLP's {type(model).__name__} always ties its head")
+    for names in aliases(model):
+        is_only_lent = len(names) == 2 and f"{HEAD}." in names[1] and not names[0].startswith(base)
+        if len(names) > 1 and not is_only_lent and not all(name.startswith(base) for name in names):
+            reason = f"PaddleNLP's {type(model).__name__} always ties its head"
+            raise _not_computed("tie_word_embeddings", False, reason)
