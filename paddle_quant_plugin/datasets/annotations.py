@@ -1,8 +1,11 @@
 """Labels that point into a text: the spans of UIE's data, and a tag for each word."""
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
+
+import pydantic
 
 from ..errors import QuantizationError
 
@@ -41,19 +44,23 @@ def extraction_marks(where: str, fields: Mapping[str, object]) -> MarkedText | N
     results = fields.get("result_list")
     if not (isinstance(prompt, str) and isinstance(content, str) and isinstance(results, list)):
         return None
-    spans = []
-    for result in results:
-        match result:
-            case {"start": int(start), "end": int(end)} if 0 <= start < end <= len(content):
-                spans.append(_cleaned_span(1, content, start, end))
-            case {"start": int(start), "end": int(end)} if -len(prompt) - 1 <= start < end < 0:
-                # A class is marked in the prompt, counted back from the separator after it.
-                spans.append(_cleaned_span(0, prompt, start + len(prompt) + 1, end + len(prompt) + 1))
-            case _:
-                raise QuantizationError(
-                    f"{where}: {str(result)[:60]} of its result_list has no `start` and `end` within the content."
-                )
-    return MarkedText(tuple(spans))
+    return MarkedText(tuple(_span_of(where, result, prompt, content) for result in results))
+
+
+class _Result(pydantic.BaseModel):
+    start: int
+    end: int
+
+
+def _span_of(where: str, result: object, prompt: str, content: str) -> CharacterSpan:
+    with contextlib.suppress(pydantic.ValidationError):
+        span = _Result.model_validate(result)
+        if 0 <= span.start < span.end <= len(content):
+            return _cleaned_span(1, content, span.start, span.end)
+        separator = len(prompt) + 1  # a class is marked in the prompt, counted back from there
+        if -separator <= span.start < span.end < 0:
+            return _cleaned_span(0, prompt, span.start + separator, span.end + separator)
+    raise QuantizationError(f"{where}: {str(result)[:60]} of its result_list has no `start` and `end` in the content.")
 
 
 def _cleaned_span(number: int, text: str, start: int, end: int) -> CharacterSpan:

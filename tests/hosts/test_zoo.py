@@ -218,3 +218,12 @@ def test_a_crf_tagger_is_judged_by_the_tags_that_it_decodes(cli, tmp_path):
     equal = output(exact, **inputs) == output(type(exact).from_pretrained(str(tmp_path / "out")), **inputs)
     assert 0.5 < equal.mean() < 1 and fidelity["agreement"] == pytest.approx(equal.mean())
     assert fidelity["drop_unit"] == "points of F1 against float"
+
+
+def test_outliers_in_the_vocabulary_of_t5_do_not_drown_its_other_channels():
+    exact = build("T5ForConditionalGeneration", d_model=256, tie_word_embeddings=False)
+    gains = exact.t5.decoder.final_layer_norm.weight
+    with paddle.no_grad():  # an input that no weight reads, and weights that no input reaches
+        gains[0], exact.lm_head.weight[0] = 300, 0
+        gains[255], exact.lm_head.weight[255] = 0, 5
+    assert tiny.error(output(pq.quantize(exact, "w8a8")), output(exact)) < 0.15

@@ -60,6 +60,10 @@ class PaddleNLPAdapter(Adapter):
             layers += [sublayer(owner, path) for path in _READ_DIRECTLY.get(type(owner).__name__, ())]
         return layers
 
+    def has_outliers_in_vocabulary(self) -> bool:
+        """In t5-small and flan-t5-small, plain int8 there loses more than in all the blocks together."""
+        return self.family in ("t5", "mt5", "ErnieCode")
+
     def runner(self, companions: Mapping[str, Path] | None = None) -> Runner:
         if not getattr(self.model.config, "vocab_size", None):
             return super().runner()

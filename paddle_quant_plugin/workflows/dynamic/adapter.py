@@ -48,6 +48,10 @@ class Adapter:
         """Whether this linear layer's 8-bit weights need finer scales than one for each output."""
         return False
 
+    def has_outliers_in_vocabulary(self) -> bool:
+        """Whether its embedding and its head need finer scales, and the head's input more than 8 bits."""
+        return False
+
     def runner(self, companions: Mapping[str, Path] | None = None) -> Runner:
         """The files that came with the model may say more about its task."""
         return BatchRunner(self.model)

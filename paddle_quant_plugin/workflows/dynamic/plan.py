@@ -107,15 +107,19 @@ class _Planner:
         in_base = is_within(name, self._adapter.base_path)
         static = self._recipe.static_activations and kind == "linear" and in_base
         inputs, outputs = layer.weight.shape[::-1] if transposed else layer.weight.shape
+        activations = "int16" if self._is_outlying_table(kind, in_base) else self._scheme.activations
         return LayerSpec(
             kind=kind,
             inputs=inputs,
             outputs=outputs,
             format=self._format(name, kind, in_base),
-            activations="static" if static else self._scheme.activations,
+            activations="static" if static else activations,
             transposed=transposed,
             weight_only=self._scheme.weight_only and not static,
         )
+
+    def _is_outlying_table(self, kind: LayerKind, in_base: bool) -> bool:
+        return (kind != "linear" or not in_base) and self._adapter.has_outliers_in_vocabulary()
 
     def _format(self, name: str, kind: LayerKind, in_base: bool) -> WeightFormat:
         recipe = self._recipe
@@ -129,7 +133,8 @@ class _Planner:
             format = WeightFormat(8)
         elif bits == 4 and format.bits != 4:
             format = WeightFormat(4, recipe.group_size or _USUAL_GROUP_SIZE, symmetric=False)
-        if format == WeightFormat(8) and kind == "linear" and self._adapter.amplifies_errors(name):
+        amplifies_errors = kind == "linear" and self._adapter.amplifies_errors(name)
+        if format == WeightFormat(8) and (amplifies_errors or self._is_outlying_table(kind, in_base)):
             format = WeightFormat(8, recipe.group_size or _USUAL_GROUP_SIZE, symmetric=False)
         return replace(format, symmetric=True) if recipe.symmetric else format
 

@@ -70,8 +70,8 @@ class TextRunner(Runner[TokenSample]):
             raise
         except Exception as error:  # whatever a model raises that wants other inputs than a text's
             raise ForwardError(
-                f"paddle-quant-plugin cannot run this {type(self.model).__name__} on a text's tokens, so it can neither "
-                f"calibrate nor check it. {what} raises {error!r}. "
+                f"paddle-quant-plugin cannot run this {type(self.model).__name__} on a text's tokens, so it can "
+                f"neither calibrate nor check it. {what} raises {error!r}. "
                 "--algorithm rtn --no-verify quantizes it without running it."
             ) from error
 
