@@ -12,6 +12,7 @@ from typing import Generic, Protocol, TypeVar
 from ..errors import QuantizationError
 from ..recipe import Recipe
 
+OVERLAP_NOTE = "evaluation samples also calibrated the model, so the figures may flatter it. Evaluate on other data."
 _EVERY = 4  # where samples must be set aside, every fourth is
 
 
@@ -174,10 +175,7 @@ def _note_overlap(reader: SampleReader[Sample], data: Data[Sample], calibration:
     """A few repeated rows are in most data sets, and change no figure."""
     count = sum(map(reader.seen_in(calibration), data.evaluation))
     if count > len(data.evaluation) / _EVERY:
-        data.notes.append(
-            f"{count} of the {len(data.evaluation)} evaluation samples also calibrated the model, so the figures may "
-            "flatter it. Evaluate on other data."
-        )
+        data.notes.append(f"{count} of the {len(data.evaluation)} {OVERLAP_NOTE}")
 
 
 def _set_aside(samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:

@@ -10,7 +10,7 @@ from ..recipe import Recipe
 from ..runtime.devices import choose_device, solving_on
 from ..runtime.disks import scratch_folder
 from .backend import Backend, StoredModel
-from .data import choose_data
+from .data import OVERLAP_NOTE, choose_data
 from .hosts import Location, find_model, host_of
 from .proof import prove
 
@@ -27,7 +27,8 @@ def evaluate(
         data = choose_data(backend.reader(folder), verify=True, calibrate=False)
         result = backend.reload(folder)
         report = result.facts()
-        report.notes += data.notes
+        # That one was about the first check's data.
+        report.notes = [note for note in report.notes if not note.endswith(OVERLAP_NOTE)] + data.notes
         prove(backend, result, data, report)
     return report
 
@@ -47,12 +48,14 @@ def _open_source(
     if adapter or source.get("adapter"):
         location = replace(location, adapter=adapter or source["adapter"])
 
+    flags = "--reference, and its adapter with --adapter" if location.adapter else "--reference"
     try:
         backend = find_model(location).open(recipe, scratch)
     except QuantizationError as error:
-        raise QuantizationError(f"Cannot open the float model (name it with --reference): {error}") from None
+        raise QuantizationError(f"Cannot open the float model (name it with {flags}): {error}") from None
     if backend.fingerprint() != source.get("fingerprint"):
+        found = f"{location.model} with {location.adapter}" if location.adapter else location.model
         raise QuantizationError(
-            f"{location.model} is not the model that {stored.name} was made from. Name that one with --reference."
+            f"{found} is not the model that {stored.name} was made from. Name that one with {flags}."
         )
     return backend

@@ -12,6 +12,7 @@ import paddle
 import paddlenlp.transformers as zoo
 import pytest
 import tiny
+import tokenizers
 from internals import path_of, stored
 from safetensors.numpy import save_file
 
@@ -254,3 +255,16 @@ def test_the_export_of_a_decoders_classifier_warns_of_padding(tmp_path, caplog):
     with pytest.raises(pq.QuantizationError, match="away from the quantized one"):  # its check has padding
         pq.export(pq.quantize(exact, "w8a16"), tmp_path / "out", "onnx")
     assert "may judge a padding token" in caplog.text
+
+
+def test_a_bert_hides_its_tokenizers_padding_and_not_its_configs(published, tmp_path):
+    folder = published("bert", pad_token_id=0)
+    vocabulary = {"<s>": 0, "<pad>": 1, "<unk>": 2}
+    tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>")).save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"pad_token": "<pad>"}')
+    model = zoo.BertModel.from_pretrained(str(folder), quantize="w8a16")
+    model.save_pretrained(str(tmp_path / "out"))
+    ids = np.array([[0, 5, 6, 1, 1]])
+    expected = first_output(model, {"input_ids": ids, "attention_mask": 1 * (ids != 1)})
+    for each in (model, zoo.BertModel.from_pretrained(str(tmp_path / "out"))):
+        np.testing.assert_array_equal(first_output(each, {"input_ids": ids}), expected)

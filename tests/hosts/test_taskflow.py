@@ -318,3 +318,18 @@ def test_a_folder_without_weights_gets_none_downloaded(uie, tmp_path, downloads)
     with pytest.raises(pq.QuantizationError, match="has no weights"):
         Taskflow("information_extraction", task_path=str(folder), quantize="w8a8")
     assert not downloads
+
+
+def test_nptag(cli, tmp_path):
+    source = tiny_tasks.save(zoo.ErnieCtmNptagModel, tmp_path / "float", zoo.ErnieCtmTokenizer, embedding_size=32)
+    (source / "name_category_map.json").write_text(json.dumps({"人物": "a", "地点": "b"}))
+    expected = stock("knowledge_mining", source, tmp_path, model="nptag")(TEXTS[:2])
+    for flow in both_entrances(cli, tmp_path, "knowledge_mining", source, model="nptag"):
+        assert flow(TEXTS[:2]) == expected
+
+
+def test_wordtag_is_judged_by_its_tags(cli, tmp_path):
+    settings = {"embedding_size": 32, "num_labels": 5}
+    source = tiny_tasks.save(zoo.ErnieCtmWordtagModel, tmp_path / "float", zoo.ErnieCtmTokenizer, **settings)
+    options = ("--calib-samples", 4, "--eval-samples", 4, "--work-dir", tmp_path / "out", "--json")
+    assert cli("quantize", source, *options).json["fidelity"]["drop_unit"] == "points of agreement"

@@ -11,6 +11,7 @@ import paddle
 import paddlenlp.transformers as zoo
 import pytest
 import tiny
+import tiny_tasks
 from internals import fuse, path_of
 
 import paddle_quant_plugin as pq
@@ -227,3 +228,11 @@ def test_outliers_in_the_vocabulary_of_t5_do_not_drown_its_other_channels():
         gains[0], exact.lm_head.weight[0] = 300, 0
         gains[255], exact.lm_head.weight[255] = 0, 5
     assert tiny.error(output(pq.quantize(exact, "w8a8")), output(exact)) < 0.15
+
+
+def test_a_decoder_whose_tokenizer_the_host_saved_is_calibrated_on_text(cli, tmp_path):
+    source = tiny.save(tiny.build("gpt"), tmp_path / "float", tokenizer=False)
+    tiny_tasks.save_tokenizer(source)
+    options = ("--calib-samples", 2, "--eval-samples", 2, "--work-dir", tmp_path / "out", "--json")
+    report = cli("quantize", source, *options).json
+    assert report["calibration"]["samples"] == 2 and report["fidelity"]["kl"] < 0.01

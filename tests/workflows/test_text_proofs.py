@@ -93,7 +93,7 @@ def test_a_span_outside_its_content_is_refused(refused, tmp_path):
 NAMES = ["甲类", "甲类##一个很长很长很长很长很长很长很长的小类", "乙类", "丙类", "丁类", "戊类"]
 
 
-@pytest.mark.parametrize("layout", ["names", "numbers", "lists", "flags"])
+@pytest.mark.parametrize("layout", ["names", "numbers", "lists", "pandas", "flags"])
 def test_multi_label_f1(cli, tmp_path, layout):
     kind = zoo.ErnieForSequenceClassification
     source = tiny_tasks.save(kind, tmp_path / "float", num_labels=6, id2label=dict(enumerate(NAMES)))
@@ -104,6 +104,7 @@ def test_multi_label_f1(cli, tmp_path, layout):
         "names": [",".join(NAMES[each] for each in row if not (each == 0 and 1 in row)) for row in numbers],
         "numbers": [",".join(map(str, row)) for row in numbers],
         "lists": numbers,
+        "pandas": [str([NAMES[each] for each in row]) for row in numbers],
         "flags": wanted.astype(float).tolist(),
     }[layout]
     pairs = list(zip(TEXTS, labels, strict=True))

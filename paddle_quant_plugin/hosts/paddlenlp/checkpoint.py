@@ -8,6 +8,7 @@ from typing import Any
 
 from paddle.nn import Layer
 from paddlenlp.transformers import PretrainedModel
+from paddlenlp.utils import env
 
 from ...checkpoints.aliases import aliases
 from ...checkpoints.contents import Contents
@@ -23,6 +24,7 @@ from ...workflows.hosts import Location, check_tensors
 from .companions import ESSENTIAL
 from .foreign import translated
 from .generating import generate_text
+from .hugging_face_config import set_pad_id, takes_tokenizers_pad_id
 from .hugging_face_settings import require_understood
 from .integrity import verify_result
 from .layouts import matched_tensors
@@ -127,7 +129,16 @@ class PaddleNLPCheckpoint(Checkpoint):
         tensors = matched_tensors(model, weights, config, self.name)
         if lora and not lora.is_peft:
             tensors = lora.merged(tensors, same_tensors(model, aliases(model), False))
+        self._correct_pad_id(model)
         return FloatModel(model, tensors)
+
+    def _correct_pad_id(self, model: PretrainedModel) -> None:
+        """A BERT with XLM-RoBERTa's vocabulary, such as the multilingual MiniLM, has its first token's id there."""
+        is_open = "pad_token_id" not in self._construction.overrides and takes_tokenizers_pad_id(model)
+        if is_open and env.FULL_TOKENIZER_NAME in self.companions:
+            pad_id = Tokenizer(self.files).pad_id()
+            if pad_id is not None and pad_id < model.config.vocab_size:
+                set_pad_id(model, pad_id)
 
     def _refuse_quantized_config(self) -> None:
         settings = self.files.config.get("quantization_config")

@@ -117,6 +117,20 @@ def compute_as_in_transformers(model: PretrainedModel) -> None:
             layer._epsilon = epsilon  # some families ignore their config's
 
 
+def takes_tokenizers_pad_id(model: PretrainedModel) -> bool:
+    """Whether transformers computes nothing with its config's pad id, which may then be wrong unnoticed."""
+    is_marked = getattr(model.config, AS_IN_TRANSFORMERS, False)
+    return is_marked and type(model.config).model_type in ("bert", "ernie", "electra", "distilbert")
+
+
+def set_pad_id(model: PretrainedModel, pad_id: int) -> None:
+    """PaddleNLP hides this token in a call without a mask, as Taskflow makes."""
+    model.config.pad_token_id = pad_id
+    for layer in model.sublayers(include_self=True):
+        if "pad_token_id" in vars(layer):
+            layer.pad_token_id = pad_id
+
+
 def has_invented_pad_id(config: PretrainedConfig) -> bool:
     """Whether its pad id of 0 can only be the host's default, in a config that the host has read or saved.
 

@@ -26,6 +26,7 @@ _TASKS = {
     "LMHeadModel": tasks.LANGUAGE_MODEL,
     "SequenceClassification": tasks.SEQUENCE_CLASSIFICATION,
     "TokenClassification": tasks.TOKEN_CLASSIFICATION,
+    "WordtagModel": tasks.TOKEN_CLASSIFICATION,
     "MaskedLM": tasks.TOKEN_CLASSIFICATION,
     "QuestionAnswering": tasks.SPAN_EXTRACTION,
     "UIE": tasks.INFORMATION_EXTRACTION,

@@ -73,8 +73,14 @@ class Tokenizer:
         if self._fast is not None:
             encoded = self._encode_fast(text, pair, special, limit)
             return Tokens(encoded.ids, encoded.type_ids)
-        fields = self._encode_by_host(text, pair, limit, add_special_tokens=special, return_token_type_ids=True)
-        return Tokens(fields["input_ids"], fields["token_type_ids"])
+        fields = self._encode_by_host(text, pair, limit, add_special_tokens=special, return_token_type_ids=special)
+        ids = fields["input_ids"]
+        return Tokens(ids, fields["token_type_ids"] if special else [0] * len(ids))  # the host refuses to say
+
+    def pad_id(self) -> int | None:
+        """That of a `tokenizer.json`, if the files name one."""
+        token = self._settings.special_tokens["pad_token"]
+        return self._fast.token_to_id(token) if token and self._fast is not None else None
 
     def places(self, text: str, pair: str | None = None, limit: int | None = None) -> list[CharacterSpan | None]:
         """The characters of each token that `encode` gives; None for a special one."""
@@ -105,8 +111,10 @@ class Tokenizer:
         return encode(self._host, text, pair, max_length=limit, truncation=bool(limit), **options)
 
     def decode(self, ids: list[int]) -> str:
-        backend = self._host if self._fast is None else self._fast
-        return backend.decode(ids, skip_special_tokens=True)
+        if self._fast is not None:
+            return self._fast.decode(ids, skip_special_tokens=True)
+        count = len(self._host)  # a model's vocabulary may be padded past it, and the host raises on such a token
+        return self._host.decode([each for each in ids if each < count], skip_special_tokens=True)
 
     @property
     def _chat_template(self) -> StoredTemplate | Template | ChatTemplate | None:

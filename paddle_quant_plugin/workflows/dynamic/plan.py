@@ -68,6 +68,8 @@ class _Planner:
             self.float_reasons[name] = "the model reads this weight directly"
         elif kind is None and any(map(weight_matrices, layer.sublayers())):
             self.float_reasons[name] = "only its own parameters, and not the layers in it"
+        elif kind is None and is_convolution(layer):
+            self.float_reasons[name] = "convolutions stay in float in this host's models"
         elif kind is None:
             self.float_reasons[name] = f"{_class_name(layer)} layers are not supported"
         elif reason := self._float_reason(name, traits):

@@ -97,7 +97,10 @@ class BatchReader(SampleReader[GivenBatch]):
     def read(self, purpose: Purpose, count: int | None) -> Generator[GivenBatch, None, None]:
         data: Any = self.data(purpose)
         if data is None:
-            raise QuantizationError("This recipe needs data. Pass the layer's input batches as calib=.")
+            raise QuantizationError(
+                "This recipe needs data. Pass the layer's input batches as calib=. The command has none for this "
+                "model, and quantizes it with --algorithm rtn --no-verify."
+            )
         if isinstance(data, str | Path):
             raise QuantizationError(
                 f"Only a text model reads {purpose.value} data from a file. "

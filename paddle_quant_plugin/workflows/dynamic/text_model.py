@@ -1,5 +1,7 @@
 """What a host knows about a text model, and which of its classes a sample's label names."""
 
+import ast
+import contextlib
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -80,6 +82,9 @@ class TextModel:
 
     def _labels_in(self, label: object) -> list[object]:
         """A list, a 0 or 1 for each class, or a text with commas."""
+        if isinstance(label, str) and label.lstrip().startswith("[") and self._number(label) is None:
+            with contextlib.suppress(ValueError, SyntaxError, RecursionError):
+                label = ast.literal_eval(label.strip())  # as pandas writes a list into a table
         if isinstance(label, list | tuple):
             is_flags = len(label) == self.class_count and all(flag in (0, 1) for flag in label)
             return [number for number, flag in enumerate(label) if flag] if is_flags else list(label)

@@ -132,6 +132,7 @@ class _Builder:
         task.input_names = task.predictor.get_input_names()
         task.input_handles = task.predictor.inputs
         task.output_handle = task.predictor.outputs
+        task._config = paddle.inference.Config()  # NPTag goes on to set an option there
         task._predictor_type = "paddle-inference"
 
 
