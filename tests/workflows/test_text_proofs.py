@@ -109,6 +109,8 @@ def test_multi_label_f1(cli, tmp_path, layout):
     }[layout]
     pairs = list(zip(TEXTS, labels, strict=True))
     lines = [f"{a}\t{b}" if isinstance(b, str) else json.dumps({"text": a, "labels": b}) for a, b in pairs]
+    if layout == "pandas":
+        lines.insert(0, "text\tlabel")
     proved = Proved(cli, source, kind, write(tmp_path / "dev.txt", lines))
 
     exact, rounded = (paddle.concat(own).numpy() > 0 for own in proved.outputs(TEXTS))
