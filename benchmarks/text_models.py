@@ -4,11 +4,12 @@ import statistics
 import sys
 from pathlib import Path
 
-from common import HERE, finish, megabytes, parser, quantize, row, run, target
+from common import HERE, finish, megabytes, paddle_quant, parser, quantize, row, run, target
 
 FLAN_T5 = "google/flan-t5-small"
 MULTILINGUAL_BERT = "google-bert/bert-base-multilingual-cased"
 ROUNDS = 3
+T5_ROUNDS = 5
 
 
 def probe(*arguments: object) -> float:
@@ -40,8 +41,11 @@ def flan_t5(work: Path) -> None:
     report = quantize(FLAN_T5, folder, "--scheme", "w8a8").report
     fidelity = report["fidelity"]
     row("flan-t5-small: MB", "KL", "Equal outputs", "Speed of generation over float")
-    row(megabytes(report), fidelity["kl"], fidelity["equal_outputs"], report["speed"]["speedup"])
-    target("flan-t5-small's speed over float", report["speed"]["speedup"], ">=", 1)
+    timings = [paddle_quant("eval", folder, "--eval-samples", 1).report["speed"] for _ in range(T5_ROUNDS)]
+    ratios = [timing["speedup"] for timing in timings]
+    row(megabytes(report), fidelity["kl"], fidelity["equal_outputs"], statistics.median(ratios))
+    print(f"  In {T5_ROUNDS} rounds, the ratio ran from {min(ratios):.2f} to {max(ratios):.2f}.")
+    target("flan-t5-small's speed over float", statistics.median(ratios), ">=", 1)
 
 
 def multilingual_bert(work: Path) -> None:

@@ -141,6 +141,19 @@ def test_no_vocabulary_stays_in_float(cli, tmp_path, name):
         np.testing.assert_array_equal(output(other), output(model))
 
 
+def test_t5s_shortened_layers_compute_what_the_hosts_do_and_still_train():
+    model = pq.quantize(build("T5ForConditionalGeneration", feed_forward_proj="gated-gelu"), "w8a16")
+    dense = model.t5.decoder.block[0].layer[-1]
+    hidden = paddle.randn([2, 5, 64]) * 3
+    for layer in (dense.layer_norm, dense.DenseReluDense.gelu_act, dense.dropout):
+        assert "forward" in vars(layer)
+        with paddle.no_grad():
+            np.testing.assert_allclose(layer(hidden).numpy(), type(layer).forward(layer, hidden).numpy(), atol=1e-5)
+    model.train()
+    hidden.stop_gradient = False
+    assert (dense.dropout(hidden) == 0).any() and not dense.layer_norm(hidden).stop_gradient
+
+
 def test_a_tied_head_shares_its_embeddings_integers_and_gives_the_hosts_loss():
     exact = build("T5ForConditionalGeneration", bos_token_id=1)
     model = pickle.loads(pickle.dumps(pq.quantize(exact, "w8a16")))

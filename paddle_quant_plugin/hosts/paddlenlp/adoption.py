@@ -15,6 +15,7 @@ from .hugging_face_config import AS_IN_TRANSFORMERS, has_invented_pad_id
 from .last_token import classify_by_last_token
 from .runner import task_of, task_of_class
 from .saving import save_pretrained
+from .small_layers import shorten_t5
 from .transformer import HOST_PACKAGES
 
 
@@ -24,6 +25,7 @@ def adopt(model: Layer) -> None:
     if not (is_hooked and is_users(type(model).save_pretrained, HOST_PACKAGES)):
         override(model, "save_pretrained", save_pretrained)
     restore_float_weights(model)
+    shorten_t5(model)
     if getattr(model.config, AS_IN_TRANSFORMERS, False) and _is_decoders_classifier(model):
         classify_by_last_token(model)
     if not model.can_generate():
