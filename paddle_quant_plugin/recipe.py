@@ -69,6 +69,7 @@ class Recipe(pydantic.BaseModel):
             "auto" is the scheme's own choice.
         group_size: The inputs under one scale: a multiple of 16, or -1 for all. None is the scheme's own choice.
         symmetric: Gives 4-bit weights no zero points, which CUDA's kernels need.
+        rotate: Rotates each linear layer's input and weight, which spreads their outliers. No export takes the result.
         include: If there are any such patterns, only the layers that match one are quantized.
         exclude: The layers that match one of these patterns stay in float.
         bits: 4 or 8 for the layers that match each pattern. The last match wins.
@@ -97,6 +98,7 @@ class Recipe(pydantic.BaseModel):
     algorithm: str = "auto"
     group_size: int | None = None
     symmetric: bool = False
+    rotate: bool = False
     include: _Patterns = ()
     exclude: _Patterns = ()
     bits: dict[str, Literal[4, 8]] = {}
@@ -165,7 +167,7 @@ def _check_combination(recipe: Recipe, scheme: Scheme | None) -> None:
         raise QuantizationError(
             f"Static activation scales need 8-bit activations, which {recipe.scheme} lacks. Use w8a8."
         )
-    has_weight_options = recipe.algorithm not in ("auto", "rtn") or bool(recipe.bits)
+    has_weight_options = recipe.algorithm not in ("auto", "rtn") or bool(recipe.bits) or recipe.rotate
     if scheme is None and has_weight_options:
         raise QuantizationError(f"{KV_INT8} alone quantizes no weights. Add a weight scheme, as in w4a16+{KV_INT8}.")
 
@@ -237,8 +239,10 @@ def recipe_of_call(scheme: str | Mapping[str, Any] | Recipe, calib: object, opti
 def for_the_record(recipe: Recipe) -> dict[str, Any]:
     """The recipe as JSON values, with `auto` spelled out. Data that is in memory becomes None."""
     record = recipe.model_dump(mode="json", exclude=set(DATA_FIELDS))
-    if recipe.encoding is None:  # cached results and resume points that predate this field keep their keys
+    if recipe.encoding is None:  # cached results and resume points that predate these fields keep their keys
         del record["encoding"]
+    if not recipe.rotate:
+        del record["rotate"]
     for name in DATA_FIELDS:
         data = getattr(recipe, name)
         record[name] = os.fspath(data) if isinstance(data, str | os.PathLike) else None

@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..numerics.rotation import rotate_inputs, rotate_weight
 from ..numerics.rounding import min_max_grid
 from ..numerics.weight import QuantizedWeight
+from .gptq import damping_for
 from .interface import RTN, Algorithm, Problem
 
 _CHANNELS_TO_CORRELATE = 64
@@ -21,9 +23,18 @@ def find_scales(chain: Sequence[Algorithm], problem: Problem) -> np.ndarray:
     stages = [algorithm.rescale for algorithm in chain if algorithm.rescale]
     for index, rescale in enumerate(stages):
         current = problem if index == 0 else rescaled(problem, scales)
-        further_scales = rescale(_with_costs(chain, current))
+        costs = _with_costs(chain, replace(current, rotated=False)).costs
+        further_scales = rescale(replace(current, costs=costs))
         scales = problem.shared(scales * further_scales)
     return scales
+
+
+def rotated(problem: Problem) -> Problem:
+    """The problem for the rotated input."""
+    damped = problem.gram.copy()
+    damped[np.diag_indices_from(damped)] += damping_for(problem.gram, problem.tokens)
+    gram = rotate_inputs(rotate_weight(damped))
+    return replace(problem, weight=rotate_weight(problem.weight), gram=gram, rotated=True)
 
 
 def solve(chain: Sequence[Algorithm], problem: Problem) -> QuantizedWeight:

@@ -67,14 +67,21 @@ def remaining_costs(problem: Problem) -> np.ndarray:
 
 
 def damping(problem: Problem) -> np.ndarray:
-    """What each diagonal entry of the Gram matrix gains, float32 [inputs].
+    """What each diagonal entry of the Gram matrix gains, float32 [inputs]."""
+    if problem.rotated:
+        return (_ROUNDOFF_DAMPING * problem.gram.diagonal()).astype(np.float32)
+    return damping_for(problem.gram, problem.tokens)
+
+
+def damping_for(gram: np.ndarray, tokens: int) -> np.ndarray:
+    """Of a Gram matrix that has not been rotated, since that would spread an outlier's damping over its whole run.
 
     The paper adds 1% of the mean entry. This follows the median, since a few channels can outweigh all the rest, and
     grows as the tokens get fewer, since the correlations are then mostly noise.
     """
-    mean_squares = problem.gram.diagonal()
+    mean_squares = gram.diagonal()
     typical = np.median(mean_squares[mean_squares > 0]) if mean_squares.any() else 1
-    sampling_noise = (len(mean_squares) / problem.tokens) ** 0.5
+    sampling_noise = (len(mean_squares) / tokens) ** 0.5
     share = min(1.0, _NOISE_DAMPING * sampling_noise)
     capped = np.minimum(mean_squares, _OUTLIER_RATIO * typical)
     against_noise = share * (capped + typical) / 2

@@ -35,6 +35,8 @@ class Problem:
         costs: float32 [inputs], or None. What a unit of squared error in each row of the weight will cost once the
             chain's `round` has made up for it. Set for `rescale` and `clip` if that algorithm has `costs`.
         notes: Append to it what the user should know, such as a fallback. They reach the report.
+        rotated: The recipe has `rotate`. `rescale` comes before the rotation. `clip` and `round` get the weight and
+            the Gram matrix rotated, the latter with its damping in it.
     """
 
     weight: NDArray[np.float32]
@@ -46,6 +48,7 @@ class Problem:
     sources: NDArray[np.integer] | None = None
     costs: NDArray[np.float32] | None = None
     notes: list[str] = field(default_factory=list)
+    rotated: bool = False
 
     def grid(self, low: NDArray[np.float32], high: NDArray[np.float32]) -> Grid:
         """The grid, in this problem's format, that spans a range of each group. Weights beyond it will be clipped.

@@ -42,6 +42,8 @@ def search_awq(problem: Problem) -> np.ndarray:
     The paper measures salience by the mean magnitude and searches alpha alone. This takes the root mean square, and
     searches beta too.
     """
+    if problem.rotated:
+        return _balanced(problem)
     sample = _sample_columns(problem.weight)
     salience = _floored_root(_error_costs(problem))
     row_norms = _row_norms(problem.weight)
@@ -63,6 +65,8 @@ def search_smoothquant(problem: Problem) -> np.ndarray:
     This is the paper's equation 4, with alpha searched for each layer, and norms in place of the weights' peaks.
     The inputs' peaks count only under a static scale, which they set.
     """
+    if problem.rotated:
+        return _balanced(problem)
     sample = _sample_columns(problem.weight)
     sample_row_energy = np.square(sample).sum(axis=1)
     row_norms = _row_norms(problem.weight)
@@ -77,6 +81,22 @@ def search_smoothquant(problem: Problem) -> np.ndarray:
     for alpha in _SMOOTHQUANT_ALPHAS:
         candidates.append(problem.shared(input_sizes**alpha / row_norms ** (1 - alpha)))
     return min(candidates, key=loss)
+
+
+def _balanced(problem: Problem) -> np.ndarray:
+    """The best scales before a rotation, which need no search.
+
+    Rotated, a run's weights all have its mean size, and its inputs too. The noise is then the product of
+    Σ s² × (row's energy) and Σ cost / s², which is least where s⁴ is the cost over the energy.
+    """
+    costs = _error_costs(problem)
+    if problem.format.bits == 8 and problem.activations != "int16":  # the input's rounding counts as much
+        costs = costs + problem.gram.diagonal()
+    energies = np.einsum("io,io->i", problem.weight, problem.weight)
+    if problem.sources is not None:
+        costs = np.bincount(problem.sources, costs)[problem.sources]
+        energies = np.bincount(problem.sources, energies)[problem.sources]
+    return problem.shared(np.sqrt(_floored_root(costs) / _floored_root(energies)))
 
 
 def _error_of_nearest_codes(problem: Problem, weight: np.ndarray, scales: np.ndarray) -> float:

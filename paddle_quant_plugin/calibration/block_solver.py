@@ -1,7 +1,7 @@
 """Calibrates and solves one block, on whichever stream."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -9,32 +9,40 @@ from typing import NamedTuple
 import numpy as np
 from paddle.nn import Layer
 
-from .. import plugins
 from ..algorithms.chain import find_scales
 from ..checkpoints import encoding
 from ..checkpoints.assemble import cache_format, input_step
 from ..checkpoints.encoding import Tensors
 from ..checkpoints.float_model import FloatModel
 from ..checkpoints.manifest import Manifest
-from ..errors import QuantizationError
 from ..kernels.memory import release_unused
 from ..kernels.operands import Matrix
 from ..nn.convolution import channels_first, window_of
 from ..nn.surgery import join_path, relative_path, sublayer
 from ..nn.weights import matrix_to_weight, weight_to_matrix
 from ..numerics.patches import sample_patches
-from ..recipe import Recipe, algorithms, has_budget
+from ..numerics.weight import QuantizedWeight
+from ..recipe import Recipe, algorithms
 from ..runtime.ranks import Ranks, Work
 from . import folding, solving
+from .aiming import Miss, Targets
 from .moments import Moments, gram_bytes, patches_per_batch
 from .parts import Part
-from .ranges import Magnitudes
+from .static_steps import StaticSteps
 from .stream import Block, BlockWeights, Input, Stream, mean_relative_error
+from .survey import OUTSIDE
+
+_MOST_AIMED_INPUTS = 8
+
+Matrices = dict[str, np.ndarray]  # [inputs, outputs], by layer
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """What all blocks of a run share. Of all `sample_count` samples, the stream holds every `ranks.size`th."""
+    """What all blocks of a run share. Of all `sample_count` samples, the stream holds every `ranks.size`th.
+
+    A run that `keeps_float_copies` also finds each layer's sensitivity, so that a budget can promote some.
+    """
 
     float_model: FloatModel
     recipe: Recipe
@@ -42,6 +50,7 @@ class Calibration:
     stream: Stream
     ranks: Ranks
     sample_count: int
+    keeps_float_copies: bool
 
 
 class _Search(NamedTuple):
@@ -61,6 +70,8 @@ class BlockSolver:
         self._ranks = calibration.ranks
         self._chain = algorithms(calibration.recipe)
         self._folded: Tensors = {}
+        self._solved: dict[str, solving.Solved] = {}
+        self._steps: Tensors = {}
         self._search_notes: list[str] = []
 
         planned = calibration.manifest.layers
@@ -68,25 +79,46 @@ class BlockSolver:
         self._specs = {layer: planned[self._full(layer)] for layer in layers if self._full(layer) in planned}
         self._untied = {layer: spec for layer, spec in self._specs.items() if not spec.tied_to}
         self._has_static_cache = calibration.manifest.kv_cache.get(block.attention or "") == "static"
+        self._static = StaticSteps(
+            self._stream, block, self._specs, self._recipe.observer, self._ranks, calibration.sample_count
+        )
 
     @property
     def has_work(self) -> bool:
         return bool(self._specs) or self._has_static_cache
 
-    def solve(self) -> Part:
-        solved = self._solve_weights()
-        part = Part(notes=self._search_notes)
-        for layer, solution in solved.items():
-            float_copy = self._tensor(encoding.weight_name(layer)) if has_budget(self._recipe) else None
-            solving.record(part, self._full(layer), self._specs[layer], solution, float_copy)
-        for name, array in self._folded.items():
-            if name.removesuffix(".weight") not in solved:
-                part.tensors[self._full(name)] = encoding.encode_float(array)
-        part.tensors |= self._static_steps()
-        if has_budget(self._recipe) and self._ranks.rank == 0:
+    @property
+    def can_aim(self) -> bool:
+        """Aiming takes a pass for each input, which a mixture of experts has too many of."""
+        are_linear = all(spec.kind == "linear" for spec in self._specs.values())
+        is_small_block = self.block.name != OUTSIDE and 0 < len(self._wanted()) <= _MOST_AIMED_INPUTS
+        return are_linear and is_small_block and all(input.is_read_once for input in self._wanted())
+
+    def solve(self, targets: Targets | None = None) -> Part:
+        """With `targets`, its layers are solved in turn, each for what the float model computed."""
+        if targets is None:
+            for inputs in self._passes():
+                self._solve_inputs(inputs, BlockWeights())
+            self._steps = self._static.of_inputs(self.block.inputs, BlockWeights(self._folded))
+        else:
+            for input in self.block.inputs:
+                if self._by_format(input):
+                    self._solve_inputs([input], self._weights_so_far(), targets)
+                self._steps |= self._static.of_inputs([input], self._weights_so_far(before=input))
+        if self._has_static_cache:
+            self._steps |= self._static.of_cache(BlockWeights(self._folded))
+
+        part = self._part()
+        if self._calibration.keeps_float_copies and self._ranks.rank == 0:
             part.sensitivities = self._sensitivities(part)
         self._folded = {}
+        self._solved = {}
         return part
+
+    def advance_float(self, aims: bool) -> Targets | None:
+        """Takes the float stream past the block. If it `aims`, it keeps what `solve` needs for that."""
+        targets = Targets(self._stream, self.block, self._wanted() if aims else ())
+        return targets if aims else None
 
     def advance(self, part: Part) -> None:
         """Hands the next block this one's quantized output. It uses the stored tensors alone, as a resumed run must."""
@@ -107,6 +139,25 @@ class BlockSolver:
         del weights
         release_unused()
 
+    def _part(self) -> Part:
+        part = Part(notes=self._search_notes)
+        for layer in self._untied:
+            float_copy = self._tensor(encoding.weight_name(layer)) if self._calibration.keeps_float_copies else None
+            solving.record(part, self._full(layer), self._specs[layer], self._solved[layer], float_copy)
+        for name, array in self._folded.items():
+            if name.removesuffix(".weight") not in self._solved:
+                part.tensors[self._full(name)] = encoding.encode_float(array)
+        part.tensors |= self._steps
+        return part
+
+    def _weights_so_far(self, before: Input | None = None) -> BlockWeights:
+        """The solved layers run on integers, but for the readers of `before`, which still lack any static scale."""
+        weights = BlockWeights(dict(self._folded))
+        for layer, solved in self._solved.items():
+            if before is None or layer not in before.readers:
+                self._add_matrix(weights, layer, solved.weight, self._steps)
+        return weights
+
     def _full(self, name: str) -> str:
         return join_path(self.block.name, name)
 
@@ -117,11 +168,11 @@ class BlockSolver:
         """With any scales folded in."""
         return self._folded[name] if name in self._folded else self._float_model.read(self._full(name))
 
-    def _matrices(self, layers: Sequence[str]) -> dict[str, np.ndarray]:
-        return {
-            layer: weight_to_matrix(self._layer(layer), self._specs[layer], self._tensor(encoding.weight_name(layer)))
-            for layer in layers
-        }
+    def _matrix(self, layer: str) -> np.ndarray:
+        """A copy."""
+        weight = self._tensor(encoding.weight_name(layer))
+        is_shared = encoding.weight_name(layer) in self._folded
+        return weight_to_matrix(self._layer(layer), self._specs[layer], weight.copy() if is_shared else weight)
 
     def _by_format(self, input: Input) -> list[list[str]]:
         """The input's readers that are to be solved, in groups of one format, the narrowest first."""
@@ -135,26 +186,45 @@ class BlockSolver:
     def _width(self, input: Input) -> int:
         return self._specs[self._by_format(input)[0][0]].inputs
 
-    def _solve_weights(self) -> dict[str, solving.Solved]:
-        solved: dict[str, solving.Solved] = {}
-        for inputs in self._passes():
-            moments = self._gather(inputs)
-            self._fold_scales([input for input in inputs if self._takes_scales(input)], moments)
-            solves = [
-                Work(self._weight_count(layers), partial(self._solve_together, layers, moments[input.readers]))
-                for input in inputs
-                for layers in self._by_format(input)
-            ]
-            for solutions in self._ranks.share(solves):
-                solved |= solutions
-            del moments, solves
-        return {layer: solved[layer] for layer in self._untied}
+    def _wanted(self) -> list[Input]:
+        return list(filter(self._by_format, self.block.inputs))
+
+    def _solve_inputs(self, inputs: Sequence[Input], weights: BlockWeights, targets: Targets | None = None) -> None:
+        moments = {input: Moments(self._full(input.readers[0]), self._width(input)) for input in inputs}
+        matrices = {layer: self._matrix(layer) for input in inputs for layer in input.readers if layer in self._untied}
+        if targets is None:
+            self._gather(moments, weights)
+        else:
+            (input,) = inputs
+            matrices = self._aimed(input, moments[input], weights, targets, matrices)
+
+        self._fold_scales([input for input in inputs if self._takes_scales(input)], moments, matrices)
+        solves = [
+            Work(self._weight_count(layers), partial(self._solve_together, layers, matrices, moments[input]))
+            for input in inputs
+            for layers in self._by_format(input)
+        ]
+        for solutions in self._ranks.share(solves):
+            self._solved |= solutions
+
+    def _aimed(
+        self, input: Input, moments: Moments, weights: BlockWeights, targets: Targets, matrices: Matrices
+    ) -> Matrices:
+        """It gathers the moments on the way."""
+        spec = self._specs[next(iter(matrices))]
+        miss = Miss(input, moments, targets, spec.inputs if input.sum_reader is None else spec.outputs)
+        for batch, observation in enumerate(self._stream.observe(self.block, weights, [input])):
+            miss.add(batch, observation)
+        moments.finish(self._ranks)
+        miss.finish(self._ranks)
+        return dict(zip(matrices, miss.aimed(list(matrices.values())), strict=True))
 
     def _weight_count(self, layers: Sequence[str]) -> int:
         return sum(self._specs[layer].inputs * self._specs[layer].outputs for layer in layers)
 
-    def _solve_together(self, layers: Sequence[str], moments: Moments) -> dict[str, solving.Solved]:
-        return solving.solve_together(self._chain, self._matrices(layers), self._specs[layers[0]], moments)
+    def _solve_together(self, layers: Sequence[str], matrices: Matrices, moments: Moments) -> dict[str, solving.Solved]:
+        own = {layer: matrices[layer] for layer in layers}
+        return solving.solve_together(self._chain, own, self._specs[layers[0]], moments)
 
     def _takes_scales(self, input: Input) -> bool:
         return input.producer is not None and any(algorithm.rescale for algorithm in self._chain)
@@ -162,7 +232,7 @@ class BlockSolver:
     def _passes(self) -> Iterator[list[Input]]:
         """As many inputs at a time as have room for their Gram matrices. A fold changes weights, so all come first."""
         budget = self._ranks.broadcast(self._recipe.memory_budget)
-        wanted = list(filter(self._by_format, self.block.inputs))
+        wanted = self._wanted()
         inputs = list(filter(self._takes_scales, wanted))
         room = budget - sum(gram_bytes(self._width(input)) for input in inputs)
         for input in itertools.filterfalse(self._takes_scales, wanted):
@@ -176,16 +246,14 @@ class BlockSolver:
         if inputs:
             yield inputs
 
-    def _gather(self, inputs: Sequence[Input]) -> dict[tuple[str, ...], Moments]:
-        moments = {input.readers: Moments(self._full(input.readers[0]), self._width(input)) for input in inputs}
-        generators = {input.readers: np.random.default_rng(self._recipe.seed) for input in inputs}
-        for observation in self._stream.observe(self.block, BlockWeights(), inputs):
-            for readers, each in moments.items():
-                for values in observation.inputs[readers[0]]:
-                    each.add(self._rows(readers[0], values, generators[readers]))
+    def _gather(self, moments: Mapping[Input, Moments], weights: BlockWeights) -> None:
+        generators = {input: np.random.default_rng(self._recipe.seed) for input in moments}
+        for observation in self._stream.observe(self.block, weights, list(moments)):
+            for input, each in moments.items():
+                for values in observation.inputs[input.readers[0]]:
+                    each.add(self._rows(input.readers[0], values, generators[input]))
         for each in moments.values():
             each.finish(self._ranks)
-        return moments
 
     def _rows(self, reader: str, values: np.ndarray, random: np.random.Generator) -> np.ndarray:
         """What the layer's matrix multiplies."""
@@ -196,84 +264,54 @@ class BlockSolver:
         most = patches_per_batch(self._stream.batch_count)
         return sample_patches(channels_first(layer, values), window_of(layer), most, random)
 
-    def _fold_scales(self, inputs: Sequence[Input], moments: dict[tuple[str, ...], Moments]) -> None:
-        inputs = [input for input in inputs if moments[input.readers].tokens]
+    def _fold_scales(self, inputs: Sequence[Input], moments: Mapping[Input, Moments], matrices: Matrices) -> None:
+        """Into the block's float tensors, into the `matrices` that are about to be solved, and into solved ones."""
+        inputs = [input for input in inputs if moments[input].tokens]
         searches = [
-            Work(self._width(input) ** 2, partial(self._find_scales, input, moments[input.readers])) for input in inputs
+            Work(self._width(input) ** 2, partial(self._find_scales, input, moments[input], matrices))
+            for input in inputs
         ]
         for input, (scales, notes) in zip(inputs, self._ranks.share(searches), strict=True):
-            assert input.producer
+            producer = input.producer
+            assert producer
             self._search_notes += [f"{self._full(input.readers[0])}: {note}" for note in notes]
-            for name in folding.folded_names(input.readers, input.producer):
+            for name in folding.folded_names(input.readers, producer):
                 if self._full(name) in self._float_model.tensors:
                     self._folded[name] = self._tensor(name)
-            folding.fold(self._folded, input.readers, input.producer, scales)
-            moments[input.readers].divide_input(scales)
+            folding.fold(self._folded, input.readers, producer, scales)
+            moments[input].divide_input(scales)
+            for layer in matrices.keys() & input.readers:
+                matrices[layer] *= scales[:, None]
+            if producer.layer in matrices:
+                matrices[producer.layer] /= folding.divisors(self._specs[producer.layer].outputs, producer, scales)
+            elif producer.layer in self._solved:
+                solved = self._solved[producer.layer]
+                solved.weight = folding.fold_into_grid(solved.weight, producer, scales)
 
-    def _find_scales(self, input: Input, moments: Moments) -> _Search:
+    def _find_scales(self, input: Input, moments: Moments, matrices: Matrices) -> _Search:
         assert input.producer
         narrowest = self._by_format(input)[0]
-        matrices = list(self._matrices(narrowest).values())
-        problem = solving.problem_of(matrices, self._specs[narrowest[0]], moments, input.producer.sources)
+        own = [matrices[layer] for layer in narrowest]
+        problem = solving.problem_of(own, self._specs[narrowest[0]], moments, input.producer.sources)
         return _Search(find_scales(self._chain, problem), problem.notes)
-
-    def _static_readers(self, input: Input) -> list[str]:
-        """Convolutions get their grids afterwards, since those depend on the layers around them."""
-        specs = {layer: self._specs[layer] for layer in input.readers if layer in self._specs}
-        return [layer for layer, spec in specs.items() if spec.activations == "static" and spec.kind == "linear"]
-
-    def _static_steps(self) -> Tensors:
-        """The scales of static activations and of a static cache, measured after the folds."""
-        sample_count = self._calibration.sample_count
-        inputs = list(filter(self._static_readers, self.block.inputs))
-        of_inputs = [Magnitudes(sample_count) for _ in inputs]
-        cached_heads = 2 * self._stream.kv_heads if self._has_static_cache else 0  # the keys', then the values'
-        of_heads = [Magnitudes(sample_count) for _ in range(cached_heads)]
-        if not (of_inputs or of_heads):
-            return {}
-
-        for observation in self._stream.observe(self.block, BlockWeights(self._folded), inputs):
-            samples = [place * self._ranks.size + self._ranks.rank for place in observation.samples]
-            for input, magnitudes in zip(inputs, of_inputs, strict=True):
-                for values in observation.inputs[input.readers[0]]:
-                    magnitudes.add(values, samples)
-            if of_heads and observation.cache:
-                by_head = np.concatenate(observation.cache.read(observation.tokens), 1).swapaxes(0, 1)
-                for values, magnitudes in zip(by_head, of_heads, strict=True):
-                    magnitudes.add(values, samples)
-
-        steps: Tensors = {}
-        for input, magnitudes in zip(inputs, of_inputs, strict=True):
-            layers = [self._full(layer) for layer in self._static_readers(input)]
-            step = self._step(layers[0], magnitudes)
-            steps |= {encoding.input_step_name(layer): np.array([step], np.float32) for layer in layers}
-        if of_heads and self.block.attention:
-            by_head_steps = [self._step(self.block.attention, magnitudes) for magnitudes in of_heads]
-            steps[encoding.cache_steps_name(self.block.attention)] = np.array(by_head_steps, np.float32).reshape(2, -1)
-        return steps
-
-    def _step(self, layer: str, magnitudes: Magnitudes) -> float:
-        observed = magnitudes.finish(self._ranks)
-        if observed is None:
-            raise unreached(layer)
-        return plugins.lookup("observers", self._recipe.observer).step(observed)
 
     def _add_quantized(self, weights: BlockWeights, layer: str, part: Part) -> None:
         spec = self._specs[layer]
-        read = part.tensors.__getitem__
-        weight = encoding.decode(self._full(layer), spec, read)
+        weight = encoding.decode(self._full(layer), spec, part.tensors.__getitem__)
         if spec.kind == "convolution":
-            weights.arrays[encoding.weight_name(layer)] = matrix_to_weight(
-                self._layer(layer), spec, weight.dequantize()
-            )
-            return
+            values = matrix_to_weight(self._layer(layer), spec, weight.dequantize())
+            weights.arrays[encoding.weight_name(layer)] = values
+        else:
+            self._add_matrix(weights, layer, weight, part.tensors)
+
+    def _add_matrix(self, weights: BlockWeights, layer: str, weight: QuantizedWeight, steps: Tensors) -> None:
+        spec = self._specs[layer]
         bias_name = join_path(layer, "bias")
         bias = weights.arrays.get(bias_name)
         if bias is None and self._full(bias_name) in self._float_model.tensors:
             bias = self._tensor(bias_name)
-        weights.matrices[layer] = Matrix.packed(
-            weight, bias, spec.activations, input_step(self._full(layer), spec, read)
-        )
+        step = input_step(self._full(layer), spec, steps.__getitem__)
+        weights.matrices[layer] = Matrix.packed(weight, bias, spec.activations, step, spec.rotated)
 
     def _sensitivities(self, part: Part) -> dict[str, float]:
         sensitivities: dict[str, float] = {}
@@ -287,9 +325,3 @@ class BlockSolver:
             is_comparable = rounded.shape == exact.shape
             sensitivities[self._full(layer)] = mean_relative_error(rounded, exact) if is_comparable else 1.0
         return sensitivities
-
-
-def unreached(layer: str) -> QuantizationError:
-    return QuantizationError(
-        f"No calibration data reached {layer}, so it has no static scale. Exclude it, or add data that uses it."
-    )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from .fused_stream import EnteringBatch, FusedStream
+from .spill import Spill
 from .stream import Block, BlockWeights, Input, Observation, Stream
 
 
@@ -20,6 +21,14 @@ class ChainedStream(Stream):
         self._current = first
         self._second = second
         self._entrances = entrances
+
+    @property
+    def spill(self) -> Spill:
+        return self._current.spill
+
+    def advance_float(self, block: Block, inputs: Sequence[Input]) -> Iterator[Observation]:
+        """The second float stream starts from what the quantized first one made."""
+        return self._current.advance_float(block, inputs)
 
     def observe(self, block: Block, weights: BlockWeights, inputs: Sequence[Input]) -> Iterator[Observation]:
         return self._current.observe(block, weights, inputs)

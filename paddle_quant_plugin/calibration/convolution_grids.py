@@ -13,9 +13,9 @@ from ..numerics.observers import Observer
 from ..runtime.progress import track
 from ..runtime.threads import paddle_threads
 from .batches import Forward
-from .block_solver import unreached
 from .layer_ranges import LayerRanges
 from .parts import Part
+from .static_steps import unreached
 from .survey import blaming_the_batch
 
 

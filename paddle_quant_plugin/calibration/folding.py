@@ -1,12 +1,14 @@
 """Moves an input's scales into the layer that produces it, so that the block computes what it did."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ..architectures.tables import Architecture, BlockInput
 from ..checkpoints.encoding import Tensors
+from ..numerics.rounding import storable
+from ..numerics.weight import Grid, QuantizedWeight
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -72,10 +74,22 @@ def fold(arrays: Tensors, readers: Sequence[str], producer: Producer, scales: np
     for name in readers:
         arrays[f"{name}.weight"] *= scales[:, None]
     weight = arrays[f"{producer.layer}.weight"]
-    divisors = np.ones(weight.shape[-1], np.float32)
-    divisors[producer.columns[producer.sources]] = scales
+    by_output = divisors(weight.shape[-1], producer, scales)
     weight += np.float32(producer.offset)
-    weight /= divisors
+    weight /= by_output
     weight -= np.float32(producer.offset)
     if f"{producer.layer}.bias" in arrays:
-        arrays[f"{producer.layer}.bias"] /= divisors
+        arrays[f"{producer.layer}.bias"] /= by_output
+
+
+def fold_into_grid(weight: QuantizedWeight, producer: Producer, scales: np.ndarray) -> QuantizedWeight:
+    """For a producer that has been rounded already. Each output has a grid of its own, so its codes stay."""
+    divided = weight.grid.scales / divisors(weight.codes.shape[1], producer, scales)
+    return replace(weight, grid=Grid(storable(divided, weight.format), weight.grid.zeros))
+
+
+def divisors(outputs: int, producer: Producer, scales: np.ndarray) -> np.ndarray:
+    """What each output of the producer is divided by."""
+    by_output = np.ones(outputs, np.float32)
+    by_output[producer.columns[producer.sources]] = scales
+    return by_output

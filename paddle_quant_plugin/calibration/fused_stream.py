@@ -9,8 +9,8 @@ import numpy as np
 from ..architectures.tables import MLP_OUTPUT, inputs_of, standard_inputs
 from ..checkpoints.float_model import FloatModel
 from ..datasets.samples import TokenSample
-from ..kernels.cache import CacheFormat, LayerStore
-from ..kernels.interface import Pass, Stack
+from ..kernels.cache import CacheFormat
+from ..kernels.interface import Pass, Stack, Tap
 from ..kernels.operands import Matrix
 from ..kernels.portable import PortableStack
 from ..nn.fused.check import stack_of
@@ -21,7 +21,10 @@ from ..numerics.algebra import ON_CPU, algebra
 from .batches import batches_of_equal_length
 from .folding import producer_of
 from .spill import Spill
-from .stream import TRIAL_TOKENS, Block, BlockWeights, Input, Observation, Stream
+from .stream import BLOCK_OUTPUT, TRIAL_TOKENS, Block, BlockWeights, Input, Observation, Stream
+
+_INPUT_TAPS = (Tap.QKV, Tap.OUTPUT, Tap.UP, Tap.DOWN)
+_SUM_TAPS = {Tap.OUTPUT: Tap.ATTENTION_SUM, Tap.DOWN: Tap.MLP_SUM}
 
 
 class EnteringBatch(NamedTuple):
@@ -64,24 +67,48 @@ class FusedStream(Stream):
     def hidden_states(self, batch_number: int) -> np.ndarray:
         return self._states[batch_number]
 
+    @property
+    def spill(self) -> Spill:
+        return self._states
+
     def observe(self, block: Block, weights: BlockWeights, inputs: Sequence[Input]) -> Iterator[Observation]:
         stack = self._stack(block, weights)
-        for number, batch in enumerate(self.batches):
-            hidden = self._states[number]
-            rows, tokens, _ = hidden.shape
-            taps = [np.empty((rows * tokens, width), np.float32) for width in stack.tap_widths()]
-            cache = self._run(stack, number, hidden, weights.cache, taps)
-            seen = {
-                input.readers[0]: [tap.reshape(rows, tokens, -1)] for input, tap in zip(block.inputs, taps, strict=True)
-            }
-            yield Observation(batch, seen, cache, tokens)
+        for number in range(self.batch_count):
+            job = self._pass(stack, number, self._states[number], weights.cache)
+            job.ends_at_taps = True
+            yield self._observed(block, inputs, stack, number, job)
+
+    def advance_float(self, block: Block, inputs: Sequence[Input]) -> Iterator[Observation]:
+        stack = self._stack(block, BlockWeights())
+        for number in range(self.batch_count):
+            key = "float", number
+            hidden = self._states[number if block is self.blocks[0] else key]
+            observation = self._observed(block, inputs, stack, number, self._pass(stack, number, hidden, CacheFormat()))
+            self._states[key] = hidden
+            yield observation
+
+    def _observed(self, block: Block, inputs: Sequence[Input], stack: Stack, number: int, job: Pass) -> Observation:
+        """Runs the job with the taps of these inputs."""
+        rows, tokens, _ = job.hidden.shape
+        arrays: dict[Tap, np.ndarray] = {}
+
+        def tapped(tap: Tap) -> list[np.ndarray]:
+            arrays[tap] = np.empty((rows * tokens, stack.tap_width(tap)), np.float32)
+            return [arrays[tap].reshape(rows, tokens, -1)]
+
+        taps = {input.readers[0]: _INPUT_TAPS[block.inputs.index(input)] for input in inputs}
+        seen = {reader: tapped(tap) for reader, tap in taps.items()}
+        sums = {reader: tapped(_SUM_TAPS[tap]) for reader, tap in taps.items() if tap in _SUM_TAPS}
+        job.taps = arrays
+        stack.run(job)
+        return Observation(self.batches[number], seen, sums, job.cache.layers[0], tokens)
 
     def trial_output(self, block: Block, weights: BlockWeights) -> np.ndarray:
         stack = self._stack(block, weights)
         outputs: list[np.ndarray] = []
         for number in reversed(range(self.batch_count)):  # the longest samples first
             hidden = self._states[number]
-            self._run(stack, number, hidden, weights.cache)
+            stack.run(self._pass(stack, number, hidden, weights.cache))
             outputs.append(hidden.reshape(-1, stack.width))
             if sum(map(len, outputs)) >= TRIAL_TOKENS:
                 break
@@ -91,7 +118,7 @@ class FusedStream(Stream):
         stack = self._stack(block, weights)
         for number in range(self.batch_count):
             hidden = self._states[number]
-            self._run(stack, number, hidden, weights.cache)
+            stack.run(self._pass(stack, number, hidden, weights.cache))
             self._states[number] = hidden
 
     def close(self) -> None:
@@ -115,15 +142,11 @@ class FusedStream(Stream):
         # On an accelerator the portable block runs, and sends its matmuls there.
         return stack_of(operands) if algebra() is ON_CPU else PortableStack([operands])
 
-    def _run(
-        self, stack: Stack, batch_number: int, hidden: np.ndarray, cache: CacheFormat, taps: Sequence[np.ndarray] = ()
-    ) -> LayerStore:
-        """Takes a batch's `hidden` states through one block, in place."""
+    def _pass(self, stack: Stack, batch_number: int, hidden: np.ndarray, cache: CacheFormat) -> Pass:
+        """It takes a batch's `hidden` states through one block, in place."""
         rows, tokens, _ = hidden.shape
-        store = stack.new_cache([cache], rows, tokens)
         rotary = self._transformer.rotary(self._positions[batch_number], tokens)
-        stack.run(Pass(hidden, store, rotary=rotary, taps=taps))
-        return store.layers[0]
+        return Pass(hidden, stack.new_cache([cache], rows, tokens), rotary=rotary)
 
 
 def can_stream_fused(transformer: Transformer) -> bool:
@@ -141,9 +164,15 @@ def _describe(float_model: FloatModel, transformer: Transformer, name: str) -> B
     is_gated = sum(shapes[f"{layer}.weight"][1] for layer in projections.up) == 2 * inner_width
     passes_scales = is_gated or transformer.dimensions.activation == "relu"
 
+    sum_readers = {table.output: table.attention_norm, table.down: table.mlp_norm}
+    if table.pre_norm:
+        sum_readers = {table.output: table.mlp_norm, table.down: BLOCK_OUTPUT}
+
     inputs = []
     for (input_name, described), readers in zip(standard_inputs(table).items(), projections, strict=True):
         width = shapes[f"{readers[0]}.weight"][0]
         producer = producer_of(described, width, shapes, transformer.dimensions.heads, table)
-        inputs.append(Input(readers, producer if passes_scales or input_name != MLP_OUTPUT else None))
+        if input_name == MLP_OUTPUT and not passes_scales:
+            producer = None
+        inputs.append(Input(readers, producer, sum_readers.get(readers[0])))
     return Block(name, tuple(inputs), join_path(name, table.attention))

@@ -16,11 +16,16 @@ from ..runtime.threads import paddle_threads
 from .batches import Batch
 from .inputs import as_rows
 from .replay import Replay
+from .residuals import first_tensor
 from .spill import Spill
-from .stream import TRIAL_TOKENS, Block, BlockWeights, Input, Observation, Stream
+from .stream import BLOCK_OUTPUT, TRIAL_TOKENS, Block, BlockWeights, Input, Observation, Stream
 from .survey import OUTSIDE, Layout, blaming_the_batch
 
 _MOST_TRIAL_BATCHES = 4
+
+
+class _Seen(BaseException):
+    """Leaves a block whose further layers nobody watches."""
 
 
 class HostStream(Stream):
@@ -41,23 +46,59 @@ class HostStream(Stream):
         self._batches = batches
         self._spill = Spill(memory_budget, scratch)
         self._replay = Replay(float_model, layout.paths, self._spill)
+        self._float_replay = Replay(float_model, layout.paths, self._spill)
         self._finished: list[str] = []
 
+    @property
+    def spill(self) -> Spill:
+        return self._spill
+
     def observe(self, block: Block, weights: BlockWeights, inputs: Sequence[Input]) -> Iterator[Observation]:
-        layer = sublayer(self._float_model.model, block.name)
+        stops_early = len(inputs) == 1 and inputs[0].is_read_once
         with self._running(block, weights):
-            for number, batch in enumerate(self._batches):
-                seen: dict[str, list[np.ndarray]] = {input.readers[0]: [] for input in inputs}
-                watchers = {sublayer(layer, name): partial(_keep, calls, batch) for name, calls in seen.items()}
-                with watching(watchers):
-                    self._run(block, number)
-                yield Observation(batch.samples, seen)
+            for number in range(self.batch_count):
+                observation, _ = self._observed(self._replay, block, number, inputs, stops_early)
+                yield observation
+
+    def advance_float(self, block: Block, inputs: Sequence[Input]) -> Iterator[Observation]:
+        with self._running(block, BlockWeights()):
+            for number in range(self.batch_count):
+                observation, outputs = self._observed(self._float_replay, block, number, inputs, stops_early=False)
+                for output in outputs:
+                    self._float_replay.record(block.name, number, output)
+                yield observation
+        self._forget_before(self._float_replay, block)
+
+    def _observed(
+        self, replay: Replay, block: Block, number: int, inputs: Sequence[Input], stops_early: bool
+    ) -> tuple[Observation, list[object]]:
+        """With the block's output, if the batch got that far."""
+        batch = self._batches[number]
+        layer = sublayer(self._float_model.model, block.name)
+        observation = Observation(batch.samples, {}, {})
+        outputs: list[object] = []
+        with contextlib.ExitStack() as watchers, contextlib.suppress(_Seen):
+            for input in inputs:
+                reader = input.readers[0]
+                places = {reader: observation.inputs.setdefault(reader, [])}
+                if input.sum_reader is not None:
+                    places[input.sum_reader] = observation.sums.setdefault(reader, [])
+                for path, calls in places.items():
+                    is_last = stops_early and path == list(places)[-1]
+                    if path != BLOCK_OUTPUT or path == reader:
+                        watchers.enter_context(watching({sublayer(layer, path): partial(_keep, calls, batch, is_last)}))
+            outputs = self._run(block, number, replay)
+        for input in inputs:
+            if input.sum_reader == BLOCK_OUTPUT:
+                for output in outputs:
+                    _keep(observation.sums[input.readers[0]], batch, False, first_tensor(output))
+        return observation, outputs
 
     def trial_output(self, block: Block, weights: BlockWeights) -> np.ndarray:
         outputs: list[np.ndarray] = []
         with self._running(block, weights):
             for number in range(self.batch_count)[::-1][:_MOST_TRIAL_BATCHES]:
-                rows = [as_rows(each) for each in flat_outputs(self._run(block, number))[:1]]
+                rows = [as_rows(each) for each in flat_outputs(self._run(block, number, self._replay))[:1]]
                 outputs += [each for each in rows if not outputs or each.shape[1] == outputs[0].shape[1]]
                 if sum(map(len, outputs)) >= TRIAL_TOKENS:
                     break
@@ -66,12 +107,15 @@ class HostStream(Stream):
     def advance(self, block: Block, weights: BlockWeights) -> None:
         with self._running(block, weights):
             for number in range(self.batch_count):
-                for output in self._run(block, number):
+                for output in self._run(block, number, self._replay):
                     self._replay.record(block.name, number, output)
         self._finished.append(block.name)
+        self._forget_before(self._replay, block)
+
+    def _forget_before(self, replay: Replay, block: Block) -> None:
         for path, last_reader in self._layout.last_readers.items():
             if last_reader == block.name:
-                self._replay.forget(path)
+                replay.forget(path)
 
     def model_outputs(self) -> Iterator[tuple[list[int], list[np.ndarray]]]:
         """Each batch's samples, and what the rest of the float model makes of the finished blocks' outputs."""
@@ -98,17 +142,19 @@ class HostStream(Stream):
         ):
             yield
 
-    def _run(self, block: Block, number: int) -> list[object]:
+    def _run(self, block: Block, number: int, replay: Replay) -> list[object]:
         forward = self._batches[number].forward
         with blaming_the_batch(number + 1):
             if block.name == OUTSIDE:
-                return [self._replay.run(number, forward)]
-            return self._replay.run_block(block.name, number, forward)
+                return [replay.run(number, forward)]
+            return replay.run_block(block.name, number, forward)
 
 
-def _keep(calls: list[np.ndarray], batch: Batch, input: paddle.Tensor) -> None:
+def _keep(calls: list[np.ndarray], batch: Batch, is_last: bool, input: paddle.Tensor) -> None:
     values = to_array(input, "a layer's input", integers=False)
     if batch.visible is not None and values.shape[:-1] == batch.visible.shape:
         values = values[batch.visible]
     if values.size:
         calls.append(values)
+    if is_last:
+        raise _Seen

@@ -3,6 +3,7 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -66,7 +67,12 @@ class InputLog:
             digests = self._digests.get(layer)
             may_share = digests and not is_convolution(layer) and layer not in self._constant
             groups[tuple(digests or ()) if may_share else layer].append(name)
-        return [Input(tuple(readers)) for readers in groups.values()]
+        call_order = {layer: place for place, layer in enumerate(self._digests)}
+        ordered = sorted(groups.values(), key=lambda readers: call_order.get(self._layers[readers[0]], len(call_order)))
+        return [
+            Input(tuple(readers), is_read_once=len(self._digests.get(self._layers[readers[0]], ())) == 1)
+            for readers in ordered
+        ]
 
 
 class FoldTrial:
@@ -89,7 +95,7 @@ class FoldTrial:
                 continue
             producer = self._exact_producer(described, input)
             if producer:
-                return Input(input.readers, producer)
+                return replace(input, producer=producer)
             self.rejected.append(name)
         return input
 

@@ -27,13 +27,20 @@ class Moments:
     def __init__(self, name: str, width: int, pending_bytes: int = _PENDING_BYTES) -> None:
         self.name = name
         self.tokens = 0
+        self.total_weight = 0.0
         self.gram = np.zeros((width, width), np.float32)
         self.peaks = np.zeros(width, np.float32)
         self._pending: list[np.ndarray] = []
         self._pending_bytes = pending_bytes
 
-    def add(self, values: np.ndarray) -> None:
-        self._pending.append(values.reshape(-1, len(self.gram)))
+    def add(self, values: np.ndarray, weights: np.ndarray | None = None) -> None:
+        """With `weights`, one for each row, the Gram matrix is a weighted mean."""
+        rows = values.reshape(-1, len(self.gram))
+        if not len(rows):
+            return
+        self.peaks = np.maximum(self.peaks, np.maximum(rows.max(0), -rows.min(0)))
+        self.total_weight += len(rows) if weights is None else float(weights.sum())
+        self._pending.append(rows if weights is None else rows * np.sqrt(weights)[:, None])
         if sum(rows.nbytes for rows in self._pending) >= self._pending_bytes:
             self._flush()
 
@@ -43,7 +50,6 @@ class Moments:
         rows = np.concatenate(self._pending)
         self._pending.clear()
         self.tokens += len(rows)
-        self.peaks = np.maximum(self.peaks, np.maximum(rows.max(0), -rows.min(0)))
         algebra().add_gram(self.gram, rows)
 
     def finish(self, ranks: Ranks) -> None:
@@ -51,11 +57,12 @@ class Moments:
         self.gram = ranks.sum(self.gram)
         self.peaks = ranks.max(self.peaks)
         self.tokens = int(ranks.sum(np.array([self.tokens]))[0])
+        self.total_weight = float(ranks.sum(np.array([self.total_weight]))[0])
         if not np.isfinite(self.gram.diagonal()).all():
             raise QuantizationError(
                 f"The input of {self.name} is NaN or overflows on the calibration data. Check the model and the data."
             )
-        self.gram /= max(self.tokens, 1)
+        self.gram /= np.float32(self.total_weight or 1)
         self._mirror_lower_triangle()
 
     def _mirror_lower_triangle(self) -> None:

@@ -48,7 +48,7 @@ Output = TypeVar("Output")
 class _Slot:
     """Stands for a float tensor in a recorded output."""
 
-    key: int
+    key: object
     shape: tuple[int, ...]
 
 
@@ -64,8 +64,7 @@ class Replay:
         self._layers = {path: sublayer(float_model.model, path) for path in paths}
         self._spill = spill
         self._recorded: dict[str, dict[int, object]] = {path: {} for path in paths}
-        self._keys: dict[str, list[int]] = {path: [] for path in paths}
-        self._next_key = 0
+        self._keys: dict[str, list[object]] = {path: [] for path in paths}
         self._forgotten: set[str] = set()
         self.calls: Counter[str] = Counter()  # of each block in the latest run, in the order of their first calls
 
@@ -73,10 +72,10 @@ class Replay:
         def spilled(value: object) -> object:
             if not (isinstance(value, paddle.Tensor) and value.dtype == paddle.float32):
                 return value
-            self._next_key += 1
-            self._spill[self._next_key] = value.numpy()
-            self._keys[path].append(self._next_key)
-            return _Slot(self._next_key, tuple(value.shape))
+            key = object()
+            self._spill[key] = value.numpy()
+            self._keys[path].append(key)
+            return _Slot(key, tuple(value.shape))
 
         self._recorded[path][batch] = map_structure(spilled, output)
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..algorithms.chain import solve
+from ..algorithms.chain import rotated, solve
 from ..algorithms.error import relative_error, some_columns
 from ..algorithms.interface import Algorithm, Problem
 from ..checkpoints import encoding
+from ..numerics.rotation import rotate_weight
 from ..numerics.rounding import round_to_nearest
 from ..numerics.spec import LayerSpec
 from ..numerics.weight import QuantizedWeight
@@ -31,6 +32,8 @@ def _error(exact: np.ndarray, weight: QuantizedWeight, gram: np.ndarray | None) 
 
 
 def nearest(matrix: np.ndarray, spec: LayerSpec) -> Solved:
+    if spec.rotated:
+        matrix = rotate_weight(matrix)
     weight = round_to_nearest(matrix, spec.format)
     return Solved(weight, _error(matrix, weight, None))
 
@@ -39,7 +42,8 @@ def problem_of(
     matrices: Sequence[np.ndarray], spec: LayerSpec, moments: Moments, sources: np.ndarray | None = None
 ) -> Problem:
     weight = np.hstack(matrices) if len(matrices) > 1 else matrices[0]
-    return Problem(weight, spec.format, moments.gram, moments.peaks, moments.tokens, spec.activations, sources)
+    arrays = weight, spec.format, moments.gram, moments.peaks
+    return Problem(*arrays, moments.tokens, spec.activations, sources, rotated=spec.rotated)
 
 
 def solve_together(
@@ -53,13 +57,16 @@ def solve_together(
         return solved
 
     problem = problem_of(list(matrices.values()), spec, moments)
+    if spec.rotated:
+        problem = rotated(problem)
     joined = solve(chain, problem)
     solved = {}
     start = 0
     for name, matrix in matrices.items():
-        weight = joined.columns(slice(start, start + matrix.shape[1]))
-        solved[name] = Solved(weight, _error(matrix, weight, moments.gram), problem.notes)
-        start += matrix.shape[1]
+        columns = slice(start, start + matrix.shape[1])
+        weight = joined.columns(columns)
+        solved[name] = Solved(weight, _error(problem.weight[:, columns], weight, problem.gram), problem.notes)
+        start = columns.stop
     return solved
 
 

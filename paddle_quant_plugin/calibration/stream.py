@@ -10,16 +10,26 @@ from ..checkpoints.encoding import Tensors
 from ..kernels.cache import CacheFormat, LayerStore
 from ..kernels.operands import Matrix
 from .folding import Producer
+from .spill import Spill
 
 TRIAL_TOKENS = 512
+BLOCK_OUTPUT = ""  # as the reader of a residual sum
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Input:
-    """A tensor that linear layers read, or that one convolution reads. Scales fold into its `producer`."""
+    """A tensor that linear layers read, or that one convolution reads.
+
+    Attributes:
+        producer: What its scales fold into.
+        sum_reader: If its one reader's output is added to the residual stream, the layer that reads that sum.
+        is_read_once: Each reader was seen to be called once in a call of the block.
+    """
 
     readers: tuple[str, ...]
     producer: Producer | None = None
+    sum_reader: str | None = None
+    is_read_once: bool = True
 
 
 @dataclass(frozen=True)
@@ -28,6 +38,7 @@ class Block:
 
     Attributes:
         name: Its own path in the model. The empty path stands for all that lies outside the other blocks.
+        inputs: In the order in which they are read.
         attention: The path in the model of the layer whose keys and values are cached, if the stream can see them.
     """
 
@@ -57,25 +68,39 @@ class Observation:
     Attributes:
         samples: The places of the batch's samples among the stream's.
         inputs: By the first reader of each input, what it read in each of its calls. Padding is left out.
-        cache: The keys and values of the batch's `tokens`.
+        sums: In the same way, the residual sums of the inputs that have one.
+        cache: The keys and values of the batch's `tokens`, if an input after the attention was observed.
     """
 
     samples: list[int]
     inputs: dict[str, list[np.ndarray]]
+    sums: dict[str, list[np.ndarray]]
     cache: LayerStore | None = None
     tokens: int = 0
 
 
 class Stream(ABC):
-    """It stands before its first block, and `advance` takes it past each of the `blocks` in turn."""
+    """It stands before its first block, and `advance` takes it past each of the `blocks` in turn.
+
+    A float stream may run beside it. That must pass every block from the first, each before this one does.
+    """
 
     blocks: list[Block]
     batch_count: int
     kv_heads: int = 0
 
+    @property
+    @abstractmethod
+    def spill(self) -> Spill:
+        """Where its activations wait, within one memory budget."""
+
     @abstractmethod
     def observe(self, block: Block, weights: BlockWeights, inputs: Sequence[Input]) -> Iterator[Observation]:
-        """Runs every batch through the block, and stays before it."""
+        """Runs every batch as far into the block as these inputs and their sums, and stays before it."""
+
+    @abstractmethod
+    def advance_float(self, block: Block, inputs: Sequence[Input]) -> Iterator[Observation]:
+        """Takes the float stream past the block, batch by batch."""
 
     @abstractmethod
     def trial_output(self, block: Block, weights: BlockWeights) -> np.ndarray:

@@ -16,8 +16,9 @@ from .batches import Forward
 from .block_lists import blocks_of_table, listed_blocks, with_the_rest
 from .inputs import FoldTrial, InputLog, digest, is_solvable
 from .replay import Call, Replay
+from .residuals import ResidualLog
 from .spill import Spill
-from .stream import Block
+from .stream import BLOCK_OUTPUT, Block
 
 OUTSIDE = ""  # the name of the block that is all the rest of the model
 
@@ -153,11 +154,13 @@ class _Surveyor:
         unchanged_call = call.copy()
         calls_before = self._replay.calls.copy()
         with self._float_model.loaded(self._float_model.names_within(path)):
-            with log.watching():
+            residuals = ResidualLog(block, (*call.args, *call.kwargs.values()))
+            with log.watching(), residuals.watching():
                 output = call()
+            residuals.note_read(BLOCK_OUTPUT, output)
             self._called_by_others.update(self._replay.calls - calls_before)
             self._replay.record(path, 0, output)
-            inputs = log.inputs()
+            inputs = list(map(residuals.with_sum, log.inputs()))
             if path in self._tables:
                 trial = FoldTrial(self._float_model, path, self._tables[path], unchanged_call, output)
                 inputs = list(map(trial.with_producer, inputs))

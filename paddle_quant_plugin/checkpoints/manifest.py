@@ -11,7 +11,7 @@ from ..marks import MANIFEST_NAME
 from ..numerics.spec import LayerSpec
 from ..runtime.documents import read_json, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the latest. Only a result with rotated layers has it, so that the others open in every release.
 
 CacheKind = Literal["int8", "static"]
 Engine = Literal["paddle_static", "onnxruntime"]
@@ -36,7 +36,7 @@ class BaseManifest(pydantic.BaseModel):
         checksums: Of those files, by name. Results that were stored without them have none.
     """
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     recipe: dict[str, Any]
     float_layers: dict[str, str] = {}
     errors: dict[str, float] = {}
@@ -64,6 +64,15 @@ class Manifest(BaseManifest):
     kv_cache: dict[str, CacheKind] = {}
     settings: dict[str, Any] = {}
     batch_norms: dict[str, str] = pydantic.Field(default={}, exclude=True)
+
+    def write(self, folder: Path) -> None:
+        document = self.model_dump(mode="json")
+        for layer in document["layers"].values():
+            if layer["rotated"]:
+                document["format_version"] = 2
+            else:
+                del layer["rotated"]
+        write_json(folder / MANIFEST_NAME, document)
 
 
 class GraphLayer(pydantic.BaseModel):

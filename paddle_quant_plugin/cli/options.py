@@ -33,5 +33,6 @@ StaticActivations = Annotated[
     bool, Option("--static-activations", help="Calibrate one fixed scale for each layer's input.")
 ]
 RecipeFile = Annotated[Path | None, Option(help="A YAML file with any of these options.")]
+Rotate = Annotated[bool, Option("--rotate", help="Less error at the same size, but the result does not export.")]
 Adapter = Annotated[str | None, Option(help="The folder of a LoRA adapter to merge into MODEL first.")]
 Subfolder = Annotated[str | None, Option(help="Where the model lies within MODEL.")]

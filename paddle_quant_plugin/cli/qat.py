@@ -41,6 +41,7 @@ def qat(
     no_verify: options.NoVerify = False,
     group_size: options.GroupSize = None,
     symmetric: options.Symmetric = False,
+    rotate: options.Rotate = False,
     include: options.Include = None,
     exclude: options.Exclude = None,
     static_activations: options.StaticActivations = False,

@@ -43,6 +43,7 @@ def quantize(
     group_size: options.GroupSize = None,
     w_bits: Annotated[int | None, Option(help="4 for w4a16, 8 for w8a16.")] = None,
     symmetric: options.Symmetric = False,
+    rotate: options.Rotate = False,
     include: options.Include = None,
     exclude: options.Exclude = None,
     static_activations: options.StaticActivations = False,

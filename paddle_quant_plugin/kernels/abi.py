@@ -11,6 +11,7 @@ from . import cache, interface, operands
 
 FLOAT_BITS = 32
 EVERY_TOKEN = -1
+_PAST_TAPS = len(interface.Tap)
 
 
 class Matrix(ctypes.Structure):
@@ -24,6 +25,7 @@ class Matrix(ctypes.Structure):
         ("block", c_int64),
         ("precision", c_int64),
         ("static_scale", c_double),
+        ("rotated", c_int64),
     )
 
 
@@ -87,6 +89,7 @@ class Pass(ctypes.Structure):
         ("offsets", c_void_p),
         ("bias", ScoreBias),
         ("taps", c_void_p * len(interface.Tap)),
+        ("last_tap", c_int64),
         ("batch", c_int64),
         ("tokens", c_int64),
         ("past", c_int64),
@@ -106,6 +109,7 @@ def of_matrix(matrix: operands.Matrix) -> Matrix:
         block=layout.block if layout else 0,
         precision=PRECISIONS.index(matrix.precision),
         static_scale=matrix.step,
+        rotated=matrix.rotated,
     )
 
 
@@ -132,6 +136,7 @@ def of_step(step: interface.Step) -> Pass:
         hidden=_address(step.hidden),
         rotary=_address(step.rotary),
         pasts=_address(step.pasts),
+        last_tap=_PAST_TAPS,
         batch=len(step.hidden),
         tokens=1,
         only_token=EVERY_TOKEN,
@@ -144,7 +149,8 @@ def of_pass(job: interface.Pass) -> Pass:
         hidden=_address(job.hidden),
         rotary=_address(job.rotary),
         mask=_address(job.mask),
-        taps=tuple(_address(tap) for tap in job.taps),
+        taps=tuple(_address(job.taps.get(tap)) for tap in interface.Tap) if job.taps else (),
+        last_tap=max(job.taps) if job.ends_at_taps else _PAST_TAPS,
         batch=batch,
         tokens=tokens,
         past=job.past,
@@ -159,6 +165,7 @@ def of_packed(job: interface.Packed) -> Pass:
         rotary=_address(job.rotary),
         offsets=_address(job.offsets),
         bias=_of_bias(job.bias),
+        last_tap=_PAST_TAPS,
         batch=len(job.lengths),
         tokens=job.longest,
         only_token=0 if job.only_first else EVERY_TOKEN,

@@ -3,23 +3,26 @@
 import enum
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..numerics.rotation import rotate_inputs
 from .cache import CacheFormat, CacheStore
 from .operands import Block, Matrix, Norm, check_array
 
 
 class Tap(enum.IntEnum):
-    """The four inputs of a block's matrices, as indices of `Pass.taps`."""
+    """The four inputs of a block's matrices and its two residual sums, in the order in which a pass reaches them."""
 
     QKV = 0
     OUTPUT = 1
-    UP = 2
-    DOWN = 3
+    ATTENTION_SUM = 2
+    UP = 3
+    DOWN = 4
+    MLP_SUM = 5
 
 
 @dataclass(eq=False)
@@ -32,8 +35,9 @@ class Pass:
         past: How many tokens the cache holds already.
         rotary: float32 [batch, tokens, head_dim], cosines then sines; None without a rotary embedding.
         mask: bool [batch, past + tokens], false for padding; None without any.
-        taps: For a stack of one block, an array for each `Tap`, which receives that input. They are float32
-            [batch × tokens, width], with the widths of `Stack.tap_widths`.
+        taps: For a stack of one block, the arrays that receive some of its values. They are float32
+            [batch × tokens, width], with the width of `Stack.tap_width`.
+        ends_at_taps: Nothing is wanted but the taps, and the keys and values if attention comes before one of them.
         only_token: If set, the last block finishes that token alone, and only `Stack.run`'s result is meaningful.
     """
 
@@ -42,7 +46,8 @@ class Pass:
     past: int = 0
     rotary: np.ndarray | None = None
     mask: np.ndarray | None = None
-    taps: Sequence[np.ndarray] = ()
+    taps: Mapping[Tap, np.ndarray] = field(default_factory=dict)
+    ends_at_taps: bool = False
     only_token: int | None = None
 
 
@@ -119,10 +124,9 @@ class Stack:
         """An empty cache for these blocks. The arguments are those of `CacheStore`."""
         return CacheStore(formats, batch, self.kv_heads, self.head_dim, tokens, transient)
 
-    def tap_widths(self) -> tuple[int, ...]:
-        """The width of each `Tap`."""
+    def tap_width(self, tap: Tap) -> int:
         block = self.blocks[-1]
-        return self.width, block.output.inputs, self.width, block.down.inputs
+        return {Tap.OUTPUT: block.output.inputs, Tap.DOWN: block.down.inputs}.get(tap, self.width)
 
     def run(self, job: Pass) -> np.ndarray:
         """Returns the new hidden states: `job.hidden` itself, or with `only_token` a view [batch, 1, width] of it."""
@@ -203,8 +207,8 @@ class Stack:
         if job.taps:
             if len(self.blocks) > 1:
                 raise ValueError("taps need a stack of one block")
-            for tap, width in zip(job.taps, self.tap_widths(), strict=True):
-                check_array("a tap", tap, (batch * tokens, width))
+            for tap, array in job.taps.items():
+                check_array("a tap", array, (batch * tokens, self.tap_width(tap)))
         if job.only_token is not None and (job.taps or not 0 <= job.only_token < tokens):
             raise ValueError(f"cannot finish token {job.only_token} alone")
 
@@ -231,3 +235,8 @@ class Kernels:
     _normalize: Callable[[Norm, np.ndarray], np.ndarray] | None = field(default=None, repr=False)
     # `matmul` on the addresses of the input and the output, with the count of rows between them. It checks nothing.
     _matmul_at: Callable[[Matrix, int, int, int], None] | None = field(default=None, repr=False)
+    _rotates: bool = field(default=False, repr=False)
+
+    def _product(self, matrix: Matrix, rows: np.ndarray) -> np.ndarray:
+        """`matmul` for any layer. A plugin's kernels know no rotation, so they are given the rotated input."""
+        return self.matmul(matrix, rotate_inputs(rows) if matrix.rotated and not self._rotates else rows)

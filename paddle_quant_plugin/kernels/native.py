@@ -58,6 +58,7 @@ def load(path: Path) -> list[Kernels]:
             _look_up=partial(_look_up, library, isa),
             _normalize=partial(_normalize, library, isa),
             _matmul_at=partial(_matmul_at, library, isa),
+            _rotates=True,
         )
         found.append(kernels)
     return found

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ..numerics.activations import PRECISIONS, Precision
+from ..numerics.rotation import unrotate_weight
 from ..numerics.weight import QuantizedWeight
 from .layout import Layout, pack, unpack
 
@@ -42,6 +43,7 @@ class Matrix:
             `layout.block` values, or "static", to int8 with the scale `step`.
         step: The scale of a "static" input.
         weight_only: If true, a matmul may leave the input as it is.
+        rotated: The weight is for an input that `--rotate` has rotated. A plugin's `matmul` is given that input.
     """
 
     data: NDArray[np.uint32] | NDArray[np.float32]
@@ -50,6 +52,7 @@ class Matrix:
     precision: Precision = "int8"
     step: float = 0.0
     weight_only: bool = False
+    rotated: bool = False
 
     def __post_init__(self) -> None:
         if self.layout:
@@ -71,10 +74,11 @@ class Matrix:
         bias: NDArray[np.float32] | None = None,
         precision: Precision = "int8",
         step: float = 0.0,
+        rotated: bool = False,
     ) -> "Matrix":
         """Packs a rounded `weight`. The other arguments are the fields of their names."""
         inputs, outputs = weight.codes.shape
-        return cls(pack(weight), bias, Layout(inputs, outputs, weight.format), precision, step)
+        return cls(pack(weight), bias, Layout(inputs, outputs, weight.format), precision, step, rotated=rotated)
 
     @property
     def inputs(self) -> int:
@@ -91,6 +95,11 @@ class Matrix:
         if not self.layout:
             raise TypeError("a float matrix has no integer codes")
         return unpack(self.data, self.layout, columns)
+
+    def _float_weight(self) -> NDArray[np.float32]:
+        """That of a quantized matrix, [inputs, outputs], for the layer's own input."""
+        values = self.unpack().dequantize()
+        return unrotate_weight(values) if self.rotated else values
 
 
 @dataclass(frozen=True, eq=False)

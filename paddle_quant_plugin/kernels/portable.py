@@ -1,5 +1,6 @@
 """The kernels in NumPy: the slow path, and the oracle of the native ones."""
 
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from ..numerics.activations import round_activations
 from ..numerics.algebra import algebra
+from ..numerics.rotation import rotate_inputs
 from ..numerics.weight import column_chunks
 from .cache import CacheFormat, LayerStore
 from .interface import Kernels, Packed, Pass, Stack, Tap
@@ -80,6 +82,8 @@ def _quantized_matmul(matrix: Matrix, rows: np.ndarray, block: int) -> np.ndarra
     output = np.empty((len(rows), matrix.outputs), np.float32)
     if not len(rows):
         return output
+    if matrix.rotated:
+        rows = rotate_inputs(rows)
     if not matrix.weight_only:
         rows = round_activations(rows, matrix.precision, block, matrix.step)
     for chunk in column_chunks((matrix.inputs, matrix.outputs)):
@@ -89,14 +93,18 @@ def _quantized_matmul(matrix: Matrix, rows: np.ndarray, block: int) -> np.ndarra
 
 def _run_block(block: Block, store: LayerStore, job: Pass, hidden: np.ndarray, positions: _Positions) -> None:
     """Updates `hidden`, [batch × tokens, width], in place."""
-    if block.pre_norm:
-        hidden += _attention(block, store, job, normalize(block.attention_norm, hidden), positions)
-        hidden += _mlp(block, job, normalize(block.mlp_norm, hidden))
-    else:
-        hidden += _attention(block, store, job, hidden, positions)
-        hidden[...] = normalize(block.attention_norm, hidden)
-        hidden += _mlp(block, job, hidden)
-        hidden[...] = normalize(block.mlp_norm, hidden)
+    attention = partial(_attention, block, store, job, positions=positions)
+    sublayers = (
+        (block.attention_norm, attention, Tap.ATTENTION_SUM),
+        (block.mlp_norm, partial(_mlp, block, job), Tap.MLP_SUM),
+    )
+    for norm, sublayer, tap in sublayers:
+        hidden += sublayer(normalize(norm, hidden) if block.pre_norm else hidden)
+        _tap(job, tap, hidden)
+        if job.ends_at_taps and max(job.taps) <= tap:
+            return
+        if not block.pre_norm:
+            hidden[...] = normalize(norm, hidden)
 
 
 def _attention(block: Block, store: LayerStore, job: Pass, rows: np.ndarray, positions: _Positions) -> np.ndarray:
@@ -187,8 +195,8 @@ def _activate(activation: str, x: np.ndarray) -> np.ndarray:
 
 
 def _tap(job: Pass, tap: Tap, rows: np.ndarray) -> None:
-    if job.taps:
+    if tap in job.taps:
         job.taps[tap][...] = rows
 
 
-PORTABLE = Kernels("portable", 0, matmul, PortableStack)
+PORTABLE = Kernels("portable", 0, matmul, PortableStack, _rotates=True)

@@ -19,6 +19,7 @@ from ..kernels.operands import Matrix, are_indices
 from ..numerics.spec import LayerSpec
 from .accelerated import DeviceWeight
 from .float_weight import FloatCopy, WeightFacts, asks_only_for_facts, refuse_change
+from .rotation import rotate_inputs
 from .tensors import Derived, float_type_of, is_cpu, is_dense, to_array, to_tensor, uninitialized, view
 
 INPUT_STEP = "input_step"
@@ -87,7 +88,7 @@ class QuantizedLayer(Layer):
         if self.bias is not None:
             bias = view(self.bias.cpu() if self.is_accelerated else self.bias)
         layout = Layout(spec.inputs, spec.outputs, spec.format)
-        return Matrix(words, bias, layout, spec.activations, self.step, spec.weight_only)
+        return Matrix(words, bias, layout, spec.activations, self.step, spec.weight_only, spec.rotated)
 
     def on_device(self, place: Place, with_gradient: bool = False) -> DeviceWeight:
         """The weight at `place`, sent there on first use. Once a gradient has passed, its layout allows for more."""
@@ -111,7 +112,7 @@ class QuantizedLayer(Layer):
             "does so as it runs.",
             stacklevel=2,
         )
-        values = self.matrix().unpack().dequantize()
+        values = self.matrix()._float_weight()
         return FloatCopy(to_tensor(values.T if spec.transposed else values).to(place, self.float_type))
 
     @weight.setter
@@ -136,7 +137,8 @@ class QuantizedLinear(QuantizedLayer):
     def _multiply(self, input: paddle.Tensor) -> paddle.Tensor:
         if self.is_accelerated:
             with_gradient = paddle.is_grad_enabled() and not input.stop_gradient
-            output = self.on_device(input.place, with_gradient).multiply(input)
+            weight = self.on_device(input.place, with_gradient)
+            output = weight.multiply(rotate_inputs(input) if self.spec.rotated else input)
             return output if self.bias is None else output + self.bias
         if paddle.is_grad_enabled() and isinstance(input, paddle.Tensor):
             if self.bias is not None and not self.bias.stop_gradient:
@@ -161,7 +163,7 @@ def multiply(matrix: Matrix, input: paddle.Tensor) -> paddle.Tensor:
         raise ValueError(
             f"a quantized layer takes {matrix.inputs} features, but its input has shape {list(rows.shape)}"
         )
-    output = kernels.matmul(matrix, rows.reshape(-1, matrix.inputs))
+    output = kernels._product(matrix, rows.reshape(-1, matrix.inputs))
     return to_tensor(output.reshape(*rows.shape[:-1], matrix.outputs))
 
 
@@ -184,7 +186,7 @@ class _StraightThrough(PyLayer):
         matrix = context.matrix
         input_gradient = None
         if context.input_needs_gradient:
-            weight = to_tensor(matrix.unpack().dequantize())
+            weight = to_tensor(matrix._float_weight())
             input_gradient = paddle.matmul(gradient, weight, transpose_y=True)
         if not context.bias_needs_gradient:
             return input_gradient

@@ -11,6 +11,7 @@ from ..numerics.spec import LayerSpec
 from ..numerics.weight import Grid
 from .convolution import ActivationGrids, WithParameters, as_matrix, as_weight, folded_terms
 from .fake import StaticRounder, WeightRounder, round_blocks
+from .rotation import rotate_inputs, rotate_weight
 from .surgery import override
 
 _ATTRIBUTE = "_fake_quantization"
@@ -74,13 +75,16 @@ def _output_rounder(convolution: Layer) -> StaticRounder:
 
 def _linear_forward(layer: Layer, input: paddle.Tensor, *args: Any, **kwargs: Any) -> paddle.Tensor:
     spec = _fake_quantization(layer).spec
+    if spec.rotated:
+        input = rotate_inputs(input)
     if spec.activations == "static":
         input = layer.input_rounder(input)
     elif spec.activations == "int8":
         input = round_blocks(input, Layout(spec.inputs, spec.outputs, spec.format))
     if "weight_rounder" not in layer._sub_layers:
         return type(layer).forward(layer, input, *args, **kwargs)
-    return paddle.nn.functional.linear(input, layer.weight_rounder(layer.weight), layer.bias)
+    weight = rotate_weight(layer.weight) if spec.rotated else layer.weight
+    return paddle.nn.functional.linear(input, layer.weight_rounder(weight), layer.bias)
 
 
 def _convolution_forward(layer: Layer, x: paddle.Tensor, *args: Any, **kwargs: Any) -> paddle.Tensor:

@@ -31,6 +31,12 @@ class Algebra:
         except LinAlgError:
             return None
 
+    def solve_factored(self, lower: np.ndarray, right: np.ndarray) -> np.ndarray:
+        """(L Lᵀ)⁻¹ `right`, for what `cholesky` gave."""
+        from scipy.linalg import cho_solve
+
+        return cho_solve((lower, True), right, check_finite=False)
+
 
 ON_CPU = Algebra()
 _current: ContextVar[Algebra] = ContextVar("algebra", default=ON_CPU)

@@ -18,6 +18,7 @@ class LayerSpec:
         transposed: Paddle holds the weight as [outputs, inputs].
         tied_to: The layer whose weight it shares. It then stores none of its own.
         weight_only: Its activations are rounded only where that is faster, which is on the native kernels.
+        rotated: Its weight is stored for an input that has been through `rotation.rotate_inputs`.
     """
 
     kind: LayerKind
@@ -28,6 +29,7 @@ class LayerSpec:
     transposed: bool = False
     tied_to: str | None = None
     weight_only: bool = False
+    rotated: bool = False
 
     @property
     def stored_bytes(self) -> int:

@@ -128,9 +128,10 @@ void walk(Pass& pass, const Block& block) {
                                 (pass.tokens - 1) * bias.query_stride;
   transfer(pass.bias.data, floats(last_bias_row + pass.tokens));
   transfer(pass.pasts, pass.batch * sizeof(int64_t));
-  transfer_both_ways(pass.taps[kQkvTap], floats(rows * width));
+  for (Tap tap : {kQkvTap, kAttentionSumTap, kUpTap, kMlpSumTap}) {
+    transfer_both_ways(pass.taps[tap], floats(rows * width));
+  }
   transfer_both_ways(pass.taps[kOutputTap], floats(rows * block.output.inputs));
-  transfer_both_ways(pass.taps[kUpTap], floats(rows * width));
   transfer_both_ways(pass.taps[kDownTap], floats(rows * block.down.inputs));
 }
 

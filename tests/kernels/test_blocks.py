@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from paddle_quant_plugin.kernels.cache import CacheFormat
-from paddle_quant_plugin.kernels.interface import Packed, Pass, Step
+from paddle_quant_plugin.kernels.interface import Packed, Pass, Step, Tap
 from paddle_quant_plugin.kernels.operands import ACTIVATIONS, Block, Norm
 from paddle_quant_plugin.kernels.portable import PortableStack
 from paddle_quant_plugin.kernels.threads import using_threads
@@ -52,9 +52,9 @@ def random_block(random, random_matrix, head_dim=None, precisions=("int16",)):
 
 def hidden_and_taps(stack, cache, hidden, past, rotary, mask):
     batch, tokens, _ = hidden.shape
-    taps = [np.empty((batch * tokens, width), np.float32) for width in stack.tap_widths()]
+    taps = {tap: np.empty((batch * tokens, stack.tap_width(tap)), np.float32) for tap in Tap}
     result = stack.run(Pass(hidden.copy(), cache, past, rotary, mask[:, : past + tokens].copy(), taps))
-    return [result, *taps]
+    return [result, *taps.values()]
 
 
 HEAD_DIMS = [None] * 30 + [72] * 4 + [128] * 3  # by seed: any, and then those of PaddleOCR-VL

@@ -14,6 +14,7 @@ import pytest
 from paddle_quant_plugin.kernels import abi, cache, layout
 from paddle_quant_plugin.kernels.interface import Tap
 from paddle_quant_plugin.kernels.operands import ACTIVATIONS
+from paddle_quant_plugin.numerics import rotation
 from paddle_quant_plugin.numerics.activations import PRECISIONS
 
 HERE = Path(__file__).parent
@@ -86,6 +87,9 @@ def test_python_mirrors_the_c_interface():
         "kPanel": layout.PANEL,
         "kKeyTile": cache.KEY_TILE,
         "kValuePad": cache.VALUE_PAD,
+        "kRotationWidth": rotation.WIDTH,
+        "kRotationSignBits >> 32": rotation.SIGN_BITS >> 32,
+        "kRotationSignBits << 32 >> 32": rotation.SIGN_BITS % 2**32,
         "kFloatBits": abi.FLOAT_BITS,
         "kEveryToken": abi.EVERY_TOKEN,
         "Precision::kDynamic8": PRECISIONS.index("int8"),
@@ -95,7 +99,7 @@ def test_python_mirrors_the_c_interface():
     for index, name in enumerate(ACTIVATIONS):
         expected[f"Nonlinearity::k{name.title().replace('_', '')}"] = index
     for tap in Tap:
-        expected[f"k{tap.name.title()}Tap"] = tap.value
+        expected[f"k{tap.name.title().replace('_', '')}Tap"] = tap.value
     for struct in (abi.Matrix, abi.Norm, abi.Block, abi.Cache, abi.ScoreBias, abi.Pass):
         expected[f"sizeof({struct.__name__})"] = ctypes.sizeof(struct)
         for field, _ in struct._fields_:

@@ -52,7 +52,7 @@ def _own_positions(transformer: Transformer, embeddings: Layer, ids: np.ndarray)
 
 def _multiply(layer: Layer, rows: np.ndarray) -> np.ndarray:
     matrix = layer.matrix() if isinstance(layer, QuantizedLinear) else operand_of(layer, matrix_of)
-    return plugins.kernels().matmul(matrix, np.ascontiguousarray(rows))
+    return plugins.kernels()._product(matrix, np.ascontiguousarray(rows))
 
 
 class Output(NamedTuple):

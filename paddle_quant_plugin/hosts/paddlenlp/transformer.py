@@ -103,7 +103,7 @@ def head_logits(head: Layer, rows: np.ndarray) -> np.ndarray:
     """What a quantized or float language-model head computes."""
     rows = np.ascontiguousarray(rows)
     if isinstance(head, QuantizedLinear):
-        return plugins.kernels().matmul(head.matrix(), rows)
+        return plugins.kernels()._product(head.matrix(), rows)
     weight = view(head.weight)
     if head_is_transposed(head):
         return rows @ weight.T

@@ -13,6 +13,7 @@
 #include <cstdint>
 
 #include "api.h"
+#include "hadamard.h"
 #include "int8.h"
 #include "prefetch.h"
 #include "primitives.h"
@@ -58,7 +59,7 @@ struct Activations {
 // Whether two matrices can share the rounding of one input.
 inline bool round_alike(const Matrix& a, const Matrix& b) {
   return a.precision == b.precision && a.block == b.block && a.static_scale == b.static_scale &&
-         round_up(a.inputs, a.group) == round_up(b.inputs, b.group);
+         a.rotated == b.rotated && round_up(a.inputs, a.group) == round_up(b.inputs, b.group);
 }
 
 template <int Vectors>
@@ -114,13 +115,21 @@ void round_blocks(const Matrix& matrix, const float* input, int64_t row, Activat
   constexpr int kVectors = BlockSize / kLanes;
   constexpr int kBlocksAhead = 4;
   int64_t slot = to.first_slot(row * to.terms_per_row);
+  const int64_t rotated_inputs = matrix.rotated ? round_down(matrix.inputs, kRotationWidth) : 0;
+  float run[kRotationWidth];
   for (int64_t index = 0; index < to.blocks; ++index, slot += to.block_stride) {
     prefetch_floats<BlockSize>(input, (index + kBlocksAhead) * BlockSize);
+    const int64_t start = std::min(index * BlockSize, matrix.inputs);
+    const float* values = input + start;
+    if (start < rotated_inputs) {
+      if (start % kRotationWidth == 0) rotate_run(values, run);
+      values = run + start % kRotationWidth;
+    }
     Floats block[kVectors];
     PQ_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const int64_t first = std::min((index * kVectors + v) * kLanes, matrix.inputs);
-      block[v] = load_some(input + first, matrix.inputs - first);
+      const int64_t first = std::min<int64_t>(v * kLanes, matrix.inputs - start);
+      block[v] = load_some(values + first, matrix.inputs - start - first);
     }
     if (matrix.precision == Precision::kStatic8) {
       round_static(block, static_cast<float>(matrix.static_scale), to, slot);

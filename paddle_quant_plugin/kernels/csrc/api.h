@@ -8,13 +8,17 @@ constexpr int64_t kValuePad = 16;    // a cached value is padded to a multiple o
 constexpr int64_t kFloatBits = 32;   // Matrix::bits of a weight that is not quantized
 constexpr int64_t kEveryToken = -1;  // Pass::only_token of an ordinary pass
 
+// Those of numerics/rotation.py.
+constexpr int64_t kRotationWidth = 64;
+constexpr uint64_t kRotationSignBits = 0x9E3779B97F4A7C15;
+
 // How a matmul's input is rounded; see activations.h.
 enum class Precision : int64_t { kDynamic8, kDynamic16, kStatic8 };
 
 enum class Nonlinearity : int64_t { kSilu, kGelu, kGeluTanh, kRelu };
 
-// The four inputs of a block's matrices, as indices of Pass::taps.
-enum Tap { kQkvTap, kOutputTap, kUpTap, kDownTap, kTapCount };
+// The four inputs of a block's matrices and its two residual sums, in their order, as indices of Pass::taps.
+enum Tap { kQkvTap, kOutputTap, kAttentionSumTap, kUpTap, kDownTap, kMlpSumTap, kTapCount };
 
 // A linear layer.
 struct Matrix {
@@ -27,6 +31,7 @@ struct Matrix {
   int64_t block;  // inputs under one activation scale: 16, 32 or 64, and divides group
   Precision precision;
   double static_scale;  // of the activations, with kStatic8
+  int64_t rotated;      // the activations are rotated before they are rounded
 };
 
 struct Norm {
@@ -90,7 +95,8 @@ struct Pass {
   const int64_t* pasts;    // [batch]: each sequence's own `past`; may be null
   const int64_t* offsets;  // [batch + 1]: each sequence's first row, and then the count of rows; may be null
   ScoreBias bias;          // only with `offsets`
-  float* taps[kTapCount];  // [batch * tokens][inputs]: each receives a copy of its input; may be null
+  float* taps[kTapCount];  // [batch * tokens][its width]: each receives a copy; may be null
+  int64_t last_tap;        // the pass ends once it has reached this tap, unless that is kTapCount
   int64_t batch;
   int64_t tokens;
   int64_t past;        // tokens that the cache holds already

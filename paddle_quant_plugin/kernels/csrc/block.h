@@ -26,6 +26,7 @@ class BlockRunner {
   // `caches` is the block's cache, or with the pass's `pasts` that of each sequence.
   void run(const Block& block, const Cache* caches, bool is_last) {
     const Rows qkv = project_qkv(block);
+    if (ends_at(kQkvTap)) return;
     const Rows context = reserve_rows(input_memory_, block.output.inputs);
     const int64_t only_token = is_last ? pass_.only_token : kEveryToken;
     if (pass_.offsets) {
@@ -37,14 +38,24 @@ class BlockRunner {
     }
     if (only_token != kEveryToken) keep_only_token(block, context);
     add_attention_output(block, context);
+    tap_hidden(block, kAttentionSumTap);
+    if (ends_at(kOutputTap) || ends_at(kAttentionSumTap)) return;
     if (!block.pre_norm) normalize_hidden(block, block.attention_norm);
 
     const Rows inner = project_up(block);
+    if (ends_at(kUpTap)) return;
     activate_and_add_down(block, inner);
+    tap_hidden(block, kMlpSumTap);
     if (!block.pre_norm) normalize_hidden(block, block.mlp_norm);
   }
 
  private:
+  bool ends_at(Tap tap) const { return pass_.last_tap == tap; }
+
+  void tap_hidden(const Block& block, Tap tap) const {
+    if (pass_.taps[tap]) std::memcpy(pass_.taps[tap], pass_.hidden, rows_ * width(block) * sizeof(float));
+  }
+
   Rows project_qkv(const Block& block) {
     return project_hidden(block, block.attention_norm, {block.qkv, block.qkv_count}, kQkvTap);
   }
@@ -117,6 +128,7 @@ class BlockRunner {
       prepare(row);
       if (copy.data) std::memcpy(copy[row], input[row], matrices.inputs() * sizeof(float));
     };
+    if (ends_at(tap)) return parallel_rows(rows_, prepare_and_copy);
     projector_.run(matrices, input.read_only(), rows_, prepare_and_copy, output);
   }
 

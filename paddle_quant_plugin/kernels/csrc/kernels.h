@@ -6,7 +6,7 @@
 //     attention_packed.h  an encoder's attention, without a cache or padding
 //     rowwise.h         norms and activation functions
 //   project.h           the matmuls of one input, shared among the threads
-//     activations.h     rounding that input
+//     activations.h     rounding that input, after any rotation in hadamard.h
 //     matmul_int.h      quantized weights, on primitives.h
 //     matmul_float.h    float weights, on multiply.h
 //   look_up.h           rows of a quantized embedding

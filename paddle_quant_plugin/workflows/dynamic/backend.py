@@ -113,7 +113,9 @@ class DynamicBackend(Backend):
         identity = self._identity(data)
         ranks.require_same(identity)
         parts = Parts(folder, identity)
-        Solver(self.streams, self.recipe, self.manifest, parts, ranks, scratch).run(data.calibration)
+        Solver(self.streams, self.recipe, self.manifest, parts, ranks, scratch, has_budget(self.recipe)).run(
+            data.calibration
+        )
         return parts
 
     def _describe(self, samples: Sequence) -> CalibrationFacts | None:

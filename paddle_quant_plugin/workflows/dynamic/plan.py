@@ -15,6 +15,7 @@ from ...nn.convolution import convolution_format, is_convolution, matrix_shape
 from ...nn.fused.transformer import NotFusable
 from ...nn.layers import is_plain
 from ...nn.surgery import every_place, is_within, own_method, weight_matrices
+from ...numerics import rotation
 from ...numerics.activations import Precision
 from ...numerics.schemes import Scheme
 from ...numerics.spec import LayerKind, LayerSpec
@@ -118,6 +119,7 @@ class _Planner:
             activations="static" if static else activations,
             transposed=transposed,
             weight_only=self._scheme.weight_only and not static,
+            rotated=self._recipe.rotate and kind == "linear" and inputs >= rotation.WIDTH,
         )
 
     def _is_outlying_table(self, kind: LayerKind, in_base: bool) -> bool:
@@ -150,6 +152,8 @@ class _Planner:
                 self.float_reasons[name] = f"it shares its weight with {other}, which stays in float"
                 del self.specs[name]
             return
+        if len(planned) > 1:
+            self.specs |= {name: replace(self.specs[name], rotated=False) for name in planned}
         owner = min(planned, key=lambda name: self.specs[name].kind != "embedding")
         for name in planned:
             if name != owner:

@@ -10,6 +10,7 @@ import numpy as np
 from paddle.nn import Layer
 
 from ... import plugins
+from ...algorithms.gptq import GPTQ
 from ...architectures.tables import BoundTable, inputs_of
 from ...calibration import solving
 from ...calibration.block_lists import blocks_of_table
@@ -25,7 +26,7 @@ from ...datasets.samples import TokenSample
 from ...kernels.memory import release_unused
 from ...nn.surgery import is_within, sublayer
 from ...nn.weights import weight_to_matrix
-from ...recipe import Recipe, algorithms, has_budget
+from ...recipe import Recipe, algorithms
 from ...runtime.progress import track
 from ...runtime.ranks import Ranks
 from .streams import Streams
@@ -37,7 +38,10 @@ _PART_BYTES = 16 << 20
 
 @dataclass
 class Solver:
-    """Fills `parts` with every tensor of the result, and `manifest` with what was found on the way."""
+    """Fills `parts` with every tensor of the result, and `manifest` with what was found on the way.
+
+    A draft is for a budget to choose from. Its layers are not aimed, so that each can be promoted by itself.
+    """
 
     streams: Streams
     recipe: Recipe
@@ -45,6 +49,7 @@ class Solver:
     parts: Parts
     ranks: Ranks
     scratch: Path | None
+    is_draft: bool = False
 
     def run(self, samples: Sequence) -> None:
         if samples and isinstance(samples[0], TokenSample):
@@ -93,24 +98,29 @@ class Solver:
 
     def _solve_blocks(self, stream: Stream, sample_count: int) -> None:
         calibration = Calibration(
-            self.streams.float_model, self.recipe, self.manifest, stream, self.ranks, sample_count
+            self.streams.float_model, self.recipe, self.manifest, stream, self.ranks, sample_count, self.is_draft
         )
         solvers = _needed([BlockSolver(calibration, block) for block in stream.blocks])
-        for solver in track(solvers, "Quantizing blocks"):
-            part = self._part_of(solver, f"block-{stream.blocks.index(solver.block)}")
+        aims = GPTQ in algorithms(self.recipe) and not self.is_draft and not __import__("os").environ.get("NOAIM")
+        aiming = [place for place, solver in enumerate(solvers) if aims and solver.can_aim]
+        for place, solver in track(list(enumerate(solvers)), "Quantizing blocks"):
+            key = f"block-{stream.blocks.index(solver.block)}"
+            part = self._finished_part(solver, key)
+            targets = None
+            if aiming and place <= aiming[-1]:
+                targets = solver.advance_float(aims=part is None and place in aiming)
+            part = part or solver.solve(targets)
+            if solver.has_work and self.ranks.rank == 0:
+                self.parts.add(key, part)
             if solver is not solvers[-1]:
                 solver.advance(part)
 
-    def _part_of(self, solver: BlockSolver, key: str) -> Part:
+    def _finished_part(self, solver: BlockSolver, key: str) -> Part | None:
         if not solver.has_work:
             return Part()
         part = self.ranks.broadcast(self.parts.finished(key))
         if part:
             _log.info("Resumed %s from an interrupted run.", solver.block.name)
-        else:
-            part = solver.solve()
-        if self.ranks.rank == 0:
-            self.parts.add(key, part)
         return part
 
     def _store_the_rest(self) -> None:
@@ -138,7 +148,7 @@ class Solver:
         spec = self.manifest.layers[layer]
         weight = float_model.read(encoding.weight_name(layer))
         solved = solving.nearest(weight_to_matrix(sublayer(float_model.model, layer), spec, weight), spec)
-        solving.record(part, layer, spec, solved, weight if has_budget(self.recipe) else None)
+        solving.record(part, layer, spec, solved, weight if self.is_draft else None)
 
 
 def _why_no_sources(model: Layer, bound: BoundTable) -> str:

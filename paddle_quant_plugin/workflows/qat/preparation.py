@@ -9,9 +9,9 @@ import paddle
 from paddle.nn import Layer
 
 from ... import plugins
-from ...calibration.block_solver import unreached
 from ...calibration.layer_ranges import LayerRanges
 from ...calibration.parts import in_memory
+from ...calibration.static_steps import unreached
 from ...checkpoints import encoding
 from ...checkpoints.activation_grids import encode_grids
 from ...checkpoints.contents import Contents
@@ -23,6 +23,7 @@ from ...nn.surgery import evaluating, remove_overrides, sublayer
 from ...nn.weights import matrix_to_weight, weight_to_matrix
 from ...nn.wiring import Wire, is_norm, trace
 from ...numerics.activations import ByteGrid
+from ...numerics.rotation import rotate_weight
 from ...numerics.rounding import min_max_grid, round_to_nearest
 from ...numerics.weight import Grid, WeightFormat
 from ...recipe import Recipe, as_recipe, has_budget, weight_scheme
@@ -124,7 +125,9 @@ class Preparation:
 
     def _matrix(self, name: str) -> np.ndarray:
         layer = self.layer(name)
-        return weight_to_matrix(layer, self.manifest.layers[name], layer.weight.numpy())
+        spec = self.manifest.layers[name]
+        matrix = weight_to_matrix(layer, spec, layer.weight.numpy())
+        return rotate_weight(matrix) if spec.rotated else matrix
 
     def start_from_ranges(self) -> None:
         """Ends the calibration."""

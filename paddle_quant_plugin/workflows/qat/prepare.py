@@ -19,6 +19,7 @@ from ...nn.fake import StaticRounder, is_learned_scale
 from ...nn.surgery import evaluating, has_override, overridden, override, standing_in
 from ...nn.tensors import move
 from ...numerics.activations import ByteGrid
+from ...numerics.rotation import unrotate_weight
 from ...recipe import Recipe, as_recipe, recipe_of_call
 from ...runtime.devices import solving_on
 from ...runtime.disks import scratch_folder
@@ -119,7 +120,8 @@ def _take_over(preparation: Preparation, contents: Contents) -> None:
     for name, spec in contents.manifest.layers.items():
         if spec.kind == "linear" and not spec.tied_to:
             weight = encoding.decode(name, spec, read)
-            preparation.layer(name).weight.set_value(np.ascontiguousarray(weight.dequantize()))
+            values = unrotate_weight(weight.dequantize()) if spec.rotated else weight.dequantize()
+            preparation.layer(name).weight.set_value(np.ascontiguousarray(values))
             grids[name] = weight.grid
     for name, tensor in preparation.model.state_dict().items():
         is_float = name in contents.tensors and name + encoding.SCALES not in contents.tensors
