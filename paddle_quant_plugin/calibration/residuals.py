@@ -52,14 +52,11 @@ class ResidualLog:
         earlier = [token for _, token in self._read[:reads_before] if token.shape == output.shape]
         allowed = _TOLERANCE * np.linalg.norm(output)
         for name, token in self._read[reads_before:]:
-            is_unique = self._calls[name] <= 1
-            if (
-                is_unique
-                and token.shape == output.shape
-                and any(np.linalg.norm(token - output - each) < allowed for each in earlier)
-            ):
-                is_other_than_output = np.linalg.norm(token - output) > allowed
-                return replace(input, sum_reader=name) if is_other_than_output else input
+            if token.shape != output.shape or self._calls[name] > 1:
+                continue
+            rest = token - output
+            if np.linalg.norm(rest) > allowed and any(np.linalg.norm(rest - each) < allowed for each in earlier):
+                return replace(input, sum_reader=name)
         return input
 
 

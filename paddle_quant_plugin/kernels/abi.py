@@ -43,6 +43,8 @@ class Block(ctypes.Structure):
     _fields_ = (
         ("attention_norm", Norm),
         ("mlp_norm", Norm),
+        ("query_norm", Norm),
+        ("key_norm", Norm),
         ("qkv", Matrix * 3),
         ("output", Matrix),
         ("up", Matrix * 2),
@@ -54,6 +56,8 @@ class Block(ctypes.Structure):
         ("activation", c_int64),
         ("pre_norm", c_int64),
         ("causal", c_int64),
+        ("window", c_int64),
+        ("turns_neighbours", c_int64),
         ("heads", c_int64),
         ("kv_heads", c_int64),
         ("head_dim", c_int64),
@@ -97,6 +101,10 @@ class Pass(ctypes.Structure):
     )
 
 
+class Sampling(ctypes.Structure):
+    _fields_ = (("temperature", c_double), ("top_k", c_int64), ("top_p", c_double))
+
+
 def of_matrix(matrix: operands.Matrix) -> Matrix:
     layout = matrix.layout
     return Matrix(
@@ -127,8 +135,10 @@ def of_cache(store: cache.CacheStore) -> ctypes.Array[Cache]:
 
 def by_block(of_sequences: Sequence[ctypes.Array[Cache]]) -> ctypes.Array[Cache]:
     """The caches of several sequences, as [blocks][sequences]."""
-    structs = [struct for of_block in zip(*of_sequences, strict=True) for struct in of_block]
-    return (Cache * len(structs))(*structs)
+    if len(of_sequences) == 1:
+        return of_sequences[0]
+    structs = np.stack([np.frombuffer(each, f"V{ctypes.sizeof(Cache)}") for each in map(bytes, of_sequences)], axis=1)
+    return (Cache * structs.size).from_buffer_copy(structs.tobytes())
 
 
 def of_step(step: interface.Step) -> Pass:
@@ -182,6 +192,8 @@ def _of_block(block: operands.Block) -> Block:
     return Block(
         attention_norm=of_norm(block.attention_norm),
         mlp_norm=of_norm(block.mlp_norm),
+        query_norm=of_norm(block.head_norms.query) if block.head_norms else Norm(),
+        key_norm=of_norm(block.head_norms.key) if block.head_norms else Norm(),
         qkv=tuple(of_matrix(matrix) for matrix in block.qkv),
         output=of_matrix(block.output),
         up=tuple(of_matrix(matrix) for matrix in block.up),
@@ -193,6 +205,8 @@ def _of_block(block: operands.Block) -> Block:
         activation=operands.ACTIVATIONS.index(block.activation),
         pre_norm=block.pre_norm,
         causal=block.causal,
+        window=block.window or 0,
+        turns_neighbours=block.turns_neighbours,
         heads=block.heads,
         kv_heads=block.kv_heads,
         head_dim=block.head_dim,

@@ -96,6 +96,13 @@ class LayerStore:
             values = values * self.scales[_VALUES, :, :, :length, None]
         return KeysAndValues(keys, values)
 
+    def bytes_at(self, position: int) -> bytes:
+        """All that is stored of one token."""
+        arrays = [self.keys[:, :, position // KEY_TILE, :, position % KEY_TILE], self.values[:, :, position]]
+        if self.scales is not None:
+            arrays.append(self.scales[..., position])
+        return b"".join(array.tobytes() for array in arrays)
+
     def copy_from(self, other: "LayerStore", sequences: np.ndarray | slice, length: int) -> None:
         """Takes the first `length` tokens of some `sequences` of a store in the same format."""
         tiles = _tile_count(length)

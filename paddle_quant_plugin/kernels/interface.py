@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ..numerics.rotation import rotate_inputs
 from .cache import CacheFormat, CacheStore
 from .operands import Block, Matrix, Norm, check_array
+from .sampling import Sampling
 
 
 class Tap(enum.IntEnum):
@@ -144,11 +145,13 @@ class Stack:
         if not count or len(set(step.caches)) < count:
             raise ValueError("a step needs one or more sequences, each with a cache of its own")
         check_array("hidden states", step.hidden, (count, 1, self.width))
+        if not step.hidden.flags.writeable:
+            raise ValueError("hidden states must be writable")
         check_array("the cached lengths", step.pasts, (count,), np.int64)
         if step.rotary is not None:
             check_array("the rotary table", step.rotary, (count, 1, self.head_dim))
-        for job in step.passes():
-            self._check_inputs(job)
+        for cache, past in zip(step.caches, step.pasts.tolist(), strict=True):
+            self._check_cache(cache, 1, past, 1)
         self._step(step)
         return step.hidden
 
@@ -190,17 +193,18 @@ class Stack:
         batch, tokens, _ = job.hidden.shape
         check_array("hidden states", job.hidden, (batch, tokens, self.width))
 
-        cache = job.cache
-        cache_shape = (len(cache.layers), cache.batch, cache.heads, cache.head_dim)
-        if cache_shape != (len(self.blocks), batch, self.kv_heads, self.head_dim):
-            raise ValueError("the cache was made for another model or batch size")
-        if not 0 <= job.past <= cache.capacity - tokens:
-            raise ValueError(f"{job.past} + {tokens} tokens do not fit a cache of {cache.capacity}")
-
+        self._check_cache(job.cache, batch, job.past, tokens)
         if job.rotary is not None:
             check_array("the rotary table", job.rotary, (batch, tokens, self.head_dim))
         if job.mask is not None:
             check_array("the attention mask", job.mask, (batch, job.past + tokens), np.bool_)
+
+    def _check_cache(self, cache: CacheStore, batch: int, past: int, tokens: int) -> None:
+        cache_shape = (len(cache.layers), cache.batch, cache.heads, cache.head_dim)
+        if cache_shape != (len(self.blocks), batch, self.kv_heads, self.head_dim):
+            raise ValueError("the cache was made for another model or batch size")
+        if not 0 <= past <= cache.capacity - tokens:
+            raise ValueError(f"{past} + {tokens} tokens do not fit a cache of {cache.capacity}")
 
     def _check_outputs(self, job: Pass) -> None:
         batch, tokens, _ = job.hidden.shape
@@ -235,6 +239,8 @@ class Kernels:
     _normalize: Callable[[Norm, np.ndarray], np.ndarray] | None = field(default=None, repr=False)
     # `matmul` on the addresses of the input and the output, with the count of rows between them. It checks nothing.
     _matmul_at: Callable[[Matrix, int, int, int], None] | None = field(default=None, repr=False)
+    # What `sampling.sample` does.
+    _sample: Callable[[Sampling, np.ndarray, np.ndarray], None] | None = field(default=None, repr=False)
     _rotates: bool = field(default=False, repr=False)
 
     def _product(self, matrix: Matrix, rows: np.ndarray) -> np.ndarray:

@@ -16,6 +16,7 @@ from . import abi
 from .cache import CacheStore
 from .interface import Kernels, Packed, Pass, Stack, Step
 from .operands import Block, Matrix, Norm, are_indices, check_array
+from .sampling import DRAW, Sampling
 from .threads import thread_count
 
 _BEST_PRIORITY = 50
@@ -43,6 +44,7 @@ def load(path: Path) -> list[Kernels]:
     library.pq_matmul.argtypes = [c_int64, c_int64, POINTER(abi.Matrix), c_void_p, c_int64, c_void_p]
     library.pq_look_up.argtypes = library.pq_matmul.argtypes
     library.pq_normalize.argtypes = [c_int64, c_int64, POINTER(abi.Norm), c_void_p, c_int64, c_int64, c_void_p]
+    library.pq_sample.argtypes = [c_int64, c_int64, POINTER(abi.Sampling), c_void_p, c_int64, c_int64, c_void_p]
     library.pq_blocks.argtypes = [c_int64, c_int64, POINTER(abi.Block), POINTER(abi.Cache), c_int64, POINTER(abi.Pass)]
 
     found = []
@@ -58,6 +60,7 @@ def load(path: Path) -> list[Kernels]:
             _look_up=partial(_look_up, library, isa),
             _normalize=partial(_normalize, library, isa),
             _matmul_at=partial(_matmul_at, library, isa),
+            _sample=partial(_sample, library, isa),
             _rotates=True,
         )
         found.append(kernels)
@@ -110,6 +113,15 @@ def _normalize(library: ctypes.CDLL, isa: int, norm: Norm, rows: np.ndarray) -> 
     return output
 
 
+def _sample(library: ctypes.CDLL, isa: int, sampling: Sampling, logits: np.ndarray, draws: np.ndarray) -> None:
+    rows, width = logits.shape
+    check_array("the logits", logits, (rows, width))
+    check_array("the draws", draws, (rows,), DRAW)
+    if logits.size:
+        struct = abi.Sampling(sampling.temperature, min(sampling.top_k, width), sampling.top_p)
+        _check(library.pq_sample(isa, thread_count(), struct, logits.ctypes.data, rows, width, draws.ctypes.data))
+
+
 class _NativeStack(Stack):
     def __init__(self, library: ctypes.CDLL, isa: int, blocks: Sequence[Block]) -> None:
         super().__init__(blocks)
@@ -126,8 +138,7 @@ class _NativeStack(Stack):
         self._call(None, abi.of_packed(job))
 
     def _step(self, step: Step) -> None:
-        caches = abi.by_block([self._structs_of(cache) for cache in step.caches])
-        self._call(caches, abi.of_step(step))
+        self._call(abi.by_block([self._structs_of(cache) for cache in step.caches]), abi.of_step(step))
 
     def _structs_of(self, cache: CacheStore) -> ctypes.Array[abi.Cache]:
         structs = self._cache_structs.get(cache)

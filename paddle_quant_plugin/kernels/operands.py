@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -126,6 +127,13 @@ class Norm:
             check_array("a norm's bias", self.bias, (width,))
 
 
+class HeadNorms(NamedTuple):
+    """Of each query and each key, before the rotary embedding."""
+
+    query: Norm
+    key: Norm
+
+
 @dataclass(frozen=True, eq=False)
 class Block:
     """A transformer block: attention, then an MLP, each added to the hidden states.
@@ -144,6 +152,10 @@ class Block:
         causal: Whether a token sees only itself and those before it.
         packed_by_head: Whether a lone `qkv` matrix has the queries, key and value of each key head in turn. If not,
             it has all queries, then all keys, then all values.
+        head_norms: Those of a causal block, if it has any.
+        window: How many tokens a causal one sees, itself included. None is all.
+        turns_neighbours: A causal block's rotary embedding turns each even element of a head with the next, and not
+            each of its first half with one of its second.
     """
 
     attention_norm: Norm
@@ -158,6 +170,9 @@ class Block:
     pre_norm: bool
     causal: bool
     packed_by_head: bool = True
+    head_norms: HeadNorms | None = None
+    window: int | None = None
+    turns_neighbours: bool = False
 
     @property
     def width(self) -> int:
@@ -178,6 +193,12 @@ class Block:
             raise ValueError("the layers' shapes and activation do not form a transformer block")
         self.attention_norm.check(self.width)
         self.mlp_norm.check(self.width)
+        for norm in self.head_norms or ():
+            norm.check(self.head_dim)
+        if (self.head_norms or self.window) and not self.causal:
+            raise ValueError("only a causal block has head norms or a window")
+        if self.window is not None and not 0 < self.window < 2**31:
+            raise ValueError(f"no token can see a window of {self.window}")
 
     def _attention_fits(self) -> bool:
         queries = self.output.inputs

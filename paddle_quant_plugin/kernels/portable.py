@@ -110,13 +110,14 @@ def _run_block(block: Block, store: LayerStore, job: Pass, hidden: np.ndarray, p
 def _attention(block: Block, store: LayerStore, job: Pass, rows: np.ndarray, positions: _Positions) -> np.ndarray:
     _tap(job, Tap.QKV, rows)
     queries, keys, values = _project_heads(block, job, rows)
-    if job.rotary is not None:
-        queries = _rotate(queries, job.rotary)
-        keys = _rotate(keys, job.rotary)
-    if positions.rotary is not None:
-        evens_then_odds = np.r_[0 : block.head_dim : 2, 1 : block.head_dim : 2]  # scores do not depend on the order
-        queries = _rotate(queries[..., evens_then_odds], positions.rotary)
-        keys = _rotate(keys[..., evens_then_odds], positions.rotary)
+    if block.head_norms:
+        queries = normalize(block.head_norms.query, queries)
+        keys = normalize(block.head_norms.key, keys)
+    rotary = job.rotary if positions.rotary is None else positions.rotary
+    if rotary is not None:
+        rotate = _rotate_neighbours if block.turns_neighbours or positions.rotary is not None else _rotate
+        queries = rotate(queries, rotary)
+        keys = rotate(keys, rotary)
     store.write(job.past, keys[:, :, :, 0].swapaxes(1, 2), values[:, :, :, 0].swapaxes(1, 2))
     context = _attend(queries, store, job.past, _visible_keys(block, job), positions.bias)
     _tap(job, Tap.OUTPUT, context)
@@ -141,11 +142,18 @@ def _rotate(heads: np.ndarray, rotary: np.ndarray) -> np.ndarray:
     return np.concatenate([x * cosine - y * sine, y * cosine + x * sine], axis=-1)
 
 
+def _rotate_neighbours(heads: np.ndarray, rotary: np.ndarray) -> np.ndarray:
+    evens_then_odds = np.r_[0 : heads.shape[-1] : 2, 1 : heads.shape[-1] : 2]
+    return _rotate(heads[..., evens_then_odds], rotary)[..., evens_then_odds.argsort()]
+
+
 def _visible_keys(block: Block, job: Pass) -> np.ndarray:
     """Booleans that broadcast to [batch, kv_heads, group, tokens, keys]."""
     tokens = job.hidden.shape[1]
     keys = job.past + tokens
     visible = np.tri(tokens, keys, job.past, dtype=bool) if block.causal else np.ones((tokens, keys), bool)
+    if block.window:
+        visible &= ~np.tri(tokens, keys, job.past - block.window, dtype=bool)
     if job.mask is None:
         return visible
     return visible & job.mask[:, None, None, None]

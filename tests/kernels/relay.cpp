@@ -16,7 +16,7 @@ namespace {
 constexpr int kNameBytes = 32;
 constexpr int kLostPeer = 70;
 
-enum class Kind : int64_t { kMatmul, kLookUp, kNormalize, kBlock };
+enum class Kind : int64_t { kMatmul, kLookUp, kNormalize, kSample, kBlock };
 
 // Each kind sets the fields that its function takes.
 struct Call {
@@ -33,6 +33,8 @@ struct Call {
   Block block;
   Cache* caches;
   Pass pass;
+  Sampling sampling = {};
+  Draw* draws = nullptr;
 };
 
 struct Region {
@@ -103,6 +105,8 @@ void walk(Block& block) {
   walk(block.down);
   walk(block.attention_norm, block.down.outputs);
   walk(block.mlp_norm, block.down.outputs);
+  walk(block.query_norm, block.head_dim);
+  walk(block.key_norm, block.head_dim);
 }
 
 void walk(Cache& cache, const Block& block, int64_t batch) {
@@ -141,6 +145,9 @@ void walk(Call& call) {
     walk(call.norm, call.width);
     transfer(call.input, floats(call.rows * call.width));
     transfer_both_ways(call.output, floats(call.rows * call.width));
+  } else if (call.kind == Kind::kSample) {
+    transfer(call.input, floats(call.rows * call.width));
+    transfer_both_ways(call.draws, call.rows * sizeof(Draw));
   } else if (call.kind != Kind::kBlock) {
     walk(call.matrix);
     transfer(call.input, floats(call.rows * call.matrix.inputs));
@@ -168,6 +175,8 @@ static int execute(const Call& call) {
       return pq_look_up(0, call.threads, &call.matrix, call.columns, call.rows, call.output);
     case Kind::kNormalize:
       return pq_normalize(0, call.threads, &call.norm, call.input, call.rows, call.width, call.output);
+    case Kind::kSample:
+      return pq_sample(0, call.threads, &call.sampling, call.input, call.rows, call.width, call.draws);
     default:
       return pq_blocks(0, call.threads, &call.block, call.caches, 1, &call.pass);
   }
@@ -229,6 +238,12 @@ int pq_look_up(int64_t isa, int64_t threads, const Matrix* matrix, const int64_t
 int pq_normalize(int64_t isa, int64_t threads, const Norm* norm, const float* input, int64_t rows, int64_t width,
                  float* output) {
   return relay({Kind::kNormalize, isa, threads, rows, width, {}, *norm, input, nullptr, output, {}, {}, {}});
+}
+
+int pq_sample(int64_t isa, int64_t threads, const Sampling* sampling, const float* logits, int64_t rows, int64_t width,
+              Draw* draws) {
+  return relay(
+      {Kind::kSample, isa, threads, rows, width, {}, {}, logits, nullptr, nullptr, {}, {}, {}, *sampling, draws});
 }
 
 int pq_blocks(int64_t isa, int64_t threads, const Block* block, const Cache* caches, int64_t count, const Pass* pass) {

@@ -14,6 +14,7 @@ import pytest
 from paddle_quant_plugin.kernels import abi, cache, layout
 from paddle_quant_plugin.kernels.interface import Tap
 from paddle_quant_plugin.kernels.operands import ACTIVATIONS
+from paddle_quant_plugin.kernels.sampling import DRAW
 from paddle_quant_plugin.numerics import rotation
 from paddle_quant_plugin.numerics.activations import PRECISIONS
 
@@ -100,10 +101,13 @@ def test_python_mirrors_the_c_interface():
         expected[f"Nonlinearity::k{name.title().replace('_', '')}"] = index
     for tap in Tap:
         expected[f"k{tap.name.title().replace('_', '')}Tap"] = tap.value
-    for struct in (abi.Matrix, abi.Norm, abi.Block, abi.Cache, abi.ScoreBias, abi.Pass):
+    for struct in (abi.Matrix, abi.Norm, abi.Block, abi.Cache, abi.ScoreBias, abi.Pass, abi.Sampling):
         expected[f"sizeof({struct.__name__})"] = ctypes.sizeof(struct)
         for field, _ in struct._fields_:
             expected[f"offsetof({struct.__name__}, {field})"] = getattr(struct, field).offset
+
+    expected["sizeof(Draw)"] = DRAW.itemsize
+    expected |= {f"offsetof(Draw, {field})": offset for field, (_, offset) in DRAW.fields.items()}
 
     assertions = [f"static_assert(int64_t({expression}) == {value});" for expression, value in expected.items()]
     assert_compiles("\n".join(["#include <cstddef>", '#include "api.h"', *assertions]))

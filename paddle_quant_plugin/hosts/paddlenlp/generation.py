@@ -1,5 +1,6 @@
 """The parts of the host's `generate` that a quantized decoder replaces."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,18 +8,28 @@ import paddle
 from paddle.nn import Layer
 from paddlenlp.generation.stopping_criteria import validate_stopping_criteria
 
-from ...nn.fused import decoder
+from ...kernels.sampling import Sampling
+from ...nn.fused.batching import Continuation, Decoder, finish_together
 from ...nn.fused.decoder import Tokens
 from ...nn.fused.kv_cache import HostCache, KVCache
-from ...nn.layers import QuantizedLinear
+from ...nn.fused.transformer import Entrance
+from ...nn.layers import QuantizedLinear, look_up
 from ...nn.state import fusion_of
+from ...nn.surgery import sublayer
 from ...nn.tensors import beside, to_array, to_tensor
-from ..calls import Arguments, TokenIds, flat_ids, route_of
+from ..calls import Arguments, TokenIds, by_name, flat_ids, is_users_method, route_of
 from .bare_heads import HEAD
+from .choosing import Callbacks, HostsChoice
 from .heads import is_output_head
-from .transformer import head_logits
+from .transformer import PaddleNLPTransformer, head_logits
 
-_SUPPORTED = {"attention_mask", "position_ids", "token_type_ids", "use_cache"}
+Generated = tuple[paddle.Tensor, paddle.Tensor]  # the ids and the scores
+
+_SUPPORTED = {
+    *("input_ids", "attention_mask", "position_ids", "token_type_ids", "use_cache"),
+    *("max_length", "pad_token_id", "eos_token_id", "trunc_input"),
+    *("logits_processors", "stopping_criteria", "streamer"),
+}
 
 
 def marks_padding(pad_token_id: int | None, eos_token_id: TokenIds) -> bool:
@@ -82,94 +93,68 @@ def _head_of(model: Layer) -> Layer:
     return model.lm_head._sub_layers.get(HEAD, model.lm_head)
 
 
-def _is_plain_search(model: Layer, input_ids: paddle.Tensor, mask: paddle.Tensor | None) -> bool:
+def greedy_search(model: Layer, *args: Any, **kwargs: Any) -> Generated:
+    call = by_name(model, args, kwargs, "greedy_search")
+    return _on_arrays(model, call, None) or type(model).greedy_search(model, *args, **kwargs)
+
+
+def sample(model: Layer, *args: Any, **kwargs: Any) -> Generated:
+    call = by_name(model, args, kwargs, "sample")
+    top_k, top_p, temperature, fewest_kept = map(call.pop, ("top_k", "top_p", "temperature", "min_tokens_to_keep"))
+    settings = Sampling(1 if temperature is None else temperature, top_k or 0, 1 if top_p is None else top_p)
+    generated = _on_arrays(model, call, settings) if fewest_kept == 1 else None
+    return generated or type(model).sample(model, *args, **kwargs)
+
+
+def _on_arrays(model: Layer, call: Arguments, settings: Sampling | None) -> Generated | None:
+    """None if only the host's loop can do it. That takes thirty small operators a token, and sorts to sample."""
+    fusion = fusion_of(model)
+    stack = route_of(fusion, call, _SUPPORTED).stack
+    if stack is None or not _is_plain_search(model, call):
+        return None
+    transformer = fusion.transformer
+    assert isinstance(transformer, PaddleNLPTransformer)
+    ids = to_array(call["input_ids"], "input_ids", integers=True)
+    visible = to_array(call["attention_mask"], "attention_mask") != 0
+    positions = Tokens(ids, 0, _positions(call["input_ids"], call), visible).checked_positions(transformer.dimensions)
+    if not visible[:, -1].all():
+        return None
+
+    fusion.note_path(None)
+    embed = partial(look_up, sublayer(transformer.base, transformer.table.embedding))
+    kept = transformer.kept_cache if len(ids) == 1 else None
+    decoder = Decoder(transformer, stack, fusion.cache_formats, embed, partial(head_logits, _head_of(model)), kept)
+    most_tokens = call["max_length"] - ids.shape[1]
+    continuations = []
+    for own_ids, own_positions, is_text in zip(ids, positions, visible, strict=True):
+        prompt = Entrance(embed(own_ids[None, is_text]), own_positions[None, is_text])
+        prompt_ids = own_ids[is_text].tolist()
+        continuations.append(Continuation(prompt, most_tokens, flat_ids(call["eos_token_id"]), prompt_ids=prompt_ids))
+
+    criteria = call["stopping_criteria"] and validate_stopping_criteria(call["stopping_criteria"], call["max_length"])
+    callbacks = Callbacks(call["logits_processors"], criteria, call["streamer"])
+    choice = HostsChoice(continuations, ids, call["pad_token_id"], settings, callbacks)
+    list(finish_together(decoder, continuations, len(continuations), choice))
+    if callbacks.streamer is not None:
+        callbacks.streamer.end()
+    all_ids = choice.ids[:, ids.shape[1] :] if call["trunc_input"] else choice.ids
+    return to_tensor(all_ids), to_tensor(choice.scores())
+
+
+def _is_plain_search(model: Layer, call: Arguments) -> bool:
     head = _head_of(model)
+    ids = call["input_ids"]
+    mask = call.get("attention_mask")
+    adjusts_logits = is_users_method(fusion_of(model).transformer, "adjust_logits_during_generation")
     return (
         mask is not None
-        and mask.ndim == input_ids.ndim == 2
-        and bool(input_ids.size)
+        and mask.ndim == ids.ndim == 2
+        and bool(ids.size)
+        and call["max_length"] is not None
         and (isinstance(head, QuantizedLinear) or is_output_head(head))
         and fusion_of(model).may_skip_surroundings()
+        and not adjusts_logits
     )
 
 
-class _Sequences:
-    """A batch as it grows. A sequence that has ended is padded, and its score is the mean of its chosen logits."""
-
-    def __init__(self, prompts: np.ndarray, pad_id: int | None, end_ids: list[int]) -> None:
-        self.ids = prompts
-        self.prompt_length = prompts.shape[1]
-        self.scores = np.zeros((len(prompts), 1), np.float32)
-        self.running = np.ones((len(prompts), 1), bool)
-        self._pad_id = pad_id
-        self._end_ids = end_ids
-
-    def extend(self, logits: np.ndarray) -> np.ndarray:
-        """Returns the new tokens, [batch, 1]."""
-        chosen = logits.argmax(-1)[:, None]
-        count = self.ids.shape[1] - self.prompt_length
-        scores = (self.scores * count + np.take_along_axis(logits, chosen, 1)) / (count + 1)
-        self.scores = np.where(self.running, scores, self.scores)
-        if self._end_ids:
-            chosen = np.where(self.running, chosen, self._pad_id)  # type: ignore[arg-type]
-            self.running &= (chosen != self._end_ids).all(1, keepdims=True)
-        self.ids = np.hstack([self.ids, chosen])
-        return chosen
-
-
-def greedy_search(
-    model: Layer,
-    input_ids: paddle.Tensor,
-    logits_processors: Any,
-    max_length: int,
-    pad_token_id: int | None,
-    eos_token_id: TokenIds,
-    stopping_criteria: Any = None,
-    streamer: Any = None,
-    trunc_input: bool = True,
-    **options: Any,
-) -> tuple[paddle.Tensor, paddle.Tensor]:
-    """The host's greedy search on arrays. Its thirty small operators a token would cost a fifth of the speed."""
-    fusion = fusion_of(model)
-    stack = route_of(fusion, options, _SUPPORTED).stack
-    if stack is None or not _is_plain_search(model, input_ids, options.get("attention_mask")):
-        arguments = input_ids, logits_processors, max_length, pad_token_id, eos_token_id, stopping_criteria, streamer
-        return type(model).greedy_search(model, *arguments, trunc_input=trunc_input, **options)
-
-    fusion.note_path(None)
-    if stopping_criteria:
-        stopping_criteria = validate_stopping_criteria(stopping_criteria, max_length)
-    sequences = _Sequences(to_array(input_ids, "input_ids", integers=True), pad_token_id, flat_ids(eos_token_id))
-    batch = len(sequences.ids)
-    head = _head_of(model)
-    positions = _positions(input_ids, options)
-    visible = to_array(options["attention_mask"], "attention_mask") != 0
-    tokens = Tokens(sequences.ids, 0, positions, visible)
-    cache = KVCache.empty(fusion, batch, min(max_length, fusion.transformer.dimensions.context_limit), generating=True)
-
-    def is_finished() -> bool:
-        if stopping_criteria:
-            return bool(stopping_criteria(to_tensor(sequences.ids), to_tensor(sequences.scores)))
-        return sequences.ids.shape[1] >= max_length
-
-    while True:
-        hidden, cache = decoder.run(fusion.transformer, stack, tokens, cache)
-        logits = head_logits(head, hidden[:, 0])
-        if logits_processors:
-            logits = logits_processors(to_tensor(sequences.ids), to_tensor(logits)).numpy()
-        chosen = sequences.extend(logits)
-        if streamer is not None:
-            streamer.put(to_tensor(chosen.copy()))
-        if is_finished() or not sequences.running.any():
-            break
-        positions = positions[..., -1:] + 1
-        visible = np.hstack([visible, np.ones((batch, 1), bool)])
-        tokens = Tokens(chosen, cache.length, positions, visible)
-
-    if streamer is not None:
-        streamer.end()
-    ids = sequences.ids[:, sequences.prompt_length :] if trunc_input else sequences.ids
-    return to_tensor(ids), to_tensor(sequences.scores)
-
-
-METHODS = (prepare_attention_mask_for_generation, prepare_inputs_for_generation, reorder_cache, greedy_search)
+METHODS = (prepare_attention_mask_for_generation, prepare_inputs_for_generation, reorder_cache, greedy_search, sample)

@@ -15,6 +15,7 @@ from ... import plugins
 from ...architectures.tables import Architecture
 from ...datasets.samples import TokenSample
 from ...kernels.operands import Matrix
+from ...nn.fused.kept_cache import KeptCache
 from ...nn.fused.text import TextTransformer
 from ...nn.fused.transformer import Dimensions, NotFusable
 from ...nn.layers import QuantizedLinear, look_up
@@ -139,6 +140,9 @@ class PaddleNLPTransformer(TextTransformer):
         super().__init__(model, base_path, table, dimensions)
         self.table_packages = (*HOST_PACKAGES, _package_of_family(model.config))
         self._cached_rotary = Derived()
+        self.kept_cache = KeptCache()
+        if table.causal and table.rotary:
+            self.rotary_follows_length = _is_dynamic(sublayer(self.blocks[0], table.rotary))
 
     @property
     def can_stream(self) -> bool:

@@ -97,6 +97,11 @@ int pq_normalize(int64_t isa, int64_t threads, const Norm* norm, const float* in
   return guarded(isa, threads, [&](const Kernels& kernels) { kernels.normalize(*norm, input, rows, width, output); });
 }
 
+int pq_sample(int64_t isa, int64_t threads, const Sampling* sampling, const float* logits, int64_t rows, int64_t width,
+              Draw* draws) {
+  return guarded(isa, threads, [&](const Kernels& kernels) { kernels.sample(*sampling, logits, rows, width, draws); });
+}
+
 int pq_blocks(int64_t isa, int64_t threads, const Block* blocks, const Cache* caches, int64_t count, const Pass* pass) {
   return guarded(isa, threads, [&](const Kernels& kernels) { kernels.blocks(blocks, caches, count, *pass); });
 }

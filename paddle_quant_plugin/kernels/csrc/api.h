@@ -46,6 +46,8 @@ struct Norm {
 struct Block {
   Norm attention_norm;
   Norm mlp_norm;
+  Norm query_norm;  // of each head, before the rotary embedding; its weight may be null
+  Norm key_norm;    // the same
   Matrix qkv[3];
   Matrix output;
   Matrix up[2];
@@ -57,6 +59,8 @@ struct Block {
   Nonlinearity activation;
   int64_t pre_norm;  // each norm comes before its sublayer if set, else after the residual sum
   int64_t causal;
+  int64_t window;            // unless 0, a causal token sees only so many, itself included
+  int64_t turns_neighbours;  // the rotary embedding turns each even element with the next, and not half with half
   int64_t heads;
   int64_t kv_heads;
   int64_t head_dim;
@@ -87,7 +91,7 @@ struct ScoreBias {
 //
 // With `offsets`, its sequences differ in length, and their rows lie one after the other in `hidden` and in `mask`.
 // `tokens` is then the longest length. There is no cache or tap, and no block is causal. `rotary` is
-// [tokens][head_dim], by position, and turns each element with its neighbour.
+// [tokens][head_dim], by position.
 struct Pass {
   float* hidden;           // [batch][tokens][width], updated in place
   const float* rotary;     // [batch][tokens][head_dim]: cosines, then sines; may be null
@@ -103,12 +107,26 @@ struct Pass {
   int64_t only_token;  // unless kEveryToken, the last block finishes this token alone, into hidden's first `batch` rows
 };
 
+// As in kernels/sampling.py.
+struct Sampling {
+  double temperature;
+  int64_t top_k;
+  double top_p;
+};
+
+struct Draw {
+  double uniform;
+  int64_t token;
+  double log_probability;
+};
+
 // What each instruction set provides.
 struct Kernels {
   const char* name;
   void (*matmul)(const Matrix& matrix, const float* input, int64_t rows, float* output);
   void (*look_up)(const Matrix& matrix, const int64_t* columns, int64_t count, float* output);
   void (*normalize)(const Norm& norm, const float* input, int64_t rows, int64_t width, float* output);
+  void (*sample)(const Sampling& sampling, const float* logits, int64_t rows, int64_t width, Draw* draws);
   void (*blocks)(const Block* blocks, const Cache* caches, int64_t count, const Pass& pass);
 };
 
@@ -124,6 +142,8 @@ int pq_look_up(int64_t isa, int64_t threads, const Matrix* matrix, const int64_t
                float* output);
 int pq_normalize(int64_t isa, int64_t threads, const Norm* norm, const float* input, int64_t rows, int64_t width,
                  float* output);
+int pq_sample(int64_t isa, int64_t threads, const Sampling* sampling, const float* logits, int64_t rows, int64_t width,
+              Draw* draws);
 int pq_blocks(int64_t isa, int64_t threads, const Block* blocks, const Cache* caches, int64_t count, const Pass* pass);
 }
 #pragma GCC visibility pop

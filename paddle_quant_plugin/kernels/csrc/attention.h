@@ -1,4 +1,7 @@
 // Grouped-query attention over the cache: cuts the work into tiles, and shares them among the team of threads.
+//
+// Every query takes the keys in splits at the same positions, and merges those in order. So it gets the same bits
+// however its pass is cut, and generation may read a token alone, in a draft or in a later prompt.
 #pragma once
 #include <algorithm>
 #include <cstdint>
@@ -49,9 +52,9 @@ class Attention {
   // The cache holds the pass's own keys and values already. Fills `context`, [batch * tokens][heads * head_dim].
   void run(const Block& block, const Cache& cache, ConstRows qkv, Rows context) {
     if (!key_mask_.data) key_mask_ = widen_mask();
-    const AttentionInput input{pass_, cache, Heads(block), block.causal != 0, qkv, key_mask_};
-    // One new token gives too few tiles to share, so its keys are split as well.
-    if (pass_.tokens == 1 && keys_ > kSplitKeys) {
+    const AttentionInput input{pass_, cache, Heads(block), block.causal != 0, block.window, qkv, key_mask_};
+    // A few new tokens give too few tiles to share, so the splits are shared as well.
+    if (pass_.tokens * input.heads.group_size <= kTileQueries && keys_ > kSplitKeys) {
       attend_split_keys(input, context);
     } else {
       attend_all_keys(input, context);
@@ -78,12 +81,18 @@ class Attention {
   void attend_all_keys(const AttentionInput& input, Rows context) {
     const QueryTiles tiles(pass_, input.heads);
     const Rows scratch = scratch_by_thread(input.heads);
-    const Rows states = reserve_states(input.heads, team::size() * tiles.most_queries());
+    const Rows states = reserve_states(input.heads, 2 * team::size() * tiles.most_queries());
     parallel(tiles.count(), [&](int64_t task, int64_t thread) {
       const QueryTile tile = tiles[task];
-      const Rows own_states = states.from(thread * tiles.most_queries(), 0);
-      attend_tile(input, tile, Span{0, keys_}, own_states, scratch[thread]);
-      write_context(input.heads, tile, own_states, context);
+      const Rows merged = states.from(2 * thread * tiles.most_queries(), 0);
+      const Rows further = merged.from(tiles.most_queries(), 0);
+      const int64_t reach = input.causal ? pass_.past + tile.token(input.heads, tile.count - 1) + 1 : keys_;
+      attend_tile(input, tile, split_at(0), merged, scratch[thread]);
+      for (int64_t first_key = kSplitKeys; first_key < reach; first_key += kSplitKeys) {
+        attend_tile(input, tile, split_at(first_key), further, scratch[thread]);
+        merge_states(input.heads, tile, further, merged);
+      }
+      write_context(input.heads, tile, merged, context);
     });
   }
 
@@ -95,9 +104,7 @@ class Attention {
     const Rows states = reserve_states(input.heads, tiles.count() * splits * tiles.most_queries());
     const auto states_of = [&](int64_t task) { return states.from(task * tiles.most_queries(), 0); };
     parallel(tiles.count() * splits, [&](int64_t task, int64_t thread) {
-      const int64_t first_key = task % splits * kSplitKeys;
-      const Span keys{first_key, std::min(keys_, first_key + kSplitKeys)};
-      attend_tile(input, tiles[task / splits], keys, states_of(task), scratch[thread]);
+      attend_tile(input, tiles[task / splits], split_at(task % splits * kSplitKeys), states_of(task), scratch[thread]);
     });
     for (int64_t index = 0; index < tiles.count(); ++index) {
       const QueryTile tile = tiles[index];
@@ -109,7 +116,10 @@ class Attention {
     }
   }
 
-  static void merge_states(const Heads& heads, QueryTile tile, Rows from, Rows into) {
+  Span split_at(int64_t first_key) const { return {first_key, std::min(keys_, first_key + kSplitKeys)}; }
+
+  // One copy of this code, since the compiler could fuse the multiplications of two in different ways.
+  PQ_NOINLINE static void merge_states(const Heads& heads, QueryTile tile, Rows from, Rows into) {
     for (int64_t q = 0; q < tile.count; ++q) {
       RunningSoftmax(into[q], heads.padded_dim).merge(RunningSoftmax(from[q], heads.padded_dim));
     }

@@ -25,6 +25,7 @@ struct AttentionInput {
   const Cache& cache;
   Heads heads;
   bool causal;
+  int64_t window;
   ConstRows qkv;                    // [batch * tokens]
   Strided<const int32_t> key_mask;  // [batch][keys, padded to whole vectors]: all ones, or zero for padding
 };
@@ -53,7 +54,8 @@ class TileAttention {
     const TileAttention attention(input, tile, states, scratch);
     attention.start_queries();
     const int64_t end = std::min(keys.end, attention.keys_in_reach(tile.count - 1));
-    for (int64_t first = keys.begin; first < end; first += kChunkKeys) {
+    const int64_t begin = std::max(keys.begin, round_down(attention.keys_out_of_window(0), kChunkKeys));
+    for (int64_t first = begin; first < end; first += kChunkKeys) {
       const int64_t slot = cache_slot(input.cache, input.heads, tile.sequence, tile.kv_head, first);
       const Chunk chunk{first, std::min(kChunkKeys, end - first), slot};
       attention.score_keys(chunk);
@@ -90,6 +92,11 @@ class TileAttention {
     return input_.pass.past + (input_.causal ? tile_.token(heads_, q) + 1 : input_.pass.tokens);
   }
 
+  // How many keys lie too far back for a query.
+  PQ_INLINE int64_t keys_out_of_window(int64_t q) const {
+    return input_.window ? std::max<int64_t>(keys_in_reach(q) - input_.window, 0) : 0;
+  }
+
   // Gathers the queries, divided by the root of their size, and gives each an empty softmax.
   PQ_INLINE void start_queries() const {
     const float scale = 1.f / __builtin_sqrtf(static_cast<float>(heads_.dim));
@@ -118,11 +125,12 @@ class TileAttention {
     const int32_t* key_mask = input_.key_mask[tile_.sequence] + chunk.first;
     const float* key_scales = input_.cache.key_scales;
     const int64_t in_reach = std::min(chunk.count, keys_in_reach(q) - chunk.first);
+    const int64_t too_old = keys_out_of_window(q) - chunk.first;
     Floats highest = splat(softmax(q).max_score());
     for (int64_t k = 0; k < chunk.count; k += kLanes) {
       Floats score = load<Floats>(scores + k);
       if constexpr (kHasScales) score *= load<Floats>(key_scales + chunk.slot + k);
-      const Ints visible = load<Ints>(key_mask + k) & first_lanes(in_reach - k);
+      const Ints visible = load<Ints>(key_mask + k) & first_lanes(in_reach - k) & ~first_lanes(too_old - k);
       score = visible != 0 ? score : splat(-__builtin_inff());
       store(scores + k, score);
       highest = larger(score, highest);
@@ -158,7 +166,7 @@ class TileAttention {
   const Rows scores_;
 };
 
-inline void attend_tile(const AttentionInput& input, QueryTile tile, Span keys, Rows states, float* scratch) {
+PQ_NOINLINE void attend_tile(const AttentionInput& input, QueryTile tile, Span keys, Rows states, float* scratch) {
   if (is_int8(input.cache)) {
     TileAttention<int8_t>::run(input, tile, keys, states, scratch);
   } else {

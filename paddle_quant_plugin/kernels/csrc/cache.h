@@ -78,12 +78,24 @@ inline void append_as_floats(const Cache& cache, const Heads& heads, int64_t slo
   std::memcpy(values_from<float>(cache, heads, slot).data, value, heads.dim * sizeof(float));
 }
 
-// Applies the rotary embedding to one key head and its queries, in one token's row.
-inline void rotate_group(const Heads& heads, int64_t kv_head, const float* rotary, float* qkv) {
-  for (int64_t member = 0; member < heads.group_size; ++member) {
-    rotate(qkv + heads.query_column(kv_head, member), rotary, heads.dim);
+// Applies any norm and any rotary embedding to one query or key, in place.
+inline void prepare_head(const Block& block, const Norm& norm, const float* rotary, float* head) {
+  if (norm.weight) normalize(norm, head, block.head_dim, head);
+  if (!rotary) return;
+  if (block.turns_neighbours) {
+    rotate_neighbours(head, rotary, block.head_dim);
+  } else {
+    rotate(head, rotary, block.head_dim);
   }
-  rotate(qkv + heads.key_column(kv_head), rotary, heads.dim);
+}
+
+// The same for one key head and its queries, in one token's row.
+PQ_NOINLINE void prepare_group(const Block& block, int64_t kv_head, const float* rotary, float* qkv) {
+  const Heads heads(block);
+  for (int64_t member = 0; member < heads.group_size; ++member) {
+    prepare_head(block, block.query_norm, rotary, qkv + heads.query_column(kv_head, member));
+  }
+  prepare_head(block, block.key_norm, rotary, qkv + heads.key_column(kv_head));
 }
 
 // Rotates the pass's queries and keys in place, and appends its keys and values to the cache.
@@ -97,7 +109,7 @@ inline void rotate_and_cache(const Block& block, const Cache& cache, const Pass&
     const int64_t first_row = task % runs * kKeyTile;
     const int64_t end_row = std::min(rows, first_row + kKeyTile);
     for (int64_t row = first_row; row < end_row; ++row) {
-      if (pass.rotary) rotate_group(heads, kv_head, pass.rotary + row * heads.dim, qkv[row]);
+      prepare_group(block, kv_head, pass.rotary ? pass.rotary + row * heads.dim : nullptr, qkv[row]);
 
       const int64_t sequence = row / pass.tokens;
       const int64_t position = pass.past + row % pass.tokens;

@@ -10,6 +10,7 @@
 //     matmul_int.h      quantized weights, on primitives.h
 //     matmul_float.h    float weights, on multiply.h
 //   look_up.h           rows of a quantized embedding
+//   sample.h            drawing the next token
 #pragma once
 #include <cstdint>
 
@@ -20,6 +21,7 @@
 #include "parallel.h"
 #include "project.h"
 #include "rowwise.h"
+#include "sample.h"
 #include "support.h"
 #include "target.h"
 

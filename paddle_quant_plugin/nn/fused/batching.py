@@ -1,7 +1,13 @@
-"""Greedy decoding of many prompts at once. A step reads each weight once, however many sequences it serves."""
+"""The one generation loop. A step reads each weight once, however many sequences it serves.
 
+The kernels give a token the same bits whether it is read alone, in a batch or in a longer pass. So neither a draft nor
+a kept cache changes any result.
+"""
+
+import contextlib
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,10 +16,24 @@ from ...kernels.cache import CacheFormat
 from ...kernels.interface import Stack, Step
 from . import decoder
 from .decoder import Tokens
+from .drafting import Drafter
+from .kept_cache import KeptCache
 from .kv_cache import KVCache
 from .transformer import Entrance, Transformer
 
 _FIRST_ROOM = 256  # new tokens. A cache that is full doubles.
+_CHAT_ROOM = 2048  # in a cache that is kept, which spares the next turns a copy. Untouched room takes no memory.
+_takes_shortcuts = ContextVar("takes_shortcuts", default=True)
+
+
+@contextlib.contextmanager
+def plain_decoding() -> Iterator[None]:
+    """Meanwhile nothing is drafted or kept, so that a timing does not depend on the text."""
+    token = _takes_shortcuts.set(False)
+    try:
+        yield
+    finally:
+        _takes_shortcuts.reset(token)
 
 
 @dataclass(frozen=True)
@@ -23,6 +43,7 @@ class Decoder:
     Attributes:
         embed: From token ids to their embeddings.
         head: From final hidden states [rows, width] to logits.
+        kept: Where each finished sequence leaves its cache, for the next that begins alike.
     """
 
     transformer: Transformer
@@ -30,13 +51,23 @@ class Decoder:
     cache_formats: Sequence[CacheFormat]
     embed: Callable[[np.ndarray], np.ndarray]
     head: Callable[[np.ndarray], np.ndarray]
+    kept: KeptCache | None = None
+
+    @property
+    def takes_shortcuts(self) -> bool:
+        return _takes_shortcuts.get() and not self.transformer.rotary_follows_length
 
     def read(self, prompt: Entrance, room: int = 0, last_only: bool = False) -> tuple[np.ndarray, KVCache]:
         """The final hidden states of one prompt, [tokens, width], and its cache, with `room` for more tokens."""
-        store = self.stack.new_cache(self.cache_formats, 1, prompt.length + room)
-        empty = KVCache(store, 0, self.transformer.table.cache_token_axis, generating=last_only)
-        tokens = Tokens(prompt.hidden.copy(), positions=prompt.positions)
-        hidden, cache = decoder.run(self.transformer, self.stack, tokens, empty)
+        capacity = min(prompt.length + room, self.transformer.dimensions.context_limit)
+        store = self.stack.new_cache(self.cache_formats, 1, capacity)
+        return self.read_on(prompt, KVCache(store, 0, self.transformer.table.cache_token_axis, generating=last_only))
+
+    def read_on(self, prompt: Entrance, cache: KVCache) -> tuple[np.ndarray, KVCache]:
+        """The same for the rest of a prompt whose start is in the cache."""
+        rest = slice(cache.length, None)
+        tokens = Tokens(prompt.hidden[:, rest].copy(), cache.length, prompt.positions[..., rest])
+        hidden, cache = decoder.run(self.transformer, self.stack, tokens, cache)
         return hidden[0], cache
 
     def with_its_tokens(self, continuation: "Continuation") -> Entrance:
@@ -50,6 +81,7 @@ class Continuation:
     Attributes:
         adjust: Given those tokens and the next one's logits, it returns the scores to choose by.
         on_token: It is told each token as it is chosen.
+        prompt_ids: The prompt's own tokens, if drafts may be taken from them.
         scores: Those of the chosen tokens.
     """
 
@@ -58,6 +90,7 @@ class Continuation:
     end_ids: Collection[int]
     adjust: Callable[[Sequence[int], np.ndarray], np.ndarray] | None = None
     on_token: Callable[[int], None] | None = None
+    prompt_ids: Sequence[int] = ()
     tokens: list[int] = field(default_factory=list)
     scores: list[float] = field(default_factory=list)
 
@@ -65,62 +98,125 @@ class Continuation:
     def is_finished(self) -> bool:
         return bool(self.tokens) and (len(self.tokens) >= self.most_tokens or self.tokens[-1] in self.end_ids)
 
-    def choose(self, logits: np.ndarray) -> None:
-        scores = self.adjust(self.tokens, logits) if self.adjust else logits
-        token = int(scores.argmax())
+    def add(self, token: int, score: float) -> None:
         self.tokens.append(token)
-        self.scores.append(float(scores[token]))
+        self.scores.append(score)
         if self.on_token:
             self.on_token(token)
 
 
-@dataclass
+# Adds a token to each continuation, given a row of logits for each. It may write into those.
+Chooser = Callable[[Sequence[Continuation], np.ndarray], None]
+
+
+def choose_greedily(continuations: Sequence[Continuation], logits: np.ndarray) -> None:
+    for continuation, row in zip(continuations, logits, strict=True):
+        scores = continuation.adjust(continuation.tokens, row) if continuation.adjust else row
+        token = int(scores.argmax())
+        continuation.add(token, float(scores[token]))
+
+
 class _Running:
     """Its latest token is not yet in the cache."""
 
-    continuation: Continuation
-    cache: KVCache
+    def __init__(self, continuation: Continuation, cache: KVCache) -> None:
+        self.continuation = continuation
+        self.cache = cache
+        self._highest_position = int(continuation.prompt.positions.max())
+        self._drafter: Drafter | None = None
 
-    def latest_position(self) -> np.ndarray:
-        return self.continuation.prompt.positions_after(len(self.continuation.tokens))[..., -1:]
+    @property
+    def position(self) -> int:
+        """Of its latest token."""
+        return self._highest_position + len(self.continuation.tokens)
+
+    def draft(self, context_limit: int) -> list[int]:
+        continuation = self.continuation
+        self._drafter = self._drafter or Drafter(continuation.prompt_ids)
+        wanted = continuation.most_tokens - len(continuation.tokens)
+        room = context_limit - max(self.cache.length, self.position)
+        return self._drafter.draft(continuation.tokens)[: max(0, min(wanted, room) - 1)]
 
 
-def finish_together(model: Decoder, continuations: Iterable[Continuation], most: int) -> Iterator[Continuation]:
-    """Gives each continuation as it finishes, with the tokens that it would get alone.
+def finish_together(
+    model: Decoder, continuations: Iterable[Continuation], most: int, choose: Chooser = choose_greedily
+) -> Iterator[Continuation]:
+    """Gives each continuation as it finishes, with the logits that it would get alone.
 
     Up to `most` run at a time, and the next takes the place of one that ends.
     """
     waiting = iter(continuations)
     running: list[_Running] = []
     while True:
-        newcomers = [_start(model, each) for each in itertools.islice(waiting, most - len(running))]
-        running += newcomers
-        if not running:
+        newcomers = list(itertools.islice(waiting, most - len(running)))
+        if newcomers:
+            running += _start(model, newcomers, choose)
+        elif running:
+            _advance(model, running, choose)
+        else:
             return
-        if not newcomers:
-            _step(model, running)
-        yield from (each.continuation for each in running if each.continuation.is_finished)
-        running = [each for each in running if not each.continuation.is_finished]
+        for each in [each for each in running if each.continuation.is_finished]:
+            running.remove(each)
+            if model.kept and model.takes_shortcuts:
+                model.kept.keep(model.stack, model.with_its_tokens(each.continuation), each.cache)
+            yield each.continuation
 
 
-def _start(model: Decoder, continuation: Continuation) -> _Running:
-    hidden, cache = model.read(continuation.prompt, _FIRST_ROOM, last_only=True)
-    continuation.choose(model.head(hidden)[0])
-    return _Running(continuation, cache)
+def _start(model: Decoder, continuations: Sequence[Continuation], choose: Chooser) -> list[_Running]:
+    hidden, caches = zip(*(_read_prompt(model, each.prompt) for each in continuations), strict=True)
+    choose(continuations, model.head(np.concatenate(hidden)))
+    return list(map(_Running, continuations, caches))
 
 
-def _step(model: Decoder, running: Sequence[_Running]) -> None:
+def _read_prompt(model: Decoder, prompt: Entrance) -> tuple[np.ndarray, KVCache]:
+    if model.kept is None or not model.takes_shortcuts:
+        return model.read(prompt, _FIRST_ROOM, last_only=True)
+    return model.kept.read(model.stack, prompt, model.read_on) or model.read(prompt, _CHAT_ROOM, last_only=True)
+
+
+def _advance(model: Decoder, running: Sequence[_Running], choose: Chooser) -> None:
+    """A batch has no time to spare for drafts: its rows already share the reading of the weights."""
+    is_lone = len(running) == 1 and model.takes_shortcuts
+    draft = running[0].draft(model.transformer.dimensions.context_limit) if is_lone else []
+    if draft:
+        _try_draft(model, running[0], draft, choose)
+    else:
+        choose([each.continuation for each in running], _step(model, running))
+
+
+def _positions(transformer: Transformer, positions: np.ndarray) -> np.ndarray:
+    axes = transformer.dimensions.position_axes
+    return np.broadcast_to(positions, (*axes, *positions.shape)) if axes else positions
+
+
+def _step(model: Decoder, running: Sequence[_Running]) -> np.ndarray:
+    """The logits after each one's latest token."""
     transformer = model.transformer
-    pasts = np.array([each.cache.length for each in running], np.int64)
-    length = int(pasts.max()) + 1
-    decoder.require_room(transformer.dimensions, length)
+    pasts = [each.cache.length for each in running]
+    length = max(pasts) + 1
+    decoder.require_room(transformer.dimensions, max(length, *(each.position + 1 for each in running)))
     for each in running:
         each.cache = each.cache.extended(1, transformer.dimensions.context_limit)
 
     ids = np.array([each.continuation.tokens[-1:] for each in running])
-    positions = np.concatenate([each.latest_position() for each in running], axis=-2)
+    positions = _positions(transformer, np.array([[each.position] for each in running]))
     hidden = transformer.embed_tokens(model.embed(ids), positions)
-    step = Step(hidden, [each.cache.store for each in running], pasts, transformer.rotary(positions, length))
-    logits = model.head(transformer.final_norm(model.stack.step(step))[:, 0])
-    for each, row in zip(running, logits, strict=True):
-        each.continuation.choose(row)
+    stores = [each.cache.store for each in running]
+    step = Step(hidden, stores, np.array(pasts, np.int64), transformer.rotary(positions, length))
+    return model.head(transformer.final_norm(model.stack.step(step))[:, 0])
+
+
+def _try_draft(model: Decoder, lone: _Running, draft: list[int], choose: Chooser) -> None:
+    """Reads the latest token and the draft in one pass. Each row of logits holds while the draft is what is chosen."""
+    continuation = lone.continuation
+    past = lone.cache.length
+    ids = np.array([[continuation.tokens[-1], *draft]])
+    positions = _positions(model.transformer, lone.position + np.arange(ids.size)[None])
+    cache = lone.cache.start(past, generating=False)
+    hidden, cache = decoder.run(model.transformer, model.stack, Tokens(model.embed(ids), past, positions), cache)
+
+    for count, (logits, drafted) in enumerate(zip(model.head(hidden[0]), [*draft, None], strict=True), 1):
+        lone.cache = cache.start(past + count)
+        choose([continuation], logits[None])
+        if continuation.is_finished or continuation.tokens[-1] != drafted:
+            return

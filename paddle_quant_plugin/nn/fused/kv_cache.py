@@ -63,6 +63,10 @@ class KVCache(Sequence):
             store = store.copy(self.length, max(length, min(2 * length, limit)))
         return KVCache(store, length, self.token_axis, self.generating)
 
+    def start(self, length: int, generating: bool = True) -> "KVCache":
+        """Its first tokens, for a caller that has the store to itself. Continuing overwrites the others."""
+        return KVCache(self.store, length, self.token_axis, generating)
+
     def select(self, sequences: np.ndarray) -> "KVCache":
         store = self.store.copy(self.length, self.length + 1, sequences)
         return KVCache(store, self.length, self.token_axis, self.generating)

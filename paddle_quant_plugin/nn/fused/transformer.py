@@ -104,6 +104,7 @@ class Transformer(ABC):
         host_packages: Those whose code the fused path is written to compute.
         table_packages: Those, and the one of a plugin's family, whose table vouches for its blocks.
         idle_settings: The attributes of the host's layers that do not bear on what they compute.
+        rotary_follows_length: A token's angles depend on the length of its pass.
         output_class: The host's, for a decoder's `last_hidden_state` and `past_key_values`.
     """
 
@@ -111,6 +112,7 @@ class Transformer(ABC):
     host_packages: Collection[str] = ("paddle",)
     table_packages: Collection[str] = ("paddle",)
     idle_settings: Collection[str] = ()
+    rotary_follows_length = False
 
     def __init__(self, model: Layer, base_path: str, table: Architecture, dimensions: Dimensions) -> None:
         self.model = model

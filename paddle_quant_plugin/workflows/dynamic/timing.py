@@ -14,6 +14,7 @@ from ...evaluation.report import Speed
 from ...evaluation.speed import NO_FASTER, TokenRates, samples_per_second, token_rates
 from ...evaluation.tasks import LANGUAGE_MODEL, TEXT_TO_TEXT
 from ...kernels.threads import thread_count
+from ...nn.fused.batching import plain_decoding
 from ...nn.surgery import join_path
 from ...nn.tensors import borrowing
 from ...runtime.threads import paddle_threads
@@ -45,7 +46,8 @@ def _half_context(runner: TextRunner) -> int:
 
 def generation_rates(runner: TextRunner, prompt: np.ndarray, new_tokens: int) -> TokenRates:
     """Through the host's own `generate`."""
-    return token_rates(partial(runner.generate, prompt, new_tokens), len(prompt))
+    with plain_decoding():
+        return token_rates(partial(runner.generate, prompt, new_tokens), len(prompt))
 
 
 def generation_failure(runner: Runner, samples: Sequence) -> Exception | None:
