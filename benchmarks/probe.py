@@ -10,6 +10,7 @@ import time
 import timeit
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,7 @@ from paddlenlp.transformers import (
 )
 
 from paddle_quant_plugin.kernels.memory import zero_pages
+from paddle_quant_plugin.nn.fused.batching import plain_decoding
 from paddle_quant_plugin.workflows.dynamic.timing import generation_rates
 from paddle_quant_plugin.workflows.hosts import adapter_of
 
@@ -64,8 +66,10 @@ def decoder(folder: str) -> dict[str, float]:
     memory_mb = resident_mb() - bare_mb
     file_bytes = sum(path.stat().st_size for path in Path(folder).glob("*.safetensors"))
 
-    prompt_seconds = median_seconds(lambda: model.generate(ids, max_new_tokens=1))
-    decode_seconds = median_seconds(lambda: model.generate(ids[:, :1], max_new_tokens=DECODED_TOKENS, eos_token_id=-1))
+    with plain_decoding():
+        prompt_seconds = median_seconds(lambda: model.generate(ids, max_new_tokens=1))
+        decoding = partial(model.generate, ids[:, :1], max_new_tokens=DECODED_TOKENS, eos_token_id=-1)
+        decode_seconds = median_seconds(decoding)
     return {
         "memory_mb": memory_mb,
         "mb": file_bytes / 1e6,

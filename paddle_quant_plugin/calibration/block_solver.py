@@ -41,7 +41,7 @@ Matrices = dict[str, np.ndarray]  # [inputs, outputs], by layer
 class Calibration:
     """What all blocks of a run share. Of all `sample_count` samples, the stream holds every `ranks.size`th.
 
-    A run that `keeps_float_copies` also finds each layer's sensitivity, so that a budget can promote some.
+    A run `keeps_float_copies` so that a budget can promote some layers, and `finds_sensitivities` to rank them.
     """
 
     float_model: FloatModel
@@ -51,6 +51,7 @@ class Calibration:
     ranks: Ranks
     sample_count: int
     keeps_float_copies: bool
+    finds_sensitivities: bool
 
 
 class _Search(NamedTuple):
@@ -109,7 +110,7 @@ class BlockSolver:
             self._steps |= self._static.of_cache(BlockWeights(self._folded))
 
         part = self._part()
-        if self._calibration.keeps_float_copies and self._ranks.rank == 0:
+        if self._calibration.finds_sensitivities and self._ranks.rank == 0:
             part.sensitivities = self._sensitivities(part)
         self._folded = {}
         self._solved = {}

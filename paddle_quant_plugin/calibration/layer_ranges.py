@@ -1,6 +1,6 @@
 """Hooks that watch the inputs and outputs of a float model's layers while data runs through it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import paddle
 from paddle.nn import Layer
@@ -8,6 +8,7 @@ from paddle.nn import Layer
 from ..nn.convolution import ActivationGrids
 from ..nn.wiring import Wire
 from ..numerics.observers import Observer
+from ..numerics.rotation import rotate_inputs
 from .ranges import Range
 
 
@@ -24,8 +25,8 @@ class _Hook:
     def __call__(self, layer: Layer, inputs: tuple, output: paddle.Tensor) -> None:
         if self._owner.is_paused or (self._on_input and not inputs):
             return
-        values = inputs[0] if self._on_input else output
-        self._range.add(values.astype("float32").numpy())
+        values = (inputs[0] if self._on_input else output).astype("float32").numpy()
+        self._range.add(rotate_inputs(values) if self._on_input and layer in self._owner.rotated else values)
 
     def remove(self) -> None:
         hooks = self._layer._forward_post_hooks
@@ -34,10 +35,11 @@ class _Hook:
 
 
 class LayerRanges:
-    """It watches from now until it is closed."""
+    """It watches from now until it is closed. The `rotated` layers round their inputs after rotating them."""
 
-    def __init__(self, layers: Mapping[str, Layer]) -> None:
+    def __init__(self, layers: Mapping[str, Layer], rotated: Sequence[Layer]) -> None:
         self.is_paused = False
+        self.rotated = rotated
         self.inputs = {name: Range(f"The input of {name}") for name in layers}
         self.outputs = {name: Range(f"The output of {name}") for name in layers}
         self._input_hooks = [_Hook(self, layer, self.inputs[name], on_input=True) for name, layer in layers.items()]

@@ -20,7 +20,7 @@ class Part:
 
     Attributes:
         errors: Each layer's relative error.
-        sensitivities: How far each layer, quantized alone, moves its block's output. A budget goes by these.
+        sensitivities: How far each layer, quantized alone, moves its block's output.
     """
 
     tensors: Tensors = field(default_factory=dict)

@@ -106,6 +106,14 @@ class FloatModel:
                     _give(tensor, self.read(name))
             yield
 
+    def whole(self) -> Layer:
+        """The skeleton, with all of its values for good."""
+        state = self.model.state_dict()
+        for name, *_ in aliases(self.model):
+            if name in self.tensors:
+                _give(state[name], self.read(name))
+        return self.model
+
     @contextlib.contextmanager
     def holding(self, arrays: Mapping[str, np.ndarray]) -> Iterator[None]:
         """For a while, these tensors have other values, and their own stay as they are."""

@@ -100,8 +100,12 @@ def generate(
     model: options.Quantized,
     text: Annotated[str | None, Argument(metavar="PROMPT", help="What to answer or continue.")] = None,
     prompt: Annotated[str | None, Option(help="The prompt, as an option.")] = None,
+    system: Annotated[str | None, Option(help="The system message of the chat.")] = None,
     max_new_tokens: Annotated[int, Option(min=1)] = 128,
-    temperature: Annotated[float, Option(min=0, help="0 is greedy.")] = 0.0,
+    temperature: Annotated[float, Option(min=0, help="0 is greedy. With --top-p, the default is 1.")] = 0.0,
+    top_p: Annotated[
+        float | None, Option(min=0, max=1, help="Sample from the likeliest tokens that add up to this probability.")
+    ] = None,
     chat: Annotated[bool, Option(help="Use the model's chat template, if it has one.")] = True,
     device: options.Device = None,
     threads: options.Threads = None,
@@ -109,11 +113,16 @@ def generate(
     source: options.Hub = None,
     json: options.Json = False,
 ) -> None:
-    """Generate text with a quantized model."""
+    """Generate text with a quantized model. Without a prompt, hold a conversation: a turn a line, until Ctrl-D."""
+    from .conversation import typed_turns
     from .session import session
 
-    if (text is None) == (prompt is None):
+    given = [each for each in (text, prompt) if each is not None]
+    if len(given) > 1:
         raise QuantizationError("Give one prompt, after the model or with --prompt.")
+    if top_p is not None and context.get_parameter_source("temperature").name == "DEFAULT":  # type: ignore[union-attr]
+        temperature = 1.0
+    prompts = given or typed_turns()
     with session(context.obj, threads) as current:
         from ..workflows.dynamic.checkpoint import Request
         from ..workflows.uses import generate_text
@@ -122,12 +131,10 @@ def generate(
             if not json:
                 print(piece, end="", file=current.out, flush=True)
 
-        request = Request(text or prompt or "", max_new_tokens, temperature, chat, seed or 0)
-        generated = generate_text(_location(model, source), request, device or "auto", write)
-        if json:
-            print(dumps(asdict(generated)), file=current.out)
-        else:
-            print(file=current.out)  # ends the line that `write` has filled
+        request = Request(prompts, system, max_new_tokens, temperature, top_p, chat, seed or 0)
+        for generated in generate_text(_location(model, source), request, device or "auto", write):
+            ending = dumps(asdict(generated)) if json else ""  # of the line that `write` has filled
+            print(ending, file=current.out, flush=True)
 
 
 def inspect(

@@ -21,7 +21,7 @@ from .decoder import EMBEDDING, HEAD, Decoder, take_apart
 from .engines import engine_warnings
 from .folders import copy_companions, write_tensors
 
-FAMILIES = ("llama", "qwen2", "mistral", "gemma")
+FAMILIES = ("llama", "qwen2", "qwen3", "ernie4_5", "mistral", "gemma")
 _NOISE_TOKENS = 32
 
 

@@ -88,6 +88,9 @@ class Promotable(Solution, Generic[Sample]):
     def promote(self, count: int) -> Promoted:
         """Makes the first `count` promotions, and undoes any others. Returns them as the report gives them."""
 
+    def settle(self) -> None:
+        """Its promotions are final. It may now be solved again for them."""
+
     @abstractmethod
     def trial(self) -> Callable[[Sample], Answer]:
         """The model as it stands."""

@@ -22,6 +22,12 @@ def spend_budget(solution: Solution, recipe: Recipe, data: Data) -> Promoted:
     """Leaves the solution with the promotions that it returns."""
     if not isinstance(solution, Promotable):
         return []
+    promoted = _search(solution, recipe, data)
+    solution.settle()
+    return promoted
+
+
+def _search(solution: Promotable, recipe: Recipe, data: Data) -> Promoted:
     has_aim = recipe.max_drop is not None or solution.tolerance is not None
     if not (has_aim and data.search and (solution.tries_none_first or len(solution.counts) > 1)):
         return solution.promote(solution.counts[0 if recipe.max_size is None else -1])

@@ -1,6 +1,6 @@
 """The verbs that use a result without its float model: `inspect` and `generate`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from ..evaluation.report import Report
 from ..runtime.devices import choose_device, placed
@@ -13,6 +13,8 @@ def inspect_result(location: Location) -> Report:
         return find_model(location).inspect()
 
 
-def generate_text(location: Location, request: Request, device: str, write: Callable[[str], object]) -> Generated:
+def generate_text(
+    location: Location, request: Request, device: str, write: Callable[[str], object]
+) -> Iterator[Generated]:
     with placed(choose_device(device, host_of(location).default_device)):
-        return find_checkpoint(location, ", which generates no text.").generate(request, write)
+        yield from find_checkpoint(location, ", which generates no text.").generate(request, write)

@@ -50,7 +50,8 @@ OTHER_VALUES = {
 }
 # Some settings act only along with others, and the published models have these.
 COMPANY = {
-    "Qwen2": {"use_sliding_window": True, "max_window_layers": 0, "sliding_window": 64},
+    "Qwen2": {"use_sliding_window": True, "max_window_layers": 1, "sliding_window": 6},
+    "Qwen3": {"use_sliding_window": True, "max_window_layers": 1, "sliding_window": 6},
     "Deberta": {"relative_attention": True, "pos_att_type": ["c2p", "p2c"], "position_biased_input": False},
     "DebertaV2": {
         "relative_attention": True,

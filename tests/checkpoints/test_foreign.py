@@ -155,6 +155,19 @@ def test_transformers_gives_our_logits(tmp_path, monkeypatch):
 
 
 @pytest.mark.peers
+def test_transformers_gives_our_logits_of_the_families_that_we_supply(tmp_path, monkeypatch):
+    monkeypatch.setenv("PADDLE_QUANT_KERNELS", "portable")
+    monkeypatch.setattr(tiny, "VOCABULARY", 64)
+    names = ["qwen3", "ernie4_5", "llama-wide", "mistral-window", "qwen2-window"]
+    models = [load(tiny.FIXTURES / "hugging_face" / name, quantize="w8a16") for name in names]
+    for name, model in zip(names, models, strict=True):
+        pq.export(model, tmp_path / name, "compressed-tensors")
+    peers(tmp_path, "run", *names)
+    for name, model in zip(names, models, strict=True):
+        assert largest_error(model, tmp_path / name) < 1e-3, name
+
+
+@pytest.mark.peers
 def test_we_give_the_logits_of_what_llm_compressor_wrote(tmp_path, monkeypatch):
     monkeypatch.setenv("PADDLE_QUANT_KERNELS", "portable")
     schemes = {"W4A16_ASYM": 1e-3, "W4A16": 1e-3, "W8A16": 1e-3, "W8A8": 0.03}

@@ -22,18 +22,13 @@ from paddle_quant_plugin.hosts.paddlenlp.hugging_face_families import FAMILIES
 
 PEERS = os.environ.get("PADDLE_QUANT_PEERS")
 CLASSES = """
+    Qwen3ForCausalLM Ernie4_5ForCausalLM
     LlamaForCausalLM Qwen2ForCausalLM MistralForCausalLM GemmaForCausalLM GPT2LMHeadModel BloomForCausalLM OPTModel
     BertForMaskedLM RobertaForMaskedLM XLMRobertaForSequenceClassification ErnieForSequenceClassification
     DistilBertForSequenceClassification ElectraForSequenceClassification AlbertModel DebertaForSequenceClassification
     DebertaV2ForSequenceClassification NystromformerModel SqueezeBertModel FunnelForSequenceClassification XLMModel
     MPNetModel BartModel T5ForConditionalGeneration MT5Model
 """.split()  # noqa: SIM905
-# A change of the first is refused in the name of the second, which follows from it.
-IMPLIED = {
-    "hidden_size": "head_dim",
-    "num_attention_heads": "head_dim",
-    "max_position_embeddings": "sliding_window",
-}
 
 
 def first_output(model, inputs):
@@ -73,7 +68,7 @@ def test_every_setting_of_every_family_is_honoured_or_refused_by_name(tmp_path):
         try:
             error = tiny.error(float_output(folder, **inputs), expected)
         except pq.QuantizationError as refusal:
-            is_named = re.search(rf"\b({setting}|{IMPLIED.get(setting, setting)})\b", str(refusal))
+            is_named = re.search(rf"\b{setting}\b", str(refusal))
             if not is_named and (folder.parent.name, setting) != ("OPTModel", "hidden_size"):
                 faults.append((str(folder), str(refusal)))
             continue
@@ -136,16 +131,16 @@ def test_every_head_gives_what_transformers_does_of_a_padded_batch_or_is_refused
         ("gpt2", {"activation_function": "relu"}, "activation_function"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act"),
-        ("llama", {"head_dim": 4}, "head_dim"),
         ("llama", {"logits_scaling": 8.0}, "logits_scaling"),
         ("llama", {"rope_parameters": {"rope_theta": 50.0, "mrope_section": [1, 1, 2]}}, "mrope_section"),
-        ("mistral", {"sliding_window": 4}, "sliding_window"),
         ("bert", {"is_decoder": True}, "is_decoder"),
         ("bert", {"hidden_act": "gelu_new"}, "hidden_act"),
         ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
-        ("llama", {"model_type": "ernie4_5"}, "'ernie4_5'"),
+        ("llama", {"model_type": "granite"}, "'granite'"),
         ("mistral", {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]}, "'mixtral'"),
-        ("llama", {"model_type": "ernie4_5", "architectures": ["Ernie4_5ForCausalLM"]}, "'Ernie4_5ForCausalLM'"),
+        ("llama", {"model_type": "phi3", "architectures": ["Phi3ForCausalLM"]}, "'Phi3ForCausalLM'"),
+        ("llama", {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]}, "mixture of experts"),
+        ("llama", {"model_type": "ernie4_5_moe", "architectures": ["Ernie4_5_MoeForCausalLM"]}, "mixture of experts"),
     ],
 )
 def test_a_refusal_names_the_setting_and_neither_blames_the_files_nor_advises_relabelling(
@@ -164,15 +159,6 @@ def test_notes_that_tools_leave_in_a_config_are_passed_over(published):
     assert (
         tiny.error(float_output(published("llama", **notes), input_ids=outputs["input_ids"]), outputs["llama"]) < 1e-5
     )
-
-
-def test_a_long_sliding_window_is_the_limit_of_the_result(published, tmp_path):
-    folder = published("mistral", sliding_window=2048, max_position_embeddings=4096)
-    zoo.AutoModelForCausalLM.from_pretrained(str(folder), quantize="w8a8").save_pretrained(tmp_path / "out")
-    model = zoo.AutoModelForCausalLM.from_pretrained(str(tmp_path / "out"))
-    assert tiny.output(model, paddle.ones([1, 2048], "int64")).shape[1] == 2048
-    with pytest.raises(ValueError, match="sliding_window"):
-        tiny.output(model, paddle.ones([1, 2049], "int64"))
 
 
 def test_a_padding_token_that_is_attended_keeps_its_embedding_in_the_result(published, tmp_path):

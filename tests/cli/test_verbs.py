@@ -1,11 +1,14 @@
+import io
 import json
 import shlex
+import sys
 
 import numpy as np
 import paddle
 import paddlenlp.transformers as zoo
 import pytest
 import tiny
+import tokenizers
 from scipy.special import log_softmax
 
 
@@ -119,6 +122,37 @@ def test_generate_goes_through_the_chat_template(cli, result):
     answer = cli("generate", result, "hi", "--max-new-tokens", 9, "--json").json
     assert answer["tokens"] == expected
     assert cli("generate", result, "--prompt", "hi", "--max-new-tokens", 9).out == answer["text"] + "\n"
+
+
+def test_generate_without_a_prompt_holds_a_conversation(cli, refused, result, monkeypatch):
+    tokenizer = zoo.AutoTokenizer.from_pretrained(str(result))
+    model = zoo.AutoModelForCausalLM.from_pretrained(str(result))
+    said = "[system]Be brief."
+    expected = ""
+    for turn in ("hi", "and then?"):
+        said += f"[user]{turn}[assistant]"
+        answer = model.generate(tokenizer(said, return_tensors="pd")["input_ids"], max_new_tokens=6)[0][0].tolist()
+        text = tokenizers.Tokenizer.from_file(str(result / "tokenizer.json")).decode(answer)
+        said += text
+        expected += text + "\n"
+    monkeypatch.setattr(sys, "stdin", io.StringIO("hi\n\nand then?\r\n"))
+    assert cli("generate", result, "--system", "Be brief.", "--max-new-tokens", 6).out == expected
+    assert "Give a prompt" in refused("generate", result)
+    assert "--no-chat turns it off" in refused("generate", result, "hi", "--system", "Be brief.", "--no-chat")
+
+
+def test_a_conversation_past_the_context_drops_its_oldest_turns(cli, result, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO(("a" * 200 + "\n") * 3))
+    assert "oldest turn is dropped" in cli("generate", result, "--max-new-tokens", 2).err
+
+
+def test_top_p_samples_as_the_model_does_under_the_same_seed(cli, result):
+    ids = zoo.AutoTokenizer.from_pretrained(str(result))("hi", return_tensors="pd")["input_ids"]
+    model = zoo.AutoModelForCausalLM.from_pretrained(str(result))
+    paddle.seed(5)
+    expected = model.generate(ids, max_new_tokens=9, decode_strategy="sampling", top_k=0, top_p=0.8)[0][0].tolist()
+    flags = ["--no-chat", "--top-p", 0.8, "--seed", 5, "--max-new-tokens", 9, "--json"]
+    assert cli("generate", result, "hi", *flags).json["tokens"] == expected
 
 
 def test_inspect_names_the_path_and_the_float_layers(cli, result, monkeypatch):

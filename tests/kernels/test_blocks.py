@@ -5,13 +5,31 @@ import pytest
 
 from paddle_quant_plugin.kernels.cache import CacheFormat
 from paddle_quant_plugin.kernels.interface import Packed, Pass, Step, Tap
-from paddle_quant_plugin.kernels.operands import ACTIVATIONS, Block, Norm
+from paddle_quant_plugin.kernels.operands import ACTIVATIONS, Block, HeadNorms, Norm
 from paddle_quant_plugin.kernels.portable import PortableStack
 from paddle_quant_plugin.kernels.threads import using_threads
 
 
 def pick(random, choices):
     return choices[random.integers(len(choices))]
+
+
+def random_norm(random, width):
+    centered = pick(random, [False, True])
+    weight = random.random(width, np.float32)
+    bias = random.random(width, np.float32) if centered else None
+    return Norm(weight, bias, centered, epsilon=1e-5, weight_offset=0.5)
+
+
+def with_other_attention(random, block):
+    head_norms = HeadNorms(random_norm(random, block.head_dim), random_norm(random, block.head_dim))
+    return replace(
+        block,
+        causal=True,
+        head_norms=pick(random, [None, head_norms]),
+        window=pick(random, [None, 1, 7, 40, 100]),
+        turns_neighbours=random.random() < 0.5,
+    )
 
 
 def random_block(random, random_matrix, head_dim=None, precisions=("int16",)):
@@ -26,12 +44,6 @@ def random_block(random, random_matrix, head_dim=None, precisions=("int16",)):
         # With 8-bit activations, a last-bit difference flips a rounding and hides real faults behind a loose tolerance.
         return random_matrix(random, inputs, outputs, list(precisions))
 
-    def norm():
-        centered = pick(random, [False, True])
-        weight = random.random(width, np.float32)
-        bias = random.random(width, np.float32) if centered else None
-        return Norm(weight, bias, centered, epsilon=1e-5, weight_offset=0.5)
-
     qkv_outputs = pick(random, [[queries, keys, keys], [queries + 2 * keys]])
     up_outputs = pick(random, [[inner], [inner, inner], [2 * inner]])
     return Block(
@@ -42,8 +54,8 @@ def random_block(random, random_matrix, head_dim=None, precisions=("int16",)):
         activation=pick(random, ACTIVATIONS),
         pre_norm=random.random() < 0.6,
         causal=random.random() < 0.7,
-        attention_norm=norm(),
-        mlp_norm=norm(),
+        attention_norm=random_norm(random, width),
+        mlp_norm=random_norm(random, width),
         output=matrix(queries, width),
         down=matrix(inner, width),
         packed_by_head=random.random() < 0.5,
@@ -60,10 +72,12 @@ def hidden_and_taps(stack, cache, hidden, past, rotary, mask):
 HEAD_DIMS = [None] * 30 + [72] * 4 + [128] * 3  # by seed: any, and then those of PaddleOCR-VL
 
 
+@pytest.mark.parametrize("is_plain", [True, False])
 @pytest.mark.parametrize("seed", range(len(HEAD_DIMS)))
-def test_odd_blocks_match_the_portable_path(kernels, random_matrix, seed):
+def test_odd_blocks_match_the_portable_path(kernels, random_matrix, seed, is_plain):
     random = np.random.default_rng(seed)
     block = random_block(random, random_matrix, HEAD_DIMS[seed])
+    block = block if is_plain else with_other_attention(random, block)
     static_steps = np.full((2, block.kv_heads), 0.03, np.float32)
     formats = [CacheFormat(), CacheFormat(int8=True), CacheFormat(int8=True, steps=static_steps)]
     format = formats[seed % len(formats)]

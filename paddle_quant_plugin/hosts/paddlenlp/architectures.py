@@ -98,6 +98,8 @@ _BART = replace(_BERT, name="bart", blocks="encoder.encoder.layers", embedding="
 
 ARCHITECTURES = (
     _LLAMA,
+    replace(_LLAMA, name="qwen3"),
+    replace(_LLAMA, name="ernie4_5"),
     replace(_LLAMA, name="qwen2", activation=None),
     replace(_LLAMA, name="mistral", activation=None, cache_token_axis=2),
     replace(_LLAMA, name="gemma", activation="gelu", scaled_embedding=True, norm_offset=1.0),

@@ -1,11 +1,12 @@
 """A PaddleNLP or Hugging Face model's files, opened as a float model or as a quantized one."""
 
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import paddle
 from paddle.nn import Layer
 from paddlenlp.transformers import PretrainedModel
 from paddlenlp.utils import env
@@ -18,12 +19,15 @@ from ...checkpoints.stored import Stored
 from ...checkpoints.weights import Weights, open_weights
 from ...errors import QuantizationError
 from ...marks import MANIFEST_NAME
+from ...nn.tensors import move
+from ...runtime.devices import placed
 from ...workflows.dynamic.building import build
 from ...workflows.dynamic.checkpoint import Checkpoint, Generated, Request
 from ...workflows.hosts import Location, check_tensors
 from .companions import ESSENTIAL
 from .foreign import translated
 from .generating import generate_text
+from .generation_settings import read_generation_config
 from .hugging_face_config import set_pad_id, takes_tokenizers_pad_id
 from .hugging_face_settings import require_understood
 from .integrity import verify_result
@@ -156,6 +160,19 @@ class PaddleNLPCheckpoint(Checkpoint):
             )
         return self.files.manifest
 
+    @property
+    def is_quantized(self) -> bool:
+        settings = self.files.config.get("quantization_config")
+        return bool(self.files.manifest) or is_marked(settings) or is_foreign(settings)
+
+    def load_float(self) -> Layer:
+        with placed("cpu"):
+            model = self.open_float().whole()
+        if env.GENERATION_CONFIG_NAME in self.companions and model.can_generate():
+            model.generation_config = read_generation_config(self.companions[env.GENERATION_CONFIG_NAME])
+        move(model, paddle.get_device())
+        return model
+
     def load(self) -> Layer:
         is_another_tools = not self.files.manifest and is_foreign(self.files.config.get("quantization_config"))
         manifest = None if is_another_tools else read_manifest(self.manifest_path(), Manifest)
@@ -166,7 +183,7 @@ class PaddleNLPCheckpoint(Checkpoint):
         contents = _for_class(model, manifest, weights.tensors) if manifest else translated(model, self.files, weights)
         return build(model, contents, self.companions)
 
-    def generate(self, request: Request, write: Callable[[str], object]) -> Generated:
+    def generate(self, request: Request, write: Callable[[str], object]) -> Iterator[Generated]:
         return generate_text(self, request, write)
 
 

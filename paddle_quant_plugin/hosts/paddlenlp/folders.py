@@ -61,8 +61,12 @@ def foreign_settings(name: ModelName, subfolder: str | None) -> dict[str, Any] |
 
 
 def _quantization_config(config_path: Path) -> Any:
+    return config_setting(config_path, "quantization_config")
+
+
+def config_setting(config_path: Path, name: str) -> Any:
     try:
-        return json.loads(config_path.read_bytes()).get("quantization_config")
+        return json.loads(config_path.read_bytes()).get(name)
     except (OSError, ValueError, AttributeError, RecursionError):
         return None  # a missing or damaged config is for the host to report
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from contextvars import ContextVar
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...errors import QuantizationError
-from . import taskflow
-from .folders import ModelName, is_fused_export, is_quantized
+from . import supplied, taskflow
+from .folders import ModelName, config_setting, is_fused_export, is_quantized
 from .loading import find_files, load_model, load_tokenizer, recipe_of_task
 from .marks import is_foreign, is_marked
 
@@ -56,7 +57,7 @@ def _model_loader(original: Callable) -> Callable:
                 f"{name} is for PaddleNLP's fused GPU inference. Load the folder that it came from."
             )
         recipe = _as_recipe(quantize) or recipe_of_task.get()
-        if recipe is None and not is_quantized(name, subfolder):
+        if recipe is None and not is_quantized(name, subfolder) and not supplied.is_supplied(cls):
             token = _host_is_loading.set(True)
             try:
                 return original(cls, name, *args, **kwargs)
@@ -93,6 +94,23 @@ def _auto_loader(original: Callable) -> Callable:
         return model_class.from_pretrained(name, *args, **kwargs)
 
     return _from_pretrained
+
+
+def _class_finder(original: Callable) -> Callable:
+    """The host goes by a part of the class's name, and so takes ERNIE 4.5 for the encoder ERNIE."""
+
+    def _get_model_class_from_config(
+        cls: type[_BaseAutoModelClass], pretrained_model_name_or_path: Any, config_file_path: Any, config: Any = None
+    ) -> type[PretrainedModel]:
+        model_type = config_setting(Path(config_file_path), "model_type") if config is None else config.get("model_type")
+        if not isinstance(model_type, str) or model_type not in supplied.FAMILIES:
+            return original(cls, pretrained_model_name_or_path, config_file_path, config)
+        classes = supplied.FAMILIES[model_type]._asdict()
+        if cls.__name__ not in classes:
+            raise QuantizationError(f"A {model_type} model loads with {' or '.join(classes)}, not {cls.__name__}.")
+        return classes[cls.__name__]
+
+    return _get_model_class_from_config
 
 
 def _config_reader(original: Callable) -> Callable:
@@ -160,11 +178,13 @@ def patch(module: ModuleType) -> None:
     replacements = [
         _replacement(PretrainedModel, "from_pretrained", _model_loader),
         _replacement(_BaseAutoModelClass, "_from_pretrained", _auto_loader),
+        _replacement(_BaseAutoModelClass, "_get_model_class_from_config", _class_finder),
         _replacement(QuantizationConfig, "from_dict", _config_reader),
         _replacement(AutoTokenizer, "from_pretrained", _tokenizer_loader),
     ]
     for replacement in replacements:
         setattr(replacement.owner, replacement.name, replacement.method)
     PretrainedModel.save_pretrained = _saver(PretrainedModel.save_pretrained)
+    supplied.register_configs()
     taskflow.patch()
     vars(module)["_paddle_quant_active"] = True  # `doctor` looks for it

@@ -15,6 +15,7 @@ from ...exporters.decoder import EMBEDDING, HEAD, Decoder, take_apart
 from ...exporters.folders import copy_companions, write_tensors
 from ...nn.surgery import join_path
 from ...runtime.documents import read_json, write_json
+from .attention import attention_layers
 from .host_tokenizer import opens_with_auto_tokenizer
 from .skeleton import stored_config
 
@@ -35,7 +36,7 @@ _CONFIG_CHANGES = {
 def write(job: Export) -> dict[str, Any]:
     view = job.quantized
     decoder = take_apart(view, "paddlenlp", FAMILIES)
-    _check_fit(view, decoder)
+    _check_fit(view, decoder, any(getattr(layer, "window", None) for layer in attention_layers(job.model)))
     tensors = _tensors(view, decoder)
     size = write_tensors(job.folder, ({name: array} for name, array in tensors.items()), framework="np")
     _write_scales(view, decoder, job.folder)
@@ -63,7 +64,7 @@ def _warnings(folder: Path) -> Iterator[str]:
         )
 
 
-def _check_fit(view: ModelView, decoder: Decoder) -> None:
+def _check_fit(view: ModelView, decoder: Decoder, has_window: bool) -> None:
     """A key that the host misses means float to it, without a word."""
     is_static_int8 = all(
         layer.activations == "static" and layer.weight.format.bits == 8 and len(layer.weight.grid.scales) == 1
@@ -73,6 +74,12 @@ def _check_fit(view: ModelView, decoder: Decoder) -> None:
         raise QuantizationError(
             "PaddleNLP's fused inference takes every projection in int8 per channel, with static activations. "
             "Quantize again with --scheme w8a8 --static-activations, and no budget or exclusion."
+        )
+    config = view.config
+    if config["head_dim"] * config["num_attention_heads"] != config["hidden_size"] or has_window:
+        raise QuantizationError(
+            "PaddleNLP's fused inference has no sliding window, and takes head_dim to be hidden_size / "
+            "num_attention_heads, so it would run this model wrong. Export it as compressed-tensors."
         )
     scaling = view.config.get("rope_scaling") or {}
     if scaling.get("rope_type") in ("linear", "dynamic", "ntk") and scaling.get("factor") != 1:

@@ -1,19 +1,23 @@
 """The verb `generate`."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import paddle
+from paddle.nn import Layer
 
 from ...errors import QuantizationError
 from ...evaluation.tasks import LANGUAGE_MODEL, TEXT_TO_TEXT
 from ...workflows.dynamic.building import built_for_caller
 from ...workflows.dynamic.checkpoint import Checkpoint, Generated, Request
+from ...workflows.dynamic.text_model import TextModel
 from .adapter import PaddleNLPAdapter
 from .inputs import generation_inputs
 from .runner import task_of
-from .tokenizer import Tokenizer
+from .tokenizer import Message, Tokenizer
 
+_log = logging.getLogger(__name__)
 _INCOMPLETE = "\ufffd"
 
 
@@ -39,22 +43,50 @@ class _Printer:
             self.generated.text = text
 
 
-def _prompt_ids(tokenizer: Tokenizer, request: Request) -> np.ndarray:
+class _Conversation:
+    """Without a chat template, each prompt stands alone."""
+
+    def __init__(self, tokenizer: Tokenizer, request: Request) -> None:
+        self._tokenizer = tokenizer
+        self._is_chat = request.chat and tokenizer.has_chat_template
+        if request.system is not None and not (request.chat and tokenizer.takes_system_message):
+            cause = "this model has none" if request.chat else "--no-chat turns it off"
+            raise QuantizationError(
+                f"--system needs a chat template with a system message, and {cause}. Put that text into the prompt."
+            )
+        self._opening = [] if request.system is None else [_message("system", request.system)]
+        self._turns: list[Message] = []
+
+    def ask(self, prompt: str, most_tokens: int | None) -> np.ndarray:
+        """The ids to answer. The oldest turns are dropped while they are over `most_tokens`."""
+        question = _message("user", prompt)
+        if not self._is_chat:
+            return np.array([self._tokenizer.encode(prompt)[0]], np.int64)
+        self._turns.append(question)
+        while True:
+            text = self._tokenizer.render_chat([*self._opening, *self._turns], add_generation_prompt=True)
+            ids, _ = self._tokenizer.encode(text, special=False)
+            if most_tokens is None or len(ids) <= most_tokens or len(self._turns) == 1:
+                return np.array([ids], np.int64)
+            _log.warning("The conversation is past the model's context, so its oldest turn is dropped.")
+            del self._turns[:2]
+
+    def note_answer(self, text: str) -> None:
+        if self._is_chat:
+            self._turns.append(_message("assistant", text))
+
+
+def _message(role: str, text: str) -> Message:
     try:
-        request.prompt.encode()
+        text.encode()
     except UnicodeEncodeError:  # Python keeps the bytes that it could not decode as surrogates
         raise QuantizationError(
             "The prompt is not valid UTF-8. Set your terminal to UTF-8, or convert the text."
         ) from None
-    if request.chat and tokenizer.has_chat_template:
-        text = tokenizer.render_chat([{"role": "user", "content": request.prompt}], add_generation_prompt=True)
-        ids, _ = tokenizer.encode(text, special=False)
-    else:
-        ids, _ = tokenizer.encode(request.prompt)
-    return np.array([ids], np.int64)
+    return {"role": role, "content": text}
 
 
-def generate_text(checkpoint: Checkpoint, request: Request, write: Callable[[str], object]) -> Generated:
+def generate_text(checkpoint: Checkpoint, request: Request, write: Callable[[str], object]) -> Iterator[Generated]:
     model = built_for_caller(checkpoint.load)
     if task_of(model) not in (LANGUAGE_MODEL, TEXT_TO_TEXT):
         raise QuantizationError(
@@ -64,34 +96,49 @@ def generate_text(checkpoint: Checkpoint, request: Request, write: Callable[[str
     if tokenizer is None:
         raise QuantizationError(f"{checkpoint.name} has no tokenizer. Save the model's tokenizer into that folder.")
 
-    ids = _prompt_ids(tokenizer, request)
     text_model = PaddleNLPAdapter(model).text_model()
+    limit = text_model.context_limit
+    conversation = _Conversation(tokenizer, request)
+    paddle.seed(request.seed)
+    for prompt in request.prompts:
+        ids = conversation.ask(prompt, limit and limit - min(request.max_new_tokens, limit // 2))
+        printer = _Printer(tokenizer, write)
+        tensor = paddle.to_tensor(_checked(ids, text_model))
+        model.generate(
+            tensor,
+            **generation_inputs(model, tensor),
+            max_new_tokens=min(request.max_new_tokens, _room(model, limit, ids.size) or request.max_new_tokens),
+            max_length=0,
+            num_beams=1,
+            streamer=printer,
+            **_strategy(request),
+        )
+        conversation.note_answer(printer.generated.text)
+        yield printer.generated
+
+
+def _checked(ids: np.ndarray, text_model: TextModel) -> np.ndarray:
     unknown = ids[ids >= text_model.vocabulary]
     if unknown.size:
         raise QuantizationError(
             f"The tokenizer turns part of the prompt into token {unknown[0]}, and the model has only "
             f"{text_model.vocabulary}. It was added to the tokenizer alone, so leave it out of the prompt."
         )
-    limit = text_model.context_limit or ids.size + request.max_new_tokens
-    if not 0 < ids.size <= limit:
-        raise QuantizationError(f"The prompt has {ids.size} tokens, and the model takes 1 to {limit}. Give another.")
+    limit = text_model.context_limit
+    if not 0 < ids.size <= (limit or ids.size):
+        taken = f"1 to {limit}" if limit else "at least 1"
+        raise QuantizationError(f"The prompt has {ids.size} tokens, and the model takes {taken}. Give another.")
+    return ids
 
-    strategy: dict[str, object] = {"decode_strategy": "greedy_search"}
-    if request.temperature:
-        strategy = {"decode_strategy": "sampling", "temperature": request.temperature}
-    room = limit + 1 - ids.size
-    if task_of(model) is TEXT_TO_TEXT:
-        room = limit - 1 if text_model.context_limit else request.max_new_tokens
-    printer = _Printer(tokenizer, write)
-    paddle.seed(request.seed)
-    prompt = paddle.to_tensor(ids)
-    model.generate(
-        prompt,
-        **generation_inputs(model, prompt),
-        max_new_tokens=min(request.max_new_tokens, room),
-        max_length=0,
-        num_beams=1,
-        streamer=printer,
-        **strategy,
-    )
-    return printer.generated
+
+def _room(model: Layer, limit: int | None, prompt_length: int) -> int | None:
+    if not limit:
+        return None
+    return limit - 1 if task_of(model) is TEXT_TO_TEXT else limit + 1 - prompt_length
+
+
+def _strategy(request: Request) -> dict[str, object]:
+    if not request.temperature:
+        return {"decode_strategy": "greedy_search"}
+    nucleus = {} if request.top_p is None else {"top_p": request.top_p, "top_k": 0}
+    return {"decode_strategy": "sampling", "temperature": request.temperature, **nucleus}

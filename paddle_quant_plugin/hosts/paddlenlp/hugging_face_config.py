@@ -6,6 +6,7 @@ import paddle
 from paddlenlp.transformers import PretrainedConfig, PretrainedModel
 
 from ...errors import QuantizationError
+from .attention import slide_windows
 from .bare_heads import tie_to_embedding
 from .deberta import mend_padding
 from .locate import ModelConfig
@@ -15,7 +16,8 @@ AS_IN_TRANSFORMERS = "computes_as_in_transformers"
 LARGEST_EPSILON = 1e-3  # of Paddle's layer norm
 
 _ENCODER_FAMILIES = ("bert", "roberta", "ernie")
-_ROTARY_FAMILIES = ("llama", "qwen2", "mistral", "gemma")
+ON_LLAMAS_LAYERS = ("llama", "qwen3", "ernie4_5")
+_ROTARY_FAMILIES = (*ON_LLAMAS_LAYERS, "qwen2", "mistral", "gemma")
 _LLAMA_SCALINGS = ("llama3", "linear", "dynamic")
 _GPT2_MLP_RATIO = 4
 _GPT2_END_TOKEN = 50256
@@ -53,7 +55,7 @@ def _rotary_scaling(family: str, rope: dict[str, Any]) -> ModelConfig:
     kind = rope.get("rope_type") or rope.get("type") or "default"
     if kind == "default":
         return {}
-    if family != "llama" or kind not in _LLAMA_SCALINGS:
+    if family not in ON_LLAMAS_LAYERS or kind not in _LLAMA_SCALINGS:
         raise QuantizationError(
             f"PaddleNLP has no {kind} rotary scaling for {family}, which the config's rope_scaling or rope_parameters "
             "asks for. If it only extends the trained context, remove it from a copy of config.json."
@@ -64,27 +66,6 @@ def _rotary_scaling(family: str, rope: dict[str, Any]) -> ModelConfig:
         "rope_scaling_type": "dynamic_ntk" if kind == "dynamic" else kind,
         "rope_scaling_factor": rope["factor"],
     }
-
-
-def sliding_window(config: ModelConfig) -> int | None:
-    """How many tokens some layer sees in transformers, if that is fewer than the model's context."""
-    window = config.get("sliding_window")
-    if not window or window >= config.get("max_position_embeddings", 0):
-        return None
-    if config.get("model_type") == "mistral":
-        return window
-    if config.get("model_type") != "qwen2" or not config.get("use_sliding_window"):
-        return None
-    if config.get("layer_types"):
-        return window if "sliding_attention" in config["layer_types"] else None
-    return window if config.get("max_window_layers", 0) < config["num_hidden_layers"] else None
-
-
-def window_limit(config: PretrainedConfig) -> int | None:
-    """PaddleNLP has no sliding window, so a model that should have one is right only up to its length."""
-    if not getattr(config, AS_IN_TRANSFORMERS, False):
-        return None
-    return sliding_window(vars(config) | {"model_type": type(config).model_type})
 
 
 def epsilon_setting(config: ModelConfig) -> str | None:
@@ -108,6 +89,7 @@ def compute_as_in_transformers(model: PretrainedModel) -> None:
         return
     if model.config.tie_word_embeddings:
         tie_to_embedding(model)
+    slide_windows(model)
     epsilon = getattr(model.config, "layer_norm_eps", None)
     for layer in model.sublayers():
         mend_padding(layer)

@@ -59,6 +59,7 @@ _PLAIN_DECODER: dict[str, tuple[object, ...]] = {
     "partial_rotary_factor": (1, None),
     "is_causal": (True, None),
 }
+_AS_LLAMA = _PLAIN_DECODER | {"hidden_act": ("silu", "swish")}
 
 _BERT = Family(_ENCODER, _PLAIN_ENCODER)
 _DEBERTA = Family(
@@ -86,7 +87,9 @@ _T5 = Family(
 )
 
 FAMILIES = {
-    "llama": Family(_DECODER, _PLAIN_DECODER | {"hidden_act": ("silu", "swish")}),
+    "llama": Family(_DECODER, _AS_LLAMA),
+    "qwen3": Family(_DECODER | _WINDOW, _AS_LLAMA),
+    "ernie4_5": Family(_DECODER, _AS_LLAMA | {"use_bias": _OFF}),
     "qwen2": Family(_DECODER | _WINDOW, _PLAIN_DECODER | {"attention_bias": (True, False, None)}),
     "mistral": Family(_DECODER | _WINDOW, _PLAIN_DECODER),
     "gemma": Family(

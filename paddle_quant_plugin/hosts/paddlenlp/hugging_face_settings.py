@@ -10,13 +10,12 @@ from paddlenlp.transformers import PretrainedConfig, PretrainedModel
 from ...checkpoints.aliases import aliases
 from ...errors import QuantizationError
 from .bare_heads import HEAD
-from .hugging_face_config import LARGEST_EPSILON, epsilon_setting, rope_section, sliding_window
+from .hugging_face_config import LARGEST_EPSILON, epsilon_setting, rope_section
 from .hugging_face_families import FAMILIES, IDLE_SETTINGS, Family
 from .locate import ModelConfig
 
 _log = logging.getLogger(__name__)
 
-_SHORTEST_WINDOW = 2048  # we compute up to a sliding window and no further, which is of no use under this
 _IDLE_NAME = re.compile(r"^_|drop|_token_ids?$|^unsloth|^transformers\.js")
 # Tools leave notes of their own in a config. An unknown name with one of these words is no such note.
 _COMPUTING_NAME = re.compile(
@@ -59,7 +58,8 @@ def _family(model_type: object) -> Family:
 
 def require_understood(config: ModelConfig, config_class: type[PretrainedConfig]) -> None:
     """`config_class` is that of the class to be built, which need not be the one that the config names."""
-    own_type = {"gpt": "gpt2"}.get(config_class.model_type, config_class.model_type.replace("_", "-"))
+    own_type = {"gpt": "gpt2"}.get(config_class.model_type, config_class.model_type)
+    own_type = own_type if own_type in FAMILIES else own_type.replace("_", "-")
     family = _family(config.get("model_type") or own_type)
     try:
         for each in (family, _family(own_type)):
@@ -82,15 +82,6 @@ def _require_limits(config: ModelConfig, family: Family) -> None:
 
 def _require_dependent_values(config: ModelConfig, model_type: str) -> None:
     """The settings whose right values follow from others."""
-    head_dim = config.get("head_dim")
-    splits_its_width = model_type in ("llama", "qwen2", "mistral")
-    if head_dim and splits_its_width and head_dim * config.get("num_attention_heads", 0) != config.get("hidden_size"):
-        raise _not_computed("head_dim", head_dim, "PaddleNLP takes it to be hidden_size / num_attention_heads")
-
-    window = sliding_window(config)
-    if window is not None and window < _SHORTEST_WINDOW:
-        raise _not_computed("sliding_window", window, "PaddleNLP has no sliding window")
-
     for name, value in rope_section(config).items():
         if name not in _ROPE_SETTINGS and (name, value) != ("partial_rotary_factor", 1):
             raise _not_computed(f"{name} of its rope_parameters", value, "PaddleNLP has no such setting")

@@ -65,9 +65,13 @@ def _hub_of(options: Options) -> str:
 def load_model(
     model_class: type[PretrainedModel], name: ModelName, args: Sequence[object], options: Options, recipe: Recipe | None
 ) -> PretrainedModel:
-    """Loads a quantized model, or with a `recipe` quantizes a float one. The rest is as `from_pretrained` got it."""
+    """Loads a quantized model or a supplied class's float one, or with a `recipe` quantizes a float one.
+
+    The other arguments are as `from_pretrained` got them.
+    """
     from ...workflows.dynamic.building import built_for_caller
     from .checkpoint import Construction, PaddleNLPCheckpoint
+    from .supplied import is_supplied
 
     _refuse_float_only(options)
     config = options.get("config")
@@ -76,11 +80,13 @@ def load_model(
     _refuse_tensor_parallel(options, config)
     dtype = options.get("dtype")
     if dtype and "32" not in str(dtype):
-        _log.warning("A quantized model computes in float32 on the CPU, so dtype=%s has no effect.", dtype)
+        _log.warning("paddle-quant-plugin builds this model in float32, so dtype=%s has no effect.", dtype)
 
     files = _files_with_config(name, options, config) if config else find_files(name, options)
     overrides = {key: value for key, value in options.items() if key not in _NOT_FOR_THE_MODEL}
     checkpoint = PaddleNLPCheckpoint(files, construction=Construction(model_class, args, overrides))
+    if recipe is None and is_supplied(model_class) and not checkpoint.is_quantized:
+        return checkpoint.load_float()
     if recipe is None:
         return built_for_caller(checkpoint.load)
     from ...workflows.dynamic.in_memory import quantize_in_memory

@@ -6,6 +6,7 @@ from paddle.nn import Layer
 from paddlenlp.transformers import PretrainedConfig
 
 from ...nn.fused.transformer import Transformer
+from .hugging_face_config import ON_LLAMAS_LAYERS
 
 _SAME_IN_BOTH = (
     "model_type",
@@ -23,6 +24,7 @@ _SAME_IN_BOTH = (
     "sliding_window",
     "use_sliding_window",
     "max_window_layers",
+    "layer_types",
 )
 
 
@@ -30,7 +32,7 @@ def _rotary_scaling(config: PretrainedConfig) -> dict[str, Any] | None:
     kind = getattr(config, "rope_scaling_type", None)
     if kind:
         return {"rope_type": kind.replace("dynamic_ntk", "dynamic"), "factor": float(config.rope_scaling_factor)}
-    return getattr(config, "rope_scaling", None) if config.model_type == "llama" else None
+    return getattr(config, "rope_scaling", None) if config.model_type in ON_LLAMAS_LAYERS else None
 
 
 def portable_config(model: Layer, transformer: Transformer | None) -> dict[str, Any]:

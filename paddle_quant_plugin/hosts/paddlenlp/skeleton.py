@@ -12,15 +12,18 @@ from paddlenlp.transformers import PretrainedConfig, PretrainedModel
 
 from ...errors import QuantizationError
 from ...nn.tensors import fill
+from . import supplied
+from .attention import resize_heads
 from .bare_heads import expose_heads
 from .generation_settings import require_usable
-from .hugging_face_config import compute_as_in_transformers, in_host_terms
+from .hugging_face_config import AS_IN_TRANSFORMERS, compute_as_in_transformers, in_host_terms
 from .lazy_building import without_weights
 from .locate import ModelConfig
 from .marks import CONFIG_MARKER
 
 # Hugging Face's classes whose counterparts are not found by writing GPT for GPT2.
 _CLASS_NAMES = {"GPT2LMHeadModel": "GPTForCausalLM", "BertForPreTraining": "BertModel"}
+_OUTSIDE_THE_ZOO = {"SkepSequenceModel": SkepSequenceModel, **supplied.CLASSES}  # the first is Taskflow's own
 # These ask for kernels that a CPU lacks.
 _ACCELERATOR_OPTIONS = (
     "use_flash_attention",
@@ -41,7 +44,7 @@ def model_class(config: ModelConfig) -> type[PretrainedModel]:
     listed = listed if isinstance(listed, list) else [listed]
     name = str(listed[0])
     name = _CLASS_NAMES.get(name, name.replace("GPT2", "GPT"))
-    found = SkepSequenceModel if name == "SkepSequenceModel" else getattr(zoo, name, None)  # Taskflow's own class
+    found = _OUTSIDE_THE_ZOO.get(name) or getattr(zoo, name, None)
     if not (isinstance(found, type) and issubclass(found, PretrainedModel)):
         raise _no_class(name if listed[0] else None)
     return found
@@ -52,6 +55,11 @@ def _no_class(name: str | None) -> QuantizationError:
         return QuantizationError(
             "The config has no `architectures` that names the model's class. "
             "In Python, call from_pretrained(folder, quantize=...) on the class that saved it."
+        )
+    if "moe" in name.lower():
+        return QuantizationError(
+            f"{name!r} is a mixture of experts, which PaddleNLP has no class for. paddle-quant-plugin supplies classes "
+            "for the dense Qwen3 and ERNIE 4.5 alone."
         )
     return QuantizationError(
         f"PaddleNLP has no model class {name!r}, so paddle-quant-plugin cannot build this model from its files. "
@@ -82,7 +90,7 @@ def build_skeleton(
         _set_up_for_one_cpu(config)
         _fuse_as_stored(config, tensor_names)
         args = args or config["init_args"] or ()
-        model = without_weights(lambda: owner(config, *args, **keywords))
+        model = without_weights(lambda: _with_own_heads(owner(config, *args, **keywords), settings))
     except QuantizationError:
         raise
     except Exception as error:  # whatever a config's values make the host's constructors raise
@@ -95,6 +103,13 @@ def build_skeleton(
     expose_heads(model)
     compute_as_in_transformers(model)
     model.eval()
+    return model
+
+
+def _with_own_heads(model: PretrainedModel, settings: ModelConfig) -> PretrainedModel:
+    """A model that PaddleNLP made has the heads that it gave it, whatever `head_dim` its config carries along."""
+    if settings.get(AS_IN_TRANSFORMERS) or "paddlenlp_version" not in settings:
+        resize_heads(model)
     return model
 
 

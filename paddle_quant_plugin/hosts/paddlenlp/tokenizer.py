@@ -124,6 +124,10 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return bool(self._chat_template)
 
+    @property
+    def takes_system_message(self) -> bool:
+        return self.has_chat_template and isinstance(self._chat_template, str | Template)
+
     def render_chat(self, messages: list[Message], add_generation_prompt: bool = False) -> str:
         """The conversation as one text. `add_generation_prompt` ends it with the opening of the model's reply."""
         template = self._chat_template

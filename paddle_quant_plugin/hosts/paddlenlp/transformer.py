@@ -1,7 +1,8 @@
 """Reads from a PaddleNLP model what its fused description does not say."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,17 +15,18 @@ from paddlenlp.transformers.model_outputs import BaseModelOutputWithPastAndCross
 from ... import plugins
 from ...architectures.tables import Architecture
 from ...datasets.samples import TokenSample
-from ...kernels.operands import Matrix
+from ...kernels.operands import Block, HeadNorms, Matrix
 from ...nn.fused.kept_cache import KeptCache
 from ...nn.fused.text import TextTransformer
 from ...nn.fused.transformer import Dimensions, NotFusable
 from ...nn.layers import QuantizedLinear, look_up
 from ...nn.surgery import join_path, standing_in, sublayer
 from ...nn.tensors import Derived, to_array, to_tensor, view
+from .attention import WindowedMistralAttention, WindowedQwen2Attention
 from .encoder_calls import EncoderCall
 from .heads import head_is_transposed, is_output_head
-from .hugging_face_config import window_limit
 from .inputs import call_on_tokens, chooses, has_decoder, masks_itself
+from .supplied import Attention
 
 _ACTIVATIONS = {
     "silu": "silu",
@@ -65,15 +67,13 @@ def _dimensions(config: PretrainedConfig, table: Architecture, block: Layer, act
     heads = getattr(config, "num_attention_heads", None) or sublayer(block, table.attention).num_heads
     # The families without a rotary layer ignore this setting.
     kv_heads = getattr(config, "num_key_value_heads", None) if table.rotary else None
-    window = window_limit(config)
     return Dimensions(
         heads=heads,
         kv_heads=kv_heads or heads,
         head_dim=getattr(sublayer(block, table.attention), "head_dim", None) or config.hidden_size // heads,
         activation=activation,
-        context_limit=window or _context_limit(config, table, block),
+        context_limit=_context_limit(config, table, block),
         vocabulary=config.vocab_size,
-        limited_by="sliding_window, which PaddleNLP lacks," if window else "limit",
     )
 
 
@@ -134,6 +134,7 @@ class PaddleNLPTransformer(TextTransformer):
         "enable_recompute",
         "_is_initialized",
         "_use_cache",
+        "window",  # each block is given its own
     )
 
     def __init__(self, model: Layer, base_path: str, table: Architecture, dimensions: Dimensions) -> None:
@@ -153,6 +154,19 @@ class PaddleNLPTransformer(TextTransformer):
             return super().embedding_paths()
         others = [name for name, child in self.base.named_children() if child is not self.stack_owner]
         return [join_path(self.base_path, name) for name in others]
+
+    def block(self, index: int, matrix: Callable[[str], Matrix], array: Callable[[str], np.ndarray | None]) -> Block:
+        """With what the classes of `attention` and `supplied` add to the host's."""
+        block = super().block(index, matrix, array)
+        attention = sublayer(self.blocks[index], self.table.attention)
+        if isinstance(attention, WindowedMistralAttention | WindowedQwen2Attention | Attention):
+            block = replace(block, window=attention.window)
+        if isinstance(attention, Attention):
+            block = replace(block, turns_neighbours=attention.turns_neighbours)
+            if "q_norm" in attention._sub_layers:
+                names = (f"{self.table.attention}.{name}" for name in ("q_norm", "k_norm"))
+                block = replace(block, head_norms=HeadNorms(*(self.block_norm(index, name, array) for name in names)))
+        return block
 
     def final_states(self, output: Any) -> np.ndarray:
         return output[0][-1].numpy() if self.table.position_bias else super().final_states(output)

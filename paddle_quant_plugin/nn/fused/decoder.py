@@ -42,7 +42,7 @@ class Tokens:
 def require_room(dimensions: Dimensions, length: int) -> None:
     limit = dimensions.context_limit
     if length > limit:
-        raise ValueError(f"a context of {length} tokens is past the model's {dimensions.limited_by} of {limit}")
+        raise ValueError(f"a context of {length} tokens is past the model's limit of {limit}")
 
 
 def run(

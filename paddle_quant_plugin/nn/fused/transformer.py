@@ -83,7 +83,7 @@ class Dimensions:
     """What a model's config adds to its table.
 
     Attributes:
-        context_limit: The most tokens that it takes, by `limited_by`.
+        context_limit: The most tokens that it takes.
         position_axes: The shape of one token's position. In an image it has a row and a column, and may have a time.
     """
 
@@ -93,7 +93,6 @@ class Dimensions:
     activation: str
     context_limit: int
     vocabulary: int
-    limited_by: str = "limit"
     position_axes: tuple[int, ...] = ()
 
 
@@ -184,16 +183,9 @@ class Transformer(ABC):
 
     def block(self, index: int, matrix: Callable[[str], Matrix], array: Callable[[str], np.ndarray | None]) -> Block:
         """One block's operands. The two functions give its matrices and other parameters by their paths in it."""
-
-        def norm(name: str) -> Norm:
-            weight = array(f"{name}.weight")
-            if weight is None:
-                raise TypeError(f"{name} has no weight")
-            return self.norm(sublayer(self.blocks[index], name), weight, array(f"{name}.bias"))
-
         return Block(
-            attention_norm=norm(self.table.attention_norm),
-            mlp_norm=norm(self.table.mlp_norm),
+            attention_norm=self.block_norm(index, self.table.attention_norm, array),
+            mlp_norm=self.block_norm(index, self.table.mlp_norm, array),
             qkv=tuple(map(matrix, self.projections.qkv)),
             output=matrix(self.table.output),
             up=tuple(map(matrix, self.projections.up)),
@@ -205,6 +197,12 @@ class Transformer(ABC):
             causal=self.table.causal,
             packed_by_head=self.table.packed_by_head,
         )
+
+    def block_norm(self, index: int, name: str, array: Callable[[str], np.ndarray | None]) -> Norm:
+        weight = array(f"{name}.weight")
+        if weight is None:
+            raise TypeError(f"{name} has no weight")
+        return self.norm(sublayer(self.blocks[index], name), weight, array(f"{name}.bias"))
 
     def embed_tokens(self, values: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """A decoder's first hidden states, from ids [batch, tokens] or from embeddings [batch, tokens, width]."""

@@ -10,6 +10,7 @@ import xxhash
 
 from ... import __version__, plugins
 from ...calibration.parts import Parts
+from ...checkpoints.contents import Contents
 from ...checkpoints.manifest import CalibrationFacts, Manifest
 from ...datasets.samples import TokenSample, describe
 from ...evaluation.fidelity import Reference
@@ -18,13 +19,17 @@ from ...recipe import Recipe, as_recipe, has_budget, needs_calibration
 from ...runtime.ranks import Ranks
 from ..backend import Backend, Job, Solution, Workspace
 from ..data import Data, SampleReader
+from .building import build
 from .origin import Origin
 from .plan import no_int8_cache, plan
+from .promotions import promoted_contents
 from .reference import open_reference
 from .result import DynamicResult
+from .sensitivity import effects_on_kl
 from .solution import DynamicSolution
-from .solve import Solver, streams_fused
+from .solve import Solver, aims, streams_fused
 from .streams import Streams
+from .text import TextRunner
 
 if TYPE_CHECKING:
     from .checkpoint import Checkpoint
@@ -81,7 +86,8 @@ class DynamicBackend(Backend):
             notes.append("The model has no tokenizer to read calibration text with, so it was rounded to nearest.")
         if self.recipe.calib is not None and not needs_calibration(self.recipe):
             notes.append("The calibration data went unused, because this recipe needs none.")
-        self.manifest = plan(self.streams.adapter, self.recipe)
+        ranks_tables = self.recipe.max_size is not None and self.streams.is_language_model
+        self.manifest = plan(self.streams.adapter, self.recipe, ranks_tables=ranks_tables)
         self.manifest.notes += notes
 
     def reader(self, result_folder: Path | None = None) -> SampleReader:
@@ -96,9 +102,30 @@ class DynamicBackend(Backend):
 
     def solve_into(self, folder: Path | None, data: Data, ranks: Ranks, scratch: Path | None) -> DynamicSolution:
         """The finished parts go to `folder`, where a later run can resume from them, or else stay in memory."""
+        notes = self.manifest.notes + data.notes
         parts = self._run_solver(folder, data, ranks, scratch)
+        solve_again = None
+        if has_budget(self.recipe) and self.streams.is_language_model:
+            parts.sensitivities = self._effects_on_kl(parts, data)
+        if has_budget(self.recipe) and aims(self.recipe):
+            solve_again = partial(self._solve_again, folder, data, scratch, notes)
         reference = partial(self.reference, scratch=scratch)
-        return DynamicSolution(self.origin, self.streams, self.recipe, self.manifest, parts, reference)
+        return DynamicSolution(self.origin, self.streams, self.recipe, self.manifest, parts, reference, solve_again)
+
+    def _effects_on_kl(self, parts: Parts, data: Data) -> dict[str, float]:
+        draft = build(self.origin.spare_model(), promoted_contents(self.manifest, parts.tensors, []))
+        runner = cast(TextRunner, self.streams.runner_of(draft))
+        return effects_on_kl(runner, parts.tensors, data.calibration, self.recipe.seed)
+
+    def _solve_again(
+        self, folder: Path | None, data: Data, scratch: Path | None, notes: list[str], promoted: Manifest
+    ) -> Contents:
+        """In the formats that a budget has chosen, and on this rank alone: the others are not kept waiting."""
+        manifest = promoted.model_copy(update={"notes": list(notes), "errors": {}})
+        identity = self._identity(data) + xxhash.xxh3_128(repr(manifest.layers).encode()).hexdigest()
+        parts = Parts(folder and folder / "final", identity)
+        Solver(self.streams, self.recipe, manifest, parts, Ranks(), scratch).run(data.calibration)
+        return Contents(manifest, parts.tensors)
 
     def _run_solver(self, folder: Path | None, data: Data, ranks: Ranks, scratch: Path | None) -> Parts:
         release_unused()  # tokenizing leaves over 100 bytes a character in the heap
@@ -129,6 +156,7 @@ class DynamicBackend(Backend):
             __version__,
             recipe,
             has_budget(self.recipe),
+            self.recipe.max_size is None,
             self.manifest.source["fingerprint"],
             self.manifest.calibration,
             self.streams.adapter.settings(),

@@ -1,7 +1,7 @@
 """A dynamic model's files, as a host has found them."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,11 +18,16 @@ from .origin import Origin
 
 @dataclass(frozen=True)
 class Request:
-    """For the verb `generate`. A `temperature` of 0 is greedy, and `chat` uses the model's chat template."""
+    """For the verb `generate`. A `temperature` of 0 is greedy, and `chat` uses the model's chat template.
 
-    prompt: str
+    The `prompts` are the turns of one conversation. Each is taken once the one before it has been answered.
+    """
+
+    prompts: Iterable[str]
+    system: str | None
     max_new_tokens: int
     temperature: float
+    top_p: float | None
     chat: bool
     seed: int
 
@@ -43,8 +48,8 @@ class Checkpoint(StoredModel, Origin):
         """Another folder of the same host."""
 
     @abstractmethod
-    def generate(self, request: Request, write: Callable[[str], object]) -> Generated:
-        """Runs it on the current device. `write` gets the text as it comes."""
+    def generate(self, request: Request, write: Callable[[str], object]) -> Iterator[Generated]:
+        """Runs it on the current device. `write` gets the text of each answer as it comes."""
 
     def open(self, recipe: Recipe, scratch: Path) -> Backend:
         from .backend import DynamicBackend  # a process that only loads a result needs no solver
@@ -58,6 +63,8 @@ class Checkpoint(StoredModel, Origin):
         manifest = state_of(model).manifest
         report = dynamic_facts(manifest, Size(bytes=self.weight_bytes))
         for name, entry in manifest.model_dump(mode="json")["layers"].items():
+            if not entry["rotated"]:
+                del entry["rotated"]
             report.per_layer[name] = LayerReport(**entry, **report.per_layer[name].model_dump())
         report.format_version = manifest.format_version
         report.runtime = runtime_of(model)

@@ -191,7 +191,10 @@ def _cache_plan(caches: Mapping[str, str], recipe: Recipe) -> dict[str, CacheKin
     return {name: kind for name in included or caches if not any(matches(caches[name], x) for x in recipe.exclude)}
 
 
-def plan(adapter: Adapter, recipe: Recipe, convolutions: ConvolutionPolicy | None = None) -> Manifest:
+def plan(
+    adapter: Adapter, recipe: Recipe, convolutions: ConvolutionPolicy | None = None, ranks_tables: bool = False
+) -> Manifest:
+    """If it `ranks_tables`, embeddings and heads start at the scheme's bits too, and compete for a budget."""
     layers = {name: layer for name, layer in every_place(adapter.model) if weight_matrices(layer)}
     caches = _cache_names(adapter) if has_int8_cache(recipe) else {}
     check_patterns([*layers, *caches.values()], recipe)
@@ -205,6 +208,8 @@ def plan(adapter: Adapter, recipe: Recipe, convolutions: ConvolutionPolicy | Non
     elif isinstance(scheme.weights, GraphFormat):
         raise QuantizationError(f"The scheme {scheme.name} is for static models. Use w8a16, w8a8 or w4a16.")
     else:
+        if ranks_tables and scheme.weights.bits < scheme.table_weights.bits:
+            scheme = replace(scheme, table_weights=replace(scheme.weights, group_size=_USUAL_GROUP_SIZE))
         planner = _Planner(adapter, recipe, scheme, convolutions or _solved_convolutions(scheme, recipe))
         for name, layer in layers.items():
             planner.add(name, layer)

@@ -9,12 +9,11 @@ import numpy as np
 
 from ...architectures.tables import BoundTable, inputs_of
 from ...calibration.parts import Parts, in_memory
-from ...calibration.solving import FLOAT_COPY
+from ...calibration.solving import FLOAT_COPY, nearest
 from ...checkpoints import encoding
 from ...checkpoints.contents import Contents
 from ...checkpoints.manifest import Manifest
 from ...checkpoints.stored import Stored
-from ...numerics.rounding import round_to_nearest
 from ...numerics.weight import WeightFormat
 
 _INT8 = WeightFormat(8)
@@ -60,7 +59,7 @@ def ranked_promotions(manifest: Manifest, parts: Parts, groups: Sequence[Layers]
 def _promotions_of(layers: Layers, manifest: Manifest, parts: Parts) -> Iterator[Promotion]:
     """To 8 bits, if any of them has 4, and then to float."""
     specs = {name: manifest.layers[name] for name in layers}
-    # An embedding or a head lies in no block, so the error of its weight stands in for that of a block's output.
+    # Where only blocks were measured, the error of an embedding's or a head's weight stands in.
     harms = {name: parts.sensitivities.get(name, manifest.errors.get(name, 0.0) ** 2) for name in layers}
     narrow = tuple(name for name, spec in specs.items() if spec.format.bits == 4 and spec.kind != "convolution")
     earlier_gain = math.inf
@@ -123,5 +122,5 @@ def _to_8_bits(contents: Contents, layer: str, sharers: list[str], float_copy: S
     for name in sharers:
         specs[name] = replace(specs[name], format=_INT8)
     weight = float_copy.read().astype(np.float32)
-    rounded = round_to_nearest(weight.T if specs[layer].transposed else weight, _INT8)
+    rounded = nearest(weight.T if specs[layer].transposed else weight, specs[layer]).weight
     contents.tensors |= in_memory(encoding.encode(layer, specs[layer], rounded))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ...calibration.parts import Parts
+from ...checkpoints.contents import Contents
 from ...checkpoints.manifest import Manifest
 from ...evaluation.fidelity import Reference
 from ...evaluation.tasks import Answer
@@ -27,12 +28,14 @@ class DynamicSolution(Promotable):
         manifest: Manifest,
         parts: Parts,
         open_reference: Callable[[Sequence], Reference],
+        solve_again: Callable[[Manifest], Contents] | None,
     ) -> None:
         self._origin = origin
         self._streams = streams
         self._manifest = manifest
         self._parts = parts
         self._open_reference = open_reference
+        self._solve_again = solve_again
         self.contents = promoted_contents(manifest, parts.tensors, [])
         self._promotions = self._allowed_promotions(recipe.max_size) if has_budget(recipe) else []
         self.counts = range(len(self._promotions) + 1)
@@ -48,6 +51,10 @@ class DynamicSolution(Promotable):
         promotions = self._promotions[:count]
         self.contents = promoted_contents(self._manifest, self._parts.tensors, promotions)
         return {layer: "float" if to_float else "8 bits" for layer, to_float in goes_to_float(promotions).items()}
+
+    def settle(self) -> None:
+        if self._solve_again:
+            self.contents = self._solve_again(self.contents.manifest)
 
     def trial(self) -> Callable[[object], Answer]:
         model = build(self._origin.spare_model(), self.contents)

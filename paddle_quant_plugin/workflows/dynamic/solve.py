@@ -98,11 +98,18 @@ class Solver:
 
     def _solve_blocks(self, stream: Stream, sample_count: int) -> None:
         calibration = Calibration(
-            self.streams.float_model, self.recipe, self.manifest, stream, self.ranks, sample_count, self.is_draft
+            self.streams.float_model,
+            self.recipe,
+            self.manifest,
+            stream,
+            self.ranks,
+            sample_count,
+            keeps_float_copies=self.is_draft,
+            finds_sensitivities=self.is_draft and not self.streams.is_language_model,
         )
         solvers = _needed([BlockSolver(calibration, block) for block in stream.blocks])
-        aims = GPTQ in algorithms(self.recipe) and not self.is_draft and not __import__("os").environ.get("NOAIM")
-        aiming = [place for place, solver in enumerate(solvers) if aims and solver.can_aim]
+        is_aimed = aims(self.recipe) and not self.is_draft
+        aiming = [place for place, solver in enumerate(solvers) if is_aimed and solver.can_aim]
         for place, solver in track(list(enumerate(solvers)), "Quantizing blocks"):
             key = f"block-{stream.blocks.index(solver.block)}"
             part = self._finished_part(solver, key)
@@ -149,6 +156,10 @@ class Solver:
         weight = float_model.read(encoding.weight_name(layer))
         solved = solving.nearest(weight_to_matrix(sublayer(float_model.model, layer), spec, weight), spec)
         solving.record(part, layer, spec, solved, weight if self.is_draft else None)
+
+
+def aims(recipe: Recipe) -> bool:
+    return GPTQ in algorithms(recipe) and not __import__("os").environ.get("NOAIM")
 
 
 def _why_no_sources(model: Layer, bound: BoundTable) -> str:

@@ -12,11 +12,13 @@ from ...calibration.stream import Stream
 from ...calibration.survey import Layout, survey
 from ...checkpoints.float_model import FloatModel
 from ...errors import QuantizationError
+from ...evaluation.tasks import LANGUAGE_MODEL
 from ...nn.fused.check import check_against_host
 from ...nn.fused.text import TextTransformer
 from ...nn.fused.transformer import NotFusable, Transformer
 from ..hosts import adapter_of
 from .runner import Runner
+from .text import TextRunner
 
 
 class Streams:
@@ -31,6 +33,10 @@ class Streams:
         self.runner = self.runner_of(float_model.model)
         self.why_not_fused = ""
         self._memory_budget = memory_budget
+
+    @property
+    def is_language_model(self) -> bool:
+        return isinstance(self.runner, TextRunner) and self.runner.task is LANGUAGE_MODEL
 
     def runner_of(self, model: Layer) -> Runner:
         """Of the float model, or of a quantized one that is to take the same samples."""

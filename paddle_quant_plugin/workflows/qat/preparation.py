@@ -87,7 +87,8 @@ class Preparation:
         return sublayer(self.model, name)
 
     def watch(self) -> None:
-        self.ranges = LayerRanges({name: self.layer(name) for name in self.static})
+        rotated = [self.layer(name) for name in self.static if self.manifest.layers[name].rotated]
+        self.ranges = LayerRanges({name: self.layer(name) for name in self.static}, rotated)
 
     def find_wires(self, run: Callable[[], Any]) -> None:
         assert self.ranges

@@ -39,8 +39,8 @@ def static_scheme(recipe: Recipe) -> Scheme:
     scheme = weight_scheme(recipe)
     if not scheme or has_int8_cache(recipe) or scheme.weights.bits == 4:
         raise QuantizationError(f"A static model takes the scheme w8a8, w8a16 or w16, not {recipe.scheme}.")
-    for name in ("group_size", "bits", "max_size"):
-        if getattr(recipe, name) not in (None, {}, -1):
+    for name in ("group_size", "bits", "max_size", "rotate"):
+        if getattr(recipe, name) not in (None, {}, -1, False):
             raise QuantizationError(f"The option {name} does not apply to a static model. Leave it out.")
     if not _has_integer_kernels(scheme) and recipe.algorithm not in ("auto", "rtn"):
         raise QuantizationError(f"On a static model, {scheme.name} rounds to nearest. Leave the algorithm out.")
