@@ -94,7 +94,9 @@ def export_to_folder(
                 examples = _text_batches(model, checkpoint, recipe or Recipe())
         if is_being_prepared(model):
             raise QuantizationError("The model is still being calibrated or trained. Call convert(model) first.")
-        if any(isinstance(layer, QuantizedLayer) and layer.spec.rotated for layer in model.sublayers(include_self=True)):
+        if any(
+            isinstance(layer, QuantizedLayer) and layer.spec.rotated for layer in model.sublayers(include_self=True)
+        ):
             raise QuantizationError(
                 f"The model's weights are rotated, and the format {format} cannot rotate their inputs. "
                 "Quantize it again without --rotate."

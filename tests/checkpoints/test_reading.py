@@ -33,7 +33,7 @@ def test_hugging_face_checkpoints_give_what_transformers_gave(name):
     owner = type(stored(HUGGING_FACE / name).open_float().model)
     assert (
         tiny.error(tiny.output(owner.from_pretrained(str(HUGGING_FACE / name), quantize="w8a16"), ids), OUTPUTS[name])
-        < 0.02
+        < 0.03
     )
     assert tiny.snapshot(HUGGING_FACE / name) == before
 

@@ -34,6 +34,8 @@ def random_matrix():
             symmetric=random.random() < 0.5,
         )
         precision = str(random.choice(precisions))
-        return Matrix.packed(round_to_nearest(weight, format), bias, precision, step=0.02, rotated=inputs % 3 == 0 and inputs >= 64)
+        return Matrix.packed(
+            round_to_nearest(weight, format), bias, precision, step=0.02, rotated=inputs % 3 == 0 and inputs >= 64
+        )
 
     return make

@@ -21,7 +21,9 @@ def test_a_draw_matches_the_one_that_sorts(kernels, seed):
         logits = logits.round()  # ties
     if seed % 4 == 0:
         logits[:, 1::3] = -np.inf
-    settings = Sampling(random.choice([0.3, 0.7, 2]), int(random.choice([0, 0, 1, 5, 9999])), random.choice([0, 0.37, 0.91, 1]))
+    settings = Sampling(
+        random.choice([0.3, 0.7, 2]), int(random.choice([0, 0, 1, 5, 9999])), random.choice([0, 0.37, 0.91, 1])
+    )
     uniform = random.random(len(logits))
     with using_threads(1 + seed % 3):
         native = draws_of(kernels._sample, settings, logits, uniform)

@@ -14,7 +14,9 @@ import os, signal, paddlenlp
 from paddle_quant_plugin.cli.app import main
 from paddle_quant_plugin.calibration.block_solver import BlockSolver
 solve = BlockSolver.solve
-BlockSolver.solve = lambda self: os.kill(os.getpid(), signal.SIGKILL) if self.block.name.endswith(".1") else solve(self)
+def solve_or_die(self, targets):
+    return os.kill(os.getpid(), signal.SIGKILL) if self.block.name.endswith(".1") else solve(self, targets)
+BlockSolver.solve = solve_or_die
 main()
 """
 

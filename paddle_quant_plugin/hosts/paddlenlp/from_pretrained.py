@@ -102,7 +102,9 @@ def _class_finder(original: Callable) -> Callable:
     def _get_model_class_from_config(
         cls: type[_BaseAutoModelClass], pretrained_model_name_or_path: Any, config_file_path: Any, config: Any = None
     ) -> type[PretrainedModel]:
-        model_type = config_setting(Path(config_file_path), "model_type") if config is None else config.get("model_type")
+        model_type = (
+            config_setting(Path(config_file_path), "model_type") if config is None else config.get("model_type")
+        )
         if not isinstance(model_type, str) or model_type not in supplied.FAMILIES:
             return original(cls, pretrained_model_name_or_path, config_file_path, config)
         classes = supplied.FAMILIES[model_type]._asdict()

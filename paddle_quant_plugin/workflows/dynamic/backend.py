@@ -107,7 +107,7 @@ class DynamicBackend(Backend):
         solve_again = None
         if has_budget(self.recipe) and self.streams.is_language_model:
             parts.sensitivities = self._effects_on_kl(parts, data)
-        if has_budget(self.recipe) and aims(self.recipe):
+        if has_budget(self.recipe) and aims(self.recipe, self.manifest):
             solve_again = partial(self._solve_again, folder, data, scratch, notes)
         reference = partial(self.reference, scratch=scratch)
         return DynamicSolution(self.origin, self.streams, self.recipe, self.manifest, parts, reference, solve_again)

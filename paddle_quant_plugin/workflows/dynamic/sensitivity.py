@@ -53,7 +53,10 @@ def effects_on_kl(
 
     effects: dict[str, float] = defaultdict(float)
     for window in track(windows, "Ranking the layers"):
-        gates = {name: paddle.to_tensor(np.zeros(_width(layer), np.float32), stop_gradient=False) for name, layer in layers.items()}
+        gates = {
+            name: paddle.to_tensor(np.zeros(_width(layer), np.float32), stop_gradient=False)
+            for name, layer in layers.items()
+        }
         forwards: dict[Layer, Callable] = {}
         for name, layer in layers.items():
             exact = tensors[encoding.weight_name(layer.spec.tied_to or name) + FLOAT_COPY]
@@ -82,7 +85,13 @@ def _width(layer: QuantizedLayer) -> int:
 
 
 def _gated(
-    layer: QuantizedLayer, forward: Callable, exact: Stored, gate: paddle.Tensor, input: paddle.Tensor, *args: Any, **kwargs: Any
+    layer: QuantizedLayer,
+    forward: Callable,
+    exact: Stored,
+    gate: paddle.Tensor,
+    input: paddle.Tensor,
+    *args: Any,
+    **kwargs: Any,
 ) -> paddle.Tensor:
     """The gate is zero, and its gradient is g · δ for each channel."""
     output = forward(input, *args, **kwargs)

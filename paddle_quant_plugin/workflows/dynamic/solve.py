@@ -108,7 +108,7 @@ class Solver:
             finds_sensitivities=self.is_draft and not self.streams.is_language_model,
         )
         solvers = _needed([BlockSolver(calibration, block) for block in stream.blocks])
-        is_aimed = aims(self.recipe) and not self.is_draft
+        is_aimed = aims(self.recipe, self.manifest) and not self.is_draft
         aiming = [place for place, solver in enumerate(solvers) if is_aimed and solver.can_aim]
         for place, solver in track(list(enumerate(solvers)), "Quantizing blocks"):
             key = f"block-{stream.blocks.index(solver.block)}"
@@ -158,8 +158,9 @@ class Solver:
         solving.record(part, layer, spec, solved, weight if self.is_draft else None)
 
 
-def aims(recipe: Recipe) -> bool:
-    return GPTQ in algorithms(recipe) and not __import__("os").environ.get("NOAIM")
+def aims(recipe: Recipe, manifest: Manifest) -> bool:
+    """Aiming takes half as long again, and 8-bit weights leave it little to make up for."""
+    return GPTQ in algorithms(recipe) and any(spec.format.bits < 8 for spec in manifest.layers.values())
 
 
 def _why_no_sources(model: Layer, bound: BoundTable) -> str:
