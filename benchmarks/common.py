@@ -75,11 +75,11 @@ def quantize(model: str | Path, folder: Path, *options: object) -> Finished:
     return paddle_quant("quantize", model, "--work-dir", folder, "--overwrite", *options)
 
 
-def rounded(model: str, scheme: str, work: Path) -> Path:
+def rounded(model: str, scheme: str, work: Path, *flags: str) -> Path:
     """A round-to-nearest result. The algorithm changes neither speed nor memory."""
-    folder = work / f"{Path(model).name}-{scheme}-rtn"
+    folder = work / f"{Path(model).name}-{scheme}-rtn{''.join(flags)}"
     if not folder.exists():
-        quantize(model, folder, "--scheme", scheme, "--algorithm", "rtn", "--no-verify")
+        quantize(model, folder, "--scheme", scheme, "--algorithm", "rtn", "--no-verify", *flags)
     return folder
 
 

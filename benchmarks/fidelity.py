@@ -1,9 +1,23 @@
 """Size, perplexity and KL of each scheme and algorithm on WikiText-2, and the time that quantizing takes."""
 
 import argparse
+from pathlib import Path
 from typing import NamedTuple
 
-from common import THREADS, finish, megabytes, paddle_quant, parser, peer, quantize, row, smol, source_folder, target
+from common import (
+    THREADS,
+    finish,
+    megabytes,
+    paddle_quant,
+    parser,
+    peer,
+    quantize,
+    row,
+    sentences_of,
+    smol,
+    source_folder,
+    target,
+)
 
 
 class Row(NamedTuple):
@@ -29,16 +43,27 @@ ROWS = {
     "w8a8-rtn": Row("--scheme w8a8 --algorithm rtn", calibrates=False, most_mb=INT8_MB, most_kl=0.012),
     "w8a8": Row("--scheme w8a8", calibrates=True, most_mb=INT8_MB, most_kl=0.008),
     "w8a8-static": Row("--scheme w8a8 --static-activations", calibrates=True, most_mb={}),
+    "w8a8-rotate": Row("--scheme w8a8 --rotate", calibrates=True, most_mb=INT8_MB),
+    "w8a8-static-rotate": Row("--scheme w8a8 --static-activations --rotate", calibrates=True, most_mb={}),
     "w8a16-rtn": Row("--scheme w8a16 --algorithm rtn", calibrates=False, most_mb={}),
     "w4a16-rtn": Row("--scheme w4a16 --algorithm rtn", calibrates=False, most_mb=INT4_MB, most_kl=0.25),
     "w4a16-awq": Row("--scheme w4a16 --algorithm awq", calibrates=True, most_mb=INT4_MB, most_kl=0.105),
     "w4a16-gptq": Row("--scheme w4a16 --algorithm gptq", calibrates=True, most_mb=INT4_MB, most_kl=0.116),
-    "w4a16": Row("--scheme w4a16", calibrates=True, most_mb=INT4_MB, most_kl=0.075),
+    "w4a16": Row("--scheme w4a16", calibrates=True, most_mb=INT4_MB, most_kl=0.056),
+    "w4a16-rotate": Row("--scheme w4a16 --rotate", calibrates=True, most_mb=INT4_MB, most_kl=0.046),
     "w4a16-no-calib": Row("--scheme w4a16", calibrates=False, most_mb=INT4_MB, most_kl=0.11),
-    "w4a16-budget": Row("--scheme w4a16 --max-size {most_mb}MB", calibrates=True, most_mb=BUDGET_MB),
+    "w4a16-budget": Row("--scheme w4a16 --max-size {most_mb}MB", calibrates=True, most_mb=BUDGET_MB, most_kl=0.024),
 }
 CALIBRATION_TEXT = "wikitext2-valid.txt"
 TEST_TEXT = "wikitext2-test.txt"
+OTHER_TEXT = "sst2-dev.tsv"  # film reviews
+
+
+def reviews(options: argparse.Namespace) -> Path:
+    """Text of another kind than the calibration's."""
+    path = options.work / "reviews.txt"
+    path.write_text(" ".join(sentences_of(options.data / OTHER_TEXT)), "utf-8")
+    return path
 
 
 def measure(name: str, options: argparse.Namespace) -> None:
@@ -50,6 +75,7 @@ def measure(name: str, options: argparse.Namespace) -> None:
     folder = options.work / f"{options.size}-{name}"
     quantizing = quantize(smol(options.size), folder, *flags)
     report = paddle_quant("eval", folder, "--eval", options.data / TEST_TEXT).report
+    on_reviews = paddle_quant("eval", folder, "--eval", reviews(options)).report["fidelity"]
 
     fidelity = report["fidelity"]
     row(
@@ -58,6 +84,7 @@ def measure(name: str, options: argparse.Namespace) -> None:
         fidelity["perplexity"],
         fidelity["float_perplexity"],
         fidelity["kl"],
+        on_reviews["kl"],
         quantizing.seconds,
         quantizing.peak_mb,
         report["speed"]["speedup"],
@@ -92,7 +119,7 @@ def main() -> None:
     arguments.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
     options = arguments.parse_args()
 
-    row("Row", "MB", "Perplexity", "Float", "KL", "Seconds", "Peak MB", "Decode over float PaddleNLP")
+    row("Row", "MB", "Perplexity", "Float", "KL", "KL on reviews", "Seconds", "Peak MB", "Decode over float PaddleNLP")
     for name in options.rows:
         measure(name, options)
     finish()

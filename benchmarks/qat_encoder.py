@@ -43,13 +43,15 @@ def main() -> None:
     row("Method", "MB", "Accuracy", "Float accuracy", "KL")
     rtn = quantize(DISTILBERT, options.work / "distilbert-rtn", *shared, "--algorithm", "rtn").report
     print_method("rtn", rtn)
-    calibrated = quantize(DISTILBERT, options.work / "distilbert-ptq", *shared, "--calib", train).report
+    calibrated = quantize(
+        DISTILBERT, options.work / "distilbert-ptq", *shared, "--calib", train, "--calib-seqlen", 128
+    ).report
     print_method("calibrated", calibrated)
     training = ["--train", train, "--batch-size", 32, "--work-dir", trained, "--overwrite"]
     qat = paddle_quant("qat", DISTILBERT, *shared, *training).report
     print_method("qat", qat)
 
-    target("KL over round-to-nearest's", qat["fidelity"]["kl"] / rtn["fidelity"]["kl"], "<=", 0.5)
+    target("KL over its calibrated start's", qat["fidelity"]["kl"] / calibrated["fidelity"]["kl"], "<=", 0.75)
     target("points lost", qat["fidelity"]["drop"], "<=", 1)
     target("agreement of the ONNX export with the kernels", onnx_agreement(trained, dev, options.work), ">=", 0.995)
     finish()

@@ -1,6 +1,8 @@
 """Decode and prompt speed against llama.cpp, and the memory of a loaded model."""
 
 import argparse
+import statistics
+from pathlib import Path
 from typing import NamedTuple
 
 from common import THREADS, finish, paddle_quant, parser, peer, probe, rounded, row, smol, source_folder, target
@@ -15,6 +17,7 @@ class Pairing(NamedTuple):
 
 
 PAIRINGS = (Pairing("w4a16", "Q4_0", 1.15), Pairing("w8a8", "Q8_0", 1.1))
+ROTATION_ROUNDS = 5
 
 
 def measure(size: str, pairing: Pairing, mb_per_second: float, options: argparse.Namespace) -> None:
@@ -39,12 +42,23 @@ def measure(size: str, pairing: Pairing, mb_per_second: float, options: argparse
         theirs.get("prompt"),
     )
     target("MB in memory", ours["memory_mb"], "<=", 1.15 * ours["mb"] + 50)
+    if size != "135M":
+        target("share of bandwidth", share_of_bandwidth, ">=", 0.85)
+    if size == "135M" and pairing.scheme == "w4a16":
+        against_rotated(folder, rounded(smol(size), pairing.scheme, options.work, "--rotate"))
     if size == "360M" and pairing.scheme == "w4a16":
         report = paddle_quant("eval", folder, "--eval-samples", 1, "--eval-seqlen", 64).report
         target("decode over float PaddleNLP", report["speed"]["speedup"], ">=", 1.7)
     if theirs:
         target(f"decode over {pairing.peer_format}", ours["decode"] / theirs["decode"], ">=", pairing.least_speedup)
         target(f"prompt over {pairing.peer_format}", ours["prompt"] / theirs["prompt"], ">=", 1)
+
+
+def against_rotated(plain: Path, rotated: Path) -> None:
+    rounds = [(probe("decoder", plain), probe("decoder", rotated)) for _ in range(ROTATION_ROUNDS)]
+    for rate in ("decode", "prompt"):
+        ratio = statistics.median(turned[rate] / usual[rate] for usual, turned in rounds)
+        target(f"{rate} with --rotate over without", ratio, ">=", 0.95)
 
 
 def main() -> None:

@@ -68,6 +68,18 @@ class FusedStream(Stream):
         return self._states[batch_number]
 
     @property
+    def is_causal(self) -> bool:
+        return self._transformer.table.causal
+
+    def final_states(self) -> Iterator[np.ndarray]:
+        """Of each batch, once it is past the last block."""
+        transformer = self._transformer
+        norms = [join_path(transformer.base_path, transformer.table.final_norm)] if transformer.table.final_norm else []
+        with self._float_model.loaded(self._float_model.names_within(*norms)):
+            for number in range(self.batch_count):
+                yield transformer.final_norm(self._states[number])
+
+    @property
     def spill(self) -> Spill:
         return self._states
 

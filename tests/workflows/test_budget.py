@@ -2,8 +2,12 @@ import numpy as np
 import paddlenlp.transformers as zoo
 import pytest
 import tiny
+from internals import manifest_of
+from scipy.special import log_softmax
 
+import paddle_quant_plugin as pq
 from paddle_quant_plugin.workflows import quantize
+from paddle_quant_plugin.workflows.dynamic import solution
 
 QUICK = ("--scheme", "w4a16", "--calib-samples", 6, "--calib-seqlen", 128, "--json")
 
@@ -135,3 +139,40 @@ def test_a_decoders_joined_projections_are_promoted_together(cli, llama, tmp_pat
     for block in ("llama.layers.0", "llama.layers.1"):
         assert len({raised.get(f"{block}.self_attn.{name}_proj") for name in "qkv"}) == 1
         assert len({raised.get(f"{block}.mlp.{name}_proj") for name in ("gate", "up")}) == 1
+
+
+def kl(exact, other):
+    wanted, given = (
+        log_softmax(tiny.output(each, tiny.ids(16, 128, seed=3)).astype("d"), -1) for each in (exact, other)
+    )
+    return (np.exp(wanted) * (wanted - given)).sum(-1).mean()
+
+
+def test_a_layers_rank_is_the_kl_that_its_rounding_alone_adds(monkeypatch):
+    found = []
+    ranked = solution.ranked_promotions
+    monkeypatch.setattr(
+        solution, "ranked_promotions", lambda *given: found.append(given[1].sensitivities) or ranked(*given)
+    )
+    exact = tiny.build("qwen2")
+    pq.quantize(exact, "w8a16", list(tiny.ids(16, 128, seed=3).numpy()), algorithm="rtn", max_size="1MB")
+    for name in ("qwen2.embed_tokens", "qwen2.layers.0.self_attn.v_proj", "qwen2.layers.1.mlp.up_proj", "lm_head"):
+        assert found[0][name] == pytest.approx(kl(exact, pq.quantize(exact, "w8a16", include=name)), rel=0.4)
+
+
+def test_a_tight_size_takes_the_embedding_to_4_bits_and_a_loose_one_leaves_it_8(cli, tmp_path):
+    source = tiny.save(tiny.build("llama", vocab_size=4000), tmp_path / "source")
+    for name, size, bits in (("tight", "250kB", 4), ("loose", "400kB", 8)):
+        cli("quantize", source, *QUICK, "--max-size", size, "--no-verify", "--work-dir", tmp_path / name)
+        assert tiny.manifest(tmp_path / name)["layers"]["llama.embed_tokens"]["format"]["bits"] == bits
+
+
+def test_the_chosen_bits_are_solved_as_if_the_recipe_had_named_them():
+    exact = tiny.build("llama")
+    calib = list(tiny.ids(8, 64, seed=3).numpy())
+    spent = pq.quantize(exact, "w4a16", calib, max_size="80kB")
+    manifest = manifest_of(spent)
+    bits = {name: spec.format.bits for name, spec in manifest.layers.items()}
+    assert set(bits.values()) == {4, 8}
+    named = pq.quantize(exact, "w4a16", calib, bits=bits, exclude=list(manifest.float_layers))
+    np.testing.assert_array_equal(tiny.output(spent), tiny.output(named))

@@ -9,6 +9,7 @@ import tiny
 from internals import manifest_of
 
 import paddle_quant_plugin as pq
+from paddle_quant_plugin.workflows.dynamic import solve
 
 CALIB = [tiny.ids(8, 100, seed) for seed in (5, 6)]
 
@@ -79,6 +80,21 @@ def test_each_block_is_calibrated_on_the_quantized_output_of_the_one_before():
         pq.quantize(exact, "w4a16", CALIB, **options).llama.layers[1] for options in ({}, {"exclude": "layers.0"})
     )
     assert not same_weights(first, second)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt", "bert", "nezha"])
+def test_aiming_lowers_the_error_on_other_tokens(family, monkeypatch):
+    exact = tiny.build(family, num_hidden_layers=4)
+    held_out = tiny.ids(32, 40, seed=9)
+    calib = [tiny.ids(32, 100, seed=5)]
+
+    def error():
+        quantized = pq.quantize(exact, "w4a16", calib)
+        return tiny.error(*(tiny.output(each.base_model, held_out) for each in (quantized, exact)))
+
+    aimed = error()
+    monkeypatch.setattr(solve, "aims", lambda *arguments: False)
+    assert aimed < 0.97 * error()
 
 
 def test_a_static_scale_is_the_observed_peak():

@@ -106,6 +106,16 @@ def test_two_ranks_calibrate_through_the_hosts_layers_as_one_process_does(cli, t
         assert np.isclose(one[name], two[name], rtol=2e-3).mean() > 0.97, name
 
 
+def test_two_ranks_solve_again_what_the_first_has_chosen_for_a_budget(cli, llama, tmp_path):
+    command = "quantize", llama, *OPTIONS, "--max-size", "80kB", "--work-dir"
+    status, output = two_ranks("from paddle_quant_plugin.cli.app import script; script()", *command, tmp_path / "two")
+    assert status == 0, output
+    cli(*command, tmp_path / "one")
+    one, two = (tiny.manifest(tmp_path / each) for each in ("one", "two"))
+    assert one["layers"] == two["layers"]
+    np.testing.assert_allclose(list(one["errors"].values()), list(two["errors"].values()), rtol=0.1)
+
+
 def test_a_dead_rank_ends_the_job(llama, tmp_path):
     status, output = two_ranks(SECOND_RANK_DIES, "quantize", llama, *OPTIONS, "--work-dir", tmp_path / "out")
     assert status == 2 and "lost another rank" in output

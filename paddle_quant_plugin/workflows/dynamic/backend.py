@@ -86,8 +86,7 @@ class DynamicBackend(Backend):
             notes.append("The model has no tokenizer to read calibration text with, so it was rounded to nearest.")
         if self.recipe.calib is not None and not needs_calibration(self.recipe):
             notes.append("The calibration data went unused, because this recipe needs none.")
-        ranks_tables = self.recipe.max_size is not None and self.streams.is_language_model
-        self.manifest = plan(self.streams.adapter, self.recipe, ranks_tables=ranks_tables)
+        self.manifest = plan(self.streams.adapter, self.recipe, is_language_model=self.streams.is_language_model)
         self.manifest.notes += notes
 
     def reader(self, result_folder: Path | None = None) -> SampleReader:
@@ -99,6 +98,12 @@ class DynamicBackend(Backend):
 
     def assist(self, data: Data, job: Job, ranks: Ranks) -> None:
         self._run_solver(None, data, ranks, self._scratch)
+        if self._solves_twice:
+            self._solve_again(None, data, ranks, self._scratch, [], None)
+
+    @property
+    def _solves_twice(self) -> bool:
+        return has_budget(self.recipe) and aims(self.recipe, self.manifest)
 
     def solve_into(self, folder: Path | None, data: Data, ranks: Ranks, scratch: Path | None) -> DynamicSolution:
         """The finished parts go to `folder`, where a later run can resume from them, or else stay in memory."""
@@ -107,8 +112,8 @@ class DynamicBackend(Backend):
         solve_again = None
         if has_budget(self.recipe) and self.streams.is_language_model:
             parts.sensitivities = self._effects_on_kl(parts, data)
-        if has_budget(self.recipe) and aims(self.recipe, self.manifest):
-            solve_again = partial(self._solve_again, folder, data, scratch, notes)
+        if self._solves_twice:
+            solve_again = partial(self._solve_again, folder, data, ranks, scratch, notes)
         reference = partial(self.reference, scratch=scratch)
         return DynamicSolution(self.origin, self.streams, self.recipe, self.manifest, parts, reference, solve_again)
 
@@ -118,13 +123,19 @@ class DynamicBackend(Backend):
         return effects_on_kl(runner, parts.tensors, data.calibration, self.recipe.seed)
 
     def _solve_again(
-        self, folder: Path | None, data: Data, scratch: Path | None, notes: list[str], promoted: Manifest
+        self,
+        folder: Path | None,
+        data: Data,
+        ranks: Ranks,
+        scratch: Path | None,
+        notes: list[str],
+        promoted: Manifest | None,
     ) -> Contents:
-        """In the formats that a budget has chosen, and on this rank alone: the others are not kept waiting."""
-        manifest = promoted.model_copy(update={"notes": list(notes), "errors": {}})
+        """In the formats that a budget has chosen. Only the first rank is given those, as `promoted`."""
+        manifest = cast(Manifest, ranks.broadcast(promoted)).model_copy(update={"notes": list(notes), "errors": {}})
         identity = self._identity(data) + xxhash.xxh3_128(repr(manifest.layers).encode()).hexdigest()
         parts = Parts(folder and folder / "final", identity)
-        Solver(self.streams, self.recipe, manifest, parts, Ranks(), scratch).run(data.calibration)
+        Solver(self.streams, self.recipe, manifest, parts, ranks, scratch).run(data.calibration)
         return Contents(manifest, parts.tensors)
 
     def _run_solver(self, folder: Path | None, data: Data, ranks: Ranks, scratch: Path | None) -> Parts:

@@ -191,10 +191,17 @@ def _cache_plan(caches: Mapping[str, str], recipe: Recipe) -> dict[str, CacheKin
     return {name: kind for name in included or caches if not any(matches(caches[name], x) for x in recipe.exclude)}
 
 
+def _with_precise_head(specs: Mapping[str, LayerSpec]) -> dict[str, LayerSpec]:
+    """The final states have outliers, and a language model's head reads few of them, so 16 bits cost it little."""
+    return {
+        name: replace(spec, activations="int16") if spec.kind == "head" and spec.weight_only else spec
+        for name, spec in specs.items()
+    }
+
+
 def plan(
-    adapter: Adapter, recipe: Recipe, convolutions: ConvolutionPolicy | None = None, ranks_tables: bool = False
+    adapter: Adapter, recipe: Recipe, convolutions: ConvolutionPolicy | None = None, is_language_model: bool = False
 ) -> Manifest:
-    """If it `ranks_tables`, embeddings and heads start at the scheme's bits too, and compete for a budget."""
     layers = {name: layer for name, layer in every_place(adapter.model) if weight_matrices(layer)}
     caches = _cache_names(adapter) if has_int8_cache(recipe) else {}
     check_patterns([*layers, *caches.values()], recipe)
@@ -208,14 +215,15 @@ def plan(
     elif isinstance(scheme.weights, GraphFormat):
         raise QuantizationError(f"The scheme {scheme.name} is for static models. Use w8a16, w8a8 or w4a16.")
     else:
-        if ranks_tables and scheme.weights.bits < scheme.table_weights.bits:
+        if is_language_model and recipe.max_size is not None and scheme.weights.bits < scheme.table_weights.bits:
+            # The embedding and the head compete for the budget with the other layers.
             scheme = replace(scheme, table_weights=replace(scheme.weights, group_size=_USUAL_GROUP_SIZE))
         planner = _Planner(adapter, recipe, scheme, convolutions or _solved_convolutions(scheme, recipe))
         for name, layer in layers.items():
             planner.add(name, layer)
         for sharers in _sharers(layers):
             planner.tie(sharers)
-        manifest.layers = planner.specs
+        manifest.layers = _with_precise_head(planner.specs) if is_language_model else planner.specs
         manifest.float_layers = {name: planner.float_reasons[name] for name in layers if name in planner.float_reasons}
 
     if not (manifest.layers or manifest.kv_cache):

@@ -16,6 +16,7 @@ from ...calibration import solving
 from ...calibration.block_lists import blocks_of_table
 from ...calibration.block_solver import BlockSolver, Calibration
 from ...calibration.convolution_grids import measure_grids, static_convolutions
+from ...calibration.head_solver import head_to_solve, solve_head
 from ...calibration.parts import Part, Parts
 from ...calibration.stream import Stream
 from ...calibration.survey import OUTSIDE
@@ -33,6 +34,7 @@ from .streams import Streams
 
 _log = logging.getLogger(__name__)
 _FEW_DISTINCT_TOKENS = 16
+_HEAD_KEY = "head"
 _PART_BYTES = 16 << 20
 
 
@@ -107,7 +109,9 @@ class Solver:
             keeps_float_copies=self.is_draft,
             finds_sensitivities=self.is_draft and not self.streams.is_language_model,
         )
-        solvers = _needed([BlockSolver(calibration, block) for block in stream.blocks])
+        head = head_to_solve(calibration) if aims(self.recipe, self.manifest) else None
+        solvers = [BlockSolver(calibration, block) for block in stream.blocks]
+        solvers = solvers if head else _needed(solvers)
         is_aimed = aims(self.recipe, self.manifest) and not self.is_draft
         aiming = [place for place, solver in enumerate(solvers) if is_aimed and solver.can_aim]
         for place, solver in track(list(enumerate(solvers)), "Quantizing blocks"):
@@ -119,8 +123,16 @@ class Solver:
             part = part or solver.solve(targets)
             if solver.has_work and self.ranks.rank == 0:
                 self.parts.add(key, part)
-            if solver is not solvers[-1]:
+            if head or solver is not solvers[-1]:
                 solver.advance(part)
+        if head:
+            self._solve_head(calibration, head)
+
+    def _solve_head(self, calibration: Calibration, head: str) -> None:
+        finished = self.parts.finished(_HEAD_KEY)
+        part = finished if self.ranks.broadcast(finished is not None) else solve_head(calibration, head)
+        if part and self.ranks.rank == 0:
+            self.parts.add(_HEAD_KEY, part)
 
     def _finished_part(self, solver: BlockSolver, key: str) -> Part | None:
         if not solver.has_work:
