@@ -37,7 +37,7 @@ class _Hook:
 class LayerRanges:
     """It watches from now until it is closed. The `rotated` layers round their inputs after rotating them."""
 
-    def __init__(self, layers: Mapping[str, Layer], rotated: Sequence[Layer]) -> None:
+    def __init__(self, layers: Mapping[str, Layer], rotated: Sequence[Layer] = ()) -> None:
         self.is_paused = False
         self.rotated = rotated
         self.inputs = {name: Range(f"The input of {name}") for name in layers}

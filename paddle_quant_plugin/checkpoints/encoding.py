@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..errors import QuantizationError
-from ..numerics.packing import pack_nibbles, unpack_nibbles
+from ..numerics.packing import pack_codes, packed_length, unpack_codes
 from ..numerics.spec import LayerSpec
 from ..numerics.weight import Grid, QuantizedWeight
 from .stored import BFLOAT16
@@ -64,8 +64,8 @@ def encode_float(values: np.ndarray) -> np.ndarray:
 
 def encode(layer: str, spec: LayerSpec, weight: QuantizedWeight) -> Tensors:
     """The tensors that store the weight of the layer of this name."""
-    if spec.format.bits == 4:
-        codes = pack_nibbles(weight.codes)
+    if spec.format.bits < 8:
+        codes = pack_codes(weight.codes, spec.format.bits)
     elif spec.format.symmetric:
         codes = signed_codes(weight.codes)
     else:
@@ -99,9 +99,9 @@ class _StoredWeight:
 
     def codes(self) -> np.ndarray:
         inputs = self.spec.inputs
-        if self.spec.format.bits == 4:
-            packed_rows = (inputs + 1) // 2
-            return unpack_nibbles(self._part(_CODES, packed_rows, np.uint8), inputs)
+        bits = self.spec.format.bits
+        if bits < 8:
+            return unpack_codes(self._part(_CODES, packed_length(inputs, bits), np.uint8), inputs, bits)
         if self.spec.format.symmetric:
             return unsigned_codes(self._part(_CODES, inputs, np.int8))
         return self._part(_CODES, inputs, np.uint8)

@@ -9,9 +9,10 @@ from typing_extensions import NotRequired, TypedDict
 from ..errors import QuantizationError
 from ..marks import MANIFEST_NAME
 from ..numerics.spec import LayerSpec
+from ..numerics.weight import MIDDLE_BITS
 from ..runtime.documents import read_json, write_json
 
-FORMAT_VERSION = 2  # the latest. Only a result with rotated layers has it, so that the others open in every release.
+FORMAT_VERSION = 2  # the latest. Only a result that needs it has it, so that the others open in every release.
 
 CacheKind = Literal["int8", "static"]
 Engine = Literal["paddle_static", "onnxruntime"]
@@ -68,9 +69,9 @@ class Manifest(BaseManifest):
     def write(self, folder: Path) -> None:
         document = self.model_dump(mode="json")
         for layer in document["layers"].values():
-            if layer["rotated"]:
+            if layer["rotated"] or layer["format"]["bits"] in MIDDLE_BITS:
                 document["format_version"] = 2
-            else:
+            if not layer["rotated"]:
                 del layer["rotated"]
         write_json(folder / MANIFEST_NAME, document)
 

@@ -24,6 +24,8 @@ _NOT_FINITE_VALUE = re.compile(r'(?<=\w"):\s*(NaN|-?Infinity)')
 _TRAILING_COMMA = re.compile(r",(?=\s*\][ \t]*\n)")  # no string reaches the end of a line
 # An escape, so that an escaped backslash is passed over. The group is half of a surrogate pair, as in a cut emoji.
 _ESCAPE = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
+# Python refuses so long an integer, and ijson's parser then crashes the process.
+_ENDLESS_INTEGER = re.compile(r"(^|[\[:,])\s*-?[0-9]{4301}")
 
 _Event: TypeAlias = tuple[str, object]  # as ijson has them: ("start_array", None), ("number", 1)
 
@@ -156,6 +158,8 @@ def _chunk_end(text: str) -> int:
 
 def _standard_json(text: str) -> bytes:
     """Without what ijson rejects, and Python's `json` writes or an edit by hand leaves."""
+    if _ENDLESS_INTEGER.search(text):
+        raise ValueError("a number has over 4,300 digits")
     text = _TRAILING_COMMA.sub("", text)
     text = _NOT_FINITE_VALUE.sub(":null", text)
     text = _ESCAPE.sub(lambda escape: "?" if escape[1] else escape[0], text)

@@ -11,6 +11,7 @@ from ..graphs.files import STEM, GraphFiles
 from ..graphs.runtimes import onnx_runtime
 from ..nn.convolution import QuantizedConvolution
 from ..nn.surgery import sublayer
+from ..numerics.weight import in_standard_format
 from ..runtime.disks import scratch_folder
 from ..runtime.extras import require_extra
 from .graph_check import add_speed, finish
@@ -68,7 +69,7 @@ def _weight_of(layer: Layer) -> _Weight:
         scales = layer.weight_scales.numpy()
         return _Weight(codes * scales, TracedWeight(codes, scales))
 
-    weight = layer.matrix().unpack()
+    weight = in_standard_format(layer.matrix().unpack())
     scales = weight.grid.scales
     signed_codes = weight.codes.astype(np.int16) - weight.grid.zeros[:1]
     codes = signed_codes.astype(np.int8) if weight.format.symmetric else signed_codes

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..numerics.packing import pack_nibbles
-from ..numerics.weight import PER_CHANNEL, QuantizedWeight, WeightFormat
+from ..numerics.weight import MIDDLE_BITS, PER_CHANNEL, QuantizedWeight, WeightFormat
 
 ARCHITECTURES = (75, 80, 86, 89, 90)
 _FIRST_WITH_GROUPS = 80
@@ -24,7 +24,7 @@ def runs_on(architecture: int | None, format: WeightFormat, with_gradient: bool)
 
 def fits(inputs: int, outputs: int, format: WeightFormat) -> bool:
     """Whether that operator takes a weight [inputs, outputs] in this format."""
-    if not format.symmetric or format.group_size not in _GROUP_SIZES:
+    if format.bits in MIDDLE_BITS or not format.symmetric or format.group_size not in _GROUP_SIZES:
         return False
     return inputs % max(_TILE, format.group_size) == 0 and outputs % _TILE == 0
 

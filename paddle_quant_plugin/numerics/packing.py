@@ -1,4 +1,6 @@
-"""Two 4-bit codes to a byte, along the first axis; the even one is the low nibble."""
+"""Codes of fewer than 8 bits as bytes, along the first axis. Of two nibbles, the even one is the low one."""
+
+import math
 
 import numpy as np
 
@@ -19,3 +21,23 @@ def unpack_nibbles(packed: np.ndarray, length: int) -> np.ndarray:
     np.bitwise_and(packed, LOW_NIBBLE, out=codes[0::2])
     np.right_shift(packed, 4, out=codes[1::2])
     return codes[:length]
+
+
+def packed_length(length: int, bits: int) -> int:
+    """That of what `pack_codes` makes of so many codes."""
+    return math.ceil(length / 2) + (bits - 4) * math.ceil(length / 8)
+
+
+def pack_codes(codes: np.ndarray, bits: int) -> np.ndarray:
+    """Their low four bits as nibbles, and then each higher bit by itself, eight to a byte."""
+    high_bits = [np.packbits(codes & (1 << bit), axis=0, bitorder="little") for bit in range(4, bits)]
+    return np.concatenate([pack_nibbles(codes & LOW_NIBBLE), *high_bits])
+
+
+def unpack_codes(packed: np.ndarray, length: int, bits: int) -> np.ndarray:
+    """Undoes `pack_codes`, for codes that had this `length`."""
+    codes = unpack_nibbles(packed[: packed_length(length, 4)], length)
+    for bit in range(4, bits):
+        own = packed[packed_length(length, bit) : packed_length(length, bit + 1)]
+        codes |= np.unpackbits(own, axis=0, count=length, bitorder="little") << bit
+    return codes

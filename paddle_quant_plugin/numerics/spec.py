@@ -1,10 +1,10 @@
 """How one layer is quantized."""
 
-import math
 from dataclasses import dataclass
 from typing import Literal
 
 from .activations import Precision
+from .packing import packed_length
 from .weight import WeightFormat
 
 LayerKind = Literal["linear", "embedding", "head", "convolution"]
@@ -37,7 +37,7 @@ class LayerSpec:
         if self.tied_to:
             return 0
         format = self.format
-        code_bytes = math.ceil(self.inputs / 2) if format.bits == 4 else self.inputs
+        code_bytes = self.inputs if format.bits == 8 else packed_length(self.inputs, format.bits)
         scale_bytes = 2 if format.group_size > 0 else 4
         zero_point_bytes = 0 if format.symmetric else 1
         return self.outputs * (code_bytes + format.group_count(self.inputs) * (scale_bytes + zero_point_bytes))

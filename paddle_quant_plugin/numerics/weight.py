@@ -1,7 +1,7 @@
 """The quantized weight: w = (code - zero) * scale, with one scale for each group of inputs and each output."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 PER_CHANNEL = -1
 GROUP_MULTIPLE = 16
+MIDDLE_BITS = (5, 6)  # which only our own kernels and files hold as they are
+MIDDLE_GROUP_MULTIPLE = 32
 _CHUNK_MULTIPLE = 32  # a chunk of columns is whole panels of the kernels' layout
 
 
@@ -24,27 +26,28 @@ class WeightFormat:
     """How a weight [inputs, outputs] is rounded.
 
     Attributes:
-        bits: The width of a code, 4 or 8.
-        group_size: How many consecutive inputs of one output share a scale: a multiple of 16, or -1 for all of
-            them. The last group is shorter if this does not divide the inputs.
+        bits: The width of a code, 4 or 8. A language model's budget also chooses 5 and 6.
+        group_size: How many consecutive inputs of one output share a scale: a multiple of 16 (of 32, with 5 or 6
+            bits), or -1 for all of them. The last group is shorter if this does not divide the inputs.
         symmetric: If true, every zero point is the middle code, 2 ** (bits - 1). If false, each group has its own.
     """
 
     bits: int
     group_size: int = PER_CHANNEL
     symmetric: bool = True
-    _BITS: ClassVar[tuple[int, ...]] = (4, 8)
+    _BITS: ClassVar[tuple[int, ...]] = (4, *MIDDLE_BITS, 8)
 
     def __post_init__(self) -> None:
         if self.bits not in self._BITS:
-            raise ValueError(f"weights have 4 or 8 bits, not {self.bits}")
-        if self.group_size != PER_CHANNEL and (self.group_size <= 0 or self.group_size % GROUP_MULTIPLE):
-            raise ValueError(f"a group size is -1 or a multiple of {GROUP_MULTIPLE}, not {self.group_size}")
+            raise ValueError(f"weights have 4, 5, 6 or 8 bits, not {self.bits}")
+        multiple = MIDDLE_GROUP_MULTIPLE if self.bits in MIDDLE_BITS else GROUP_MULTIPLE
+        if self.group_size != PER_CHANNEL and (self.group_size <= 0 or self.group_size % multiple):
+            raise ValueError(f"a group size is -1 or a multiple of {multiple}, not {self.group_size}")
 
     @property
     def code_range(self) -> CodeRange:
-        """The codes in use. Symmetric 8 bits leave out code 0, to span -127 to 127; 4 bits cannot spare one."""
-        low = 1 if self.symmetric and self.bits > 4 else 0
+        """The codes in use. Symmetric 8 bits leave out code 0, to span -127 to 127; few bits cannot spare one."""
+        low = 1 if self.symmetric and self.bits > max(MIDDLE_BITS) else 0
         return CodeRange(low, 2**self.bits - 1)
 
     def group_length(self, inputs: int) -> int:
@@ -107,6 +110,20 @@ class QuantizedWeight:
     def columns(self, which: slice | np.ndarray) -> "QuantizedWeight":
         """The weight of the outputs that `which` selects. For a slice, it is a view."""
         return QuantizedWeight(self.codes[:, which], self.grid.columns(which), self.format)
+
+
+def standard_format(format: WeightFormat) -> WeightFormat:
+    """The format in which other engines take the same values."""
+    return replace(format, bits=8) if format.bits in MIDDLE_BITS else format
+
+
+def in_standard_format(weight: QuantizedWeight) -> QuantizedWeight:
+    """The same values, with codes of 5 or 6 bits moved to the middle of a byte's range."""
+    format = standard_format(weight.format)
+    if format == weight.format:
+        return weight
+    offset = np.uint8(2 ** (format.bits - 1) - 2 ** (weight.format.bits - 1))
+    return QuantizedWeight(weight.codes + offset, Grid(weight.grid.scales, weight.grid.zeros + offset), format)
 
 
 def grouped(matrix: np.ndarray, format: WeightFormat) -> np.ndarray:

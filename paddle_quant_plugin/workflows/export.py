@@ -83,7 +83,7 @@ def export_to_folder(
     exporter = plugins.lookup("exporters", format)
     staging.check()
     with placed("cpu"):
-        model = source
+        model: Layer = source
         if isinstance(source, Location):
             checkpoint = find_checkpoint(
                 source, " already. For ONNX with integer kernels, quantize its source to w8a8."

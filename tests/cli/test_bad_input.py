@@ -123,7 +123,7 @@ def test_overwrite_removes_only_what_we_wrote(cli, refused, llama, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "Upgrade paddle-quant-plugin"),
+        ({"format_version": 3}, "Upgrade paddle-quant-plugin"),
         ({"layers": {"a": 1}}, "is damaged at layers.a"),
         ({"layers": {}}, "is damaged"),
     ],

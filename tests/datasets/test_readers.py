@@ -131,7 +131,7 @@ def test_python_data():
         ("quote.csv", 'text,label\n"fine" film,1\nslow,0\n', "line 2: .* Check its quotes"),
         ("ragged.csv", "fine,1\nslow, dull,0\nwarm,1\n", "line 2: 3 fields under 2 columns"),
         ("wide.csv", "a," * 10_001, "over 10,000 columns"),
-        ("digits.json", "[" + "9" * 5000 + "]", "line 1: invalid JSON"),
+        ("digits.json", "[" + "9" * 5000 + "]", "line 1: invalid JSON.*over 4,300 digits"),
         ("twice.csv", "text,Text\na,b\n", "two columns named 'text'"),
         ("remarks.csv", "remark,remark,label\na b,c d,1\n", "several columns could hold the text: remark, 2_remark"),
         ("commas.csv", "text,label\nfine,1\nslow, dull,0\n", "line 3: 3 fields under 2 columns"),

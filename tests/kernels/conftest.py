@@ -28,11 +28,9 @@ def random_matrix():
         bias = random.standard_normal(outputs, np.float32) if random.random() < 0.5 else None
         if random.random() < 0.25:
             return Matrix(weight, bias)
-        format = WeightFormat(
-            bits=int(random.choice([4, 8])),
-            group_size=int(random.choice([-1, 16, 32, 48, 64, 128])),
-            symmetric=random.random() < 0.5,
-        )
+        bits = int(random.choice([4, 4, 5, 6, 8, 8]))
+        group_sizes = [-1, 32, 64, 96, 128] if bits in (5, 6) else [-1, 16, 32, 48, 64, 128]
+        format = WeightFormat(bits, int(random.choice(group_sizes)), symmetric=random.random() < 0.5)
         precision = str(random.choice(precisions))
         return Matrix.packed(
             round_to_nearest(weight, format), bias, precision, step=0.02, rotated=inputs % 3 == 0 and inputs >= 64

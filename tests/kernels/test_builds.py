@@ -58,7 +58,7 @@ def run_tests(library, expected, files=("test_matmul.py", "test_blocks.py"), **e
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
     for name in expected:
-        assert f"test_odd_blocks_match_the_portable_path[{name}-0] PASSED" in result.stdout
+        assert f"test_odd_blocks_match_the_portable_path[{name}-0-False] PASSED" in result.stdout
 
 
 @pytest.mark.parametrize("header", sorted(path.name for path in SOURCES.glob("*.h")))

@@ -21,7 +21,7 @@ def test_odd_shapes_match_the_portable_path(kernels, random_matrix, seed):
     np.testing.assert_allclose(actual, portable.matmul(matrix, rows), atol=tolerance)
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", [4, 5, 6, 8])
 @pytest.mark.parametrize("rows", [1, 11])
 def test_extreme_products_do_not_saturate(kernels, bits, rows):
     top = 2**bits - 1
@@ -65,7 +65,15 @@ def test_a_wrong_input_raises(kernels, rows):
 
 
 @pytest.mark.parametrize(
-    "format", [WeightFormat(8), WeightFormat(8, 48, False), WeightFormat(4), WeightFormat(4, 128, False)]
+    "format",
+    [
+        WeightFormat(8),
+        WeightFormat(8, 48, False),
+        WeightFormat(4),
+        WeightFormat(4, 128, False),
+        WeightFormat(5, 32),
+        WeightFormat(6),
+    ],
 )
 def test_packing_loses_nothing(format):
     weight = round_to_nearest(np.random.default_rng(0).standard_normal((201, 75), np.float32), format)

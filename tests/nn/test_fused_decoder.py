@@ -68,7 +68,7 @@ def test_rope_scaling_matches_the_host_past_the_trained_length(rope):
     [
         {},
         {"repetition_penalty": 1.5, "min_new_tokens": 3, "trunc_input": False},
-        {"decode_strategy": "sampling", "top_p": 0.9, "num_return_sequences": 2},
+        {"decode_strategy": "sampling", "top_k": 1, "num_return_sequences": 2},
         {"decode_strategy": "beam_search", "num_beams": 3},
         {"decode_strategy": "beam_search", "num_beams": 4, "num_beam_groups": 2, "diversity_rate": 0.5},
     ],

@@ -170,12 +170,9 @@ def test_an_interrupted_quantize_resumes(cli, root):
 
 
 def test_a_missed_budget_resumes_with_a_looser_one(cli, root):
-    gains = [f"llama.layers.{index}.input_layernorm.weight" for index in range(2)]
-    blocks = [mark(resume_point("budget", f"block-{index}"), gain) for index, gain in enumerate(gains)]
+    """Its blocks serve to choose the bits, after which the model is solved in those."""
     report = cli(*release_1.MISSED_BUDGET.split(), *release_1.LOOSER_BUDGET.split(), "--json").json
-    result = load_file("interrupted/budget/model.safetensors")
-    for block, gain in zip(blocks, gains, strict=True):
-        np.testing.assert_array_equal(result[gain], block[gain])
+    assert Path("interrupted/budget/quantize.log").read_text().count("Resumed") == 2
     assert report["budget"]["met"]
     assert report["budget"]["raised"]
     assert_same_logits("interrupted/budget", typical=SOLVED_AGAIN_ERROR)

@@ -27,9 +27,9 @@ def test_a_size_budget_is_spent_on_the_most_sensitive_layer(cli, tmp_path):
     spent = cli(
         "quantize", source, *QUICK, "--algorithm", "rtn", "--max-size", f"{limit}B", "--work-dir", tmp_path / "spent"
     ).json
-    assert spent["budget"]["raised"]["llama.layers.1.mlp.down_proj"] == "8 bits"
+    assert spent["budget"]["raised"]["llama.layers.1.mlp.down_proj"] == "6 bits"
     assert weight_bytes(tmp_path / "spent") <= limit
-    assert spent["fidelity"]["kl"] < 0.4 * plain["fidelity"]["kl"]
+    assert spent["fidelity"]["kl"] < 0.5 * plain["fidelity"]["kl"]
 
 
 def test_a_loss_budget_holds_on_the_reloaded_model(cli, llama, tmp_path):
@@ -162,12 +162,13 @@ def test_a_layers_rank_is_the_kl_that_its_rounding_alone_adds(monkeypatch):
 
 def test_a_tight_size_takes_the_embedding_to_4_bits_and_a_loose_one_leaves_it_8(cli, tmp_path):
     source = tiny.save(tiny.build("llama", vocab_size=4000), tmp_path / "source")
-    for name, size, bits in (("tight", "250kB", 4), ("loose", "400kB", 8)):
+    for name, size, bits in (("tight", "205kB", 4), ("loose", "450kB", 8)):
         cli("quantize", source, *QUICK, "--max-size", size, "--no-verify", "--work-dir", tmp_path / name)
         assert tiny.manifest(tmp_path / name)["layers"]["llama.embed_tokens"]["format"]["bits"] == bits
 
 
-def test_the_chosen_bits_are_solved_as_if_the_recipe_had_named_them():
+def test_the_chosen_bits_are_solved_as_if_the_recipe_had_named_them(monkeypatch):
+    monkeypatch.setattr(solution, "MIDDLE_BITS", ())  # which no recipe can name
     exact = tiny.build("llama")
     calib = list(tiny.ids(8, 64, seed=3).numpy())
     spent = pq.quantize(exact, "w4a16", calib, max_size="80kB")

@@ -22,7 +22,7 @@ def test_the_stored_weight_is_the_documented_rotation_of_the_float_one(tmp_path)
     assert tiny.error(stored, rotation.T @ exact.state_dict()[name].numpy()) < 0.01
 
 
-def test_only_a_rotated_result_has_format_version_2(cli, llama, tmp_path):
+def test_rotation_takes_a_result_to_format_version_2(cli, llama, tmp_path):
     for version, flags in ((1, []), (2, ["--rotate"])):
         folder = tmp_path / str(version)
         cli("quantize", llama, "--scheme", "w4a16", "--algorithm", "rtn", *flags, "--no-verify", "--work-dir", folder)

@@ -26,7 +26,7 @@ struct Matrix {
   const float* bias;  // [outputs]; may be null
   int64_t inputs;
   int64_t outputs;
-  int64_t bits;   // 4, 8 or kFloatBits
+  int64_t bits;   // 4, 5, 6, 8 or kFloatBits
   int64_t group;  // padded inputs under one weight scale
   int64_t block;  // inputs under one activation scale: 16, 32 or 64, and divides group
   Precision precision;

@@ -14,7 +14,6 @@ namespace {
 
 template <int Bits>
 void dequantize_column(const Matrix& matrix, int64_t column, float* output) {
-  constexpr int kCodesPerWord = kWordBits / Bits;
   const uint32_t* word = static_cast<const uint32_t*>(matrix.data) + column / kPanel * panel_words(matrix);
   word += column % kPanel;
   for (int64_t first = 0; first < matrix.inputs; first += matrix.group) {
@@ -23,22 +22,20 @@ void dequantize_column(const Matrix& matrix, int64_t column, float* output) {
     const int32_t zero_point = *word & kZeroPointBits;
     const uint32_t* codes = word + kPanel;
     for (int64_t i = 0; i < std::min(matrix.group, matrix.inputs - first); ++i) {
-      // The low nibbles of a word's four bytes come first, and then the high ones.
-      const int shift = i % 4 * 8 + i % kCodesPerWord / 4 * 4;
-      const int32_t code = codes[i / kCodesPerWord * kPanel] >> shift & ((1 << Bits) - 1);
+      const uint32_t* run = codes + i / kRunCodes<Bits> * kRunLines<Bits> * kPanel;
+      const uint32_t quad = load_quad<Bits, uint32_t>(run, i % kRunCodes<Bits> / 4);
+      const int32_t code = quad >> (i % 4 * 8) & 0xff;
       output[first + i] = (code - zero_point) * scale;
     }
-    word = codes + matrix.group / kCodesPerWord * kPanel;
+    word = codes + matrix.group * Bits / kWordBits * kPanel;
   }
 }
 
 inline void run_look_up(const Matrix& matrix, const int64_t* columns, int64_t count, float* output) {
   parallel_rows(count, [&](int64_t row) {
-    if (matrix.bits == 4) {
-      dequantize_column<4>(matrix, columns[row], output + row * matrix.inputs);
-    } else {
-      dequantize_column<8>(matrix, columns[row], output + row * matrix.inputs);
-    }
+    with_bits(matrix, [&](auto bits) {
+      dequantize_column<decltype(bits)::value>(matrix, columns[row], output + row * matrix.inputs);
+    });
   });
 }
 

@@ -1,11 +1,13 @@
-// int4 and int8 weights times int8 activations.
+// Weights of 4 to 8 bits times int8 activations.
 //
 // A panel of the weight is a run of groups. A group is one line of kPanel header words (a float32 scale whose
-// lowest byte is the zero point), then lines of kPanel words that hold 4 or 8 unsigned codes each.
+// lowest byte is the zero point), then lines of kPanel words of unsigned codes. kernels/layout.py has the details.
 //
 // A tile is the sums that stay in registers: Terms terms of the activations by Vectors vectors of a panel's columns.
 #pragma once
+#include <algorithm>
 #include <cstdint>
+#include <type_traits>
 
 #include "activations.h"
 #include "api.h"
@@ -31,6 +33,21 @@ inline int64_t panel_words(const Matrix& matrix) {
   return groups * group_lines * kPanel;
 }
 
+// Calls body with an integer matrix's bits as a constant.
+template <class Body>
+PQ_INLINE void with_bits(const Matrix& matrix, const Body& body) {
+  switch (matrix.bits) {
+    case 4:
+      return body(std::integral_constant<int, 4>{});
+    case 5:
+      return body(std::integral_constant<int, 5>{});
+    case 6:
+      return body(std::integral_constant<int, 6>{});
+    default:
+      return body(std::integral_constant<int, 8>{});
+  }
+}
+
 // So few terms leave enough registers for all of a panel's columns.
 constexpr int tile_vectors(int64_t terms) { return terms <= 2 ? kPanelVectors : kTileVectors; }
 
@@ -50,24 +67,41 @@ struct WeightPrefetcher {
 // Four consecutive activations, in every lane.
 PQ_INLINE Ints splat_four(const int8_t* from) { return load<int32_t>(from) + Ints{}; }
 
-// Adds one line of weights, times the activations, to the integer sums.
+// A run is the fewest lines that hold whole codes. With 5 or 6 bits, its last line has what lies above the nibbles.
+template <int Bits>
+constexpr int kRunCodes = kWordBits / (Bits % 4 ? Bits % 4 : Bits);
+template <int Bits>
+constexpr int kRunLines = kRunCodes<Bits> * Bits / kWordBits;
+
+// Four consecutive codes of a run, as the bytes of a word, or of each word of a vector.
+template <int Bits, class Packed>
+PQ_INLINE Packed load_quad(const uint32_t* run, int quad) {
+  if (Bits == 8) return load<Packed>(run);
+  const Packed nibbles = (load<Packed>(run + quad / 2 * kPanel) >> (quad % 2 * 4)) & kLowNibbles;
+  if (Bits == 4) return nibbles;
+  constexpr uint32_t kAboveNibbles = ((1u << Bits) - 16) * 0x01010101u;
+  const Packed rests = load<Packed>(run + (kRunLines<Bits> - 1) * kPanel);
+  const int place = quad * (Bits - 4);
+  const Packed at_fifth_bit = rests << std::max(4 - place, 0) >> std::max(place - 4, 0);
+  return nibbles | (at_fifth_bit & kAboveNibbles);
+}
+
+// Adds one run of weights, times the activations, to the integer sums.
 template <int Bits, int Terms, int Vectors>
-PQ_INLINE void add_line(Ints (&sums)[Terms][Vectors], const uint32_t* line, const int8_t* activations) {
-  // A word is one quad of 8-bit codes, or two of 4-bit codes: the low nibbles, then the high ones.
+PQ_INLINE void add_run(Ints (&sums)[Terms][Vectors], const uint32_t* run, const int8_t* activations) {
   PQ_UNROLL
-  for (int quad = 0; quad < 8 / Bits; ++quad) {
+  for (int quad = 0; quad < kRunCodes<Bits> / 4; ++quad) {
     Ints codes[Vectors];
     PQ_UNROLL
     for (int v = 0; v < Vectors; ++v) {
-      const Words packed = load<Words>(line + v * kLanes);
-      codes[v] = (Ints)(Bits == 8 ? packed : (packed >> (4 * quad)) & kLowNibbles);
+      codes[v] = (Ints)load_quad<Bits, Words>(run + v * kLanes, quad);
     }
     PQ_UNROLL
     for (int t = 0; t < Terms; ++t) {
       const Ints inputs = splat_four(activations + t * kMaxBlock + 4 * quad);
       PQ_UNROLL
       for (int v = 0; v < Vectors; ++v) {
-        sums[t][v] = Bits == 8 ? dot8(sums[t][v], codes[v], inputs) : dot4(sums[t][v], codes[v], inputs);
+        sums[t][v] = Bits > 4 ? dot8(sums[t][v], codes[v], inputs) : dot4(sums[t][v], codes[v], inputs);
         PQ_KEEP_IN_REGISTER(sums[t][v]);
       }
     }
@@ -82,7 +116,7 @@ struct Grid {
 
 template <int Bits>
 PQ_INLINE Grid load_grid(const uint32_t* header) {
-  constexpr int kCodeOffset = Bits == 8 ? kDot8Offset : 0;
+  constexpr int kCodeOffset = Bits > 4 ? kDot8Offset : 0;
   const Ints word = load<Ints>(header);
   return {(Floats)(word & ~kZeroPointBits), to_floats((word & kZeroPointBits) - kCodeOffset)};
 }
@@ -97,7 +131,7 @@ PQ_INLINE void add_dequantized(const Ints (&sums)[Terms][Vectors], const uint32_
     const Grid grid = load_grid<Bits>(header + v * kLanes);
     PQ_UNROLL
     for (int t = 0; t < Terms; ++t) {
-      const Ints products = Bits == 8 ? sums[t][v] : finish_dot4(sums[t][v]);
+      const Ints products = Bits > 4 ? sums[t][v] : finish_dot4(sums[t][v]);
       const Floats centered = to_floats(products) - grid.zero_point * scales[t].sum;
       float* total = totals + t * kPanel + v * kLanes;
       store(total, load<Floats>(total) + centered * scales[t].scale * grid.scale);
@@ -121,9 +155,8 @@ PQ_INLINE void clear(float* totals) {
 template <int Bits, int Terms, int Vectors>
 PQ_NOINLINE void integer_tile(const Matrix& matrix, const uint32_t* line, const Activations& input, int64_t slot,
                               WeightPrefetcher& shared_prefetcher, float* totals) {
-  constexpr int kCodesPerWord = kWordBits / Bits;
   WeightPrefetcher prefetcher = shared_prefetcher;  // a copy can stay in registers
-  const int64_t block_lines = matrix.block * Bits / kWordBits;
+  const int64_t block_runs = matrix.block / kRunCodes<Bits>;
   const int64_t group_blocks = matrix.group / matrix.block;
   const int64_t block_stride = input.block_stride;
   const int8_t* activations = input.values.data() + slot * kMaxBlock;
@@ -135,9 +168,12 @@ PQ_NOINLINE void integer_tile(const Matrix& matrix, const uint32_t* line, const 
     prefetcher.advance();
     for (int64_t block = 0; block < group_blocks; ++block) {
       Ints sums[Terms][Vectors] = {};
-      for (int64_t i = 0; i < block_lines; ++i, line += kPanel) {
-        prefetcher.advance();
-        add_line<Bits>(sums, line, activations + i * kCodesPerWord);
+      for (int64_t i = 0; i < block_runs; ++i, line += kRunLines<Bits> * kPanel) {
+        PQ_UNROLL
+        for (int step = 0; step < kRunLines<Bits>; ++step) {
+          prefetcher.advance();
+        }
+        add_run<Bits>(sums, line, activations + i * kRunCodes<Bits>);
       }
       add_dequantized<Bits>(sums, header, scales, totals);
       activations += block_stride * kMaxBlock;
@@ -154,7 +190,6 @@ inline bool has_one_group(const Matrix& matrix) { return matrix.group >= matrix.
 template <int Terms, int Vectors>
 PQ_NOINLINE void one_group_tile(const uint32_t* header, const Activations& input, int64_t slot,
                                 WeightPrefetcher& shared_prefetcher, float* totals) {
-  constexpr int kCodesPerWord = kWordBits / 8;
   WeightPrefetcher prefetcher = shared_prefetcher;
   const int64_t block_stride = input.block_stride;
   const int8_t* activations = input.values.data() + slot * kMaxBlock;
@@ -167,9 +202,9 @@ PQ_NOINLINE void one_group_tile(const uint32_t* header, const Activations& input
   for (int64_t blocks_left = input.blocks; blocks_left > 0; --blocks_left) {
     Ints sums[Terms][Vectors] = {};
     PQ_UNROLL
-    for (int i = 0; i < kMaxBlock / kCodesPerWord; ++i, line += kPanel) {
+    for (int i = 0; i < kMaxBlock / kRunCodes<8>; ++i, line += kPanel) {
       prefetcher.advance();
-      add_line<8>(sums, line, activations + i * kCodesPerWord);
+      add_run<8>(sums, line, activations + i * kRunCodes<8>);
     }
     PQ_UNROLL
     for (int t = 0; t < Terms; ++t) {

@@ -102,12 +102,12 @@ class Projector {
       const Span panels{std::max<int64_t>(slice.begin - panels_before, 0),
                         std::min(slice.end - panels_before, panel_count(matrix))};
       if (panels.size() > 0) {
-        if (matrix.bits == 4) {
-          integer_matmul<4>(matrix, *input_of_[m], rows, panels, output);
-        } else if (matrix.bits == 8) {
-          integer_matmul<8>(matrix, *input_of_[m], rows, panels, output);
-        } else {
+        if (matrix.bits == kFloatBits) {
           float_matmul(matrix, input, rows, panels, output, scratch_.data() + thread * kFloatScratch);
+        } else {
+          with_bits(matrix, [&](auto bits) {
+            integer_matmul<decltype(bits)::value>(matrix, *input_of_[m], rows, panels, output);
+          });
         }
       }
       panels_before += panel_count(matrix);

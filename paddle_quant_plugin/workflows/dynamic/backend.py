@@ -167,7 +167,6 @@ class DynamicBackend(Backend):
             __version__,
             recipe,
             has_budget(self.recipe),
-            self.recipe.max_size is None,
             self.manifest.source["fingerprint"],
             self.manifest.calibration,
             self.streams.adapter.settings(),

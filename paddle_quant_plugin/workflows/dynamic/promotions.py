@@ -1,4 +1,4 @@
-"""The order in which a dynamic model's layers are promoted to 8 bits or to float, and the tensors that result."""
+"""The order in which a dynamic model's layers are promoted to more bits or to float, and the tensors that result."""
 
 import math
 from collections import defaultdict
@@ -14,21 +14,21 @@ from ...checkpoints import encoding
 from ...checkpoints.contents import Contents
 from ...checkpoints.manifest import Manifest
 from ...checkpoints.stored import Stored
-from ...numerics.weight import WeightFormat
+from ...numerics.weight import MIDDLE_GROUP_MULTIPLE, PER_CHANNEL, WeightFormat
 
-_INT8 = WeightFormat(8)
-_NOISE_AT_8_BITS = 1 / 64  # of the noise at 4 bits, allowing for per-channel scales and rounded activations
-
+# As a share of the noise at 4 bits. A bit leaves a quarter, but these lack zero points, and 8 bits lack groups too.
+_NOISE = {5: 0.28, 6: 0.07, 8: 1 / 64}
 
 Layers = tuple[str, ...]
+Widths = tuple[int, ...]  # in bits, the narrowest first
 
 
 @dataclass(frozen=True)
 class Promotion:
-    """`gain` is the error that it removes, for each byte that it adds."""
+    """To so many `bits`, or with None to float. `gain` is the error that it removes, for each byte that it adds."""
 
     layers: Layers
-    to_float: bool
+    bits: int | None
     added_bytes: int
     gain: float
 
@@ -50,34 +50,48 @@ def promoted_together(manifest: Manifest, tables: Sequence[BoundTable]) -> list[
     return list(map(tuple, groups.values()))
 
 
-def ranked_promotions(manifest: Manifest, parts: Parts, groups: Sequence[Layers]) -> list[Promotion]:
+def ranked_promotions(manifest: Manifest, parts: Parts, groups: Sequence[Layers], widths: Widths) -> list[Promotion]:
     """The largest gain first."""
-    promotions = [promotion for layers in groups for promotion in _promotions_of(layers, manifest, parts)]
+    promotions = [promotion for layers in groups for promotion in _promotions_of(layers, manifest, parts, widths)]
     return sorted(promotions, key=lambda promotion: -promotion.gain)
 
 
-def _promotions_of(layers: Layers, manifest: Manifest, parts: Parts) -> Iterator[Promotion]:
-    """To 8 bits, if any of them has 4, and then to float."""
+def _promotions_of(layers: Layers, manifest: Manifest, parts: Parts, widths: Widths) -> Iterator[Promotion]:
+    """Those of them that have 4 bits go through the `widths`, and then all go to float."""
     specs = {name: manifest.layers[name] for name in layers}
     # Where only blocks were measured, the error of an embedding's or a head's weight stands in.
     harms = {name: parts.sensitivities.get(name, manifest.errors.get(name, 0.0) ** 2) for name in layers}
-    narrow = tuple(name for name, spec in specs.items() if spec.format.bits == 4 and spec.kind != "convolution")
-    earlier_gain = math.inf
-    if narrow:
-        wide = {name: replace(specs[name], format=_INT8) for name in narrow}
-        added_bytes = sum(wide[name].stored_bytes - specs[name].stored_bytes for name in narrow)
-        earlier_gain = sum(harms[name] for name in narrow) / max(added_bytes, 1)
-        yield Promotion(narrow, False, added_bytes, earlier_gain)
-        specs |= wide
-        harms |= {name: harms[name] * _NOISE_AT_8_BITS for name in narrow}
+    narrow = {name: spec for name, spec in specs.items() if spec.format.bits == 4 and spec.kind != "convolution"}
+    gain = math.inf  # it never rises, so that the steps keep their order
+    noise = 1.0
+    for bits in widths:
+        if not narrow or not all(_can_have(spec.format, bits) for spec in narrow.values()):
+            continue
+        wider = {name: replace(spec, format=_widened(spec.format, bits)) for name, spec in narrow.items()}
+        added_bytes = sum(wider[name].stored_bytes - specs[name].stored_bytes for name in narrow)
+        share_left = _NOISE[bits] / noise
+        gain = min(gain, sum(harms[name] for name in narrow) * (1 - share_left) / max(added_bytes, 1))
+        yield Promotion(tuple(narrow), bits, added_bytes, gain)
+        specs |= wider
+        harms |= {name: harms[name] * share_left for name in narrow}
+        noise = _NOISE[bits]
 
     float_bytes = sum(parts.tensors[encoding.weight_name(name) + FLOAT_COPY].read().nbytes for name in layers)
     added_bytes = float_bytes - sum(spec.stored_bytes for spec in specs.values())
-    yield Promotion(layers, True, added_bytes, min(earlier_gain, sum(harms.values()) / max(added_bytes, 1)))
+    yield Promotion(layers, None, added_bytes, min(gain, sum(harms.values()) / max(added_bytes, 1)))
+
+
+def _can_have(format: WeightFormat, bits: int) -> bool:
+    return bits == 8 or format.group_size == PER_CHANNEL or format.group_size % MIDDLE_GROUP_MULTIPLE == 0
+
+
+def _widened(format: WeightFormat, bits: int) -> WeightFormat:
+    """Symmetric, since an export holds 5 and 6 bits as 8, where engines take no zero points."""
+    return WeightFormat(8) if bits == 8 else WeightFormat(bits, format.group_size)
 
 
 def affordable(promotions: Sequence[Promotion], room: float) -> list[Promotion]:
-    """Those that fit into `room` bytes, in order. A layer that cannot have 8 bits cannot be float either."""
+    """Those that fit into `room` bytes, in order. A layer that cannot take a step takes no later one."""
     taken = []
     refused: set[str] = set()
     for promotion in promotions:
@@ -89,22 +103,24 @@ def affordable(promotions: Sequence[Promotion], room: float) -> list[Promotion]:
     return taken
 
 
-def goes_to_float(promotions: Sequence[Promotion]) -> dict[str, bool]:
-    """For each promoted layer. Any other stops at 8 bits."""
-    return {layer: promotion.to_float for promotion in promotions for layer in promotion.layers}
+def promoted_bits(promotions: Sequence[Promotion]) -> dict[str, int | None]:
+    """Where each promoted layer ends up."""
+    return {layer: promotion.bits for promotion in promotions for layer in promotion.layers}
 
 
 def promoted_contents(manifest: Manifest, solved: Mapping[str, Stored], promotions: Sequence[Promotion]) -> Contents:
     tensors = {name: stored for name, stored in solved.items() if not name.endswith(FLOAT_COPY)}
     contents = Contents(manifest.model_copy(deep=True), tensors)
-    for layer, to_float in goes_to_float(promotions).items():
+    for layer, bits in promoted_bits(promotions).items():
         weight = encoding.weight_name(layer)
         del tensors[weight + encoding.SCALES]
         tensors.pop(weight + encoding.ZERO_POINTS, None)
         contents.manifest.errors.pop(layer, None)
         sharers = [name for name, spec in contents.manifest.layers.items() if layer in (name, spec.tied_to)]
-        promote = _to_float if to_float else _to_8_bits
-        promote(contents, layer, sharers, solved[weight + FLOAT_COPY])
+        if bits is None:
+            _to_float(contents, layer, sharers, solved[weight + FLOAT_COPY])
+        else:
+            _widen(contents, layer, sharers, solved[weight + FLOAT_COPY], bits)
     return contents
 
 
@@ -117,10 +133,10 @@ def _to_float(contents: Contents, layer: str, sharers: list[str], float_copy: St
         contents.tensors.pop(encoding.input_step_name(name), None)
 
 
-def _to_8_bits(contents: Contents, layer: str, sharers: list[str], float_copy: Stored) -> None:
+def _widen(contents: Contents, layer: str, sharers: list[str], float_copy: Stored, bits: int) -> None:
     specs = contents.manifest.layers
     for name in sharers:
-        specs[name] = replace(specs[name], format=_INT8)
+        specs[name] = replace(specs[name], format=_widened(specs[name].format, bits))
     weight = float_copy.read().astype(np.float32)
     rounded = nearest(weight.T if specs[layer].transposed else weight, specs[layer]).weight
     contents.tensors |= in_memory(encoding.encode(layer, specs[layer], rounded))

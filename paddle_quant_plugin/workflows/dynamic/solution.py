@@ -8,12 +8,13 @@ from ...checkpoints.contents import Contents
 from ...checkpoints.manifest import Manifest
 from ...evaluation.fidelity import Reference
 from ...evaluation.tasks import Answer
+from ...numerics.weight import MIDDLE_BITS
 from ...recipe import Recipe, has_budget
 from ..backend import Promotable
 from .building import build
 from .folder import write_folder
 from .origin import Origin
-from .promotions import Promotion, affordable, goes_to_float, promoted_contents, promoted_together, ranked_promotions
+from .promotions import Promotion, affordable, promoted_bits, promoted_contents, promoted_together, ranked_promotions
 from .streams import Streams
 
 
@@ -44,13 +45,15 @@ class DynamicSolution(Promotable):
         """The result stays smaller than its source, and keeps at least one quantized layer."""
         limit = self._origin.weight_bytes if max_size is None else min(max_size, self._origin.weight_bytes)
         groups = promoted_together(self._manifest, self._streams.adapter.tables())
-        ranked = ranked_promotions(self._manifest, self._parts, groups)
+        # Decoding takes as long as reading the weights. In any other model, 5 and 6 bits would be slower than 8.
+        widths = (*MIDDLE_BITS, 8) if self._streams.is_language_model else (8,)
+        ranked = ranked_promotions(self._manifest, self._parts, groups, widths)
         return affordable(ranked[:-1], limit - self.contents.file_bytes())
 
     def promote(self, count: int) -> dict[str, str]:
         promotions = self._promotions[:count]
         self.contents = promoted_contents(self._manifest, self._parts.tensors, promotions)
-        return {layer: "float" if to_float else "8 bits" for layer, to_float in goes_to_float(promotions).items()}
+        return {layer: f"{bits} bits" if bits else "float" for layer, bits in promoted_bits(promotions).items()}
 
     def settle(self) -> None:
         if self._solve_again:

@@ -34,7 +34,6 @@ from .streams import Streams
 
 _log = logging.getLogger(__name__)
 _FEW_DISTINCT_TOKENS = 16
-_HEAD_KEY = "head"
 _PART_BYTES = 16 << 20
 
 
@@ -129,10 +128,11 @@ class Solver:
             self._solve_head(calibration, head)
 
     def _solve_head(self, calibration: Calibration, head: str) -> None:
-        finished = self.parts.finished(_HEAD_KEY)
+        key = f"head-{self.manifest.layers[head].format.bits}"  # a size limit narrows it, and changes no block
+        finished = self.parts.finished(key)
         part = finished if self.ranks.broadcast(finished is not None) else solve_head(calibration, head)
         if part and self.ranks.rank == 0:
-            self.parts.add(_HEAD_KEY, part)
+            self.parts.add(key, part)
 
     def _finished_part(self, solver: BlockSolver, key: str) -> Part | None:
         if not solver.has_work:

@@ -16,6 +16,7 @@ from ...nn.fused.fusion import CACHE_STEPS
 from ...nn.layers import INPUT_STEP, QuantizedLayer, is_plain
 from ...nn.state import find_state
 from ...nn.surgery import every_place
+from ...numerics.weight import in_standard_format, standard_format
 from ..hosts import adapter_of, traits_of
 
 _INTEGER_TENSORS = ("qweight", "weight_scales", INPUT_STEP, CACHE_STEPS)
@@ -78,17 +79,18 @@ def _float_matrix(layer: Layer, transposed: bool) -> np.ndarray:
 
 def _matrix_view(layer: QuantizedLayer) -> LayerView:
     spec = layer.spec
+    matrix = layer.matrix()
     is_static = spec.activations == "static"
     is_rounded = spec.activations == "int8" and not spec.weight_only
     return LayerView(
         kind=spec.kind,
         inputs=spec.inputs,
         outputs=spec.outputs,
-        format=spec.format,
+        format=standard_format(spec.format),
         activations="static" if is_static else "int8" if is_rounded else "float",
         input_step=layer.step if is_static else None,
         tied_to=spec.tied_to,
-        weight=layer.matrix().unpack,
+        weight=lambda: in_standard_format(matrix.unpack()),
     )
 
 

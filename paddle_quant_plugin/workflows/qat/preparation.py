@@ -81,6 +81,7 @@ class Preparation:
         self.first_grid: Callable[[np.ndarray, WeightFormat], Grid] = min_max_grid
         self.is_trainable = False
         self._output_steps: dict[str, float] = {}
+        self._frozen_grids: dict[str, Grid | None] = {}
         ModelState(manifest, preparation=self).attach(model)
 
     def layer(self, name: str) -> Layer:
@@ -104,11 +105,13 @@ class Preparation:
         """Each weight starts on its entry of `grids`, or else on its `first_grid`."""
         for name, spec in self.manifest.layers.items():
             layer = self.layer(name)
+            given = (grids or {}).get(spec.tied_to or name)
             grid = None
             if self._learns(name):
-                grid = (grids or {}).get(name) or self.first_grid(self._matrix(name), spec.format)
+                grid = given or self.first_grid(self._matrix(name), spec.format)
             else:
-                rounded = round_to_nearest(self._matrix(name), spec.format).dequantize()
+                self._frozen_grids[name] = given
+                rounded = round_to_nearest(self._matrix(name), spec.format, given).dequantize()
                 layer.weight.set_value(matrix_to_weight(layer, spec, rounded))
                 layer.weight.stop_gradient = True
             if spec.kind != "embedding":
@@ -174,7 +177,10 @@ class Preparation:
             if not spec.tied_to:
                 rounder = layer._sub_layers.get("weight_rounder")
                 matrix = self._matrix(name)
-                weight = round_to_nearest(matrix, spec.format) if rounder is None else rounder.frozen(matrix)
+                if rounder is None:
+                    weight = round_to_nearest(matrix, spec.format, self._frozen_grids[name])
+                else:
+                    weight = rounder.frozen(matrix)
                 tensors |= encoding.encode(name, spec, weight)
         return tensors
 

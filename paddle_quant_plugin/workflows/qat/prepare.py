@@ -18,6 +18,7 @@ from ...nn.copying import copy_of
 from ...nn.fake import StaticRounder, is_learned_scale
 from ...nn.surgery import evaluating, has_override, overridden, override, standing_in
 from ...nn.tensors import move
+from ...nn.weights import matrix_to_weight
 from ...numerics.activations import ByteGrid
 from ...numerics.rotation import unrotate_weight
 from ...recipe import Recipe, as_recipe, recipe_of_call
@@ -118,10 +119,11 @@ def _take_over(preparation: Preparation, contents: Contents) -> None:
     read = reader_of(preparation.model, contents.tensors)
     grids = {}
     for name, spec in contents.manifest.layers.items():
-        if spec.kind == "linear" and not spec.tied_to:
+        if not spec.tied_to:
+            layer = preparation.layer(name)
             weight = encoding.decode(name, spec, read)
             values = unrotate_weight(weight.dequantize()) if spec.rotated else weight.dequantize()
-            preparation.layer(name).weight.set_value(np.ascontiguousarray(values))
+            layer.weight.set_value(np.ascontiguousarray(matrix_to_weight(layer, spec, values)))
             grids[name] = weight.grid
     for name, tensor in preparation.model.state_dict().items():
         is_float = name in contents.tensors and name + encoding.SCALES not in contents.tensors
