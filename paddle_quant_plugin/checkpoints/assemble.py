@@ -12,7 +12,7 @@ from ..kernels.cache import CacheFormat
 from ..kernels.layout import pack
 from ..nn.convolution import QuantizedConvolution
 from ..nn.fused.fusion import CACHE_STEPS
-from ..nn.layers import INPUT_STEP, QuantizedEmbedding, QuantizedLayer, QuantizedLinear
+from ..nn.layers import INPUT_STEP, ROTATED, QuantizedEmbedding, QuantizedLayer, QuantizedLinear
 from ..nn.state import state_of
 from ..nn.surgery import replace_at, replace_everywhere, sublayer
 from ..nn.tensors import fill, to_tensor
@@ -141,7 +141,7 @@ def disassemble(model: Layer) -> Iterator[Tensors]:
 
     tensors = model.state_dict()
     for name, *_ in aliases(model):
-        if name.rpartition(".")[2] not in ("qweight", INPUT_STEP, CACHE_STEPS):
+        if name.rpartition(".")[2] not in ("qweight", INPUT_STEP, ROTATED, CACHE_STEPS):
             tensor = tensors[name].astype("float32") if tensors[name].is_floating_point() else tensors[name]
             yield {name: encoding.encode_float(tensor.numpy())}
 

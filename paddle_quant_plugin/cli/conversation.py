@@ -12,9 +12,9 @@ _INVITATION = b"> "
 
 def typed_turns() -> Iterator[str]:
     """Each line that is not blank. Call it before the session, which sends standard error to the log."""
-    if sys.stdin.isatty():
+    if sys.stdin and sys.stdin.isatty():
         return _invited(os.dup(sys.stderr.fileno()))
-    turns = filter(None, map(str.strip, sys.stdin))
+    turns = filter(None, map(str.strip, sys.stdin or ()))
     try:
         first = next(turns, None)
     except OSError:  # it is closed, or not readable

@@ -7,7 +7,7 @@ from typing import IO, Any
 
 from ..errors import BudgetError
 from ..evaluation.report import Report
-from ..evaluation.summary import Row, comparison, details, size_text
+from ..evaluation.summary import Row, comparison, details, scheme_text, size_text
 
 _HEADER = Row("", "float", "quantized")
 
@@ -82,7 +82,7 @@ def print_table(reports: Mapping[str, Report], as_json: bool, out: IO[str]) -> N
 
 def _cells(name: str, report: Report) -> dict[str, str]:
     """One result's row, by the titles of its columns."""
-    cells = {"Model": name, "Scheme": str(report.recipe.get("scheme"))}
+    cells = {"Model": name, "Scheme": scheme_text(report)}
     for row in comparison(report):
         if row.title:
             cells[row.title] = row.rounded

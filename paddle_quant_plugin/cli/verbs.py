@@ -4,6 +4,7 @@ Each verb imports what it needs as it runs, which keeps `--help` quick. Paddle i
 takes its messages.
 """
 
+import math
 from dataclasses import asdict
 from json import dumps
 from pathlib import Path
@@ -120,6 +121,8 @@ def generate(
     given = [each for each in (text, prompt) if each is not None]
     if len(given) > 1:
         raise QuantizationError("Give one prompt, after the model or with --prompt.")
+    if not math.isfinite(temperature):
+        raise QuantizationError(f"--temperature takes a finite number, not {temperature}.")
     if top_p is not None and context.get_parameter_source("temperature").name == "DEFAULT":  # type: ignore[union-attr]
         temperature = 1.0
     prompts = given or typed_turns()

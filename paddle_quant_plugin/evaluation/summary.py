@@ -110,8 +110,12 @@ def _was_checked(report: Report) -> bool:
     return any(part.fidelity for part in (report, *report.stages.values()))
 
 
+def scheme_text(report: Report) -> str:
+    return str(report.recipe.get("scheme")) + (" rotated" if report.recipe.get("rotate") else "")
+
+
 def _scheme_line(report: Report) -> str:
-    line = f"Scheme: {report.recipe.get('scheme')} by {report.recipe.get('algorithm')}"
+    line = f"Scheme: {scheme_text(report)} by {report.recipe.get('algorithm')}"
     if not report.calibration:
         return line
     unit, built_in = ("tokens", "built-in text") if "tokens" in report.calibration else ("samples", "built-in data")

@@ -24,8 +24,10 @@ class Sampling:
     top_p: float = 1.0
 
     def __post_init__(self) -> None:
-        if not (0 < self.temperature < math.inf and self.top_k >= 0 and self.top_p >= 0):
-            raise ValueError(f"no token can be drawn with {self}")
+        if not 0 < self.temperature < math.inf:
+            raise ValueError(f"sampling needs a temperature above 0, not {self.temperature}; greedy search takes none")
+        if not (self.top_k >= 0 and self.top_p >= 0):
+            raise ValueError(f"top_k and top_p must not be negative, and are {self.top_k} and {self.top_p}")
 
 
 def sample(sampling: Sampling, logits: np.ndarray, draws: np.ndarray) -> None:

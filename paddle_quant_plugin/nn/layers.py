@@ -23,6 +23,7 @@ from .rotation import rotate_inputs
 from .tensors import Derived, float_type_of, is_cpu, is_dense, to_array, to_tensor, uninitialized, view
 
 INPUT_STEP = "input_step"
+ROTATED = "rotated"  # a buffer that only marks a state dict, since a rotated weight looks like any other
 
 
 class QuantizedLayer(Layer):
@@ -44,6 +45,8 @@ class QuantizedLayer(Layer):
         self.register_buffer("qweight", qweight)
         if spec.activations == "static":
             self.register_buffer(INPUT_STEP, paddle.to_tensor([step], "float32", place=paddle.CPUPlace()))
+        if spec.rotated:
+            self.register_buffer(ROTATED, paddle.to_tensor([1], "int32", place=paddle.CPUPlace()))
         self._matrix = Derived()
         self._on_device = Derived()
         self._passes_gradients = False

@@ -143,7 +143,19 @@ def test_generate_without_a_prompt_holds_a_conversation(cli, refused, result, mo
 
 def test_a_conversation_past_the_context_drops_its_oldest_turns(cli, result, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO(("a" * 200 + "\n") * 3))
-    assert "oldest turn is dropped" in cli("generate", result, "--max-new-tokens", 2).err
+    assert "1 oldest turn(s) are dropped" in cli("generate", result, "--max-new-tokens", 2).err
+
+
+def test_generate_refuses_a_closed_input_and_a_temperature_that_is_no_number(refused, result, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", None)
+    assert "Give a prompt" in refused("generate", result)
+    for temperature in ("inf", "nan"):
+        assert "--temperature" in refused("generate", result, "hi", "--temperature", temperature)
+
+
+def test_a_tiny_temperature_is_greedy(cli, result):
+    flags = ["hi", "--max-new-tokens", 6]
+    assert cli("generate", result, *flags, "--temperature", 1e-40).out == cli("generate", result, *flags).out
 
 
 def test_top_p_samples_as_the_model_does_under_the_same_seed(cli, result):

@@ -1,5 +1,7 @@
 """Qwen3, ERNIE 4.5, head sizes and sliding windows, against the logits that transformers saved with each fixture."""
 
+import shutil
+
 import numpy as np
 import paddle
 import paddlenlp.transformers as zoo
@@ -32,6 +34,24 @@ def test_a_supplied_class_loads_and_saves_in_float(name, tmp_path):
     np.testing.assert_array_equal(tiny.output(base, IDS), tiny.output(model.base_model, IDS))
     with pytest.raises(pq.QuantizationError, match="AutoModelForCausalLM"):
         zoo.AutoModelForSequenceClassification.from_pretrained(str(FOLDER / name))
+
+
+@pytest.mark.parametrize("name", SUPPLIED)
+def test_in_float_it_goes_on_after_a_cache_and_generates_without_a_mask(name):
+    model = load(FOLDER / name)
+    _, cache = model(IDS[:, :5], use_cache=True)
+    logits, _ = model(IDS[:, 5:], past_key_values=cache, use_cache=True)
+    assert tiny.error(logits.numpy(), EXPECTED[name][:, 5:]) < 1e-5
+    assert model.generate(IDS, max_new_tokens=2)[0][0, 0] == EXPECTED[name][0, -1].argmax()
+
+
+@pytest.mark.parametrize("options", [{}, {"quantize": "w8a16"}])
+@pytest.mark.parametrize("name", SUPPLIED)
+def test_its_mixture_of_experts_is_refused_as_such(name, options, tmp_path):
+    shutil.copytree(FOLDER / name, tmp_path / name)
+    tiny.edit_json(tmp_path / name / "config.json", model_type=f"{name}_moe", architectures=["MoeForCausalLM"])
+    with pytest.raises(pq.QuantizationError, match="is a mixture of experts"):
+        load(tmp_path / name, **options)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -28,6 +28,7 @@ def test_rotation_takes_a_result_to_format_version_2(cli, llama, tmp_path):
         cli("quantize", llama, "--scheme", "w4a16", "--algorithm", "rtn", *flags, "--no-verify", "--work-dir", folder)
         assert tiny.manifest(folder)["format_version"] == version
         assert cli("inspect", folder, "--json").json["format_version"] == version
+        assert ("rotated" in cli("inspect", folder).out) == bool(flags)
     assert '"rotate' not in (tmp_path / "1/quantization.json").read_text()
 
 
@@ -117,3 +118,15 @@ def test_a_static_model_refuses_it(refused, tmp_path):
 def test_from_pretrained_takes_it_in_a_recipe(llama):
     model = zoo.AutoModelForCausalLM.from_pretrained(str(llama), quantize=pq.Recipe("w8a8", rotate=True))
     assert model.llama.layers[0].self_attn.q_proj.spec.rotated
+
+
+def test_a_state_dict_fits_only_a_model_that_is_rotated_alike():
+    plain, rotated, other = (
+        pq.quantize(tiny.build("llama", seed=seed), "w8a16", rotate=rotate)
+        for seed, rotate in ((0, False), (0, True), (1, True))
+    )
+    for model, source in ((plain, rotated), (rotated, plain)):
+        with pytest.raises(pq.QuantizationError, match="another size or recipe"):
+            model.set_state_dict(source.state_dict())
+    other.set_state_dict(rotated.state_dict())
+    np.testing.assert_array_equal(tiny.output(other), tiny.output(rotated))

@@ -105,8 +105,10 @@ def _class_finder(original: Callable) -> Callable:
         model_type = (
             config_setting(Path(config_file_path), "model_type") if config is None else config.get("model_type")
         )
-        if not isinstance(model_type, str) or model_type not in supplied.FAMILIES:
+        if str(model_type).removesuffix("_moe") not in supplied.FAMILIES:
             return original(cls, pretrained_model_name_or_path, config_file_path, config)
+        if model_type not in supplied.FAMILIES:
+            raise supplied.no_experts(model_type)
         classes = supplied.FAMILIES[model_type]._asdict()
         if cls.__name__ not in classes:
             raise QuantizationError(f"A {model_type} model loads with {' or '.join(classes)}, not {cls.__name__}.")
@@ -138,7 +140,9 @@ def _tokenizer_loader(original: Callable) -> Callable:
         try:
             return original(cls, name, *args, **kwargs)
         except Exception:
-            if not is_quantized(name, kwargs.get("subfolder")):
+            subfolder = kwargs.get("subfolder")
+            model_type = config_setting(Path(name, subfolder or "", "config.json"), "model_type")
+            if not (is_quantized(name, subfolder) or str(model_type) in supplied.FAMILIES):
                 raise
         return load_tokenizer(name, kwargs)
 

@@ -63,13 +63,19 @@ class _Conversation:
         if not self._is_chat:
             return np.array([self._tokenizer.encode(prompt)[0]], np.int64)
         self._turns.append(question)
-        while True:
-            text = self._tokenizer.render_chat([*self._opening, *self._turns], add_generation_prompt=True)
-            ids, _ = self._tokenizer.encode(text, special=False)
-            if most_tokens is None or len(ids) <= most_tokens or len(self._turns) == 1:
-                return np.array([ids], np.int64)
-            _log.warning("The conversation is past the model's context, so its oldest turn is dropped.")
+        ids = self._encoded()
+        dropped = 0
+        while most_tokens is not None and len(ids) > most_tokens and len(self._turns) > 1:
             del self._turns[:2]
+            dropped += 1
+            ids = self._encoded()
+        if dropped:
+            _log.warning("The conversation is past the model's context, so its %d oldest turn(s) are dropped.", dropped)
+        return np.array([ids], np.int64)
+
+    def _encoded(self) -> list[int]:
+        text = self._tokenizer.render_chat([*self._opening, *self._turns], add_generation_prompt=True)
+        return self._tokenizer.encode(text, special=False)[0]
 
     def note_answer(self, text: str) -> None:
         if self._is_chat:

@@ -77,7 +77,7 @@ def _require_limits(config: ModelConfig, family: Family) -> None:
     for name, values in family.limited.items():
         if name in config and config[name] not in values:
             computed = " or ".join(json.dumps(value) for value in values if value is not None)
-            raise _not_computed(name, config[name], f"PaddleNLP computes this family only with {computed}")
+            raise _not_computed(name, config[name], f"on Paddle, this family is computed only with {computed}")
 
 
 def _require_dependent_values(config: ModelConfig, model_type: str) -> None:

@@ -57,10 +57,7 @@ def _no_class(name: str | None) -> QuantizationError:
             "In Python, call from_pretrained(folder, quantize=...) on the class that saved it."
         )
     if "moe" in name.lower():
-        return QuantizationError(
-            f"{name!r} is a mixture of experts, which PaddleNLP has no class for. paddle-quant-plugin supplies classes "
-            "for the dense Qwen3 and ERNIE 4.5 alone."
-        )
+        return supplied.no_experts(name)
     return QuantizationError(
         f"PaddleNLP has no model class {name!r}, so paddle-quant-plugin cannot build this model from its files. "
         "If you have a Paddle class for it, load the model with that, and call paddle_quant_plugin.quantize."

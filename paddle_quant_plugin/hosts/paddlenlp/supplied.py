@@ -4,6 +4,8 @@ Their weights are read by us, in float too: the host's table of names would leav
 """
 
 import copy
+import functools
+import inspect
 from typing import Any, NamedTuple
 
 import paddle
@@ -11,6 +13,7 @@ from paddlenlp.transformers import AutoConfig, LlamaConfig, LlamaForCausalLM, Ll
 from paddlenlp.transformers.auto.configuration import CONFIG_MAPPING
 from paddlenlp.transformers.llama import modeling as llama
 
+from ...errors import QuantizationError
 from .attention import attention_layers, resize_heads, slide_windows, within_window
 
 # What transformers takes for a setting that a config leaves out.
@@ -124,11 +127,29 @@ class _Base(LlamaModel):
         super().__init__(config)
         _refit(self)
 
+    @functools.wraps(LlamaModel.forward)
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """After a cache, the host's positions would start at 0 again."""
+        call = inspect.signature(super().forward).bind(*args, **kwargs)
+        given = call.arguments
+        past = given.get("past_key_values")
+        if given.get("position_ids") is None and past and past[0] is not None:
+            tokens = given["inputs_embeds"] if given.get("input_ids") is None else given["input_ids"]
+            batch, count = tokens.shape[:2]
+            given["position_ids"] = paddle.arange(count).expand([batch, count]) + past[0][0].shape[1]
+        return super().forward(*call.args, **call.kwargs)
+
 
 class _ForCausalLM(LlamaForCausalLM):
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__(config)
+        self.llama.__class__ = self.base_model_class
         _refit(self.llama)
+
+    def prepare_attention_mask_for_generation(self, *args: Any) -> paddle.Tensor:
+        from . import generation  # which loads the kernels
+
+        return generation.prepare_attention_mask_for_generation(self, *args)
 
 
 class Qwen3Model(_Base):
@@ -158,6 +179,13 @@ class _Family(NamedTuple):
 
 FAMILIES = {"qwen3": _Family(Qwen3Model, Qwen3ForCausalLM), "ernie4_5": _Family(Ernie4_5Model, Ernie4_5ForCausalLM)}
 CLASSES = {each.__name__: each for family in FAMILIES.values() for each in family}
+
+
+def no_experts(name: str) -> QuantizationError:
+    return QuantizationError(
+        f"{name!r} is a mixture of experts, which PaddleNLP has no class for. paddle-quant-plugin supplies classes "
+        "for the dense Qwen3 and ERNIE 4.5 alone."
+    )
 
 
 def is_supplied(model_class: type) -> bool:

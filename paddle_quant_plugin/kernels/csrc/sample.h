@@ -54,7 +54,8 @@ class RowSampler {
     }
     highest_ = lane_max(highest);
 
-    const float coldness = static_cast<float>(1 / sampling_.temperature);
+    constexpr double kColdest = 1e30;  // an infinite one would make a NaN of the highest logit's gap of 0
+    const float coldness = static_cast<float>(std::min(1 / sampling_.temperature, kColdest));
     for (int64_t run = 0; run < runs_; ++run) {
       Floats plain_sums = {};
       Floats sums = {};

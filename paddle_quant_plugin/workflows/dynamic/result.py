@@ -15,7 +15,7 @@ from ...evaluation.report import Example, Report, Runtime, Size
 from ...evaluation.tasks import Answer
 from ...kernels.memory import release_unused
 from ...nn.state import state_of
-from ...numerics.weight import WeightFormat
+from ...numerics.spec import LayerSpec
 from ..backend import Result, Timing, facts_of
 from ..hosts import adapter_of
 from . import timing
@@ -27,15 +27,15 @@ if TYPE_CHECKING:
     from .checkpoint import Checkpoint
 
 
-def _in_words(format: WeightFormat) -> str:
+def _in_words(spec: LayerSpec) -> str:
+    format = spec.format
     scales = f"groups of {format.group_size}" if format.group_size > 0 else "per channel"
-    return f"int{format.bits}, {scales}"
+    return f"int{format.bits}, {scales}" + (", rotated" if spec.rotated else "")
 
 
 def dynamic_facts(manifest: Manifest, size: Size) -> Report:
-    formats = {name: spec.format for name, spec in manifest.layers.items()}
-    kinds = {name: _in_words(format) for name, format in formats.items()}
-    report = facts_of(manifest, size, kinds, {name: format.bits for name, format in formats.items()})
+    kinds = {name: _in_words(spec) for name, spec in manifest.layers.items()}
+    report = facts_of(manifest, size, kinds, {name: spec.format.bits for name, spec in manifest.layers.items()})
     report.kv_cache = dict(Counter(manifest.kv_cache.values()))
     return report
 
