@@ -47,11 +47,15 @@ def main() -> None:
         DISTILBERT, options.work / "distilbert-ptq", *shared, "--calib", train, "--calib-seqlen", 128
     ).report
     print_method("calibrated", calibrated)
-    training = ["--train", train, "--batch-size", 32, "--work-dir", trained, "--overwrite"]
-    qat = paddle_quant("qat", DISTILBERT, *shared, *training).report
+    training = [*shared, "--train", train, "--batch-size", 32, "--overwrite"]
+    no_steps = ["--steps", 1, "--learning-rate", 1e-12, "--work-dir", options.work / "distilbert-start"]
+    start = paddle_quant("qat", DISTILBERT, *training, *no_steps).report
+    print_method("qat, before its steps", start)
+    qat = paddle_quant("qat", DISTILBERT, *training, "--work-dir", trained).report
     print_method("qat", qat)
 
-    target("KL over its calibrated start's", qat["fidelity"]["kl"] / calibrated["fidelity"]["kl"], "<=", 0.75)
+    target("KL over that of quantize", qat["fidelity"]["kl"] / calibrated["fidelity"]["kl"], "<=", 0.75)
+    target("KL over that before its steps", qat["fidelity"]["kl"] / start["fidelity"]["kl"], "<=", 0.75)
     target("points lost", qat["fidelity"]["drop"], "<=", 1)
     target("agreement of the ONNX export with the kernels", onnx_agreement(trained, dev, options.work), ">=", 0.995)
     finish()

@@ -37,7 +37,7 @@ _ATTEMPTS = 4
 _DAMPING_GROWTH = 10  # from one attempt to the next
 
 
-class _Factorization(NamedTuple):
+class Factorization(NamedTuple):
     order: np.ndarray  # the inputs, by rising mean square
     lower: np.ndarray  # L, with rows and columns in that order
     damping_multiple: int  # 1, unless the first attempt failed
@@ -45,7 +45,7 @@ class _Factorization(NamedTuple):
 
 def round_gptq(problem: Problem, grid: Grid) -> QuantizedWeight:
     """The codes on `grid`. Any fallback is named in the problem's notes."""
-    factorization = _factorize(problem)
+    factorization = factorize(problem.gram, damping(problem))
     if factorization is None:
         problem.notes.append("GPTQ fell back to round-to-nearest, because the input's Gram matrix has no factor")
         return problem.rounded(problem.weight, grid)
@@ -53,14 +53,14 @@ def round_gptq(problem: Problem, grid: Grid) -> QuantizedWeight:
         problem.notes.append(f"GPTQ raised its damping {factorization.damping_multiple}-fold")
     feedback = factorization.lower
     feedback /= feedback.diagonal().copy()  # in place, since it is as large as the Gram matrix
-    codes = _round_with_feedback(problem, grid, factorization.order, feedback)
+    codes = round_with_feedback(problem, grid, factorization.order, feedback)
     return QuantizedWeight(codes, grid, problem.format)
 
 
 def remaining_costs(problem: Problem) -> np.ndarray:
     """Lᵢᵢ² for each input: the part of its mean square that the inputs rounded after it cannot stand in for."""
     costs = problem.gram.diagonal() + damping(problem)
-    factorization = _factorize(problem)
+    factorization = factorize(problem.gram, damping(problem))
     if factorization is not None:
         costs[factorization.order] = factorization.lower.diagonal() ** 2
     return costs
@@ -88,16 +88,16 @@ def damping_for(gram: np.ndarray, tokens: int) -> np.ndarray:
     return (against_noise + _ROUNDOFF_DAMPING * mean_squares).astype(np.float32)
 
 
-def _factorize(problem: Problem) -> _Factorization | None:
-    """None if the Gram matrix is not positive definite under any damping that is tried."""
-    order = np.argsort(problem.gram.diagonal(), kind="stable")
+def factorize(gram: np.ndarray, added: np.ndarray) -> Factorization | None:
+    """Of the Gram matrix with `added` on its diagonal. None if no multiple of that makes it positive definite."""
+    order = np.argsort(gram.diagonal(), kind="stable")
     for attempt in range(_ATTEMPTS):
         multiple = _DAMPING_GROWTH**attempt
-        hessian = _reordered(problem.gram, order)
-        hessian[np.diag_indices_from(hessian)] += damping(problem)[order] * multiple
+        hessian = _reordered(gram, order)
+        hessian[np.diag_indices_from(hessian)] += added[order] * multiple
         lower = algebra().cholesky(hessian)
         if lower is not None and np.isfinite(lower.diagonal()).all():
-            return _Factorization(order, lower, multiple)
+            return Factorization(order, lower, multiple)
     return None
 
 
@@ -109,7 +109,7 @@ def _reordered(gram: np.ndarray, order: np.ndarray) -> np.ndarray:
     return result
 
 
-def _round_with_feedback(problem: Problem, grid: Grid, order: np.ndarray, feedback: np.ndarray) -> np.ndarray:
+def round_with_feedback(problem: Problem, grid: Grid, order: np.ndarray, feedback: np.ndarray) -> np.ndarray:
     """Line 4 of the derivation, for all columns at once. `feedback` and `errors` are in `order`; the rest is not."""
     weight = problem.weight
     group_length = problem.format.group_length(len(weight))
@@ -126,10 +126,10 @@ def _round_with_feedback(problem: Problem, grid: Grid, order: np.ndarray, feedba
         errors[position] = weight[row] - (nearest - zeros) * scales
 
     # A row's target gathers the errors of the later blocks, of its block's later inner blocks, and of its neighbours.
-    for block in _backwards(slice(0, len(weight)), _BLOCK):
+    for block in backwards(slice(0, len(weight)), _BLOCK):
         done = slice(block.stop, None)
         block_targets = weight[order[block]] + algebra().matmul(feedback[done, block].T, errors[done])
-        for inner in _backwards(block, _INNER_BLOCK):
+        for inner in backwards(block, _INNER_BLOCK):
             done = slice(inner.stop, block.stop)
             inner_targets = block_targets[inner.start - block.start : inner.stop - block.start]
             inner_targets += feedback[done, inner].T @ errors[done]
@@ -140,7 +140,7 @@ def _round_with_feedback(problem: Problem, grid: Grid, order: np.ndarray, feedba
     return codes
 
 
-def _backwards(span: slice, size: int) -> Iterator[slice]:
+def backwards(span: slice, size: int) -> Iterator[slice]:
     """Cuts `span` into pieces of `size`, from its end. The piece at its start may be shorter."""
     for stop in range(span.stop, span.start, -size):
         yield slice(max(span.start, stop - size), stop)

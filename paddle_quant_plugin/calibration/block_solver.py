@@ -10,6 +10,7 @@ import numpy as np
 from paddle.nn import Layer
 
 from ..algorithms.chain import find_scales
+from ..algorithms.two_sided import two_sided
 from ..checkpoints import encoding
 from ..checkpoints.assemble import cache_format, input_step
 from ..checkpoints.encoding import Tensors
@@ -42,6 +43,7 @@ class Calibration:
     """What all blocks of a run share. Of all `sample_count` samples, the stream holds every `ranks.size`th.
 
     A run `keeps_float_copies` so that a budget can promote some layers, and `finds_sensitivities` to rank them.
+    Aimed layers that have `gradients`, the moments of those at their outputs, are rounded for the model's answer.
     """
 
     float_model: FloatModel
@@ -52,6 +54,7 @@ class Calibration:
     sample_count: int
     keeps_float_copies: bool
     finds_sensitivities: bool
+    gradients: Mapping[str, Moments]
 
 
 class _Search(NamedTuple):
@@ -200,8 +203,9 @@ class BlockSolver:
             matrices = self._aimed(input, moments[input], weights, targets, matrices)
 
         self._fold_scales([input for input in inputs if self._takes_scales(input)], moments, matrices)
+        solve = self._solve_together if targets is None else self._solve_aimed
         solves = [
-            Work(self._weight_count(layers), partial(self._solve_together, layers, matrices, moments[input]))
+            Work(self._weight_count(layers), partial(solve, layers, matrices, moments[input]))
             for input in inputs
             for layers in self._by_format(input)
         ]
@@ -226,6 +230,17 @@ class BlockSolver:
     def _solve_together(self, layers: Sequence[str], matrices: Matrices, moments: Moments) -> dict[str, solving.Solved]:
         own = {layer: matrices[layer] for layer in layers}
         return solving.solve_together(self._chain, own, self._specs[layers[0]], moments)
+
+    def _solve_aimed(self, layers: Sequence[str], matrices: Matrices, moments: Moments) -> dict[str, solving.Solved]:
+        """No scale has been folded into their outputs yet, so the float model's gradients hold there."""
+        gradients = {layer: self._calibration.gradients.get(self._full(layer)) for layer in layers}
+        if not any(gradients.values()):
+            return self._solve_together(layers, matrices, moments)
+        solved = {}
+        for layer, own in gradients.items():
+            chain = [*self._chain, two_sided(own.gram, own.tokens)] if own else self._chain
+            solved |= solving.solve_together(chain, {layer: matrices[layer]}, self._specs[layer], moments)
+        return solved
 
     def _takes_scales(self, input: Input) -> bool:
         return input.producer is not None and any(algorithm.rescale for algorithm in self._chain)

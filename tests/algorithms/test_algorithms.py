@@ -8,6 +8,7 @@ from paddle_quant_plugin.algorithms.chain import find_scales, rescaled, solve
 from paddle_quant_plugin.algorithms.clipping import search_clipping
 from paddle_quant_plugin.algorithms.interface import Problem
 from paddle_quant_plugin.algorithms.scaling import AWQ, SMOOTHQUANT
+from paddle_quant_plugin.algorithms.two_sided import two_sided
 from paddle_quant_plugin.numerics.activations import round_activations
 from paddle_quant_plugin.numerics.rounding import min_max_grid, round_to_nearest
 from paddle_quant_plugin.numerics.weight import WeightFormat
@@ -61,6 +62,25 @@ def test_gptq_equals_least_squares_solved_afresh_at_every_step():
         codes[row] = np.clip(np.rint(target / scale) + zero, 0, 15)
         errors[row] = weight[row] - (codes[row] - zero) * scale
     assert (gptq.round_gptq(posed, grid).codes == codes).mean() > 0.99
+
+
+def test_two_sided_rounding_spares_the_directions_that_the_answer_depends_on():
+    random = np.random.default_rng(1)
+    head = random.standard_normal((48, 3))
+    gradients = (random.standard_normal((4000, 3)) @ head.T).astype(np.float32)
+
+    def error_of_answers(chain):
+        return np.linalg.norm(UNSEEN @ (solve(chain, problem()).dequantize() - WEIGHT) @ head)
+
+    for_the_answer = two_sided(gradients.T @ gradients / len(gradients), len(gradients))
+    assert error_of_answers([gptq.GPTQ, for_the_answer]) < 0.7 * error_of_answers([gptq.GPTQ])
+
+
+def test_two_sided_rounding_is_gptq_when_all_directions_count_alike():
+    posed = problem()
+    grid = min_max_grid(WEIGHT, INT4)
+    codes = two_sided(np.eye(48, dtype=np.float32), 4000).round(posed, grid).codes
+    assert (codes == gptq.round_gptq(posed, grid).codes).mean() > 0.99
 
 
 def test_gptq_costs_are_what_the_remaining_inputs_cannot_explain():

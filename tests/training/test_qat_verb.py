@@ -29,6 +29,18 @@ def test_distillation_brings_the_model_closer_to_float(cli, command, tmp_path, f
     assert trained["fidelity"]["kl"] < 0.5 * rounded["fidelity"]["kl"] and trained["size"] == rounded["size"]
 
 
+def test_a_classifier_starts_closer_to_float_than_quantize_ends(cli, tmp_path):
+    rows = [json.dumps({"input_ids": ids.tolist()}) + "\n" for ids in tiny.ids(640, 12).numpy()]
+    (tmp_path / "train.jsonl").write_text("".join(rows[:512]))
+    (tmp_path / "dev.jsonl").write_text("".join(rows[512:]))
+    source = tiny.save(tiny.build("ernie"), tmp_path / "source")
+    options = "--scheme", "w4a16", "--calib", tmp_path / "train.jsonl", "--eval", tmp_path / "dev.jsonl", "--json"
+    calibrated = cli("quantize", source, *options, "--work-dir", tmp_path / "calibrated").json
+    training = "--train", tmp_path / "train.jsonl", "--steps", 1, "--lr", 1e-12
+    start = cli("qat", source, *options, *training, "--work-dir", tmp_path / "start").json
+    assert start["fidelity"]["kl"] < 0.75 * calibrated["fidelity"]["kl"]
+
+
 @pytest.mark.parametrize(("family", "figure"), [("distilbert", "accuracy"), ("gpt", "perplexity")])
 def test_labels_teach_it_too(cli, command, tmp_path, family, figure):
     figures = cli(

@@ -1,7 +1,7 @@
 """The backend of dynamic models. Its result is written to a folder or, by `in_memory`, built in place."""
 
 import json
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, cast
 import xxhash
 
 from ... import __version__, plugins
+from ...calibration.moments import Moments
 from ...calibration.parts import Parts
 from ...checkpoints.contents import Contents
 from ...checkpoints.manifest import CalibrationFacts, Manifest
@@ -62,6 +63,7 @@ class DynamicBackend(Backend):
         self.recipe = recipe
         self.float_model = origin.open_float()
         self.streams = self._open_streams()
+        self.gradients: Mapping[str, Moments] = {}  # which only training has the memory to find
         self._scratch = scratch
         self._needs_tokenizer = needs_tokenizer
 
@@ -135,7 +137,7 @@ class DynamicBackend(Backend):
         manifest = cast(Manifest, ranks.broadcast(promoted)).model_copy(update={"notes": list(notes), "errors": {}})
         identity = self._identity(data) + xxhash.xxh3_128(repr(manifest.layers).encode()).hexdigest()
         parts = Parts(folder and folder / "final", identity)
-        Solver(self.streams, self.recipe, manifest, parts, ranks, scratch).run(data.calibration)
+        Solver(self.streams, self.recipe, manifest, parts, ranks, scratch, self.gradients).run(data.calibration)
         return Contents(manifest, parts.tensors)
 
     def _run_solver(self, folder: Path | None, data: Data, ranks: Ranks, scratch: Path | None) -> Parts:
@@ -151,9 +153,9 @@ class DynamicBackend(Backend):
         identity = self._identity(data)
         ranks.require_same(identity)
         parts = Parts(folder, identity)
-        Solver(self.streams, self.recipe, self.manifest, parts, ranks, scratch, has_budget(self.recipe)).run(
-            data.calibration
-        )
+        is_draft = has_budget(self.recipe)
+        solver = Solver(self.streams, self.recipe, self.manifest, parts, ranks, scratch, self.gradients, is_draft)
+        solver.run(data.calibration)
         return parts
 
     def _describe(self, samples: Sequence) -> CalibrationFacts | None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from ...calibration.block_lists import blocks_of_table
 from ...calibration.block_solver import BlockSolver, Calibration
 from ...calibration.convolution_grids import measure_grids, static_convolutions
 from ...calibration.head_solver import head_to_solve, solve_head
+from ...calibration.moments import Moments
 from ...calibration.parts import Part, Parts
 from ...calibration.stream import Stream
 from ...calibration.survey import OUTSIDE
@@ -50,6 +51,7 @@ class Solver:
     parts: Parts
     ranks: Ranks
     scratch: Path | None
+    gradients: Mapping[str, Moments]
     is_draft: bool = False
 
     def run(self, samples: Sequence) -> None:
@@ -107,6 +109,7 @@ class Solver:
             sample_count,
             keeps_float_copies=self.is_draft,
             finds_sensitivities=self.is_draft and not self.streams.is_language_model,
+            gradients=self.gradients,
         )
         head = head_to_solve(calibration) if aims(self.recipe, self.manifest) else None
         solvers = [BlockSolver(calibration, block) for block in stream.blocks]

@@ -31,6 +31,7 @@ from ..dynamic.text import TextRunner
 from ..dynamic.text_reader import BUILT_IN_CALIBRATION
 from ..hosts import Location, adapter_of
 from ..quantize import quantize_to_folder
+from .gradients import gradient_moments
 from .loop import Trainer, Training
 from .preparation import Preparation, trainable_recipe
 from .prepare import prepare
@@ -122,7 +123,11 @@ class _TrainingBackend(DynamicBackend):
         teacher = copy.deepcopy(model) if self._settings.distill else None
 
         calib = self.recipe.calib or self._data.source or BUILT_IN_CALIBRATION
-        preparation = prepare(model, as_recipe(self.recipe, calib=calib), tokenizer)
+        find_gradients = None
+        # A language model's answer depends on all directions, and their moments would not fit in memory.
+        if teacher is not None and not self.streams.is_language_model:
+            find_gradients = partial(gradient_moments, teacher, runner, samples, self.recipe.seed)
+        preparation = prepare(model, as_recipe(self.recipe, calib=calib), tokenizer, find_gradients)
         preparation.manifest.source = self.origin.provenance() | {"fingerprint": fingerprint}
         identity = self._training_identity(fingerprint, samples, preparation)
         ranks.require_same(identity)

@@ -8,6 +8,8 @@ from paddle.nn.functional import log_softmax
 
 from ...nn.surgery import evaluating, overridden
 
+# A classifier is sure of the samples that it was trained on, where its plain KL hardly shows an error of the logits.
+CLASSIFIER_TEMPERATURE = 4.0
 _LABELS = ("labels", "start_positions", "end_positions")
 
 
@@ -21,10 +23,14 @@ def logits_of(output: object, model: Layer) -> paddle.Tensor:
     return paddle.concat(without_loss[:2]) if is_span_head else without_loss[0]
 
 
-def distillation_loss(logits: paddle.Tensor, exact: paddle.Tensor, mask: paddle.Tensor | None = None) -> paddle.Tensor:
+def distillation_loss(
+    logits: paddle.Tensor, exact: paddle.Tensor, mask: paddle.Tensor | None = None, temperature: float = 1.0
+) -> paddle.Tensor:
     """KL from the float model over the last axis; for one value or an image, the squared error."""
     if logits.shape[-1] == 1 or logits.ndim not in (2, 3):
         return (logits - exact).square().mean()
+    if temperature != 1:
+        return temperature**2 * distillation_loss(logits / temperature, exact / temperature, mask)
     wanted = log_softmax(exact)
     losses = (wanted.exp() * (wanted - log_softmax(logits))).sum(-1)
     if mask is None or mask.shape != losses.shape or logits.ndim != 3:

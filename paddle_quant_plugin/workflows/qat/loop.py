@@ -19,11 +19,12 @@ from ...nn.fake import is_learned_scale
 from ...runtime.progress import track
 from ...runtime.ranks import Ranks
 from ..dynamic.text import TextRunner
-from .distillation import distillation_loss, logits_of
+from .distillation import CLASSIFIER_TEMPERATURE, distillation_loss, logits_of
 from .resume_point import ResumePoint
 
 _log = logging.getLogger(__name__)
 _SCALE_RATE = 20.0  # times the weights' rate, since a scale's is relative
+_DISTILLED_CLASSIFIER_SCALE_RATE = 5.0  # a higher one undoes the rounding that its start has chosen
 _SORTED_BATCHES = 16
 _WARM_UP_SHARE = 0.1
 _IGNORED = -100  # the target that `cross_entropy` skips
@@ -68,10 +69,13 @@ class Trainer:
         self._model = runner.model
         self._teacher = teacher
         self._ranks = ranks
+        distills_classifier = teacher is not None and runner.task is not LANGUAGE_MODEL
+        self._temperature = CLASSIFIER_TEMPERATURE if distills_classifier else 1.0
+        scale_rate = _DISTILLED_CLASSIFIER_SCALE_RATE if distills_classifier else _SCALE_RATE
         self._parameters = {name: each for name, each in self._model.named_parameters() if not each.stop_gradient}
         for name, parameter in self._parameters.items():
             parameter.name = name  # the optimizer's state goes by it, and must in another process too
-            parameter.optimize_attr = {"learning_rate": _SCALE_RATE if is_learned_scale(name) else 1.0}
+            parameter.optimize_attr = {"learning_rate": scale_rate if is_learned_scale(name) else 1.0}
         clip = paddle.nn.ClipGradByGlobalNorm(1.0)
         self._optimizer = paddle.optimizer.Adam(parameters=list(self._parameters.values()), grad_clip=clip)
 
@@ -117,7 +121,7 @@ class Trainer:
         if self._teacher is not None:
             with paddle.no_grad():
                 exact = logits_of(self._teacher(**inputs), self._model)
-            return distillation_loss(logits, exact, mask)
+            return distillation_loss(logits, exact, mask, self._temperature)
         if self._runner.task is LANGUAGE_MODEL:
             targets = paddle.where(mask[:, 1:] == 1, inputs["input_ids"][:, 1:], paddle.full([1], _IGNORED, "int64"))
             return cross_entropy(logits[:, :-1], targets)

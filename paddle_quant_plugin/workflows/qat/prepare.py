@@ -1,6 +1,6 @@
 """Prepares a model for quantization-aware training in any loop, and converts it afterwards."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 from paddle.nn import Layer
 
+from ...calibration.moments import Moments
 from ...checkpoints import encoding
 from ...checkpoints.assemble import input_step, reader_of
 from ...checkpoints.contents import Contents
@@ -32,11 +33,14 @@ from ..dynamic.in_memory import solve_in_memory
 from ..dynamic.origin import LiveOrigin, float32_model
 from ..dynamic.plan import warn_of_float_layers
 from ..dynamic.runner import BatchReader, call
+from ..dynamic.solve import aims
 from ..dynamic.text import TextRunner
 from ..hosts import adapter_of
 from .distillation import with_distillation
 from .preparation import SYMMETRIC_ZERO, Preparation, plan_for_training, preparation_of, trainable_recipe
 from .stored_wires import StoredWires
+
+GradientFinder = Callable[[Collection[str]], Mapping[str, Moments]]  # of the layers that it is given
 
 
 def prepare_qat(
@@ -78,12 +82,13 @@ def prepare_qat(
     return model
 
 
-def prepare(model: Layer, recipe: Recipe, tokenizer: Any) -> Preparation:
+def prepare(model: Layer, recipe: Recipe, tokenizer: Any, find_gradients: GradientFinder | None = None) -> Preparation:
+    """With `find_gradients`, a start that aims its layers rounds them for the model's answer."""
     FloatModel.live(model).fingerprint()  # refuses a diverged model
     names_a_solver = recipe.algorithm not in ("auto", "rtn")
     uses_data = recipe.calib is not None and (recipe.algorithm == "auto" or recipe.static_activations)
     if isinstance(adapter_of(model).runner(), TextRunner) and (names_a_solver or uses_data):
-        preparation = _start_from_solution(model, recipe, tokenizer)
+        preparation = _start_from_solution(model, recipe, tokenizer, find_gradients)
     elif names_a_solver:
         raise QuantizationError("Only a text model starts from another algorithm than rtn. Leave it out.")
     else:
@@ -102,11 +107,17 @@ def prepare(model: Layer, recipe: Recipe, tokenizer: Any) -> Preparation:
     return preparation
 
 
-def _start_from_solution(model: Layer, recipe: Recipe, tokenizer: Any) -> Preparation:
+def _start_from_solution(
+    model: Layer, recipe: Recipe, tokenizer: Any, find_gradients: GradientFinder | None
+) -> Preparation:
     device = paddle.get_device()
     move(model, "cpu")
     with evaluating(model), computing(), solving_on(device), scratch_folder() as scratch:
-        contents = solve_in_memory(DynamicBackend(LiveOrigin(model, tokenizer), recipe, scratch), scratch)
+        backend = DynamicBackend(LiveOrigin(model, tokenizer), recipe, scratch)
+        planned = plan_for_training(model, recipe)
+        if find_gradients is not None and aims(recipe, planned):
+            backend.gradients = find_gradients([name for name, spec in planned.layers.items() if spec.format.bits < 8])
+        contents = solve_in_memory(backend, scratch)
     move(model, device)
     preparation = Preparation(model, recipe, contents.manifest)
     _take_over(preparation, contents)
