@@ -23,12 +23,12 @@ class BlockRunner {
   explicit BlockRunner(const Pass& pass)
       : pass_(pass), rows_(first_row(pass.batch)), attention_(pass), packed_attention_(pass) {}
 
-  // `caches` is the block's cache, or with the pass's `pasts` that of each sequence.
-  void run(const Block& block, const Cache* caches, bool is_last) {
+  // `caches` is the block's cache, or with the pass's `pasts` that of each sequence. The last block has no `next`.
+  void run(const Block& block, const Cache* caches, const Block* next) {
     const Rows qkv = project_qkv(block);
     if (ends_at(kQkvTap)) return;
     const Rows context = reserve_rows(input_memory_, block.output.inputs);
-    const int64_t only_token = is_last ? pass_.only_token : kEveryToken;
+    const int64_t only_token = next ? kEveryToken : pass_.only_token;
     if (pass_.offsets) {
       packed_attention_.run(block, qkv, only_token, context);
     } else if (pass_.pasts) {
@@ -44,12 +44,17 @@ class BlockRunner {
 
     const Rows inner = project_up(block);
     if (ends_at(kUpTap)) return;
-    activate_and_add_down(block, inner);
+    activate_and_add_down(block, inner, next ? qkv_of(*next) : Matrices{});
     tap_hidden(block, kMlpSumTap);
     if (!block.pre_norm) normalize_hidden(block, block.mlp_norm);
   }
 
  private:
+  static Matrices qkv_of(const Block& block) { return {block.qkv, block.qkv_count}; }
+  static Matrices output_of(const Block& block) { return {&block.output, 1}; }
+  static Matrices up_of(const Block& block) { return {block.up, block.up_count}; }
+  static Matrices down_of(const Block& block) { return {&block.down, 1}; }
+
   bool ends_at(Tap tap) const { return pass_.last_tap == tap; }
 
   void tap_hidden(const Block& block, Tap tap) const {
@@ -57,7 +62,7 @@ class BlockRunner {
   }
 
   Rows project_qkv(const Block& block) {
-    return project_hidden(block, block.attention_norm, {block.qkv, block.qkv_count}, kQkvTap);
+    return project_hidden(block, block.attention_norm, qkv_of(block), kQkvTap, output_of(block));
   }
 
   void attend_together(const Block& block, const Cache& cache, Rows qkv, Rows context) {
@@ -91,16 +96,16 @@ class BlockRunner {
   }
 
   void add_attention_output(const Block& block, Rows context) {
-    project({&block.output, 1}, context, LeaveRow{}, kOutputTap, {hidden_rows(block), /*accumulate=*/true});
+    project(output_of(block), context, LeaveRow{}, kOutputTap, {hidden_rows(block), /*accumulate=*/true}, up_of(block));
   }
 
   Rows project_up(const Block& block) {
-    return project_hidden(block, block.mlp_norm, {block.up, block.up_count}, kUpTap);
+    return project_hidden(block, block.mlp_norm, up_of(block), kUpTap, down_of(block));
   }
 
-  void activate_and_add_down(const Block& block, Rows inner) {
+  void activate_and_add_down(const Block& block, Rows inner, Matrices following) {
     const auto activate_row = [&](int64_t row) { activate(block, inner[row]); };
-    project({&block.down, 1}, inner, activate_row, kDownTap, {hidden_rows(block), /*accumulate=*/true});
+    project(down_of(block), inner, activate_row, kDownTap, {hidden_rows(block), /*accumulate=*/true}, following);
   }
 
   void normalize_hidden(const Block& block, const Norm& norm) {
@@ -109,27 +114,28 @@ class BlockRunner {
   }
 
   // From the residual stream into a sublayer, through its norm if that comes first.
-  Rows project_hidden(const Block& block, const Norm& norm, Matrices matrices, Tap tap) {
+  Rows project_hidden(const Block& block, const Norm& norm, Matrices matrices, Tap tap, Matrices following) {
     const Rows hidden = hidden_rows(block);
     const Rows input = block.pre_norm ? reserve_rows(input_memory_, width(block)) : hidden;
     const Rows output = reserve_rows(output_memory_, matrices.outputs());
     const auto normalize_row = [&](int64_t row) {
       if (block.pre_norm) normalize(norm, hidden[row], width(block), input[row]);
     };
-    project(matrices, input, normalize_row, tap, {output, /*accumulate=*/false});
+    project(matrices, input, normalize_row, tap, {output, /*accumulate=*/false}, following);
     return output;
   }
 
   // Calls prepare(row) on each row of the input, copies the row to its tap if the pass has one, and multiplies.
   template <class Prepare>
-  void project(Matrices matrices, Rows input, const Prepare& prepare, Tap tap, const Output& output) {
+  void project(Matrices matrices, Rows input, const Prepare& prepare, Tap tap, const Output& output,
+               Matrices following) {
     const Rows copy{pass_.taps[tap], matrices.inputs()};
     const auto prepare_and_copy = [&](int64_t row) {
       prepare(row);
       if (copy.data) std::memcpy(copy[row], input[row], matrices.inputs() * sizeof(float));
     };
     if (ends_at(tap)) return parallel_rows(rows_, prepare_and_copy);
-    projector_.run(matrices, input.read_only(), rows_, prepare_and_copy, output);
+    projector_.run(matrices, input.read_only(), rows_, prepare_and_copy, output, following);
   }
 
   int64_t first_row(int64_t sequence) const {

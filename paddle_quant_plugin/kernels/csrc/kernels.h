@@ -5,7 +5,7 @@
 //     attention.h       attention in tiles: attention_tile.h, softmax.h
 //     attention_packed.h  an encoder's attention, without a cache or padding
 //     rowwise.h         norms and activation functions
-//   project.h           the matmuls of one input, shared among the threads
+//   project.h           the matmuls of one input, shared among the threads by shares.h
 //     activations.h     rounding that input, after any rotation in hadamard.h
 //     matmul_int.h      quantized weights, on primitives.h
 //     matmul_float.h    float weights, on multiply.h
@@ -43,7 +43,8 @@ inline void run_blocks(const Block* blocks, const Cache* caches, int64_t count, 
   BlockRunner runner(pass);
   const int64_t caches_per_block = pass.offsets ? 0 : pass.pasts ? pass.batch : 1;
   for (int64_t index = 0; index < count; ++index) {
-    runner.run(blocks[index], caches + index * caches_per_block, /*is_last=*/index == count - 1);
+    const Block* next = index + 1 < count ? &blocks[index + 1] : nullptr;
+    runner.run(blocks[index], caches + index * caches_per_block, next);
   }
 }
 

@@ -49,17 +49,25 @@ PQ_INLINE void with_bits(const Matrix& matrix, const Body& body) {
 }
 
 // So few terms leave enough registers for all of a panel's columns.
-constexpr int tile_vectors(int64_t terms) { return terms <= 2 ? kPanelVectors : kTileVectors; }
+constexpr int kFewTerms = 2;
+constexpr int tile_vectors(int64_t terms) { return terms <= kFewTerms ? kPanelVectors : kTileVectors; }
 
 // Runs ahead of the matmul, one step for each line of weights that it reads.
 struct WeightPrefetcher {
   uintptr_t address;
   uintptr_t stride;
 
+  // A tile of few terms is decoding, and runs so little ahead that the first-level cache has room.
+  template <int Terms>
   PQ_INLINE void advance() {
-    static_assert(kLineBytes == 2 * kCacheLineBytes);
-    prefetch_to_stream(address);
-    prefetch_to_stream(address + kCacheLineBytes);
+    PQ_UNROLL
+    for (int64_t byte = 0; byte < kLineBytes; byte += kCacheLineBytes) {
+      if constexpr (Terms <= kFewTerms) {
+        prefetch_to_read(address + byte);
+      } else {
+        prefetch_to_stream(address + byte);
+      }
+    }
     address += stride;
   }
 };
@@ -165,13 +173,13 @@ PQ_NOINLINE void integer_tile(const Matrix& matrix, const uint32_t* line, const 
   for (int64_t blocks_left = input.blocks; blocks_left > 0; blocks_left -= group_blocks) {
     const uint32_t* header = line;
     line += kPanel;
-    prefetcher.advance();
+    prefetcher.advance<Terms>();
     for (int64_t block = 0; block < group_blocks; ++block) {
       Ints sums[Terms][Vectors] = {};
       for (int64_t i = 0; i < block_runs; ++i, line += kRunLines<Bits> * kPanel) {
         PQ_UNROLL
         for (int step = 0; step < kRunLines<Bits>; ++step) {
-          prefetcher.advance();
+          prefetcher.advance<Terms>();
         }
         add_run<Bits>(sums, line, activations + i * kRunCodes<Bits>);
       }
@@ -195,7 +203,7 @@ PQ_NOINLINE void one_group_tile(const uint32_t* header, const Activations& input
   const int8_t* activations = input.values.data() + slot * kMaxBlock;
   const BlockScale* scales = input.scales.data() + slot;
   const uint32_t* line = header + kPanel;
-  prefetcher.advance();
+  prefetcher.advance<Terms>();
 
   clear<Terms, Vectors>(totals);
   float input_sums[Terms] = {};
@@ -203,7 +211,7 @@ PQ_NOINLINE void one_group_tile(const uint32_t* header, const Activations& input
     Ints sums[Terms][Vectors] = {};
     PQ_UNROLL
     for (int i = 0; i < kMaxBlock / kRunCodes<8>; ++i, line += kPanel) {
-      prefetcher.advance();
+      prefetcher.advance<Terms>();
       add_run<8>(sums, line, activations + i * kRunCodes<8>);
     }
     PQ_UNROLL

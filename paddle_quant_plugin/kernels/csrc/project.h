@@ -10,12 +10,15 @@
 #include "output.h"
 #include "parallel.h"
 #include "primitives.h"
+#include "shares.h"
 #include "support.h"
 #include "target.h"
 #include "team.h"
 
 PQ_BEGIN_TARGET
 namespace {
+
+inline int64_t panel_count(const Matrix& matrix) { return divide_up(matrix.outputs, kPanel); }
 
 // Matrices that read one input, and whose outputs lie side by side.
 struct Matrices {
@@ -33,9 +36,31 @@ struct Matrices {
     }
     return total;
   }
+
+  int64_t panels() const {
+    int64_t total = 0;
+    for (int64_t m = 0; m < count; ++m) {
+      total += panel_count(data[m]);
+    }
+    return total;
+  }
 };
 
-inline int64_t panel_count(const Matrix& matrix) { return divide_up(matrix.outputs, kPanel); }
+// Has a waiting thread fetch the start of its share of the panels, so that memory is read between two matmuls too.
+inline void read_share_ahead(Matrices matrices, int64_t thread) {
+  constexpr int64_t kMostBytes = 256 << 10;  // well within any second-level cache
+  int64_t panel = share_of(matrices.panels(), thread).begin;
+  for (int64_t m = 0; m < matrices.count; ++m) {
+    const Matrix& matrix = matrices[m];
+    if (panel < panel_count(matrix) && matrix.bits != kFloatBits) {
+      const int64_t words = panel_words(matrix);
+      const int64_t bytes_left = (panel_count(matrix) - panel) * words * sizeof(uint32_t);
+      team::read_ahead(static_cast<const uint32_t*>(matrix.data) + panel * words, std::min(bytes_left, kMostBytes));
+    }
+    panel -= panel_count(matrix);
+    if (panel < 0) return;
+  }
+}
 
 // The `prepare` of an input that is ready as it is.
 struct LeaveRow {
@@ -45,14 +70,21 @@ struct LeaveRow {
 class Projector {
  public:
   // Calls prepare(row) on each row of the input, just before it is rounded, and then multiplies.
+  // The `following` matrices, if any, will be multiplied next.
   template <class Prepare>
-  void run(Matrices matrices, ConstRows input, int64_t rows, const Prepare& prepare, const Output& output) {
+  void run(Matrices matrices, ConstRows input, int64_t rows, const Prepare& prepare, const Output& output,
+           Matrices following = {}) {
     reserve(matrices, rows);
     parallel_rows(rows, [&](int64_t row) {
       prepare(row);
       round_input(matrices, input[row], row);
     });
-    multiply_in_tasks(matrices, input, rows, output);
+    const bool reads_weights_once = matrices[0].bits != kFloatBits && rows <= rows_per_task(matrices[0], rows);
+    if (reads_weights_once) {
+      multiply_in_shares(matrices, input, rows, output, following);
+    } else {
+      multiply_in_tasks(matrices, input, rows, output);
+    }
   }
 
  private:
@@ -78,12 +110,16 @@ class Projector {
     }
   }
 
+  void multiply_in_shares(Matrices matrices, ConstRows input, int64_t rows, const Output& output, Matrices following) {
+    const auto multiply_panels = [&](Span panels, int64_t thread) {
+      multiply_slice(matrices, input, {0, rows}, panels, output, thread);
+    };
+    shares_.run(matrices.panels(), multiply_panels, [&](int64_t thread) { read_share_ahead(following, thread); });
+  }
+
   // A task is some rows by a slice of the panels, which are numbered through all the matrices.
   void multiply_in_tasks(Matrices matrices, ConstRows input, int64_t rows, const Output& output) const {
-    int64_t panels = 0;
-    for (int64_t m = 0; m < matrices.count; ++m) {
-      panels += panel_count(matrices[m]);
-    }
+    const int64_t panels = matrices.panels();
     const int64_t task_rows = rows_per_task(matrices[0], rows);
     const int64_t slices = slice_count(matrices[0], rows, panels);
     parallel(divide_up(rows, task_rows) * slices, [&](int64_t task, int64_t thread) {
@@ -140,6 +176,7 @@ class Projector {
   Activations rounded_[Matrices::kMost];
   const Activations* input_of_[Matrices::kMost];  // each matrix's entry of rounded_; null for a float matrix
   Buffer<float> scratch_;
+  Shares shares_;
 };
 
 }  // namespace

@@ -18,9 +18,27 @@ constexpr auto kSpinTime = std::chrono::microseconds(1500);
 constexpr unsigned kSpinsPerYield = 1024;
 constexpr size_t kCacheLineBytes = 64;
 
+// What a thread has yet to fetch. Addresses are integers, because the memory may have been freed since.
+struct ReadAhead {
+  uintptr_t next = 0;
+  uintptr_t end = 0;
+};
+thread_local ReadAhead ahead;
+
+// Fetches a few lines into the second-level cache, if any are left.
+bool fetch_ahead() {
+  constexpr int kLines = 8;
+  if (ahead.next >= ahead.end) return false;
+  for (int line = 0; line < kLines; ++line, ahead.next += kCacheLineBytes) {
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead.next), /*rw=*/0, /*locality=*/2);
+  }
+  return true;
+}
+
 // One turn of a busy wait. Returns true when it gave the core away, which it does now and then in case the machine is
 // oversubscribed.
 bool relax(unsigned& spins) {
+  if (fetch_ahead()) return false;
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -154,6 +172,11 @@ int64_t size() { return current->size(); }
 void run(int64_t count, Task task, const void* context) {
   if (count == 1) return task(context, 0, 0);
   current->run(count, task, context);
+}
+
+void read_ahead(const void* memory, int64_t bytes) {
+  const auto address = reinterpret_cast<uintptr_t>(memory);
+  ahead = {address, address + bytes};
 }
 
 }  // namespace team

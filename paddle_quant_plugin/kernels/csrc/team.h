@@ -19,4 +19,7 @@ int64_t size();
 // Runs tasks 0 to count - 1 and waits for them. The caller works too, as thread 0. Tasks must not throw.
 void run(int64_t count, Task task, const void* context);
 
+// The calling thread will read this memory in its next task. It fetches it into its cache whenever it has to wait.
+void read_ahead(const void* memory, int64_t bytes);
+
 }  // namespace team
