@@ -24,7 +24,21 @@ OPEN_ENDED = (
     "Give me advice on learning to cook.",
     "Describe a city in the far future.",
 )
-REWRITE = "Copy the following text word for word, and change nothing else but the spaces around punctuation.\n\n"
+REWRITE = """Correct the spelling mistakes in this text, and write all of it again.
+
+The village library opened in a former bakery, and on wet days the reading room still smels faintly of bread. \
+At first it had two hundred books, most of them given by a retired teacher who was moving to the coast. \
+Volunteers built the shelves from the boards of an old barn, and a local painter made the sign above the door. \
+In the first winter only a few children came, mainly becuase the room was warm. By spring they were bringing their \
+parents, and the opening hours had to be extended twice. The council then agreed to pay for a librarian on three \
+afternoons a week. She began by asking every visitor what they would like to read, and wrote the ansers in a green \
+notebook. Farmers wanted manuals for their machines, the baker's widow asked for detective stories, and one boy \
+requested everything that had ever been written about volcanoes. Within five years the collection had grown to six \
+thousand volumes, and a second room was added at the back. Today the library also lends garden tools, board games and \
+a telescope. On Friday evenings the tables are pushed aside for talks, which are often so popluar that people stand \
+in the street and listen through the open windows. The green notebook is kept in a glass case near the entrance, \
+and the boy who loved volcanoes now studies them at a university in Iceland. He sends a postcard every summer, \
+and the librarian pins each one to the wall behind her desk."""
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -77,8 +91,8 @@ def lookup_speedup(chat: Chat, prompts: list[list[int]], count: int) -> float:
     return speedup(partial(write, is_plain=True), partial(write, is_plain=False))
 
 
-def lookup(chat: Chat, text: list[int]) -> None:
-    rewriting = [chat.turn(REWRITE + chat.tokenizer.decode(text[:PASSAGE_TOKENS]))]
+def lookup(chat: Chat) -> None:
+    rewriting = [chat.turn(REWRITE)]
     target("rewriting over plain decoding", lookup_speedup(chat, rewriting, PASSAGE_TOKENS), ">=", 1.5)
     open_ended = list(map(chat.turn, OPEN_ENDED))
     target("open-ended text over plain decoding", lookup_speedup(chat, open_ended, NEW_TOKENS), ">=", 0.97)
@@ -129,7 +143,7 @@ def main() -> None:
     chat = Chat(AutoModelForCausalLM.from_pretrained(str(folder)), tokenizer)
     text = tokenizer.encode((options.data / "wikitext2-test.txt").read_text("utf-8")[:10_000]).ids
     sampling(chat)
-    lookup(chat, text)
+    lookup(chat)
     turns(chat, text)
     finish()
 

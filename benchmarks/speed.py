@@ -20,8 +20,9 @@ PAIRINGS = (Pairing("w4a16", "Q4_0", 1.15), Pairing("w8a8", "Q8_0", 1.1))
 ROTATION_ROUNDS = 5
 
 
-def measure(size: str, pairing: Pairing, mb_per_second: float, options: argparse.Namespace) -> None:
+def measure(size: str, pairing: Pairing, options: argparse.Namespace) -> None:
     folder = rounded(smol(size), pairing.scheme, options.work)
+    mb_per_second = probe("bandwidth")["mb_per_second"]  # each time, since it drifts with the machine's other guests
     ours = probe("decoder", folder)
     theirs = {}
     if options.peer_python:
@@ -37,6 +38,7 @@ def measure(size: str, pairing: Pairing, mb_per_second: float, options: argparse
         ours["memory_mb"],
         ours["decode"],
         theirs.get("decode"),
+        mb_per_second / 1e3,
         share_of_bandwidth,
         ours["prompt"],
         theirs.get("prompt"),
@@ -66,12 +68,10 @@ def main() -> None:
     arguments.add_argument("--sizes", nargs="+", default=["135M", "360M", "1.7B"])
     options = arguments.parse_args()
 
-    mb_per_second = probe("bandwidth")["mb_per_second"]
-    print(f"Memory reads at {mb_per_second / 1e3:.1f} GB/s.")
-    row("Model", "Scheme", "MB", "In memory", "Decode", "llama.cpp", "Share of bandwidth", "Prompt", "llama.cpp")
+    row("Model", "Scheme", "MB", "In memory", "Decode", "llama.cpp", "GB/s", "Share of that", "Prompt", "llama.cpp")
     for size in options.sizes:
         for pairing in PAIRINGS:
-            measure(size, pairing, mb_per_second, options)
+            measure(size, pairing, options)
     finish()
 
 

@@ -236,7 +236,7 @@ class BlockSolver:
         gradients = {layer: self._calibration.gradients.get(self._full(layer)) for layer in layers}
         if not any(gradients.values()):
             return self._solve_together(layers, matrices, moments)
-        solved = {}
+        solved: dict[str, solving.Solved] = {}
         for layer, own in gradients.items():
             chain = [*self._chain, two_sided(own.gram, own.tokens)] if own else self._chain
             solved |= solving.solve_together(chain, {layer: matrices[layer]}, self._specs[layer], moments)

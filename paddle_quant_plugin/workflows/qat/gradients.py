@@ -73,4 +73,5 @@ def _projection(logits: paddle.Tensor, mask: paddle.Tensor, random: np.random.Ge
         terms = log_probabilities * (log_probabilities.detach() / 2).exp()
     if terms.shape[:-1] == mask.shape:
         terms = terms * (mask != 0).astype("float32").unsqueeze(-1)
-    return (terms * paddle.to_tensor(random.choice(np.float32([-1, 1]), terms.shape))).sum()
+    signs = random.choice(np.array([-1, 1], np.float32), terms.shape)
+    return (terms * paddle.to_tensor(signs)).sum()
