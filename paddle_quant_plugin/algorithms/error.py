@@ -17,7 +17,10 @@ def some_columns(outputs: int) -> slice:
 
 def output_energy(weight: np.ndarray, gram: np.ndarray | None) -> float:
     """The mean squared norm of a row of X @ weight; without the Gram matrix of X, the squared norm of the weight."""
-    weighted = weight if gram is None else algebra().matmul(gram, weight)
+    weighted = weight
+    if gram is not None:
+        weighted = np.zeros(weight.shape, np.float32)
+        algebra().add_product(weighted, gram, weight)
     return float(np.sum(weight * weighted, dtype=np.float64))
 
 

@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..numerics.algebra import algebra
+from ..numerics.algebra import ON_CPU, algebra
 from ..numerics.rounding import to_codes
 from ..numerics.weight import Grid, QuantizedWeight
 from .clipping import search_clipping
@@ -128,15 +128,16 @@ def round_with_feedback(problem: Problem, grid: Grid, order: np.ndarray, feedbac
     # A row's target gathers the errors of the later blocks, of its block's later inner blocks, and of its neighbours.
     for block in backwards(slice(0, len(weight)), _BLOCK):
         done = slice(block.stop, None)
-        block_targets = weight[order[block]] + algebra().matmul(feedback[done, block].T, errors[done])
+        block_targets = weight[order[block]]
+        algebra().add_product(block_targets, feedback[done, block], errors[done])
         for inner in backwards(block, _INNER_BLOCK):
             done = slice(inner.stop, block.stop)
             inner_targets = block_targets[inner.start - block.start : inner.stop - block.start]
-            inner_targets += feedback[done, inner].T @ errors[done]
+            ON_CPU.add_product(inner_targets, feedback[done, inner], errors[done])  # too small to send to a device
             for position in reversed(range(inner.start, inner.stop)):
                 done = slice(position + 1, inner.stop)
-                target = inner_targets[position - inner.start] + feedback[done, position] @ errors[done]
-                round_row(position, target)
+                nearby = np.einsum("j,jo->o", feedback[done, position], errors[done])  # `@` would wake NumPy's BLAS
+                round_row(position, inner_targets[position - inner.start] + nearby)
     return codes
 
 

@@ -42,7 +42,8 @@ def _round(gradient_gram: np.ndarray, tokens: int, problem: Problem, grid: Grid)
         done = slice(share.stop, None)
         chosen = columns.order[share]
         feedback = solve_triangular(columns.lower[share, share], columns.lower[done, share].T, trans="T", lower=True).T
-        targets = weight[:, chosen] + algebra().matmul(errors[:, done], feedback)
+        targets = weight[:, chosen]
+        algebra().add_product(targets, errors[:, done].T, feedback)
         own_grid = grid.columns(chosen)
         codes[:, chosen] = round_with_feedback(replace(problem, weight=targets), own_grid, rows.order, row_feedback)
         errors[:, share] = weight[:, chosen] - QuantizedWeight(codes[:, chosen], own_grid, problem.format).dequantize()

@@ -79,7 +79,7 @@ class Miss:
         else:
             self._moments.add(rows, weights=1 / squared_sizes)
             miss /= squared_sizes[:, None]
-        self._product += algebra().matmul(rows.T, miss)
+        algebra().add_product(self._product, rows, miss)
 
     def finish(self, ranks: Ranks) -> None:
         """After the moments have finished."""
@@ -98,6 +98,9 @@ class Miss:
             return weights
         del damped
         change = algebra().solve_factored(lower, self._product)
-        if self._input.sum_reader is None:
-            return [weight + algebra().matmul(change, weight) for weight in weights]
-        return [weight + change for weight in weights]
+        if self._input.sum_reader is not None:
+            return [weight + change for weight in weights]
+        aimed = [weight.copy() for weight in weights]
+        for total, weight in zip(aimed, weights, strict=True):
+            algebra().add_product(total, change.T, weight)
+        return aimed

@@ -11,10 +11,20 @@ class Algebra:
     """On the CPU, by BLAS. SciPy is imported on first use, since running a model needs none of it.
 
     BLAS wants column-major arrays. The transpose of a row-major array is one, so passing that avoids a copy.
+
+    NumPy and SciPy each bring a BLAS, whose threads spin for a while after a call and so slow the other's. Solving
+    therefore keeps to SciPy's, and `matmul` is for the portable kernels.
     """
 
     def matmul(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
         return left @ right
+
+    def add_product(self, total: np.ndarray, left: np.ndarray, right: np.ndarray) -> None:
+        """Adds leftᵀ right to `total`, in place. All are float32."""
+        from scipy.linalg.blas import sgemm
+
+        if left.size and right.size:
+            total.T[...] = sgemm(alpha=1.0, a=right.T, b=left.T, trans_b=True, beta=1.0, c=total.T, overwrite_c=True)
 
     def add_gram(self, gram: np.ndarray, rows: np.ndarray) -> None:
         """Adds rowsᵀ rows to the lower triangle of `gram`, in place. Both are float32; `rows` is [tokens, width]."""

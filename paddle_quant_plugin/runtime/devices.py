@@ -81,6 +81,9 @@ class PaddleAlgebra(Algebra):
                 return left @ right
             return paddle.matmul(self._sent(left), self._sent(right)).numpy()
 
+    def add_product(self, total: np.ndarray, left: np.ndarray, right: np.ndarray) -> None:
+        total += self.matmul(left.T, right)
+
     def add_gram(self, gram: np.ndarray, rows: np.ndarray) -> None:
         with placed(self.device):
             sent = self._sent(rows)

@@ -52,7 +52,7 @@ def test_paddles_algebra_solves_as_well_and_does_the_heavy_work():
     with using_algebra(Watched("cpu")):
         solved = pq.quantize(exact, "w4a16", calib)
     assert tiny.error(tiny.output(solved), tiny.output(exact)) == pytest.approx(usual, rel=0.1)
-    assert used >= {"matmul", "add_gram", "cholesky"}
+    assert used >= {"matmul", "add_product", "add_gram", "cholesky"}
 
 
 @pytest.mark.parametrize(("built", "cards", "chosen"), [("gpu", 0, "cpu"), ("rocm", 2, "gpu:0"), ("npu", 1, "npu:0")])
