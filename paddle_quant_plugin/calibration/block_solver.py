@@ -1,7 +1,7 @@
 """Calibrates and solves one block, on whichever stream."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -104,13 +104,9 @@ class BlockSolver:
             for inputs in self._passes():
                 self._solve_inputs(inputs, BlockWeights())
             self._steps = self._static.of_inputs(self.block.inputs, BlockWeights(self._folded))
+            self._find_cache_steps()
         else:
-            for input in self.block.inputs:
-                if self._by_format(input):
-                    self._solve_inputs([input], self._weights_so_far(), targets)
-                self._steps |= self._static.of_inputs([input], self._weights_so_far(before=input))
-        if self._has_static_cache:
-            self._steps |= self._static.of_cache(BlockWeights(self._folded))
+            self._solve_in_turn(targets)
 
         part = self._part()
         if self._calibration.finds_sensitivities and self._ranks.rank == 0:
@@ -125,27 +121,46 @@ class BlockSolver:
         return targets if aims else None
 
     def advance(self, part: Part) -> None:
-        """Hands the next block this one's quantized output. It uses the stored tensors alone, as a resumed run must."""
+        """Hands the next block this one's quantized output."""
+        self._stream.advance(self.block, self._stored_weights(part, self._untied))
+        release_unused()
+
+    def _solve_in_turn(self, targets: Targets) -> None:
+        for input in self.block.inputs:
+            if input is self.block.mlp_input:  # the attention is final, so no later pass need repeat it
+                self._find_cache_steps()
+                self._stream.advance_to_mlp(self.block, self._stored_weights(self._part(), self._solved))
+            if self._by_format(input):
+                self._solve_inputs([input], self._weights_so_far(), targets)
+            self._steps |= self._static.of_inputs([input], self._weights_so_far(before=input))
+        if self.block.mlp_input is None:
+            self._find_cache_steps()
+
+    def _find_cache_steps(self) -> None:
+        if self._has_static_cache:
+            self._steps |= self._static.of_cache(BlockWeights(self._folded))
+
+    def _stored_weights(self, part: Part, layers: Collection[str]) -> BlockWeights:
+        """With `layers` quantized. The stream advances on stored tensors alone, as that of a resumed run must."""
         weights = BlockWeights()
-        quantized = {encoding.weight_name(layer) for layer in self._untied}
+        quantized = {encoding.weight_name(layer) for layer in layers}
         for full_name, tensor in part.tensors.items():
             name = relative_path(full_name, self.block.name)
             if full_name in self._float_model.tensors and name not in quantized:
                 weights.arrays[name] = np.asarray(tensor, np.float32)
-        for layer in self._untied:
+        for layer in layers:
             self._add_quantized(weights, layer, part)
         if self.block.attention:
             manifest = self._calibration.manifest
             weights.cache = cache_format(
                 manifest, self.block.attention, self._stream.kv_heads, part.tensors.__getitem__
             )
-        self._stream.advance(self.block, weights)
-        del weights
-        release_unused()
+        return weights
 
     def _part(self) -> Part:
-        part = Part(notes=self._search_notes)
-        for layer in self._untied:
+        """Of what is solved so far."""
+        part = Part(notes=list(self._search_notes))
+        for layer in filter(self._solved.__contains__, self._untied):
             float_copy = self._tensor(encoding.weight_name(layer)) if self._calibration.keeps_float_copies else None
             solving.record(part, self._full(layer), self._specs[layer], self._solved[layer], float_copy)
         for name, array in self._folded.items():

@@ -36,6 +36,9 @@ class ChainedStream(Stream):
     def trial_output(self, block: Block, weights: BlockWeights) -> np.ndarray:
         return self._current.trial_output(block, weights)
 
+    def advance_to_mlp(self, block: Block, weights: BlockWeights) -> None:
+        self._current.advance_to_mlp(block, weights)
+
     def advance(self, block: Block, weights: BlockWeights) -> None:
         self._current.advance(block, weights)
         if self._current is not self._second and block is self._current.blocks[-1]:

@@ -52,6 +52,7 @@ class FusedStream(Stream):
         self._transformer = transformer
         self._states = Spill(memory_budget, scratch)
         self._positions: list[np.ndarray] = []
+        self._waits_at_mlp = False
         self.batches: list[list[int]] = []
         self.batch_count = 0
         self.kv_heads = transformer.dimensions.kv_heads
@@ -126,12 +127,23 @@ class FusedStream(Stream):
                 break
         return np.concatenate(outputs)
 
+    def advance_to_mlp(self, block: Block, weights: BlockWeights) -> None:
+        assert block.mlp_input
+        stack = self._stack(block, weights)
+        for number in range(self.batch_count):
+            job = self._pass(stack, number, self._states[number], weights.cache)
+            job.ends_at_taps = True
+            self._observed(block, [block.mlp_input], stack, number, job)
+            self._states[number] = job.hidden
+        self._waits_at_mlp = True
+
     def advance(self, block: Block, weights: BlockWeights) -> None:
         stack = self._stack(block, weights)
         for number in range(self.batch_count):
             hidden = self._states[number]
             stack.run(self._pass(stack, number, hidden, weights.cache))
             self._states[number] = hidden
+        self._waits_at_mlp = False
 
     def close(self) -> None:
         self._states.close()
@@ -158,7 +170,7 @@ class FusedStream(Stream):
         """It takes a batch's `hidden` states through one block, in place."""
         rows, tokens, _ = hidden.shape
         rotary = self._transformer.rotary(self._positions[batch_number], tokens)
-        return Pass(hidden, stack.new_cache([cache], rows, tokens), rotary=rotary)
+        return Pass(hidden, stack.new_cache([cache], rows, tokens), rotary=rotary, starts_at_mlp=self._waits_at_mlp)
 
 
 def can_stream_fused(transformer: Transformer) -> bool:
@@ -187,4 +199,4 @@ def _describe(float_model: FloatModel, transformer: Transformer, name: str) -> B
         if input_name == MLP_OUTPUT and not passes_scales:
             producer = None
         inputs.append(Input(readers, producer, sum_readers.get(readers[0])))
-    return Block(name, tuple(inputs), join_path(name, table.attention))
+    return Block(name, tuple(inputs), join_path(name, table.attention), inputs[_INPUT_TAPS.index(Tap.UP)])

@@ -40,11 +40,13 @@ class Block:
         name: Its own path in the model. The empty path stands for all that lies outside the other blocks.
         inputs: In the order in which they are read.
         attention: The path in the model of the layer whose keys and values are cached, if the stream can see them.
+        mlp_input: The first input after the attention, if the stream can wait there.
     """
 
     name: str
     inputs: tuple[Input, ...]
     attention: str | None = None
+    mlp_input: Input | None = None
 
 
 @dataclass
@@ -105,6 +107,10 @@ class Stream(ABC):
     @abstractmethod
     def trial_output(self, block: Block, weights: BlockWeights) -> np.ndarray:
         """The block's output for a few samples, always the same ones, as [tokens, width]."""
+
+    def advance_to_mlp(self, block: Block, weights: BlockWeights) -> None:
+        """For a block with an `mlp_input`. Until `advance` takes it further, it sees nothing before that input."""
+        raise NotImplementedError
 
     @abstractmethod
     def advance(self, block: Block, weights: BlockWeights) -> None:

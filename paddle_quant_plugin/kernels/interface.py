@@ -39,6 +39,7 @@ class Pass:
         taps: For a stack of one block, the arrays that receive some of its values. They are float32
             [batch × tokens, width], with the width of `Stack.tap_width`.
         ends_at_taps: Nothing is wanted but the taps, and the keys and values if attention comes before one of them.
+        starts_at_mlp: For a stack of one block. `hidden` is as a pass that ended at `Tap.UP` left it.
         only_token: If set, the last block finishes that token alone, and only `Stack.run`'s result is meaningful.
     """
 
@@ -49,6 +50,7 @@ class Pass:
     mask: np.ndarray | None = None
     taps: Mapping[Tap, np.ndarray] = field(default_factory=dict)
     ends_at_taps: bool = False
+    starts_at_mlp: bool = False
     only_token: int | None = None
 
 

@@ -98,8 +98,12 @@ def _run_block(block: Block, store: LayerStore, job: Pass, hidden: np.ndarray, p
         (block.attention_norm, attention, Tap.ATTENTION_SUM),
         (block.mlp_norm, partial(_mlp, block, job), Tap.MLP_SUM),
     )
-    for norm, sublayer, tap in sublayers:
-        hidden += sublayer(normalize(norm, hidden) if block.pre_norm else hidden)
+    for norm, sublayer, tap in sublayers[1:] if job.starts_at_mlp else sublayers:
+        rows = normalize(norm, hidden) if block.pre_norm else hidden
+        if tap is Tap.MLP_SUM and job.ends_at_taps and max(job.taps) is Tap.UP:
+            _tap(job, Tap.UP, rows)
+            return
+        hidden += sublayer(rows)
         _tap(job, tap, hidden)
         if job.ends_at_taps and max(job.taps) <= tap:
             return

@@ -106,6 +106,19 @@ def test_odd_blocks_match_the_portable_path(kernels, random_matrix, seed, is_pla
         past += tokens
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_a_pass_that_waits_before_the_mlp_ends_as_a_whole_one(kernels, random_matrix, seed):
+    random = np.random.default_rng(seed)
+    block = replace(random_block(random, random_matrix), pre_norm=seed % 2 == 0)
+    hidden = random.standard_normal((2, 9, block.width), np.float32)
+    for stack in (kernels._stack([block]), PortableStack([block])):
+        cache = stack.new_cache([CacheFormat()], 2, 9)
+        whole = stack.run(Pass(hidden.copy(), cache))
+        taps = {Tap.UP: np.empty((2 * 9, block.width), np.float32)}
+        waiting = stack.run(Pass(hidden.copy(), cache, taps=taps, ends_at_taps=True))
+        np.testing.assert_array_equal(stack.run(Pass(waiting, cache, starts_at_mlp=True)), whole)
+
+
 @pytest.mark.parametrize("seed", range(16))
 def test_packed_sequences_match_the_portable_path(kernels, random_matrix, seed):
     random = np.random.default_rng(seed)

@@ -40,6 +40,18 @@ def test_a_killed_run_resumes_to_the_same_bytes(cli, llama, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["llama", "out", "unbroken"]
 
 
+@pytest.mark.parametrize("flags", [["--scheme", "w4a16+kvint8", "--static-kv"], ["--static-activations", "--rotate"]])
+def test_static_scales_resume_to_the_same_bytes(cli, llama, tmp_path, monkeypatch, flags):
+    arguments = ["quantize", llama, *QUICK, *flags, "--work-dir"]
+    with monkeypatch.context() as patch:
+        patch.setattr(block_solver.BlockSolver, "advance", raising(KeyboardInterrupt))
+        cli(*arguments, tmp_path / "out", status=130)
+    for name in ("out", "unbroken"):
+        cli(*arguments, tmp_path / name)
+    assert "Resumed" in (tmp_path / "out/quantize.log").read_text()
+    assert (tmp_path / "out/model.safetensors").read_bytes() == (tmp_path / "unbroken/model.safetensors").read_bytes()
+
+
 @pytest.mark.parametrize("change", ["nothing", "data", "recipe", "model"])
 def test_only_the_same_run_resumes_after_ctrl_c(cli, llama, tmp_path, monkeypatch, change):
     data = tmp_path / "calib.txt"

@@ -101,6 +101,7 @@ struct Pass {
   ScoreBias bias;          // only with `offsets`
   float* taps[kTapCount];  // [batch * tokens][its width]: each receives a copy; may be null
   int64_t last_tap;        // the pass ends once it has reached this tap, unless that is kTapCount
+  int64_t starts_at_mlp;   // `hidden` is past the attention already, as a pass that ended at kUpTap left it
   int64_t batch;
   int64_t tokens;
   int64_t past;        // tokens that the cache holds already

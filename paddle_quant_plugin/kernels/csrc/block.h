@@ -25,6 +25,12 @@ class BlockRunner {
 
   // `caches` is the block's cache, or with the pass's `pasts` that of each sequence. The last block has no `next`.
   void run(const Block& block, const Cache* caches, const Block* next) {
+    if (!pass_.starts_at_mlp) run_attention(block, caches, next);
+    if (pass_.last_tap >= kUpTap) run_mlp(block, next);
+  }
+
+ private:
+  void run_attention(const Block& block, const Cache* caches, const Block* next) {
     const Rows qkv = project_qkv(block);
     if (ends_at(kQkvTap)) return;
     const Rows context = reserve_rows(input_memory_, block.output.inputs);
@@ -41,7 +47,9 @@ class BlockRunner {
     tap_hidden(block, kAttentionSumTap);
     if (ends_at(kOutputTap) || ends_at(kAttentionSumTap)) return;
     if (!block.pre_norm) normalize_hidden(block, block.attention_norm);
+  }
 
+  void run_mlp(const Block& block, const Block* next) {
     const Rows inner = project_up(block);
     if (ends_at(kUpTap)) return;
     activate_and_add_down(block, inner, next ? qkv_of(*next) : Matrices{});
@@ -49,7 +57,6 @@ class BlockRunner {
     if (!block.pre_norm) normalize_hidden(block, block.mlp_norm);
   }
 
- private:
   static Matrices qkv_of(const Block& block) { return {block.qkv, block.qkv_count}; }
   static Matrices output_of(const Block& block) { return {&block.output, 1}; }
   static Matrices up_of(const Block& block) { return {block.up, block.up_count}; }
