@@ -133,8 +133,6 @@ class BlockSolver:
             if self._by_format(input):
                 self._solve_inputs([input], self._weights_so_far(), targets)
             self._steps |= self._static.of_inputs([input], self._weights_so_far(before=input))
-        if self.block.mlp_input is None:
-            self._find_cache_steps()
 
     def _find_cache_steps(self) -> None:
         if self._has_static_cache:

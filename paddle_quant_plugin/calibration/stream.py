@@ -40,7 +40,7 @@ class Block:
         name: Its own path in the model. The empty path stands for all that lies outside the other blocks.
         inputs: In the order in which they are read.
         attention: The path in the model of the layer whose keys and values are cached, if the stream can see them.
-        mlp_input: The first input after the attention, if the stream can wait there.
+        mlp_input: The first input after the attention, where the stream can wait. Given whenever `attention` is.
     """
 
     name: str

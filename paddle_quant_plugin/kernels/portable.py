@@ -95,24 +95,23 @@ def _run_block(block: Block, store: LayerStore, job: Pass, hidden: np.ndarray, p
     """Updates `hidden`, [batch × tokens, width], in place."""
     attention = partial(_attention, block, store, job, positions=positions)
     sublayers = (
-        (block.attention_norm, attention, Tap.ATTENTION_SUM),
-        (block.mlp_norm, partial(_mlp, block, job), Tap.MLP_SUM),
+        (block.attention_norm, attention, Tap.QKV, Tap.ATTENTION_SUM),
+        (block.mlp_norm, partial(_mlp, block, job), Tap.UP, Tap.MLP_SUM),
     )
-    for norm, sublayer, tap in sublayers[1:] if job.starts_at_mlp else sublayers:
+    for norm, sublayer, input_tap, sum_tap in sublayers[1:] if job.starts_at_mlp else sublayers:
         rows = normalize(norm, hidden) if block.pre_norm else hidden
-        if tap is Tap.MLP_SUM and job.ends_at_taps and max(job.taps) is Tap.UP:
-            _tap(job, Tap.UP, rows)
+        _tap(job, input_tap, rows)
+        if job.ends_at_taps and max(job.taps) <= input_tap:
             return
         hidden += sublayer(rows)
-        _tap(job, tap, hidden)
-        if job.ends_at_taps and max(job.taps) <= tap:
+        _tap(job, sum_tap, hidden)
+        if job.ends_at_taps and max(job.taps) <= sum_tap:
             return
         if not block.pre_norm:
             hidden[...] = normalize(norm, hidden)
 
 
 def _attention(block: Block, store: LayerStore, job: Pass, rows: np.ndarray, positions: _Positions) -> np.ndarray:
-    _tap(job, Tap.QKV, rows)
     queries, keys, values = _project_heads(block, job, rows)
     if block.head_norms:
         queries = normalize(block.head_norms.query, queries)
@@ -185,7 +184,6 @@ def _masked_softmax(scores: np.ndarray, visible: np.ndarray) -> np.ndarray:
 
 
 def _mlp(block: Block, job: Pass, rows: np.ndarray) -> np.ndarray:
-    _tap(job, Tap.UP, rows)
     up = np.hstack([matmul(matrix, rows) for matrix in block.up])
     inner = _activate(block.activation, up[:, : block.down.inputs])
     if block.gated:
