@@ -21,6 +21,19 @@ def test_odd_shapes_match_the_portable_path(kernels, random_matrix, seed):
     np.testing.assert_allclose(actual, portable.matmul(matrix, rows), atol=tolerance)
 
 
+@pytest.mark.parametrize("outputs", [1, 33, 96, 97, 160, 200, 290])
+@pytest.mark.parametrize("precision", ["int8", "int16"])
+@pytest.mark.parametrize("format", [WeightFormat(4, 64, False), WeightFormat(5, 32), WeightFormat(6), WeightFormat(8)])
+def test_decoding_in_streams_gives_the_bits_of_a_long_pass(kernels, format, precision, outputs):
+    random = np.random.default_rng(outputs)
+    weight = round_to_nearest(random.standard_normal((192, outputs), np.float32), format)
+    matrix = Matrix.packed(weight, random.standard_normal(outputs, np.float32), precision)
+    rows = random.standard_normal((9, 192), np.float32)
+    expected = kernels.matmul(matrix, rows)
+    for count in (1, 2):
+        np.testing.assert_array_equal(kernels.matmul(matrix, rows[:count]), expected[:count])
+
+
 @pytest.mark.parametrize("bits", [4, 5, 6, 8])
 @pytest.mark.parametrize("rows", [1, 11])
 def test_extreme_products_do_not_saturate(kernels, bits, rows):

@@ -31,6 +31,8 @@ struct BlockScale {
   float sum;  // of the block's integers, by which the matmul takes out the weight's zero point
 };
 
+inline int64_t terms_per_row_of(const Matrix& matrix) { return matrix.precision == Precision::kDynamic8 ? 1 : 2; }
+
 // A rounded input, in the order in which the matmul reads it. A slot is one block of one term.
 // Terms are numbered row by row, and a tile is kTileRows of them.
 struct Activations {
@@ -42,7 +44,7 @@ struct Activations {
 
   void reserve(const Matrix& matrix, int64_t rows) {
     blocks = round_up(matrix.inputs, matrix.group) / matrix.block;
-    terms_per_row = matrix.precision == Precision::kDynamic8 ? 1 : 2;
+    terms_per_row = terms_per_row_of(matrix);
     const int64_t terms = rows * terms_per_row;
     block_stride = std::min<int64_t>(kTileRows, terms);
     const int64_t slots = round_up(terms, block_stride) * blocks;

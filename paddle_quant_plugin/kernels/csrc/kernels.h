@@ -7,7 +7,7 @@
 //     rowwise.h         norms and activation functions
 //   project.h           the matmuls of one input, shared among the threads by shares.h
 //     activations.h     rounding that input, after any rotation in hadamard.h
-//     matmul_int.h      quantized weights, on primitives.h
+//     matmul_int.h      quantized weights, on integer_tile.h and primitives.h
 //     matmul_float.h    float weights, on multiply.h
 //   look_up.h           rows of a quantized embedding
 //   sample.h            drawing the next token

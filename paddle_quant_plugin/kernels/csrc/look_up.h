@@ -1,10 +1,10 @@
-// Reads rows of a quantized embedding. Each is a column of its matrix, in the layout that matmul_int.h describes.
+// Reads rows of a quantized embedding. Each is a column of its matrix, in the layout that integer_tile.h describes.
 #pragma once
 #include <algorithm>
 #include <cstdint>
 
 #include "api.h"
-#include "matmul_int.h"
+#include "integer_tile.h"
 #include "parallel.h"
 #include "target.h"
 #include "vectors.h"

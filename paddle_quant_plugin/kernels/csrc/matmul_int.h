@@ -1,243 +1,41 @@
-// Weights of 4 to 8 bits times int8 activations.
-//
-// A panel of the weight is a run of groups. A group is one line of kPanel header words (a float32 scale whose
-// lowest byte is the zero point), then lines of kPanel words of unsigned codes. kernels/layout.py has the details.
-//
-// A tile is the sums that stay in registers: Terms terms of the activations by Vectors vectors of a panel's columns.
+// Weights of 4 to 8 bits times int8 activations, a tile at a time.
 #pragma once
-#include <algorithm>
 #include <cstdint>
-#include <type_traits>
 
 #include "activations.h"
 #include "api.h"
+#include "integer_tile.h"
 #include "output.h"
 #include "prefetch.h"
 #include "primitives.h"
 #include "support.h"
 #include "target.h"
-#include "vectors.h"
 
 PQ_BEGIN_TARGET
 namespace {
 
-constexpr int kWordBits = 32;
-constexpr int64_t kLineBytes = kPanel * sizeof(uint32_t);
-constexpr int kPanelVectors = kPanel / kLanes;
-constexpr int32_t kZeroPointBits = 0xff;
-constexpr uint32_t kLowNibbles = 0x0f0f0f0f;
+// The units of work in a matrix times some rows. Most are one panel each.
+//
+// Decoding waits for memory, which a core reads faster in several streams than in one. So for few terms the panels are
+// cut into kStreams runs, and a bundle is one panel of each run: its own number, that plus `count`, and so on.
+struct Bundles {
+  int64_t panels;
+  int64_t streams;
+  int64_t count;
 
-inline int64_t panel_words(const Matrix& matrix) {
-  const int64_t groups = divide_up(matrix.inputs, matrix.group);
-  const int64_t group_lines = 1 + matrix.group * matrix.bits / kWordBits;
-  return groups * group_lines * kPanel;
-}
+  Bundles(const Matrix& matrix, int64_t rows)
+      : panels(divide_up(matrix.outputs, kPanel)),
+        streams(matrix.bits != kFloatBits && rows * terms_per_row_of(matrix) <= kFewTerms ? kStreams : 1),
+        count(divide_up(panels, streams)) {}
 
-// Calls body with an integer matrix's bits as a constant.
-template <class Body>
-PQ_INLINE void with_bits(const Matrix& matrix, const Body& body) {
-  switch (matrix.bits) {
-    case 4:
-      return body(std::integral_constant<int, 4>{});
-    case 5:
-      return body(std::integral_constant<int, 5>{});
-    case 6:
-      return body(std::integral_constant<int, 6>{});
-    default:
-      return body(std::integral_constant<int, 8>{});
-  }
-}
+  // The last run may be shorter than the others.
+  int64_t panels_in(int64_t bundle) const { return divide_up(panels - bundle, count); }
 
-// So few terms leave enough registers for all of a panel's columns.
-constexpr int kFewTerms = 2;
-constexpr int tile_vectors(int64_t terms) { return terms <= kFewTerms ? kPanelVectors : kTileVectors; }
-
-// Runs ahead of the matmul, one step for each line of weights that it reads.
-struct WeightPrefetcher {
-  uintptr_t address;
-  uintptr_t stride;
-
-  // A tile of few terms is decoding, and runs so little ahead that the first-level cache has room.
-  template <int Terms>
-  PQ_INLINE void advance() {
-    PQ_UNROLL
-    for (int64_t byte = 0; byte < kLineBytes; byte += kCacheLineBytes) {
-      if constexpr (Terms <= kFewTerms) {
-        prefetch_to_read(address + byte);
-      } else {
-        prefetch_to_stream(address + byte);
-      }
-    }
-    address += stride;
+  PanelLines lines(const Matrix& matrix, int64_t bundle) const {
+    const int64_t words = panel_words(matrix);
+    return {static_cast<const uint32_t*>(matrix.data) + bundle * words, count * words};
   }
 };
-
-// Four consecutive activations, in every lane.
-PQ_INLINE Ints splat_four(const int8_t* from) { return load<int32_t>(from) + Ints{}; }
-
-// A run is the fewest lines that hold whole codes. With 5 or 6 bits, its last line has what lies above the nibbles.
-template <int Bits>
-constexpr int kRunCodes = kWordBits / (Bits % 4 ? Bits % 4 : Bits);
-template <int Bits>
-constexpr int kRunLines = kRunCodes<Bits> * Bits / kWordBits;
-
-// Four consecutive codes of a run, as the bytes of a word, or of each word of a vector.
-template <int Bits, class Packed>
-PQ_INLINE Packed load_quad(const uint32_t* run, int quad) {
-  if (Bits == 8) return load<Packed>(run);
-  const Packed nibbles = (load<Packed>(run + quad / 2 * kPanel) >> (quad % 2 * 4)) & kLowNibbles;
-  if (Bits == 4) return nibbles;
-  constexpr uint32_t kAboveNibbles = ((1u << Bits) - 16) * 0x01010101u;
-  const Packed rests = load<Packed>(run + (kRunLines<Bits> - 1) * kPanel);
-  const int place = quad * (Bits - 4);
-  const Packed at_fifth_bit = rests << std::max(4 - place, 0) >> std::max(place - 4, 0);
-  return nibbles | (at_fifth_bit & kAboveNibbles);
-}
-
-// Adds one run of weights, times the activations, to the integer sums.
-template <int Bits, int Terms, int Vectors>
-PQ_INLINE void add_run(Ints (&sums)[Terms][Vectors], const uint32_t* run, const int8_t* activations) {
-  PQ_UNROLL
-  for (int quad = 0; quad < kRunCodes<Bits> / 4; ++quad) {
-    Ints codes[Vectors];
-    PQ_UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      codes[v] = (Ints)load_quad<Bits, Words>(run + v * kLanes, quad);
-    }
-    PQ_UNROLL
-    for (int t = 0; t < Terms; ++t) {
-      const Ints inputs = splat_four(activations + t * kMaxBlock + 4 * quad);
-      PQ_UNROLL
-      for (int v = 0; v < Vectors; ++v) {
-        sums[t][v] = Bits > 4 ? dot8(sums[t][v], codes[v], inputs) : dot4(sums[t][v], codes[v], inputs);
-        PQ_KEEP_IN_REGISTER(sums[t][v]);
-      }
-    }
-  }
-}
-
-// What a header line says of one vector of columns.
-struct Grid {
-  Floats scale;
-  Floats zero_point;  // as the dot product sees it
-};
-
-template <int Bits>
-PQ_INLINE Grid load_grid(const uint32_t* header) {
-  constexpr int kCodeOffset = Bits > 4 ? kDot8Offset : 0;
-  const Ints word = load<Ints>(header);
-  return {(Floats)(word & ~kZeroPointBits), to_floats((word & kZeroPointBits) - kCodeOffset)};
-}
-
-// Adds one block's integer sums to the float totals, [Terms][kPanel]. With codes c, zero point z and activations a,
-// the sum of (c - z) * a is the sum of c * a, less z times the sum of a.
-template <int Bits, int Terms, int Vectors>
-PQ_INLINE void add_dequantized(const Ints (&sums)[Terms][Vectors], const uint32_t* header, const BlockScale* scales,
-                               float* totals) {
-  PQ_UNROLL
-  for (int v = 0; v < Vectors; ++v) {
-    const Grid grid = load_grid<Bits>(header + v * kLanes);
-    PQ_UNROLL
-    for (int t = 0; t < Terms; ++t) {
-      const Ints products = Bits > 4 ? sums[t][v] : finish_dot4(sums[t][v]);
-      const Floats centered = to_floats(products) - grid.zero_point * scales[t].sum;
-      float* total = totals + t * kPanel + v * kLanes;
-      store(total, load<Floats>(total) + centered * scales[t].scale * grid.scale);
-    }
-  }
-}
-
-// Zeroing them all at once would become a string instruction, which is slow to start.
-template <int Terms, int Vectors>
-PQ_INLINE void clear(float* totals) {
-  PQ_UNROLL
-  for (int t = 0; t < Terms; ++t) {
-    PQ_UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      store(totals + t * kPanel + v * kLanes, Floats{});
-    }
-  }
-}
-
-// One tile, over all the inputs. `line` points at its first column in the panel, and `slot` at its first term.
-template <int Bits, int Terms, int Vectors>
-PQ_NOINLINE void integer_tile(const Matrix& matrix, const uint32_t* line, const Activations& input, int64_t slot,
-                              WeightPrefetcher& shared_prefetcher, float* totals) {
-  WeightPrefetcher prefetcher = shared_prefetcher;  // a copy can stay in registers
-  const int64_t block_runs = matrix.block / kRunCodes<Bits>;
-  const int64_t group_blocks = matrix.group / matrix.block;
-  const int64_t block_stride = input.block_stride;
-  const int8_t* activations = input.values.data() + slot * kMaxBlock;
-  const BlockScale* scales = input.scales.data() + slot;
-  clear<Terms, Vectors>(totals);
-  for (int64_t blocks_left = input.blocks; blocks_left > 0; blocks_left -= group_blocks) {
-    const uint32_t* header = line;
-    line += kPanel;
-    prefetcher.advance<Terms>();
-    for (int64_t block = 0; block < group_blocks; ++block) {
-      Ints sums[Terms][Vectors] = {};
-      for (int64_t i = 0; i < block_runs; ++i, line += kRunLines<Bits> * kPanel) {
-        PQ_UNROLL
-        for (int step = 0; step < kRunLines<Bits>; ++step) {
-          prefetcher.advance<Terms>();
-        }
-        add_run<Bits>(sums, line, activations + i * kRunCodes<Bits>);
-      }
-      add_dequantized<Bits>(sums, header, scales, totals);
-      activations += block_stride * kMaxBlock;
-      scales += block_stride;
-    }
-  }
-  shared_prefetcher = prefetcher;
-}
-
-// The usual int8 weight: one grid for each column, and whole blocks of activations.
-inline bool has_one_group(const Matrix& matrix) { return matrix.group >= matrix.inputs && matrix.block == kMaxBlock; }
-
-// The same tile for such a weight. It applies the grid once, at the end, and so a block costs one multiplication.
-template <int Terms, int Vectors>
-PQ_NOINLINE void one_group_tile(const uint32_t* header, const Activations& input, int64_t slot,
-                                WeightPrefetcher& shared_prefetcher, float* totals) {
-  WeightPrefetcher prefetcher = shared_prefetcher;
-  const int64_t block_stride = input.block_stride;
-  const int8_t* activations = input.values.data() + slot * kMaxBlock;
-  const BlockScale* scales = input.scales.data() + slot;
-  const uint32_t* line = header + kPanel;
-  prefetcher.advance<Terms>();
-
-  clear<Terms, Vectors>(totals);
-  float input_sums[Terms] = {};
-  for (int64_t blocks_left = input.blocks; blocks_left > 0; --blocks_left) {
-    Ints sums[Terms][Vectors] = {};
-    PQ_UNROLL
-    for (int i = 0; i < kMaxBlock / kRunCodes<8>; ++i, line += kPanel) {
-      prefetcher.advance<Terms>();
-      add_run<8>(sums, line, activations + i * kRunCodes<8>);
-    }
-    PQ_UNROLL
-    for (int t = 0; t < Terms; ++t) {
-      input_sums[t] += scales[t].sum * scales[t].scale;
-      PQ_UNROLL
-      for (int v = 0; v < Vectors; ++v) {
-        float* total = totals + t * kPanel + v * kLanes;
-        store(total, load<Floats>(total) + to_floats(sums[t][v]) * scales[t].scale);
-      }
-    }
-    activations += block_stride * kMaxBlock;
-    scales += block_stride;
-  }
-  shared_prefetcher = prefetcher;
-
-  PQ_UNROLL
-  for (int v = 0; v < Vectors; ++v) {
-    const Grid grid = load_grid<8>(header + v * kLanes);
-    PQ_UNROLL
-    for (int t = 0; t < Terms; ++t) {
-      float* total = totals + t * kPanel + v * kLanes;
-      store(total, (load<Floats>(total) - grid.zero_point * input_sums[t]) * grid.scale);
-    }
-  }
-}
 
 // Writes the totals of some terms, [Terms][kPanel], as the rows that they add up to.
 template <int Terms>
@@ -257,40 +55,88 @@ PQ_INLINE void write_rows(const Matrix& matrix, const Activations& input, int64_
   }
 }
 
-// Computes some rows of some panels of the output.
+// Computes Terms terms of one bundle, whose first panel starts at `column`.
+template <int Bits, int Panels, int Terms>
+PQ_INLINE void multiply_bundle(const Matrix& matrix, PanelLines lines, int64_t column, int64_t columns_between_panels,
+                               const Activations& input, int64_t first_term, WeightPrefetcher& prefetcher,
+                               const Output& output) {
+  constexpr int kVectors = tile_vectors(Terms);
+  for (int p = 0; p < Panels; ++p) {
+    if (matrix.bias) prefetch_floats<kPanel>(matrix.bias, column + p * columns_between_panels);
+    for (int t = 0; t < Terms; ++t) {
+      output.prefetch_panel(input.row_of(first_term + t), column + p * columns_between_panels);
+    }
+  }
+  alignas(kCacheLineBytes) float totals[Panels * Terms * kPanel];
+  const int64_t slot = input.first_slot(first_term);
+  for (int c = 0; c < kPanel; c += kVectors * kLanes) {
+    if (Bits == 8 && has_one_group(matrix)) {
+      one_group_tile<Panels, Terms, kVectors>(lines.from(0, c), input, slot, prefetcher, totals + c);
+    } else {
+      integer_tile<Bits, Panels, Terms, kVectors>(matrix, lines.from(0, c), input, slot, prefetcher, totals + c);
+    }
+  }
+  for (int p = 0; p < Panels; ++p) {
+    write_rows<Terms>(matrix, input, first_term, column + p * columns_between_panels, totals + p * Terms * kPanel,
+                      output);
+  }
+}
+
+// For bundles of several streams, whose terms all fit one tile.
 template <int Bits>
-void integer_matmul(const Matrix& matrix, const Activations& input, Span rows, Span panels, const Output& output) {
-  const int64_t words = panel_words(matrix);
-  const Span terms{rows.begin * input.terms_per_row, rows.end * input.terms_per_row};
+void multiply_streams(const Matrix& matrix, const Bundles& bundles, Span some, const Activations& input, Span terms,
+                      const Output& output) {
+  constexpr uintptr_t kBytesAhead = 768;  // in each stream; further ahead is slower on AMD's cores
+  for (int64_t bundle = some.begin; bundle < some.end; ++bundle) {
+    const PanelLines lines = bundles.lines(matrix, bundle);
+    WeightPrefetcher prefetcher{address_of(lines.data) + kBytesAhead, kLineBytes};
+    with_constant<kFewTerms>(terms.size(), [&](auto count) {
+      constexpr int kTerms = decltype(count)::value;
+      const int64_t column = bundle * kPanel;
+      const int64_t apart = bundles.count * kPanel;
+      if (bundles.panels_in(bundle) == kStreams) {
+        return multiply_bundle<Bits, kStreams, kTerms>(matrix, lines, column, apart, input, 0, prefetcher, output);
+      }
+      for (int64_t p = 0; p < bundles.panels_in(bundle); ++p) {
+        prefetcher.address = address_of(lines[p]) + kBytesAhead;
+        multiply_bundle<Bits, 1, kTerms>(matrix, lines.from(p, 0), column + p * apart, 0, input, 0, prefetcher, output);
+      }
+    });
+  }
+}
+
+// For bundles of one panel, and any number of terms.
+template <int Bits>
+void multiply_panels(const Matrix& matrix, const Bundles& bundles, Span some, const Activations& input, Span terms,
+                     const Output& output) {
   // One tile streams its panel from memory. Several find it in the cache, and each fetches its share of the next one.
   const int64_t tiles = divide_up(terms.size(), kTileRows) * (kPanelVectors / tile_vectors(terms.size()));
-  const uintptr_t bytes_ahead = tiles == 1 ? kStreamAhead : words * sizeof(uint32_t);
+  const uintptr_t bytes_ahead = tiles == 1 ? kStreamAhead : panel_words(matrix) * sizeof(uint32_t);
   const uintptr_t prefetch_stride = divide_up(kLineBytes, tiles);
 
-  for (int64_t index = panels.begin; index < panels.end; ++index) {
-    const uint32_t* panel = static_cast<const uint32_t*>(matrix.data) + index * words;
-    WeightPrefetcher prefetcher{address_of(panel) + bytes_ahead, prefetch_stride};
-    if (matrix.bias) prefetch_floats<kPanel>(matrix.bias, index * kPanel);
+  for (int64_t panel = some.begin; panel < some.end; ++panel) {
+    const PanelLines lines = bundles.lines(matrix, panel);
+    WeightPrefetcher prefetcher{address_of(lines.data) + bytes_ahead, prefetch_stride};
     for (int64_t term = terms.begin; term < terms.end; term += kTileRows) {
       with_constant<kTileRows>(terms.end - term, [&](auto count) {
-        constexpr int kTerms = decltype(count)::value;
-        constexpr int kVectors = tile_vectors(kTerms);
-        alignas(kCacheLineBytes) float totals[kTerms * kPanel];
-        for (int t = 0; t < kTerms; ++t) {
-          output.prefetch_panel(input.row_of(term + t), index * kPanel);
-        }
-        const int64_t slot = input.first_slot(term);
-        for (int column = 0; column < kPanel; column += kVectors * kLanes) {
-          if (Bits == 8 && has_one_group(matrix)) {
-            one_group_tile<kTerms, kVectors>(panel + column, input, slot, prefetcher, totals + column);
-          } else {
-            integer_tile<Bits, kTerms, kVectors>(matrix, panel + column, input, slot, prefetcher, totals + column);
-          }
-        }
-        write_rows<kTerms>(matrix, input, term, index * kPanel, totals, output);
+        multiply_bundle<Bits, 1, decltype(count)::value>(matrix, lines, panel * kPanel, 0, input, term, prefetcher,
+                                                         output);
       });
     }
   }
+}
+
+// Computes some rows of some bundles of the output.
+inline void integer_matmul(const Matrix& matrix, const Bundles& bundles, Span some, const Activations& input, Span rows,
+                           const Output& output) {
+  const Span terms{rows.begin * input.terms_per_row, rows.end * input.terms_per_row};
+  with_bits(matrix, [&](auto bits) {
+    if (bundles.streams > 1) {
+      multiply_streams<decltype(bits)::value>(matrix, bundles, some, input, terms, output);
+    } else {
+      multiply_panels<decltype(bits)::value>(matrix, bundles, some, input, terms, output);
+    }
+  });
 }
 
 }  // namespace

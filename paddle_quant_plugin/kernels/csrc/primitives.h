@@ -1,6 +1,7 @@
 // All that differs between instruction sets. The header of each defines:
 //
 //   kTileRows, kTileVectors      rows and vectors of columns in a register tile of the integer matmul
+//   kStreams                     panels that decoding reads side by side; 1 where more were not measured
 //   kFloatVectors                vectors of columns in a register tile of the float matmul
 //   dot8(sums, codes, inputs)    adds four products of u8 codes and s8 inputs to each lane
 //   kDot8Offset                  what dot8 subtracts from each code first

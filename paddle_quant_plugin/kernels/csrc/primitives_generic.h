@@ -12,6 +12,7 @@ namespace {
 
 constexpr int kTileRows = 2;
 constexpr int kTileVectors = 8;
+constexpr int kStreams = 1;
 constexpr int kFloatVectors = 2;
 constexpr int kDot8Offset = 0;
 

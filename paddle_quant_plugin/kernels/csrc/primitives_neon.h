@@ -14,6 +14,7 @@ namespace {
 
 constexpr int kTileRows = 4;
 constexpr int kTileVectors = 4;
+constexpr int kStreams = 1;
 constexpr int kFloatVectors = 4;
 constexpr int kDot8Offset = 128;
 

@@ -13,6 +13,7 @@ namespace {
 
 constexpr int kTileRows = 4;
 constexpr int kTileVectors = 2;
+constexpr int kStreams = 3;
 constexpr int kFloatVectors = 2;
 constexpr int kDot8Offset = 0;
 

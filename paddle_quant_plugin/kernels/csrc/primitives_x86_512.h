@@ -13,6 +13,7 @@ namespace {
 
 constexpr int kTileRows = 8;
 constexpr int kTileVectors = 2;
+constexpr int kStreams = 3;
 constexpr int kFloatVectors = 4;
 constexpr int kDot8Offset = 0;
 

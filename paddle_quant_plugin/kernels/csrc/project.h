@@ -5,6 +5,7 @@
 
 #include "activations.h"
 #include "api.h"
+#include "integer_tile.h"
 #include "matmul_float.h"
 #include "matmul_int.h"
 #include "output.h"
@@ -17,8 +18,6 @@
 
 PQ_BEGIN_TARGET
 namespace {
-
-inline int64_t panel_count(const Matrix& matrix) { return divide_up(matrix.outputs, kPanel); }
 
 // Matrices that read one input, and whose outputs lie side by side.
 struct Matrices {
@@ -37,28 +36,29 @@ struct Matrices {
     return total;
   }
 
-  int64_t panels() const {
+  int64_t bundles(int64_t rows) const {
     int64_t total = 0;
     for (int64_t m = 0; m < count; ++m) {
-      total += panel_count(data[m]);
+      total += Bundles(data[m], rows).count;
     }
     return total;
   }
 };
 
-// Has a waiting thread fetch the start of its share of the panels, so that memory is read between two matmuls too.
-inline void read_share_ahead(Matrices matrices, int64_t thread) {
+// Has a waiting thread fetch the start of its share of the bundles, so that memory is read between two matmuls too.
+inline void read_share_ahead(Matrices matrices, int64_t rows, int64_t thread) {
   constexpr int64_t kMostBytes = 256 << 10;  // well within any second-level cache
-  int64_t panel = share_of(matrices.panels(), thread).begin;
-  for (int64_t m = 0; m < matrices.count; ++m) {
+  int64_t first = share_of(matrices.bundles(rows), thread).begin;
+  for (int64_t m = 0; m < matrices.count && first >= 0; ++m) {
     const Matrix& matrix = matrices[m];
-    if (panel < panel_count(matrix) && matrix.bits != kFloatBits) {
-      const int64_t words = panel_words(matrix);
-      const int64_t bytes_left = (panel_count(matrix) - panel) * words * sizeof(uint32_t);
-      team::read_ahead(static_cast<const uint32_t*>(matrix.data) + panel * words, std::min(bytes_left, kMostBytes));
+    const Bundles bundles(matrix, rows);
+    if (first < bundles.count && matrix.bits != kFloatBits) {
+      const PanelLines lines = bundles.lines(matrix, first);
+      const int64_t bytes_left = (bundles.count - first) * panel_words(matrix) * sizeof(uint32_t);
+      const int64_t bytes = std::min(bytes_left, kMostBytes / bundles.streams);
+      team::read_ahead(lines.data, bytes, bundles.streams, lines.stride * sizeof(uint32_t));
     }
-    panel -= panel_count(matrix);
-    if (panel < 0) return;
+    first -= bundles.count;
   }
 }
 
@@ -111,42 +111,43 @@ class Projector {
   }
 
   void multiply_in_shares(Matrices matrices, ConstRows input, int64_t rows, const Output& output, Matrices following) {
-    const auto multiply_panels = [&](Span panels, int64_t thread) {
-      multiply_slice(matrices, input, {0, rows}, panels, output, thread);
+    const auto multiply_some = [&](Span slice, int64_t thread) {
+      multiply_slice(matrices, input, rows, {0, rows}, slice, output, thread);
     };
-    shares_.run(matrices.panels(), multiply_panels, [&](int64_t thread) { read_share_ahead(following, thread); });
+    const auto read_ahead = [&](int64_t thread) { read_share_ahead(following, rows, thread); };
+    shares_.run(matrices.bundles(rows), multiply_some, read_ahead);
   }
 
-  // A task is some rows by a slice of the panels, which are numbered through all the matrices.
+  // A task is some rows by a slice of the bundles, which are numbered through all the matrices.
   void multiply_in_tasks(Matrices matrices, ConstRows input, int64_t rows, const Output& output) const {
-    const int64_t panels = matrices.panels();
+    const int64_t bundles = matrices.bundles(rows);
     const int64_t task_rows = rows_per_task(matrices[0], rows);
-    const int64_t slices = slice_count(matrices[0], rows, panels);
+    const int64_t slices = slice_count(matrices[0], rows, bundles);
     parallel(divide_up(rows, task_rows) * slices, [&](int64_t task, int64_t thread) {
       const int64_t first_row = task / slices * task_rows;
       const int64_t slice = task % slices;
       const Span own_rows{first_row, std::min(rows, first_row + task_rows)};
-      const Span own_panels{panels * slice / slices, panels * (slice + 1) / slices};
-      multiply_slice(matrices, input, own_rows, own_panels, output, thread);
+      const Span own_bundles{bundles * slice / slices, bundles * (slice + 1) / slices};
+      multiply_slice(matrices, input, rows, own_rows, own_bundles, output, thread);
     });
   }
 
-  void multiply_slice(Matrices matrices, ConstRows input, Span rows, Span slice, Output output, int64_t thread) const {
-    int64_t panels_before = 0;
+  void multiply_slice(Matrices matrices, ConstRows input, int64_t all_rows, Span rows, Span slice, Output output,
+                      int64_t thread) const {
+    int64_t bundles_before = 0;
     for (int64_t m = 0; m < matrices.count; ++m) {
       const Matrix& matrix = matrices[m];
-      const Span panels{std::max<int64_t>(slice.begin - panels_before, 0),
-                        std::min(slice.end - panels_before, panel_count(matrix))};
-      if (panels.size() > 0) {
+      const Bundles bundles(matrix, all_rows);
+      const Span some{std::max<int64_t>(slice.begin - bundles_before, 0),
+                      std::min(slice.end - bundles_before, bundles.count)};
+      if (some.size() > 0) {
         if (matrix.bits == kFloatBits) {
-          float_matmul(matrix, input, rows, panels, output, scratch_.data() + thread * kFloatScratch);
+          float_matmul(matrix, input, rows, some, output, scratch_.data() + thread * kFloatScratch);
         } else {
-          with_bits(matrix, [&](auto bits) {
-            integer_matmul<decltype(bits)::value>(matrix, *input_of_[m], rows, panels, output);
-          });
+          integer_matmul(matrix, bundles, some, *input_of_[m], rows, output);
         }
       }
-      panels_before += panel_count(matrix);
+      bundles_before += bundles.count;
       output.rows.data += matrix.outputs;
     }
   }
@@ -165,12 +166,12 @@ class Projector {
   }
 
   // Long slices stream best, but several a thread even out cores of unequal speed.
-  static int64_t slice_count(const Matrix& matrix, int64_t rows, int64_t panels) {
+  static int64_t slice_count(const Matrix& matrix, int64_t rows, int64_t bundles) {
     constexpr int64_t kProductsPerSlice = 1 << 21;
-    const int64_t products = panels * kPanel * matrix.inputs * rows;
+    const int64_t products = bundles * kPanel * matrix.inputs * rows;
     const int64_t most_per_thread = matrix.bits == kFloatBits ? 1 : 4;
     const int64_t per_thread = std::clamp<int64_t>(products / kProductsPerSlice / team::size(), 1, most_per_thread);
-    return std::min(panels, team::size() * per_thread);
+    return std::min(bundles, team::size() * per_thread);
   }
 
   Activations rounded_[Matrices::kMost];

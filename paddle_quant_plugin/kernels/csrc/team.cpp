@@ -20,18 +20,24 @@ constexpr size_t kCacheLineBytes = 64;
 
 // What a thread has yet to fetch. Addresses are integers, because the memory may have been freed since.
 struct ReadAhead {
-  uintptr_t next = 0;
+  uintptr_t next = 0;  // in the first stream
   uintptr_t end = 0;
+  int64_t streams = 0;
+  int64_t stride = 0;
 };
 thread_local ReadAhead ahead;
 
 // Fetches a few lines into the second-level cache, if any are left.
 bool fetch_ahead() {
   constexpr int kLines = 8;
-  if (ahead.next >= ahead.end) return false;
-  for (int line = 0; line < kLines; ++line, ahead.next += kCacheLineBytes) {
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead.next), /*rw=*/0, /*locality=*/2);
+  ReadAhead left = ahead;
+  if (left.next >= left.end) return false;
+  for (int64_t line = 0; line + left.streams <= kLines; line += left.streams, left.next += kCacheLineBytes) {
+    for (int64_t stream = 0; stream < left.streams; ++stream) {
+      __builtin_prefetch(reinterpret_cast<const void*>(left.next + stream * left.stride), /*rw=*/0, /*locality=*/2);
+    }
   }
+  ahead.next = left.next;
   return true;
 }
 
@@ -174,9 +180,9 @@ void run(int64_t count, Task task, const void* context) {
   current->run(count, task, context);
 }
 
-void read_ahead(const void* memory, int64_t bytes) {
+void read_ahead(const void* memory, int64_t bytes, int64_t streams, int64_t stride) {
   const auto address = reinterpret_cast<uintptr_t>(memory);
-  ahead = {address, address + bytes};
+  ahead = {address, address + bytes, streams, stride};
 }
 
 }  // namespace team

@@ -20,6 +20,7 @@ int64_t size();
 void run(int64_t count, Task task, const void* context);
 
 // The calling thread will read this memory in its next task. It fetches it into its cache whenever it has to wait.
-void read_ahead(const void* memory, int64_t bytes);
+// There are `streams` runs of `bytes` bytes, which start `stride` bytes apart.
+void read_ahead(const void* memory, int64_t bytes, int64_t streams, int64_t stride);
 
 }  // namespace team
