@@ -6,24 +6,32 @@ from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 from ..errors import BudgetError
+from ..evaluation.comparison import comparison, size_text
 from ..evaluation.report import Report
-from ..evaluation.summary import Row, comparison, details, scheme_text, size_text
-
-_HEADER = Row("", "float", "quantized")
+from ..evaluation.summary import details, scheme_text
+from ..evaluation.verdict_text import opening_lines
 
 
 def print_report(report: Report, as_json: bool, out: IO[str]) -> None:
     if as_json:
         print(json.dumps(report.as_json(), indent=2), file=out)
         return
-    rows = list(comparison(report))
-    if report.size.float_bytes is not None:
-        rows.insert(0, _HEADER)
-    for row in rows:
-        print(f"{row.title:<16}{row.exact:>12}{row.rounded:>12}   {row.change}".rstrip(), file=out)
-    print(file=out)
-    for line in details(report):
-        print(line, file=out)
+    paragraphs = [opening_lines(report), _table_lines(report), (line.english for line in details(report))]
+    print("\n\n".join(filter(None, map("\n".join, paragraphs))), file=out)
+
+
+def _table_line(title: str, exact: str, rounded: str, change: str = "") -> str:
+    return f"{title:<16}{exact:>12}{rounded:>12}   {change}".rstrip()
+
+
+def _table_lines(report: Report) -> Iterator[str]:
+    is_compared = report.size.float_bytes is not None
+    if is_compared:
+        yield _table_line("", "float", "quantized")
+    for row in comparison(report):
+        yield _table_line(row.metric.title.english, row.exact, row.rounded, row.change.english)
+        if is_compared and row.metric.meaning.english:
+            yield f"  {row.metric.meaning.english}"
 
 
 @contextlib.contextmanager
@@ -84,8 +92,10 @@ def _cells(name: str, report: Report) -> dict[str, str]:
     """One result's row, by the titles of its columns."""
     cells = {"Model": name, "Scheme": scheme_text(report)}
     for row in comparison(report):
-        if row.title:
-            cells[row.title] = row.rounded
+        if row.metric.title.english:
+            cells[row.metric.title.english] = row.rounded
     if report.speed:
         cells["Speed over float"] = f"{report.speed.speedup:.1f}"
+    if report.verdict:
+        cells["Loss"] = ", on ".join([report.verdict.loss, *report.verdict.doubts[:1]])
     return cells

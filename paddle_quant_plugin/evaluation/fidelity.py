@@ -77,11 +77,6 @@ class Measurement(NamedTuple):
         return max(self.fidelity.drop, 100 * math.expm1(min(self.fidelity.kl, _LARGEST_LOSS)))
 
     @property
-    def is_poor(self) -> bool:
-        is_far = self.task.poor_past is not None and self.distance > self.task.poor_past
-        return is_far or (self.fidelity.kl or 0) > _POOR_KL
-
-    @property
     def is_nonsense(self) -> bool:
         """A model that is unsure can change most of its answers and hardly its outputs, so those must agree."""
         kl = self.fidelity.kl

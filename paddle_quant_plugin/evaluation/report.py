@@ -1,6 +1,6 @@
 """The report: what `--json` prints and report.json holds. A field that does not apply is left out there."""
 
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -94,9 +94,18 @@ class Fidelity(BaseModel):
 
 
 class Speed(BaseModel):
-    """`baselines` has the samples a second of each float engine. `speedup` is over the first."""
+    """`speedup` is over the `baseline`. Where there are several, `baselines` has the samples a second of each.
+
+    What was timed is a prompt of `prompt_tokens`, or else samples of `sample_tokens` on average, or else inputs of
+    which the first has the `sample_shape`.
+    """
 
     threads: int
+    baseline: str | None = None
+    batch_size: int | None = None
+    prompt_tokens: int | None = None
+    sample_tokens: int | None = None
+    sample_shape: list[int] | None = None
     prompt_tokens_per_second: float | None = None
     tokens_per_second: float | None = None
     samples_per_second: float | None = None
@@ -107,9 +116,14 @@ class Speed(BaseModel):
     baselines: dict[str, float] = {}
 
     @classmethod
-    def of_samples(cls, threads: int, rate: float, float_rate: float) -> "Speed":
+    def of_samples(cls, threads: int, baseline: str, rate: float, float_rate: float) -> "Speed":
         return cls(
-            threads=threads, samples_per_second=rate, float_samples_per_second=float_rate, speedup=rate / float_rate
+            threads=threads,
+            baseline=baseline,
+            batch_size=1,
+            samples_per_second=rate,
+            float_samples_per_second=float_rate,
+            speedup=rate / float_rate,
         )
 
 
@@ -130,9 +144,42 @@ class TrainingSummary(BaseModel):
     last_loss: float
 
 
+Loss = Literal["negligible", "noticeable", "serious", "unknown"]
+Doubt = Literal["noise", "built-in data", "little data"]
+Aim = Literal["fidelity", "speed", "check"]
+
+
+class Gauge(NamedTuple):
+    """A figure, which is negligible up to one limit and serious past the other."""
+
+    measure: Literal["kl", "labels", "answers", "characters"]
+    value: float
+    negligible: float
+    serious: float
+
+
+class Verdict(BaseModel):
+    """`doubts` say why the check proves little. The other fields only serve to put it into words.
+
+    Attributes:
+        aim: What the next command is for.
+        gauge: The figure that decided.
+        stage: The stage of a pipeline whose grade it is.
+    """
+
+    loss: Loss
+    doubts: list[Doubt] = []
+    next_command: str | None = None
+    aim: Aim | None = Field(default=None, exclude=True)
+    gauge: Gauge | None = Field(default=None, exclude=True)
+    enough_samples: int | None = Field(default=None, exclude=True)
+    stage: str | None = Field(default=None, exclude=True)
+
+
 class Report(BaseModel):
     """`layers` and `kv_cache` count the layers of each kind. `stages` are the models of a pipeline."""
 
+    verdict: Verdict | None = None
     source: str | None
     recipe: dict[str, Any]
     calibration: dict[str, Any] | None

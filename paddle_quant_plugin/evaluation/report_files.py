@@ -6,8 +6,10 @@ import jinja2
 
 from ..marks import LOG_NAME, PAGE_NAME, REPORT_NAME
 from ..runtime.documents import write_json
+from .comparison import comparison
 from .report import LayerReport, Report
-from .summary import comparison, details
+from .summary import details
+from .verdict_text import grounds, headline, invitation
 
 _TEMPLATE = Path(__file__).with_name("report.html.jinja")
 
@@ -28,10 +30,16 @@ def _page(report: Report, command: str) -> str:
         examples += [each for each in part.fidelity.examples if not each.picture] if part.fidelity else []
     pages = [each for each in report.fidelity.examples if each.picture] if report.fidelity else []
 
+    verdict = report.verdict
+    assert verdict
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     return environment.from_string(_TEMPLATE.read_text("utf-8")).render(
         source=report.source or "A model",
         scheme=report.recipe.get("scheme"),
+        verdict=verdict,
+        headline=headline(report, verdict),
+        grounds=list(grounds(report, verdict)),
+        invitation=invitation(verdict),
         rows=list(comparison(report)),
         details=list(details(report)),
         layers=layers,

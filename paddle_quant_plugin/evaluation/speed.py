@@ -48,10 +48,11 @@ class Stopwatch:
 
 
 class TokenRates(NamedTuple):
-    """Tokens a second."""
+    """Tokens a second, for a prompt of `prompt_tokens`."""
 
     prompt: float
     decoding: float
+    prompt_tokens: int
 
 
 def samples_per_second(
@@ -84,4 +85,4 @@ def token_rates(generate: Callable[[Callable[[], None]], object], prompt_tokens:
     stopwatch = Stopwatch()
     generate(stopwatch.lap)
     first_token, *later_tokens = stopwatch.laps
-    return TokenRates(prompt_tokens / first_token, 1 / statistics.median(later_tokens))
+    return TokenRates(prompt_tokens / first_token, 1 / statistics.median(later_tokens), prompt_tokens)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Generic
+from typing import Any, Generic
 
 from ..checkpoints.manifest import BaseManifest
 from ..evaluation.fidelity import Comparison, Reference
@@ -22,6 +22,18 @@ _log = logging.getLogger(__name__)
 Promoted = dict[str, str] | list[str]
 
 
+class Invocation(ABC):
+    """How a run was asked for, and so how to spell the next one."""
+
+    @abstractmethod
+    def to_quantize(self, options: Mapping[str, Any], changes: Mapping[str, Any]) -> str:
+        """The same model again. `options` are the last run's, as its report has them."""
+
+    @abstractmethod
+    def to_check(self, report: Report) -> str:
+        """The result, on data that the user has yet to name."""
+
+
 @dataclass(frozen=True)
 class Job:
     """The choices that shape a run, and not its result.
@@ -30,6 +42,7 @@ class Job:
         log: Gives the command, and then all that has been logged.
         given: The recipe's options that the user chose. The others are defaults.
         announce: Tells of a long step, where no progress is shown.
+        invocation: Without one, the report suggests no next command.
     """
 
     work_dir: Path
@@ -39,6 +52,7 @@ class Job:
     log: Callable[[], str] = str
     given: Collection[str] = ()
     announce: Callable[[str], None] = _log.info
+    invocation: Invocation | None = None
 
 
 @dataclass(frozen=True)
@@ -181,8 +195,8 @@ class Backend(ABC, Generic[Sample]):
     def annotate(self, report: Report) -> None:
         """Adds what the result's files do not say."""
 
-    def entrance(self, workspace: Workspace) -> Path:
-        """What users load, as the report names it."""
+    def path_to_load(self, workspace: Workspace) -> Path:
+        """As the report names it."""
         return workspace.target
 
 

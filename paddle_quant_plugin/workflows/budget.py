@@ -5,9 +5,9 @@ import logging
 from collections.abc import Callable
 
 from ..errors import BudgetError
+from ..evaluation.comparison import size_text
 from ..evaluation.fidelity import Measurement, NothingMeasured, measure
 from ..evaluation.report import Budget, Report
-from ..evaluation.summary import size_text
 from ..recipe import Recipe, has_budget
 from .backend import Promotable, Promoted, Solution
 from .data import Data

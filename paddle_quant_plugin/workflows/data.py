@@ -37,13 +37,14 @@ class Purpose(enum.Enum):
 
 @dataclass
 class Data(Generic[Sample]):
-    """`judged_on` names the evaluation data, for the report. Noise shows that a result runs, and little more."""
+    """`judged_on` names the evaluation data, for the report, and the two flags say if that is not the user's own."""
 
     calibration: list[Sample] = field(default_factory=list)
     search: list[Sample] = field(default_factory=list)
     evaluation: list[Sample] = field(default_factory=list)
     judged_on: str = ""
     is_noise: bool = False
+    is_built_in: bool = False
     notes: list[str] = field(default_factory=list)
 
 
@@ -73,6 +74,10 @@ class SampleReader(ABC, Generic[Sample]):
     def data(self, purpose: Purpose) -> object:
         """What to read, or None."""
         return self.recipe.eval if purpose is Purpose.EVALUATION else self.recipe.calib
+
+    def is_built_in(self, purpose: Purpose) -> bool:
+        """Whether it reads data that comes with this package."""
+        return False
 
     def name(self, purpose: Purpose) -> str:
         return data_name(self.data(purpose))
@@ -105,6 +110,7 @@ def choose_data(reader: SampleReader[Sample], verify: bool, calibrate: bool = Tr
     if judges and reader.data(Purpose.EVALUATION) is not None:
         data.evaluation = read_samples(reader, Purpose.EVALUATION, reader.recipe.eval_samples)
         data.judged_on = reader.name(Purpose.EVALUATION)
+        data.is_built_in = reader.is_built_in(Purpose.EVALUATION)
     if calibrate and reader.calibrates():
         _add_calibration(reader, data, holds_out=judges and reader.holds_out and not data.evaluation)
     if verify and not data.evaluation:
@@ -166,6 +172,7 @@ def _hold_out(reader: SampleReader[Sample], data: Data[Sample], samples: list[Sa
     data.evaluation = held_out or samples
     role = "held out" if held_out else "which also calibrated it"
     data.judged_on = f"{reader.name(Purpose.CALIBRATION)}, {role}"
+    data.is_built_in = reader.is_built_in(Purpose.CALIBRATION)
     if reader.recipe.max_drop is None:
         return kept
     return list(itertools.filterfalse(reader.seen_in(data.evaluation), kept))

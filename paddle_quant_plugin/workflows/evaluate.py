@@ -6,13 +6,17 @@ from pathlib import Path
 from ..checkpoints.manifest import BaseManifest, read_manifest
 from ..errors import QuantizationError
 from ..evaluation.report import Report
-from ..recipe import Recipe
+from ..evaluation.verdict import ungraded
+from ..recipe import Recipe, for_the_record
 from ..runtime.devices import choose_device, solving_on
 from ..runtime.disks import scratch_folder
+from .advice import CommandLine, advise
 from .backend import Backend, StoredModel
 from .data import OVERLAP_NOTE, choose_data
 from .hosts import Location, find_model, host_of
 from .proof import prove
+
+_CHECK_OPTIONS = ("eval", "eval_samples", "eval_seqlen", "text_column", "label_column", "encoding")
 
 
 def evaluate(
@@ -23,19 +27,22 @@ def evaluate(
     with solving_on(choose_device(device, host.default_device)), scratch_folder() as scratch:
         stored = host.find(location)
         folder = stored.manifest_path().parent
-        backend = _open_source(stored, float_model, adapter, recipe, scratch)
+        source = _locate_source(stored, float_model, adapter)
+        backend = _open_source(stored, source, recipe, scratch)
         data = choose_data(backend.reader(folder), verify=True, calibrate=False)
         result = backend.reload(folder)
         report = result.facts()
         # That one was about the first check's data.
         report.notes = [note for note in report.notes if not note.endswith(OVERLAP_NOTE)] + data.notes
+        report.verdict = ungraded(report.stages)
         prove(backend, result, data, report)
+
+    checking = {name: value for name, value in for_the_record(recipe).items() if name in _CHECK_OPTIONS}
+    advise(report, CommandLine(source, Path(location.model), checking))
     return report
 
 
-def _open_source(
-    stored: StoredModel, float_model: str | None, adapter: str | None, recipe: Recipe, scratch: Path
-) -> Backend:
+def _locate_source(stored: StoredModel, float_model: str | None, adapter: str | None) -> Location:
     source = read_manifest(stored.manifest_path(), BaseManifest).source
     if float_model:
         location = Location(float_model)
@@ -47,13 +54,16 @@ def _open_source(
 
     if adapter or source.get("adapter"):
         location = replace(location, adapter=adapter or source["adapter"])
+    return location
 
+
+def _open_source(stored: StoredModel, location: Location, recipe: Recipe, scratch: Path) -> Backend:
     flags = "--reference, and its adapter with --adapter" if location.adapter else "--reference"
     try:
         backend = find_model(location).open(recipe, scratch)
     except QuantizationError as error:
         raise QuantizationError(f"Cannot open the float model (name it with {flags}): {error}") from None
-    if backend.fingerprint() != source.get("fingerprint"):
+    if backend.fingerprint() != read_manifest(stored.manifest_path(), BaseManifest).source.get("fingerprint"):
         found = f"{location.model} with {location.adapter}" if location.adapter else location.model
         raise QuantizationError(
             f"{found} is not the model that {stored.name} was made from. Name that one with {flags}."

@@ -4,7 +4,8 @@ import contextlib
 from pathlib import Path
 
 from ..evaluation.fidelity import Measurement, NothingMeasured, measure
-from ..evaluation.report import Report
+from ..evaluation.report import Report, Verdict
+from ..evaluation.verdict import grade
 from ..runtime.progress import working
 from .backend import Backend, NotComparable, Result
 from .data import Data, Sample
@@ -18,7 +19,7 @@ def prove(
     timed: bool = True,
     scratch: Path | None = None,
 ) -> Measurement | None:
-    """Adds the figures to the report. Returns the measurement, if it is one to judge the result by."""
+    """Adds the figures and the verdict to the report. Returns the measurement, if it is one to judge the result by."""
     try:
         if not data.evaluation:
             raise NotComparable("The result loads, but there was no data to compare it on. Give --eval.")
@@ -54,6 +55,7 @@ def prove(
 
 def _add_fidelity(report: Report, measured: Measurement, data: Data) -> None:
     report.fidelity = measured.fidelity.model_copy(update={"data": data.judged_on})
-    if measured.is_poor:
-        advice = "noise says little, so check with --eval" if data.is_noise else "set --max-drop, or use more bits"
-        report.notes.append(f"The result is far from float: {advice}.")
+    verdict = grade(measured, data.is_built_in)
+    report.verdict = Verdict(loss="unknown", doubts=["noise"]) if data.is_noise else verdict
+    if data.is_noise and verdict.loss == "serious":
+        report.notes.append("Even on random input, the result is far from float.")

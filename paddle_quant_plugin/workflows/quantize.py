@@ -7,12 +7,14 @@ from pathlib import Path
 
 from ..evaluation.report import Report
 from ..evaluation.report_files import write_report
+from ..evaluation.verdict import ungraded
 from ..marks import REPORT_FILES
 from ..recipe import Recipe, as_recipe
 from ..runtime.devices import choose_device, solving_on
 from ..runtime.disks import scratch_folder
 from ..runtime.ranks import Ranks
 from ..runtime.staging import Staging
+from .advice import CommandLine, advise
 from .backend import Backend, Job, StoredModel, Workspace
 from .budget import is_too_large, judge, spend_budget
 from .data import Data, Sample, choose_data
@@ -31,7 +33,9 @@ def quantize_to_folder(
 ) -> Report | None:
     """Returns the report; on every rank but the first, nothing."""
     host = host_of(location)
-    job = replace(job, device=choose_device(job.device, host.default_device))
+    job = replace(
+        job, device=choose_device(job.device, host.default_device), invocation=CommandLine(location, job.work_dir)
+    )
     ranks = Ranks.join()
     writes = ranks.rank == 0
     staging = Staging(job.work_dir, job.overwrite)
@@ -80,11 +84,14 @@ def fill_folder(backend: Backend[Sample], data: Data[Sample], workspace: Workspa
     result = backend.reload(workspace.output)
     report = result.facts()
     backend.annotate(report)
+    report.verdict = ungraded(report.stages)
     measured = None
     if backend.recipe.max_drop is not None or (job.verify and not is_too_large(report, backend.recipe)):
         measured = prove(backend, result, data, report, timed=job.verify, scratch=workspace.scratch)
     judge(report, backend.recipe, promoted, measured)
+    if job.invocation:
+        advise(report, job.invocation)
 
-    report.work_dir = str(backend.entrance(workspace))
+    report.work_dir = str(backend.path_to_load(workspace))
     write_report(workspace.output, report, job.log())
     return report

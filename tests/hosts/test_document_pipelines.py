@@ -91,7 +91,7 @@ def test_a_ready_config_may_be_moved(cli, pages, tmp_path, downloads, no_float_m
     flags = "--scheme", "w4a16", "--algorithm", "rtn", "--eval-samples", 2, "--eval-seqlen", 32
     cli("quantize", "PaddleOCR-VL", *flags, "--work-dir", tmp_path / "ready")
     page = (tmp_path / "ready/report.html").read_text()
-    assert "VLRecognition, on 2 samples: KL from float" in page and "unchecked" not in page
+    assert "VLRecognition, on 2 samples: KL from float" in page and "worst stage" in page
     shutil.move(tmp_path / "ready", tmp_path / "moved")
     shutil.rmtree(downloads / "PaddleOCR-VL")
     config = str(tmp_path / "moved/pipeline.yaml")

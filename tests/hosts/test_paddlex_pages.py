@@ -191,6 +191,8 @@ def test_the_report_draws_both_models_boxes_on_the_page(cli, ocr, tmp_path):
         centre = np.mean([point.split(",") for point in polygon["points"].split()], 0, dtype=float)
         assert np.abs(shown.getpixel(tuple(centre.astype(int))) - colour).max() < 25
     assert "base64" not in json.dumps(report) and "pages.pdf, page 4" in page.text
+    assert report["verdict"]["doubts"] == ["little data"] and report["speed"]["baseline"] == "the float pipeline"
+    assert report["verdict"]["next_command"].startswith(f"paddle-quant quantize {tmp_path}")
 
 
 def test_the_report_names_the_lines_that_differ_as_text(tmp_path):
@@ -204,6 +206,7 @@ def test_the_report_names_the_lines_that_differ_as_text(tmp_path):
     assert example.float.splitlines() == ["4 found, and only here:", "twice", "未来"]
     fidelity = Fidelity(task="line F-score", samples=1, drop=0, drop_unit="", examples=[example])
     empty = {"recipe": {}, "layers": {}, "per_layer": {}, "float_layers": {}, "notes": []}
+    empty["verdict"] = {"loss": "unknown"}
     write_report(tmp_path, Report(source="OCR", calibration=None, size=Size(bytes=1), fidelity=fidelity, **empty), "")
     page = Page(tmp_path / "report.html")
     assert not page.all("script") and not page.all("i") and page.text.count(hostile) == 2

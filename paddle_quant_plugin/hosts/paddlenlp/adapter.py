@@ -41,6 +41,7 @@ _READ_DIRECTLY = {"MobileBertLMPredictionHead": ("decoder", "dense"), "ErnieForG
 
 
 class PaddleNLPAdapter(Adapter):
+    host_name = "PaddleNLP"
     task_layers = ("classifier", "classifier.out_proj", "score", "qa_outputs", "linear")
     keeps_convolutions = True
     takes_inputs_by_name = True

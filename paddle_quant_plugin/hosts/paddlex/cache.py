@@ -13,6 +13,7 @@ import yaml
 from ... import __version__
 from ...checkpoints.manifest import BaseManifest, Manifest, PipelineManifest, read_manifest
 from ...errors import QuantizationError
+from ...evaluation.verdict_text import opening_lines
 from ...graphs.files import PADDLEX_CONFIG, GraphFiles, find_graph
 from ...graphs.integrity import manifest_of
 from ...marks import MANIFEST_NAME
@@ -25,6 +26,7 @@ from ...runtime.extras import require_extra
 from ...runtime.ranks import Ranks
 from ...runtime.staging import Staging
 from ...runtime.threads import computing
+from ...workflows.advice import Keyword
 from ...workflows.backend import Backend, Job
 from ...workflows.data import Data, choose_data
 from ...workflows.quantize import publish
@@ -149,8 +151,11 @@ def _cached(
 def _build(backend: Backend[GraphSample], data: Data[GraphSample], folder: Path) -> None:
     _log.warning("Quantizing to %s, once. The result and its report go to %s.", backend.recipe.scheme, folder)
     shutil.rmtree(folder, ignore_errors=True)
-    job = Job(folder, log=lambda: f"{KEY}: {json.dumps(for_the_record(backend.recipe))}", announce=_log.warning)
+    request = f"{KEY}: {json.dumps(for_the_record(backend.recipe), ensure_ascii=False)}"
+    job = Job(folder, log=lambda: request, announce=_log.warning, invocation=Keyword())
     report = publish(backend, data, job, Staging(folder, overwrite=False), Ranks())
+    for line in opening_lines(report):
+        _log.warning(line)
     for note in report.notes:
         if not note.startswith(SKIPPED):  # the reader has logged those
             _log.warning(note)

@@ -82,15 +82,15 @@ class ImageReader(GraphReader):
     def calibrates(self) -> bool:
         return self._uses_built_in_pages or super().calibrates()
 
-    def _is_built_in(self, purpose: Purpose) -> bool:
+    def is_built_in(self, purpose: Purpose) -> bool:
         return self._uses_built_in_pages and purpose is not Purpose.EVALUATION
 
     def name(self, purpose: Purpose) -> str:
-        return built_in_pages.NAME if self._is_built_in(purpose) else super().name(purpose)
+        return built_in_pages.NAME if self.is_built_in(purpose) else super().name(purpose)
 
     def read(self, purpose: Purpose, count: int | None) -> Generator[GraphSample, None, None]:
         assert count
-        if self._is_built_in(purpose):
+        if self.is_built_in(purpose):
             yield from self._built_in_samples(count)
             return
         samples, wanted = self._samples(self._images(self.data(purpose)), count)

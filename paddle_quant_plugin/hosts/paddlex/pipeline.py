@@ -82,10 +82,13 @@ class _Stages(Solution):
 
 
 def _notes_of(stage: Report) -> list[str]:
+    notes = []
     widened = sum(layer.bits > 8 for layer in stage.per_layer.values())
-    if stage.recipe["scheme"] != "w8a8" or widened <= len(stage.per_layer) / 2:
-        return stage.notes
-    return [f"To stay close to float, {widened} of its {len(stage.per_layer)} layers compute in float.", *stage.notes]
+    if stage.recipe["scheme"] == "w8a8" and widened > len(stage.per_layer) / 2:
+        notes.append(f"To stay close to float, {widened} of its {len(stage.per_layer)} layers compute in float.")
+    if stage.verdict and stage.verdict.loss == "serious":
+        notes.append("Judged by itself, its loss is serious.")
+    return notes + stage.notes
 
 
 class _PipelineResult(Result[GraphSample]):
@@ -129,7 +132,8 @@ class _PipelineResult(Result[GraphSample]):
     def time(self, samples: Sequence[GraphSample]) -> Timing:
         pipelines = {_BASELINE: self._float_pipeline.predict, "quantized": self._pipeline.predict}
         rates = samples_per_second(pipelines, samples[:_TIMED_PAGES], ONCE_MORE)
-        speed = Speed.of_samples(thread_count(), rates["quantized"], rates[_BASELINE])
+        speed = Speed.of_samples(thread_count(), _BASELINE, rates["quantized"], rates[_BASELINE])
+        speed.sample_shape = list(samples[0].load().shape[:2])
         speed.baselines = {_BASELINE: rates[_BASELINE]}
         return Timing(speed)
 
@@ -205,12 +209,12 @@ class PipelineBackend(Backend[GraphSample]):
         evaluation = self._pipeline.record(paths, data.evaluation, self._scratch / "evaluation", _JUDGED_PER_STAGE)
 
         reports: dict[StagePath, Report] = {}
-        judged_on = f"what reaches it from {data.judged_on}"
+        reaching = Data[GraphSample](judged_on=f"what reaches it from {data.judged_on}", is_built_in=data.is_built_in)
         for number, path in enumerate(self._in_solving_order(paths), 1):
             announcement = f"Quantizing {'.'.join(path)}, model {number} of {len(paths)}."
             if path in self.documents:
                 workspace.job.announce(announcement)
-                crops = Data(calibration[path], evaluation=evaluation[path], judged_on=judged_on)
+                crops = replace(reaching, calibration=calibration[path], evaluation=evaluation[path])
                 reports[path] = self._quantize_document_model(path, crops, workspace)
                 continue
             backend = backends.pop(path)
@@ -218,7 +222,8 @@ class PipelineBackend(Backend[GraphSample]):
                 self.stages.leave_in_float(path, "no sample page reached it")
                 continue
             samples = turned(calibration[path], backend.role)
-            stage_data = Data(samples, samples, turned(evaluation[path], backend.role), judged_on)
+            judging = turned(evaluation[path], backend.role)
+            stage_data = replace(reaching, calibration=samples, search=samples, evaluation=judging)
             if backend.role.cuts_out_text and self._reads_lines(data.calibration):
                 graphs = reports.keys() - self.documents
                 finished = {other: _runtime_in(workspace.output / folder_name(other)) for other in graphs}
@@ -279,7 +284,7 @@ class PipelineBackend(Backend[GraphSample]):
         fingerprints = "".join(files.fingerprint() for files in self.stages.static.values())
         return xxhash.xxh3_128(fingerprints.encode()).hexdigest()
 
-    def entrance(self, workspace: Workspace) -> Path:
+    def path_to_load(self, workspace: Workspace) -> Path:
         return workspace.target / CONFIG_NAME
 
 
@@ -308,9 +313,9 @@ def _quantize_stage(backend: PaddleXBackend, data: Data[GraphSample], workspace:
 def _fill_stage(backend: Backend, data: Data[GraphSample], workspace: Workspace, path: StagePath) -> Report:
     name = folder_name(path)
     (workspace.output / name).mkdir()
-    return fill_folder(
-        backend, data, replace(workspace, target=workspace.target / name, output=workspace.output / name)
-    )
+    job = replace(workspace.job, invocation=None)  # the pipeline's report says what to try next
+    own = replace(workspace, job=job, target=workspace.target / name, output=workspace.output / name)
+    return fill_folder(backend, data, own)
 
 
 class StoredPipeline(StoredModel):

@@ -19,6 +19,7 @@ class Adapter:
     """A host overrides what it knows better.
 
     Attributes:
+        host_name: Whose float model a speed is measured against.
         family: The name under which the model's table is looked up.
         base_path: The model without its task's head.
         task_layers: The small layers that give a task's answer.
@@ -27,6 +28,7 @@ class Adapter:
         takes_inputs_by_name: A graph's inputs are passed to it by keyword, and not in order.
     """
 
+    host_name = "Paddle"
     base_path = ""
     task_layers: Collection[str] = ()
     keeps_convolutions = False

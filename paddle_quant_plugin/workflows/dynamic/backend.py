@@ -190,5 +190,5 @@ class DynamicBackend(Backend):
     def fingerprint(self) -> str:
         return self.float_model.fingerprint()
 
-    def entrance(self, workspace: Workspace) -> Path:
+    def path_to_load(self, workspace: Workspace) -> Path:
         return workspace.job.work_dir  # as it was given, which is how from_pretrained takes it too

@@ -109,7 +109,7 @@ class DynamicResult(Result):
                 raise failure
             float_rates = timing.time_float(self._source.runner, samples, generates=not failure)
             float_continuations = timing.continuations(self._source.runner, prompts if is_whole else [])
-        result = timing.compare(rates, float_rates)
+        result = timing.compare(rates, float_rates, self._source.adapter.host_name, samples)
         if failure:
             result.notes.append(
                 "The model's `generate` fails on plain tokens, in float too, so whole passes were timed."

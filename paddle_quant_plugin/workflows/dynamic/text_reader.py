@@ -52,11 +52,11 @@ class TextReader(SampleReader[TokenSample]):
     def calibrates(self) -> bool:
         return needs_calibration(self.recipe)
 
-    def _is_built_in(self, purpose: Purpose) -> bool:
+    def is_built_in(self, purpose: Purpose) -> bool:
         return super().data(purpose) is None
 
     def data(self, purpose: Purpose) -> object:
-        if not self._is_built_in(purpose):
+        if not self.is_built_in(purpose):
             return super().data(purpose)
         if purpose is not Purpose.EVALUATION:
             return BUILT_IN_CALIBRATION
@@ -64,7 +64,7 @@ class TextReader(SampleReader[TokenSample]):
         return None if can_use_noise else _BUILT_IN_EVALUATION
 
     def name(self, purpose: Purpose) -> str:
-        return "built-in text" if self._is_built_in(purpose) else super().name(purpose)
+        return "built-in text" if self.is_built_in(purpose) else super().name(purpose)
 
     def read(self, purpose: Purpose, count: int | None) -> Generator[TokenSample, None, None]:
         from ...datasets.built_in_pairs import as_pairs
@@ -74,7 +74,7 @@ class TextReader(SampleReader[TokenSample]):
         recipe = self.recipe
         judges = purpose is Purpose.EVALUATION
         length = recipe.eval_seqlen if judges else recipe.calib_seqlen
-        is_built_in = self._is_built_in(purpose)
+        is_built_in = self.is_built_in(purpose)
         if judges and is_built_in and self._tokenizer is None:
             raise QuantizationError(
                 "--max-drop needs data to judge on, and the model came without a tokenizer for the built-in text. "

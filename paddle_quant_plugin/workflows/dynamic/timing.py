@@ -79,10 +79,14 @@ def time_float(runner: Runner, samples: Sequence, generates: bool) -> Rates:
     return _time(runner, samples, _NEW_FLOAT_TOKENS, generates)
 
 
-def compare(rates: Rates, float_rates: Rates) -> Timing:
+def compare(rates: Rates, float_rates: Rates, host_name: str, samples: Sequence = ()) -> Timing:
+    baseline = f"float {host_name}"
     if isinstance(rates, TokenRates) and isinstance(float_rates, TokenRates):
         speed = Speed(
             threads=thread_count(),
+            baseline=baseline,
+            batch_size=1,
+            prompt_tokens=rates.prompt_tokens,
             prompt_tokens_per_second=rates.prompt,
             tokens_per_second=rates.decoding,
             float_prompt_tokens_per_second=float_rates.prompt,
@@ -91,7 +95,9 @@ def compare(rates: Rates, float_rates: Rates) -> Timing:
         )
     else:
         assert isinstance(rates, float) and isinstance(float_rates, float)
-        speed = Speed.of_samples(thread_count(), rates, float_rates)
+        speed = Speed.of_samples(thread_count(), baseline, rates, float_rates)
+        lengths = [len(sample.ids) for sample in samples[:_TIMED_SAMPLES] if isinstance(sample, TokenSample)]
+        speed.sample_tokens = round(np.mean(lengths)) if lengths else None
     notes = ["The quantized model is no faster than float on this machine."] if speed.speedup < NO_FASTER else []
     return Timing(speed, notes)
 

@@ -110,7 +110,7 @@ class _TrainingBackend(DynamicBackend):
     def annotate(self, report: Report) -> None:
         report.training = self._summary
 
-    def entrance(self, workspace: Workspace) -> Path:
+    def path_to_load(self, workspace: Workspace) -> Path:
         return workspace.target
 
     def _train(self, job: Job, ranks: Ranks, resume_point: Path | None) -> Preparation:

@@ -70,7 +70,9 @@ class StaticResult(Result[GraphSample]):
             baselines |= samples_per_second(self._on_paddle(feeds[0]), feeds, self._rounds)
 
         rate = baselines.pop(_RESULT)
-        speed = Speed.of_samples(thread_count(), rate, float_rate=next(iter(baselines.values())))
+        baseline = next(iter(baselines))
+        speed = Speed.of_samples(thread_count(), baseline, rate, baselines[baseline])
+        speed.sample_shape = list(max(feeds[0], key=lambda array: array.size).shape)
         speed.baselines = baselines
         notes = self._speed_notes(speed, rate)
         if not self.files.is_onnx:

@@ -41,6 +41,7 @@ def _find(model: Layer, tables: Mapping[str, Architecture]) -> BoundTable | None
 class DocumentAdapter(Adapter):
     """Its base is the decoder, so that the tower, the projector and the head keep 8 bits under a 4-bit scheme."""
 
+    host_name = "PaddleX"
     keeps_convolutions = True
     needs_plain_weights_name = True
 

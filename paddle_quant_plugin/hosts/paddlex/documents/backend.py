@@ -74,7 +74,7 @@ class _DocumentResult(DynamicResult):
         self._free_model()
         with timing.runnable_float(self._source):
             float_rates = _rates(self._source.runner, crop)
-        return timing.compare(rates, float_rates)
+        return timing.compare(rates, float_rates, self._source.adapter.host_name)
 
 
 def _rates(runner: CropRunner, crop: GraphSample) -> TokenRates:
@@ -106,7 +106,7 @@ class DocumentBackend(DynamicBackend):
     def reload(self, folder: Path) -> DynamicResult:
         return _DocumentResult(self._checkpoint_at(folder), self.streams, self.origin.weight_bytes)
 
-    def entrance(self, workspace: Workspace) -> Path:
+    def path_to_load(self, workspace: Workspace) -> Path:
         return workspace.target
 
     def reference(self, samples: Sequence[GraphSample], scratch: Path | None) -> Reference:

@@ -84,11 +84,11 @@ class CropReader(ImageReader):
         judging = built_in_pages.pages()[_JUDGING_PAGES]
         return judging if judges else [page for page in built_in_pages.pages() if page not in judging]
 
-    def _has_no_data(self, purpose: Purpose) -> bool:
+    def is_built_in(self, purpose: Purpose) -> bool:
         return self.recipe.calib is None and (purpose is not Purpose.EVALUATION or self.recipe.eval is None)
 
     def name(self, purpose: Purpose) -> str:
-        if self._has_no_data(purpose):
+        if self.is_built_in(purpose):
             return built_in_pages.NAME
         is_held_out = self.data(purpose) is None
         return super().name(Purpose.CALIBRATION if is_held_out else purpose)
@@ -96,7 +96,7 @@ class CropReader(ImageReader):
     def read(self, purpose: Purpose, count: int | None) -> Generator[GraphSample, None, None]:
         assert count
         data = self.data(purpose)
-        if purpose is Purpose.CALIBRATION and self._has_no_data(purpose):
+        if purpose is Purpose.CALIBRATION and self.is_built_in(purpose):
             self.notes.append(built_in_pages.NOTE)
         if isinstance(data, Sequence) and any(map(_is_request, data)):
             yield from self._requests(data, count)
@@ -104,7 +104,7 @@ class CropReader(ImageReader):
         pages = list(super().read(purpose, count))
         per_page = math.ceil(count / len(pages))
         by_page = [
-            self._crops_of(page, number, per_page, self._has_no_data(purpose)) for number, page in enumerate(pages)
+            self._crops_of(page, number, per_page, self.is_built_in(purpose)) for number, page in enumerate(pages)
         ]
         if not any(by_page):
             raise QuantizationError(f"The pages of {self.name(purpose)} are blank. Give pages with text.")

@@ -41,14 +41,16 @@ def on_crops(
     evaluation = _share(crops.evaluation, recipe.eval_samples, Purpose.EVALUATION)
     if recipe.calib is not None and calibration:
         calibration = calibration if needs_calibration(recipe) else []
-        return planned(checkpoint, recipe, scratch), Data(calibration, calibration, evaluation, crops.judged_on)
+        return planned(checkpoint, recipe, scratch), replace(
+            crops, calibration=calibration, search=calibration, evaluation=evaluation
+        )
 
     backend = planned(checkpoint, as_recipe(recipe, calib=None, eval=None), scratch)
     data = choose_data(backend.reader(), verify)
     if recipe.calib is not None:
         data.notes[:] = ["No sample page reached it, so it was quantized on the built-in pages."]
     if recipe.eval is not None and evaluation:
-        data = replace(data, evaluation=evaluation, judged_on=crops.judged_on)
+        data = replace(data, evaluation=evaluation, judged_on=crops.judged_on, is_built_in=False)
     return backend, data
 
 

@@ -1,0 +1,28 @@
+"""Words for people, in the two languages of the report."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class Text(NamedTuple):
+    english: str
+    chinese: str
+
+    @classmethod
+    def same(cls, words: str) -> "Text":
+        """For a name, a figure or a command."""
+        return cls(words, words)
+
+
+NOTHING = Text.same("")
+
+
+def joined(texts: Iterable[Text], separator: Text) -> Text:
+    parts = list(texts)
+    english = separator.english.join(part.english for part in parts)
+    chinese = separator.chinese.join(part.chinese for part in parts)
+    return Text(english, chinese)
+
+
+def sentences(*texts: Text) -> Text:
+    return joined(texts, Text(" ", ""))

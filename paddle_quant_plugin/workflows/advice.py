@@ -1,0 +1,179 @@
+"""What to try next, unless a result is good and its check has shown that."""
+
+import json
+import os
+import shlex
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .. import plugins
+from ..evaluation.report import Aim, Report, Verdict
+from ..evaluation.speed import NO_FASTER, SLOWER
+from ..recipe import KV_INT8, Recipe, for_the_record
+from .backend import Invocation
+from .hosts import Location
+
+PROGRAM = "paddle-quant"
+YOUR_DATA = "YOUR_DATA"
+_USUAL_MAX_DROP = 2.0
+_FEWEST_BITS_OF_INT8 = 7  # a graph's dense weights leave one bit free
+_FOUR_BIT_OPTIONS = {"group_size": None, "symmetric": False, "max_size": None}
+_WITHOUT_FLAG = ("algorithm", "bits")  # the scheme's own algorithm is its best, and `bits` needs a recipe file
+
+Options = Mapping[str, Any]
+
+
+def command_text(words: Sequence[str]) -> str:
+    """As this system's shell reads it."""
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+@dataclass(frozen=True)
+class CommandLine(Invocation):
+    """`location` is the float model's. `result` was made from it, and then perhaps checked with `later_options`."""
+
+    location: Location
+    result: Path
+    later_options: Options = field(default_factory=dict)
+
+    def to_quantize(self, options: Options, changes: Options) -> str:
+        location = self.location
+        where = {"subfolder": location.subfolder, "adapter": location.adapter, "source": location.hub}
+        work_dir = f"{os.path.normpath(self.result)}-{changes.get('scheme', 'next')}"
+        changed = {**options, **_unusual(self.later_options), **changes}
+        chosen = {"scheme": changed["scheme"]} | _unusual(changed | where) | {"work_dir": work_dir}
+        return command_text([PROGRAM, "quantize", location.model, *_flags(chosen)])
+
+    def to_check(self, report: Report) -> str:
+        if report.stages:  # `eval` takes no pipeline
+            return self.to_quantize(report.recipe, {"eval": YOUR_DATA})
+        return command_text([PROGRAM, "eval", str(self.result), "--eval", YOUR_DATA])
+
+
+@dataclass(frozen=True)
+class Keyword(Invocation):
+    """For `quantize=`. Its data may be in memory, so the options that stay are not spelled out."""
+
+    def to_quantize(self, options: Options, changes: Options) -> str:
+        changed = {name: value for name, value in changes.items() if value != options.get(name)}
+        kept = {"scheme": options["scheme"]} | changed
+        has_others = any(name not in kept for name in _unusual(options))
+        entries = [f"{json.dumps(name)}: {_literal(value)}" for name, value in kept.items()]
+        return "quantize={" + ", ".join(entries) + (", ...}" if has_others else "}")
+
+    def to_check(self, report: Report) -> str:
+        return self.to_quantize(report.recipe, {"eval": YOUR_DATA})
+
+
+def _literal(value: object) -> str:
+    return json.dumps(value) if isinstance(value, str) else repr(value)
+
+
+def _unusual(options: Options) -> dict[str, Any]:
+    usual = for_the_record(Recipe()) | {"subfolder": "", "source": "auto"}
+    return {name: value for name, value in options.items() if name not in _WITHOUT_FLAG and value != usual.get(name)}
+
+
+def _flags(options: Options) -> Iterator[str]:
+    for name, value in options.items():
+        flag = "--" + name.replace("_", "-")
+        if isinstance(value, bool):
+            yield from [flag] * value
+            continue
+        for each in value if isinstance(value, list) else [value]:
+            yield flag
+            yield f"{each:g}" if isinstance(each, float) else str(each)
+
+
+class Step(NamedTuple):
+    aim: Aim
+    command: str
+
+
+def advise(report: Report, invocation: Invocation) -> None:
+    """Adds the next command to the report's verdict, if there is one to give."""
+    verdict = report.verdict
+    assert verdict
+    step = _next_step(report, verdict, invocation)
+    if step:
+        verdict.aim, verdict.next_command = step
+
+
+def _next_step(report: Report, verdict: Verdict, invocation: Invocation) -> Step | None:
+    if verdict.loss in ("noticeable", "serious"):
+        changes = _for_graph(report, verdict) if _is_graph(report) else _for_dynamic_model(report, verdict)
+        return None if changes is None else Step("fidelity", invocation.to_quantize(report.recipe, changes))
+    if verdict.loss == "unknown":
+        return Step("check", invocation.to_check(report))
+    if report.runtime and plugins.has_slow_kernels():
+        return Step("speed", f"{PROGRAM} doctor")
+    changes = _for_speed(report)
+    if changes:
+        return Step("speed", invocation.to_quantize(report.recipe, changes))
+    return Step("check", invocation.to_check(report)) if verdict.doubts else None
+
+
+def _is_graph(report: Report) -> bool:
+    return any(part.engine for part in (report, *report.stages.values()))
+
+
+def _scheme_of(report: Report) -> str:
+    """Of the weights."""
+    return str(report.recipe["scheme"]).removesuffix(f"+{KV_INT8}")
+
+
+def _in_scheme(report: Report, scheme: str) -> dict[str, Any]:
+    cache = f"+{KV_INT8}" if str(report.recipe["scheme"]).endswith(f"+{KV_INT8}") else ""
+    return {"scheme": scheme + cache}
+
+
+def _for_dynamic_model(report: Report, verdict: Verdict) -> Options | None:
+    """The cheapest remedy comes first."""
+    recipe = report.recipe
+    if recipe["static_activations"] or recipe["static_kv"]:
+        return {"static_activations": False, "static_kv": False}
+    if _scheme_of(report) == KV_INT8:
+        return None
+    if recipe["algorithm"] == "rtn":
+        return {"algorithm": "auto"}
+    layers = [layer for part in (report, *report.stages.values()) for layer in part.per_layer.values()]
+    if any(layer.bits < _FEWEST_BITS_OF_INT8 for layer in layers):
+        return _in_scheme(report, "w8a8") | _FOUR_BIT_OPTIONS
+    if _scheme_of(report) == "w8a8":
+        return _in_scheme(report, "w8a16")
+    return _with_budget(report, verdict)
+
+
+def _for_graph(report: Report, verdict: Verdict) -> Options | None:
+    scheme = _scheme_of(report)
+    if scheme == "w16":
+        return None
+    if scheme != "w8a8":
+        return {"scheme": "w16"}
+    if report.recipe["calib"] is None:
+        return {"calib": YOUR_DATA}
+    return _with_budget(report, verdict) or {"scheme": "w8a16", "max_drop": None, "static_activations": False}
+
+
+def _with_budget(report: Report, verdict: Verdict) -> Options | None:
+    """None if its budget was as tight already."""
+    gauge = verdict.gauge
+    max_drop = gauge.negligible if gauge and gauge.measure in ("labels", "answers") else _USUAL_MAX_DROP
+    given = report.recipe["max_drop"]
+    if given is not None and given <= max_drop:
+        return None
+    return {"max_drop": max_drop}
+
+
+def _for_speed(report: Report) -> Options | None:
+    if report.speed is None or report.speed.speedup >= NO_FASTER:
+        return None
+    scheme = _scheme_of(report)
+    if not _is_graph(report):
+        return _in_scheme(report, "w8a8") if scheme == "w8a16" else None
+    if scheme != "w8a8":
+        return {"scheme": "w8a8", "calib": report.recipe["calib"] or YOUR_DATA}
+    return {"scheme": "w8a16", "static_activations": False} if report.speed.speedup < SLOWER else None
