@@ -1,13 +1,19 @@
 """What setup.cfg cannot say: the native library and the start-up hook."""
 
 import os
-from glob import glob
+import sys
+from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
+sys.path.insert(0, str(Path(__file__).absolute().parent))
+from paddle_quant_plugin.kernels import build
+
 HOOK = "paddle_quant_plugin.pth"
-SOURCES = "paddle_quant_plugin/kernels/csrc"
+LIBRARY = "paddle_quant_plugin.kernels._library"
+COMPILER = build.choose_compiler()
 
 
 class BuildWithHook(build_py):
@@ -20,18 +26,17 @@ class BuildWithHook(build_py):
         self.copy_file(HOOK, os.path.join(top, HOOK))
 
 
+class BuildKernels(build_ext):
+    """The library links no Python, so it needs neither its headers nor its compiler. Without it, NumPy stands in."""
+
+    def run(self) -> None:
+        record = build.build(Path(self.get_ext_fullpath(LIBRARY)), COMPILER)
+        for problem in filter(None, (record.failure, *record.left_out.values())):
+            self.warn(problem)
+
+
 setup(
-    cmdclass={"build_py": BuildWithHook},
-    ext_modules=[
-        Extension(
-            "paddle_quant_plugin.kernels._library",
-            sorted(glob(f"{SOURCES}/*.cpp")),
-            depends=sorted(glob(f"{SOURCES}/*.h")),
-            language="c++",
-            extra_compile_args=["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-ffp-contract=fast", "-Wno-psabi"],
-            extra_link_args=["-pthread"],
-            py_limited_api=True,
-            optional=True,  # without a compiler, NumPy stands in
-        )
-    ],
+    cmdclass={"build_py": BuildWithHook, "build_ext": BuildKernels},
+    ext_modules=[Extension(LIBRARY, sources=[], py_limited_api=True)],
+    setup_requires=[build.ZIG_REQUIREMENT] if COMPILER == build.ZIG else [],
 )

@@ -20,10 +20,8 @@ if TYPE_CHECKING:
     from .kernels.interface import Kernels
 
 KINDS = ("schemes", "algorithms", "observers", "kernels", "architectures", "exporters", "commands", "hosts")
-SLOW_KERNELS = {
-    "portable": "NumPy stands in for the native kernels. If they are not built, install a C++ compiler and reinstall",
-    "generic": "the kernels use neither AVX2 nor NEON dot products",
-}
+_SLOW_KERNELS = ("portable", "generic")
+_CHOSEN_KERNELS = "PADDLE_QUANT_KERNELS"
 _BUILTIN = "builtin"
 _log = logging.getLogger(__name__)
 problems: list[str] = []  # why each skipped plugin was skipped, for `doctor`
@@ -138,12 +136,24 @@ def lookup(kind: str, name: str) -> Any:
 
 def kernels() -> Kernels:
     """Those that PADDLE_QUANT_KERNELS names, or else the best that run on this machine."""
-    return _choose_kernels(os.environ.get("PADDLE_QUANT_KERNELS"))
+    return _choose_kernels(os.environ.get(_CHOSEN_KERNELS))
 
 
 def describe_kernels() -> str:
     name = kernels().name
-    return f"{name} (the slow path: {SLOW_KERNELS[name]})" if name in SLOW_KERNELS else name
+    return f"{name} (the slow path: {_why_slow()})" if has_slow_kernels() else name
+
+
+def has_slow_kernels() -> bool:
+    return kernels().name in _SLOW_KERNELS
+
+
+def _why_slow() -> str:
+    from .kernels import native
+
+    if os.environ.get(_CHOSEN_KERNELS):
+        return f"{_CHOSEN_KERNELS} asks for it"
+    return native.why_missing() or "this CPU has neither AVX2 nor NEON's dot products"
 
 
 @functools.cache
@@ -151,6 +161,6 @@ def _choose_kernels(name: str | None) -> Kernels:
     if name:
         return lookup("kernels", name)
     best = max(provided("kernels").values(), key=lambda kernels: kernels.priority)
-    if best.name in SLOW_KERNELS:
-        _log.warning("Quantized layers are on the slow path: %s.", SLOW_KERNELS[best.name])
+    if best.name in _SLOW_KERNELS:
+        _log.warning("Quantized layers are on the slow path: %s.", _why_slow())
     return best

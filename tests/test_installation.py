@@ -75,6 +75,7 @@ def test_a_git_url_without_a_compiler_says_that_it_is_slow_and_without_paddle_wh
     )
     result = environment.run("paddle-quant", "quantize", llama, "--calib-samples", "2", "--work-dir", "out")
     assert "on the slow path" in result.stderr and "KL from float" in result.stdout
+    assert "could not be built: false ended with status 1" in environment.run("paddle-quant", "doctor", status=2).stdout
     (environment.packages / "paddle").unlink()
     (environment.bin / "paddlenlp").write_text("from paddlenlp.cli import main\nmain()\n")
     for command in (["paddle-quant"], ["python", "bin/paddlenlp"]):

@@ -9,9 +9,10 @@ import numpy as np
 
 from .. import __version__, plugins
 from ..errors import QuantizationError
-from ..evaluation.summary import size_text
+from ..evaluation.comparison import size_text
 from ..hosts import paddleslim
 from ..hosts.paddlenlp.diagnosis import diagnose
+from ..kernels import native
 from ..kernels.operands import Matrix
 from ..kernels.portable import PORTABLE
 from ..kernels.threads import thread_count
@@ -39,6 +40,9 @@ def examine() -> Examination:
         findings["cache"] = _cache_use()
     except (QuantizationError, OSError) as error:
         problems.append(str(error))
+    missing = native.why_missing()
+    if missing:
+        problems.append(f"Models run slower than they could, because {missing}.")
     if not _kernels_agree_with_numpy():
         name = plugins.kernels().name
         problems.append(f"The {name} kernels compute wrong results. Set PADDLE_QUANT_KERNELS=portable.")
@@ -66,6 +70,9 @@ def _installation() -> dict[str, str | int]:
     for name in _LISTED_DISTRIBUTIONS:
         findings[name] = _version(name)
     findings["kernels"] = plugins.describe_kernels()
+    record = native.build_record()
+    if record and record.compiler:
+        findings["compiler"] = record.compiler
     findings["threads"] = thread_count()
     findings["plugins"] = ", ".join(name for name, _ in plugins.manager().list_name_plugin())
     for kind in plugins.KINDS:

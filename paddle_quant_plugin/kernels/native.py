@@ -3,9 +3,8 @@
 import ctypes
 import importlib.util
 import itertools
-import logging
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import POINTER, c_char_p, c_int64, c_void_p
 from functools import partial
 from pathlib import Path
@@ -13,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from . import abi
+from .build import BuildRecord
 from .cache import CacheStore
 from .interface import Kernels, Packed, Pass, Stack, Step
 from .operands import Block, Matrix, Norm, are_indices, check_array
@@ -20,27 +20,60 @@ from .sampling import DRAW, Sampling
 from .threads import thread_count
 
 _BEST_PRIORITY = 50
+_REBUILD = "Install GCC 11 or later, or Clang, name it in CXX, and reinstall this package"
 _matrix_structs = weakref.WeakKeyDictionary[Matrix, abi.Matrix]()  # filling one takes longer than a small matmul
 _norm_structs = weakref.WeakKeyDictionary[Norm, abi.Norm]()
 
 
 def installed() -> list[Kernels]:
-    """The kernels of the package's own library; none if it was installed without a compiler."""
-    spec = importlib.util.find_spec("._library", __package__)
-    if spec is None or spec.origin is None:
-        return []
+    """The kernels of the package's own library. If there are none, `why_missing` says why."""
+    path = _library_path()
     try:
-        return load(Path(spec.origin))
-    except OSError as error:
-        logging.getLogger(__name__).warning("The native kernels do not load: %s", error)
+        return load(path) if path else []
+    except OSError:
         return []
+
+
+def _library_path() -> Path | None:
+    spec = importlib.util.find_spec("._library", __package__)
+    return Path(spec.origin) if spec and spec.origin else None
+
+
+def build_record() -> BuildRecord | None:
+    return BuildRecord.read(Path(__file__).parent)
+
+
+def why_missing() -> str | None:
+    """The cause and the remedy, unless the library has all the kernels that this CPU could run."""
+    path = _library_path()
+    record = build_record()
+    if path is None and record and record.failure:
+        by = f" with {record.compiler}" if record.compiler else ""
+        return f"the kernels could not be built{by}: {record.failure}. {_REBUILD}"
+    if path is None:
+        return f"{Path(__file__).parent} holds no library of kernels. Install this package with pip"
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        return f"the library of kernels does not load: {error}. Reinstall this package on this machine, from its source"
+    best = next(_names(library.pq_left_out_isa_name), None)
+    if best is None or record is None:
+        return None
+    return f"{record.compiler} could not build the {best} kernels: {record.left_out.get(best)}. {_REBUILD}"
+
+
+def _names(name_at: Callable[[c_int64], bytes | None]) -> Iterator[str]:
+    name_at.restype = c_char_p  # type: ignore[attr-defined]
+    for index in itertools.count():
+        name = name_at(c_int64(index))
+        if name is None:
+            return
+        yield name.decode()
 
 
 def load(path: Path) -> list[Kernels]:
     """The kernels of each instruction set that this CPU runs, best first, from the library at `path`."""
     library = ctypes.CDLL(str(path))
-    library.pq_isa_name.argtypes = [c_int64]
-    library.pq_isa_name.restype = c_char_p
     library.pq_matmul.argtypes = [c_int64, c_int64, POINTER(abi.Matrix), c_void_p, c_int64, c_void_p]
     library.pq_look_up.argtypes = library.pq_matmul.argtypes
     library.pq_normalize.argtypes = [c_int64, c_int64, POINTER(abi.Norm), c_void_p, c_int64, c_int64, c_void_p]
@@ -48,12 +81,9 @@ def load(path: Path) -> list[Kernels]:
     library.pq_blocks.argtypes = [c_int64, c_int64, POINTER(abi.Block), POINTER(abi.Cache), c_int64, POINTER(abi.Pass)]
 
     found = []
-    for isa in itertools.count():
-        name = library.pq_isa_name(isa)
-        if name is None:
-            break
+    for isa, name in enumerate(_names(library.pq_isa_name)):
         kernels = Kernels(
-            name.decode(),
+            name,
             _BEST_PRIORITY - isa,
             matmul=partial(_matmul, library, isa),
             _stack=partial(_NativeStack, library, isa),

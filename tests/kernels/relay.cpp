@@ -1,6 +1,7 @@
-// Lets the tests reach a library built for another CPU. Built for this CPU, it is a library with the usual interface
-// that sends each call, with the memory that it points to, to a child process. Built with -DSERVER and the real
-// sources, it is that child, which an emulator runs.
+// Lets the tests reach a library built for another CPU or system. Built for this one, it is a library with the usual
+// interface that sends each call, with the memory that it points to, to a child process. Built with -DSERVER and the
+// real sources, it is that child, which an emulator runs.
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -183,6 +184,10 @@ static int execute(const Call& call) {
 }
 
 int main() {
+#ifdef _WIN32
+  _setmode(_fileno(stdin), _O_BINARY);
+  _setmode(_fileno(stdout), _O_BINARY);
+#endif
   printf("%-*s\n", kNameBytes - 1, pq_isa_name(0));
   while (true) {
     fflush(to_peer);

@@ -1,4 +1,4 @@
-"""Checks the C++ sources, and runs the kernel tests again under sanitizers and on other instruction sets."""
+"""Checks the C++ sources, and runs the kernel tests again under sanitizers and for other CPUs and systems."""
 
 import ctypes
 import os
@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from paddle_quant_plugin.kernels import abi, cache, layout
+from paddle_quant_plugin.kernels import abi, cache, layout, native
+from paddle_quant_plugin.kernels import build as installing
 from paddle_quant_plugin.kernels.interface import Tap
 from paddle_quant_plugin.kernels.operands import ACTIVATIONS
 from paddle_quant_plugin.kernels.sampling import DRAW
@@ -139,3 +140,65 @@ def test_neon_and_the_choice_of_instruction_set_under_qemu(tmp_path):
     run_tests(client, ["neon"], RELAY_SERVER=f"qemu-aarch64 -cpu neoverse-n1 {server}")
     without_dot_product = subprocess.run(["qemu-aarch64", "-cpu", "cortex-a53", server], input=b"", capture_output=True)
     assert without_dot_product.stdout.strip() == b"generic"
+
+
+def test_the_library_for_windows_under_wine(tmp_path):
+    require("g++", "wine", "wineserver")
+    pytest.importorskip("ziglang")
+    for_windows = ["-target", "x86_64-windows-gnu", "-O1"]
+    record = installing.build(tmp_path / "kernels.dll", installing.ZIG, for_windows)
+    assert (record.failure, record.left_out) == (None, {})
+
+    relay = HERE / "relay.cpp"
+    server = tmp_path / "server.exe"
+    flags = [*for_windows, "-std=c++17", "-DSERVER", f"-I{SOURCES}"]
+    subprocess.run([*installing.ZIG, *flags, relay, tmp_path / "kernels.dll", "-o", server], check=True)
+    client = build(tmp_path / "client.so", "g++", [], sources=[relay])
+    wine = {"WINEPREFIX": str(tmp_path / "wine"), "WINEDEBUG": "-all", "WINEDLLOVERRIDES": "mscoree,mshtml="}
+    try:
+        run_tests(client, [native.installed()[0].name], RELAY_SERVER=f"wine {server}", **wine)
+    finally:
+        subprocess.run(["wineserver", "--kill"], env=os.environ | wine, check=False)
+
+
+def test_the_library_for_macos_on_arm_links(tmp_path):
+    pytest.importorskip("ziglang")
+    record = installing.build(tmp_path / "kernels.so", installing.ZIG, ["-target", "aarch64-macos", "-O1"])
+    assert (record.failure, record.left_out) == (None, {})
+    library = (tmp_path / "kernels.so").read_bytes()
+    assert library[:8] == bytes.fromhex("cffaedfe0c000001")  # 64-bit Mach-O, for arm64
+    assert b"_pq_blocks" in library and b"neon\0" in library
+
+
+def test_a_compiler_loses_only_the_instruction_sets_that_it_lacks(tmp_path, monkeypatch):
+    require("g++")
+    best = native.installed()[0].name
+    compiler = tmp_path / "old-g++"
+    compiler.write_text(f'#!/bin/sh\ncase "$*" in *csrc/isa_{best}.cpp) set -- -mno-such "$@";; esac\nexec g++ "$@"\n')
+    compiler.chmod(0o755)
+    record = installing.build(tmp_path / "kernels.so", [str(compiler)], ["-O0"])
+    assert record.failure is None and list(record.left_out) == [best]
+    names = [[kernels.name for kernels in each] for each in (native.load(tmp_path / "kernels.so"), native.installed())]
+    assert names[0] == names[1][1:]
+
+    monkeypatch.setattr(native, "_library_path", lambda: tmp_path / "kernels.so")
+    monkeypatch.setattr(native, "build_record", lambda: installing.BuildRecord.read(tmp_path))
+    assert f"could not build the {best} kernels" in native.why_missing() and "-mno-such" in native.why_missing()
+    (tmp_path / "damaged.so").write_text("Not a library.")
+    monkeypatch.setattr(native, "_library_path", lambda: tmp_path / "damaged.so")
+    assert "does not load" in native.why_missing() and native.installed() == []
+
+
+def test_zig_builds_where_the_system_has_no_compiler_that_can(tmp_path, monkeypatch):
+    require("g++")
+    monkeypatch.delenv("CXX", raising=False)
+    assert installing.choose_compiler() != installing.ZIG
+    with monkeypatch.context() as on_windows:
+        on_windows.setattr(sys, "platform", "win32")
+        assert installing.choose_compiler() == installing.ZIG
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert installing.choose_compiler() == installing.ZIG
+    (tmp_path / "c++").symlink_to("/bin/false")
+    assert installing.choose_compiler() == installing.ZIG
+    monkeypatch.setenv("CXX", "ccache clang++")
+    assert installing.choose_compiler() == ["ccache", "clang++"]

@@ -1,6 +1,7 @@
 // Picks the instruction sets at run time, and keeps C++ exceptions away from the caller.
 #include "api.h"
 
+#include <algorithm>
 #include <exception>
 #include <vector>
 
@@ -22,26 +23,47 @@ extern const Kernels neon_kernels;
 namespace {
 
 #if defined(__x86_64__) && !defined(PQ_EMULATE)
-bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+struct Features {
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+};
 
-bool has_avx512() {
-  return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+// Not __builtin_cpu_supports, which needs a library that not every compiler has, and knows fewer features in old ones.
+Features cpuid(unsigned leaf, unsigned subleaf = 0) {
+  Features found;
+  __get_cpuid_count(leaf, subleaf, &found.eax, &found.ebx, &found.ecx, &found.edx);
+  return found;
 }
 
-bool has_avx512_vnni() { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
+bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
 
-// Not every compiler's __builtin_cpu_supports knows this one.
+// Whether the operating system saves these registers when it switches threads.
+bool saves(unsigned registers) {
+  if (!has_all(cpuid(1).ecx, bit_OSXSAVE)) return false;
+  unsigned low, high;
+  asm volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return has_all(low, registers);
+}
+
+bool has_avx2() {
+  constexpr unsigned kYmmRegisters = 0x06;
+  return saves(kYmmRegisters) && has_all(cpuid(1).ecx, bit_AVX | bit_FMA) && has_all(cpuid(7).ebx, bit_AVX2);
+}
+
+bool has_avx512() {
+  constexpr unsigned kZmmAndMaskRegisters = 0xe0;
+  constexpr unsigned kParts = bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL;
+  return has_avx2() && saves(kZmmAndMaskRegisters) && has_all(cpuid(7).ebx, kParts);
+}
+
+bool has_avx512_vnni() { return has_avx512() && has_all(cpuid(7).ecx, bit_AVX512VNNI); }
+
 bool has_avx_vnni() {
-  constexpr unsigned kFeatureLeaf = 7;
-  constexpr unsigned kSubleaf = 1;
-  constexpr unsigned kAvxVnniBit = 1 << 4;
-  unsigned eax, ebx, ecx, edx;
-  return has_avx2() && __get_cpuid_count(kFeatureLeaf, kSubleaf, &eax, &ebx, &ecx, &edx) && (eax & kAvxVnniBit);
+  constexpr unsigned kAvxVnniBit = 1 << 4;  // an old cpuid.h has no name for it
+  return has_avx2() && has_all(cpuid(7, 1).eax, kAvxVnniBit);
 }
 #endif
 
-// The kernels that this CPU runs, best first.
+// The kernels that this CPU could run, best first.
 std::vector<const Kernels*> detect() {
   std::vector<const Kernels*> found;
 #if defined(PQ_EMULATE)
@@ -60,9 +82,21 @@ std::vector<const Kernels*> detect() {
   return found;
 }
 
-const std::vector<const Kernels*>& available() {
-  static const std::vector<const Kernels*> found = detect();
+// An instruction set that the compiler lacks has its name, and no functions.
+std::vector<const Kernels*> detect_those(bool built) {
+  std::vector<const Kernels*> found = detect();
+  const auto is_other = [&](const Kernels* kernels) { return (kernels->matmul != nullptr) != built; };
+  found.erase(std::remove_if(found.begin(), found.end(), is_other), found.end());
   return found;
+}
+
+const std::vector<const Kernels*>& available() {
+  static const std::vector<const Kernels*> found = detect_those(/*built=*/true);
+  return found;
+}
+
+const char* name_at(const std::vector<const Kernels*>& kernels, int64_t index) {
+  return static_cast<size_t>(index) < kernels.size() ? kernels[index]->name : nullptr;
 }
 
 // Holds the team of threads for one call, and turns an exception into a status.
@@ -79,9 +113,9 @@ int guarded(int64_t isa, int64_t threads, Call call) {
 
 }  // namespace
 
-const char* pq_isa_name(int64_t index) {
-  return static_cast<size_t>(index) < available().size() ? available()[index]->name : nullptr;
-}
+const char* pq_isa_name(int64_t index) { return name_at(available(), index); }
+
+const char* pq_left_out_isa_name(int64_t index) { return name_at(detect_those(/*built=*/false), index); }
 
 int pq_matmul(int64_t isa, int64_t threads, const Matrix* matrix, const float* input, int64_t rows, float* output) {
   return guarded(isa, threads, [&](const Kernels& kernels) { kernels.matmul(*matrix, input, rows, output); });

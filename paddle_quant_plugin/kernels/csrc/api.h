@@ -131,20 +131,28 @@ struct Kernels {
   void (*blocks)(const Block* blocks, const Cache* caches, int64_t count, const Pass& pass);
 };
 
-#pragma GCC visibility push(default)
+#if defined(_WIN32)
+#define PQ_EXPORT __declspec(dllexport)
+#else
+#define PQ_EXPORT __attribute__((visibility("default")))
+#endif
+
 extern "C" {
 
 // The instruction sets that this CPU runs, best first; null past the last. The index is the `isa` of the calls below.
-const char* pq_isa_name(int64_t index);
+PQ_EXPORT const char* pq_isa_name(int64_t index);
+// The same for those that it would run, had the compiler been able to build them.
+PQ_EXPORT const char* pq_left_out_isa_name(int64_t index);
 
 // These return 0, or 1 if memory or threads ran out.
-int pq_matmul(int64_t isa, int64_t threads, const Matrix* matrix, const float* input, int64_t rows, float* output);
-int pq_look_up(int64_t isa, int64_t threads, const Matrix* matrix, const int64_t* columns, int64_t count,
-               float* output);
-int pq_normalize(int64_t isa, int64_t threads, const Norm* norm, const float* input, int64_t rows, int64_t width,
-                 float* output);
-int pq_sample(int64_t isa, int64_t threads, const Sampling* sampling, const float* logits, int64_t rows, int64_t width,
-              Draw* draws);
-int pq_blocks(int64_t isa, int64_t threads, const Block* blocks, const Cache* caches, int64_t count, const Pass* pass);
+PQ_EXPORT int pq_matmul(int64_t isa, int64_t threads, const Matrix* matrix, const float* input, int64_t rows,
+                        float* output);
+PQ_EXPORT int pq_look_up(int64_t isa, int64_t threads, const Matrix* matrix, const int64_t* columns, int64_t count,
+                         float* output);
+PQ_EXPORT int pq_normalize(int64_t isa, int64_t threads, const Norm* norm, const float* input, int64_t rows,
+                           int64_t width, float* output);
+PQ_EXPORT int pq_sample(int64_t isa, int64_t threads, const Sampling* sampling, const float* logits, int64_t rows,
+                        int64_t width, Draw* draws);
+PQ_EXPORT int pq_blocks(int64_t isa, int64_t threads, const Block* blocks, const Cache* caches, int64_t count,
+                        const Pass* pass);
 }
-#pragma GCC visibility pop

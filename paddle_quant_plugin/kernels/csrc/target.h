@@ -7,12 +7,19 @@
 // apart. Its includes go above that: the linker keeps one copy of each library function, which every CPU must run.
 #pragma once
 
+// These versions of Clang count the 512-bit registers as a feature of their own.
+#if defined(__clang__) && __clang_major__ >= 18 && __clang_major__ <= 21 && !defined(__apple_build_version__)
+#define PQ_WIDE_REGISTERS ",evex512"
+#else
+#define PQ_WIDE_REGISTERS ""
+#endif
+
 // PQ_FEATURES is what the compiler may use, and PQ_VECTOR_BITS the width of a register.
 #if defined(PQ_ISA_AVX512_VNNI)
-#define PQ_FEATURES "avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni"
+#define PQ_FEATURES "avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni" PQ_WIDE_REGISTERS
 #define PQ_VECTOR_BITS 512
 #elif defined(PQ_ISA_AVX512)
-#define PQ_FEATURES "avx2,fma,avx512f,avx512bw,avx512dq,avx512vl"
+#define PQ_FEATURES "avx2,fma,avx512f,avx512bw,avx512dq,avx512vl" PQ_WIDE_REGISTERS
 #define PQ_VECTOR_BITS 512
 #elif defined(PQ_ISA_AVX_VNNI)
 #define PQ_FEATURES "avx2,fma,avxvnni"

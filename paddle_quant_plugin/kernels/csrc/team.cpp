@@ -1,6 +1,8 @@
 #include "team.h"
 
+#if !defined(_WIN32)
 #include <pthread.h>
+#endif
 
 #include <atomic>
 #include <chrono>
@@ -151,6 +153,7 @@ class Team {
 std::mutex turn;          // held by the caller that has the team
 Team* current = nullptr;  // never destroyed: its threads may outlive static destructors
 
+#if !defined(_WIN32)
 void before_fork() { turn.lock(); }
 void after_fork_in_parent() { turn.unlock(); }
 
@@ -161,6 +164,7 @@ void after_fork_in_child() {
 }
 
 [[maybe_unused]] const int fork_handlers = pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+#endif
 
 }  // namespace
 
