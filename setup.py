@@ -1,5 +1,6 @@
 """What setup.cfg cannot say: the native library and the start-up hook."""
 
+import importlib.util
 import os
 import sys
 from pathlib import Path
@@ -8,11 +9,13 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
-sys.path.insert(0, str(Path(__file__).absolute().parent))
-from paddle_quant_plugin.kernels import build
-
 HOOK = "paddle_quant_plugin.pth"
 LIBRARY = "paddle_quant_plugin.kernels._library"
+
+# By its path, since in an upgrade the start-up hook has already imported the old package.
+spec = importlib.util.spec_from_file_location("kernel_build", "paddle_quant_plugin/kernels/build.py")
+build = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(build)
 COMPILER = build.choose_compiler()
 
 

@@ -1,14 +1,21 @@
 """Builds and installs the package in new environments, outside the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
 import venv
+from importlib import metadata
 from pathlib import Path
 
+import pictures
 import pytest
+from packaging.requirements import Requirement
+
+from paddle_quant_plugin.graphs import conversion
+from paddle_quant_plugin.graphs.files import find_graph
 
 ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.slow
@@ -21,13 +28,13 @@ def run(*command, status=0, **options):
 
 
 class Environment:
-    """Borrows this one's packages by links, all but ours, which saves gigabytes of downloads."""
+    """Borrows this one's packages by links, all but those that it is `without`, which saves gigabytes of downloads."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, without=("paddle_quant",)):
         venv.create(folder, symlinks=True)
         self.bin, self.packages = folder / "bin", next(folder.glob("lib/*/site-packages"))
         for entry in Path(sysconfig.get_path("purelib")).iterdir():
-            if "paddle_quant" not in entry.name and entry.name != "__pycache__":
+            if not any(name in entry.name for name in without) and entry.name != "__pycache__":
                 (self.packages / entry.name).symlink_to(entry)
 
     def run(self, program, *arguments, **options):
@@ -70,9 +77,10 @@ def test_a_git_url_without_a_compiler_says_that_it_is_slow_and_without_paddle_wh
     ):
         run("git", *command, cwd=checkout)
     environment = Environment(tmp_path / "env")
-    environment.pip(
-        "install", "--no-deps", f"git+{checkout.as_uri()}", env=os.environ | {"CC": "false", "CXX": "false"}
-    )
+    install = ["install", "--no-deps", "--force-reinstall", f"git+{checkout.as_uri()}"]
+    environment.pip(*install, env=os.environ | {"CXX": "no-such-compiler"})
+    (environment.packages / "paddle_quant_plugin/kernels/build.py").unlink()  # an upgrade must not use the old one
+    environment.pip(*install, env=os.environ | {"CXX": "false"})
     result = environment.run("paddle-quant", "quantize", llama, "--calib-samples", "2", "--work-dir", "out")
     assert "on the slow path" in result.stderr and "KL from float" in result.stdout
     assert "could not be built: false ended with status 1" in environment.run("paddle-quant", "doctor", status=2).stdout
@@ -81,3 +89,40 @@ def test_a_git_url_without_a_compiler_says_that_it_is_slow_and_without_paddle_wh
     for command in (["paddle-quant"], ["python", "bin/paddlenlp"]):
         (message,) = environment.run(*command, "quantize", llama, status=2).stderr.splitlines()
         assert 'Paddle is not installed. Run: pip install ".[cpu]"' in message
+
+
+AS_ON_PYTHON_3_13 = """
+import sys
+from paddle_quant_plugin.cli.app import main
+from paddle_quant_plugin.hosts.paddlenlp import diagnosis
+from paddle_quant_plugin.runtime import extras
+
+diagnosis.sys = extras.sys = type("sys", (), {"version_info": (3, 13), "modules": sys.modules})
+for command in sys.argv[1:]:
+    try:
+        main(command.split())
+    except SystemExit as ended:
+        print("Status", ended.code)
+"""
+
+
+def test_without_the_packages_that_python_3_13_lacks(llama, tmp_path):
+    def required(version):
+        marked = map(Requirement, metadata.requires("paddle-quant-plugin"))
+        environment = {"python_version": version, "extra": "paddleocr"}
+        return {each.name: each.specifier for each in marked if not each.marker or each.marker.evaluate(environment)}
+
+    assert {"paddlenlp", "paddle2onnx"} <= required("3.12").keys() - required("3.13").keys()
+    assert "2.3" in required("3.13")["numpy"] and "2.3" not in required("3.12")["numpy"]
+
+    environment = Environment(tmp_path / "env", without=("paddlenlp", "paddle2onnx"))
+    source = pictures.colour_classifier(tmp_path / "env/program")
+    shutil.copytree(source, tmp_path / "env/graph", ignore=shutil.ignore_patterns("*.json", "*.pdiparams"))
+    conversion.convert(find_graph(source), tmp_path).rename(tmp_path / "env/graph/inference.onnx")
+    pictures.write_images(tmp_path / "env/images")
+    commands = ["quantize program --scheme w8a16", "quantize graph --calib images", "doctor"]
+    commands += ["quantize program --calib images", f"quantize {llama}"]
+    result = environment.run("python", "-c", AS_ON_PYTHON_3_13, *commands)
+    assert re.findall(r"Status (\d)", result.stdout) == list("00022"), result.stderr
+    absent = re.findall(r"Error: .* needs (\w+), which installs only on Python 3.10 to 3.12", result.stderr)
+    assert absent == ["paddle2onnx", "paddlenlp"]

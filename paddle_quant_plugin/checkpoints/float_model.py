@@ -56,7 +56,7 @@ class FloatModel:
         with np.errstate(over="ignore"):
             if values.ndim == 2 and not values.flags.c_contiguous:
                 return _reordered(values)
-            return np.array(values, np.float32, order="C", copy=not values.flags.writeable)
+            return values.astype(np.float32, order="C", copy=not values.flags.writeable)
 
     def fingerprint(self) -> str:
         """Reads every tensor once, which also finds a bad one before the long work starts."""

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ..graphs.lowering import TracedWeight
 
 _NOT_FOUND = "the graph does not use it, or not in a form with an integer kernel"
+_INSTEAD = "Export for Paddle instead."
 
 
 class _Weight(NamedTuple):
@@ -36,13 +37,14 @@ def write(job: Export) -> dict[str, Any]:
 
     from ..graphs import conversion, lowering, simplify
 
+    conversion.require_converter(_INSTEAD)
     if 4 * sum(layer.inputs * layer.outputs for layer in job.quantized.layers.values()) > conversion.LARGEST_BYTES:
         raise QuantizationError(
-            "The export to ONNX passes through a float graph, which holds at most 2 GB. Export for Paddle instead."
+            f"The export to ONNX passes through a float graph, which holds at most 2 GB. {_INSTEAD}"
         )
     with scratch_folder() as scratch:
         traced = trace(job, scratch, for_onnx=True)
-        converted = conversion.convert(traced.files, scratch, "Export for Paddle instead.")
+        converted = conversion.convert(traced.files, scratch, _INSTEAD)
         network = simplify.folded(onnx.load(converted), scratch, False)
 
     digests = {}

@@ -10,6 +10,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from ..errors import QuantizationError
+from ..runtime.extras import why_absent
 from .files import GraphFiles, NotConvertible
 from .storage import open_program, save_program
 
@@ -36,6 +37,12 @@ def _cause_of_failure(process: subprocess.CompletedProcess[str]) -> str:
         return f"the converter ended with status {process.returncode}"
     first_errors = " ".join(errors[:2])
     return first_errors[-_LONGEST_CAUSE:].rstrip(".")
+
+
+def require_converter(instead: str) -> None:
+    absent = why_absent("paddle2onnx", "onnx")
+    if absent:
+        raise QuantizationError(f"Converting a Paddle model to ONNX needs {absent}. {instead}")
 
 
 def convert(files: GraphFiles, scratch: Path, instead: str = _USE_WEIGHT_ONLY) -> Path:

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-SOURCES = Path(__file__).with_name("csrc")
+SOURCES = Path(__file__).absolute().with_name("csrc")
 RECORD_NAME = "_library.json"
 ZIG_REQUIREMENT = "ziglang>=0.15.1,<0.16"  # a Clang with its own C++ library and linker
 ZIG = (sys.executable, "-m", "ziglang", "c++")

@@ -1,14 +1,28 @@
 """The optional parts of the installation."""
 
+import sys
 from importlib.util import find_spec
 
 from ..errors import QuantizationError
 
 _MODULES = {
-    "onnx": ("onnx", "onnxruntime", "paddle2onnx"),
+    "onnx": ("onnx", "onnxruntime"),
     "paddlex": ("paddlex", "cv2", "shapely", "rapidfuzz"),
     "documents": ("paddlex", "cv2", "rapidfuzz", "einops"),
 }
+
+
+def _install(extra: str) -> str:
+    return f'Run: pip install ".[{extra}]" in the paddle-quant-plugin folder'
+
+
+def why_absent(module: str, extra: str) -> str | None:
+    """For paddlenlp and paddle2onnx, which install only up to Python 3.12. None if the module is there."""
+    if module in sys.modules or find_spec(module):
+        return None
+    if sys.version_info >= (3, 13):
+        return f"{module}, which installs only on Python 3.10 to 3.12"
+    return f"{module}, which is missing. {_install(extra)}"
 
 
 def missing_from(extra: str) -> str | None:
@@ -19,6 +33,4 @@ def missing_from(extra: str) -> str | None:
 def require_extra(extra: str) -> None:
     name = missing_from(extra)
     if name:
-        raise QuantizationError(
-            f'This needs {name}, which is missing. Run: pip install ".[{extra}]" in the paddle-quant-plugin folder'
-        )
+        raise QuantizationError(f"This needs {name}, which is missing. {_install(extra)}")

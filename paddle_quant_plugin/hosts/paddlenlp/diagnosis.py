@@ -4,6 +4,7 @@ import subprocess
 import sys
 from typing import NamedTuple
 
+from ...runtime.extras import why_absent
 from .. import startup
 
 _TESTED_VERSION = "3.0.0b4"
@@ -28,6 +29,12 @@ def diagnose() -> Diagnosis:
         startup.require_paddle()
     except ModuleNotFoundError as error:
         return Diagnosis({}, str(error))
+
+    absent = why_absent("paddlenlp", "cpu")
+    if absent:
+        remark = f"Text models need {absent}."
+        is_expected = sys.version_info >= (3, 13)
+        return Diagnosis({"text models": remark}) if is_expected else Diagnosis({}, remark)
 
     probe = subprocess.run(
         [sys.executable, "-c", _PROBE], capture_output=True, text=True, errors="replace", check=False

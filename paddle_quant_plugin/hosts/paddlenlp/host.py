@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from ...errors import QuantizationError
+from ...runtime.extras import why_absent
 from ...workflows.hosts import Host, LayerTraits, Location
 from ..plain_paddle import is_graph
 from .heads import head_is_transposed, is_output_head
@@ -36,6 +37,11 @@ class PaddleNLPHost(Host):
         return not is_graph(location)
 
     def find(self, location: Location) -> StoredModel:
+        absent = why_absent("paddlenlp", "cpu")
+        if absent:
+            raise QuantizationError(
+                f"{location.model} is no static model, and none of PaddleX's. A text model needs {absent}."
+            )
         from .checkpoint import PaddleNLPCheckpoint
         from .locate import locate
         from .lora import LoRA
@@ -45,6 +51,8 @@ class PaddleNLPHost(Host):
         return PaddleNLPCheckpoint(files, location, lora=lora)
 
     def default_device(self) -> str:
+        if why_absent("paddlenlp", "cpu"):
+            return "cpu"  # `find` refuses the model
         from paddlenlp.utils.tools import get_env_device
 
         return get_env_device()

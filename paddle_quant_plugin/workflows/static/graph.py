@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     from ...graphs.network import Network
 
 _MOST_CONVERSION_ERROR = 0.01
+_WITHOUT_CONVERTER = (
+    'Without it, use the scheme w8a16, or give the model in ONNX: engine="onnxruntime" fetches that edition of an '
+    "official one."
+)
 
 
 def _too_large(files: GraphFiles) -> QuantizationError:
@@ -58,6 +62,8 @@ class FloatGraph:
 
         if self.files.weight_bytes > conversion.LARGEST_BYTES:
             raise _too_large(self.files)
+        if not self.files.is_onnx:
+            conversion.require_converter(_WITHOUT_CONVERTER)
         path = self.files.program if self.files.is_onnx else conversion.convert(self.files, self.scratch)
         model = conversion.open_onnx(path)
         if sum(len(tensor.raw_data) for tensor in model.graph.initializer) > conversion.LARGEST_BYTES:
