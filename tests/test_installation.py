@@ -97,7 +97,7 @@ from paddle_quant_plugin.cli.app import main
 from paddle_quant_plugin.hosts.paddlenlp import diagnosis
 from paddle_quant_plugin.runtime import extras
 
-diagnosis.sys = extras.sys = type("sys", (), {"version_info": (3, 13), "modules": sys.modules})
+diagnosis.sys = extras.sys = type("sys", (), {"version_info": (3, 13), "platform": "linux", "modules": sys.modules})
 for command in sys.argv[1:]:
     try:
         main(command.split())

@@ -10,7 +10,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from ..errors import QuantizationError
-from ..runtime.extras import why_absent
+from ..runtime.extras import why_no_converter
 from .files import GraphFiles, NotConvertible
 from .storage import open_program, save_program
 
@@ -40,7 +40,7 @@ def _cause_of_failure(process: subprocess.CompletedProcess[str]) -> str:
 
 
 def require_converter(instead: str) -> None:
-    absent = why_absent("paddle2onnx", "onnx")
+    absent = why_no_converter()
     if absent:
         raise QuantizationError(f"Converting a Paddle model to ONNX needs {absent}. {instead}")
 

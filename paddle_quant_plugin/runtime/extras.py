@@ -25,6 +25,13 @@ def why_absent(module: str, extra: str) -> str | None:
     return f"{module}, which is missing. {_install(extra)}"
 
 
+def why_no_converter() -> str | None:
+    """paddle2onnx's builds for Windows import functions from a library in which Paddle 3.3 no longer has them."""
+    if sys.platform == "win32":
+        return "paddle2onnx, which does not load on Windows with Paddle 3.3"
+    return why_absent("paddle2onnx", "onnx")
+
+
 def missing_from(extra: str) -> str | None:
     """The first of the extra's modules that is not installed."""
     return next((name for name in _MODULES[extra] if find_spec(name) is None), None)

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import paddle
@@ -18,6 +19,8 @@ from paddleocr._pipelines.base import PaddleXPipelineWrapper
 from paddlex.inference.utils.official_models import official_models
 
 from paddle_quant_plugin import QuantizationError
+from paddle_quant_plugin.graphs.conversion import convert
+from paddle_quant_plugin.graphs.files import find_graph
 
 TEXT = ["r", "g", "b"]
 ONLY_TEXT = {"use_doc_orientation_classify": False, "use_doc_unwarping": False, "use_textline_orientation": False}
@@ -64,6 +67,25 @@ def schemes(reader):
 def test_one_keyword(ocr, tmp_path, scheme):
     reader = local(tmp_path, quantize={"scheme": scheme, "calib": tmp_path / "pages"})
     assert read(reader, tmp_path) == TEXT and schemes(reader) == [scheme] * 2
+
+
+def test_where_nothing_converts_to_onnx_the_official_onnx_editions_are_quantized(ocr, tmp_path, monkeypatch):
+    tiny_ocr.install_official_models(tmp_path)
+    for folder in list((tmp_path / "official_models").iterdir()):
+        edition = folder.rename(folder.with_name(f"{folder.name}_onnx"))
+        files = find_graph(edition)
+        convert(files, tmp_path).rename(edition / "inference.onnx")
+        for path in (files.program, *files.weights):
+            path.unlink()
+    monkeypatch.setattr("paddle_quant_plugin.runtime.extras.sys", SimpleNamespace(platform="win32"))
+
+    options = {"text_det_unclip_ratio": 0.5, "use_doc_orientation_classify": False, "use_textline_orientation": False}
+    quantize = {"scheme": "w8a8", "calib_samples": 2}  # the built-in pages leave the unwarping model in float
+    reader = paddleocr.PaddleOCR(quantize=quantize, **options)
+    assert len(read(reader, tmp_path)) == 3 and schemes(reader) == ["w8a8"] * 2
+    assert scheme_of(paddleocr.TextRecognition(quantize=quantize).paddlex_predictor) == "w8a8"
+    with pytest.raises(QuantizationError, match="paddle2onnx, which does not load on Windows"):
+        local(tmp_path, quantize="w8a8")
 
 
 def test_an_exported_config_keeps_the_keyword(ocr, tmp_path):

@@ -17,7 +17,7 @@ from .documents import together
 from .documents.models import series_of
 from .engine_options import PredictorOptions, around_onednn, for_quantized_folder, share_cores
 from .from_pretrained import quantizing
-from .model_files import model_options, static_model
+from .model_files import convertible, model_options, static_model
 
 if TYPE_CHECKING:
     from onnxruntime import SessionOptions
@@ -83,6 +83,7 @@ def _create_predictor(original: Callable) -> Callable:
             from ...recipe import as_recipe
 
             recipe = as_recipe(quantize)
+            options = convertible(model_name, options, recipe)
             files = static_model(model_name, options)
             if files is None:
                 with quantizing(recipe, model_name):

@@ -13,6 +13,7 @@ from .kinds import is_static
 
 if TYPE_CHECKING:
     from ...graphs.files import GraphFiles
+    from ...recipe import Recipe
 
 _GRAPH_ENGINES = (*STATIC_PADDLE_ENGINES, "onnxruntime", "hpi")
 _DYNAMIC = ("safetensors", "paddle_dyn")  # the formats that its dynamic engine asks for
@@ -45,6 +46,19 @@ def official_folder(name: str, engine: str | None = None) -> Path:
         return Path(official_models.get_model_path(name, model_formats=_DYNAMIC if series_of(name) else formats))
     except Exception as error:  # the host raises plain exceptions
         raise QuantizationError(f"PaddleX cannot download {name}: {error} Give the model's folder instead.") from None
+
+
+def convertible(name: str, options: PredictorOptions, recipe: Recipe) -> PredictorOptions:
+    """Where nothing can convert an official model to ONNX, these options ask for its ONNX edition."""
+    from paddlex.inference.utils.official_models import ONNX_SUPPORTED_MODELS
+
+    from ...runtime.extras import why_no_converter
+    from ...workflows.static.backend import needs_data
+
+    is_official = name in ONNX_SUPPORTED_MODELS and not options.get("model_dir")
+    if is_official and options.get("engine") in STATIC_PADDLE_ENGINES and needs_data(recipe) and why_no_converter():
+        return options | {"engine": "onnxruntime"}
+    return options
 
 
 def static_model(name: str, options: PredictorOptions) -> GraphFiles | None:

@@ -53,6 +53,11 @@ def _measurable(answer: Answer | None) -> Answer:
     return answer
 
 
+def _run_on_onnx_runtime(module: Config) -> None:
+    module |= {"engine": "onnxruntime", "engine_config": {}}
+    module.pop("use_hpip", None)
+
+
 @dataclass
 class _Stages(Solution):
     """The stages that were quantized, each into a folder that will lie in `target`."""
@@ -70,8 +75,7 @@ class _Stages(Solution):
                 continue
             part["model_dir"] = str(folder / folder_name(path))
             if self.reports[path].engine == "onnxruntime":
-                part |= {"engine": "onnxruntime", "engine_config": {}}
-                part.pop("use_hpip", None)
+                _run_on_onnx_runtime(part)
         return config
 
     def write(self, folder: Path) -> None:
@@ -170,6 +174,8 @@ class PipelineBackend(Backend[GraphSample]):
             stage = self._pipeline.stages.get(path)
             if stage and stage.files:
                 part["model_dir"] = str(stage.files.folder)
+                if stage.files.is_onnx and "onnxruntime" not in (part.get("engine"), config.get("engine")):
+                    _run_on_onnx_runtime(part)
         return config
 
     def folders_of_other_stages(self) -> list[Path]:

@@ -9,6 +9,7 @@ from ...graphs.files import GraphFiles
 from ...recipe import Recipe
 from ...workflows.static.backend import static_scheme
 from .kinds import role_of
+from .model_files import convertible
 from .pipeline_config import KEY, Config, StagePath, recipe_of, walk
 from .recording import Stage
 from .static_model import wants_built_in_pages
@@ -57,6 +58,7 @@ def plan_stages(config: Config, stages: Mapping[StagePath, Stage], recipe: Recip
     for path, stage in stages.items():
         if _has_own_key(config, path):
             continue
+        stage.options = convertible(stage.name, stage.options, recipe)
         if stage.is_remote:
             plan.notes.append(f"{'.'.join(path)} runs on a server, so it is left as it is.")
         elif stage.is_document_model:

@@ -22,8 +22,7 @@ if TYPE_CHECKING:
 
 _MOST_CONVERSION_ERROR = 0.01
 _WITHOUT_CONVERTER = (
-    'Without it, use the scheme w8a16, or give the model in ONNX: engine="onnxruntime" fetches that edition of an '
-    "official one."
+    "Give the model in ONNX, or use the scheme w8a16. Or quantize it on Linux with Python 3.12, and copy the result."
 )
 
 
