@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import shlex
 import sys
 import tempfile
 import time
@@ -14,6 +13,7 @@ from ..errors import QuantizationError
 from ..hosts import startup
 from ..runtime import progress
 from ..runtime.disks import explaining_temporary_space
+from ..runtime.shell import command_text
 
 T = TypeVar("T")
 _QUIET_SECONDS = 10  # between two lines of progress
@@ -35,7 +35,7 @@ class Session:
         sys.stdout.flush()
         sys.stderr.flush()
         self._log.seek(0)
-        return f"{shlex.join(self._command)}\n{self._log.read()}"
+        return f"{command_text(self._command)}\n{self._log.read()}"
 
     def track(self, items: progress.Steps[T], description: str) -> Iterator[T]:
         """Shows progress through the items: as a bar on a terminal, and else as lines."""

@@ -1,6 +1,7 @@
 """The engines that run static models. Each takes inputs in the order of their names, as PaddleX gives them."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -99,10 +100,16 @@ def default_paddle_runtime(files: GraphFiles) -> Runtime:
     return _paddle_runtime(files, lambda config: None)
 
 
+def _remedy_for_loading(program: Path) -> str:
+    if os.name == "nt" and not str(program).isascii():
+        return "On Windows it opens only paths in ASCII. Use folders, and a TEMP, whose paths have no other characters."
+    return "Export the model again."
+
+
 def _paddle_runtime(files: GraphFiles, set_up: Callable[["inference.Config"], None]) -> Runtime:
     from paddle import inference
 
-    with _explained(f"Paddle Inference cannot load {files.program}", "Export the model again."):
+    with _explained(f"Paddle Inference cannot load {files.program}", _remedy_for_loading(files.program)):
         config = inference.Config(str(files.program), str(files.parameters))
         config.disable_gpu()
         config.disable_glog_info()

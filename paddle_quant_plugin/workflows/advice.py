@@ -2,9 +2,7 @@
 
 import json
 import os
-import shlex
-import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +11,7 @@ from .. import plugins
 from ..evaluation.report import Aim, Report, Verdict
 from ..evaluation.speed import NO_FASTER, SLOWER
 from ..recipe import KV_INT8, Recipe, for_the_record
+from ..runtime.shell import command_text
 from .backend import Invocation
 from .hosts import Location
 
@@ -24,11 +23,6 @@ _FOUR_BIT_OPTIONS = {"group_size": None, "symmetric": False, "max_size": None}
 _WITHOUT_FLAG = ("algorithm", "bits")  # the scheme's own algorithm is its best, and `bits` needs a recipe file
 
 Options = Mapping[str, Any]
-
-
-def command_text(words: Sequence[str]) -> str:
-    """As this system's shell reads it."""
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 
 @dataclass(frozen=True)

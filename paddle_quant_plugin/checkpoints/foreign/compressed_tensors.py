@@ -90,7 +90,8 @@ def settings(layers: dict[str, ForeignLayer], in_float: Iterable[str]) -> Quanti
 
 def _packed_tensors(weight: QuantizedWeight) -> Tensors:
     bits = weight.format.bits
-    tensors = {"weight_packed": pack_words(weight.codes.T, bits), "weight_shape": np.array(weight.codes.T.shape)}
+    shape = np.array(weight.codes.T.shape, np.int64)
+    tensors = {"weight_packed": pack_words(weight.codes.T, bits), "weight_shape": shape}
     if not weight.format.symmetric:
         tensors["weight_zero_point"] = pack_words(weight.grid.zeros, bits).T  # packed along the outputs
     return tensors

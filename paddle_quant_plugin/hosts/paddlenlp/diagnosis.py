@@ -32,9 +32,10 @@ def diagnose() -> Diagnosis:
 
     absent = why_absent("paddlenlp", "cpu")
     if absent:
-        remark = f"Text models need {absent}."
         is_expected = sys.version_info >= (3, 13)
-        return Diagnosis({"text models": remark}) if is_expected else Diagnosis({}, remark)
+        if is_expected:
+            return Diagnosis({"text models": f"need {absent}"})
+        return Diagnosis({}, f"Text models need {absent}.")
 
     probe = subprocess.run(
         [sys.executable, "-c", _PROBE], capture_output=True, text=True, errors="replace", check=False

@@ -63,12 +63,17 @@ def is_prefix_model(model: Layer) -> bool:
     return model.config.model_type in ("unimo", "unified_transformer")
 
 
+def _positions_of(ids: paddle.Tensor) -> paddle.Tensor:
+    batch, tokens = ids.shape
+    return to_tensor(np.tile(np.arange(tokens, dtype=np.int64), (batch, 1)))
+
+
 def prefix_inputs(ids: paddle.Tensor) -> dict[str, paddle.Tensor]:
     """With which each token sees those before it."""
     batch, tokens = ids.shape
     return {
         "token_type_ids": paddle.zeros_like(ids),
-        "position_ids": to_tensor(np.tile(np.arange(tokens), (batch, 1))),
+        "position_ids": _positions_of(ids),
         "attention_mask": paddle.triu(paddle.full([batch, 1, tokens, tokens], -1e4), 1),
     }
 
@@ -109,10 +114,10 @@ def _with_options(tensors: dict[str, paddle.Tensor]) -> dict[str, paddle.Tensor]
     """UTC scores some positions, where its prompt has the options, against another. Here they are a text's first."""
     ids = tensors["input_ids"]
     batch, tokens = ids.shape
-    options = np.minimum(np.arange(1, 1 + _CHOICES), tokens - 1)
+    options = np.minimum(np.arange(1, 1 + _CHOICES, dtype=np.int64), tokens - 1)
     defaults = {
         "token_type_ids": paddle.zeros_like(ids),
-        "position_ids": to_tensor(np.tile(np.arange(tokens), (batch, 1))),
+        "position_ids": _positions_of(ids),
         "attention_mask": paddle.ones_like(ids),
         "omask_positions": to_tensor(np.tile(options, (batch, 1))),
         "cls_positions": to_tensor(np.zeros(batch, np.int64)),

@@ -251,7 +251,7 @@ class Transformer(ABC):
 
     def trial_ids(self) -> np.ndarray:
         count = min(_TRIAL_TOKENS, self.dimensions.context_limit)
-        return (np.arange(count) + 3) % self.dimensions.vocabulary  # past the usual ids of padding
+        return (np.arange(count, dtype=np.int64) + 3) % self.dimensions.vocabulary  # past the usual ids of padding
 
     @abstractmethod
     def rotary(self, positions: np.ndarray, length: int) -> np.ndarray | None:
