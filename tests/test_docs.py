@@ -15,14 +15,14 @@ import tiny_ocr
 import tiny_tasks
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 BLOCK = re.compile(r"^```(python|console|yaml)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PROGRAMS = (["paddlenlp"], ["paddlex"], ["paddle-quant"])
 
 
 def commands(block):
     lines = (part for line in block.splitlines() for part in line.removeprefix("$ ").split(" && "))
-    return [words[1:] for words in map(shlex.split, lines) if words[:1] in PROGRAMS]
+    return [words[1:] for words in (shlex.split(line, comments=True) for line in lines) if words[:1] in PROGRAMS]
 
 
 @pytest.fixture
@@ -37,44 +37,67 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.parametrize(
-    "page", [each for each in PAGES if each.stem not in ("plugins", "benchmarks")], ids=lambda x: x.name
-)
-def test_examples_run(cli, folder, page, monkeypatch):
-    if page.stem in ("paddleocr", "documents"):
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+def examples_of(page):
+    blocks = BLOCK.findall(page.read_text("utf-8"))
+    return [(kind, commands(block) if kind == "console" else block) for kind, block in blocks]
+
+
+def pages_by_examples():
+    """Pages with the very same examples, as a translation has, share one run."""
+    found = {}
+    for page in PAGES:
+        if page.stem not in ("plugins", "benchmarks"):
+            found.setdefault(repr(examples_of(page)), []).append(page)
+    return [pages for pages in found.values() if any(content for _, content in examples_of(pages[0]))]
+
+
+@pytest.mark.parametrize("pages", pages_by_examples(), ids=lambda pages: "+".join(map(name_of, pages)))
+def test_examples_run(cli, folder, pages, monkeypatch):
+    page = pages[0]
+    if page.stem in ("paddleocr", "documents") or page.match("README*"):
         import tiny_documents
         from paddlex.inference.utils.official_models import official_models
 
         tiny_ocr.write(folder)
-        (tiny_ocr if page.stem == "paddleocr" else tiny_documents).install_official_models(folder)
+        (tiny_documents if page.stem == "documents" else tiny_ocr).install_official_models(folder)
         monkeypatch.setattr(official_models, "_save_dir", folder / "official_models")
     if page.stem == "paddlex":
         pictures.colour_classifier(folder / "PP-LCNet_x1_0")
         pictures.write_images(folder / "images"), pictures.write_images(folder / "dev", seed=1), tiny_ocr.write(folder)
-    if page.stem == "taskflow":
+    if page.stem == "taskflow" or page.match("README*"):
         monkeypatch.setattr("paddlenlp.taskflow.task.download_check", lambda task: None)
         tiny_tasks.train_uie(folder / "model_best")
         rows = tiny_tasks.extraction_rows()
         tiny_tasks.write_rows(folder / "train.txt", rows[:-40]), tiny_tasks.write_rows(folder / "dev.txt", rows[-40:])
     names = {}
-    for kind, block in BLOCK.findall(page.read_text("utf-8")):
+    for kind, block in examples_of(page):
         if kind == "python":
             exec(block, names)
         elif kind == "yaml":
             (folder / block.split()[1]).write_text(block)
         else:
-            for arguments in commands(block):
+            for arguments in block:
                 assert cli(*arguments).out
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("name", ["README.md", "docs/getting-started.md", "docs/paddleocr.md", "docs/taskflow.md"])
+def test_a_translation_has_its_originals_examples(name):
+    translation = name.replace("docs/", "docs/zh/").replace("README", "README.zh")
+    assert examples_of(ROOT / translation) == examples_of(ROOT / name)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / (path or page.name)
         assert target.exists(), path
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [title.lower().replace(" ", "-").replace("'", "") for title in titles], anchor
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], anchor
 
 
 @pytest.mark.slow

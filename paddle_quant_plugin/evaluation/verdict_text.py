@@ -15,7 +15,7 @@ _LOSSES: dict[Loss, Text] = {
     "unknown": Text("The loss is unknown.", "精度损失未知。"),
 }
 _AIMS: dict[Aim, Text] = {
-    "check": Text("To check it on your own data:", "用你自己的数据检验："),
+    "check": Text("For a better check, on your own data:", "要得到更可靠的结论，请用你自己的数据检验："),
     "fidelity": Text("To lose less, try:", "要减少损失，请尝试："),
     "speed": Text("For more speed, try:", "要提高速度，请尝试："),
 }
