@@ -6,7 +6,7 @@ from typing import NamedTuple
 from . import tasks
 from .chinese import translated
 from .report import Fidelity, Report, Size, Speed
-from .text import NOTHING, Text
+from .text import NOTHING, Text, set_off
 
 
 class Metric(NamedTuple):
@@ -127,7 +127,8 @@ def _speed_rows(speed: Speed) -> Iterator[Row]:
 def _speed_row(metric: Metric, exact: float | None, rounded: float | None, baseline: str) -> Row:
     assert exact and rounded
     name = translated(baseline)
-    change = Text(f"{rounded / exact:.1f} times {name.english}", f"{name.chinese} 的 {rounded / exact:.1f} 倍")
+    ratio = rounded / exact
+    change = Text(f"{ratio:.1f} times {name.english}", f"{set_off(name.chinese).lstrip()}的 {ratio:.1f} 倍")
     return Row(metric, _rate_text(exact), _rate_text(rounded), change)
 
 

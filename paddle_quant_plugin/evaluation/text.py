@@ -24,5 +24,12 @@ def joined(texts: Iterable[Text], separator: Text) -> Text:
     return Text(english, chinese)
 
 
+def set_off(chinese: str) -> str:
+    """For the middle of a Chinese sentence, where Latin letters stand between spaces and Chinese does not."""
+    before = " " if chinese[:1].isascii() else ""
+    after = " " if chinese[-1:].isascii() else ""
+    return before + chinese + after
+
+
 def sentences(*texts: Text) -> Text:
     return joined(texts, Text(" ", ""))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from .chinese import translated
 from .report import Aim, Fidelity, Gauge, Loss, Report, Size, Speed, Verdict
 from .speed import NO_FASTER, SLOWER
-from .text import Text, sentences
+from .text import Text, sentences, set_off
 from .verdict import ENOUGH_TOKENS
 
 _LOSSES: dict[Loss, Text] = {
@@ -51,13 +51,13 @@ def _faster(speed: Speed) -> Text:
     if speed.speedup < SLOWER:
         return Text(
             f"slower than {baseline.english}, at {speed.speedup:.2f} of its speed",
-            f"速度反而只有 {baseline.chinese} 的 {speed.speedup:.2f} 倍",
+            f"速度反而只有{set_off(baseline.chinese)}的 {speed.speedup:.2f} 倍",
         )
     if speed.speedup < NO_FASTER:
-        return Text(f"no faster than {baseline.english}", f"速度与 {baseline.chinese} 相当")
+        return Text(f"no faster than {baseline.english}", f"速度与{set_off(baseline.chinese)}相当")
     return Text(
         f"{speed.speedup:.1f} times as fast as {baseline.english}",
-        f"速度是 {baseline.chinese} 的 {speed.speedup:.1f} 倍",
+        f"速度是{set_off(baseline.chinese)}的 {speed.speedup:.1f} 倍",
     )
 
 
