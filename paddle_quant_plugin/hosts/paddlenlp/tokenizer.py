@@ -128,6 +128,11 @@ class Tokenizer:
     def takes_system_message(self) -> bool:
         return self.has_chat_template and isinstance(self._chat_template, str | Template)
 
+    def _special_tokens(self) -> dict[str, str]:
+        """For a template. A tokenizer that came loaded has no files to name them, so it is asked itself."""
+        of_host = {} if self._host is None else self._host.special_tokens_map
+        return {role: text or of_host.get(role, "") for role, text in self._settings.special_tokens.items()}
+
     def render_chat(self, messages: list[Message], add_generation_prompt: bool = False) -> str:
         """The conversation as one text. `add_generation_prompt` ends it with the opening of the model's reply."""
         template = self._chat_template
@@ -135,7 +140,7 @@ class Tokenizer:
             if isinstance(template, str):
                 template = _compile(template)
             if isinstance(template, Template):
-                special_tokens = self._settings.special_tokens
+                special_tokens = self._special_tokens()
                 return template.render(messages=messages, add_generation_prompt=add_generation_prompt, **special_tokens)
             if isinstance(template, dict):
                 return ChatTemplate.from_dict(template)(_exchanges(messages), context_data={"is_training": False})
