@@ -12,7 +12,7 @@ from ...runtime.extras import missing_from, require_extra
 from ...workflows.hosts import Host, LayerTraits, Location
 from .documents.models import host_classes, is_output_head, series_of
 from .model_files import name_in, official_folder
-from .pipeline_config import CONFIG_NAME
+from .pipeline_config import CONFIG_NAME, whole_pipeline
 
 if TYPE_CHECKING:
     from paddle.nn import Layer
@@ -45,10 +45,6 @@ def _is_official_model(model: str) -> bool:
 
 def _holds_a_pipeline(model: str) -> bool:
     return os.path.isfile(os.path.join(model, CONFIG_NAME))
-
-
-def whole_pipeline(name: str) -> QuantizationError:
-    return QuantizationError(f"{name} holds a whole pipeline. Give the folder of one of its stages.")
 
 
 def _document_model(path: Path) -> StoredModel:

@@ -4,37 +4,45 @@ import contextlib
 import functools
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import xxhash
-import yaml
 
-from ...checkpoints.manifest import PipelineManifest
 from ...errors import QuantizationError
 from ...evaluation.fidelity import Reference
-from ...evaluation.report import Report, Size, Speed
-from ...evaluation.speed import ONCE_MORE, samples_per_second
-from ...evaluation.tasks import LINES, Answer
+from ...evaluation.report import Report
+from ...evaluation.tasks import LINES
 from ...graphs.files import NotConvertible, find_graph
 from ...graphs.runtimes import Runtime
-from ...kernels.threads import thread_count
-from ...recipe import Recipe, as_recipe, for_the_record
-from ...workflows.backend import Backend, NotComparable, Result, Solution, StoredModel, Timing, Workspace
+from ...recipe import Recipe, as_recipe
+from ...workflows.backend import Backend, Result, Solution, StoredModel, Workspace
 from ...workflows.data import Data, choose_data
-from ...workflows.hosts import installed_versions
 from ...workflows.quantize import fill_folder
 from ...workflows.static.backend import needs_data, require_data
 from ...workflows.static.engines import FastestRuntime
 from ...workflows.static.samples import CALIBRATION_SAMPLES, GraphSample, is_arrays
-from .host import whole_pipeline
 from .images import PageReader, turned
 from .kinds import role_of
 from .model_files import model_options
 from .page_judge import PageJudge
-from .pipeline_config import CONFIG_NAME, KEY, Config, StagePath, checked, folder_name, plain, recipe_of, walk
-from .recording import FloatPipeline, Pipeline
+from .pipeline_config import (
+    CONFIG_NAME,
+    KEY,
+    Config,
+    StagePath,
+    checked,
+    folder_name,
+    plain,
+    recipe_of,
+    run_on_onnx_runtime,
+    stage_name,
+    walk,
+    whole_pipeline,
+)
+from .pipeline_result import PipelineResult, QuantizedStages, measurable
+from .recording import FloatPipeline
 from .stage_plan import plan_stages
 from .static_model import PaddleXBackend, wants_built_in_pages
 
@@ -43,109 +51,12 @@ if TYPE_CHECKING:
 
 _JUDGED_PER_STAGE = 256
 _SEARCHED_PAGES = 12
-_TIMED_PAGES = 8
-_BASELINE = "the float pipeline"
-
-
-def _measurable(answer: Answer | None) -> Answer:
-    if answer is None:
-        raise NotComparable("Each stage was checked, but there is no measure for this pipeline's own results.")
-    return answer
-
-
-def _run_on_onnx_runtime(module: Config) -> None:
-    module |= {"engine": "onnxruntime", "engine_config": {}}
-    module.pop("use_hpip", None)
-
-
-@dataclass
-class _Stages(Solution):
-    """The stages that were quantized, each into a folder that will lie in `target`."""
-
-    config: Config
-    recipe: Recipe
-    target: Path
-    reports: dict[StagePath, Report]
-    notes: list[str]
-
-    def ready_config(self, folder: Path) -> Config:
-        config = plain(self.config)
-        for path, part in walk(config):
-            if path not in self.reports:
-                continue
-            part["model_dir"] = str(folder / folder_name(path))
-            if self.reports[path].engine == "onnxruntime":
-                _run_on_onnx_runtime(part)
-        return config
-
-    def write(self, folder: Path) -> None:
-        text = yaml.safe_dump(self.ready_config(self.target), sort_keys=False, allow_unicode=True)
-        (folder / CONFIG_NAME).write_text(text, "utf-8")
-        stages = list(map(folder_name, self.reports))
-        PipelineManifest(recipe=for_the_record(self.recipe), stages=stages, versions=installed_versions()).write(folder)
-
-
-def _notes_of(stage: Report) -> list[str]:
-    notes = []
-    widened = sum(layer.bits > 8 for layer in stage.per_layer.values())
-    if stage.recipe["scheme"] == "w8a8" and widened > len(stage.per_layer) / 2:
-        notes.append(f"To stay close to float, {widened} of its {len(stage.per_layer)} layers compute in float.")
-    if stage.verdict and stage.verdict.loss == "serious":
-        notes.append("Judged by itself, its loss is serious.")
-    return notes + stage.notes
-
-
-class _PipelineResult(Result[GraphSample]):
-    _pipeline: Pipeline
-
-    def __init__(self, stages: _Stages, folder: Path, float_pipeline: Pipeline) -> None:
-        self._stages = stages
-        self._folder = folder
-        self._float_pipeline = float_pipeline
-
-    def facts(self) -> Report:
-        reports = {".".join(path): report for path, report in self._stages.reports.items()}
-        quantized_bytes = sum(report.size.bytes for report in reports.values())
-        float_bytes = sum(report.size.float_bytes or 0 for report in reports.values())
-        stage_notes = [f"{name}: {note}" for name, report in reports.items() for note in _notes_of(report)]
-        return Report(
-            source=self._stages.config.get("pipeline_name"),
-            recipe=self._recipe_record(),
-            calibration=None,
-            layers={},
-            per_layer={},
-            float_layers={},
-            size=Size.of(quantized_bytes, float_bytes),
-            notes=self._stages.notes + stage_notes,
-            stages=reports,
-        )
-
-    def _recipe_record(self) -> dict[str, Any]:
-        """As a stage records it, at best a calibrated one. One that could not be converted has another scheme."""
-        reports = sorted(self._stages.reports.values(), key=lambda report: not report.calibration)
-        records = [report.recipe for report in reports]
-        scheme = for_the_record(self._stages.recipe)["scheme"]
-        return next((record for record in records if record["scheme"] == scheme), records[0])
-
-    def load(self) -> None:
-        self._pipeline = Pipeline(self._stages.ready_config(self._folder))
-
-    def answer(self, sample: GraphSample) -> Answer:
-        return _measurable(self._pipeline.answer(sample))
-
-    def time(self, samples: Sequence[GraphSample]) -> Timing:
-        pipelines = {_BASELINE: self._float_pipeline.predict, "quantized": self._pipeline.predict}
-        rates = samples_per_second(pipelines, samples[:_TIMED_PAGES], ONCE_MORE)
-        speed = Speed.of_samples(thread_count(), _BASELINE, rates["quantized"], rates[_BASELINE])
-        speed.sample_shape = list(samples[0].load().shape[:2])
-        speed.baselines = {_BASELINE: rates[_BASELINE]}
-        return Timing(speed)
 
 
 class PipelineBackend(Backend[GraphSample]):
     """Opening it loads no model."""
 
-    _solved: _Stages
+    _solved: QuantizedStages
 
     def __init__(self, config: Config, recipe: Recipe, scratch: Path) -> None:
         self.recipe = recipe
@@ -175,7 +86,7 @@ class PipelineBackend(Backend[GraphSample]):
             if stage and stage.files:
                 part["model_dir"] = str(stage.files.folder)
                 if stage.files.is_onnx and "onnxruntime" not in (part.get("engine"), config.get("engine")):
-                    _run_on_onnx_runtime(part)
+                    run_on_onnx_runtime(part)
         return config
 
     def folders_of_other_stages(self) -> list[Path]:
@@ -217,41 +128,40 @@ class PipelineBackend(Backend[GraphSample]):
         reports: dict[StagePath, Report] = {}
         reaching = Data[GraphSample](judged_on=f"what reaches it from {data.judged_on}", is_built_in=data.is_built_in)
         for number, path in enumerate(self._in_solving_order(paths), 1):
-            announcement = f"Quantizing {'.'.join(path)}, model {number} of {len(paths)}."
-            if path in self.documents:
-                workspace.job.announce(announcement)
-                crops = replace(reaching, calibration=calibration[path], evaluation=evaluation[path])
-                reports[path] = self._quantize_document_model(path, crops, workspace)
-                continue
-            backend = backends.pop(path)
-            if data.calibration and not calibration[path]:
+            backend = backends.pop(path, None)  # so that each one's memory is freed once it is done
+            if backend and data.calibration and not calibration[path]:
                 self.stages.leave_in_float(path, "no sample page reached it")
                 continue
-            samples = turned(calibration[path], backend.role)
-            judging = turned(evaluation[path], backend.role)
-            stage_data = replace(reaching, calibration=samples, search=samples, evaluation=judging)
-            if backend.role.cuts_out_text and self._reads_lines(data.calibration):
-                graphs = reports.keys() - self.documents
-                finished = {other: _runtime_in(workspace.output / folder_name(other)) for other in graphs}
-                backend.page_judge = PageJudge(self._pipeline, path, finished, data.calibration[:_SEARCHED_PAGES])
-            workspace.job.announce(announcement)
+            if backend and backend.role.cuts_out_text and self._reads_lines(data.calibration):
+                backend.page_judge = self._page_judge(path, reports.keys(), data.calibration, workspace)
+            workspace.job.announce(f"Quantizing {stage_name(path)}, model {number} of {len(paths)}.")
+            recorded = replace(reaching, calibration=calibration[path], evaluation=evaluation[path])
             with _naming(path):
-                reports[path] = _quantize_stage(backend, stage_data, workspace, path)
+                if backend:
+                    reports[path] = _quantize_static_model(backend, recorded, workspace, path)
+                else:
+                    reports[path] = self._quantize_document_model(recorded, workspace, path)
         if not reports:
             raise QuantizationError("No sample page reached any model of the pipeline. Give other pages as calib.")
 
         in_order = {path: reports[path] for path in paths if path in reports}
         notes = data.notes + self.stages.notes
-        self._solved = _Stages(self.config_with_keys(), self.recipe, workspace.target, in_order, notes)
+        self._solved = QuantizedStages(self.config_with_keys(), self.recipe, workspace.target, in_order, notes)
         return self._solved
 
-    def _quantize_document_model(self, path: StagePath, crops: Data[GraphSample], workspace: Workspace) -> Report:
+    def _page_judge(
+        self, path: StagePath, finished: Iterable[StagePath], pages: Sequence[GraphSample], workspace: Workspace
+    ) -> PageJudge:
+        static = [other for other in finished if other not in self.documents]
+        runtimes = {other: _runtime_in(workspace.output / folder_name(other)) for other in static}
+        return PageJudge(self._pipeline, path, runtimes, pages[:_SEARCHED_PAGES])
+
+    def _quantize_document_model(self, crops: Data[GraphSample], workspace: Workspace, path: StagePath) -> Report:
         from .documents.stage import on_crops
 
-        with _naming(path):
-            recipe = self._recipe_of_documents()
-            backend, data = on_crops(self.documents[path], recipe, crops, self._scratch, workspace.job.verify)
-            return _fill_stage(backend, data, workspace, path)
+        recipe = self._recipe_of_documents()
+        backend, data = on_crops(self.documents[path], recipe, crops, self._scratch, workspace.job.verify)
+        return _fill_stage(backend, data, workspace, path)
 
     def _in_solving_order(self, paths: Sequence[StagePath]) -> list[StagePath]:
         """The stages that are judged by the page come last, and each after those that it feeds."""
@@ -273,18 +183,18 @@ class PipelineBackend(Backend[GraphSample]):
             backend.reader()
             try:
                 if needs_data(self.recipe):
-                    backend.graph.network  # noqa: B018
+                    backend.graph.network  # noqa: B018 (reading it converts the model)
             except NotConvertible as error:
                 backend.recipe = as_recipe(self.recipe, scheme="w8a16", algorithm="auto")
-                self.stages.notes.append(f"{'.'.join(path)} is stored in w8a16, which is no faster: {error.cause}.")
+                self.stages.notes.append(f"{stage_name(path)} is stored in w8a16, which is no faster: {error.cause}.")
         return backend
 
     def reload(self, folder: Path) -> Result[GraphSample]:
-        return _PipelineResult(self._solved, folder, self._pipeline)
+        return PipelineResult(self._solved, folder, self._pipeline)
 
     def reference(self, samples: Sequence[GraphSample], scratch: Path | None) -> Reference[GraphSample]:
-        _measurable(self._pipeline.float_answer(samples[0]))
-        return Reference(samples, lambda page: _measurable(self._pipeline.float_answer(page)))
+        measurable(self._pipeline.float_answer(samples[0]))
+        return Reference(samples, lambda page: measurable(self._pipeline.float_answer(page)))
 
     def fingerprint(self) -> str:
         fingerprints = "".join(files.fingerprint() for files in self.stages.static.values())
@@ -296,10 +206,11 @@ class PipelineBackend(Backend[GraphSample]):
 
 @contextlib.contextmanager
 def _naming(path: StagePath) -> Iterator[None]:
+    """Meanwhile, an error says which stage it is about."""
     try:
         yield
     except QuantizationError as error:
-        error.args = (f"{'.'.join(path)}: {error}",)
+        error.args = (f"{stage_name(path)}: {error}",)
         raise
 
 
@@ -309,8 +220,13 @@ def _runtime_in(folder: Path) -> Runtime:
     return FastestRuntime(files)
 
 
-def _quantize_stage(backend: PaddleXBackend, data: Data[GraphSample], workspace: Workspace, path: StagePath) -> Report:
-    if not (data.calibration or data.evaluation):
+def _quantize_static_model(
+    backend: PaddleXBackend, recorded: Data[GraphSample], workspace: Workspace, path: StagePath
+) -> Report:
+    calibration = turned(recorded.calibration, backend.role)
+    evaluation = turned(recorded.evaluation, backend.role)
+    data = replace(recorded, calibration=calibration, search=calibration, evaluation=evaluation)
+    if not (calibration or evaluation):
         backend.recipe = as_recipe(backend.recipe, calib=None, eval=None)
         data = choose_data(backend.reader(), workspace.job.verify)
     return _fill_stage(backend, data, workspace, path)

@@ -81,6 +81,16 @@ def checked(config: Mapping[str, Any], file: str | None) -> Config:
     return copy
 
 
+def run_on_onnx_runtime(module: Config) -> None:
+    """Without the settings of the module's former engine, which ONNX Runtime would reject."""
+    module |= {"engine": "onnxruntime", "engine_config": {}}
+    module.pop("use_hpip", None)
+
+
+def whole_pipeline(name: str) -> QuantizationError:
+    return QuantizationError(f"{name} holds a whole pipeline. Give the folder of one of its stages.")
+
+
 def follow_move(config: Config, file: str) -> None:
     """A ready config's paths are absolute. Wherever its folder now lies, its stages are the ones beside it."""
     folder = Path(file).absolute().parent
@@ -90,6 +100,11 @@ def follow_move(config: Config, file: str) -> None:
         stage = folder / folder_name(path)
         if part.get("model_dir") and Path(part["model_dir"]).name == stage.name and has_manifest(stage):
             part["model_dir"] = str(stage)
+
+
+def stage_name(path: StagePath) -> str:
+    """As messages and reports give it."""
+    return ".".join(path)
 
 
 def folder_name(path: StagePath) -> str:

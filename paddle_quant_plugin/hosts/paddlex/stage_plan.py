@@ -10,7 +10,7 @@ from ...recipe import Recipe
 from ...workflows.static.backend import static_scheme
 from .kinds import role_of
 from .model_files import convertible
-from .pipeline_config import KEY, Config, StagePath, recipe_of, walk
+from .pipeline_config import KEY, Config, StagePath, recipe_of, stage_name, walk
 from .recording import Stage
 from .static_model import wants_built_in_pages
 
@@ -31,7 +31,7 @@ class StagePlan:
 
     def leave_in_float(self, path: StagePath, reason: str) -> None:
         self.keys[path] = False
-        self.notes.append(f"{'.'.join(path)} stays in float: {reason}.")
+        self.notes.append(f"{stage_name(path)} stays in float: {reason}.")
 
     @property
     def has_dynamic_stage(self) -> bool:
@@ -60,12 +60,12 @@ def plan_stages(config: Config, stages: Mapping[StagePath, Stage], recipe: Recip
             continue
         stage.options = convertible(stage.name, stage.options, recipe)
         if stage.is_remote:
-            plan.notes.append(f"{'.'.join(path)} runs on a server, so it is left as it is.")
+            plan.notes.append(f"{stage_name(path)} runs on a server, so it is left as it is.")
         elif stage.is_document_model:
             plan.documents.append(path)
         elif stage.files is None:
             plan.keys[path] = recipe.model_dump(mode="json", include=set(_OPTIONS_WITHOUT_DATA))
-            plan.notes.append(f"{'.'.join(path)} is a dynamic model, so it is quantized on each load, without data.")
+            plan.notes.append(f"{stage_name(path)} is a dynamic model, so it is quantized on each load, without data.")
         elif refusal:
             plan.leave_in_float(path, "it is a static model, which this recipe does not suit")
         elif wants_built_in_pages(recipe) and not role_of(stage.name).suits_built_in_pages:

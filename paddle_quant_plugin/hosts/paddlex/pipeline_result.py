@@ -1,0 +1,113 @@
+"""A quantized pipeline: its ready config, and what the report says of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ...checkpoints.manifest import PipelineManifest
+from ...evaluation.report import Report, Size, Speed
+from ...evaluation.speed import ONCE_MORE, samples_per_second
+from ...evaluation.tasks import Answer
+from ...kernels.threads import thread_count
+from ...recipe import Recipe, for_the_record
+from ...workflows.backend import NotComparable, Result, Solution, Timing
+from ...workflows.hosts import installed_versions
+from ...workflows.static.samples import GraphSample
+from .pipeline_config import CONFIG_NAME, Config, StagePath, folder_name, plain, run_on_onnx_runtime, stage_name, walk
+from .recording import Pipeline
+
+_TIMED_PAGES = 8
+_BASELINE = "the float pipeline"
+
+
+def measurable(answer: Answer | None) -> Answer:
+    if answer is None:
+        raise NotComparable("Each stage was checked, but there is no measure for this pipeline's own results.")
+    return answer
+
+
+@dataclass
+class QuantizedStages(Solution):
+    """The stages that were quantized, each into a folder that will lie in `target`."""
+
+    config: Config
+    recipe: Recipe
+    target: Path
+    reports: dict[StagePath, Report]
+    notes: list[str]
+
+    def ready_config(self, folder: Path) -> Config:
+        config = plain(self.config)
+        for path, part in walk(config):
+            if path not in self.reports:
+                continue
+            part["model_dir"] = str(folder / folder_name(path))
+            if self.reports[path].engine == "onnxruntime":
+                run_on_onnx_runtime(part)
+        return config
+
+    def write(self, folder: Path) -> None:
+        text = yaml.safe_dump(self.ready_config(self.target), sort_keys=False, allow_unicode=True)
+        (folder / CONFIG_NAME).write_text(text, "utf-8")
+        stages = list(map(folder_name, self.reports))
+        PipelineManifest(recipe=for_the_record(self.recipe), stages=stages, versions=installed_versions()).write(folder)
+
+
+def _notes_of(stage: Report) -> list[str]:
+    notes = []
+    widened = sum(layer.bits > 8 for layer in stage.per_layer.values())
+    if stage.recipe["scheme"] == "w8a8" and widened > len(stage.per_layer) / 2:
+        notes.append(f"To stay close to float, {widened} of its {len(stage.per_layer)} layers compute in float.")
+    if stage.verdict and stage.verdict.loss == "serious":
+        notes.append("Judged by itself, its loss is serious.")
+    return notes + stage.notes
+
+
+class PipelineResult(Result[GraphSample]):
+    _pipeline: Pipeline
+
+    def __init__(self, stages: QuantizedStages, folder: Path, float_pipeline: Pipeline) -> None:
+        self._stages = stages
+        self._folder = folder
+        self._float_pipeline = float_pipeline
+
+    def facts(self) -> Report:
+        reports = {stage_name(path): report for path, report in self._stages.reports.items()}
+        quantized_bytes = sum(report.size.bytes for report in reports.values())
+        float_bytes = sum(report.size.float_bytes or 0 for report in reports.values())
+        stage_notes = [f"{name}: {note}" for name, report in reports.items() for note in _notes_of(report)]
+        return Report(
+            source=self._stages.config.get("pipeline_name"),
+            recipe=self._recipe_record(),
+            calibration=None,
+            layers={},
+            per_layer={},
+            float_layers={},
+            size=Size.of(quantized_bytes, float_bytes),
+            notes=self._stages.notes + stage_notes,
+            stages=reports,
+        )
+
+    def _recipe_record(self) -> dict[str, Any]:
+        """As a stage records it, at best a calibrated one. One that could not be converted has another scheme."""
+        reports = sorted(self._stages.reports.values(), key=lambda report: not report.calibration)
+        records = [report.recipe for report in reports]
+        scheme = for_the_record(self._stages.recipe)["scheme"]
+        return next((record for record in records if record["scheme"] == scheme), records[0])
+
+    def load(self) -> None:
+        self._pipeline = Pipeline(self._stages.ready_config(self._folder))
+
+    def answer(self, sample: GraphSample) -> Answer:
+        return measurable(self._pipeline.answer(sample))
+
+    def time(self, samples: Sequence[GraphSample]) -> Timing:
+        pipelines = {_BASELINE: self._float_pipeline.predict, "quantized": self._pipeline.predict}
+        rates = samples_per_second(pipelines, samples[:_TIMED_PAGES], ONCE_MORE)
+        speed = Speed.of_samples(thread_count(), _BASELINE, rates["quantized"], rates[_BASELINE])
+        speed.sample_shape = list(samples[0].load().shape[:2])
+        speed.baselines = {_BASELINE: rates[_BASELINE]}
+        return Timing(speed)
