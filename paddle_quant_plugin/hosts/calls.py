@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import paddle
@@ -14,7 +14,6 @@ from ..nn.fused.users_code import is_users
 from ..nn.surgery import own_method
 
 Arguments = dict[str, Any]
-TokenIds = int | Sequence["TokenIds"] | None
 
 
 @functools.cache
@@ -30,6 +29,13 @@ def by_name(layer: Layer, args: tuple, kwargs: Arguments, method: str = "forward
     if len(args) > len(defaults) or positional.keys() & kwargs.keys():
         raise TypeError(f"{type(layer).__name__}.{method} got too many arguments, or one of them twice")
     return defaults | positional | kwargs
+
+
+def fill_from_config(layer: Layer, call: Arguments, names: Iterable[str]) -> None:
+    """Where one of these arguments is None, the host takes the config's value."""
+    for name in names:
+        if call[name] is None:
+            call[name] = getattr(layer.config, name)
 
 
 def has_users_forward(fusion: Fusion, layer: Layer) -> bool:
@@ -53,12 +59,6 @@ def route_of(fusion: Fusion, call: Arguments, supported: Container[str], input: 
     if input is not None and paddle.is_grad_enabled() and not input.stop_gradient:
         return Route(obstacle="the input needs gradients")
     return fusion.route()
-
-
-def flat_ids(ids: TokenIds) -> list[int]:
-    if isinstance(ids, Sequence):
-        return [token for each in ids for token in flat_ids(each)]
-    return [] if ids is None else [ids]
 
 
 def is_users_method(transformer: Transformer, name: str) -> bool:

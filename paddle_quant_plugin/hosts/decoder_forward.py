@@ -1,7 +1,7 @@
 """Stands in for a decoder's forward method, on the fused or the layer-by-layer path."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -15,7 +15,8 @@ from ..nn.fused.kv_cache import CacheLayer, HostCache, KVCache
 from ..nn.state import fusion_of
 from ..nn.surgery import override, sublayer
 from ..nn.tensors import beside, to_array, to_tensor
-from .calls import Arguments, by_name, has_users_forward, route_of
+from .calls import Arguments, by_name, fill_from_config, has_users_forward, route_of
+from .context import holding
 
 _SUPPORTED = {
     "input_ids",
@@ -39,14 +40,9 @@ def install_decoder(fusion: Fusion, forward: Callable) -> None:
             override(sublayer(block, transformer.table.attention), "forward", caching_attention)
 
 
-@contextlib.contextmanager
-def generating() -> Iterator[None]:
+def generating() -> contextlib.AbstractContextManager[None]:
     """Meanwhile, a fused decoder gives the last position of a prompt alone, and so spares the head the others."""
-    token = _is_generating.set(True)
-    try:
-        yield
-    finally:
-        _is_generating.reset(token)
+    return holding(_is_generating, True)
 
 
 def decoder_forward(base: Layer, *args: Any, **kwargs: Any) -> object:
@@ -84,9 +80,7 @@ def run_decoder(
 
 def _completed(base: Layer, call: Arguments) -> Arguments:
     """With the config's defaults, and None for a cache of Nones."""
-    for name in _FROM_CONFIG:
-        if call[name] is None:
-            call[name] = getattr(base.config, name)
+    fill_from_config(base, call, _FROM_CONFIG)
     past = call["past_key_values"]
     if not past or past[0] is None:
         call["past_key_values"] = None

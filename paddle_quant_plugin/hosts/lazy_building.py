@@ -7,7 +7,7 @@ ask a context variable first.
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -19,6 +19,7 @@ from paddle.nn.initializer.lazy_init import LazyInitHelper
 
 from ..nn.surgery import replace_everywhere
 from ..nn.tensors import release
+from .context import holding
 
 
 @dataclass
@@ -82,12 +83,18 @@ def _wrap_rotary_classes(module: ModuleType) -> None:
 
 
 def _build(construct: Callable[[], Layer], building: _Building) -> Layer:
-    token = _building.set(building)
-    try:
+    with holding(_building, building):
         model = construct()
-    finally:
-        _building.reset(token)
     return replace_everywhere(model, building.repeats)
+
+
+def set_up_for_one_cpu(config: Any, accelerator_options: Iterable[str]) -> None:
+    """The `accelerator_options` of a host's config ask for kernels that a CPU lacks."""
+    config.dtype = "float32"
+    config.tensor_parallel_degree = 1
+    for option in accelerator_options:
+        if getattr(config, option, False):
+            setattr(config, option, False)
 
 
 def without_weights(construct: Callable[[], Layer], base_class: Any, modules: Sequence[ModuleType]) -> Layer:

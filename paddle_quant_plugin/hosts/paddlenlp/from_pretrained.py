@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
@@ -10,6 +10,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...errors import QuantizationError
+from ..context import holding
+from ..quantize_keyword import recipe_asked_for
+from ..wrapping import Wrap, wrapped
 from . import supplied, taskflow
 from .folders import ModelName, config_setting, is_fused_export, is_quantized
 from .loading import find_files, load_model, load_tokenizer, recipe_of_task
@@ -21,7 +24,6 @@ if TYPE_CHECKING:
     from paddlenlp.transformers.auto.modeling import _BaseAutoModelClass
     from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 
-    from ...recipe import Recipe
 
 _LAYERS_MODULE = "paddle_quant_plugin.nn.layers"  # a float model's process need not import it
 _host_is_loading: ContextVar[bool] = ContextVar("host_is_loading", default=False)
@@ -32,14 +34,6 @@ class _FoundQuantized(BaseException):
 
     It is no Exception, so that no handler of the host's stops it on the way.
     """
-
-
-def _as_recipe(quantize: Any) -> Recipe | None:
-    if quantize is None or quantize is False:
-        return None
-    from ...recipe import as_recipe
-
-    return as_recipe(quantize)
 
 
 def _model_loader(original: Callable) -> Callable:
@@ -56,15 +50,11 @@ def _model_loader(original: Callable) -> Callable:
             raise QuantizationError(
                 f"{name} is for PaddleNLP's fused GPU inference. Load the folder that it came from."
             )
-        recipe = _as_recipe(quantize) or recipe_of_task.get()
+        recipe = recipe_asked_for(quantize) or recipe_of_task.get()
         if recipe is None and not is_quantized(name, subfolder) and not supplied.is_supplied(cls):
-            token = _host_is_loading.set(True)
-            try:
+            # A model on a hub is known to be quantized only once its config is downloaded.
+            with holding(_host_is_loading, True), contextlib.suppress(_FoundQuantized):
                 return original(cls, name, *args, **kwargs)
-            except _FoundQuantized:
-                pass  # a model on a hub is known to be quantized only once its config is downloaded
-            finally:
-                _host_is_loading.reset(token)
         return load_model(cls, name, args, kwargs, recipe)
 
     return from_pretrained
@@ -85,7 +75,7 @@ def _auto_loader(original: Callable) -> Callable:
         if task or not (quantize or is_quantized(name, kwargs.get("subfolder"))):
             return original(cls, name, task, *args, **kwargs)
         if quantize:
-            _as_recipe(quantize)  # a typo should not wait for a download
+            recipe_asked_for(quantize)  # a typo should not wait for a download
         files = find_files(name, kwargs)
         if files.built_in:  # the host knows the classes of its own names
             return original(cls, name, task, *args, **kwargs)
@@ -152,7 +142,6 @@ def _tokenizer_loader(original: Callable) -> Callable:
 def _saver(original: Callable) -> Callable:
     """The host would write the kernels' own layout, which it then loads as a model with random weights."""
 
-    @functools.wraps(original)
     def save_pretrained(self: PretrainedModel, *args: Any, **kwargs: Any) -> None:
         save = original
         if any(type(layer).__module__ == _LAYERS_MODULE for layer in self.sublayers()):
@@ -168,10 +157,9 @@ class _Replacement(NamedTuple):
     method: classmethod
 
 
-def _replacement(owner: type, name: str, wrap: Callable[[Callable], Callable]) -> _Replacement:
+def _replacement(owner: type, name: str, wrap: Wrap) -> _Replacement:
     original = vars(owner)[name].__func__
-    wrapped = functools.wraps(original)(wrap(original))
-    return _Replacement(owner, name, classmethod(wrapped))
+    return _Replacement(owner, name, classmethod(wrapped(original, wrap)))
 
 
 def patch(module: ModuleType) -> None:
@@ -190,7 +178,7 @@ def patch(module: ModuleType) -> None:
     ]
     for replacement in replacements:
         setattr(replacement.owner, replacement.name, replacement.method)
-    PretrainedModel.save_pretrained = _saver(PretrainedModel.save_pretrained)
+    PretrainedModel.save_pretrained = wrapped(PretrainedModel.save_pretrained, _saver)
     supplied.register_configs()
     taskflow.patch()
     vars(module)["_paddle_quant_active"] = True  # `doctor` looks for it

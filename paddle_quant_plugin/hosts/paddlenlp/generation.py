@@ -17,13 +17,12 @@ from ...nn.layers import QuantizedLinear, look_up
 from ...nn.state import fusion_of
 from ...nn.surgery import sublayer
 from ...nn.tensors import beside, to_array, to_tensor
-from ..calls import Arguments, TokenIds, by_name, flat_ids, is_users_method, route_of
+from ..calls import Arguments, by_name, is_users_method, route_of
+from ..generate_calls import IdsAndScores, TokenIds, flat_ids
 from .bare_heads import HEAD
 from .choosing import Callbacks, HostsChoice
 from .heads import is_output_head
 from .transformer import PaddleNLPTransformer, head_logits
-
-Generated = tuple[paddle.Tensor, paddle.Tensor]  # the ids and the scores
 
 _SUPPORTED = {
     *("input_ids", "attention_mask", "position_ids", "token_type_ids", "use_cache"),
@@ -93,12 +92,12 @@ def _head_of(model: Layer) -> Layer:
     return model.lm_head._sub_layers.get(HEAD, model.lm_head)
 
 
-def greedy_search(model: Layer, *args: Any, **kwargs: Any) -> Generated:
+def greedy_search(model: Layer, *args: Any, **kwargs: Any) -> IdsAndScores:
     call = by_name(model, args, kwargs, "greedy_search")
     return _on_arrays(model, call, None) or type(model).greedy_search(model, *args, **kwargs)
 
 
-def sample(model: Layer, *args: Any, **kwargs: Any) -> Generated:
+def sample(model: Layer, *args: Any, **kwargs: Any) -> IdsAndScores:
     call = by_name(model, args, kwargs, "sample")
     top_k, top_p, temperature, fewest_kept = map(call.pop, ("top_k", "top_p", "temperature", "min_tokens_to_keep"))
     settings = Sampling(1 if temperature is None else temperature, top_k or 0, 1 if top_p is None else top_p)
@@ -106,7 +105,7 @@ def sample(model: Layer, *args: Any, **kwargs: Any) -> Generated:
     return generated or type(model).sample(model, *args, **kwargs)
 
 
-def _on_arrays(model: Layer, call: Arguments, settings: Sampling | None) -> Generated | None:
+def _on_arrays(model: Layer, call: Arguments, settings: Sampling | None) -> IdsAndScores | None:
     """None if only the host's loop can do it. That takes thirty small operators a token, and sorts to sample."""
     fusion = fusion_of(model)
     stack = route_of(fusion, call, _SUPPORTED).stack

@@ -13,6 +13,7 @@ from paddle.nn import Layer
 
 from ...nn.surgery import has_override, overridden, override
 from ...nn.tensors import beside, to_array
+from ..context import holding
 from .hugging_face_config import has_invented_pad_id
 
 _log = logging.getLogger(__name__)
@@ -33,11 +34,9 @@ def warn_of_export(model: Layer) -> None:
 
 def _forward(model: Layer, *args: Any, **options: Any) -> Any:
     input_ids = args[0] if args else options.get("input_ids")
-    before = _last_tokens.set(_positions(model, input_ids, options.get("attention_mask")))
-    try:
+    positions = _positions(model, input_ids, options.get("attention_mask"))
+    with holding(_last_tokens, positions):
         return overridden(model, "forward")(*args, **options)
-    finally:
-        _last_tokens.reset(before)
 
 
 def _positions(model: Layer, input_ids: paddle.Tensor | None, mask: paddle.Tensor | None) -> np.ndarray | None:

@@ -10,7 +10,8 @@ from paddlenlp.generation import GenerationConfig
 
 from ...nn.surgery import overridden
 from ...nn.tensors import beside, to_array
-from ..calls import Arguments, flat_ids
+from ..calls import Arguments
+from ..generate_calls import flat_ids
 from .generation import marks_padding
 
 _log = logging.getLogger(__name__)

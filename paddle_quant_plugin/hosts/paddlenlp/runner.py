@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import paddle
 from paddle.nn import Layer
 
 from ...calibration.batches import Batch
@@ -17,6 +16,7 @@ from ...nn.tensors import to_tensor
 from ...workflows.dynamic.text import TextRunner
 from ...workflows.dynamic.text_answers import marks_entities
 from ...workflows.dynamic.text_model import TextModel
+from ..generate_calls import NO_TOKEN, TokenNotifier
 from .inputs import call_on_tokens, generation_inputs, has_decoder, padded, reads_end_token
 from .sentence_transformers import Pool
 from .tokenizer import Tokenizer
@@ -40,7 +40,6 @@ _GREEDY = {
     "num_beams": 1,
     "num_return_sequences": 1,
 }
-_NO_TOKEN = -1
 
 
 def task_of_class(model_class: type[Layer]) -> Task:
@@ -101,17 +100,6 @@ def describe_text_model(model: Layer, transformer: Transformer | None, pool: Poo
     )
 
 
-class _Streamer:
-    def __init__(self, on_token: Callable[[], None]) -> None:
-        self._on_token = on_token
-
-    def put(self, tokens: paddle.Tensor) -> None:
-        self._on_token()
-
-    def end(self) -> None:
-        pass
-
-
 class PaddleNLPRunner(TextRunner):
     def __init__(self, model: Layer, text_model: TextModel, takes_plain_mask: bool) -> None:
         super().__init__(model, text_model)
@@ -135,6 +123,6 @@ class PaddleNLPRunner(TextRunner):
         ids = to_tensor(prompt[None].copy())
         options: dict[str, Any] = {"max_new_tokens": count, "pad_token_id": 0}
         if on_token:
-            options |= {"streamer": _Streamer(on_token), "eos_token_id": _NO_TOKEN}
+            options |= {"streamer": TokenNotifier(on_token), "eos_token_id": NO_TOKEN}
         new_ids, _ = self.model.generate(ids, **generation_inputs(self.model, ids), **options, **_GREEDY)
         return new_ids.numpy()[0]

@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import Iterable
+from importlib import import_module
 
 import numpy as np
 import paddle
@@ -12,19 +13,19 @@ from paddlenlp.transformers import PretrainedConfig, PretrainedModel
 
 from ...errors import QuantizationError
 from ...nn.tensors import fill
+from ..lazy_building import set_up_for_one_cpu, without_weights
 from . import supplied
 from .attention import resize_heads
 from .bare_heads import expose_heads
 from .generation_settings import require_usable
 from .hugging_face_config import AS_IN_TRANSFORMERS, compute_as_in_transformers, in_host_terms
-from .lazy_building import without_weights
 from .locate import ModelConfig
 from .marks import CONFIG_MARKER
 
 # Hugging Face's classes whose counterparts are not found by writing GPT for GPT2.
 _CLASS_NAMES = {"GPT2LMHeadModel": "GPTForCausalLM", "BertForPreTraining": "BertModel"}
 _OUTSIDE_THE_ZOO = {"SkepSequenceModel": SkepSequenceModel, **supplied.CLASSES}  # the first is Taskflow's own
-# These ask for kernels that a CPU lacks.
+_FAMILIES_WITH_ONE_ROTARY_TABLE = ("llama", "qwen2", "mistral")
 _ACCELERATOR_OPTIONS = (
     "use_flash_attention",
     "use_flash_attention_for_generation",
@@ -79,15 +80,18 @@ def build_skeleton(
     settings = copy.deepcopy(settings)
     settings.pop("quantization_config", None)
     settings.pop("torch_dtype", None)
+    modules = [import_module(f"paddlenlp.transformers.{each}.modeling") for each in _FAMILIES_WITH_ONE_ROTARY_TABLE]
     try:
         require_usable(settings, "The model's config")
         settings = in_host_terms(settings)
         config, keywords = owner.config_class.from_dict(settings, return_unused_kwargs=True, **overrides)
         config.architectures = [owner.__name__]
-        _set_up_for_one_cpu(config)
+        set_up_for_one_cpu(config, _ACCELERATOR_OPTIONS)
         _fuse_as_stored(config, tensor_names)
         args = args or config["init_args"] or ()
-        model = without_weights(lambda: _with_own_heads(owner(config, *args, **keywords), settings))
+        model = without_weights(
+            lambda: _with_own_heads(owner(config, *args, **keywords), settings), PretrainedModel, modules
+        )
     except QuantizationError:
         raise
     except Exception as error:  # whatever a config's values make the host's constructors raise
@@ -108,14 +112,6 @@ def _with_own_heads(model: PretrainedModel, settings: ModelConfig) -> Pretrained
     if settings.get(AS_IN_TRANSFORMERS) or "paddlenlp_version" not in settings:
         resize_heads(model)
     return model
-
-
-def _set_up_for_one_cpu(config: PretrainedConfig) -> None:
-    config.dtype = "float32"
-    config.tensor_parallel_degree = 1
-    for option in _ACCELERATOR_OPTIONS:
-        if getattr(config, option, False):
-            setattr(config, option, False)
 
 
 def _fuse_as_stored(config: PretrainedConfig, tensor_names: Iterable[str]) -> None:

@@ -14,6 +14,7 @@ from ...marks import has_manifest
 from ..paddlex.kinds import can_stand_for
 from ..paddlex.model_files import name_in
 from ..paddlex.pipeline_config import KEY, Config, plain, walk
+from ..quantize_keyword import is_asked_for
 from ..wrapping import wrapped
 
 _TAKES_DEFAULT_NAMES = "_paddle_quant_takes_default_names"
@@ -25,13 +26,9 @@ def _own_name(folder: str, default_name: str) -> str:
     return name if name and can_stand_for(name, default_name) else default_name
 
 
-def _is_asked_for(value: object) -> bool:
-    return value is not None and value is not False
-
-
 def _model_init(original: Callable) -> Callable:
     def __init__(self: Any, *, model_name: str | None = None, model_dir: str | None = None, **options: Any) -> None:
-        if model_name is None and model_dir and (_is_asked_for(options.get(KEY)) or has_manifest(model_dir)):
+        if model_name is None and model_dir and (is_asked_for(options.get(KEY)) or has_manifest(model_dir)):
             model_name = _own_name(model_dir, self.default_model_name)
         original(self, model_name=model_name, model_dir=model_dir, **options)
 
@@ -64,7 +61,8 @@ def _merged_config(original: Callable) -> Callable:
         quantized = [
             path for path, part in modules.items() if part.get("model_dir") and has_manifest(part["model_dir"])
         ]
-        is_quantizing = any(_is_asked_for(part.get(KEY)) for part in (self._common_args, *dict(walk(config)).values()))
+        keys = [self._common_args.get(KEY), *(part.get(KEY) for _, part in walk(config))]
+        is_quantizing = any(map(is_asked_for, keys))
         if not (quantized or is_quantizing):
             return merged
 

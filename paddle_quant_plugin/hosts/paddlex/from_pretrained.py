@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from ...errors import QuantizationError
 from ...marks import has_manifest
+from ..context import holding
+from ..quantize_keyword import recipe_asked_for
 from .documents.models import is_document_class
 
 if TYPE_CHECKING:
@@ -36,11 +38,8 @@ _pending: ContextVar[_Request | None] = ContextVar("pending", default=None)
 def quantizing(recipe: Recipe, model_name: str) -> Iterator[None]:
     """Models that are loaded meanwhile are quantized. If there is none, the error names `model_name`."""
     request = _Request(recipe)
-    token = _pending.set(request)
-    try:
+    with holding(_pending, request):
         yield
-    finally:
-        _pending.reset(token)
     if not request.was_applied:
         raise QuantizationError(f"{model_name} runs on an engine that cannot be quantized. Use a Paddle engine for it.")
 
@@ -77,17 +76,15 @@ def patch(module: ModuleType) -> None:
         load = functools.partial(original, cls, pretrained_model_name_or_path, *args, **options)
         folder = _document_folder(cls, pretrained_model_name_or_path, args)
         request = _pending.get()
-        if request:
-            quantize = request.recipe
-        if quantize is None or quantize is False:
+        recipe = request.recipe if request else recipe_asked_for(quantize)
+        if recipe is None:
             if folder is None or not has_manifest(folder):
                 return load()
             from .documents.loading import load_result
 
             return load_result(cls, folder, options)
-        from ...recipe import as_recipe
 
-        model = _quantized(cls, folder, options, as_recipe(quantize), load)
+        model = _quantized(cls, folder, options, recipe, load)
         if request:
             request.was_applied = True
         return model

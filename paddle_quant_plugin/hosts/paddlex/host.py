@@ -11,7 +11,7 @@ from ...graphs.files import PADDLEX_CONFIG, find_graph
 from ...runtime.extras import missing_from, require_extra
 from ...workflows.hosts import Host, LayerTraits, Location
 from .documents.models import host_classes, is_output_head, series_of
-from .model_files import name_in, official_folder
+from .model_files import name_in, no_name_in, official_folder
 from .pipeline_config import CONFIG_NAME, whole_pipeline
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def _document_model(path: Path) -> StoredModel:
     folder = path if path.is_dir() else path.parent
     name = name_in(folder)
     if name is None:
-        raise QuantizationError(f"{folder / PADDLEX_CONFIG} is missing or names no Global.model_name. Restore it.")
+        raise no_name_in(folder)
     if series_of(name) is None:
         raise QuantizationError(
             f"{path} holds no static model. For a dynamic one, pass quantize= to PaddleX's create_model."

@@ -69,10 +69,14 @@ def static_model(name: str, options: PredictorOptions) -> GraphFiles | None:
         return None
     if not options.get("model_dir"):
         return find_graph(official_folder(name, options.get("engine"))) if is_static(name) else None
-    folder = Path(options["model_dir"])
+    return find_graph(existing_folder(name, options["model_dir"]))
+
+
+def existing_folder(name: str, model_dir: str | Path) -> Path:
+    folder = Path(model_dir)
     if not folder.exists():
         raise QuantizationError(f"The folder of {name}, {folder}, does not exist. Check its model_dir.")
-    return find_graph(folder)
+    return folder
 
 
 def name_in(folder: str | Path) -> str | None:
@@ -82,3 +86,13 @@ def name_in(folder: str | Path) -> str | None:
     with contextlib.suppress(Exception):  # whatever a damaged file makes the host raise
         return str(load_model_config(Path(folder))["Global"]["model_name"])
     return None
+
+
+def no_name_in(folder: Path) -> QuantizationError:
+    from ...graphs.files import PADDLEX_CONFIG
+
+    return QuantizationError(f"{folder / PADDLEX_CONFIG} is missing or names no Global.model_name. Restore it.")
+
+
+def name_mismatch(folder: Path, found: str | None, expected: str) -> QuantizationError:
+    return QuantizationError(f"Model name mismatch: {folder} holds {found}, not {expected}. Check both.")

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...errors import QuantizationError
 from ...marks import has_manifest
+from ..quantize_keyword import recipe_asked_for
 
 if TYPE_CHECKING:
     from ...recipe import Recipe
@@ -44,13 +45,10 @@ def walk(config: Config, path: StagePath = ()) -> Iterator[tuple[StagePath, Conf
 
 
 def recipe_of(part: Mapping[str, Any]) -> Recipe | None:
-    from ...recipe import as_recipe
-
     for key in map(str, part):
         if key != KEY and difflib.get_close_matches(key.lower(), _NEAR_MISSES, n=1, cutoff=0.85):
             raise QuantizationError(f"The config has the key {key!r}, which PaddleX would ignore. Write {KEY!r}.")
-    value = part.get(KEY)
-    return None if value is None or value is False else as_recipe(value)
+    return recipe_asked_for(part.get(KEY))
 
 
 def as_written(value: Any) -> object:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import QuantizationError
-from ...graphs.files import PADDLEX_CONFIG, GraphFiles
+from ...graphs.files import GraphFiles
 from ...recipe import Recipe
 from ...runtime.extras import missing_from, require_extra
 from ...workflows.static.backend import StaticBackend, StaticModel, needs_data
@@ -15,7 +15,7 @@ from ...workflows.static.runner import GraphRunner, Judge
 from ...workflows.static.samples import GraphReader, has_images, is_arrays
 from . import kinds
 from .images import ImageReader
-from .model_files import name_in
+from .model_files import name_in, name_mismatch, no_name_in
 from .predictor import PredictorRunner
 
 
@@ -57,9 +57,7 @@ class PaddleXBackend(StaticBackend):
     def require_name(self, name: str) -> None:
         """PaddleX would refuse the result too, but only after the work."""
         if self._name not in (None, name):
-            raise QuantizationError(
-                f"Model name mismatch: {self.files.folder} holds {self._name}, not {name}. Check both."
-            )
+            raise name_mismatch(self.files.folder, self._name, name)
 
     def has_own_data(self) -> bool:
         return wants_built_in_pages(self.recipe) and self.role.suits_built_in_pages
@@ -90,8 +88,7 @@ class PaddleXBackend(StaticBackend):
         if not self._reads_images:
             return GraphRunner()
         if self._name is None:
-            config = self.files.folder / PADDLEX_CONFIG
-            raise QuantizationError(f"{config} is missing or names no Global.model_name. Restore it.")
+            raise no_name_in(self.files.folder)
         takes_any_size = all(min(shape[2:], default=0) < 0 for shape, _ in self.graph.inputs.values())
         takes_windows = takes_any_size and self.role is kinds.Role.TEXT_DETECTION
         return PredictorRunner(self._name, self.files, self._options, self.is_stage, takes_windows)

@@ -18,6 +18,7 @@ from ....nn.state import find_state
 from ....recipe import Recipe, as_recipe
 from ....runtime.disks import scratch_folder
 from ....workflows.dynamic.in_memory import quantize
+from ...context import holding
 from .. import companions
 from ..loading import recipe_of_task
 from .kinds import is_a, kind_of, name_of, traced_method
@@ -88,12 +89,9 @@ class _Builder:
     def construct_model(self, model: str) -> None:
         task = self._task
         name = task._task_path if self.kind.goes_by_name and task._custom_model else None
-        token = recipe_of_task.set(None if self.kind.builds_in_float else self._recipe)
-        try:
-            with _setting(task, model=name or task.model):
-                type(task)._construct_model(task, name or model)
-        finally:
-            recipe_of_task.reset(token)
+        recipe = None if self.kind.builds_in_float else self._recipe
+        with holding(recipe_of_task, recipe), _setting(task, model=name or task.model):
+            type(task)._construct_model(task, name or model)
 
         if self.kind.builds_in_float:
             for part in _parts(task._model):

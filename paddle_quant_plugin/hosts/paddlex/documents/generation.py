@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import paddle
 from paddle.nn import Layer
 
 from ....evaluation.metrics import log_softmax
@@ -18,11 +17,11 @@ from ....nn.layers import look_up
 from ....nn.state import find_state, fusion_of
 from ....nn.surgery import sublayer
 from ....nn.tensors import to_array, to_tensor
-from ...calls import Arguments, by_name, flat_ids, is_set
+from ...calls import Arguments, by_name, is_set
+from ...context import holding
 from ...decoder_forward import generating
+from ...generate_calls import IdsAndScores, flat_ids
 from .prompts import entrance_reached
-
-Generated = tuple[paddle.Tensor, paddle.Tensor]  # the ids and the scores
 
 _OF_THE_SEARCH = (
     "logits_processors",
@@ -58,7 +57,7 @@ class Search:
     max_length: int
     dimensions: Dimensions
 
-    def result(self) -> Generated:
+    def result(self) -> IdsAndScores:
         """Once the continuation is finished."""
         continuation = self.continuation
         length = continuation.prompt.length + len(continuation.tokens)
@@ -68,13 +67,10 @@ class Search:
         return to_tensor(ids), to_tensor(np.array([[np.mean(continuation.scores)]], np.float32))
 
 
-def postponed(model: Layer, *args: Any, **kwargs: Any) -> Search | Generated:
+def postponed(model: Layer, *args: Any, **kwargs: Any) -> Search | IdsAndScores:
     """The model's `generate`. If it can, it leaves the decoding to the caller."""
-    token = _is_postponing.set(True)
-    try:
+    with holding(_is_postponing, True):
         return model.generate(*args, **kwargs)
-    finally:
-        _is_postponing.reset(token)
 
 
 def fused_decoder(model: Layer) -> Decoder | None:
@@ -97,12 +93,12 @@ def _logits(head: Layer, rows: np.ndarray) -> np.ndarray:
     return head(to_tensor(rows)).numpy()
 
 
-def greedy_search(model: Layer, *args: Any, **kwargs: Any) -> Search | Generated:
+def greedy_search(model: Layer, *args: Any, **kwargs: Any) -> Search | IdsAndScores:
     call = by_name(model, args, kwargs, "greedy_search")
     return _search(model, call) or _in_hosts_loop(model, partial(type(model).greedy_search, model, *args, **kwargs))
 
 
-def sample(model: Layer, *args: Any, **kwargs: Any) -> Search | Generated:
+def sample(model: Layer, *args: Any, **kwargs: Any) -> Search | IdsAndScores:
     """PP-DocBee samples from the likeliest token alone. That is a greedy search, scored by log-probabilities."""
     call = by_name(model, args, kwargs, "sample")
     is_greedy = call["top_k"] == call["min_tokens_to_keep"] == 1
@@ -110,7 +106,7 @@ def sample(model: Layer, *args: Any, **kwargs: Any) -> Search | Generated:
     return searched or _in_hosts_loop(model, partial(type(model).sample, model, *args, **kwargs))
 
 
-def _in_hosts_loop(model: Layer, loop: Callable[[], Generated]) -> Generated:
+def _in_hosts_loop(model: Layer, loop: Callable[[], IdsAndScores]) -> IdsAndScores:
     if not fusion_of(model).may_skip_surroundings():
         return loop()
     with generating():
@@ -133,7 +129,7 @@ def _is_plain(call: Arguments) -> bool:
 
 def _search(
     model: Layer, call: Arguments, to_scores: Callable[[np.ndarray], np.ndarray] | None = None
-) -> Search | Generated | None:
+) -> Search | IdsAndScores | None:
     """None if only the host's loop can do it."""
     decoder = fused_decoder(model)
     if decoder is None or not _is_plain(call):

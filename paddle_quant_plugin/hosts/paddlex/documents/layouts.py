@@ -33,7 +33,7 @@ def matched_tensors(model: Layer, stored: Mapping[str, Stored], transposed: bool
                 f"{source} has no tensor for {names[0]}, which a {type(model).__name__} needs. "
                 "Either the config is another model's, or the weights are incomplete."
             )
-        parts = [_transposed(stored[key]) if transposed and names[0] in linear else stored[key] for key in keys]
+        parts = [stored[key].transposed() if transposed and names[0] in linear else stored[key] for key in keys]
         tensor = _joined(parts) if len(parts) > 1 else parts[0]
         if tensor.shape != tuple(state[names[0]].shape):
             raise QuantizationError(
@@ -55,10 +55,6 @@ def _keys_of(name: str, stored: Mapping[str, Stored]) -> list[str] | None:
         if all(key in stored for key in keys):
             return keys
     return None
-
-
-def _transposed(stored: Stored) -> Stored:
-    return Stored(stored.shape[::-1], lambda: stored.read().T)
 
 
 def _joined(parts: Sequence[Stored]) -> Stored:

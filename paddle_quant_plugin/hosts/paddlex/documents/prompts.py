@@ -1,7 +1,6 @@
 """Lets the host's own forward pass make a decoder's prompt: the text's embeddings with the image's among them."""
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -12,6 +11,7 @@ from paddle.nn import Layer
 from ....nn.fused.transformer import Entrance
 from ....workflows.dynamic.runner import BatchRunner, GivenBatch, as_tensor
 from ...calls import Arguments, by_name
+from ...context import holding
 from ...decoder_forward import decoder_forward
 
 _AXES_OF_POSITIONS = 3  # time, row or column; sequence; token
@@ -36,19 +36,10 @@ def document_decoder_forward(decoder: Layer, *args: Any, **kwargs: Any) -> objec
     return forward(decoder, *args, **kwargs)
 
 
-@contextlib.contextmanager
-def _stopping_at_decoder() -> Iterator[None]:
-    token = _wants_prompt.set(True)
-    try:
-        yield
-    finally:
-        _wants_prompt.reset(token)
-
-
 def entrance_reached(model: Layer, inputs: Arguments) -> Entrance:
     """Starts the first step of generation. The model's decoder is fused, or some layer raises `Reached`."""
     try:
-        with _stopping_at_decoder():
+        with holding(_wants_prompt, True):
             model(**model.prepare_inputs_for_generation(**inputs))
     except Reached as reached:
         return reached.entrance

@@ -25,12 +25,11 @@ from ....recipe import Recipe
 from ....workflows.dynamic.runner import Runner
 from ....workflows.hosts import adapter_of
 from ....workflows.static.samples import GraphSample
-from ...calls import Arguments, flat_ids
+from ...calls import Arguments
+from ...generate_calls import NO_TOKEN, TokenNotifier, flat_ids
 from .crops import CropReader
 from .models import PADDLEOCR_VL, Series
 from .prompts import entrance_reached, stop_at_decoder
-
-_NO_TOKEN = -1
 
 
 class Processor:
@@ -80,12 +79,6 @@ class ReadCrop:
         return self.crop.where
 
 
-class _Streamer:
-    def __init__(self, on_token: Callable[[], None]) -> None:
-        self.put = lambda tokens: on_token()
-        self.end = lambda: None
-
-
 class CropRunner(Runner):
     task = DOCUMENT_READING
 
@@ -122,9 +115,9 @@ class CropRunner(Runner):
         """Greedily, through the host's `generate`. Given `on_token`, it does not stop before `count` tokens."""
         end_ids = [] if on_token else self.end_ids()
         settings = GenerationConfig(
-            max_new_tokens=count, eos_token_id=end_ids or _NO_TOKEN, pad_token_id=0, use_cache=True
+            max_new_tokens=count, eos_token_id=end_ids or NO_TOKEN, pad_token_id=0, use_cache=True
         )
-        streamer = _Streamer(on_token) if on_token else None
+        streamer = TokenNotifier(on_token) if on_token else None
         inputs = self.processor.inputs(crop)
         ids, _ = GenerationMixin.generate(self.model, **inputs, generation_config=settings, streamer=streamer)
         return ids[0].tolist()

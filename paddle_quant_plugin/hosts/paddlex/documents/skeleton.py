@@ -11,7 +11,7 @@ from paddlex.inference.models.common.transformers.transformers import Pretrained
 from ....errors import QuantizationError
 from ....nn.surgery import sublayer
 from ....runtime.documents import read_json
-from ...lazy_building import without_weights
+from ...lazy_building import set_up_for_one_cpu, without_weights
 from .files import CONFIG_NAME, GENERATION_CONFIG_NAME, without_marks
 from .models import MODELING
 
@@ -27,7 +27,7 @@ def build_skeleton(owner: type[PretrainedModel], folder: Path, overrides: Mappin
     modules = [import_module(f"{MODELING}.{family}") for family in _FAMILIES_WITH_ONE_ROTARY_TABLE]
     try:
         config, keywords = owner.config_class.from_dict(settings, return_unused_kwargs=True, **overrides)
-        _set_up_for_one_cpu(config)
+        _set_up_with_parts(config)
         model = without_weights(lambda: owner(config, **keywords), PretrainedModel, modules)
     except Exception as error:  # whatever a config's values make the host's constructors raise
         raise QuantizationError(
@@ -41,15 +41,11 @@ def build_skeleton(owner: type[PretrainedModel], folder: Path, overrides: Mappin
     return model
 
 
-def _set_up_for_one_cpu(config: PretrainedConfig) -> None:
-    config.dtype = "float32"
-    config.tensor_parallel_degree = 1
-    for option in _ACCELERATOR_OPTIONS:
-        if getattr(config, option, False):
-            setattr(config, option, False)
+def _set_up_with_parts(config: PretrainedConfig) -> None:
+    set_up_for_one_cpu(config, _ACCELERATOR_OPTIONS)
     for part in vars(config).values():
         if isinstance(part, PretrainedConfig):
-            _set_up_for_one_cpu(part)
+            _set_up_with_parts(part)
 
 
 def _drop_unused_layers(model: Layer) -> None:

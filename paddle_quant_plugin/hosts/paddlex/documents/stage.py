@@ -4,26 +4,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ....errors import QuantizationError
 from ....recipe import Recipe, as_recipe, needs_calibration
 from ....workflows.backend import Backend
 from ....workflows.data import Data, Purpose, choose_data
 from ....workflows.static.samples import GraphSample
 from ..images import spread
-from ..model_files import name_in, official_folder
+from ..model_files import existing_folder, name_in, name_mismatch, official_folder
 from ..recording import Stage
 from .checkpoint import DocumentCheckpoint
 from .crops import USUAL_COUNTS, usual_share
 
 
 def checkpoint_of(stage: Stage) -> DocumentCheckpoint:
-    given = stage.options.get("model_dir")
-    folder = Path(given) if given else official_folder(stage.name)
-    if not folder.exists():
-        raise QuantizationError(f"The folder of {stage.name}, {folder}, does not exist. Check its model_dir.")
+    folder = existing_folder(stage.name, stage.options.get("model_dir") or official_folder(stage.name))
     name = name_in(folder)
     if name != stage.name:
-        raise QuantizationError(f"Model name mismatch: {folder} holds {name}, not {stage.name}. Check both.")
+        raise name_mismatch(folder, name, stage.name)
     return DocumentCheckpoint(folder, stage.name)
 
 

@@ -11,7 +11,7 @@ from ....nn.fused.fusion import Fusion
 from ....nn.fused.transformer import Entrance
 from ....nn.state import state_of
 from ....nn.tensors import to_array, to_tensor
-from ...calls import Arguments, by_name, has_users_forward, route_of
+from ...calls import Arguments, by_name, fill_from_config, has_users_forward, route_of
 from .transformers import MOST_PATCHES, patch_positions
 
 # The host itself ignores the last two.
@@ -56,9 +56,7 @@ def tower_entrance(encoder: Layer, args: tuple, kwargs: Arguments) -> Entrance:
 
 def _completed(encoder: Layer, call: Arguments) -> Arguments:
     """With the config's defaults, and None for no window."""
-    for name in _FROM_CONFIG:
-        if call[name] is None:
-            call[name] = getattr(encoder.config, name)
+    fill_from_config(encoder, call, _FROM_CONFIG)
     if call["window_size"] <= 0:
         call["window_size"] = None
     return call
