@@ -56,6 +56,7 @@ class Tokenizer:
         self._settings = read_settings(files.companions if files else {})
         self._fast: tokenizers.Tokenizer = None
         self._host: PretrainedTokenizerBase = host
+        self._has_files = files is not None
         if files is None:
             return
         try:
@@ -130,8 +131,7 @@ class Tokenizer:
 
     def _special_tokens(self) -> dict[str, str]:
         """For a template. A tokenizer that came loaded has no files to name them, so it is asked itself."""
-        of_host = {} if self._host is None else self._host.special_tokens_map
-        return {role: text or of_host.get(role, "") for role, text in self._settings.special_tokens.items()}
+        return self._settings.special_tokens if self._has_files else self._host.special_tokens_map
 
     def render_chat(self, messages: list[Message], add_generation_prompt: bool = False) -> str:
         """The conversation as one text. `add_generation_prompt` ends it with the opening of the model's reply."""
