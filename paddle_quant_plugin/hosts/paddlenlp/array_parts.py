@@ -15,7 +15,7 @@ from ...nn.surgery import sublayer
 from ...nn.tensors import operand_of, to_tensor
 
 
-class Tokens(NamedTuple):
+class EncoderTokens(NamedTuple):
     """Each is [batch, tokens]. Those that a call leaves to the model are None."""
 
     ids: np.ndarray
@@ -23,7 +23,7 @@ class Tokens(NamedTuple):
     positions: np.ndarray | None
 
 
-def embed(transformer: Transformer, tokens: Tokens, packing: Packing) -> np.ndarray:
+def embed(transformer: Transformer, tokens: EncoderTokens, packing: Packing) -> np.ndarray:
     """The first block's input, as packed rows."""
     embeddings = sublayer(transformer.base, transformer.table.embedding)
     parts = embeddings._sub_layers

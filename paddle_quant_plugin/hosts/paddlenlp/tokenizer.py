@@ -23,7 +23,7 @@ from .tokenizer_settings import StoredTemplate, read_settings
 _TEMPLATE_DATE = datetime(2025, 1, 1)  # some templates print today's, which would change the samples from day to day
 
 
-class Tokens(NamedTuple):
+class Encoded(NamedTuple):
     """`segment_ids` say which text of a pair each token belongs to."""
 
     ids: list[int]
@@ -69,14 +69,14 @@ class Tokenizer:
                 f"Cannot load the tokenizer of {files.name} ({error!r}). Save it into the model's folder again."
             ) from None
 
-    def encode(self, text: str, pair: str | None = None, special: bool = True, limit: int | None = None) -> Tokens:
+    def encode(self, text: str, pair: str | None = None, special: bool = True, limit: int | None = None) -> Encoded:
         """At most `limit` tokens, of a text or of a pair. `special` adds the model's own special tokens."""
         if self._fast is not None:
             encoded = self._encode_fast(text, pair, special, limit)
-            return Tokens(encoded.ids, encoded.type_ids)
+            return Encoded(encoded.ids, encoded.type_ids)
         fields = self._encode_by_host(text, pair, limit, add_special_tokens=special, return_token_type_ids=special)
         ids = fields["input_ids"]
-        return Tokens(ids, fields["token_type_ids"] if special else [0] * len(ids))  # the host refuses to say
+        return Encoded(ids, fields["token_type_ids"] if special else [0] * len(ids))  # the host refuses to say
 
     def pad_id(self) -> int | None:
         """That of a `tokenizer.json`, if the files name one."""
