@@ -1,32 +1,25 @@
 """Calibrates and solves one block, on whichever stream."""
 
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from paddle.nn import Layer
 
 from ..algorithms.chain import find_scales
 from ..algorithms.two_sided import two_sided
-from ..checkpoints import encoding
-from ..checkpoints.assemble import cache_format, input_step
-from ..checkpoints.encoding import Tensors
 from ..checkpoints.float_model import FloatModel
 from ..checkpoints.manifest import Manifest
 from ..kernels.memory import release_unused
-from ..kernels.operands import Matrix
 from ..nn.convolution import channels_first, window_of
-from ..nn.surgery import join_path, relative_path, sublayer
-from ..nn.weights import matrix_to_weight, weight_to_matrix
 from ..numerics.patches import sample_patches
-from ..numerics.weight import QuantizedWeight
 from ..recipe import Recipe, algorithms
 from ..runtime.ranks import Ranks, Work
 from . import folding, solving
 from .aiming import Miss, Targets
+from .block_tensors import BlockTensors
 from .moments import Moments, gram_bytes, patches_per_batch
 from .parts import Part
 from .static_steps import StaticSteps
@@ -63,25 +56,18 @@ class _Search(NamedTuple):
 
 
 class BlockSolver:
-    """Layers and tensors go by their paths in the block, until they are stored."""
+    """Layers go by their paths in the block."""
 
     def __init__(self, calibration: Calibration, block: Block) -> None:
         self.block = block
         self._calibration = calibration
-        self._float_model = calibration.float_model
         self._recipe = calibration.recipe
         self._stream = calibration.stream
         self._ranks = calibration.ranks
         self._chain = algorithms(calibration.recipe)
-        self._folded: Tensors = {}
-        self._solved: dict[str, solving.Solved] = {}
-        self._steps: Tensors = {}
-        self._search_notes: list[str] = []
-
-        planned = calibration.manifest.layers
-        layers = (layer for input in block.inputs for layer in input.readers)
-        self._specs = {layer: planned[self._full(layer)] for layer in layers if self._full(layer) in planned}
-        self._untied = {layer: spec for layer, spec in self._specs.items() if not spec.tied_to}
+        self._tensors = BlockTensors(calibration.float_model, calibration.manifest, block, calibration.stream.kv_heads)
+        self._specs = self._tensors.specs
+        self._untied = self._tensors.untied
         self._has_static_cache = calibration.manifest.kv_cache.get(block.attention or "") == "static"
         self._static = StaticSteps(
             self._stream, block, self._specs, self._recipe.observer, self._ranks, calibration.sample_count
@@ -95,101 +81,56 @@ class BlockSolver:
     def can_aim(self) -> bool:
         """Aiming takes a pass for each input, which a mixture of experts has too many of."""
         are_linear = all(spec.kind == "linear" for spec in self._specs.values())
-        is_small_block = self.block.name != OUTSIDE and 0 < len(self._wanted()) <= _MOST_AIMED_INPUTS
-        return are_linear and is_small_block and all(input.is_read_once for input in self._wanted())
+        inputs = self._inputs_to_solve()
+        is_small_block = self.block.name != OUTSIDE and 0 < len(inputs) <= _MOST_AIMED_INPUTS
+        return are_linear and is_small_block and all(input.is_read_once for input in inputs)
 
     def solve(self, targets: Targets | None = None) -> Part:
         """With `targets`, its layers are solved in turn, each for what the float model computed."""
         if targets is None:
             for inputs in self._passes():
                 self._solve_inputs(inputs, BlockWeights())
-            self._steps = self._static.of_inputs(self.block.inputs, BlockWeights(self._folded))
+            self._tensors.steps = self._static.of_inputs(self.block.inputs, self._tensors.in_float())
             self._find_cache_steps()
         else:
             self._solve_in_turn(targets)
 
-        part = self._part()
+        part = self._tensors.part(self._calibration.keeps_float_copies)
         if self._calibration.finds_sensitivities and self._ranks.rank == 0:
             part.sensitivities = self._sensitivities(part)
-        self._folded = {}
-        self._solved = {}
+        self._tensors.release()
         return part
 
     def advance_float(self, aims: bool) -> Targets | None:
         """Takes the float stream past the block. If it `aims`, it keeps what `solve` needs for that."""
-        targets = Targets(self._stream, self.block, self._wanted() if aims else ())
+        targets = Targets(self._stream, self.block, self._inputs_to_solve() if aims else ())
         return targets if aims else None
 
     def advance(self, part: Part) -> None:
         """Hands the next block this one's quantized output."""
-        self._stream.advance(self.block, self._stored_weights(part, self._untied))
+        self._stream.advance(self.block, self._tensors.as_stored(part, self._untied))
         release_unused()
 
     def _solve_in_turn(self, targets: Targets) -> None:
         for input in self.block.inputs:
             if input is self.block.mlp_input:  # the attention is final, so no later pass need repeat it
                 self._find_cache_steps()
-                self._stream.advance_to_mlp(self.block, self._stored_weights(self._part(), self._solved))
+                self._advance_to_mlp()
             if self._by_format(input):
-                self._solve_inputs([input], self._weights_so_far(), targets)
-            self._steps |= self._static.of_inputs([input], self._weights_so_far(before=input))
+                self._solve_inputs([input], self._tensors.so_far(), targets)
+            self._tensors.steps |= self._static.of_inputs([input], self._tensors.so_far(before=input))
+
+    def _advance_to_mlp(self) -> None:
+        part = self._tensors.part(self._calibration.keeps_float_copies)
+        self._stream.advance_to_mlp(self.block, self._tensors.as_stored(part, self._tensors.solved))
 
     def _find_cache_steps(self) -> None:
         if self._has_static_cache:
-            self._steps |= self._static.of_cache(BlockWeights(self._folded))
+            self._tensors.steps |= self._static.of_cache(self._tensors.in_float())
 
-    def _stored_weights(self, part: Part, layers: Collection[str]) -> BlockWeights:
-        """With `layers` quantized. The stream advances on stored tensors alone, as that of a resumed run must."""
-        weights = BlockWeights()
-        quantized = {encoding.weight_name(layer) for layer in layers}
-        for full_name, tensor in part.tensors.items():
-            name = relative_path(full_name, self.block.name)
-            if full_name in self._float_model.tensors and name not in quantized:
-                weights.arrays[name] = np.asarray(tensor, np.float32)
-        for layer in layers:
-            self._add_quantized(weights, layer, part)
-        if self.block.attention:
-            manifest = self._calibration.manifest
-            weights.cache = cache_format(
-                manifest, self.block.attention, self._stream.kv_heads, part.tensors.__getitem__
-            )
-        return weights
-
-    def _part(self) -> Part:
-        """Of what is solved so far."""
-        part = Part(notes=list(self._search_notes))
-        for layer in filter(self._solved.__contains__, self._untied):
-            float_copy = self._tensor(encoding.weight_name(layer)) if self._calibration.keeps_float_copies else None
-            solving.record(part, self._full(layer), self._specs[layer], self._solved[layer], float_copy)
-        for name, array in self._folded.items():
-            if name.removesuffix(".weight") not in self._solved:
-                part.tensors[self._full(name)] = encoding.encode_float(array)
-        part.tensors |= self._steps
-        return part
-
-    def _weights_so_far(self, before: Input | None = None) -> BlockWeights:
-        """The solved layers run on integers, but for the readers of `before`, which still lack any static scale."""
-        weights = BlockWeights(dict(self._folded))
-        for layer, solved in self._solved.items():
-            if before is None or layer not in before.readers:
-                self._add_matrix(weights, layer, solved.weight, self._steps)
-        return weights
-
-    def _full(self, name: str) -> str:
-        return join_path(self.block.name, name)
-
-    def _layer(self, name: str) -> Layer:
-        return sublayer(self._float_model.model, self._full(name))
-
-    def _tensor(self, name: str) -> np.ndarray:
-        """With any scales folded in."""
-        return self._folded[name] if name in self._folded else self._float_model.read(self._full(name))
-
-    def _matrix(self, layer: str) -> np.ndarray:
-        """A copy."""
-        weight = self._tensor(encoding.weight_name(layer))
-        is_shared = encoding.weight_name(layer) in self._folded
-        return weight_to_matrix(self._layer(layer), self._specs[layer], weight.copy() if is_shared else weight)
+    def _name_of(self, input: Input) -> str:
+        """For messages."""
+        return self._tensors.full_path(input.readers[0])
 
     def _by_format(self, input: Input) -> list[list[str]]:
         """The input's readers that are to be solved, in groups of one format, the narrowest first."""
@@ -203,12 +144,13 @@ class BlockSolver:
     def _width(self, input: Input) -> int:
         return self._specs[self._by_format(input)[0][0]].inputs
 
-    def _wanted(self) -> list[Input]:
+    def _inputs_to_solve(self) -> list[Input]:
         return list(filter(self._by_format, self.block.inputs))
 
     def _solve_inputs(self, inputs: Sequence[Input], weights: BlockWeights, targets: Targets | None = None) -> None:
-        moments = {input: Moments(self._full(input.readers[0]), self._width(input)) for input in inputs}
-        matrices = {layer: self._matrix(layer) for input in inputs for layer in input.readers if layer in self._untied}
+        moments = {input: Moments(self._name_of(input), self._width(input)) for input in inputs}
+        readers = [layer for input in inputs for layer in input.readers if layer in self._untied]
+        matrices = {layer: self._tensors.float_matrix(layer) for layer in readers}
         if targets is None:
             self._gather(moments, weights)
         else:
@@ -223,7 +165,7 @@ class BlockSolver:
             for layers in self._by_format(input)
         ]
         for solutions in self._ranks.share(solves):
-            self._solved |= solutions
+            self._tensors.solved |= solutions
 
     def _aimed(
         self, input: Input, moments: Moments, weights: BlockWeights, targets: Targets, matrices: Matrices
@@ -246,7 +188,7 @@ class BlockSolver:
 
     def _solve_aimed(self, layers: Sequence[str], matrices: Matrices, moments: Moments) -> dict[str, solving.Solved]:
         """No scale has been folded into their outputs yet, so the float model's gradients hold there."""
-        gradients = {layer: self._calibration.gradients.get(self._full(layer)) for layer in layers}
+        gradients = {layer: self._calibration.gradients.get(self._tensors.full_path(layer)) for layer in layers}
         if not any(gradients.values()):
             return self._solve_together(layers, matrices, moments)
         solved: dict[str, solving.Solved] = {}
@@ -261,10 +203,10 @@ class BlockSolver:
     def _passes(self) -> Iterator[list[Input]]:
         """As many inputs at a time as have room for their Gram matrices. A fold changes weights, so all come first."""
         budget = self._ranks.broadcast(self._recipe.memory_budget)
-        wanted = self._wanted()
-        inputs = list(filter(self._takes_scales, wanted))
+        to_solve = self._inputs_to_solve()
+        inputs = list(filter(self._takes_scales, to_solve))
         room = budget - sum(gram_bytes(self._width(input)) for input in inputs)
-        for input in itertools.filterfalse(self._takes_scales, wanted):
+        for input in itertools.filterfalse(self._takes_scales, to_solve):
             needed = gram_bytes(self._width(input))
             if inputs and needed > room:
                 yield inputs
@@ -289,12 +231,12 @@ class BlockSolver:
         spec = self._specs.get(reader)
         if spec is None or spec.kind != "convolution":
             return values
-        layer = self._layer(reader)
+        layer = self._tensors.layer(reader)
         most = patches_per_batch(self._stream.batch_count)
         return sample_patches(channels_first(layer, values), window_of(layer), most, random)
 
     def _fold_scales(self, inputs: Sequence[Input], moments: Mapping[Input, Moments], matrices: Matrices) -> None:
-        """Into the block's float tensors, into the `matrices` that are about to be solved, and into solved ones."""
+        """Into the block's tensors, and into the `moments` and `matrices` that are about to be solved."""
         inputs = [input for input in inputs if moments[input].tokens]
         searches = [
             Work(self._width(input) ** 2, partial(self._find_scales, input, moments[input], matrices))
@@ -303,19 +245,13 @@ class BlockSolver:
         for input, (scales, notes) in zip(inputs, self._ranks.share(searches), strict=True):
             producer = input.producer
             assert producer
-            self._search_notes += [f"{self._full(input.readers[0])}: {note}" for note in notes]
-            for name in folding.folded_names(input.readers, producer):
-                if self._full(name) in self._float_model.tensors:
-                    self._folded[name] = self._tensor(name)
-            folding.fold(self._folded, input.readers, producer, scales)
+            self._tensors.notes += [f"{self._name_of(input)}: {note}" for note in notes]
+            self._tensors.fold(input, scales)
             moments[input].divide_input(scales)
             for layer in matrices.keys() & input.readers:
                 matrices[layer] *= scales[:, None]
             if producer.layer in matrices:
                 matrices[producer.layer] /= folding.divisors(self._specs[producer.layer].outputs, producer, scales)
-            elif producer.layer in self._solved:
-                solved = self._solved[producer.layer]
-                solved.weight = folding.fold_into_grid(solved.weight, producer, scales)
 
     def _find_scales(self, input: Input, moments: Moments, matrices: Matrices) -> _Search:
         assert input.producer
@@ -324,33 +260,13 @@ class BlockSolver:
         problem = solving.problem_of(own, self._specs[narrowest[0]], moments, input.producer.sources)
         return _Search(find_scales(self._chain, problem), problem.notes)
 
-    def _add_quantized(self, weights: BlockWeights, layer: str, part: Part) -> None:
-        spec = self._specs[layer]
-        weight = encoding.decode(self._full(layer), spec, part.tensors.__getitem__)
-        if spec.kind == "convolution":
-            values = matrix_to_weight(self._layer(layer), spec, weight.dequantize())
-            weights.arrays[encoding.weight_name(layer)] = values
-        else:
-            self._add_matrix(weights, layer, weight, part.tensors)
-
-    def _add_matrix(self, weights: BlockWeights, layer: str, weight: QuantizedWeight, steps: Tensors) -> None:
-        spec = self._specs[layer]
-        bias_name = join_path(layer, "bias")
-        bias = weights.arrays.get(bias_name)
-        if bias is None and self._full(bias_name) in self._float_model.tensors:
-            bias = self._tensor(bias_name)
-        step = input_step(self._full(layer), spec, steps.__getitem__)
-        weights.matrices[layer] = Matrix.packed(weight, bias, spec.activations, step, spec.rotated)
-
     def _sensitivities(self, part: Part) -> dict[str, float]:
         sensitivities: dict[str, float] = {}
         if not self._untied:
             return sensitivities
-        exact = self._stream.trial_output(self.block, BlockWeights(self._folded))
+        exact = self._stream.trial_output(self.block, self._tensors.in_float())
         for layer in self._untied:
-            weights = BlockWeights(dict(self._folded))
-            self._add_quantized(weights, layer, part)
-            rounded = self._stream.trial_output(self.block, weights)
-            is_comparable = rounded.shape == exact.shape
-            sensitivities[self._full(layer)] = mean_relative_error(rounded, exact) if is_comparable else 1.0
+            rounded = self._stream.trial_output(self.block, self._tensors.with_only(layer, part))
+            error = mean_relative_error(rounded, exact) if rounded.shape == exact.shape else 1.0
+            sensitivities[self._tensors.full_path(layer)] = error
         return sensitivities
