@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..exporter import ModelView
-
 # With 8-bit activations, two right results differ by the roundings that fall the other way.
 _MOST_ERROR_WITH_ROUNDING = 0.1
 _MOST_ERROR = 0.02
@@ -44,8 +42,8 @@ class Difference:
         """The part of the error that is the same factor on every value. Rounding has next to none."""
         return abs(self.product / self.expected - 1) if self.expected else 0.0
 
-    def is_too_large(self, model: ModelView) -> bool:
-        rounds = any(layer.activations != "int16" for layer in model.layers.values())
+    def is_too_large(self, has_roundings: bool) -> bool:
+        """`has_roundings` says that either side may round its activations to 8 bits."""
         noise = max(0.0, self.error**2 - self.scale_error**2) ** 0.5
         has_wrong_scale = self.scale_error > _MOST_SCALE_ERROR + _CHANCE_SHARE * noise
-        return has_wrong_scale or self.error > (_MOST_ERROR_WITH_ROUNDING if rounds else _MOST_ERROR)
+        return has_wrong_scale or self.error > (_MOST_ERROR_WITH_ROUNDING if has_roundings else _MOST_ERROR)

@@ -11,10 +11,11 @@ from ..checkpoints.manifest import GraphLayer, GraphManifest
 from ..errors import QuantizationError
 from ..evaluation.metrics import Ratio, require_finite
 from ..evaluation.speed import BRIEFLY, samples_per_second, slowness
-from ..exporter import Export, LayerView, ModelView
+from ..exporter import Export, LayerView
 from ..graphs.files import GraphFiles
 from ..graphs.runtimes import Feed, Runtime, default_paddle_runtime, runtime_of
 from ..nn.fused.encoder import computing_padding
+from ..nn.layers import QuantizedLayer
 from ..nn.state import find_state
 from ..nn.surgery import evaluating
 from ..nn.tensors import flat_outputs
@@ -91,9 +92,9 @@ class _Comparison:
         if are_class_scores:
             self.agreement.add((expected[0].argmax(1) == actual[0].argmax(1)).sum(), len(actual[0]))
 
-    def failure(self, model: ModelView) -> str | None:
+    def failure(self, has_roundings: bool) -> str | None:
         for difference in self.differences:
-            if difference.is_too_large(model):
+            if difference.is_too_large(has_roundings):
                 return f"The exported model is {difference.error:.0%} away from the quantized one"
         return None
 
@@ -120,11 +121,21 @@ def _own_outputs(traced: Traced) -> list[list[np.ndarray]]:
     return outputs
 
 
+def _rounds_activations(job: Export) -> bool:
+    """To 8 bits. The view calls a weight-only layer's activations "float" even where our kernels round them."""
+    view = job.quantized
+    if view.kv_cache or any(layer.activations != "float" for layer in view.layers.values()):
+        return True
+    layers = job.model.sublayers(include_self=True)
+    return any(isinstance(layer, QuantizedLayer) and layer.spec.activations != "int16" for layer in layers)
+
+
 def _check(job: Export, traced: Traced, files: GraphFiles) -> tuple[dict[str, Any], list[str]]:
     """The figures, and warnings. A Paddle program is run both in the default settings, with oneDNN, and without it."""
     outputs = _own_outputs(traced)
+    has_roundings = _rounds_activations(job)
     comparison = _Comparison(runtime_of(files), traced, outputs)
-    failure = comparison.failure(job.quantized)
+    failure = comparison.failure(has_roundings)
     if failure:
         raise QuantizationError(
             f"{failure}, so it was not written. "
@@ -137,7 +148,7 @@ def _check(job: Export, traced: Traced, files: GraphFiles) -> tuple[dict[str, An
         except QuantizationError as error:  # users will see this crash too, so nothing is silently wrong
             _log.info("%s", error)
             warnings.append(_FAILS_WITH_ONEDNN)
-        failure = comparison.failure(job.quantized)
+        failure = comparison.failure(has_roundings)
         if failure:
             raise QuantizationError(
                 f"{failure} in Paddle Inference's default settings, where oneDNN computes it wrongly, so it was not "

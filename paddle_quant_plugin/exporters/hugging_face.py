@@ -103,7 +103,8 @@ def _read_back(job: Export, decoder: Decoder, format: str) -> dict[str, Any]:
     (actual,) = adapter_of(reloaded).runner().run([_sample(job)])
     difference = Difference()
     difference.add(expected, actual)
-    if not has_same_integers or difference.is_too_large(job.quantized):
+    # The format does not say how a weight-only layer runs, so the reloaded one may round its activations.
+    if not has_same_integers or difference.is_too_large(has_roundings=True):
         raise QuantizationError(
             f"The export reads back {difference.error:.0%} away from the model, so it was not written. "
             "Please report its config."
