@@ -1,12 +1,14 @@
 """Samples that go through a model together."""
 
+import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..datasets.samples import TokenSample
+from ..errors import QuantizationError
 
 _BATCH_TOKENS = 512
 
@@ -35,3 +37,15 @@ def batches_of_equal_length(samples: Sequence[TokenSample]) -> list[list[int]]:
         size = max(1, _BATCH_TOKENS // max(lengths))
         batches += [places[start : start + size] for start in range(0, len(places), size)]
     return batches
+
+
+@contextlib.contextmanager
+def blaming_the_batch(number: int) -> Iterator[None]:
+    try:
+        yield
+    except (QuantizationError, OSError, MemoryError):
+        raise
+    except Exception as error:  # the user's own forward pass
+        raise QuantizationError(
+            f"The model fails on calibration batch {number}: {error!r}. Give batches that it accepts."
+        ) from error

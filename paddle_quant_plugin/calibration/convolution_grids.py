@@ -12,11 +12,10 @@ from ..nn.wiring import trace
 from ..numerics.observers import Observer
 from ..runtime.progress import track
 from ..runtime.threads import paddle_threads
-from .batches import Forward
+from .batches import Forward, blaming_the_batch
 from .layer_ranges import LayerRanges
 from .parts import Part
 from .static_steps import unreached
-from .survey import blaming_the_batch
 
 
 def static_convolutions(manifest: Manifest) -> list[str]:

@@ -1,7 +1,7 @@
 """The stream that needs no kernel: every block runs through the host's own layers."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -13,18 +13,18 @@ from ..nn.layers import multiply
 from ..nn.surgery import join_path, standing_in, sublayer, watching
 from ..nn.tensors import flat_outputs, to_array
 from ..runtime.threads import paddle_threads
-from .batches import Batch
+from .batches import Batch, blaming_the_batch
 from .inputs import as_rows
 from .replay import Replay
 from .residuals import first_tensor
 from .spill import Spill
 from .stream import BLOCK_OUTPUT, TRIAL_TOKENS, Block, BlockWeights, Input, Observation, Stream
-from .survey import OUTSIDE, Layout, blaming_the_batch
+from .survey import OUTSIDE, Layout
 
 _MOST_TRIAL_BATCHES = 4
 
 
-class _Seen(BaseException):
+class _PastLastWatched(BaseException):
     """Leaves a block whose further layers nobody watches."""
 
 
@@ -77,16 +77,10 @@ class HostStream(Stream):
         layer = sublayer(self._float_model.model, block.name)
         observation = Observation(batch.samples, {}, {})
         outputs: list[object] = []
-        with contextlib.ExitStack() as watchers, contextlib.suppress(_Seen):
+        with contextlib.ExitStack() as watchers, contextlib.suppress(_PastLastWatched):
             for input in inputs:
-                reader = input.readers[0]
-                places = {reader: observation.inputs.setdefault(reader, [])}
-                if input.sum_reader is not None:
-                    places[input.sum_reader] = observation.sums.setdefault(reader, [])
-                for path, calls in places.items():
-                    is_last = stops_early and path == list(places)[-1]
-                    if path != BLOCK_OUTPUT or path == reader:
-                        watchers.enter_context(watching({sublayer(layer, path): partial(_keep, calls, batch, is_last)}))
+                for path, keep in _keepers(input, observation, batch, stops_early).items():
+                    watchers.enter_context(watching({sublayer(layer, path): keep}))
             outputs = self._run(block, number, replay)
         for input in inputs:
             if input.sum_reader == BLOCK_OUTPUT:
@@ -150,6 +144,18 @@ class HostStream(Stream):
             return replay.run_block(block.name, number, forward)
 
 
+def _keepers(input: Input, observation: Observation, batch: Batch, stops_early: bool) -> dict[str, Callable]:
+    """By the layer to watch, what adds its input to the `observation`. No layer reads the block's own output."""
+    reader = input.readers[0]
+    calls = observation.inputs.setdefault(reader, [])
+    keepers: dict[str, Callable] = {reader: partial(_keep, calls, batch, stops_early and input.sum_reader is None)}
+    if input.sum_reader is not None:
+        sums = observation.sums.setdefault(reader, [])
+        if input.sum_reader != BLOCK_OUTPUT:
+            keepers[input.sum_reader] = partial(_keep, sums, batch, stops_early)
+    return keepers
+
+
 def _keep(calls: list[np.ndarray], batch: Batch, is_last: bool, input: paddle.Tensor) -> None:
     values = to_array(input, "a layer's input", integers=False)
     if batch.visible is not None and values.shape[:-1] == batch.visible.shape:
@@ -157,4 +163,4 @@ def _keep(calls: list[np.ndarray], batch: Batch, is_last: bool, input: paddle.Te
     if values.size:
         calls.append(values)
     if is_last:
-        raise _Seen
+        raise _PastLastWatched

@@ -1,7 +1,7 @@
 """Runs one small batch through a model, to learn how it can be streamed through the host's own layers."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from ..architectures.tables import BoundTable
 from ..checkpoints.float_model import FloatModel
 from ..errors import ForwardError, QuantizationError
 from ..nn.surgery import every_place, is_within, sublayer
-from .batches import Forward
+from .batches import Forward, blaming_the_batch
 from .block_lists import blocks_of_table, listed_blocks, with_the_rest
 from .inputs import FoldTrial, InputLog, digest, is_solvable
 from .replay import Call, Replay
@@ -61,18 +61,6 @@ class Probes:
 
 class _NotReplayable(Exception):
     """The model computes something else when its blocks only answer."""
-
-
-@contextlib.contextmanager
-def blaming_the_batch(number: int) -> Iterator[None]:
-    try:
-        yield
-    except (QuantizationError, OSError, MemoryError):
-        raise
-    except Exception as error:  # the user's own forward pass
-        raise QuantizationError(
-            f"The model fails on calibration batch {number}: {error!r}. Give batches that it accepts."
-        ) from error
 
 
 def survey(
