@@ -94,8 +94,8 @@ class FusedStream(Stream):
     def advance_float(self, block: Block, inputs: Sequence[Input]) -> Iterator[Observation]:
         stack = self._stack(block, BlockWeights())
         for number in range(self.batch_count):
-            key = "float", number
-            hidden = self._states[number if block is self.blocks[0] else key]
+            key = ("float", number)
+            hidden = self._states[number if block is self.blocks[0] else key]  # both streams start from the same states
             observation = self._observed(block, inputs, stack, number, self._pass(stack, number, hidden, CacheFormat()))
             self._states[key] = hidden
             yield observation
@@ -188,9 +188,10 @@ def _describe(float_model: FloatModel, transformer: Transformer, name: str) -> B
     is_gated = sum(shapes[f"{layer}.weight"][1] for layer in projections.up) == 2 * inner_width
     passes_scales = is_gated or transformer.dimensions.activation == "relu"
 
-    sum_readers = {table.output: table.attention_norm, table.down: table.mlp_norm}
     if table.pre_norm:
         sum_readers = {table.output: table.mlp_norm, table.down: BLOCK_OUTPUT}
+    else:
+        sum_readers = {table.output: table.attention_norm, table.down: table.mlp_norm}
 
     inputs = []
     for (input_name, described), readers in zip(standard_inputs(table).items(), projections, strict=True):

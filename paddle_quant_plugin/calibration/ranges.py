@@ -89,6 +89,7 @@ class Range:
         if not values.size:
             return
         factors = self._factors.ravel()
+        # How many values of one channel lie side by side in memory.
         run = math.prod(values.shape[values.ndim - self._factors.ndim + 1 :]) if len(factors) > 1 else values.size
         by_channel = values.reshape(-1, len(factors), run)
         lowest = (by_channel.min((0, 2)).clip(*self._limits) / factors).min()

@@ -41,9 +41,16 @@ def nearest(matrix: np.ndarray, spec: LayerSpec) -> Solved:
 def problem_of(
     matrices: Sequence[np.ndarray], spec: LayerSpec, moments: Moments, sources: np.ndarray | None = None
 ) -> Problem:
-    weight = np.hstack(matrices) if len(matrices) > 1 else matrices[0]
-    arrays = weight, spec.format, moments.gram, moments.peaks
-    return Problem(*arrays, moments.tokens, spec.activations, sources, rotated=spec.rotated)
+    return Problem(
+        weight=np.hstack(matrices) if len(matrices) > 1 else matrices[0],
+        format=spec.format,
+        gram=moments.gram,
+        peaks=moments.peaks,
+        tokens=moments.tokens,
+        activations=spec.activations,
+        sources=sources,
+        rotated=spec.rotated,
+    )
 
 
 def solve_together(

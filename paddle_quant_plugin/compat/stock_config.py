@@ -17,7 +17,7 @@ _STORED_BITS = 8
 
 
 @dataclass(frozen=True)
-class WeightQuantizer:
+class StockWeightQuantizer:
     """Fewer `bits` than a layer stores leave its outer codes unused."""
 
     bits: int
@@ -43,10 +43,10 @@ def observer_of(config: "PTQConfig") -> str:
     return _OBSERVERS.get(name, name)
 
 
-def weight_quantizer_of(config: "PTQConfig") -> WeightQuantizer:
+def weight_quantizer_of(config: "PTQConfig") -> StockWeightQuantizer:
     from paddle.quantization import PerChannelAbsmaxQuantizer
 
     quantizer = config.wt_quantizer
     if quantizer.quant_bits > _STORED_BITS:
         raise QuantizationError(f"The PTQConfig asks for {quantizer.quant_bits}-bit weights. Use at most 8.")
-    return WeightQuantizer(quantizer.quant_bits, isinstance(quantizer, PerChannelAbsmaxQuantizer))
+    return StockWeightQuantizer(quantizer.quant_bits, isinstance(quantizer, PerChannelAbsmaxQuantizer))

@@ -45,7 +45,7 @@ def write(job: Export) -> dict[str, Any]:
     with scratch_folder() as scratch:
         traced = trace(job, scratch, for_onnx=True)
         converted = conversion.convert(traced.files, scratch, _INSTEAD)
-        network = simplify.folded(onnx.load(converted), scratch, False)
+        network = simplify.folded(onnx.load(converted), scratch, into_weights=False)
 
     digests = {}
     weights = {}
@@ -76,7 +76,6 @@ def _weight_of(layer: Layer) -> _Weight:
     signed_codes = weight.codes.astype(np.int16) - weight.grid.zeros[:1]
     codes = signed_codes.astype(np.int8) if weight.format.symmetric else signed_codes
     if layer.spec.kind == "embedding":
-        return _Weight(
-            weight.dequantize().T, TracedWeight(np.ascontiguousarray(codes.T), np.ascontiguousarray(scales.T))
-        )
+        by_token = TracedWeight(np.ascontiguousarray(codes.T), np.ascontiguousarray(scales.T))
+        return _Weight(weight.dequantize().T, by_token)
     return _Weight(weight.dequantize(), TracedWeight(codes, scales, weight, layer.spec.activations))

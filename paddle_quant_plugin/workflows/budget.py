@@ -54,9 +54,10 @@ def _search(solution: Promotable, recipe: Recipe, data: Data) -> Promoted:
 def _is_close_enough(measured: Measurement, max_drop: float | None, tolerance: float | None) -> bool:
     if max_drop is not None and measured.pessimistic_drop > _AIM * max_drop:
         return False
-    return tolerance is None or round(measured.distance, 9) <= max(
-        min(tolerance, measured.task.tolerance), max_drop or 0
-    )
+    if tolerance is None:
+        return True
+    usual_limit = min(tolerance, measured.task.tolerance)
+    return round(measured.distance, 9) <= max(usual_limit, max_drop or 0)
 
 
 def fewest(counts: range, holds: Callable[[int], bool]) -> int:

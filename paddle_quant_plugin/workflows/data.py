@@ -135,18 +135,18 @@ def _required(samples: list[Sample], reader: SampleReader[Sample], purpose: Purp
 
 
 def _add_calibration(reader: SampleReader[Sample], data: Data[Sample], holds_out: bool) -> None:
-    has_budget = reader.recipe.max_drop is not None
+    has_max_drop = reader.recipe.max_drop is not None
     count = reader.recipe.calib_samples or reader.usual_counts.get(Purpose.CALIBRATION)
     if holds_out and count:
         count += count // (_EVERY - 1)
-    judging = data.evaluation if has_budget else []
+    judging = data.evaluation if has_max_drop else []
 
     with contextlib.closing(reader.read(Purpose.CALIBRATION, count)) as everything:
         unseen = itertools.filterfalse(reader.seen_in(judging), everything)
         samples = reader.take(unseen, Purpose.CALIBRATION, count)
         if not judging:
             _required(samples, reader, Purpose.CALIBRATION)
-        if has_budget and reader.searches_apart:
+        if has_max_drop and reader.searches_apart:
             data.search = reader.take(unseen, Purpose.SEARCH, reader.usual_counts.get(Purpose.SEARCH))
 
     if holds_out:
@@ -161,9 +161,9 @@ def _add_calibration(reader: SampleReader[Sample], data: Data[Sample], holds_out
     data.calibration = samples
     if not reader.searches_apart:
         data.search = samples
-    elif has_budget and len(data.search) < max(1, min(_EVERY, len(samples) // _EVERY)):
+    elif has_max_drop and len(data.search) < max(1, min(_EVERY, len(samples) // _EVERY)):
         data.calibration, borrowed = _set_aside(samples)
-        data.search = data.search + borrowed or samples
+        data.search = [*data.search, *borrowed] or samples  # there may be too few to set any aside
 
 
 def _hold_out(reader: SampleReader[Sample], data: Data[Sample], samples: list[Sample]) -> list[Sample]:

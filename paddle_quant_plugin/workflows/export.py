@@ -59,11 +59,15 @@ def export(
     return report
 
 
+def _quantized_layers(model: Layer) -> list[QuantizedLayer]:
+    return [layer for layer in model.sublayers(include_self=True) if isinstance(layer, QuantizedLayer)]
+
+
 def _on_cpu(model: Layer) -> Layer:
     """In float32, too."""
-    layers = model.sublayers(include_self=True)
-    is_moved = any(isinstance(layer, QuantizedLayer) and layer.is_accelerated for layer in layers)
-    is_cast = any(isinstance(layer, QuantizedLayer) and layer.float_type != "float32" for layer in layers)
+    layers = _quantized_layers(model)
+    is_moved = any(layer.is_accelerated for layer in layers)
+    is_cast = any(layer.float_type != "float32" for layer in layers)
     floats = [tensor for tensor in model.state_dict().values() if tensor.is_floating_point()]
     is_plain = all(tensor.place.is_cpu_place() and tensor.dtype == paddle.float32 for tensor in floats)
     if is_plain and not (is_moved or is_cast):
@@ -94,9 +98,7 @@ def export_to_folder(
                 examples = _text_batches(model, checkpoint, recipe or Recipe())
         if is_being_prepared(model):
             raise QuantizationError("The model is still being calibrated or trained. Call convert(model) first.")
-        if any(
-            isinstance(layer, QuantizedLayer) and layer.spec.rotated for layer in model.sublayers(include_self=True)
-        ):
+        if any(layer.spec.rotated for layer in _quantized_layers(model)):
             raise QuantizationError(
                 f"The model's weights are rotated, and the format {format} cannot rotate their inputs. "
                 "Quantize it again without --rotate."

@@ -23,7 +23,7 @@ _DRAWN_PER_TENSOR = 1 << 18  # over all samples
 _FEWEST_DRAWN = 1 << 12
 
 
-class Calibration(NamedTuple):
+class GraphCalibration(NamedTuple):
     calibrated: Calibrated
     solved: list[SolvedLayer]
 
@@ -125,7 +125,7 @@ class _Calibrator:
             for name, each in activations.items()
         }
 
-    def solve(self) -> Calibration:
+    def solve(self) -> GraphCalibration:
         step_ranges = self._ranges(self._of_steps)
         matmul_ranges = self._ranges(self._of_matmuls)
         unmeasured = [*step_ranges.items(), *matmul_ranges.items()]
@@ -136,23 +136,23 @@ class _Calibrator:
             for values in watch(self._plan.network, tensors, self._feeds, "Calibrating"):
                 for name, tensor_range in unmeasured:
                     tensor_range.add(values[name])
-                for seen in inputs:
-                    seen.add(values[seen.layer.input])
+                for input in inputs:
+                    input.add(values[input.layer.input])
                 values.clear()
             unmeasured = []
             while inputs:  # each Gram matrix is freed once it has been used
-                seen = inputs.pop(0)
-                solved.append(solve_layer(seen, self._input_of(seen.layer).factors, self._chain))
+                input = inputs.pop(0)
+                solved.append(solve_layer(input, self._input_of(input.layer).factors, self._chain))
 
         calibrated = Calibrated(
             layers={each.layer.name: each.integers for each in solved},
             tensors=self._roundings(self._of_steps, step_ranges),
             matmul_inputs=self._roundings(self._of_matmuls, matmul_ranges),
         )
-        return Calibration(calibrated, solved)
+        return GraphCalibration(calibrated, solved)
 
 
-def calibrate(plan: KernelPlan, feeds: Feeds, recipe: Recipe) -> Calibration:
+def calibrate(plan: KernelPlan, feeds: Feeds, recipe: Recipe) -> GraphCalibration:
     """It holds for any part of the plan too."""
     calibrator = _Calibrator(plan, feeds, recipe)
     calibrator.equalize()

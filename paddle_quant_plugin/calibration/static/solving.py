@@ -29,11 +29,11 @@ class SolvedLayer:
     notes: list[str]
 
 
-def solve_layer(seen: LayerInput, factors: np.ndarray | None, chain: Sequence[Algorithm]) -> SolvedLayer:
+def solve_layer(input: LayerInput, factors: np.ndarray | None, chain: Sequence[Algorithm]) -> SolvedLayer:
     """`factors` divide the channels of its input."""
-    layer = seen.layer
+    layer = input.layer
     matrix = layer.matrix
-    means = seen.means()
+    means = input.means()
     if factors is not None:
         by_row = factors.repeat(layer.taps).reshape(layer.groups, -1).T  # [inputs, groups], as the means are
         matrix = matrix * by_row.repeat(matrix.shape[1] // layer.groups, 1)
@@ -41,10 +41,10 @@ def solve_layer(seen: LayerInput, factors: np.ndarray | None, chain: Sequence[Al
 
     gram = None
     notes: list[str] = []
-    if not gram_width(layer) or not seen.row_count:
+    if not gram_width(layer) or not input.row_count:
         weight = round_to_nearest(matrix, _DEPTHWISE if layer.is_depthwise else UNSATURATED)
     else:
-        moments = seen.moments
+        moments = input.moments
         moments.finish(Ranks())
         if factors is not None:
             moments.divide_input(factors.repeat(layer.taps))

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 import paddle
@@ -186,9 +186,14 @@ def no_int8_cache(reason: str) -> QuantizationError:
 
 def _cache_plan(caches: Mapping[str, str], recipe: Recipe) -> dict[str, CacheKind]:
     """An `include` that names no cache is about the weights alone."""
-    included = [name for name, cache in caches.items() if any(matches(cache, each) for each in recipe.include)]
+
+    def named_by(patterns: Collection[str]) -> list[str]:
+        return [name for name, cache in caches.items() if any(matches(cache, pattern) for pattern in patterns)]
+
+    included = named_by(recipe.include) or list(caches)
+    excluded = named_by(recipe.exclude)
     kind: CacheKind = "static" if recipe.static_kv else "int8"
-    return {name: kind for name in included or caches if not any(matches(caches[name], x) for x in recipe.exclude)}
+    return {name: kind for name in included if name not in excluded}
 
 
 def _with_precise_head(specs: Mapping[str, LayerSpec]) -> dict[str, LayerSpec]:

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from ...calibration.stream import Block, BlockWeights, Stream
 from ...datasets.samples import TokenSample
 from ...evaluation.fidelity import Reference
@@ -78,16 +80,19 @@ class _FusedReference(Reference[TokenSample]):
     def __iter__(self) -> Iterator[tuple[TokenSample, Answer]]:
         float_model = self._streams.float_model
         transformer = self._streams.transformer
-        runner = self._streams.runner
-        assert isinstance(transformer, TextTransformer) and isinstance(runner, TextRunner)
+        assert transformer
         with float_model.loaded(float_model.names_outside(*transformer.block_names)):
             for number, batch in enumerate(self._stream.batches):
                 for place, hidden in zip(batch, self._stream.hidden_states(number), strict=True):
                     sample = self.samples[place]
-                    yield (
-                        sample,
-                        runner.answer_from(sample, runner.outputs_in(transformer.finish(sample, hidden[None]))),
-                    )
+                    yield sample, self._finish(sample, hidden)
+
+    def _finish(self, sample: TokenSample, hidden: np.ndarray) -> Answer:
+        transformer = self._streams.transformer
+        runner = self._streams.runner
+        assert isinstance(transformer, TextTransformer) and isinstance(runner, TextRunner)
+        output = transformer.finish(sample, hidden[None])
+        return runner.answer_from(sample, runner.outputs_in(output))
 
     def close(self) -> None:
         self._stream.close()

@@ -113,14 +113,15 @@ class Solver:
         )
         head = head_to_solve(calibration) if aims(self.recipe, self.manifest) else None
         solvers = [BlockSolver(calibration, block) for block in stream.blocks]
-        solvers = solvers if head else _needed(solvers)
+        if not head:
+            solvers = _needed(solvers)
         is_aimed = aims(self.recipe, self.manifest) and not self.is_draft
         aiming = [place for place, solver in enumerate(solvers) if is_aimed and solver.can_aim]
         for place, solver in track(list(enumerate(solvers)), "Quantizing blocks"):
             key = f"block-{stream.blocks.index(solver.block)}"
             part = self._finished_part(solver, key)
             targets = None
-            if aiming and place <= aiming[-1]:
+            if aiming and place <= aiming[-1]:  # the float stream passes every block up to the last aimed one
                 targets = solver.advance_float(aims=part is None and place in aiming)
             part = part or solver.solve(targets)
             if solver.has_work and self.ranks.rank == 0:

@@ -86,9 +86,8 @@ def _entities(model: TextModel, sample: TokenSample, tags: np.ndarray) -> tuple[
     truth = None
     if isinstance(sample.label, MarkedTokens):
         words = list(sample.label.spans)
-        truth = entities_in(
-            [_name(model, model.number_of(tag, sample.where)) for tag in sample.label.tags or ()], words
-        )
+        true_tags = [_name(model, model.number_of(tag, sample.where)) for tag in sample.label.tags or ()]
+        truth = entities_in(true_tags, words)
     found = entities_in([_name(model, int(tags[first])) for first, _ in words], words)
     return found, truth
 

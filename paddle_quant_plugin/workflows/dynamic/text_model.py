@@ -75,10 +75,14 @@ class TextModel:
         classes = set()
         for name in self._labels_in(label):
             classes.add(self.number_of(name, sample.where))
-            levels = str(name).split(_LEVEL)
-            above = (self._number(_LEVEL.join(levels[:depth])) for depth in range(1, len(levels)))
-            classes.update(number for number in above if number is not None and isinstance(sample.label, LabelList))
+            if isinstance(sample.label, LabelList):
+                classes.update(self._levels_above(name))
         return frozenset(classes)
+
+    def _levels_above(self, label: object) -> list[int]:
+        levels = str(label).split(_LEVEL)
+        numbers = (self._number(_LEVEL.join(levels[:depth])) for depth in range(1, len(levels)))
+        return [number for number in numbers if number is not None]
 
     def _labels_in(self, label: object) -> list[object]:
         """A list, a 0 or 1 for each class, or a text with commas."""
