@@ -64,12 +64,14 @@ def _building_once(construct: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(construct)
     def __init__(self: Layer, *args: object, **kwargs: object) -> None:
         building = _building.get()
-        first = building.rotaries.setdefault(repr((construct, type(self), args, kwargs)), self) if building else self
-        if building and first is not self:
-            Layer.__init__(self)
-            building.repeats[self] = first
-        else:
-            construct(self, *args, **kwargs)
+        if building:
+            key = repr((construct, type(self), args, kwargs))
+            first = building.rotaries.setdefault(key, self)
+            if first is not self:
+                Layer.__init__(self)
+                building.repeats[self] = first
+                return
+        construct(self, *args, **kwargs)
 
     return __init__
 

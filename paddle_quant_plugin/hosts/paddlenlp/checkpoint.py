@@ -126,13 +126,13 @@ class PaddleNLPCheckpoint(Checkpoint):
         model = self._skeleton(weights)
         config = {**self.files.config, **self._construction.overrides}
         lora = self._lora
-        if lora and lora.is_peft:
-            weights.tensors = lora.merged(
-                weights.tensors, same_tensors(model, [[key] for key in weights.tensors], True)
-            )
+        if lora and lora.is_peft:  # it has the file's names and layout, and PaddleNLP's own adapter the model's
+            keys_of = same_tensors(model, [[key] for key in weights.tensors], hugging_face=True)
+            weights.tensors = lora.merged(weights.tensors, keys_of)
         tensors = matched_tensors(model, weights, config, self.name)
         if lora and not lora.is_peft:
-            tensors = lora.merged(tensors, same_tensors(model, aliases(model), False))
+            names_of = same_tensors(model, aliases(model), hugging_face=False)
+            tensors = lora.merged(tensors, names_of)
         self._correct_pad_id(model)
         return FloatModel(model, tensors)
 

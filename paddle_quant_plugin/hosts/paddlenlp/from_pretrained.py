@@ -92,9 +92,10 @@ def _class_finder(original: Callable) -> Callable:
     def _get_model_class_from_config(
         cls: type[_BaseAutoModelClass], pretrained_model_name_or_path: Any, config_file_path: Any, config: Any = None
     ) -> type[PretrainedModel]:
-        model_type = (
-            config_setting(Path(config_file_path), "model_type") if config is None else config.get("model_type")
-        )
+        if config is None:
+            model_type = config_setting(Path(config_file_path), "model_type")
+        else:
+            model_type = config.get("model_type")
         if str(model_type).removesuffix("_moe") not in supplied.FAMILIES:
             return original(cls, pretrained_model_name_or_path, config_file_path, config)
         if model_type not in supplied.FAMILIES:

@@ -107,13 +107,13 @@ def generate_text(checkpoint: Checkpoint, request: Request, write: Callable[[str
     conversation = _Conversation(tokenizer, request)
     paddle.seed(request.seed)
     for prompt in request.prompts:
-        ids = conversation.ask(prompt, limit and limit - min(request.max_new_tokens, limit // 2))
+        ids = conversation.ask(prompt, _longest_prompt(limit, request.max_new_tokens))
         printer = _Printer(tokenizer, write)
         tensor = paddle.to_tensor(_checked(ids, text_model))
         model.generate(
             tensor,
             **generation_inputs(model, tensor),
-            max_new_tokens=min(request.max_new_tokens, _room(model, limit, ids.size) or request.max_new_tokens),
+            max_new_tokens=_longest_answer(model, limit, ids.size, request.max_new_tokens),
             max_length=0,
             num_beams=1,
             streamer=printer,
@@ -137,10 +137,19 @@ def _checked(ids: np.ndarray, text_model: TextModel) -> np.ndarray:
     return ids
 
 
-def _room(model: Layer, limit: int | None, prompt_length: int) -> int | None:
+def _longest_prompt(limit: int | None, asked: int) -> int | None:
+    """It leaves the answer the tokens that were `asked` for, up to half of the context."""
     if not limit:
-        return None
-    return limit - 1 if task_of(model) is TEXT_TO_TEXT else limit + 1 - prompt_length
+        return limit
+    return limit - min(asked, limit // 2)
+
+
+def _longest_answer(model: Layer, limit: int | None, prompt_length: int, asked: int) -> int:
+    if not limit:
+        return asked
+    # An encoder-decoder's answer has a context of its own. A language model never reads its last token.
+    room = limit - 1 if task_of(model) is TEXT_TO_TEXT else limit + 1 - prompt_length
+    return min(asked, room or asked)
 
 
 def _strategy(request: Request) -> dict[str, object]:

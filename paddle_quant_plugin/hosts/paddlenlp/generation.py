@@ -45,15 +45,19 @@ def prepare_attention_mask_for_generation(
     return beside(visible.astype(np.int64), input_ids)
 
 
-def _positions(input_ids: paddle.Tensor, options: Arguments) -> np.ndarray:
+def positions_without_padding(visible: np.ndarray) -> np.ndarray:
     """Padding takes no position, so a padded sequence gives what it gives alone."""
+    return np.maximum(visible.cumsum(-1) - 1, 0)
+
+
+def _positions(input_ids: paddle.Tensor, options: Arguments) -> np.ndarray:
     if options.get("position_ids") is not None:
         return to_array(options["position_ids"], "position_ids", integers=True)
     mask = options.get("attention_mask")
     visible = np.ones(input_ids.shape, bool)
     if mask is not None and mask.ndim == 2:
         visible = to_array(mask, "attention_mask") != 0
-    return np.maximum(visible.cumsum(-1) - 1, 0)
+    return positions_without_padding(visible)
 
 
 def prepare_inputs_for_generation(
@@ -99,7 +103,10 @@ def greedy_search(model: Layer, *args: Any, **kwargs: Any) -> IdsAndScores:
 
 def sample(model: Layer, *args: Any, **kwargs: Any) -> IdsAndScores:
     call = by_name(model, args, kwargs, "sample")
-    top_k, top_p, temperature, fewest_kept = map(call.pop, ("top_k", "top_p", "temperature", "min_tokens_to_keep"))
+    temperature = call.pop("temperature")
+    top_k = call.pop("top_k")
+    top_p = call.pop("top_p")
+    fewest_kept = call.pop("min_tokens_to_keep")
     settings = Sampling(1 if temperature is None else temperature, top_k or 0, 1 if top_p is None else top_p)
     generated = _on_arrays(model, call, settings) if fewest_kept == 1 else None
     return generated or type(model).sample(model, *args, **kwargs)

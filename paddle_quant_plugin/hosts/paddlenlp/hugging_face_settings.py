@@ -31,6 +31,7 @@ _ROPE_SETTINGS = (
     "high_freq_factor",
     "original_max_position_embeddings",
 )
+_T5_FAMILIES = ("t5", "mt5")
 _T5_ACTIVATIONS = {"relu": "relu", "gated-gelu": "gelu_new", "gated-silu": "silu"}
 
 
@@ -87,10 +88,10 @@ def _require_dependent_values(config: ModelConfig, model_type: str) -> None:
             raise _not_computed(f"{name} of its rope_parameters", value, "PaddleNLP has no such setting")
 
     epsilon = epsilon_setting(config)
-    if epsilon and model_type not in ("t5", "mt5") and config[epsilon] > LARGEST_EPSILON:
+    if epsilon and model_type not in _T5_FAMILIES and config[epsilon] > LARGEST_EPSILON:
         raise _not_computed(epsilon, config[epsilon], f"Paddle's layer norm takes at most {LARGEST_EPSILON}")
 
-    if model_type in ("t5", "mt5"):
+    if model_type in _T5_FAMILIES:
         projection = config.get("feed_forward_proj", "relu")
         implied = {"dense_act_fn": _T5_ACTIVATIONS[projection], "is_gated_act": projection.startswith("gated")}
         for name, value in implied.items():
@@ -118,7 +119,7 @@ def require_same_head(config: ModelConfig, model: PretrainedModel) -> None:
             f"PaddleNLP's {type(model).__name__} takes the number of choices from num_choices, which this config "
             "lacks. Pass it to from_pretrained, or add it to a copy of config.json."
         )
-    if config.get("model_type") in ("t5", "mt5") and model.can_generate():
+    if config.get("model_type") in _T5_FAMILIES and model.can_generate():
         _require_same_logit_scale(config, model)
 
 
@@ -139,6 +140,7 @@ def _require_same_ties(config: ModelConfig, model: PretrainedModel) -> None:
     base = f"{model.base_model_prefix}."
     for names in aliases(model):
         is_only_lent = len(names) == 2 and f"{HEAD}." in names[1] and not names[0].startswith(base)
-        if len(names) > 1 and not is_only_lent and not all(name.startswith(base) for name in names):
+        reaches_outside_base = not all(name.startswith(base) for name in names)
+        if len(names) > 1 and reaches_outside_base and not is_only_lent:
             reason = f"PaddleNLP's {type(model).__name__} always ties its head"
             raise _not_computed("tie_word_embeddings", False, reason)

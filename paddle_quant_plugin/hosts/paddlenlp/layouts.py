@@ -124,11 +124,9 @@ def _require_fit(model: Layer, reading: _Reading, weights: Weights, source: str)
         )
     if reading.misshapen:
         name = reading.misshapen[0]
-        shapes = (
-            f"{name} has shape {list(reading.tensors[name].shape)} in {source}, and {model.state_dict()[name].shape}"
-        )
         raise QuantizationError(
-            f"{shapes} in the {model_class} that PaddleNLP builds from its config. "
+            f"{name} has shape {list(reading.tensors[name].shape)} in {source}, and {model.state_dict()[name].shape} "
+            f"in the {model_class} that PaddleNLP builds from its config. "
             "Either the config is another model's, or PaddleNLP lacks this form of the model."
         )
     if reading.missing:

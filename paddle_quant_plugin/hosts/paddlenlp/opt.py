@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 from paddle.nn import Layer
 from paddlenlp.transformers.opt.modeling import MultiHeadAttention
 
@@ -13,6 +12,7 @@ from ...nn.state import fusion_of
 from ...nn.tensors import beside, to_array
 from ..calls import Arguments, by_name, has_users_forward
 from ..decoder_forward import run_decoder
+from .generation import positions_without_padding
 
 
 def opt_forward(base: Layer, *args: Any, **kwargs: Any) -> object:
@@ -25,7 +25,7 @@ def opt_forward(base: Layer, *args: Any, **kwargs: Any) -> object:
     given = call["input_ids"] if call["inputs_embeds"] is None else call["inputs_embeds"]
     mask = call["attention_mask"]
     if mask is not None and given is not None and mask.ndim == 2:
-        positions = np.maximum((to_array(mask, "attention_mask") != 0).cumsum(1) - 1, 0)
+        positions = positions_without_padding(to_array(mask, "attention_mask") != 0)
         call["position_ids"] = beside(positions[:, -given.shape[1] :], mask)
     return run_decoder(base, call, _layer_by_layer)
 

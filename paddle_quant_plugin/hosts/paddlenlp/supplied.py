@@ -91,9 +91,13 @@ class Attention(llama.LlamaAttention):
             output_attentions,
             attn_mask_startend_row_indices=attn_mask_startend_row_indices,
         )
-        attended, *weights = attended if output_attentions else [attended]
-        outputs = (self.o_proj(attended), *weights, *([(keys, values)] if use_cache else []))
-        return outputs if len(outputs) > 1 else outputs[0]
+        extras: list[object] = []
+        if output_attentions:
+            attended, *extras = attended
+        if use_cache:
+            extras.append((keys, values))
+        output = self.o_proj(attended)
+        return (output, *extras) if extras else output
 
     def _turned(self, heads: paddle.Tensor, cosines: paddle.Tensor, sines: paddle.Tensor) -> paddle.Tensor:
         if not self.turns_neighbours:

@@ -83,8 +83,10 @@ def answer_of(result: Result, sample: GraphSample) -> Answer | None:
         return Answer(tasks.MASKS, _painted_instances(result))
     kind = _BY_KEY[key]
     value = kind.answer(result[key])
-    brief = value if isinstance(value, str | int) else None
-    return Answer(kind.task, value, _truth(kind, sample), kind.view(result[key], sample) if kind.view else brief)
+    truth = _truth(kind, sample)
+    if kind.view:
+        return Answer(kind.task, value, truth, brief=kind.view(result[key], sample))
+    return Answer(kind.task, value, truth, brief=value if isinstance(value, str | int) else None)
 
 
 def _lines(result: Result, sample: GraphSample) -> Answer:

@@ -96,7 +96,9 @@ def _with_running_keys(ready: Config, config: Config) -> Config:
     """Those of `config`, in place of those that the result was first made with."""
     given = dict(walk(config))
     for path, part in walk(ready):
-        for key in _RUNNING_KEYS if path else (*_RUNNING_KEYS, "engine"):
+        is_whole_pipeline = not path
+        keys = (*_RUNNING_KEYS, "engine") if is_whole_pipeline else _RUNNING_KEYS
+        for key in keys:
             part.pop(key, None)
             if key in given[path]:
                 part[key] = given[path][key]

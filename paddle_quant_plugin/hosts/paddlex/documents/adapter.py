@@ -56,6 +56,11 @@ class DocumentAdapter(Adapter):
     def is_known(self) -> bool:
         return bool(self._decoder or self._tower)
 
+    @property
+    def _has_head(self) -> bool:
+        """A whole model has, unlike its decoder or its tower alone."""
+        return HEAD in self.model._sub_layers
+
     def layers_read_directly(self) -> Collection[Layer]:
         """The tower interpolates its table of positions."""
         if self._tower is None:
@@ -68,7 +73,7 @@ class DocumentAdapter(Adapter):
         return not is_in_decoder and name != HEAD
 
     def runner(self, companions: Mapping[str, Path] | None = None) -> Runner:
-        return PromptRunner(self.model) if HEAD in self.model._sub_layers else super().runner()
+        return PromptRunner(self.model) if self._has_head else super().runner()
 
     def tables(self) -> list[BoundTable]:
         return [*filter(None, (self._tower, self._decoder)), *super().tables()]
@@ -88,7 +93,7 @@ class DocumentAdapter(Adapter):
             override(transformer.stack_owner, "forward", tower_forward)
             return
         install_decoder(fusion, document_decoder_forward)
-        if HEAD not in self.model._sub_layers:
+        if not self._has_head:
             return
         for method in generation.METHODS:
             if not is_users_method(transformer, method.__name__):
@@ -103,7 +108,7 @@ class DocumentAdapter(Adapter):
         return repr(self.model.config.to_dict())
 
     def input_specs(self) -> list[InputSpec] | None:
-        if HEAD in self.model._sub_layers:
+        if self._has_head:
             raise QuantizationError("A document model does not export as a graph. Give its folder to PaddleX.")
         return None
 

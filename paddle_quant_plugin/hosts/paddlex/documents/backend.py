@@ -45,7 +45,8 @@ class _FloatReadings(Reference):
         self._final_states: list[tuple[ReadCrop, np.ndarray]] = []
         prompts = streams.float_prompts(crops, scratch)
         assert streams.transformer
-        with working("Reading in float"), resident_decoder(streams.float_model, streams.transformer, False) as decoder:
+        in_float = resident_decoder(streams.float_model, streams.transformer, rounded=False)
+        with working("Reading in float"), in_float as decoder:
             for crop, written in zip(crops, streams.continuations(decoder, prompts, length), strict=True):
                 hidden, _ = decoder.read(decoder.with_its_tokens(written))
                 before_each_token = hidden[written.prompt.length - 1 : -1].copy()

@@ -103,12 +103,12 @@ class CropReader(ImageReader):
             return
         pages = list(super().read(purpose, count))
         per_page = math.ceil(count / len(pages))
-        by_page = [
-            self._crops_of(page, number, per_page, self.is_built_in(purpose)) for number, page in enumerate(pages)
-        ]
+        is_built_in = self.is_built_in(purpose)
+        by_page = [self._crops_of(page, number, per_page, is_built_in) for number, page in enumerate(pages)]
         if not any(by_page):
             raise QuantizationError(f"The pages of {self.name(purpose)} are blank. Give pages with text.")
-        yield from filter(None, itertools.chain.from_iterable(itertools.zip_longest(*by_page)))
+        for one_of_each_page in itertools.zip_longest(*by_page):  # so that the first few come from all pages
+            yield from filter(None, one_of_each_page)
 
     def take(self, samples: Iterator[GraphSample], purpose: Purpose, count: int | None) -> list[GraphSample]:
         asked = self.recipe.eval_samples if purpose is Purpose.EVALUATION else self.recipe.calib_samples

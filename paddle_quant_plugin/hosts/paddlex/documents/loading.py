@@ -49,10 +49,8 @@ def load_cached(model_class: type[Layer], folder: Path, options: Mapping[str, An
     if not (is_like_predictors and is_pictures(recipe.calib) and is_pictures(recipe.eval)):
         return None
     checkpoint = DocumentCheckpoint(folder, name, model_class, _overrides(options))
-    if (
-        checkpoint.weights[0].suffix == ".safetensors"
-        and bool(options.get("convert_from_hf")) != series.in_hugging_face_layout
-    ):
+    asks_for_other_layout = bool(options.get("convert_from_hf")) != series.in_hugging_face_layout
+    if asks_for_other_layout and checkpoint.weights[0].suffix == ".safetensors":
         return None
     from ..cache import cached_document
 

@@ -23,7 +23,7 @@ def checkpoint_of(stage: Stage) -> DocumentCheckpoint:
     return DocumentCheckpoint(folder, stage.name)
 
 
-def planned(checkpoint: DocumentCheckpoint, recipe: Recipe, scratch: Path) -> Backend:
+def _planned(checkpoint: DocumentCheckpoint, recipe: Recipe, scratch: Path) -> Backend:
     backend = checkpoint.open(recipe, scratch)
     backend.plan()
     return backend
@@ -36,12 +36,12 @@ def on_crops(
     calibration = _share(crops.calibration, recipe.calib_samples, Purpose.CALIBRATION)
     evaluation = _share(crops.evaluation, recipe.eval_samples, Purpose.EVALUATION)
     if recipe.calib is not None and calibration:
-        calibration = calibration if needs_calibration(recipe) else []
-        return planned(checkpoint, recipe, scratch), replace(
-            crops, calibration=calibration, search=calibration, evaluation=evaluation
-        )
+        if not needs_calibration(recipe):
+            calibration = []
+        data = replace(crops, calibration=calibration, search=calibration, evaluation=evaluation)
+        return _planned(checkpoint, recipe, scratch), data
 
-    backend = planned(checkpoint, as_recipe(recipe, calib=None, eval=None), scratch)
+    backend = _planned(checkpoint, as_recipe(recipe, calib=None, eval=None), scratch)
     data = choose_data(backend.reader(), verify)
     if recipe.calib is not None:
         data.notes[:] = ["No sample page reached it, so it was quantized on the built-in pages."]
