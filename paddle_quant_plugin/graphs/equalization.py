@@ -14,8 +14,9 @@ from onnx import NodeProto
 from scipy import sparse
 from scipy.sparse import csgraph
 
+from .gates import hard_sigmoid_terms
 from .integer_gates import reach_of
-from .network import Network, attribute
+from .network import Network
 from .steps import Kind, Step
 
 _SIGMOID_REACH = 9.0  # beyond it a sigmoid is within 0.0002 of 0 or 1
@@ -38,8 +39,9 @@ def _tied_channels(step: Step, channels: Mapping[str, int]) -> Iterator[tuple[st
     """Each input whose factors pass through the step, with the output's channel for each of its own."""
     if step.kind in (Kind.CONVOLUTION, Kind.AFFINE):
         return
+    tied_inputs = step.inputs[:1] if step.kind is Kind.PRODUCT else step.inputs
     start = 0
-    for name in step.inputs[:1] if step.kind is Kind.PRODUCT else step.inputs:
+    for name in tied_inputs:
         # DepthToSpace deals its input's channels out in turn.
         yield name, (start + np.arange(channels[name])) % channels[step.output]
         if step.kind is Kind.CONCATENATION:
@@ -84,8 +86,7 @@ def _unsaturated(gate: NodeProto) -> Limits:
     """The inputs for which a sigmoid, hard or soft, is neither 0 nor 1. For any other node, all."""
     if gate.op_type == "Sigmoid":
         return Limits(-_SIGMOID_REACH, _SIGMOID_REACH)
-    slope = attribute(gate, "alpha", 0.2)
-    offset = attribute(gate, "beta", 0.5)
+    slope, offset = hard_sigmoid_terms(gate)
     if gate.op_type == "HardSigmoid" and slope > 0:
         return Limits(-offset / slope, (1 - offset) / slope)
     return Limits()

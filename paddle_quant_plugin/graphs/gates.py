@@ -22,6 +22,11 @@ def _hard_sigmoid(values: np.ndarray, slope: float = 1 / 6, offset: float = 0.5)
     return np.clip(slope * values + offset, 0, 1)
 
 
+def hard_sigmoid_terms(node: NodeProto) -> tuple[float, float]:
+    """The slope and the offset of a HardSigmoid, with ONNX's defaults."""
+    return attribute(node, "alpha", 0.2), attribute(node, "beta", 0.5)
+
+
 class Gate(enum.Enum):
     NORMAL = "GELU"
     SIGMOID = "swish"
@@ -75,7 +80,7 @@ def _evaluate(network: Network, node: NodeProto, known: dict[str, np.ndarray]) -
         else:
             return None
     if node.op_type == "HardSigmoid":
-        operands += [attribute(node, "alpha", 0.2), attribute(node, "beta", 0.5)]
+        operands.extend(hard_sigmoid_terms(node))
     with np.errstate(all="ignore"):
         return _ELEMENTWISE[node.op_type](*operands)
 

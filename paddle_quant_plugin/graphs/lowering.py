@@ -112,7 +112,8 @@ def _write_rounding(writer: Writer, rounding: _Rounding, target: str) -> None:
     if writer.grids.get(source) == grid:
         writer.add("Identity", [source], target)
     else:
-        writer.round_trip(target, source, target)
+        codes = writer.quantize(source, grid, f"{target}@uint8")
+        writer.dequantize(codes, grid, target)
 
 
 def _write_lookup(writer: Writer, node: NodeProto, table: TracedWeight) -> None:

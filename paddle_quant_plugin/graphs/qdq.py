@@ -13,7 +13,7 @@ from .layers import WeightedNode
 from .network import Network
 from .shielding import shield_float_layers
 from .steps import Kind, Step, affine_terms
-from .writer import Writer
+from .writer import DynamicCodes, Writer
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,8 @@ class _Rewriter:
         self._shapes = plan.shapes
         self._calibrated = calibrated
         self._codes: dict[str, _Codes] = {}
-        self._matmul_inputs: dict[str, list[str]] = {}
+        self._static_rows: dict[str, _Codes] = {}
+        self._dynamic_rows: dict[str, DynamicCodes] = {}
 
     def _divided(self, tensor: str, rounding: Rounding, name: str) -> str:
         if rounding.factors is None:
@@ -81,7 +82,8 @@ class _Rewriter:
         if tensor not in self._codes:
             rounding = self._calibrated.tensors[tensor]
             assert rounding.grid
-            self._codes[tensor] = self._quantize(self._divided(tensor, rounding, tensor), rounding.grid, tensor)
+            values = self._divided(tensor, rounding, tensor)
+            self._codes[tensor] = self._quantize(values, rounding.grid, tensor)
         return self._codes[tensor]
 
     def _fused(self, node: NodeProto, inputs: Sequence[_Codes], grid: ByteGrid, name: str) -> _Codes:
@@ -99,25 +101,28 @@ class _Rewriter:
         bias = np.broadcast_to(offsets, channels).astype(np.float32)
         operands = self.writer.kernel_operands(name, signs, np.abs(slopes), bias, source.grid.step, axis=0)
         inputs = [self._dequantize(source, f"{name}@input"), *operands]
-        return self._quantize(self.writer.add("Conv", inputs, f"{name}@exact", group=channels), grid, name)
+        result = self.writer.add("Conv", inputs, f"{name}@exact", group=channels)
+        return self._quantize(result, grid, name)
 
     def _gate(self, step: Step) -> _Codes:
         assert step.activation
         (tensor,) = step.inputs
         name = f"{step.output}@gate"
-        one = np.ones(1)
         sigmoid = SIGMOIDS.get(step.activation.gate)
-        if sigmoid is None:
-            return self._affine(tensor, one / (2 * HARD_SIGMOID_REACH), one / 2, UNIT_GRID, name)
+        if sigmoid is None:  # a hard sigmoid is a line, which the ends of the grid clip
+            slope = np.array([1 / (2 * HARD_SIGMOID_REACH)])
+            return self._affine(tensor, slope, np.array([0.5]), UNIT_GRID, name)
 
         source = self._codes_of(tensor)
         lowest = -source.grid.zero * source.grid.step
         passes_reach = sigmoid.trimmed > 0 and lowest < -sigmoid.reach - source.grid.step
         if passes_reach or self._calibrated.tensors[tensor].factors is not None:
-            source = self._affine(tensor, one, 0 * one, ByteGrid.spanning(-sigmoid.reach, sigmoid.reach), f"{name}.x")
+            within_reach = ByteGrid.spanning(-sigmoid.reach, sigmoid.reach)
+            source = self._affine(tensor, np.ones(1), np.zeros(1), within_reach, f"{name}.x")
         steeper = replace(source.grid, step=source.grid.step * sigmoid.slope)
         values = self._dequantize(_Codes(source.name, steeper), f"{name}@input")
-        written = self._quantize(self.writer.add("Sigmoid", [values], f"{name}@exact"), sigmoid.written_on, name)
+        result = self.writer.add("Sigmoid", [values], f"{name}@exact")
+        written = self._quantize(result, sigmoid.written_on, name)
         return _Codes(written.name, sigmoid.read_on)
 
     def _gated(self, step: Step, grid: ByteGrid) -> _Codes:
@@ -128,7 +133,8 @@ class _Rewriter:
             self._dequantize(self._codes_of(step.inputs[0]), f"{step.output}@input0"),
             self._dequantize(gate, f"{step.output}@input1"),
         ]
-        return self._quantize(self.writer.add("Mul", operands, f"{step.output}@exact"), grid, step.output)
+        result = self.writer.add("Mul", operands, f"{step.output}@exact")
+        return self._quantize(result, grid, step.output)
 
     def _convolution(self, step: Step, grid: ByteGrid) -> _Codes:
         layer = step.layer
@@ -141,7 +147,8 @@ class _Rewriter:
         codes = layer.as_weight(solved.codes)
         operands = self.writer.kernel_operands(layer.name, codes, scales, bias, source.grid.step, axis=0)
         inputs = [self._dequantize(source, f"{step.output}@input"), *operands]
-        return self._quantize(self.writer.add_like(layer.node, inputs, f"{step.output}@exact"), grid, step.output)
+        result = self.writer.add_like(layer.node, inputs, f"{step.output}@exact")
+        return self._quantize(result, grid, step.output)
 
     def _output_codes(self, step: Step) -> _Codes:
         node = step.nodes[0]
@@ -169,48 +176,52 @@ class _Rewriter:
         if factors is None:
             self._dequantize(codes, step.output)
         else:
-            self.writer.add("Mul", [self._dequantize(codes, f"{step.output}@rounded")], step.output, [factors])
+            rounded = self._dequantize(codes, f"{step.output}@rounded")
+            self.writer.add("Mul", [rounded], step.output, [factors])
 
-    def _matmul_input(self, tensor: str) -> list[str]:
-        """Its codes, and then the step and the zero point of a grid that is fitted to them."""
-        if tensor not in self._matmul_inputs:
-            rounding = self._calibrated.matmul_inputs[tensor]
-            name = f"{tensor}@rows"
-            values = self._divided(tensor, rounding, name)
-            if rounding.grid:
-                self._matmul_inputs[tensor] = [self._quantize(values, rounding.grid, name).name]
-            else:
-                self._matmul_inputs[tensor] = self.writer.quantize_dynamically(values, name)
-        return self._matmul_inputs[tensor]
+    def _round_rows(self, tensor: str) -> None:
+        """A matmul's input is rounded once, for all the matmuls that read it."""
+        if tensor in self._static_rows or tensor in self._dynamic_rows:
+            return
+        rounding = self._calibrated.matmul_inputs[tensor]
+        name = f"{tensor}@rows"
+        values = self._divided(tensor, rounding, name)
+        if rounding.grid:
+            self._static_rows[tensor] = self._quantize(values, rounding.grid, name)
+        else:
+            self._dynamic_rows[tensor] = self.writer.quantize_dynamically(values, name)
 
     def add_matmul(self, layer: WeightedNode) -> None:
-        grid = self._calibrated.matmul_inputs[layer.input].grid
-        if grid is None:
-            self._dynamic_matmul(layer)
-            return
+        self._round_rows(layer.input)
+        if layer.input in self._static_rows:
+            self._static_matmul(layer, self._static_rows[layer.input])
+        else:
+            self._dynamic_matmul(layer, self._dynamic_rows[layer.input])
+
+    def _static_matmul(self, layer: WeightedNode, rows: _Codes) -> None:
         solved = self._calibrated.layers[layer.name]
-        (codes,) = self._matmul_input(layer.input)
+        step = rows.grid.step
         bias = None if layer.node.op_type == "MatMul" else solved.bias
         weight = layer.as_weight(solved.codes)
-        operands = self.writer.kernel_operands(layer.name, weight, solved.scales, bias, grid.step, layer.output_axis)
-        rows = self._dequantize(_Codes(codes, grid), f"{layer.output}@input")
-        self.writer.add_like(layer.node, [rows, *operands], layer.output)
+        operands = self.writer.kernel_operands(layer.name, weight, solved.scales, bias, step, layer.output_axis)
+        values = self._dequantize(rows, f"{layer.output}@input")
+        self.writer.add_like(layer.node, [values, *operands], layer.output)
 
-    def _dynamic_matmul(self, layer: WeightedNode) -> None:
+    def _dynamic_matmul(self, layer: WeightedNode, rows: DynamicCodes) -> None:
         """In the standard operators that ONNX Runtime fuses into one kernel, with any bias."""
         writer = self.writer
         name = layer.output
         solved = self._calibrated.layers[layer.name]
-        codes, step, zero = self._matmul_input(layer.input)
         weight = writer.network.add_constant(f"{layer.name}@int8", np.ascontiguousarray(solved.codes))
         weight_zeros = np.zeros(len(solved.scales), np.int8)
-        sums = writer.add("MatMulInteger", [codes, weight, zero], f"{name}@int32", [weight_zeros])
+        sums = writer.add("MatMulInteger", [rows.codes, weight, rows.zero], f"{name}@int32", [weight_zeros])
         cast = writer.add("Cast", [sums], f"{name}@cast", to=TensorProto.FLOAT)
-        steps = writer.add("Mul", [step], f"{name}@steps", [solved.scales])
+        steps = writer.add("Mul", [rows.step], f"{name}@steps", [solved.scales])
         if layer.node.op_type == "MatMul":
             writer.add("Mul", [cast, steps], name)
         else:
-            writer.add("Add", [writer.add("Mul", [cast, steps], f"{name}@product")], name, [solved.bias])
+            product = writer.add("Mul", [cast, steps], f"{name}@product")
+            writer.add("Add", [product], name, [solved.bias])
 
 
 def with_integers(plan: KernelPlan, calibrated: Calibrated) -> Network:

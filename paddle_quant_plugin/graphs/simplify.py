@@ -150,7 +150,8 @@ def _rewrite_spatial_means(network: Network, convolutions: list[WeightedNode]) -
         if node.op_type != "ReduceMean" or node.output[0] not in ranks or not attribute(node, "keepdims", 1):
             continue
         rank = ranks[node.output[0]]
-        axes = network.constants.get(node.input[1], ()) if len(node.input) > 1 else attribute(node, "axes", ())
+        has_axes_input = len(node.input) > 1  # from opset 18 on
+        axes = network.constants.get(node.input[1], ()) if has_axes_input else attribute(node, "axes", ())
         if sorted(axis % rank for axis in axes) == list(range(2, rank)):
             node.CopyFrom(helper.make_node("GlobalAveragePool", node.input[:1], list(node.output), name=node.name))
     network.reindex()
@@ -176,10 +177,14 @@ def _fold_matmul_factor(layer: WeightedNode) -> None:
     """Folds the factor for each output that follows a matmul and its bias, as a transformer's layer scale does."""
     network = layer.network
     add = network.only_reader(layer.output)
-    shift = network.constant_operand(add) if add and add.op_type == "Add" else None
-    multiply = network.only_reader(add.output[0]) if add and shift else None
-    scale = network.constant_operand(multiply) if multiply and multiply.op_type == "Mul" else None
-    if not (add and shift and multiply and scale) or scale.constant.shape != layer.matrix.shape[1:]:
+    if add is None or add.op_type != "Add":
+        return
+    multiply = network.only_reader(add.output[0])
+    if multiply is None or multiply.op_type != "Mul":
+        return
+    shift = network.constant_operand(add)
+    scale = network.constant_operand(multiply)
+    if shift is None or scale is None or scale.constant.shape != layer.matrix.shape[1:]:
         return
     layer.set(layer.matrix * scale.constant)
     add.input[:] = [shift.variable, network.add_constant(f"{layer.output}.bias", shift.constant * scale.constant)]

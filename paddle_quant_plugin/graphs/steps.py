@@ -88,7 +88,7 @@ def _weightless_step(network: Network, node: NodeProto, shapes: Shapes) -> Step 
         return Step(Kind.SELECTION, first, (node,))
     if node.op_type == "GlobalAveragePool" or (node.op_type == "AveragePool" and not attribute(node, "dilations", ())):
         return Step(Kind.AVERAGE, first, (node,))
-    if node.op_type == "BatchNormalization" and all(name in network.constants for name in node.input[1:]):
+    if is_fixed_batch_norm(network, node):
         return Step(Kind.AFFINE, first, (node,))
 
     shape = shapes[node.output[0]]
@@ -131,6 +131,10 @@ def steps_of(network: Network, layers: Collection[WeightedNode], shapes: Shapes)
         produced.add(step.output)
         taken.update(each.output[0] for each in step.nodes)
     return steps
+
+
+def is_fixed_batch_norm(network: Network, node: NodeProto) -> bool:
+    return node.op_type == "BatchNormalization" and all(name in network.constants for name in node.input[1:])
 
 
 def affine_terms(network: Network, batch_norm: NodeProto) -> tuple[np.ndarray, np.ndarray]:

@@ -9,7 +9,7 @@ from onnx import NodeProto, helper
 
 from .layers import BIAS, WEIGHT, WeightedNode, layers_of
 from .network import Network, attribute
-from .steps import affine_terms
+from .steps import affine_terms, is_fixed_batch_norm
 
 _MOST_NARROW_OUTPUTS = 4  # before the DepthToSpace, a layer multiplies by mostly zeros, so it must be small
 
@@ -31,7 +31,7 @@ def _block_size(network: Network, node: NodeProto) -> int | None:
 
 def _following_terms(network: Network, node: NodeProto, channels: int) -> tuple[np.ndarray, np.ndarray] | None:
     """The factor and the offset that the node gives each channel, if that is all it does."""
-    if node.op_type == "BatchNormalization" and all(name in network.constants for name in node.input[1:]):
+    if is_fixed_batch_norm(network, node):
         return affine_terms(network, node)
     operands = network.constant_operand(node) if node.op_type == "Add" else None
     if operands and operands.constant.shape in ((1, channels, 1, 1), (channels, 1, 1)):
@@ -45,7 +45,10 @@ def _rewrite(network: Network, node: NodeProto, block: int) -> NodeProto:
     inputs, outputs = weight.shape[:2]
     has_bias = len(node.input) > BIAS and node.input[BIAS]
     bias = network.constants[node.input[BIAS]] if has_bias else np.zeros(outputs)
-    while (reader := network.only_reader(node.output[0])) and (terms := _following_terms(network, reader, outputs)):
+    while reader := network.only_reader(node.output[0]):
+        terms = _following_terms(network, reader, outputs)
+        if terms is None:
+            break
         factors, offsets = terms
         weight = weight * factors[:, None, None]
         bias = bias * factors + offsets
@@ -84,8 +87,10 @@ def _postpone(network: Network, layout: NodeProto) -> bool:
     elif reader.op_type != "Relu":
         return False
     result = reader.output[0]
+    between = f"{result}@places"
     reader.input[0] = layout.input[0]
-    reader.output[0] = layout.input[0] = f"{result}@places"
+    reader.output[0] = between
+    layout.input[0] = between
     layout.output[0] = result
     network.remove(reader)
     network.insert_before(layout, reader)

@@ -1,7 +1,7 @@
 """Writes QuantizeLinear and DequantizeLinear nodes in the patterns that ONNX Runtime fuses into integer kernels."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
@@ -13,6 +13,14 @@ from .network import Network
 _UINT8_ZERO = 128
 _LARGEST_BIAS_CODE = 2**30  # half of int32's range, which leaves the other half for the sum of products
 _SMALLEST_SCALE = np.float32(1e-15)
+
+
+class DynamicCodes(NamedTuple):
+    """The names of a uint8 tensor, and of the step and the zero point that are fitted to it as the graph runs."""
+
+    codes: str
+    step: str
+    zero: str
 
 
 def _step_and_zero(grid: ByteGrid) -> list[np.ndarray]:
@@ -59,16 +67,10 @@ class Writer:
     def dequantize(self, codes: str, grid: ByteGrid, output: str) -> str:
         return self.add("DequantizeLinear", [codes], output, _step_and_zero(grid))
 
-    def quantize_dynamically(self, values: str, name: str) -> list[str]:
-        """Returns the codes, and the step and the zero point of the grid that spans the values."""
-        outputs = [f"{name}@{part}" for part in ("uint8", "step", "zero")]
-        self._nodes.append(helper.make_node("DynamicQuantizeLinear", [values], outputs, name=outputs[0]))
+    def quantize_dynamically(self, values: str, name: str) -> DynamicCodes:
+        outputs = DynamicCodes(f"{name}@uint8", f"{name}@step", f"{name}@zero")
+        self._nodes.append(helper.make_node("DynamicQuantizeLinear", [values], outputs, name=outputs.codes))
         return outputs
-
-    def round_trip(self, tensor: str, source: str, target: str) -> None:
-        """Quantizes `source` to the grid of `tensor`, and dequantizes it into `target`."""
-        codes = self.quantize(source, self.grids[tensor], f"{tensor}@uint8")
-        self.dequantize(codes, self.grids[tensor], target)
 
     def store_weight(self, node: NodeProto, codes: np.ndarray, scales: np.ndarray) -> None:
         """Makes the node's weight `codes` × `scales`, for a float kernel.
@@ -83,7 +85,8 @@ class Writer:
         """Computes a constant in that way for all its readers, which must come later."""
         del self.network.constants[name]
         stored = self.network.add_constant(f"{name}@{codes.dtype}", codes)
-        self.add("Mul", [self.add("Cast", [stored], f"{stored}.cast", to=TensorProto.FLOAT)], name, [scales])
+        cast = self.add("Cast", [stored], f"{stored}.cast", to=TensorProto.FLOAT)
+        self.add("Mul", [cast], name, [scales])
 
     def quantize_weight(
         self, layer: WeightedNode, codes: np.ndarray, scales: np.ndarray, bias: np.ndarray, unsigned: bool = False
