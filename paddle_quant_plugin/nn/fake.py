@@ -13,7 +13,7 @@ from ..numerics.weight import Grid, QuantizedWeight, WeightFormat
 
 Bound: TypeAlias = float | paddle.Tensor
 
-_TOP = 127.0
+_LARGEST_CODE = 127.0
 
 
 def round_to_step(
@@ -124,7 +124,7 @@ class StaticRounder(paddle.nn.Layer):
 
     def forward(self, values: paddle.Tensor) -> paddle.Tensor:
         if self.symmetric:
-            return _LearnedRounding.apply(values, self.log_step, -_TOP, _TOP)
+            return _LearnedRounding.apply(values, self.log_step, -_LARGEST_CODE, _LARGEST_CODE)
         zero = float(self.zero_point)
         return _LearnedRounding.apply(values, self.log_step, -zero, 255 - zero)
 
@@ -139,7 +139,7 @@ def round_blocks(values: paddle.Tensor, layout: Layout) -> paddle.Tensor:
         blocks = rows.reshape([-1, layout.block])
         pair_sums = blocks[:, 0::2] + blocks[:, 1::2]
         peaks = paddle.maximum(blocks.abs().max(1, keepdim=True), pair_sums.abs().max(1, keepdim=True))
-        steps = peaks.clip(2.0**-120) / _TOP
-        rounded = round_to_step(blocks, steps, -_TOP, _TOP).reshape(rows.shape)[:, : layout.inputs]
+        steps = peaks.clip(2.0**-120) / _LARGEST_CODE
+        rounded = round_to_step(blocks, steps, -_LARGEST_CODE, _LARGEST_CODE).reshape(rows.shape)[:, : layout.inputs]
         change = rounded.reshape(values.shape) - values
     return values + change

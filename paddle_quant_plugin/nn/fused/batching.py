@@ -155,7 +155,8 @@ def finish_together(
             _advance(model, running, choose)
         else:
             return
-        for each in [each for each in running if each.continuation.is_finished]:
+        finished = [each for each in running if each.continuation.is_finished]
+        for each in finished:
             running.remove(each)
             if model.kept and model.takes_shortcuts:
                 model.kept.keep(model.stack, model.with_its_tokens(each.continuation), each.cache)
@@ -163,9 +164,14 @@ def finish_together(
 
 
 def _start(model: Decoder, continuations: Sequence[Continuation], choose: Chooser) -> list[_Running]:
-    hidden, caches = zip(*(_read_prompt(model, each.prompt) for each in continuations), strict=True)
-    choose(continuations, model.head(np.concatenate(hidden)))
-    return list(map(_Running, continuations, caches))
+    last_states = []
+    started = []
+    for continuation in continuations:
+        hidden, cache = _read_prompt(model, continuation.prompt)
+        last_states.append(hidden)
+        started.append(_Running(continuation, cache))
+    choose(continuations, model.head(np.concatenate(last_states)))
+    return started
 
 
 def _read_prompt(model: Decoder, prompt: Entrance) -> tuple[np.ndarray, KVCache]:
@@ -213,10 +219,12 @@ def _try_draft(model: Decoder, lone: _Running, draft: list[int], choose: Chooser
     ids = np.array([[continuation.tokens[-1], *draft]])
     positions = _positions(model.transformer, lone.position + np.arange(ids.size)[None])
     cache = lone.cache.start(past, generating=False)
-    hidden, cache = decoder.run(model.transformer, model.stack, Tokens(model.embed(ids), past, positions), cache)
+    tokens = Tokens(model.embed(ids), past, positions)
+    hidden, cache = decoder.run(model.transformer, model.stack, tokens, cache)
 
-    for count, (logits, drafted) in enumerate(zip(model.head(hidden[0]), [*draft, None], strict=True), 1):
-        lone.cache = cache.start(past + count)
+    for row, logits in enumerate(model.head(hidden[0])):
+        lone.cache = cache.start(past + row + 1)
         choose([continuation], logits[None])
-        if continuation.is_finished or continuation.tokens[-1] != drafted:
+        follows_draft = row < len(draft) and continuation.tokens[-1] == draft[row]
+        if continuation.is_finished or not follows_draft:
             return

@@ -30,13 +30,16 @@ class Drafter:
         return self._text[self._source : self._source + length]
 
     def _add(self, token: int) -> None:
-        goes_on = self._source is not None and self._text[self._source] == token
         self._text.append(token)
         key = tuple(self._text[-_KEY_TOKENS:])
-        self._source = self._source + 1 if self._source is not None and goes_on else self._after.get(key)
+        if self._source is not None and self._text[self._source] == token:
+            self._source += 1
+        else:
+            self._source = self._after.get(key)
         self._after[key] = len(self._text)
 
     def _matched(self, source: int) -> int:
+        """How many of the latest tokens are the same as those before `source`."""
         most = min(source, _LONGEST_MATCH)
         differing = (back for back in range(most) if self._text[source - 1 - back] != self._text[-1 - back])
         return next(differing, most)

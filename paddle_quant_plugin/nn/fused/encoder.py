@@ -25,6 +25,14 @@ def computing_padding() -> Iterator[None]:
         _skips_padding.reset(token)
 
 
+def _ends_of(visible: np.ndarray) -> np.ndarray:
+    """Where the padding that may be skipped begins in each sequence."""
+    batch, tokens = visible.shape
+    if not _skips_padding.get():
+        return np.full(batch, tokens, np.intp)
+    return tokens - visible[:, ::-1].argmax(1)
+
+
 class Packing:
     """Which positions of a padded batch are computed. They become rows, one sequence after the other.
 
@@ -44,8 +52,8 @@ class Packing:
             self._is_computed = visible
         else:
             visible = visible | ~visible.any(1, keepdims=True)  # the hosts lower all of its scores alike
-            padding = visible[:, ::-1].argmax(1) * _skips_padding.get()
-            self.lengths = tokens - padding if only_first else np.minimum(tokens - padding + 1, tokens)
+            ends = _ends_of(visible)
+            self.lengths = ends if only_first else np.minimum(ends + 1, tokens)
             self._is_computed = np.arange(tokens) < self.lengths[:, None]
         self.starts = self.lengths.cumsum() - self.lengths
         self.visible = self.pack(visible)

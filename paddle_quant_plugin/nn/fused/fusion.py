@@ -36,6 +36,12 @@ class _Built:
     route: Route
 
 
+@dataclass(frozen=True)
+class _Surroundings:
+    snapshot: Snapshot
+    obstacle: str | None
+
+
 class Fusion:
     """The fused path of one model. It is given a cache format for each block.
 
@@ -89,7 +95,8 @@ class Fusion:
         if built is None or self._built.key != key or not built.snapshot.is_current():
             snapshot = self.transformer.snapshot()
             obstacle = self._obstacle(snapshot)
-            built = _Built(snapshot, Route(obstacle=obstacle) if obstacle else Route(kernels._stack(self._blocks())))
+            route = Route(obstacle=obstacle) if obstacle else Route(kernels._stack(self._blocks()))
+            built = _Built(snapshot, route)
             self._built.value = built
             self._built.key = key
 
@@ -103,12 +110,12 @@ class Fusion:
         They are those of the `owner`, itself included. That is the model, by default, or its base model.
         """
         watched = self._base_surroundings if owner is self.transformer.base else self._surroundings
-        snapshot: Snapshot | None = watched.value
-        if snapshot is None or not snapshot.is_current():
+        surroundings: _Surroundings | None = watched.value
+        if surroundings is None or not surroundings.snapshot.is_current():
             snapshot = Snapshot(self.transformer.surroundings(owner), self.transformer.host_packages)
-            watched.key = snapshot.obstacle() or self._changed_surroundings()
-            watched.value = snapshot
-        return watched.key is None and not snapshot.needs_gradients()
+            surroundings = _Surroundings(snapshot, snapshot.obstacle() or self._changed_surroundings())
+            watched.value = surroundings
+        return surroundings.obstacle is None and not surroundings.snapshot.needs_gradients()
 
     def _changed_surroundings(self) -> str | None:
         """An encoder's embeddings and head were tried as they stood. A decoder's head is looked at for each call."""

@@ -54,4 +54,5 @@ def _shared_length(one: Entrance, other: Entrance, most: int) -> int:
     length = min(one.length, other.length, most)
     has_same_token = (one.hidden[0, :length] == other.hidden[0, :length]).all(-1)
     has_same_position = (one.positions[..., :length] == other.positions[..., :length]).reshape(-1, length).all(0)
-    return int(np.append(has_same_token & has_same_position, False).argmin())
+    is_shared = has_same_token & has_same_position
+    return length if is_shared.all() else int(is_shared.argmin())
