@@ -44,9 +44,11 @@ def assemble(model: Layer, manifest: Manifest, tensors: Mapping[str, Stored]) ->
     convolutions = {name: spec for name, spec in manifest.layers.items() if spec.kind == "convolution"}
     packed: dict[str, paddle.Tensor] = {}
     # Packing a table takes its memory twice, so tables come while little else is in memory.
-    for name, spec in sorted(manifest.layers.items(), key=lambda layer: layer[1].stored_bytes < _TABLE_BYTES):
+    tables_first = sorted(manifest.layers, key=lambda name: manifest.layers[name].stored_bytes < _TABLE_BYTES)
+    for name in tables_first:
         if name in convolutions:
             continue
+        spec = manifest.layers[name]
         owner = spec.tied_to or name
         if owner not in packed:
             weight = encoding.decode(owner, manifest.layers.get(owner, spec), read)

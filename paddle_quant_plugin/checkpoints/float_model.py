@@ -19,7 +19,8 @@ from .aliases import aliases
 from .stored import BFLOAT16, Stored
 
 _QUANTIZED_NAME = re.compile(r"(^|\.)(qweight|quant_weight|weight_packed)$|@scales$")
-_STRIP = 128
+_STRIP_COLUMNS = 128
+_STRIP_PADDING = 16  # a cache line of float32, so that a strip's rows do not compete for one set of the cache
 _SHARED_BYTES = 32 << 20
 
 
@@ -148,11 +149,11 @@ def _reordered(transposed: np.ndarray) -> np.ndarray:
     """In padded strips: NumPy's own copy of a transposed matrix misses the cache on every value of a wide one."""
     rows, columns = transposed.shape
     result = np.empty((rows, columns), np.float32)
-    buffer = np.empty((_STRIP, rows + 16), np.float32)
-    for start in range(0, columns, _STRIP):
-        strip = transposed.T[start : start + _STRIP]
+    buffer = np.empty((_STRIP_COLUMNS, rows + _STRIP_PADDING), np.float32)
+    for start in range(0, columns, _STRIP_COLUMNS):
+        strip = transposed.T[start : start + _STRIP_COLUMNS]
         buffer[: len(strip), :rows] = strip
-        result[:, start : start + _STRIP] = buffer[: len(strip), :rows].T
+        result[:, start : start + _STRIP_COLUMNS] = buffer[: len(strip), :rows].T
     return result
 
 

@@ -1,7 +1,6 @@
 """Labels that point into a text: the spans of UIE's data, and a tag for each word."""
 
 import contextlib
-import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -80,13 +79,19 @@ def tagged_words(where: str, fields: Mapping[str, object]) -> tuple[str, MarkedT
     if tags is not None and len(tags) != len(words):
         raise QuantizationError(f"{where}: {len(words)} words have {len(tags)} tags. Give one tag for each word.")
 
-    kept = [(place, str(word).strip()) for place, word in enumerate(words) if str(word).strip()]
-    text = " ".join(word for _, word in kept)
+    stripped = [str(word).strip() for word in words]
+    text = " ".join(filter(None, stripped))
     if tags is None:
         return text, None
-    starts = itertools.accumulate((len(word) + 1 for _, word in kept), initial=0)
-    spans = tuple(CharacterSpan(0, start, start + len(word)) for start, (_, word) in zip(starts, kept, strict=False))
-    return text, MarkedText(spans, tuple(tags[place] for place, _ in kept))
+    spans = []
+    kept_tags = []
+    start = 0
+    for word, tag in zip(stripped, tags, strict=True):
+        if word:
+            spans.append(CharacterSpan(0, start, start + len(word)))
+            kept_tags.append(tag)
+            start += len(word) + 1
+    return text, MarkedText(tuple(spans), tuple(kept_tags))
 
 
 def _split(value: object) -> Sequence[object] | None:

@@ -20,7 +20,8 @@ def as_pairs(path: Path, use: Use, several: bool) -> Iterator[tuple[str, str]]:
     for number, line in enumerate(lines):
         is_chinese = any("\u4e00" <= character <= "\u9fff" for character in line)
         prompts = _CHINESE_PROMPTS if is_chinese else _ENGLISH_PROMPTS
-        for choice in range(len(prompts)) if several else [number % len(prompts)]:
+        choices = range(len(prompts)) if several else [number % len(prompts)]
+        for choice in choices:
             if use is Use.EXTRACTION:
                 yield prompts[choice], line
             else:

@@ -16,7 +16,7 @@ from .token_rows import TokenRecord
 from .windows import windows
 
 _MOST_CHARACTERS_PER_TOKEN = 64
-_TELLING_CHARACTERS = 4096  # two texts that start with the same ones count as one text
+_IDENTIFYING_CHARACTERS = 4096  # two texts that start with the same ones count as one text
 _ALTERNATING_ROLES = ("user", "assistant")
 
 
@@ -72,9 +72,10 @@ class Sampler:
         is_pair = len(record.texts) > 1
         if self.use is Use.WRITING and is_pair:
             target, _ = self._encode(record.texts[-1])
-            sample = self._sample(*self._encode("\n".join(record.texts[:-1])), record)
-            return replace(sample, target=np.array(target, np.int64))
-        sample = self._sample(*self._tokenize(record), record)
+            ids, segments = self._encode("\n".join(record.texts[:-1]))
+            return replace(self._sample(ids, segments, record), target=np.array(target, np.int64))
+        ids, segments = self._tokenize(record)
+        sample = self._sample(ids, segments, record)
         if self.use is Use.RANKING and is_pair:
             return replace(sample, query=record.texts[0])
         if record.marks:
@@ -150,7 +151,7 @@ class Sampler:
             start_token = []
         size = max(1, self.length - len(start_token))
         first_piece = next(text.pieces, "")
-        source = _digest(first_piece[:_TELLING_CHARACTERS])
+        source = _digest(first_piece[:_IDENTIFYING_CHARACTERS])
         for number, window in enumerate(windows(itertools.chain([first_piece], text.pieces), encode, size)):
             ids = np.array(start_token + window, np.int64)
             span = Span(source, number * size, number * size + len(window))

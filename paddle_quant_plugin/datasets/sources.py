@@ -91,11 +91,13 @@ class Reader:
         return self._from_rows(Row(file.where(line.number), line.text) for line in file.lines())
 
     def _from_rows(self, rows: Iterable[Row]) -> Iterator[Record | TokenRecord]:
-        for row in unnested(rows, passages=self.use in (Use.RANKING, Use.EMBEDDING) and not self.columns.texts):
+        reads_passages = self.use in (Use.RANKING, Use.EMBEDDING) and not self.columns.texts
+        record_of = _RECORD_READERS.get(self.use, to_record)
+        for row in unnested(rows, passages=reads_passages):
             if isinstance(row.value, Mapping) and "input_ids" in row.value and not self.columns.texts:
                 yield from token_records(row.where, row.value)
                 continue
-            record = _RECORD_READERS.get(self.use, to_record)(row, self.columns)
+            record = record_of(row, self.columns)
             if record is not None:
                 yield record
 
