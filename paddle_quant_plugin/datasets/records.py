@@ -243,16 +243,18 @@ def _may_be_text(name: str, value: object) -> bool:
 
 def _messages(where: str, turns: Sequence[object]) -> tuple[Message, ...]:
     """Takes OpenAI's `role` and `content`, and ShareGPT's `from` and `value`."""
+    plain_turns = [_with_plain_names(turn) if isinstance(turn, Mapping) else {} for turn in turns]
+    # A call of a tool may lack its content. If every turn does, the text is under a name that we do not know.
+    has_content = any("content" in fields or "value" in fields for fields in plain_turns)
     messages = []
-    for turn in turns:
-        fields = _with_plain_names(turn) if isinstance(turn, Mapping) else {}
+    for fields in plain_turns:
         role = fields.get("role", fields.get("from"))
         content = fields.get("content", fields.get("value")) or ""
         if isinstance(content, list):
             content = "".join(str(part.get("text", "")) for part in content if isinstance(part, Mapping))
-        if not (isinstance(role, str) and isinstance(content, str)):
+        if not (has_content and isinstance(role, str) and isinstance(content, str)):
             raise QuantizationError(f"{where}: a chat message needs a `role` and a text `content`.")
-        role = role.lower()
+        role = role.strip().lower()
         messages.append({"role": _ROLES.get(role, role), "content": _clean_text(where, content)})
     return tuple(messages)
 
