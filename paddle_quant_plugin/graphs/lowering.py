@@ -229,7 +229,7 @@ def lowered(network: Network, weights: Mapping[str, TracedWeight]) -> Lowered:
     """A copy in integers. `weights` are the dynamic model's, each under the `digest` of its float values."""
     network = network.copy()
     layers = {layer.output: layer for layer in layers_of(network)}
-    writer = Writer(network, grids={})
+    writer = Writer(network)
     digests = set()
     for node in network.nodes:
         rounding = _rounding_ending_at(network, node)

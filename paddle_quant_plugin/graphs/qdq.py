@@ -59,7 +59,7 @@ def _factors(rounding: Rounding) -> np.ndarray:
 
 class _Rewriter:
     def __init__(self, plan: KernelPlan, calibrated: Calibrated) -> None:
-        self.writer = Writer(plan.network.copy(), {})
+        self.writer = Writer(plan.network.copy())
         self._shapes = plan.shapes
         self._calibrated = calibrated
         self._codes: dict[str, _Codes] = {}

@@ -1,6 +1,6 @@
 """Writes QuantizeLinear and DequantizeLinear nodes in the patterns that ONNX Runtime fuses into integer kernels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,9 +30,9 @@ def _step_and_zero(grid: ByteGrid) -> list[np.ndarray]:
 class Writer:
     """Collects a new list of nodes for a network. `grids` say how each activation is rounded, by its name."""
 
-    def __init__(self, network: Network, grids: Mapping[str, ByteGrid]) -> None:
+    def __init__(self, network: Network) -> None:
         self.network = network
-        self.grids = dict(grids)
+        self.grids: dict[str, ByteGrid] = {}
         self._nodes: list[NodeProto] = []
 
     def keep(self, node: NodeProto) -> None:

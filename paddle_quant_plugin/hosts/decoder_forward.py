@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from paddle.nn import Layer
 
+from ..context import holding
 from ..nn.fused import decoder
 from ..nn.fused.decoder import Tokens
 from ..nn.fused.fusion import Fusion, Route
@@ -16,7 +17,6 @@ from ..nn.state import fusion_of
 from ..nn.surgery import override, sublayer
 from ..nn.tensors import beside, to_array, to_tensor
 from .calls import Arguments, by_name, fill_from_config, has_users_forward, route_of
-from .context import holding
 
 _SUPPORTED = {
     "input_ids",

@@ -17,9 +17,9 @@ from paddle.base.layer_helper_base import LayerHelperBase
 from paddle.nn import Layer
 from paddle.nn.initializer.lazy_init import LazyInitHelper
 
+from ..context import holding
 from ..nn.surgery import replace_everywhere
 from ..nn.tensors import release
-from .context import holding
 
 
 @dataclass

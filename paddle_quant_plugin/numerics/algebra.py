@@ -1,10 +1,11 @@
 """The heavy algebra of calibration and solving. A run on an accelerator swaps in its own."""
 
 import contextlib
-from collections.abc import Iterator
 from contextvars import ContextVar
 
 import numpy as np
+
+from ..context import holding
 
 
 class Algebra:
@@ -57,11 +58,6 @@ def algebra() -> Algebra:
     return _current.get()
 
 
-@contextlib.contextmanager
-def using_algebra(chosen: Algebra) -> Iterator[None]:
+def using_algebra(chosen: Algebra) -> contextlib.AbstractContextManager[None]:
     """Makes `algebra()` return `chosen` meanwhile, in this thread."""
-    token = _current.set(chosen)
-    try:
-        yield
-    finally:
-        _current.reset(token)
+    return holding(_current, chosen)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Protocol, TypeVar
 
+from ..context import holding
+
 T = TypeVar("T", covariant=True)
 
 
@@ -18,13 +20,8 @@ Reporter = Callable[[Steps, str], Iterable]
 _reporter: ContextVar[Reporter | None] = ContextVar("reporter", default=None)
 
 
-@contextlib.contextmanager
-def reporting(reporter: Reporter | None) -> Iterator[None]:
-    token = _reporter.set(reporter)
-    try:
-        yield
-    finally:
-        _reporter.reset(token)
+def reporting(reporter: Reporter | None) -> contextlib.AbstractContextManager[None]:
+    return holding(_reporter, reporter)
 
 
 def track(items: Steps[T], description: str) -> Iterable[T]:

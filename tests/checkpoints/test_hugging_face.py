@@ -235,6 +235,14 @@ def test_a_layout_that_nothing_tells_is_refused(refused, tmp_path):
     assert "fit both" in refused("quantize", folder, "--work-dir", tmp_path / "out")
 
 
+def test_a_decoders_classifier_reads_a_mask_that_is_given_by_position():
+    exact = tiny.build("gpt", zoo.GPTForSequenceClassification, pad_token_id=None)
+    setattr(exact.config, AS_IN_TRANSFORMERS, True)
+    model = pq.quantize(exact, "w8a16")
+    padded = model(paddle.to_tensor([[9, 10, 11, 5, 5]]), None, paddle.to_tensor([[1, 1, 1, 0, 0]]))
+    np.testing.assert_allclose(padded, model(paddle.to_tensor([[9, 10, 11]])), atol=1e-3)
+
+
 def test_the_export_of_a_decoders_classifier_warns_of_padding(tmp_path, caplog):
     exact = tiny.build("gpt", zoo.GPTForSequenceClassification)
     setattr(exact.config, AS_IN_TRANSFORMERS, True)

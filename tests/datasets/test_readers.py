@@ -136,6 +136,7 @@ def test_python_data():
         ("remarks.csv", "remark,remark,label\na b,c d,1\n", "several columns could hold the text: remark, 2_remark"),
         ("commas.csv", "text,label\nfine,1\nslow, dull,0\n", "line 3: 3 fields under 2 columns"),
         ("chat.jsonl", '{"messages": [{"content": "a"}]}', "needs a `role`"),
+        ("parts.jsonl", '{"messages": [{"role": "user", "text": "a"}]}', "a text `content`"),
         ("long.txt", "a" * 16_000_001, "over 16,000,000 characters"),
         ("nul.csv", "text,label\nfine\0,1\nslow and dull,0\n", "line 2: this is not text in utf-8"),
         ("sheet.xlsx", "PK", "Save its text as CSV"),

@@ -7,6 +7,8 @@ import paddlenlp.transformers as zoo
 import tiny
 from paddlenlp.trainer import Trainer, TrainingArguments
 
+from paddle_quant_plugin.hosts.paddlenlp.tokenizer import Tokenizer
+
 QUICK = "--scheme", "w8a16", "--algorithm", "rtn", "--no-verify"
 
 
@@ -59,3 +61,10 @@ def test_a_work_dirs_own_readme_wins_over_the_sources(cli, llama, tmp_path):
     (tmp_path / "out/README.md").write_text("the user's")
     cli("quantize", llama, *QUICK, "--work-dir", tmp_path / "out", "--overwrite")
     assert (tmp_path / "out/README.md").read_text() == "the user's"
+
+
+def test_a_loaded_tokenizer_gives_its_chat_template_the_special_tokens(tmp_path):
+    (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\n<s>\n</s>\nhi")
+    loaded = zoo.BertTokenizer(str(tmp_path / "vocab.txt"), bos_token="<s>", eos_token="</s>")
+    loaded.init_chat_template("{{ bos_token }}{% for each in messages %}{{ each.content + eos_token }}{% endfor %}")
+    assert Tokenizer(host=loaded).render_chat([{"role": "user", "content": "hi"}]) == "<s>hi</s>"

@@ -110,6 +110,25 @@ def test_a_wrong_scale_fails(tmp_path, format, scheme, factor, size):
         pq.export(pq.quantize(Misscaled(factor, size), scheme), tmp_path / "out", format, examples=[noise(4, 64)])
 
 
+class Smeared(nn.Layer):
+    """Its trace is 5% off, and by no common factor."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(64, 64)
+
+    def forward(self, x):
+        y = self.linear(x)
+        return y if paddle.in_dynamic_mode() else y + 0.05 * y.flip(-1)
+
+
+def test_only_rounded_activations_excuse_an_error_over_two_percent(tmp_path):
+    examples = [noise(16, 64)]
+    pq.export(pq.quantize(Smeared(), "w8a8"), tmp_path / "rounded", "onnx", examples=examples)
+    with pytest.raises(pq.QuantizationError, match="5% away from the quantized one"):
+        pq.export(pq.quantize(Smeared(), "w8a16"), tmp_path / "exact", "onnx", examples=examples)
+
+
 def test_outputs_of_zeros_prove_nothing(tmp_path):
     model = pq.quantize(nn.Sequential(nn.Linear(64, 64, bias_attr=False)))
     with pytest.raises(pq.QuantizationError, match="only zeros"):

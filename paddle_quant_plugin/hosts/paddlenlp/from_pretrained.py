@@ -9,8 +9,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ...context import holding
 from ...errors import QuantizationError
-from ..context import holding
 from ..quantize_keyword import recipe_asked_for
 from ..wrapping import Wrap, wrapped
 from . import supplied, taskflow

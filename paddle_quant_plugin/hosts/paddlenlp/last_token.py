@@ -3,6 +3,7 @@
 PaddleNLP counts tokens to find it, and GPT counts by its end token, so most kinds of padding mislead it.
 """
 
+import inspect
 import logging
 from contextvars import ContextVar
 from typing import Any
@@ -11,9 +12,9 @@ import numpy as np
 import paddle
 from paddle.nn import Layer
 
+from ...context import holding
 from ...nn.surgery import has_override, overridden, override
 from ...nn.tensors import beside, to_array
-from ..context import holding
 from .hugging_face_config import has_invented_pad_id
 
 _log = logging.getLogger(__name__)
@@ -33,10 +34,11 @@ def warn_of_export(model: Layer) -> None:
 
 
 def _forward(model: Layer, *args: Any, **options: Any) -> Any:
-    input_ids = args[0] if args else options.get("input_ids")
-    positions = _positions(model, input_ids, options.get("attention_mask"))
+    forward = overridden(model, "forward")
+    arguments = dict(zip(inspect.signature(forward).parameters, args, strict=False)) | options
+    positions = _positions(model, args[0] if args else options.get("input_ids"), arguments.get("attention_mask"))
     with holding(_last_tokens, positions):
-        return overridden(model, "forward")(*args, **options)
+        return forward(*args, **options)
 
 
 def _positions(model: Layer, input_ids: paddle.Tensor | None, mask: paddle.Tensor | None) -> np.ndarray | None:

@@ -140,8 +140,9 @@ class Tokenizer:
             if isinstance(template, str):
                 template = _compile(template)
             if isinstance(template, Template):
-                special_tokens = self._special_tokens()
-                return template.render(messages=messages, add_generation_prompt=add_generation_prompt, **special_tokens)
+                functions = {"raise_exception": _reject_messages, "strftime_now": _TEMPLATE_DATE.strftime}
+                names = functions | self._special_tokens()
+                return template.render(names, messages=messages, add_generation_prompt=add_generation_prompt)
             if isinstance(template, dict):
                 return ChatTemplate.from_dict(template)(_exchanges(messages), context_data={"is_training": False})
             return self._host.apply_chat_template(_exchanges(messages), tokenize=False)
@@ -166,8 +167,7 @@ def _compile(source: str) -> Template:
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
-    functions = {"raise_exception": _reject_messages, "strftime_now": lambda pattern: _TEMPLATE_DATE.strftime(pattern)}
-    return sandbox.from_string(source, globals=functions)
+    return sandbox.from_string(source)
 
 
 def _exchanges(messages: list[Message]) -> list[list[str]]:

@@ -12,9 +12,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from ...context import holding
 from ...errors import QuantizationError
 from ...marks import has_manifest
-from ..context import holding
 from ..quantize_keyword import recipe_asked_for
 from .documents.models import is_document_class
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ...context import holding
 from ...kernels.cache import CacheFormat
 from ...kernels.interface import Stack, Step
 from . import decoder
@@ -26,14 +27,9 @@ _CHAT_ROOM = 2048  # in a cache that is kept, which spares the next turns a copy
 _takes_shortcuts = ContextVar("takes_shortcuts", default=True)
 
 
-@contextlib.contextmanager
-def plain_decoding() -> Iterator[None]:
+def plain_decoding() -> contextlib.AbstractContextManager[None]:
     """Meanwhile nothing is drafted or kept, so that a timing does not depend on the text."""
-    token = _takes_shortcuts.set(False)
-    try:
-        yield
-    finally:
-        _takes_shortcuts.reset(token)
+    return holding(_takes_shortcuts, False)
 
 
 @dataclass(frozen=True)

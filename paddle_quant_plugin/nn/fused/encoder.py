@@ -1,13 +1,14 @@
 """An encoder's blocks on arrays. The padding at the end of each sequence is skipped."""
 
+import contextlib
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from contextvars import ContextVar
 from itertools import pairwise, starmap
 
 import numpy as np
 
+from ...context import holding
 from ...kernels.interface import Packed, Stack
 from .transformer import Transformer
 
@@ -15,14 +16,9 @@ _ROWS_PER_CALL = 1024  # keeps the activations in the cache, and lets Ctrl-C thr
 _skips_padding = ContextVar("skips_padding", default=True)
 
 
-@contextmanager
-def computing_padding() -> Iterator[None]:
+def computing_padding() -> contextlib.AbstractContextManager[None]:
     """Meanwhile every position holds what the host's own layers, and so an exported graph, give it."""
-    token = _skips_padding.set(False)
-    try:
-        yield
-    finally:
-        _skips_padding.reset(token)
+    return holding(_skips_padding, False)
 
 
 def _ends_of(visible: np.ndarray) -> np.ndarray:

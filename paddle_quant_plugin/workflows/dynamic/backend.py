@@ -175,6 +175,7 @@ class DynamicBackend(Backend):
         ]
         if data.calibration and not streams_fused(self.streams, self.manifest):
             facts.append(repr(self.streams.adapter.tables()))
+            facts.append(repr(self.manifest.layers))  # there the head is a block too, and `max_size` narrows it
         return xxhash.xxh3_128(json.dumps(facts).encode()).hexdigest()
 
     def reload(self, folder: Path) -> DynamicResult:

@@ -134,7 +134,7 @@ class IntegerQuantizer(Quantizer):
         stored = {name: self._stored[name] for name in names if name in self._stored}
         stored |= {name: self._weights[name].rounded(name, _PROMOTED_BITS_IN_STAGE) for name in widened}
         network = qdq.with_integers(self._plan.only(names), self._calibrated)
-        writer = Writer(network, {})
+        writer = Writer(network)
         by_output = {}
         for name, rounded in stored.items():
             weight = self._weights[name]

@@ -75,7 +75,7 @@ class GraphReader(SampleReader[GraphSample]):
         assert count
         data: Any = self.data(purpose)
         name = self.name(purpose)
-        batch_size = max(1, *(shape[0] for shape, _ in self._inputs.values() if shape))
+        batch_size = max([1, *(shape[0] for shape, _ in self._inputs.values() if shape)])
         arrays = dict(data) if isinstance(data, Mapping) else read_arrays(Path(data).expanduser(), count * batch_size)
         labels = self._pop_labels(arrays)
         arrays = self._by_input(arrays, name)

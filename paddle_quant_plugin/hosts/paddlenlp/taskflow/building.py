@@ -12,13 +12,13 @@ from paddlenlp.taskflow.task import Task
 from paddlenlp.transformers import PretrainedModel
 from paddlenlp.utils import env
 
+from ....context import holding
 from ....errors import QuantizationError
 from ....marks import MANIFEST_NAME
 from ....nn.state import find_state
 from ....recipe import Recipe, as_recipe
 from ....runtime.disks import scratch_folder
 from ....workflows.dynamic.in_memory import quantize
-from ...context import holding
 from .. import companions
 from ..loading import recipe_of_task
 from .kinds import is_a, kind_of, name_of, traced_method

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from paddle.nn import Layer
 
+from ....context import holding
 from ....evaluation.metrics import log_softmax
 from ....nn.fused.batching import Continuation, Decoder, finish_together
 from ....nn.fused.decoder import require_room
@@ -18,7 +19,6 @@ from ....nn.state import find_state, fusion_of
 from ....nn.surgery import sublayer
 from ....nn.tensors import to_array, to_tensor
 from ...calls import Arguments, by_name, is_set
-from ...context import holding
 from ...decoder_forward import generating
 from ...generate_calls import IdsAndScores, flat_ids
 from .prompts import entrance_reached

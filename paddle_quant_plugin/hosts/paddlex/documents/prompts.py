@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 import numpy as np
 from paddle.nn import Layer
 
+from ....context import holding
 from ....nn.fused.transformer import Entrance
 from ....workflows.dynamic.runner import BatchRunner, GivenBatch, as_tensor
 from ...calls import Arguments, by_name
-from ...context import holding
 from ...decoder_forward import decoder_forward
 
 _AXES_OF_POSITIONS = 3  # time, row or column; sequence; token

@@ -1,4 +1,4 @@
-"""A host passes on no argument of ours, so what must reach the far side of its code waits in a context variable."""
+"""What must reach the far side of code that passes on no argument of ours waits in a context variable."""
 
 import contextlib
 from collections.abc import Iterator
