@@ -29,6 +29,8 @@ _TIMED_BATCHES = 2
 _SHORTEST_TELLING_SECONDS = 5e-4  # a shorter run is mostly the call itself
 _FAILS_WITH_ONEDNN = "Paddle Inference fails on this model with oneDNN, its default. Call config.disable_onednn()."
 
+Outputs = list[list[np.ndarray]]  # of each batch
+
 
 def finish(job: Export, traced: Traced, files: GraphFiles, left_in_float: Mapping[str, str]) -> dict[str, Any]:
     """Checks the written `files`, completes their folder, and returns the report."""
@@ -75,13 +77,11 @@ def _graph_layer(layer: LayerView) -> GraphLayer:
 
 
 class _Comparison:
-    """Of a program in one engine with the model's own `outputs`, batch by batch."""
-
-    def __init__(self, runtime: Runtime, traced: Traced, outputs: Sequence[list[np.ndarray]]) -> None:
-        self.differences = [Difference() for _ in outputs[0]]
+    def __init__(self, expected: Outputs, actual: Outputs) -> None:
+        self.differences = [Difference() for _ in expected[0]]
         self.agreement = Ratio()
-        for batch, expected in zip(traced.inputs.batches, outputs, strict=True):
-            self._add(expected, runtime(_feed(traced, batch)))
+        for wanted, found in zip(expected, actual, strict=True):
+            self._add(wanted, found)
 
     def _add(self, expected: list[np.ndarray], actual: list[np.ndarray]) -> None:
         if len(actual) != len(expected):
@@ -104,7 +104,11 @@ class _Comparison:
         return figures | {"agreement": self.agreement.value} if self.agreement.is_used else figures
 
 
-def _own_outputs(traced: Traced) -> list[list[np.ndarray]]:
+def _outputs_in(runtime: Runtime, traced: Traced) -> Outputs:
+    return [runtime(_feed(traced, batch)) for batch in traced.inputs.batches]
+
+
+def _own_outputs(traced: Traced) -> Outputs:
     model = traced.model
     outputs = []
     for batch in traced.inputs.batches:
@@ -133,25 +137,30 @@ def _rounds_activations(job: Export) -> bool:
 def _check(job: Export, traced: Traced, files: GraphFiles) -> tuple[dict[str, Any], list[str]]:
     """The figures, and warnings. A Paddle program is run both in the default settings, with oneDNN, and without it."""
     outputs = _own_outputs(traced)
-    has_roundings = _rounds_activations(job)
-    comparison = _Comparison(runtime_of(files), traced, outputs)
-    failure = comparison.failure(has_roundings)
+    exported = _outputs_in(runtime_of(files), traced)
+    comparison = _Comparison(outputs, exported)
+    failure = comparison.failure(_rounds_activations(job))
     if failure:
         raise QuantizationError(
             f"{failure}, so it was not written. "
             "Give real batches as examples=, and check that the forward pass does not branch on values in Python."
         )
-    warnings = []
-    if not files.is_onnx:
-        try:
-            comparison = _Comparison(default_paddle_runtime(files), traced, outputs)
-        except QuantizationError as error:  # users will see this crash too, so nothing is silently wrong
-            _log.info("%s", error)
-            warnings.append(_FAILS_WITH_ONEDNN)
-        failure = comparison.failure(has_roundings)
-        if failure:
-            raise QuantizationError(
-                f"{failure} in Paddle Inference's default settings, where oneDNN computes it wrongly, so it was not "
-                "written. Export it as onnx."
-            )
+    warnings = [] if files.is_onnx else _check_with_onednn(job, traced, files, exported)
     return {"batches": len(outputs), **comparison.figures()}, warnings
+
+
+def _check_with_onednn(job: Export, traced: Traced, files: GraphFiles, without_onednn: Outputs) -> list[str]:
+    """Returns warnings. One of its passes gets `matmul * scale + bias` wrong, by less than our kernels' roundings."""
+    try:
+        with_onednn = _outputs_in(default_paddle_runtime(files), traced)
+    except QuantizationError as error:  # users will see this crash too, so nothing is silently wrong
+        _log.info("%s", error)
+        return [_FAILS_WITH_ONEDNN]
+    program_rounds = any(layer.activations == "static" for layer in job.quantized.layers.values())
+    failure = _Comparison(without_onednn, with_onednn).failure(program_rounds)
+    if failure:
+        raise QuantizationError(
+            f"{failure} in Paddle Inference's default settings, where oneDNN computes it wrongly, so it was not "
+            "written. Export it as onnx."
+        )
+    return []
