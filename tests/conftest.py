@@ -7,13 +7,7 @@ import pytest
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1", PADDLE_PDX_DISABLE_MODEL_SOURCE_CHECK="True")
 os.environ["PADDLE_PDX_LOCAL_FONT_FILE_PATH"] = __file__  # or PaddleX downloads a font; the tests draw nothing
 pytest.register_assert_rewrite("tiny")
-
-
-@pytest.fixture(autouse=True)
-def one_thread(request, monkeypatch):
-    """Parallel workers would spin against each other. Tests of the kernels and the fused path keep their threads."""
-    if "PYTEST_XDIST_WORKER" in os.environ and request.path.parent.name not in ("kernels", "nn"):
-        monkeypatch.setenv("PADDLE_QUANT_THREADS", "1")
+pytest_plugins = ["economies"]
 
 
 @pytest.fixture

@@ -56,6 +56,7 @@ def pages_by_examples():
 
 
 @pytest.mark.parametrize("pages", pages_by_examples(), ids=lambda pages: "+".join(map(name_of, pages)))
+@pytest.mark.usefixtures("small_built_in_pages")
 def test_examples_run(cli, folder, pages, monkeypatch):
     page = pages[0]
     if page.stem in ("paddleocr", "documents") or page.match("README*"):

@@ -35,16 +35,25 @@ class Reader(nn.Layer):
         return nn.functional.softmax(self.letters(x[:, :, 20:28, 40:80].mean(2).transpose([0, 2, 1])))
 
 
+_saved = {}
+
+
+def _save(model, folder, *shape, **options):
+    """Paddle names the weights anew each time. Here a folder's name always gets the same bytes, which convert once."""
+    pictures.save(model, folder, *shape, **options)
+    for path in folder.iterdir():
+        path.write_bytes(_saved.setdefault((folder.name, path.name), path.read_bytes()))
+    return folder
+
+
 def write(folder):
     """Writes det/, rec/ and pages/, and returns the pipeline's config."""
     decode = {"DecodeImage": {"channel_first": False, "img_mode": "BGR"}}
     before = [decode, {"DetResizeForTest": None}, {"NormalizeImage": None}, {"ToCHWImage": None}]
-    detector = pictures.save(Detector(), folder / "det", (None, 3, None, None))
+    detector = _save(Detector(), folder / "det", (None, 3, None, None))
     pictures.write_config(detector, "PP-OCRv4_mobile_det", before, {"name": "DBPostProcess"})
-    reader, before = (
-        pictures.save(Reader(), folder / "rec", (None, 3, 48, None)),
-        [decode, {"RecResizeImg": {"image_shape": [3, 48, 320]}}],
-    )
+    reader = _save(Reader(), folder / "rec", (None, 3, 48, None))
+    before = [decode, {"RecResizeImg": {"image_shape": [3, 48, 320]}}]
     pictures.write_config(
         reader, "PP-OCRv4_mobile_rec", before, {"name": "CTCLabelDecode", "character_dict": list("bgr")}
     )
@@ -96,8 +105,8 @@ def install_official_models(root):
         config = folder / "inference.yml"
         config.write_text(config.read_text().replace("PP-OCRv4_mobile", "PP-OCRv6_medium"))
     for name, angles in (("PP-LCNet_x1_0_doc_ori", 4), ("PP-LCNet_x1_0_textline_ori", 2)):
-        folder = pictures.save(Upright(angles), downloads / name, name=name)
+        folder = _save(Upright(angles), downloads / name, name=name)
         config = folder / "inference.yml"
         config.write_text(config.read_text().replace("0_degree", "'0'", 1))
-    unwarping = pictures.save(Flat(), downloads / "UVDoc", (None, 3, None, None))
+    unwarping = _save(Flat(), downloads / "UVDoc", (None, 3, None, None))
     (unwarping / "inference.yml").write_text(yaml.safe_dump({"Global": {"model_name": "UVDoc"}}))

@@ -1,5 +1,6 @@
 """The files that tell how a result was made and how good it is. The page needs no other file and runs no script."""
 
+import functools
 from pathlib import Path
 
 import jinja2
@@ -22,6 +23,12 @@ def write_report(folder: Path, report: Report, log: str) -> None:
     (folder / LOG_NAME).write_text(log, encoding="utf-8", errors="backslashreplace")
 
 
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    return environment.from_string(_TEMPLATE.read_text("utf-8"))
+
+
 def _page(report: Report, command: str) -> str:
     layers: dict[str, LayerReport] = {}
     examples = []
@@ -32,8 +39,7 @@ def _page(report: Report, command: str) -> str:
 
     verdict = report.verdict
     assert verdict
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    return environment.from_string(_TEMPLATE.read_text("utf-8")).render(
+    return _template().render(
         source=report.source or "A model",
         scheme=report.recipe.get("scheme"),
         verdict=verdict,

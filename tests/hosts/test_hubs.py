@@ -44,7 +44,7 @@ def hub(llama, tmp_path, monkeypatch):
             pass
 
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     state.address = f"http://127.0.0.1:{server.server_port}"
     bos = sys.modules["paddlenlp.utils.download.bos_download"]
     monkeypatch.setattr(bos, "BOS_URL_TEMPLATE_WITHOUT_REVISION", state.address + "/{repo_id}/{filename}")

@@ -69,6 +69,7 @@ def test_one_keyword(ocr, tmp_path, scheme):
     assert read(reader, tmp_path) == TEXT and schemes(reader) == [scheme] * 2
 
 
+@pytest.mark.usefixtures("small_built_in_pages")
 def test_where_nothing_converts_to_onnx_the_official_onnx_editions_are_quantized(ocr, tmp_path, monkeypatch):
     tiny_ocr.install_official_models(tmp_path)
     for folder in list((tmp_path / "official_models").iterdir()):
@@ -106,6 +107,7 @@ def test_without_the_keyword_nothing_changes(ocr, tmp_path):
     assert not (tmp_path / "cache").exists()
 
 
+@pytest.mark.usefixtures("small_built_in_pages")
 def test_the_default_pipeline_needs_no_data_and_says_so(ocr, tmp_path, caplog):
     tiny_ocr.install_official_models(tmp_path)
     reader = paddleocr.PaddleOCR(quantize="w8a8", text_det_unclip_ratio=0.5)
@@ -132,6 +134,7 @@ class Layout(nn.Layer):
 
 
 @pytest.mark.parametrize("has_calib", [True, False])
+@pytest.mark.usefixtures("small_built_in_pages")
 def test_pp_structure_is_judged_by_its_lines(ocr, tmp_path, has_calib):
     shapes = {"im_shape": [None, 2], "image": [None, 3, 32, 32], "scale_factor": [None, 2]}
     specs = [paddle.static.InputSpec(shape, name=name) for name, shape in shapes.items()]

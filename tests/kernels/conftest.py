@@ -13,7 +13,19 @@ from paddle_quant_plugin.numerics.weight import WeightFormat
 
 LIBRARY = os.environ.get("KERNEL_LIBRARY_UNDER_TEST")
 KERNELS = native.load(Path(LIBRARY)) if LIBRARY else native.installed()
+if "KERNELS_UNDER_TEST" in os.environ:
+    KERNELS = [kernels for kernels in KERNELS if kernels.name in os.environ["KERNELS_UNDER_TEST"].split()]
 assert KERNELS, "the native library is not built"
+
+
+def pytest_collection_modifyitems(items):
+    """Special builds are slow, so they get two in five of the random cases."""
+
+    def seed_of(item):
+        return item.callspec.params.get("seed", 0) if hasattr(item, "callspec") else 0
+
+    if LIBRARY:
+        items[:] = [item for item in items if seed_of(item) % 5 < 2]
 
 
 @pytest.fixture(params=KERNELS, ids=lambda kernels: kernels.name)

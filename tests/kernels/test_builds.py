@@ -55,7 +55,8 @@ def build(output, compiler, flags, link_flags=("-shared",), sources=None):
 
 def run_tests(library, expected, files=("test_matmul.py", "test_blocks.py"), **environment):
     command = [sys.executable, "-m", "pytest", "-vxs", "-p", "no:cacheprovider", *(HERE / name for name in files)]
-    environment = os.environ | environment | {"KERNEL_LIBRARY_UNDER_TEST": str(library)}
+    under_test = {"KERNEL_LIBRARY_UNDER_TEST": str(library), "KERNELS_UNDER_TEST": " ".join(expected)}
+    environment = os.environ | environment | under_test
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
     for name in expected:
@@ -122,13 +123,15 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
-    run_tests(library, ["generic"], LD_PRELOAD=" ".join(runtime), ASAN_OPTIONS="detect_leaks=0")
+    names = [kernels.name for kernels in native.installed()]
+    run_tests(library, names, LD_PRELOAD=" ".join(runtime), ASAN_OPTIONS="detect_leaks=0")
 
 
-def test_every_x86_instruction_set_through_simde(tmp_path):
+def test_the_x86_instruction_sets_that_this_cpu_lacks_through_simde(tmp_path):
     require("g++", "/usr/include/simde")
     library = build(tmp_path / "emulated.so", "g++", ["-O0", "-DPQ_EMULATE"])
-    run_tests(library, ["avx512_vnni", "avx512", "avx_vnni", "avx2"])
+    lacking = {"avx512_vnni", "avx512", "avx_vnni", "avx2"} - {kernels.name for kernels in native.installed()}
+    run_tests(library, sorted(lacking) or ["avx_vnni"])
 
 
 def test_neon_and_the_choice_of_instruction_set_under_qemu(tmp_path):
@@ -142,6 +145,16 @@ def test_neon_and_the_choice_of_instruction_set_under_qemu(tmp_path):
     assert without_dot_product.stdout.strip() == b"generic"
 
 
+@pytest.mark.parametrize("target", ["x86_64-windows-gnu", "aarch64-macos"])
+def test_the_sources_compile_for_other_systems(target, tmp_path):
+    """Linking takes minutes, for which Zig builds its C++ library. The two tests below do that."""
+    pytest.importorskip("ziglang")
+    for name in ("api.cpp", "team.cpp", "isa_generic.cpp"):
+        flags = ["-target", target, "-std=c++17", "-O0", "-g0", "-fno-sanitize=undefined", "-c", "-o", tmp_path / "o"]
+        subprocess.run([*installing.ZIG, *flags, SOURCES / name], check=True)
+
+
+@pytest.mark.other_systems
 def test_the_library_for_windows_under_wine(tmp_path):
     require("g++", "wine", "wineserver")
     pytest.importorskip("ziglang")
@@ -161,6 +174,7 @@ def test_the_library_for_windows_under_wine(tmp_path):
         subprocess.run(["wineserver", "--kill"], env=os.environ | wine, check=False)
 
 
+@pytest.mark.other_systems
 def test_the_library_for_macos_on_arm_links(tmp_path):
     pytest.importorskip("ziglang")
     record = installing.build(tmp_path / "kernels.so", installing.ZIG, ["-target", "aarch64-macos", "-O1"])
