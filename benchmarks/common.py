@@ -14,6 +14,7 @@ THREADS = 2
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 HERE = Path(__file__).parent
 _RELATIONS = {"<=": operator.le, "<": operator.lt, ">=": operator.ge}
+_NO_USAGE_REPORTS = {"OPENVINO_TELEMETRY_OPTOUT": "1", "NNCF_CI": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 _missed: list[str] = []
 
 Figures = dict[str, Any]  # a JSON object
@@ -45,7 +46,7 @@ def parser(description: str | None, data: bool = False, peers: bool = False) -> 
 def run(*command: object) -> Finished:
     """Ends the benchmark if the command fails."""
     words = [str(word) for word in command]
-    environment = os.environ | {"PADDLE_QUANT_THREADS": str(THREADS)}
+    environment = os.environ | _NO_USAGE_REPORTS | {"PADDLE_QUANT_THREADS": str(THREADS)}
     start = time.perf_counter()
     with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, env=environment) as process:
         output = "\n" + process.stdout.read()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from common import (
     THREADS,
+    Figures,
     finish,
     megabytes,
     paddle_quant,
@@ -96,7 +97,7 @@ def measure(name: str, options: argparse.Namespace) -> None:
     if options.peer_python and name == "w4a16":
         against_llm_compressor(quantizing.seconds, options)
     if options.peer_python and name == "w4a16-budget":
-        against_llama_cpp(fidelity["perplexity"], options)
+        against_llama_cpp(fidelity, options)
 
 
 def against_llm_compressor(seconds: float, options: argparse.Namespace) -> None:
@@ -106,11 +107,15 @@ def against_llm_compressor(seconds: float, options: argparse.Namespace) -> None:
     target("seconds, against llm-compressor's GPTQ", seconds, "<=", theirs.seconds)
 
 
-def against_llama_cpp(perplexity: float, options: argparse.Namespace) -> None:
+def against_llama_cpp(ours: Figures, options: argparse.Namespace) -> None:
     source = source_folder(smol(options.size))
     prefix = options.work / options.size
-    theirs = peer(options.peer_python, "llama_cpp", source, prefix, "Q4_K_M", THREADS, options.data / TEST_TEXT).report
-    target(f"perplexity, against Q4_K_M at {theirs['mb']:.1f} MB", perplexity, "<", theirs["perplexity"])
+    texts = [options.data / CALIBRATION_TEXT, options.data / TEST_TEXT]
+    theirs = peer(options.peer_python, "llama_cpp_fidelity", source, prefix, THREADS, *texts, "Q4_0", "Q4_K_M").report
+    for format, figures in theirs.items():
+        row(f"llama.cpp {format}, with an importance matrix", figures["mb"], figures["perplexity"], "", figures["kl"])
+    for metric in ("perplexity", "kl"):
+        target(f"{metric}, against Q4_K_M", ours[metric], "<", theirs["Q4_K_M"][metric])
 
 
 def main() -> None:

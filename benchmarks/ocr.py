@@ -1,5 +1,6 @@
 """PP-OCRv6 small through paddleocr: whole pages, each model alone, and the time that quantizing takes."""
 
+import argparse
 import json
 import os
 import shutil
@@ -11,7 +12,8 @@ import numpy as np
 import onnx
 import pypdfium2
 import yaml
-from common import HERE, Figures, finish, parser, peer, quantize, row, run, target
+from common import HERE, Figures, finish, parser, quantize, row, run, target
+from graph_peers import peer_graphs
 from rapidfuzz.distance import Levenshtein
 
 PARTS = ("pages", "models", "quantizing")
@@ -78,13 +80,24 @@ def probe(*arguments: object) -> Figures:
     return run(sys.executable, HERE / "ocr_probe.py", *arguments).report
 
 
-def check_pages(models: Path, documents: Documents, work: Path) -> None:
+def peers_of(stage: str, models: Path, documents: Documents, options: argparse.Namespace) -> dict[str, Path]:
+    """Both quantizers get what reaches the model from the calibration pages."""
+    inputs = options.work / "inputs.pickle"
+    probe("record", documents.calib, "--models", models, "--stage", stage, "--to", inputs)
+    graph = flushed(models, options.work) / stage / "inference.onnx"
+    return peer_graphs(graph, inputs, options.work / f"peers-{stage}", options.peer_python)
+
+
+def check_pages(models: Path, documents: Documents, peers: dict[str, dict[str, Path]], work: Path) -> None:
     variants = {
         FLOAT: {"models": models},
         FLUSHED: {"models": flushed(models, work)},
         "with calib": {"models": models, "quantize": {"scheme": "w8a8", "calib": documents.calib}},
         "without calib": {"models": models, "quantize": "w8a8"},
     }
+    for name in peers["rec"]:
+        if "OpenVINO" in name:  # ONNX Runtime's quantizer gains nothing on either model alone
+            variants[name] = {"models": models, "graphs": {stage: graphs[name] for stage, graphs in peers.items()}}
     measured = documents.compare("whole_pages", variants)
     for name, most_points in (("with calib", 0.2), ("without calib", 0.5)):
         target(f"{name}: speed", measured[name]["speedup"], ">=", 1.4)
@@ -92,15 +105,12 @@ def check_pages(models: Path, documents: Documents, work: Path) -> None:
     target("lines as float reads them", measured["with calib"]["same"], ">=", 0.98)
 
 
-def check_model(stage: str, models: Path, documents: Documents, calib: Path, work: Path) -> None:
+def check_model(
+    stage: str, models: Path, documents: Documents, calib: Path, peers: dict[str, Path], work: Path
+) -> None:
     ours = work / f"v6-{stage}"
     quantize(models / stage, ours, "--scheme", "w8a8", "--calib", calib)
-    inputs = work / "inputs.pickle"
-    probe("record", documents.calib, "--models", models, "--stage", stage, "--to", inputs)
     graph = models / stage / "inference.onnx"
-    peers = {f"ONNX Runtime's quantizer, {name}": work / f"{stage}-{name}.onnx" for name in ("default", "tuned")}
-    peer(sys.executable, "onnxruntime_static", graph, inputs, *peers.values())
-
     floats = {FLOAT: graph, FLUSHED: flushed(models, work) / stage / graph.name}
     variants = floats | {"ours": ours / graph.name} | peers
     measured = documents.compare("one_model", variants, "--models", models, "--stage", stage)
@@ -146,7 +156,7 @@ def check_quantizing(models: Path, documents: Documents, release: Path, work: Pa
 
 
 def main() -> None:
-    arguments = parser(__doc__)
+    arguments = parser(__doc__, peers=True)
     arguments.add_argument("--ocr", type=Path, required=True, help="the models and their pages; see docs/benchmarks.md")
     arguments.add_argument("--release", type=Path, help="a checkout of the first release")
     arguments.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
@@ -158,11 +168,13 @@ def main() -> None:
     shutil.rmtree(work / "cache", ignore_errors=True)
     os.environ.update(PADDLE_PDX_DISABLE_MODEL_SOURCE_CHECK="True", PADDLE_QUANT_CACHE=str(work / "cache"))
 
+    if {"pages", "models"} & set(options.parts):
+        peers = {stage: peers_of(stage, models, documents, options) for stage in ("det", "rec")}
     if "pages" in options.parts:
-        check_pages(models, documents, work)
+        check_pages(models, documents, peers, work)
     if "models" in options.parts:
-        check_model("rec", models, documents, line_images(documents.calib, work / "line-images"), work)
-        check_model("det", models, documents, documents.calib, work)
+        check_model("rec", models, documents, line_images(documents.calib, work / "line-images"), peers["rec"], work)
+        check_model("det", models, documents, documents.calib, peers["det"], work)
     if "quantizing" in options.parts and options.release:
         check_quantizing(models, documents, options.release.absolute(), work)
     finish()

@@ -3,17 +3,13 @@
 import argparse
 import json
 import pickle
-import statistics
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 from common import THREADS, Figures
+from graph_peers import Engine, engine_of, seconds_of, seconds_on
 from paddleocr import PaddleOCR
 
-TIMED_PASSES = 5  # after one to warm up
 MODELS = {"det": "text_det_model", "rec": "text_rec_model"}
 
 
@@ -37,19 +33,22 @@ def lines_of(ocr: PaddleOCR, pages: list[str]) -> list[list[str]]:
     return [page["rec_texts"] for page in ocr.predict(pages)]
 
 
-def seconds_of(jobs: dict[str, Callable[[], object]]) -> dict[str, float]:
-    passes: dict[str, list[float]] = {name: [] for name in jobs}
-    for _ in range(1 + TIMED_PASSES):
-        for name, job in jobs.items():
-            start = time.perf_counter()
-            job()
-            passes[name].append(time.perf_counter() - start)
-            time.sleep(0.1)  # until its idle threads have stopped spinning
-    return {name: statistics.median(each[1:]) for name, each in passes.items()}
+def run_on(ocr: PaddleOCR, stage: str, engine: Engine) -> None:
+    predictor = getattr(ocr.paddlex_pipeline, MODELS[stage])
+    predictor.runner = lambda x: engine(x[0])
+
+
+def variant_reader(settings: Figures) -> PaddleOCR:
+    """`graphs` names a peer's file for each stage."""
+    graphs = settings.pop("graphs", {})
+    ocr = reader(Path(settings.pop("models")), **settings)
+    for stage, graph in graphs.items():
+        run_on(ocr, stage, engine_of(graph))
+    return ocr
 
 
 def whole_pages(options: argparse.Namespace) -> Figures:
-    readers = {name: reader(Path(settings.pop("models")), **settings) for name, settings in options.variants.items()}
+    readers = {name: variant_reader(settings) for name, settings in options.variants.items()}
     seconds = seconds_of({name: lambda ocr=ocr: ocr.predict(options.pages) for name, ocr in readers.items()})
     return {name: {"seconds": seconds[name], "lines": lines_of(ocr, options.pages)} for name, ocr in readers.items()}
 
@@ -74,22 +73,14 @@ def record(options: argparse.Namespace) -> Figures:
 
 
 def one_model(options: argparse.Namespace) -> Figures:
-    """Each graph alone in stock ONNX Runtime, and then the lines that the float pipeline reads with it."""
+    """Each graph alone in its stock engine, and then the lines that the float pipeline reads with it."""
     ocr = reader(options.models)
     batches = inputs_of(ocr, options.stage, options.pages[:2])
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = THREADS
-    sessions = {name: onnxruntime.InferenceSession(path, settings) for name, path in options.variants.items()}
-
-    def run(session: onnxruntime.InferenceSession) -> None:
-        for batch in batches:
-            session.run(None, {"x": batch})
-
-    seconds = seconds_of({name: lambda session=session: run(session) for name, session in sessions.items()})
+    engines = {name: engine_of(graph) for name, graph in options.variants.items()}
+    seconds = seconds_on(batches, engines)
     figures = {}
-    for name, session in sessions.items():
-        predictor = getattr(ocr.paddlex_pipeline, MODELS[options.stage])
-        predictor.runner = lambda x, session=session: session.run(None, {"x": x[0]})
+    for name, engine in engines.items():
+        run_on(ocr, options.stage, engine)
         figures[name] = {"seconds": seconds[name], "lines": lines_of(ocr, options.pages)}
     return figures
 

@@ -1,11 +1,24 @@
-"""Decode and prompt speed against llama.cpp, and the memory of a loaded model."""
+"""Decode and prompt speed against llama.cpp and its fork ik_llama.cpp, and the memory of a loaded model."""
 
 import argparse
 import statistics
 from pathlib import Path
 from typing import NamedTuple
 
-from common import THREADS, finish, paddle_quant, parser, peer, probe, rounded, row, smol, source_folder, target
+from common import (
+    THREADS,
+    Figures,
+    finish,
+    paddle_quant,
+    parser,
+    peer,
+    probe,
+    rounded,
+    row,
+    smol,
+    source_folder,
+    target,
+)
 
 
 class Pairing(NamedTuple):
@@ -24,25 +37,17 @@ def measure(size: str, pairing: Pairing, options: argparse.Namespace) -> None:
     folder = rounded(smol(size), pairing.scheme, options.work)
     mb_per_second = probe("bandwidth")["mb_per_second"]  # each time, since it drifts with the machine's other guests
     ours = probe("decoder", folder)
-    theirs = {}
-    if options.peer_python:
-        source = source_folder(smol(size))
-        prefix = options.work / size
-        theirs = peer(options.peer_python, "llama_cpp", source, prefix, pairing.peer_format, THREADS).report
+    peers = peers_rates(size, pairing.peer_format, options) if options.peer_python else {}
 
     share_of_bandwidth = ours["decode"] * ours["mb"] / mb_per_second  # each token reads all the weights once
-    row(
-        size,
-        pairing.scheme,
-        ours["mb"],
-        ours["memory_mb"],
-        ours["decode"],
-        theirs.get("decode"),
-        mb_per_second / 1e3,
-        share_of_bandwidth,
-        ours["prompt"],
-        theirs.get("prompt"),
-    )
+    memory = [ours["mb"], ours["memory_mb"], mb_per_second / 1e3, share_of_bandwidth]
+    row(size, pairing.scheme, ours["decode"], ours["prompt"], *memory)
+    for name, theirs in peers.items():
+        row(size, f"{name} {pairing.peer_format}", theirs["decode"], theirs["prompt"])
+    for name, theirs in peers.items():
+        least_speedup = pairing.least_speedup if name == "llama.cpp" else 1
+        target(f"decode over {name}", ours["decode"] / theirs["decode"], ">=", least_speedup)
+        target(f"prompt over {name}", ours["prompt"] / theirs["prompt"], ">=", 1)
     target("MB in memory", ours["memory_mb"], "<=", 1.15 * ours["mb"] + 50)
     if size != "135M":
         target("share of bandwidth", share_of_bandwidth, ">=", 0.85)
@@ -51,9 +56,14 @@ def measure(size: str, pairing: Pairing, options: argparse.Namespace) -> None:
     if size == "360M" and pairing.scheme == "w4a16":
         report = paddle_quant("eval", folder, "--eval-samples", 1, "--eval-seqlen", 64).report
         target("decode over float PaddleNLP", report["speed"]["speedup"], ">=", 1.7)
-    if theirs:
-        target(f"decode over {pairing.peer_format}", ours["decode"] / theirs["decode"], ">=", pairing.least_speedup)
-        target(f"prompt over {pairing.peer_format}", ours["prompt"] / theirs["prompt"], ">=", 1)
+
+
+def peers_rates(size: str, format: str, options: argparse.Namespace) -> dict[str, Figures]:
+    """Both run the same file."""
+    source = source_folder(smol(size))
+    original = peer(options.peer_python, "llama_cpp", source, options.work / size, format, THREADS).report
+    fork = peer(options.peer_python, "ik_llama_cpp", original["file"], THREADS).report
+    return {"llama.cpp": original, "ik_llama.cpp": fork}
 
 
 def against_rotated(plain: Path, rotated: Path) -> None:
@@ -68,7 +78,7 @@ def main() -> None:
     arguments.add_argument("--sizes", nargs="+", default=["135M", "360M", "1.7B"])
     options = arguments.parse_args()
 
-    row("Model", "Scheme", "MB", "In memory", "Decode", "llama.cpp", "GB/s", "Share of that", "Prompt", "llama.cpp")
+    row("Model", "Scheme", "Decode", "Prompt", "MB", "In memory", "GB/s", "Share of that")
     for size in options.sizes:
         for pairing in PAIRINGS:
             measure(size, pairing, options)

@@ -1,13 +1,16 @@
 """PaddleX models: weight-only storage, full int8 on ONNX Runtime, and the OCR pipeline."""
 
+import json
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
 import yaml
 from common import HERE, THREADS, Figures, finish, parser, quantize, row, run, source_folder, target
+from graph_peers import peer_graphs
 
 PARTS = ("weights", "int8", "pipeline")
 CALIBRATION_PAGES = 12  # the rest are held out
@@ -90,6 +93,23 @@ def check_int8(model: Model, work: Path, least_speedup: float) -> None:
     target("speed over ONNX Runtime float32", report["speed"]["speedup"], ">=", least_speedup)
 
 
+def against_peers(model: Model, work: Path, peer_python: str | None) -> None:
+    """For a classifier whose `w8a8` result is there already."""
+    graph = work / f"{model.name}.onnx"
+    files = ["--model_filename", "inference.json", "--params_filename", "inference.pdiparams"]
+    subprocess.run(["paddle2onnx", "--model_dir", model.folder, *files, "--save_file", graph], check=True)
+    inputs = work / "inputs.pickle"
+    run(sys.executable, HERE / "classifier_probe.py", model.calib, "--record", inputs)
+    graphs = {"float32": graph, "ours": work / f"{model.name}-w8a8" / "inference.onnx"}
+    graphs |= peer_graphs(graph, inputs, work / f"peers-{model.name}", peer_python)
+
+    flags = ["--graphs", json.dumps(graphs, default=str)]
+    measured = run(sys.executable, HERE / "classifier_probe.py", model.held_out, *flags).report
+    row(model.name, "Speed over ONNX Runtime float32", "Top-1")
+    for name, figures in measured.items():
+        row(name, measured["float32"]["seconds"] / figures["seconds"], figures["top1"])
+
+
 def pipeline_config(ocr: Path) -> dict[str, object]:
     onednn = {"run_mode": "mkldnn", "cpu_threads": THREADS}
     detection = {
@@ -140,7 +160,7 @@ def check_pipeline(ocr: Path, calib: Path, pages: list[Path], work: Path) -> Non
 
 def main() -> None:
     os.environ["PADDLE_PDX_DISABLE_MODEL_SOURCE_CHECK"] = "True"
-    arguments = parser(__doc__, data=True)
+    arguments = parser(__doc__, data=True, peers=True)
     arguments.add_argument("--ocr", type=Path, required=True, help="PP-OCRv4 and its images; see docs/benchmarks.md")
     arguments.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     options = arguments.parse_args()
@@ -164,6 +184,7 @@ def main() -> None:
             check_weight_only(model, work)
     if "int8" in options.parts:
         check_int8(resnet, work, least_speedup=1.8)
+        against_peers(resnet, work, options.peer_python)
         check_int8(recognition, work, least_speedup=1.2)
         report = measure(detection, "w8a8", work)
         target("box F-score", report["fidelity"]["agreement"], ">=", 0.98)

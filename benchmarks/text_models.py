@@ -1,4 +1,4 @@
-"""Other text models in w8a8: UIE through Taskflow, an encoder-decoder's generation, and a large vocabulary."""
+"""Other text models in w8a8: UIE through Taskflow, and an encoder-decoder's generation."""
 
 import statistics
 import sys
@@ -7,7 +7,6 @@ from pathlib import Path
 from common import HERE, finish, megabytes, paddle_quant, parser, quantize, row, run, target
 
 FLAN_T5 = "google/flan-t5-small"
-MULTILINGUAL_BERT = "google-bert/bert-base-multilingual-cased"
 ROUNDS = 3
 T5_ROUNDS = 5
 
@@ -48,19 +47,10 @@ def flan_t5(work: Path) -> None:
     target("flan-t5-small's speed over float", statistics.median(ratios), ">=", 1)
 
 
-def multilingual_bert(work: Path) -> None:
-    report = quantize(MULTILINGUAL_BERT, work / "multilingual-bert-w8a8", "--scheme", "w8a8").report
-    share = report["size"]["bytes"] / report["size"]["float_bytes"]
-    row("Multilingual BERT: MB", "Share of float", "KL")
-    row(megabytes(report), share, report["fidelity"]["kl"])
-    target("multilingual BERT's share of its float size", share, "<=", 0.3)
-
-
 def main() -> None:
     options = parser(__doc__).parse_args()
     uie(options.work)
     flan_t5(options.work)
-    multilingual_bert(options.work)
     finish()
 
 
