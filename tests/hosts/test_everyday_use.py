@@ -5,6 +5,7 @@ import json
 import paddle
 import paddlenlp.transformers as zoo
 import tiny
+import tokenizers
 from paddlenlp.trainer import Trainer, TrainingArguments
 
 from paddle_quant_plugin.hosts.paddlenlp.tokenizer import Tokenizer
@@ -68,3 +69,16 @@ def test_a_loaded_tokenizer_gives_its_chat_template_the_special_tokens(tmp_path)
     loaded = zoo.BertTokenizer(str(tmp_path / "vocab.txt"), bos_token="<s>", eos_token="</s>")
     loaded.init_chat_template("{{ bos_token }}{% for each in messages %}{{ each.content + eos_token }}{% endfor %}")
     assert Tokenizer(host=loaded).render_chat([{"role": "user", "content": "hi"}]) == "<s>hi</s>"
+
+
+def test_a_results_tokenizer_pads_though_its_files_name_no_special_token(cli, tmp_path):
+    source = tiny.save(tiny.build("bert"), tmp_path / "source", tokenizer=False)
+    special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    vocabulary = {token: number for number, token in enumerate([*special, "a", "b"])}
+    fast = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary))
+    fast.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    fast.add_special_tokens(special)
+    fast.save(str(source / "tokenizer.json"))
+    cli("quantize", source, *QUICK, "--work-dir", tmp_path / "out")
+    tokenizer = zoo.AutoTokenizer.from_pretrained(str(tmp_path / "out"))
+    assert tokenizer(["a b a", "b"], padding=True)["input_ids"] == [[5, 6, 5], [6, 0, 0]]

@@ -13,6 +13,12 @@ from .companions import ESSENTIAL
 from .locate import ModelFiles
 from .tokenizer_settings import TokenizerSettings, read_settings
 
+# The older encoders on Hugging Face name no special token, since their own classes know these.
+_ENCODERS_SPECIAL_TOKENS = (
+    {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]"},
+    {"pad_token": "<pad>", "unk_token": "<unk>", "cls_token": "<s>", "sep_token": "</s>", "mask_token": "<mask>"},
+)
+
 
 def load_host_tokenizer(files: ModelFiles) -> PretrainedTokenizerBase:
     config = dict(files.config)
@@ -61,6 +67,10 @@ def tokenizer_from_vocabulary(folder: Path, **options: object) -> PretrainedToke
 def _fast_options(folder: Path, settings: TokenizerSettings) -> dict[str, object]:
     """What `tokenizer.json` does not say, and a family's own tokenizer class would know."""
     options: dict[str, object] = {}
+    added = {token["content"] for token in read_json(folder / env.FULL_TOKENIZER_NAME).get("added_tokens", [])}
+    for usual in _ENCODERS_SPECIAL_TOKENS:
+        if added.issuperset(usual.values()):
+            options |= usual
     if settings.model_max_length:
         options["model_max_length"] = settings.model_max_length
     if settings.padding_side:
