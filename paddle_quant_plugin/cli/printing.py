@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any
 
 from ..errors import BudgetError
@@ -16,7 +16,11 @@ def print_report(report: Report, as_json: bool, out: IO[str]) -> None:
     if as_json:
         print(json.dumps(report.as_json(), indent=2), file=out)
         return
-    paragraphs = [opening_lines(report), _table_lines(report), (line.english for line in details(report))]
+    _print_summary(report, opening_lines(report), out)
+
+
+def _print_summary(report: Report, opening: Iterable[str], out: IO[str]) -> None:
+    paragraphs = [opening, _table_lines(report), (line.english for line in details(report))]
     print("\n\n".join(filter(None, map("\n".join, paragraphs))), file=out)
 
 
@@ -43,7 +47,9 @@ def printing_failures(as_json: bool, out: IO[str]) -> Iterator[None]:
         if as_json:
             print(json.dumps(error.report, indent=2), file=out)
         elif error.report:
-            print_report(Report.model_validate(error.report), as_json, out)
+            report = Report.model_validate(error.report)
+            opening = f"No model was written. These are the figures of the best attempt at {report.source or 'it'}."
+            _print_summary(report, [opening], out)
         raise
 
 
@@ -95,7 +101,7 @@ def _cells(name: str, report: Report) -> dict[str, str]:
         if row.metric.title.english:
             cells[row.metric.title.english] = row.rounded
     if report.speed:
-        cells["Speed over float"] = f"{report.speed.speedup:.1f}"
+        cells["Speed over float"] = f"{report.speed.speedup:.1f} times"
     if report.verdict:
         cells["Loss"] = ", on ".join([report.verdict.loss, *report.verdict.doubts[:1]])
     return cells

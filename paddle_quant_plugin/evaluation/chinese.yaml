@@ -59,8 +59,8 @@ No layer is large enough to run faster in int8, so only the weights are stored a
 ? "{count} of the {total} evaluation samples also calibrated the model, so the figures may flatter it.
   Evaluate on other data."
 : "{total} 个检验样本中有 {count} 个也用于校准，指标可能偏高。请换用其他数据检验。"
-"The calibration data has only {count} distinct token(s), so expect no gain over round-to-nearest.": "校准数据只有 {count} 种 token，效果不会好于直接取整。"
-The model has no tokenizer to read calibration text with, so it was rounded to nearest.: 模型没有分词器，无法读取校准文本，因此直接取整。
+"The calibration data has only {count} distinct token(s), so expect no gain over round-to-nearest.": "校准数据只有 {count} 种 token，效果不会好于直接舍入。"
+The model has no tokenizer to read calibration text with, so it was rounded to nearest.: 模型没有分词器，无法读取校准文本，因此直接舍入。
 The calibration data went unused, because this recipe needs none.: 该方案不需要校准，校准数据未被使用。
 "The scale search of {names} was skipped, because {phrase}.": "跳过了 {names} 的缩放系数搜索，原因：{phrase}。"
 The model's blocks do not run apart from each other, so it was calibrated whole.: 模型的各个块无法单独运行，因此整体校准。
@@ -77,8 +77,8 @@ it is a static model, which this recipe does not suit: 它是静态图模型，�
 "{stage} is a dynamic model, so it is quantized on each load, without data.": "{stage} 是动态图模型，每次加载时量化，不使用数据。"
 "{stage} is stored in w8a16, which is no faster: {cause}.": "{stage} 以 w8a16 保存，不会更快：{cause}。"
 "GPTQ raised its damping {count}-fold": "GPTQ 把阻尼提高到了 {count} 倍"
-fell back to round-to-nearest, because no calibration batch reached it: 校准数据没有经过该层，改为直接取整
-fell back to round-to-nearest, because every token gave the same input: 所有 token 的输入都相同，改为直接取整
+fell back to round-to-nearest, because no calibration batch reached it: 校准数据没有经过该层，改为直接舍入
+fell back to round-to-nearest, because every token gave the same input: 所有 token 的输入都相同，改为直接舍入
 
 # Why a layer stays in float
 a task's output layer is tiny, and decides the answer: 任务的输出层很小，而且直接决定结果
@@ -96,10 +96,10 @@ no chosen operator reads it as its weight: 所选的算子都不以它为权重
 # How a model runs
 fused: 融合
 layer-by-layer: 逐层
-"every {family} block runs in one native call": "{family} 的所有块在一次原生调用中完成"
-"every block of the {family} encoder runs in one native call, and its decoder layer by layer": "{family} 编码器的所有块在一次原生调用中完成，解码器逐层运行"
-the tower's blocks run in one native call, and so do the decoder's: 视觉编码器和解码器各在一次原生调用中完成
-the decoder's blocks run in one native call, and the tower's layer by layer: 解码器在一次原生调用中完成，视觉编码器逐层运行
+"every {family} block runs in one native call": "{family} 的所有块由 C++ 算子一次算完"
+"every block of the {family} encoder runs in one native call, and its decoder layer by layer": "{family} 编码器的所有块由 C++ 算子一次算完，解码器逐层运行"
+the tower's blocks run in one native call, and so do the decoder's: 视觉编码器和解码器各由 C++ 算子一次算完
+the decoder's blocks run in one native call, and the tower's layer by layer: 解码器由 C++ 算子一次算完，视觉编码器逐层运行
 "{family} has no fused path": "{family} 没有融合实现"
 "{name} (the slow path: {phrase})": "{name}（慢速实现：{phrase}）"
 distillation: 蒸馏
@@ -108,11 +108,10 @@ cross-entropy: 交叉熵
 # Formats
 "int{bits}, per channel": "int{bits}，逐通道"
 "{phrase}, rotated": "{phrase}，已旋转"
-"{scheme} rotated": "{scheme}（已旋转）"
 "int{bits}, groups of {size}": "int{bits}，每组 {size} 个"
 "int{bits} weights, float activations": "int{bits} 权重、浮点激活"
 "int{bits} weights, dynamic uint8 activations": "int{bits} 权重、动态 uint8 激活"
 "int{bits} weights, uint8 activations": "int{bits} 权重、uint8 激活"
 
 # A stage's or a layer's own note
-"{name}: {phrase}": "{name}: {phrase}"
+"{name}: {phrase}": "{name}：{phrase}"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from . import tasks
 from .chinese import translated
 from .report import Fidelity, Report, Size, Speed
-from .text import NOTHING, Text, set_off
+from .text import NOTHING, Text, counted, set_off
 
 
 class Metric(NamedTuple):
@@ -102,7 +102,7 @@ def comparison(report: Report) -> Iterator[Row]:
 def _size_row(size: Size) -> Row:
     if size.float_bytes is None:
         return Row(_WEIGHTS, rounded=size_text(size.bytes))
-    change = Text(f"{size.ratio:.2f} of the size", f"原来的 {size.ratio:.2f}")
+    change = Text(f"{size.ratio:.2f} of the size", f"原来的 {size.ratio:.0%}")
     return Row(_WEIGHTS, size_text(size.float_bytes), size_text(size.bytes), change)
 
 
@@ -147,7 +147,7 @@ def _samples(speed: Speed) -> Text:
 
 def _timed(work: Text, speed: Speed) -> Text:
     return Text(
-        f"{work.english}, at batch size {speed.batch_size}, on {speed.threads} thread(s) of this CPU.",
+        f"{work.english}, at batch size {speed.batch_size}, on {counted(speed.threads, 'thread')} of this CPU.",
         f"{work.chinese}，批大小 {speed.batch_size}，本机 CPU {speed.threads} 线程。",
     )
 

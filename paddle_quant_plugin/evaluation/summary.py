@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from .chinese import translated
 from .comparison import fidelity_rows
 from .report import Report
-from .text import Text, joined
+from .text import Text, counted, joined
 
 THE_MODEL = "the model's own weights"  # stands for the layer without a name
 _LISTED_LAYERS = 4
@@ -31,9 +31,14 @@ def scheme_text(report: Report) -> str:
 
 
 def _scheme_line(report: Report) -> Text:
-    scheme = translated(scheme_text(report))
+    scheme = report.recipe.get("scheme")
     algorithm = report.recipe.get("algorithm")
-    line = Text(f"Scheme: {scheme.english} by {algorithm}", f"方案：{scheme.chinese}，算法 {algorithm}")
+    parts = [Text(f"Scheme: {scheme} by {algorithm}", f"方案：{scheme}，算法 {algorithm}")]
+    if report.recipe.get("rotate"):
+        parts.append(Text("rotated", "已旋转"))
+    if report.recipe.get("static_activations"):
+        parts.append(Text("with static activations", "激活使用固定的缩放系数"))
+    line = joined(parts, Text(", ", "，"))
     if not report.calibration:
         return line
     if "tokens" in report.calibration:
@@ -42,7 +47,7 @@ def _scheme_line(report: Report) -> Text:
         data = translated("built-in text")
     else:
         count = report.calibration["samples"]
-        amount = Text(f"{count:,} samples", f"{count} 个样本")
+        amount = Text(counted(count, "sample"), f"{count} 个样本")
         data = translated("built-in data")
     if report.recipe.get("calib"):
         data = Text.same(report.recipe["calib"])
@@ -92,7 +97,7 @@ def _runtime_lines(report: Report) -> Iterator[Text]:
         path, reason, kernels = (translated(each).chinese for each in (runtime.path, runtime.reason, runtime.kernels))
         yield Text(
             f"Path: {runtime.path} ({runtime.reason}); kernels: {runtime.kernels}",
-            f"运行方式：{path}（{reason}）；算子：{kernels}",
+            f"运行方式：{path}（{reason}）；算子库：{kernels}",
         )
     if report.engine:
         yield Text(f"Engine: {report.engine}", f"推理引擎：{report.engine}")
@@ -115,7 +120,7 @@ def _run_lines(report: Report) -> Iterator[Text]:
         data = translated(report.fidelity.data or "the data given")
         task = translated(report.fidelity.task)
         yield Text(
-            f"Checked on {count} samples of {data.english} ({task.english})",
+            f"Checked on {counted(count, 'sample')} of {data.english} ({task.english})",
             f"检验数据：{data.chinese}，{count} 个样本（{task.chinese}）",
         )
     training = report.training
@@ -128,6 +133,6 @@ def _run_lines(report: Report) -> Iterator[Text]:
         outcome = Text("met", "已满足") if report.budget.met else Text("not met", "未满足")
         count = len(report.budget.raised)
         yield Text(
-            f"Budget: {outcome.english}, with {count} layer(s) given more bits",
+            f"Budget: {outcome.english}, with {counted(count, 'layer')} given more bits",
             f"限额：{outcome.chinese}，{count} 层提高了位宽",
         )

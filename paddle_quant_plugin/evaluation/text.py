@@ -24,6 +24,10 @@ def joined(texts: Iterable[Text], separator: Text) -> Text:
     return Text(english, chinese)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def set_off(chinese: str) -> str:
     """For the middle of a Chinese sentence, where Latin letters stand between spaces and Chinese does not."""
     before = " " if chinese[:1].isascii() else ""

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
+from . import tasks
 from .chinese import translated
 from .report import Aim, Fidelity, Gauge, Loss, Report, Size, Speed, Verdict
 from .speed import NO_FASTER, SLOWER
-from .text import Text, sentences, set_off
+from .text import NOTHING, Text, counted, sentences, set_off
 from .verdict import ENOUGH_TOKENS
 
 _LOSSES: dict[Loss, Text] = {
@@ -13,6 +14,21 @@ _LOSSES: dict[Loss, Text] = {
     "noticeable": Text("The loss is noticeable.", "精度损失比较明显。"),
     "serious": Text("The loss is serious.", "精度损失严重。"),
     "unknown": Text("The loss is unknown.", "精度损失未知。"),
+}
+_SEEMS_NEGLIGIBLE = Text("The loss seems negligible, but the check is weak.", "精度损失似乎可以忽略，但检验不够充分。")
+_ON_MORE_DATA = Text("For a better check, on more data:", "要得到更可靠的结论，请用更多数据检验：")
+_TRAINING_HARMS = Text(
+    "Training can do harm, above all with too high an --lr. The command below shows the loss without it.",
+    "训练也可能让模型变差，--lr 过大时尤其如此。下面的命令可以测出不训练时的损失。",
+)
+_ANSWERS = Text("answers", "结果")
+_COMPARED = {
+    tasks.TEXT_MATCH.name: Text("lines of text", "文本行"),
+    tasks.LINES.name: Text("lines of text", "文本行"),
+    tasks.BOXES.name: Text("boxes", "检测框"),
+    tasks.TABLE_STRUCTURE.name: Text("table tags", "表格结构标记"),
+    tasks.FORMULA.name: Text("characters", "字符"),
+    tasks.MASKS.name: Text("foreground pixels", "前景像素"),
 }
 _AIMS: dict[Aim, Text] = {
     "check": Text("For a better check, on your own data:", "要得到更可靠的结论，请用你自己的数据检验："),
@@ -32,11 +48,12 @@ _BUILT_IN = Text(
 def headline(report: Report, verdict: Verdict) -> Text:
     smaller = _smaller(report.size)
     if report.speed is None:
-        gain = Text(f"{smaller.english}, and not timed.", f"{smaller.chinese}，未测速度。")
+        gain = Text(f"{smaller.english}. Its speed was not measured.", f"{smaller.chinese}，未测速度。")
     else:
         faster = _faster(report.speed)
         gain = Text(f"{smaller.english}, and {faster.english}.", f"{smaller.chinese}，{faster.chinese}。")
-    return sentences(gain, _LOSSES[verdict.loss])
+    is_unproved = verdict.loss == "negligible" and verdict.doubts
+    return sentences(gain, _SEEMS_NEGLIGIBLE if is_unproved else _LOSSES[verdict.loss])
 
 
 def _smaller(size: Size) -> Text:
@@ -70,33 +87,70 @@ def grounds(report: Report, verdict: Verdict) -> Iterator[Text]:
     if verdict.stage:
         yield Text(f"The grade is that of its worst stage, {verdict.stage}.", f"评级取自最差的模块 {verdict.stage}。")
     if verdict.gauge:
-        yield _reading(verdict.gauge)
+        yield sentences(_reading(verdict.gauge, fidelity), _limits(verdict.gauge))
     if "noise" in verdict.doubts:
         yield _NOISE
     if "built-in data" in verdict.doubts:
         yield _BUILT_IN
     if "little data" in verdict.doubts and verdict.enough_samples:
         yield _little_data(fidelity, verdict.enough_samples)
+    if report.training and verdict.loss == "serious":
+        yield _TRAINING_HARMS
 
 
-def _reading(gauge: Gauge) -> Text:
+def _reading(gauge: Gauge, fidelity: Fidelity) -> Text:
     value = max(gauge.value, 0)
-    readings = {
-        "kl": Text(f"Its KL divergence from float is {value:.4f}.", f"相对浮点模型的 KL 散度为 {value:.4f}。"),
-        "labels": Text(f"By your labels, it loses {value:.2f} points.", f"按你的标注，得分下降 {value:.2f} 个百分点。"),
-        "answers": Text(f"Its answers are {value:.2f}% away from float's.", f"结果与浮点模型相差 {value:.2f}%。"),
-        "characters": Text(
-            f"{value:.2f}% of its characters differ from float's.", f"{value:.2f}% 的字符与浮点模型不同。"
-        ),
-    }
-    unit = "" if gauge.measure in ("kl", "labels") else "%"
-    negligible = f"{gauge.negligible:g}{unit}"
-    serious = f"{gauge.serious:g}{unit}"
-    limits = Text(
-        f"Up to {negligible} is negligible, and over {serious} is serious.",
-        f"不超过 {negligible} 为可以忽略，超过 {serious} 为严重。",
+    if gauge.measure == "kl":
+        return Text(f"Its KL divergence from float is {value:.4f}.", f"相对浮点模型的 KL 散度为 {value:.4f}。")
+    if gauge.measure == "characters":
+        return _share_that_differs(value, _COMPARED[tasks.FORMULA.name])
+    if gauge.measure == "labels":
+        score = Text("F1", "F1 ") if fidelity.drop_unit.endswith("F1") else Text("accuracy", "准确率")
+        if value == 0:
+            return Text(f"By your labels, it loses no {score.english}.", f"按你的标注，{score.chinese}没有下降。")
+        return Text(
+            f"By your labels, it loses {value:.2f} points of {score.english}.",
+            f"按你的标注，{score.chinese}下降 {value:.2f} 个百分点。",
+        )
+    return _distance(value, fidelity)
+
+
+def _distance(percent: float, fidelity: Fidelity) -> Text:
+    """What `Measurement.distance` stands for."""
+    if fidelity.f1_agreement is not None:
+        return _shortfall(percent, Text("F1", "F1"))
+    if fidelity.cosine is not None or fidelity.task == tasks.EMBEDDING.name:
+        return _shortfall(percent, Text("cosine", "余弦相似度"))
+    if fidelity.agreement is not None:
+        return _share_that_differs(percent, _COMPARED.get(fidelity.task, _ANSWERS))
+    if fidelity.rank_correlation is not None:
+        return _shortfall(percent, Text("rank correlation", "排序相关系数"))
+    return Text(f"Its output error is {percent:.2f}%.", f"输出误差为 {percent:.2f}%。")
+
+
+def _share_that_differs(percent: float, things: Text) -> Text:
+    return Text(
+        f"{percent:.2f}% of its {things.english} differ from float's.",
+        f"{percent:.2f}% 的{things.chinese}与浮点模型不同。",
     )
-    return sentences(readings[gauge.measure], limits)
+
+
+def _shortfall(percent: float, score: Text) -> Text:
+    return Text(
+        f"Against float, its {score.english} is {percent:.2f}% short of perfect.",
+        f"以浮点模型为准，其{set_off(score.chinese)}比满分低 {percent:.2f}%。",
+    )
+
+
+def _limits(gauge: Gauge) -> Text:
+    units = {"kl": NOTHING, "labels": Text("", " 个百分点")}
+    unit = units.get(gauge.measure, Text.same("%"))
+    negligible = f"{gauge.negligible:g}"
+    serious = f"{gauge.serious:g}"
+    return Text(
+        f"Up to {negligible}{unit.english} is negligible, and over {serious}{unit.english} is serious.",
+        f"不超过{set_off(negligible + unit.chinese)}可以忽略，超过{set_off(serious + unit.chinese)}属于严重。",
+    )
 
 
 def _little_data(fidelity: Fidelity, enough_samples: int) -> Text:
@@ -106,13 +160,15 @@ def _little_data(fidelity: Fidelity, enough_samples: int) -> Text:
             f"检验只用了 {fidelity.predictions} 个 token，说服力有限，至少需要 {ENOUGH_TOKENS} 个。",
         )
     return Text(
-        f"The check had only {fidelity.samples} sample(s), which proves little. It needs {enough_samples}.",
+        f"The check had only {counted(fidelity.samples, 'sample')}, which proves little. It needs {enough_samples}.",
         f"检验只用了 {fidelity.samples} 个样本，说服力有限，至少需要 {enough_samples} 个。",
     )
 
 
 def invitation(verdict: Verdict) -> Text:
     """What comes before the next command."""
+    if verdict.aim == "check" and verdict.doubts == ["little data"]:
+        return _ON_MORE_DATA
     return _AIMS[verdict.aim or "fidelity"]
 
 

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +21,9 @@ _USUAL_MAX_DROP = 2.0
 _FEWEST_BITS_OF_INT8 = 7  # a graph's dense weights leave one bit free
 _FOUR_BIT_OPTIONS = {"group_size": None, "symmetric": False, "max_size": None}
 _WITHOUT_FLAG = ("algorithm", "bits")  # the scheme's own algorithm is its best, and `bits` needs a recipe file
+_FEW_CALIBRATION_SAMPLES = 32
+_LIMITS_OF_CHECK = ("eval_samples", "eval_seqlen")
+_LIMITS_OF_CALIBRATION = ("calib_samples", "calib_seqlen")
 
 Options = Mapping[str, Any]
 
@@ -37,13 +40,14 @@ class CommandLine(Invocation):
         location = self.location
         where = {"subfolder": location.subfolder, "adapter": location.adapter, "source": location.hub}
         work_dir = f"{os.path.normpath(self.result)}-{changes.get('scheme', 'next')}"
-        changed = {**options, **_unusual(self.later_options), **changes}
+        later_limits = {name: value for name, value in self.later_options.items() if name in _LIMITS_OF_CHECK}
+        changed = {**options, **later_limits, **_unusual(self.later_options), **changes}
         chosen = {"scheme": changed["scheme"]} | _unusual(changed | where) | {"work_dir": work_dir}
         return command_text([PROGRAM, "quantize", location.model, *_flags(chosen)])
 
     def to_check(self, report: Report) -> str:
         if report.stages:  # `eval` takes no pipeline
-            return self.to_quantize(report.recipe, {"eval": YOUR_DATA})
+            return self.to_quantize(report.recipe, _on_your_data())
         return command_text([PROGRAM, "eval", str(self.result), "--eval", YOUR_DATA])
 
 
@@ -59,7 +63,16 @@ class Keyword(Invocation):
         return "quantize={" + ", ".join(entries) + (", ...}" if has_others else "}")
 
     def to_check(self, report: Report) -> str:
-        return self.to_quantize(report.recipe, {"eval": YOUR_DATA})
+        return self.to_quantize(report.recipe, _on_your_data())
+
+
+def _defaults_of(names: Sequence[str]) -> dict[str, Any]:
+    usual = for_the_record(Recipe())
+    return {name: usual[name] for name in names}
+
+
+def _on_your_data() -> Options:
+    return {"eval": YOUR_DATA} | _defaults_of(_LIMITS_OF_CHECK)
 
 
 def _literal(value: object) -> str:
@@ -99,7 +112,10 @@ def advise(report: Report, invocation: Invocation) -> None:
 def _next_step(report: Report, verdict: Verdict, invocation: Invocation) -> Step | None:
     if verdict.loss in ("noticeable", "serious"):
         changes = _for_graph(report, verdict) if _is_graph(report) else _for_dynamic_model(report, verdict)
-        return None if changes is None else Step("fidelity", invocation.to_quantize(report.recipe, changes))
+        if changes is None:
+            return None
+        wider_check = _defaults_of(_LIMITS_OF_CHECK) if "little data" in verdict.doubts else {}
+        return Step("fidelity", invocation.to_quantize(report.recipe, {**changes, **wider_check}))
     if verdict.loss == "unknown":
         return Step("check", invocation.to_check(report))
     if report.runtime and plugins.has_slow_kernels():
@@ -131,14 +147,30 @@ def _for_dynamic_model(report: Report, verdict: Verdict) -> Options | None:
         return {"static_activations": False, "static_kv": False}
     if _scheme_of(report) == KV_INT8:
         return None
-    if recipe["algorithm"] == "rtn":
-        return {"algorithm": "auto"}
+    is_harmed_by_training = report.training and verdict.loss == "serious"
+    more_calibration = _more_calibration(recipe)
+    if recipe["algorithm"] == "rtn" or is_harmed_by_training or more_calibration:
+        return {"algorithm": "auto"} | more_calibration
     layers = [layer for part in (report, *report.stages.values()) for layer in part.per_layer.values()]
     if any(layer.bits < _FEWEST_BITS_OF_INT8 for layer in layers):
-        return _in_scheme(report, "w8a8") | _FOUR_BIT_OPTIONS
+        return _at_the_same_size(report, verdict) or _in_scheme(report, "w8a8") | _FOUR_BIT_OPTIONS
     if _scheme_of(report) == "w8a8":
         return _in_scheme(report, "w8a16")
     return _with_budget(report, verdict)
+
+
+def _more_calibration(recipe: Options) -> dict[str, Any]:
+    count = recipe["calib_samples"]
+    return _defaults_of(_LIMITS_OF_CALIBRATION) if count is not None and count < _FEW_CALIBRATION_SAMPLES else {}
+
+
+def _at_the_same_size(report: Report, verdict: Verdict) -> Options | None:
+    """Each takes off about a fifth of the loss, which does not mend a serious one."""
+    if verdict.loss == "serious" or report.training:
+        return None
+    if report.recipe["calib"] is None:
+        return {"calib": YOUR_DATA}
+    return None if report.recipe.get("rotate") else {"rotate": True}
 
 
 def _for_graph(report: Report, verdict: Verdict) -> Options | None:
@@ -149,7 +181,10 @@ def _for_graph(report: Report, verdict: Verdict) -> Options | None:
         return {"scheme": "w16"}
     if report.recipe["calib"] is None:
         return {"calib": YOUR_DATA}
-    return _with_budget(report, verdict) or {"scheme": "w8a16", "max_drop": None, "static_activations": False}
+    # A budget holds each stage of a pipeline to its own measure, and so not the whole to the one that was graded.
+    budget = None if report.stages else _with_budget(report, verdict)
+    weight_only = {"scheme": "w8a16", "max_drop": None, "static_activations": False}
+    return _more_calibration(report.recipe) or budget or weight_only
 
 
 def _with_budget(report: Report, verdict: Verdict) -> Options | None:

@@ -8,6 +8,7 @@ from ..errors import BudgetError
 from ..evaluation.comparison import size_text
 from ..evaluation.fidelity import Measurement, NothingMeasured, measure
 from ..evaluation.report import Budget, Report
+from ..evaluation.text import counted
 from ..recipe import Recipe, has_budget
 from .backend import Promotable, Promoted, Solution
 from .data import Data
@@ -36,7 +37,7 @@ def _search(solution: Promotable, recipe: Recipe, data: Data) -> Promoted:
 
         def holds(count: int) -> bool:
             solution.promote(count)
-            measured = measure(reference, solution.trial(), f"Trying {count} promoted layer(s)")
+            measured = measure(reference, solution.trial(), f"Trying more bits for {counted(count, 'layer')}")
             _log.info("With %d promoted, it drops %.3f %s.", count, measured.fidelity.drop, measured.fidelity.drop_unit)
             return _is_close_enough(measured, recipe.max_drop, solution.tolerance)
 
@@ -119,8 +120,9 @@ def _over_budget(report: Report, recipe: Recipe, promoted: Promoted, measured: M
         )
     if recipe.max_drop is not None and measured and round(measured.fidelity.drop, 9) > recipe.max_drop:
         return (
-            f"The best attempt ({size}, {len(promoted)} layers promoted) loses "
+            f"The best attempt ({size}, with more bits for {counted(len(promoted), 'layer')}) loses "
             f"{measured.fidelity.drop:.3g} {measured.fidelity.drop_unit} on held-out data, over --max-drop "
-            f"{recipe.max_drop:g}. Loosen the budget, or calibrate on more data like the evaluation data."
+            f"{recipe.max_drop:g}. Calibrate on more data like the evaluation data, choose a scheme with more "
+            "bits, or allow more."
         )
     return None

@@ -89,7 +89,8 @@ def test_the_summary_opens_with_the_verdict_and_explains_each_figure(cli, llama,
     report = json.loads((tmp_path / "out/report.json").read_text())
     sizes = [(folder / "model.safetensors").stat().st_size for folder in (tmp_path / "out", llama)]
     assert lines[0].startswith(f"{1 - sizes[0] / sizes[1]:.0%} smaller, and ") and "float PaddleNLP" in lines[0]
-    assert lines[0].endswith("The loss is negligible.") and f"{report['fidelity']['kl']:.4f}" in lines[1]
+    assert lines[0].endswith("The loss seems negligible, but the check is weak.")
+    assert f"{report['fidelity']['kl']:.4f}" in lines[1]
     assert "built-in data" in lines[2] and "built-in data" in report["verdict"]["doubts"]
     table = "\n".join(lines).split("\n\n")[1].splitlines()[1:]
     assert len(table) == 12 and all(meaning.startswith("  ") and meaning.endswith(".") for meaning in table[1::2])
@@ -105,18 +106,42 @@ def test_each_suggestion_keeps_the_users_options_and_loses_less(cli, tmp_path, m
     data = ["--eval", write_texts(tmp_path / "dev.jsonl", 8), "--text-column", "body", "--exclude", "layers.0"]
     flags = ["--w-bits", 4, "--group-size", 32, "--algorithm", "rtn", "--work-dir", tmp_path / "out", "--json"]
     reports = [cli("quantize", source.parent, "--subfolder", "llama", *data, *flags).json]
-    for _ in range(3):
-        reports.append(follow(cli, reports[-1], None))
+    for _ in range(5):
+        reports.append(follow(cli, reports[-1], write_texts(tmp_path / "train.jsonl", 40)))
     recipes = [report["recipe"] for report in reports]
     assert [(recipe["scheme"], recipe["algorithm"], recipe["group_size"]) for recipe in recipes] == [
         ("w4a16", "rtn", 32),
-        ("w4a16", "awq+gptq", 32),
+        *[("w4a16", "awq+gptq", 32)] * 3,
         ("w8a8", "smoothquant+gptq", None),
         ("w8a16", "gptq", None),
     ]
     assert all(recipe["exclude"] == ["layers.0"] and recipe["text_column"] == ["body"] for recipe in recipes)
-    assert reports[3]["fidelity"]["kl"] < reports[0]["fidelity"]["kl"] / 10
-    assert "--max-drop 2 " in reports[3]["verdict"]["next_command"]
+    assert [bool(recipe["calib"]) for recipe in recipes[1:3]] == [False, True] and recipes[3]["rotate"]
+    assert reports[-1]["fidelity"]["kl"] < reports[0]["fidelity"]["kl"] / 10
+    assert "--max-drop 2 " in reports[-1]["verdict"]["next_command"]
+
+
+def test_a_suggestion_lifts_the_limits_that_starved_the_calibration_and_the_check(cli, llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("paddle_quant_plugin.evaluation.verdict.KL_LIMITS", tasks.Limits(0, 1))
+    limits = ["--calib-samples", 2, "--calib-seqlen", 16, "--eval-samples", 1, "--eval-seqlen", 16]
+    first = cli("quantize", llama, *limits, "--work-dir", tmp_path / "out", "--json").json
+    second = follow(cli, first, None)
+    assert second["recipe"]["scheme"] == "w8a8" and second["calibration"]["tokens"] > 1000
+    assert second["fidelity"]["predictions"] > 10 * first["fidelity"]["predictions"]
+
+
+def test_training_that_did_harm_is_named_and_compared_with_none(cli, llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("paddle_quant_plugin.evaluation.verdict.KL_LIMITS", tasks.Limits(0, 0))  # any loss is serious
+    flags = ["--scheme", "w4a16", "--algorithm", "rtn", "--steps", 2]
+    printed = cli("qat", llama, *flags, "--work-dir", tmp_path / "out").out
+    assert "The loss is serious." in printed and "too high an --lr" in printed
+    assert f"paddle-quant quantize {llama} --scheme w4a16 " in printed
+
+
+def test_a_missed_budget_opens_with_that_and_with_no_verdict(cli, llama, tmp_path):
+    flags = ["--algorithm", "rtn", "--max-size", "1kB", "--work-dir", tmp_path / "out"]
+    printed = cli("quantize", llama, *flags, status=3).out
+    assert printed.startswith("No model was written.") and str(llama) in printed and "smaller" not in printed
 
 
 def test_a_check_on_noise_or_none_gives_no_grade(cli, llama, tmp_path):
@@ -129,7 +154,7 @@ def test_a_check_on_noise_or_none_gives_no_grade(cli, llama, tmp_path):
     assert checked["verdict"]["loss"] == "negligible" and checked["speed"]["sample_shape"][:2] == [1, 3]
 
     printed = cli("quantize", llama, "--algorithm", "rtn", "--no-verify", "--work-dir", tmp_path / "unchecked").out
-    assert "and not timed. The loss is unknown.\nIt was not compared" in printed
+    assert "smaller. Its speed was not measured. The loss is unknown.\nIt was not compared" in printed
 
 
 @pytest.mark.parametrize("family", ["llama", "ernie"])
