@@ -7,7 +7,7 @@ import pytest
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1", PADDLE_PDX_DISABLE_MODEL_SOURCE_CHECK="True")
 os.environ["PADDLE_PDX_LOCAL_FONT_FILE_PATH"] = __file__  # or PaddleX downloads a font; the tests draw nothing
 pytest.register_assert_rewrite("tiny")
-pytest_plugins = ["economies"]
+pytest_plugins = ["economies", "without_opencv"]
 
 
 @pytest.fixture

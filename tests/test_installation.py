@@ -67,6 +67,7 @@ def test_a_wheel_built_from_the_source_archive_works_and_uninstalls_cleanly(chec
     assert not list(environment.packages.glob("__pycache__/*paddle_quant*"))
 
 
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 def test_a_git_url_without_a_compiler_says_that_it_is_slow_and_without_paddle_what_to_install(
     checkout, llama, tmp_path
 ):
