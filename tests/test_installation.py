@@ -108,6 +108,8 @@ for command in sys.argv[1:]:
 
 
 def test_without_the_packages_that_python_3_13_lacks(llama, tmp_path):
+    pytest.importorskip("paddlex")  # which the commands import
+
     def required(version):
         marked = map(Requirement, metadata.requires("paddle-quant-plugin"))
         environment = {"python_version": version, "extra": "paddleocr"}

@@ -192,6 +192,7 @@ finally:
 
 
 def test_ten_times_the_images_take_the_same_memory(classifier, tmp_path):
+    pytest.importorskip("paddlex")  # which the command imports
     (images := tmp_path / "images").mkdir()
     for index, pixels in enumerate(pictures.colour_images(320, 0)[0]):
         Image.fromarray(pixels).resize((640, 640)).save(images / f"{index}.jpg")  # 390 MB if they were all kept

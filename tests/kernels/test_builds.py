@@ -128,7 +128,7 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
 
 
 def test_the_x86_instruction_sets_that_this_cpu_lacks_through_simde(tmp_path):
-    require("g++", "/usr/include/simde")
+    require("g++", "/usr/include/simde/x86/avx512.h")
     library = build(tmp_path / "emulated.so", "g++", ["-O0", "-DPQ_EMULATE"])
     lacking = {"avx512_vnni", "avx512", "avx_vnni", "avx2"} - {kernels.name for kernels in native.installed()}
     run_tests(library, sorted(lacking) or ["avx_vnni"])
