@@ -14,6 +14,7 @@ import pytest
 IS_PARALLEL = "PYTEST_XDIST_WORKER" in os.environ
 if IS_PARALLEL:  # an idle thread that spins takes the other worker's core
     os.environ.update(OMP_WAIT_POLICY="passive", KMP_BLOCKTIME="0")
+gc.set_threshold(20_000)  # the hosts make millions of objects as they are imported, and as they trace
 
 
 @pytest.fixture(scope="module", autouse=True)

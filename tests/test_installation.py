@@ -51,7 +51,7 @@ def checkout(tmp_path):
 
 
 def test_a_wheel_built_from_the_source_archive_works_and_uninstalls_cleanly(checkout, llama, tmp_path):
-    run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", checkout)
+    run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", checkout, env=os.environ | {"CXXFLAGS": "-O0"})
     (wheel,) = (tmp_path / "dist").glob("*-abi3-*.whl")
     environment = Environment(tmp_path / "env")
     before = sorted(environment.packages.iterdir())

@@ -1,6 +1,9 @@
 """Tiny models of Taskflow's tasks, with a vocabulary of some Chinese characters, and a UIE that has been trained."""
 
+import functools
 import json
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -60,6 +63,19 @@ def save(kind, folder, tokenizer=zoo.ErnieTokenizer, **settings):
 
 
 def train_uie(folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in _trained_uie().items():
+        (folder / name).write_bytes(content)
+    return folder
+
+
+@functools.cache
+def _trained_uie():
+    with tempfile.TemporaryDirectory() as folder:
+        return {path.name: path.read_bytes() for path in _train_uie(Path(folder)).iterdir()}
+
+
+def _train_uie(folder):
     """On all but the last 40 rows. It sees padding, as the real ones have."""
     paddle.seed(0)
     tokenizer = save_tokenizer(folder)

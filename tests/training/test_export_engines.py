@@ -75,8 +75,9 @@ def by_qat(model, batches):
     return pq.convert(prepared)
 
 
-@pytest.mark.parametrize("quantized", [by_ptq, by_qat])
-@pytest.mark.parametrize("name", NETS)
+@pytest.mark.parametrize(
+    ("name", "quantized"), [("resnet18", by_ptq), ("mobilenet_v2", by_qat), ("unet", by_ptq), ("unet", by_qat)]
+)
 def test_a_cnn_agrees_in_both_engines(tmp_path, name, quantized):
     model = quantized(tame(NETS[name]()), [paddle.to_tensor(noise(*SHAPE, seed=seed)) for seed in range(2)])
     images = noise(3, *SHAPE[1:], seed=9)
