@@ -22,10 +22,15 @@ def _defaults(method: Callable) -> Arguments:
     return {each.name: each.default for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD}
 
 
+def positional_by_name(layer: Layer, args: tuple, method: str = "forward") -> Arguments:
+    """Without any that the method takes as `*args`."""
+    return dict(zip(_defaults(getattr(type(layer), method)), args, strict=False))
+
+
 def by_name(layer: Layer, args: tuple, kwargs: Arguments, method: str = "forward") -> Arguments:
     """Every argument of the layer's method, with its default unless it was given."""
     defaults = _defaults(getattr(type(layer), method))
-    positional = dict(zip(defaults, args, strict=False))
+    positional = positional_by_name(layer, args, method)
     if len(args) > len(defaults) or positional.keys() & kwargs.keys():
         raise TypeError(f"{type(layer).__name__}.{method} got too many arguments, or one of them twice")
     return defaults | positional | kwargs

@@ -3,7 +3,6 @@
 PaddleNLP counts tokens to find it, and GPT counts by its end token, so most kinds of padding mislead it.
 """
 
-import inspect
 import logging
 from contextvars import ContextVar
 from typing import Any
@@ -15,6 +14,7 @@ from paddle.nn import Layer
 from ...context import holding
 from ...nn.surgery import has_override, overridden, override
 from ...nn.tensors import beside, to_array
+from ..calls import positional_by_name
 from .hugging_face_config import has_invented_pad_id
 
 _log = logging.getLogger(__name__)
@@ -34,11 +34,11 @@ def warn_of_export(model: Layer) -> None:
 
 
 def _forward(model: Layer, *args: Any, **options: Any) -> Any:
-    forward = overridden(model, "forward")
-    arguments = dict(zip(inspect.signature(forward).parameters, args, strict=False)) | options
-    positions = _positions(model, args[0] if args else options.get("input_ids"), arguments.get("attention_mask"))
+    input_ids = args[0] if args else options.get("input_ids")
+    arguments = positional_by_name(model, args) | options
+    positions = _positions(model, input_ids, arguments.get("attention_mask"))
     with holding(_last_tokens, positions):
-        return forward(*args, **options)
+        return overridden(model, "forward")(*args, **options)
 
 
 def _positions(model: Layer, input_ids: paddle.Tensor | None, mask: paddle.Tensor | None) -> np.ndarray | None:
