@@ -175,6 +175,10 @@ class Verdict(BaseModel):
     enough_samples: int | None = Field(default=None, exclude=True)
     stage: str | None = Field(default=None, exclude=True)
 
+    @property
+    def only_seems_negligible(self) -> bool:
+        return self.loss == "negligible" and bool(self.doubts)
+
 
 class Report(BaseModel):
     """`layers` and `kv_cache` count the layers of each kind. `stages` are the models of a pipeline."""

@@ -52,8 +52,7 @@ def headline(report: Report, verdict: Verdict) -> Text:
     else:
         faster = _faster(report.speed)
         gain = Text(f"{smaller.english}, and {faster.english}.", f"{smaller.chinese}，{faster.chinese}。")
-    is_unproved = verdict.loss == "negligible" and verdict.doubts
-    return sentences(gain, _SEEMS_NEGLIGIBLE if is_unproved else _LOSSES[verdict.loss])
+    return sentences(gain, _SEEMS_NEGLIGIBLE if verdict.only_seems_negligible else _LOSSES[verdict.loss])
 
 
 def _smaller(size: Size) -> Text:
