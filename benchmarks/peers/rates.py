@@ -11,7 +11,7 @@ CONTEXT_TOKENS = 1024
 FIRST_ID = 1000  # past the special tokens
 PROMPT_TOKENS = 512
 DECODED_TOKENS = 128
-WARM_UP_TOKENS = 16
+SHORT_WARM_UP_TOKENS = 16
 
 
 class Model(Protocol):
@@ -29,8 +29,9 @@ def seconds_of(model: Model, calls: list[list[int]]) -> float:
 
 
 def median_rate(model: Model, calls: list[list[int]]) -> float:
-    """Tokens a second, after a warm-up."""
-    seconds_of(model, calls[:WARM_UP_TOKENS])
+    """Tokens a second, after a warm-up, which is short if only one run follows."""
+    warm_up = calls if REPEATS > 1 else [calls[0][:SHORT_WARM_UP_TOKENS]]
+    seconds_of(model, warm_up)
     seconds = statistics.median(seconds_of(model, calls) for _ in range(REPEATS))
     return sum(map(len, calls)) / seconds
 
