@@ -135,11 +135,10 @@ def turns(chat: Chat, text: list[int]) -> None:
 def main() -> None:
     arguments = parser(__doc__, data=True)
     arguments.add_argument("--size", default="135M")
-    arguments.add_argument("--scheme", default="w4a16")
     options = arguments.parse_args()
-    folder = options.work / f"{options.size}-{options.scheme}"  # fidelity.py leaves it
+    folder = options.work / f"{options.size}-w4a16"  # fidelity.py leaves it
     if not folder.exists():
-        quantize(smol(options.size), folder, "--scheme", options.scheme, "--no-verify")
+        quantize(smol(options.size), folder, "--scheme", "w4a16", "--no-verify")
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     chat = Chat(AutoModelForCausalLM.from_pretrained(str(folder)), tokenizer)
     text = tokenizer.encode((options.data / "wikitext2-test.txt").read_text("utf-8")[:10_000]).ids
