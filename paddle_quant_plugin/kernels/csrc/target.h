@@ -59,8 +59,11 @@
 #define PQ_UNROLL _Pragma("GCC unroll 16")
 
 // Stops the compiler from regrouping a chain of integer sums, which spills them to the stack.
-#if defined(__x86_64__) && !defined(PQ_EMULATE) && !defined(__clang__)
-#define PQ_KEEP_IN_REGISTER(vector) asm("" : "+v"(vector))
-#else
+// Clang also interleaves the chains of several panels, and spills those, unless their order is fixed.
+#if !defined(__x86_64__) || defined(PQ_EMULATE)
 #define PQ_KEEP_IN_REGISTER(vector)
+#elif defined(__clang__)
+#define PQ_KEEP_IN_REGISTER(vector) asm volatile("" : "+v"(vector))
+#else
+#define PQ_KEEP_IN_REGISTER(vector) asm("" : "+v"(vector))
 #endif
