@@ -8,6 +8,7 @@ import paddle
 from paddle.base.framework import EagerParamBase
 from paddle.nn import Layer
 
+from ..errors import QuantizationError
 from ..kernels.cache import CacheFormat
 from ..kernels.layout import pack
 from ..nn.convolution import QuantizedConvolution
@@ -34,7 +35,10 @@ def reader_of(model: Layer, tensors: Mapping[str, Stored]) -> Reader:
 
 def _read(model_class: str, tensors: Mapping[str, Stored], name: str) -> np.ndarray:
     if name not in tensors:
-        raise damaged(f"it has no tensor {name}, which a {model_class} needs")
+        raise QuantizationError(
+            f"The quantized model has no tensor {name}, which a {model_class} needs. Load it for the task that it "
+            "was trained for. If this is that task, the model is damaged: copy it again."
+        )
     return tensors[name].read()
 
 

@@ -67,10 +67,12 @@ def test_the_report_matches_a_measurement_made_apart(cli, llama, tmp_path):
     ]
 
 
-def test_accuracy_takes_label_names_and_numbers(cli, refused, tmp_path):
-    model = tiny.build("distilbert", id2label={0: "BAD", 1: "GOOD"})
+@pytest.mark.parametrize("names_in", ["config.json", "id2label.json"])
+def test_accuracy_takes_label_names_and_numbers(cli, refused, tmp_path, names_in):
+    model = tiny.build("distilbert", **({"id2label": {0: "BAD", 1: "GOOD"}} if names_in == "config.json" else {}))
     model.classifier.bias.set_value(np.array([0, 50], "f"))
     source, data = tiny.save(model, tmp_path / "source"), tmp_path / "dev.csv"
+    (source / "id2label.json").write_text('{"0": "BAD", "1": "GOOD"}' if names_in == "id2label.json" else "[]")
     data.write_text("Sentence;Label\nfine;good\nlovely;1\nawful;0\nsuperb;1.0\n")
     report = cli("quantize", source, "--eval", data, "--work-dir", tmp_path / "out", "--json").json
     assert [report["fidelity"][key] for key in ("float_accuracy", "accuracy", "agreement")] == [0.75, 0.75, 1]

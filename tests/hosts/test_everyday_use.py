@@ -8,6 +8,7 @@ import tiny
 import tokenizers
 from paddlenlp.trainer import Trainer, TrainingArguments
 
+from paddle_quant_plugin.hosts.paddlenlp.host_tokenizer import tokenizer_from_vocabulary
 from paddle_quant_plugin.hosts.paddlenlp.tokenizer import Tokenizer
 
 QUICK = "--scheme", "w8a16", "--algorithm", "rtn", "--no-verify"
@@ -69,6 +70,13 @@ def test_a_loaded_tokenizer_gives_its_chat_template_the_special_tokens(tmp_path)
     loaded = zoo.BertTokenizer(str(tmp_path / "vocab.txt"), bos_token="<s>", eos_token="</s>")
     loaded.init_chat_template("{{ bos_token }}{% for each in messages %}{{ each.content + eos_token }}{% endfor %}")
     assert Tokenizer(host=loaded).render_chat([{"role": "user", "content": "hi"}]) == "<s>hi</s>"
+
+
+def test_a_tokenizer_without_its_class_keeps_its_length_and_its_side(tmp_path):
+    (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na")
+    (tmp_path / "tokenizer_config.json").write_text('{"max_len": 4, "padding_side": "left"}')
+    encoded = tokenizer_from_vocabulary(tmp_path)(["a a a a", "a"], truncation=True, padding=True)
+    assert encoded["input_ids"] == [[2, 5, 5, 3], [0, 2, 5, 3]]
 
 
 def test_a_results_tokenizer_pads_though_its_files_name_no_special_token(cli, tmp_path):

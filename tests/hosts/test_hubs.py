@@ -114,6 +114,7 @@ def test_a_gated_model_asks_to_log_in(refused, hub, tmp_path, source):
     hub.statuses["config.json"] = 401
     message = refused(*arguments(tmp_path, source))
     assert "401" in message and "log in" in message and "HF_TOKEN" in message
+    assert "is no local path" in message  # a hub answers a mistyped folder's name in the same way
 
 
 def test_modelscope_is_called_as_it_takes_it(cli, refused, llama, tmp_path, monkeypatch, no_network):

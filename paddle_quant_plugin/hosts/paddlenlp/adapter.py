@@ -31,12 +31,11 @@ from .install import install
 from .last_token import warn_of_export
 from .portable_config import portable_config
 from .runner import PaddleNLPRunner, describe_text_model, task_of
-from .sentence_transformers import pooling_of
 from .skeleton import stored_config
 from .transformer import bind
+from .unread_cache import switch_off
 
 _GRAPH_INPUTS = ("input_ids", "token_type_ids", "attention_mask")
-_OUTPUT_OPTIONS = ("use_cache", "return_dict")
 _READ_DIRECTLY = {"MobileBertLMPredictionHead": ("decoder", "dense"), "ErnieForGeneration": ("word_emb",)}
 
 
@@ -73,7 +72,7 @@ class PaddleNLPAdapter(Adapter):
         return PaddleNLPRunner(self.model, self.text_model(companions), is_described and not masks_itself(self.model))
 
     def text_model(self, companions: Mapping[str, Path] | None = None) -> TextModel:
-        return describe_text_model(self.model, self._transformer_or_none(), pooling_of(companions or {}))
+        return describe_text_model(self.model, self._transformer_or_none(), companions or {})
 
     def tables(self) -> list[BoundTable]:
         if self._table is None:
@@ -140,12 +139,9 @@ class PaddleNLPAdapter(Adapter):
         return super().exported_files({name: path for name, path in companions.items() if name in ESSENTIAL})
 
     def for_export(self) -> Layer:
-        """Hugging Face's encoders ask for a cache by default, and the host then returns every key and value."""
         warn_of_export(self.model)
         model = copy_of(self.model)
         restore_float_weights(model, everywhere=True)  # a graph is traced from the host's own code
-        for layer in model.sublayers(include_self=True):
-            for option in _OUTPUT_OPTIONS:
-                if hasattr(getattr(layer, "config", None), option):
-                    setattr(layer.config, option, False)
+        switch_off(model, "use_cache")
+        switch_off(model, "return_dict")
         return model

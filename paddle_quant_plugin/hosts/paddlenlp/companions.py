@@ -8,6 +8,7 @@ from pathlib import Path
 from paddlenlp.utils import env
 
 from ...marks import MANIFEST_NAME, REPORT_FILES
+from .class_names import TASKFLOWS_FILE
 from .sentence_transformers import MODULES_NAME, module_folders
 
 # Any one of these makes a tokenizer.
@@ -50,7 +51,7 @@ _ASKED_OF_HUBS = (
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
     "preprocessor_config.json",
-    "id2label.json",
+    TASKFLOWS_FILE,
 )
 _IN_A_MODULE = ("config.json", "model.safetensors", "pytorch_model.bin")
 _MODULE_FOLDER = re.compile(r"\d+_\w+")

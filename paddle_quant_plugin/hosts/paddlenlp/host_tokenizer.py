@@ -11,7 +11,7 @@ from ...runtime.disks import scratch_folder
 from ...runtime.documents import read_json, write_json
 from .companions import ESSENTIAL
 from .locate import ModelFiles
-from .tokenizer_settings import TokenizerSettings, read_settings
+from .tokenizer_settings import read_settings
 
 # The older encoders on Hugging Face name no special token, since their own classes know these.
 _ENCODERS_SPECIAL_TOKENS = (
@@ -47,11 +47,14 @@ def tokenizer_from_vocabulary(folder: Path, **options: object) -> PretrainedToke
     """The class goes by the kind of vocabulary file alone. `options` are for it, and win over the folder's settings."""
     files = {path.name: path for path in folder.iterdir()}
     settings = read_settings(files)
-    special_tokens = {role: text for role, text in settings.special_tokens.items() if text}
-    options = special_tokens | options
+    stored = settings.special_tokens | {
+        "model_max_length": settings.model_max_length,
+        "padding_side": settings.padding_side,
+    }
+    options = {name: value for name, value in stored.items() if value} | options
 
     if env.FULL_TOKENIZER_NAME in files:
-        options = _fast_options(folder, settings) | options
+        options = _fast_options(folder) | options
         tokenizer = zoo.PretrainedTokenizerFast(tokenizer_file=str(files[env.FULL_TOKENIZER_NAME]), **options)
     elif "vocab.txt" in files:
         options.setdefault("do_lower_case", settings.do_lower_case)
@@ -64,17 +67,13 @@ def tokenizer_from_vocabulary(folder: Path, **options: object) -> PretrainedToke
     return tokenizer
 
 
-def _fast_options(folder: Path, settings: TokenizerSettings) -> dict[str, object]:
+def _fast_options(folder: Path) -> dict[str, object]:
     """What `tokenizer.json` does not say, and a family's own tokenizer class would know."""
     options: dict[str, object] = {}
     added = {token["content"] for token in read_json(folder / env.FULL_TOKENIZER_NAME).get("added_tokens", [])}
     for usual in _ENCODERS_SPECIAL_TOKENS:
         if added.issuperset(usual.values()):
             options |= usual
-    if settings.model_max_length:
-        options["model_max_length"] = settings.model_max_length
-    if settings.padding_side:
-        options["padding_side"] = settings.padding_side
 
     input_names = ["input_ids", "attention_mask"]
     segment_count = read_json(folder / env.CONFIG_NAME).get("type_vocab_size", 0)

@@ -171,7 +171,7 @@ def _repository_of(name: str, hub: str, subfolder: str, cache_dir: str | None) -
 
     refusals = [failure for failure in failures if not isinstance(failure, Unreachable)]
     if refusals:
-        raise refusals[0]
+        raise QuantizationError(f"{name} is no local path, so it was taken for a hub id. {refusals[0]}")
     served = "the hubs serve" if hub == "auto" else f"{hub} serves"
     # To a stranger, a hub shows a private model as it shows none.
     details = failures[0] if len(failures) == len(hubs) else login_advice(hubs[0])

@@ -1,7 +1,8 @@
 """Runs PaddleNLP's text models. A model's class names its task."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,9 @@ from ...workflows.dynamic.text import TextRunner
 from ...workflows.dynamic.text_answers import marks_entities
 from ...workflows.dynamic.text_model import TextModel
 from ..generate_calls import NO_TOKEN, TokenNotifier
+from .class_names import class_names, names_in_config
 from .inputs import call_on_tokens, generation_inputs, has_decoder, padded, reads_end_token
-from .sentence_transformers import Pool
+from .sentence_transformers import pooling_of
 from .tokenizer import Tokenizer
 
 _TASKS = {
@@ -57,7 +59,8 @@ def task_of(model: Layer) -> Task:
         return tasks.MULTI_LABEL
     if task is tasks.SEQUENCE_CLASSIFICATION and config.problem_type == "regression":
         return tasks.FEATURES
-    if task is tasks.TOKEN_CLASSIFICATION and not _is_masked_lm(model) and marks_entities(_class_names(model).values()):
+    is_tagger = task is tasks.TOKEN_CLASSIFICATION and not _is_masked_lm(model)
+    if is_tagger and marks_entities(names_in_config(model).values()):
         return tasks.ENTITIES
     writes = has_decoder(model) and config.is_encoder_decoder and model.can_generate()
     if task is tasks.FEATURES and writes and model.base_model is not model:
@@ -69,13 +72,10 @@ def _is_masked_lm(model: Layer) -> bool:
     return type(model).__name__.endswith("MaskedLM")
 
 
-def _class_names(model: Layer) -> dict[int, str]:
-    return {int(number): str(name) for number, name in (model.config.id2label or {}).items()}
-
-
-def describe_text_model(model: Layer, transformer: Transformer | None, pool: Pool | None = None) -> TextModel:
+def describe_text_model(model: Layer, transformer: Transformer | None, companions: Mapping[str, Path]) -> TextModel:
     config = model.config
     task = task_of(model)
+    pool = pooling_of(companions)
     if pool and task is tasks.FEATURES and model.base_model is model:
         task = tasks.TEXT_EMBEDDING
     causal = task is tasks.LANGUAGE_MODEL
@@ -94,7 +94,7 @@ def describe_text_model(model: Layer, transformer: Transformer | None, pool: Poo
         ends_with_pad=causal and config.pad_token_id == config.eos_token_id,
         takes_segments=not causal and getattr(config, "type_vocab_size", 0) > 1,
         class_count=config.num_labels,
-        class_names=_class_names(model),
+        class_names=class_names(model, companions),
         predicts_tokens=task in (tasks.LANGUAGE_MODEL, tasks.TEXT_TO_TEXT) or _is_masked_lm(model),
         pool=pool,
     )

@@ -53,6 +53,7 @@ class _Stored(pydantic.BaseModel):
     mask_token: str | _TokenRecord | None = None
     chat_template: StoredTemplate | list[_NamedTemplate] | None = None
     model_max_length: int | float | None = None  # "no limit" is often written as 1e30
+    max_len: int | float | None = None  # its older name
     padding_side: str | None = None
     do_lower_case: bool | None = True
 
@@ -69,7 +70,7 @@ def read_settings(files: Mapping[str, Path]) -> TokenizerSettings:
     return TokenizerSettings(
         special_tokens={role: _text_of(getattr(stored, role)) for role in _SPECIAL_TOKENS},
         chat_template=template,
-        model_max_length=int(min(sys.maxsize, stored.model_max_length or 0)) or None,
+        model_max_length=int(min(sys.maxsize, stored.model_max_length or stored.max_len or 0)) or None,
         padding_side=stored.padding_side,
         do_lower_case=bool(stored.do_lower_case),
     )

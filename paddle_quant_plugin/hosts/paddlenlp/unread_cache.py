@@ -4,6 +4,15 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from paddle.nn import Layer
+
+
+def switch_off(model: Layer, option: str) -> None:
+    """In each of its configs. Hugging Face's encoders have `use_cache` on, and then return every key and value."""
+    for layer in model.sublayers(include_self=True):
+        if hasattr(getattr(layer, "config", None), option):
+            setattr(layer.config, option, False)
+
 
 class UnreadCache(tuple):
     """Stands for the host's tuple, and has the host's own layers compute it when it is first read."""

@@ -21,6 +21,7 @@ from ....runtime.disks import scratch_folder
 from ....workflows.dynamic.in_memory import quantize
 from .. import companions
 from ..loading import recipe_of_task
+from ..unread_cache import switch_off
 from .kinds import is_a, kind_of, name_of, traced_method
 from .predictor import Predictor
 
@@ -93,8 +94,10 @@ class _Builder:
         with holding(recipe_of_task, recipe), _setting(task, model=name or task.model):
             type(task)._construct_model(task, name or model)
 
-        if self.kind.builds_in_float:
-            for part in _parts(task._model):
+        for part in _parts(task._model):
+            if isinstance(part, PretrainedModel) and not part.can_generate():
+                switch_off(part, "use_cache")  # a task takes the whole output for its own
+            if self.kind.builds_in_float:
                 self._finish(part)
         for parameter in task._model.parameters():
             parameter.stop_gradient = True  # several tasks call their model outside no_grad
