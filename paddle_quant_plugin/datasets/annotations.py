@@ -30,10 +30,11 @@ class MarkedText(NamedTuple):
 
 
 class MarkedTokens(NamedTuple):
-    """The same, as the first and the last token of each span. Those that were cut off are gone."""
+    """The same, as the first and the last token of each span. Those that were `cut_off` are only counted."""
 
     spans: tuple[tuple[int, int], ...]
     tags: tuple[object, ...] | None = None
+    cut_off: int = 0
 
 
 def extraction_marks(where: str, fields: Mapping[str, object]) -> MarkedText | None:
@@ -115,4 +116,4 @@ def on_tokens(marks: MarkedText, places: Iterable[CharacterSpan | None]) -> Mark
     found = [(place, list(tokens_of(span))) for place, span in enumerate(marks.spans)]
     spans = tuple((tokens[0], tokens[-1]) for _, tokens in found if tokens)
     tags = marks.tags and tuple(marks.tags[place] for place, tokens in found if tokens)
-    return MarkedTokens(spans, tags)
+    return MarkedTokens(spans, tags, cut_off=len(marks.spans) - len(spans))

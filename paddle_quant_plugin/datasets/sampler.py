@@ -78,6 +78,8 @@ class Sampler:
         sample = self._sample(ids, segments, record)
         if self.use is Use.RANKING and is_pair:
             return replace(sample, query=record.texts[0])
+        if self.use is Use.EXTRACTION and not is_pair:
+            return replace(sample, lacks_prompt=True)
         if record.marks:
             places = self._required_tokenizer().places(*self._cut(*record.texts), self.length)
             return replace(sample, label=on_tokens(record.marks, places))

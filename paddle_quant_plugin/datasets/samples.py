@@ -66,6 +66,7 @@ class TokenSample:
         span: What it was cut from, which shows the same text in samples of other lengths.
         target: What an encoder-decoder should write for it.
         query: The text that a reranker ranks it for.
+        lacks_prompt: It is a bare text, for a model that always gets a prompt with one.
     """
 
     ids: np.ndarray
@@ -75,6 +76,7 @@ class TokenSample:
     span: Span | None = None
     target: np.ndarray | None = None
     query: str | None = None
+    lacks_prompt: bool = False
 
     @property
     def key(self) -> SampleKey:

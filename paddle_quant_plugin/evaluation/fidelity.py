@@ -155,6 +155,8 @@ def _figures_of_choices(totals: Totals) -> dict:
 def _figures_of_items(totals: Totals) -> dict:
     """Where neither model finds anything, there is no F1 to compare them by."""
     figures: dict = {}
+    if totals.f1_agreement.is_used:
+        figures["findings"] = int(totals.f1_agreement.denominator / 2)
     if totals.f1_agreement.denominator:
         agreement = totals.f1_agreement.value
         figures |= {"f1_agreement": agreement} | _dropping(100 * (1 - agreement), "points of F1 against float")

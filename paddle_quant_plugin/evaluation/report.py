@@ -66,7 +66,8 @@ class Fidelity(BaseModel):
     """`drop` is what `--max-drop` bounds, in `drop_unit`. `kl` is the mean KL(float ‖ quantized), in nats.
 
     `edit_distance` is the share of a generated text's characters that differ from float's, and `equal_outputs` the
-    share of the generated texts that do not. `f1_agreement` is the F1 with the float model's findings as the truth.
+    share of the generated texts that do not. `f1_agreement` is the F1 with the float model's findings as the truth,
+    and `findings` is how many spans, entities or labels the two models find, on average.
     """
 
     data: str | None = None
@@ -83,6 +84,7 @@ class Fidelity(BaseModel):
     accuracy: float | None = None
     equal_outputs: float | None = None
     f1_agreement: float | None = None
+    findings: int | None = Field(default=None, exclude=True)
     float_f1: float | None = None
     f1: float | None = None
     cosine: float | None = None
@@ -145,7 +147,7 @@ class TrainingSummary(BaseModel):
 
 
 Loss = Literal["negligible", "noticeable", "serious", "unknown"]
-Doubt = Literal["noise", "built-in data", "little data"]
+Doubt = Literal["noise", "built-in data", "little data", "no prompts", "long texts"]
 Aim = Literal["fidelity", "speed", "check"]
 
 

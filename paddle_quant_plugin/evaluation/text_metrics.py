@@ -44,7 +44,8 @@ def add_choices(totals: Totals, exact: Found, rounded: Found, truth: frozenset |
 def add_tags(totals: Totals, exact: Found, rounded: Found, truth: frozenset | None) -> None:
     """The outputs are the tags themselves, which a CRF has chosen."""
     totals.agreement.add(np.sum(exact.outputs == rounded.outputs), len(exact.outputs))
-    _add_items(totals, exact, rounded, truth)
+    if exact.items or rounded.items or truth:  # not every set of tags marks entities
+        _add_items(totals, exact, rounded, truth)
 
 
 class Embedded(NamedTuple):

@@ -1,6 +1,6 @@
 """Grades a result's loss by the limits of its task, and says how much the check behind that proves."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from .fidelity import Measurement
 from .report import Doubt, Gauge, Loss, Report, Verdict
@@ -11,12 +11,10 @@ _FROM_BEST_TO_WORST: tuple[Loss, ...] = ("negligible", "unknown", "noticeable", 
 _LABEL_UNITS = ("points of accuracy", "points of F1")
 
 
-def grade(measured: Measurement, on_built_in_data: bool) -> Verdict:
+def grade(measured: Measurement, doubts_of_data: Iterable[Doubt] = ()) -> Verdict:
     """The worst gauge decides."""
     gauge = max(_gauges(measured), key=lambda each: _FROM_BEST_TO_WORST.index(_loss_by(each)))
-    doubts: list[Doubt] = []
-    if on_built_in_data:
-        doubts.append("built-in data")
+    doubts = list(doubts_of_data)
     if _has_little_data(measured):
         doubts.append("little data")
     return Verdict(loss=_loss_by(gauge), doubts=doubts, gauge=gauge, enough_samples=measured.task.enough_samples)
@@ -56,6 +54,9 @@ def _gauges_of_answers(measured: Measurement, limits: Limits) -> Iterator[Gauge]
 
 
 def _has_little_data(measured: Measurement) -> bool:
+    fidelity = measured.fidelity
+    enough = measured.task.enough_samples
     if measured.task is LANGUAGE_MODEL:
-        return (measured.fidelity.predictions or 0) < ENOUGH_TOKENS
-    return measured.fidelity.samples < measured.task.enough_samples
+        return (fidelity.predictions or 0) < ENOUGH_TOKENS
+    has_few_findings = fidelity.findings is not None and fidelity.findings < enough  # an F1 rests on these alone
+    return fidelity.samples < enough or has_few_findings

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from . import tasks
 from .chinese import translated
-from .report import Aim, Fidelity, Gauge, Loss, Report, Size, Speed, Verdict
+from .report import Aim, Doubt, Fidelity, Gauge, Loss, Report, Size, Speed, Verdict
 from .speed import NO_FASTER, SLOWER
-from .text import NOTHING, Text, counted, sentences, set_off
+from .text import Text, counted, sentences, set_off
 from .verdict import ENOUGH_TOKENS
 
 _LOSSES: dict[Loss, Text] = {
@@ -35,14 +35,25 @@ _AIMS: dict[Aim, Text] = {
     "fidelity": Text("To lose less, try:", "要减少损失，请尝试："),
     "speed": Text("For more speed, try:", "要提高速度，请尝试："),
 }
-_NOISE = Text(
-    "It was checked only on random input. That shows that it runs, and nothing about its answers.",
-    "检验只用了随机输入，只能说明模型可以运行，不能说明结果是否正确。",
-)
-_BUILT_IN = Text(
-    "It was checked on built-in data, which says little about your own.",
-    "检验用的是内置数据，难以代表你自己的数据。",
-)
+_DOUBTS: dict[Doubt, Text] = {
+    "noise": Text(
+        "It was checked only on random input. That shows that it runs, and nothing about its answers.",
+        "检验只用了随机输入，只能说明模型可以运行，不能说明结果是否正确。",
+    ),
+    "built-in data": Text(
+        "It was checked on built-in data, which says little about your own.",
+        "检验用的是内置数据，难以代表你自己的数据。",
+    ),
+    "no prompts": Text(
+        "It was checked on texts without a prompt, and UIE always gets one. Convert your data as for fine-tuning, "
+        "to rows with a prompt and a content.",
+        "检验用的文本没有 prompt，而 UIE 总是带 prompt 运行。请像微调时那样，转换成含 prompt 和 content 的格式。",
+    ),
+    "long texts": Text(
+        "Many of your labels lie past the point where their texts were cut, and were not checked. Split long texts.",
+        "许多标注位于文本被截断之后的部分，没有参与检验。请先切分长文本。",
+    ),
+}
 
 
 def headline(report: Report, verdict: Verdict) -> Text:
@@ -87,10 +98,7 @@ def grounds(report: Report, verdict: Verdict) -> Iterator[Text]:
         yield Text(f"The grade is that of its worst stage, {verdict.stage}.", f"评级取自最差的模块 {verdict.stage}。")
     if verdict.gauge:
         yield sentences(_reading(verdict.gauge, fidelity), _limits(verdict.gauge))
-    if "noise" in verdict.doubts:
-        yield _NOISE
-    if "built-in data" in verdict.doubts:
-        yield _BUILT_IN
+    yield from (text for doubt, text in _DOUBTS.items() if doubt in verdict.doubts)
     if "little data" in verdict.doubts and verdict.enough_samples:
         yield _little_data(fidelity, verdict.enough_samples)
     if report.training and verdict.loss == "serious":
@@ -136,20 +144,24 @@ def _share_that_differs(percent: float, things: Text) -> Text:
 
 def _shortfall(percent: float, score: Text) -> Text:
     return Text(
-        f"Against float, its {score.english} is {percent:.2f}% short of perfect.",
-        f"以浮点模型为准，其{set_off(score.chinese)}比满分低 {percent:.2f}%。",
+        f"Its {score.english} against float is {100 - percent:.2f}%, a loss of {percent:.2f}%.",
+        f"以浮点模型为准，其{set_off(score.chinese)}为 {100 - percent:.2f}%，损失 {percent:.2f}%。",
     )
 
 
 def _limits(gauge: Gauge) -> Text:
-    units = {"kl": NOTHING, "labels": Text("", " 个百分点")}
-    unit = units.get(gauge.measure, Text.same("%"))
-    negligible = f"{gauge.negligible:g}"
-    serious = f"{gauge.serious:g}"
+    negligible = _in_unit(gauge.negligible, gauge)
+    serious = _in_unit(gauge.serious, gauge)
     return Text(
-        f"Up to {negligible}{unit.english} is negligible, and over {serious}{unit.english} is serious.",
-        f"不超过{set_off(negligible + unit.chinese)}可以忽略，超过{set_off(serious + unit.chinese)}属于严重。",
+        f"Up to {negligible.english} is negligible, and over {serious.english} is serious.",
+        f"不超过{set_off(negligible.chinese)}可以忽略，超过{set_off(serious.chinese)}属于严重。",
     )
+
+
+def _in_unit(limit: float, gauge: Gauge) -> Text:
+    if gauge.measure == "labels":
+        return Text(counted(int(limit), "point"), f"{limit:g} 个百分点")
+    return Text.same(f"{limit:g}" if gauge.measure == "kl" else f"{limit:g}%")
 
 
 def _little_data(fidelity: Fidelity, enough_samples: int) -> Text:
@@ -157,6 +169,12 @@ def _little_data(fidelity: Fidelity, enough_samples: int) -> Text:
         return Text(
             f"The check had only {fidelity.predictions} tokens, which proves little. It needs {ENOUGH_TOKENS:,}.",
             f"检验只用了 {fidelity.predictions} 个 token，说服力有限，至少需要 {ENOUGH_TOKENS} 个。",
+        )
+    if fidelity.samples >= enough_samples and fidelity.findings is not None:
+        return Text(
+            f"The model finds only {counted(fidelity.findings, 'answer')} in this data, which proves little. "
+            f"It needs {enough_samples}.",
+            f"模型在这些数据中只找到 {fidelity.findings} 个结果，说服力有限，至少需要 {enough_samples} 个。",
         )
     return Text(
         f"The check had only {counted(fidelity.samples, 'sample')}, which proves little. It needs {enough_samples}.",

@@ -22,6 +22,7 @@ _FEWEST_BITS_OF_INT8 = 7  # a graph's dense weights leave one bit free
 _FOUR_BIT_OPTIONS = {"group_size": None, "symmetric": False, "max_size": None}
 _WITHOUT_FLAG = ("algorithm", "bits")  # the scheme's own algorithm is its best, and `bits` needs a recipe file
 _FEW_CALIBRATION_SAMPLES = 32
+_UNFIT_DATA = frozenset(("no prompts", "long texts"))  # a poor grade may then be the data's fault
 _LIMITS_OF_CHECK = ("eval_samples", "eval_seqlen")
 _LIMITS_OF_CALIBRATION = ("calib_samples", "calib_seqlen")
 
@@ -110,14 +111,14 @@ def advise(report: Report, invocation: Invocation) -> None:
 
 
 def _next_step(report: Report, verdict: Verdict, invocation: Invocation) -> Step | None:
+    if verdict.loss == "unknown" or _UNFIT_DATA.intersection(verdict.doubts):
+        return Step("check", invocation.to_check(report))
     if verdict.loss in ("noticeable", "serious"):
         changes = _for_graph(report, verdict) if _is_graph(report) else _for_dynamic_model(report, verdict)
         if changes is None:
             return None
         wider_check = _defaults_of(_LIMITS_OF_CHECK) if "little data" in verdict.doubts else {}
         return Step("fidelity", invocation.to_quantize(report.recipe, {**changes, **wider_check}))
-    if verdict.loss == "unknown":
-        return Step("check", invocation.to_check(report))
     if report.runtime and plugins.has_slow_kernels():
         return Step("speed", f"{PROGRAM} doctor")
     changes = _for_speed(report)
@@ -143,12 +144,12 @@ def _in_scheme(report: Report, scheme: str) -> dict[str, Any]:
 def _for_dynamic_model(report: Report, verdict: Verdict) -> Options | None:
     """The cheapest remedy comes first."""
     recipe = report.recipe
+    more_calibration = _more_calibration(recipe)
     if recipe["static_activations"] or recipe["static_kv"]:
-        return {"static_activations": False, "static_kv": False}
+        return {"static_activations": False, "static_kv": False} | more_calibration
     if _scheme_of(report) == KV_INT8:
         return None
     is_harmed_by_training = report.training and verdict.loss == "serious"
-    more_calibration = _more_calibration(recipe)
     if recipe["algorithm"] == "rtn" or is_harmed_by_training or more_calibration:
         return {"algorithm": "auto"} | more_calibration
     layers = [layer for part in (report, *report.stages.values()) for layer in part.per_layer.values()]

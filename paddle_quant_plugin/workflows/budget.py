@@ -87,9 +87,9 @@ def fewest(counts: range, holds: Callable[[int], bool]) -> int:
     return holding
 
 
-def judge(report: Report, recipe: Recipe, promoted: Promoted, measured: Measurement | None) -> None:
+def judge(report: Report, recipe: Recipe, promoted: Promoted, measured: Measurement | None, data: Data) -> None:
     """Adds the budget's verdict to the report. Raises BudgetError if it is not met, or if the result is nonsense."""
-    failure = _over_budget(report, recipe, promoted, measured)
+    failure = _over_budget(report, recipe, promoted, measured, data)
     if has_budget(recipe):
         report.budget = Budget(
             max_drop=recipe.max_drop,
@@ -111,7 +111,9 @@ def is_too_large(report: Report, recipe: Recipe) -> bool:
     return recipe.max_size is not None and report.size.bytes > recipe.max_size
 
 
-def _over_budget(report: Report, recipe: Recipe, promoted: Promoted, measured: Measurement | None) -> str | None:
+def _over_budget(
+    report: Report, recipe: Recipe, promoted: Promoted, measured: Measurement | None, data: Data
+) -> str | None:
     size = size_text(report.size.bytes)
     if recipe.max_size is not None and is_too_large(report, recipe):
         return (
@@ -121,8 +123,15 @@ def _over_budget(report: Report, recipe: Recipe, promoted: Promoted, measured: M
     if recipe.max_drop is not None and measured and round(measured.fidelity.drop, 9) > recipe.max_drop:
         return (
             f"The best attempt ({size}, with more bits for {counted(len(promoted), 'layer')}) loses "
-            f"{measured.fidelity.drop:.3g} {measured.fidelity.drop_unit} on held-out data, over --max-drop "
-            f"{recipe.max_drop:g}. Calibrate on more data like the evaluation data, choose a scheme with more "
-            "bits, or allow more."
+            f"{measured.fidelity.drop:.3g} {measured.fidelity.drop_unit} on {data.judged_on}, over --max-drop "
+            f"{recipe.max_drop:g}. {_remedy(data)}"
         )
     return None
+
+
+def _remedy(data: Data) -> str:
+    if data.is_built_in:
+        return "That says little about your own data, so give some as --eval."
+    if "no prompts" in data.doubts:
+        return "Its texts have no prompt, and UIE always gets one. Give rows with `prompt` and `content` as --eval."
+    return "Calibrate on more data like the evaluation data, choose a scheme with more bits, or allow more."

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
 from ..errors import QuantizationError
+from ..evaluation.report import Doubt
 from ..recipe import Recipe
 
 OVERLAP_NOTE = "evaluation samples also calibrated the model, so the figures may flatter it. Evaluate on other data."
@@ -37,7 +38,10 @@ class Purpose(enum.Enum):
 
 @dataclass
 class Data(Generic[Sample]):
-    """`judged_on` names the evaluation data, for the report, and the two flags say if that is not the user's own."""
+    """`judged_on` names the evaluation data, for the report, and the two flags say if that is not the user's own.
+
+    `doubts` say why the user's own is unfit to judge by.
+    """
 
     calibration: list[Sample] = field(default_factory=list)
     search: list[Sample] = field(default_factory=list)
@@ -45,6 +49,7 @@ class Data(Generic[Sample]):
     judged_on: str = ""
     is_noise: bool = False
     is_built_in: bool = False
+    doubts: list[Doubt] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
@@ -94,6 +99,10 @@ class SampleReader(ABC, Generic[Sample]):
         keys = {sample.key for sample in samples}
         return lambda sample: sample.key in keys
 
+    def doubts(self, evaluation: Sequence[Sample]) -> list[Doubt]:
+        """Why a check on these samples would prove little, however many they are."""
+        return []
+
     def noise(self) -> list[Sample]:
         """For checking a model that came without data. There is none if its inputs are unknown."""
         return []
@@ -111,6 +120,7 @@ def choose_data(reader: SampleReader[Sample], verify: bool, calibrate: bool = Tr
         data.evaluation = read_samples(reader, Purpose.EVALUATION, reader.recipe.eval_samples)
         data.judged_on = reader.name(Purpose.EVALUATION)
         data.is_built_in = reader.is_built_in(Purpose.EVALUATION)
+        data.doubts = reader.doubts(data.evaluation)
     if calibrate and reader.calibrates():
         _add_calibration(reader, data, holds_out=judges and reader.holds_out and not data.evaluation)
     if verify and not data.evaluation:

@@ -55,7 +55,7 @@ def prove(
 
 def _add_fidelity(report: Report, measured: Measurement, data: Data) -> None:
     report.fidelity = measured.fidelity.model_copy(update={"data": data.judged_on})
-    verdict = grade(measured, data.is_built_in)
+    verdict = grade(measured, ["built-in data"] if data.is_built_in else data.doubts)
     report.verdict = Verdict(loss="unknown", doubts=["noise"]) if data.is_noise else verdict
     if data.is_noise and verdict.loss == "serious":
         report.notes.append("Even on random input, the result is far from float.")

@@ -88,7 +88,7 @@ def fill_folder(backend: Backend[Sample], data: Data[Sample], workspace: Workspa
     measured = None
     if backend.recipe.max_drop is not None or (job.verify and not is_too_large(report, backend.recipe)):
         measured = prove(backend, result, data, report, timed=job.verify, scratch=workspace.scratch)
-    judge(report, backend.recipe, promoted, measured)
+    judge(report, backend.recipe, promoted, measured, data)
     if job.invocation:
         advise(report, job.invocation)
 

@@ -6,9 +6,11 @@ import shlex
 from pathlib import Path
 
 import numpy as np
+import paddlenlp.transformers as zoo
 import pictures
 import pytest
 import tiny
+import tiny_tasks
 import yaml
 from test_report import Page
 
@@ -16,6 +18,7 @@ from paddle_quant_plugin.evaluation import chinese, tasks
 from paddle_quant_plugin.evaluation.fidelity import Reference, measure
 from paddle_quant_plugin.evaluation.metrics import Reading
 from paddle_quant_plugin.evaluation.tasks import Answer
+from paddle_quant_plugin.evaluation.text_metrics import Found
 from paddle_quant_plugin.evaluation.verdict import grade
 
 PACKAGE = Path(chinese.__file__).parents[1]
@@ -24,7 +27,7 @@ PACKAGE = Path(chinese.__file__).parents[1]
 def verdict_of(task, exact, rounded, truths=None):
     places = range(len(exact))
     reference = Reference(places, lambda place: Answer(task, exact[place], truths[place] if truths else None))
-    return grade(measure(reference, lambda place: Answer(task, rounded[place])), on_built_in_data=False)
+    return grade(measure(reference, lambda place: Answer(task, rounded[place])))
 
 
 @pytest.mark.parametrize(
@@ -59,6 +62,12 @@ def test_a_document_model_with_floats_probabilities_is_still_held_to_floats_text
     exact, rounded = (Reading(text, np.zeros((4, 3))) for text in ("abcdefghij", "abcdefghix"))
     verdict = verdict_of(tasks.DOCUMENT_READING, [exact], [rounded])
     assert (verdict.loss, verdict.doubts) == ("serious", ["little data"])
+
+
+@pytest.mark.parametrize(("found", "doubts"), [(0, ["little data"]), (149, ["little data"]), (150, [])])
+def test_an_f1_needs_enough_spans_however_many_samples_have_none(found, doubts):
+    answers = [Found(frozenset([(1, 2)] if place < found else []), np.ones(2)) for place in range(300)]
+    assert verdict_of(tasks.INFORMATION_EXTRACTION, answers, answers).doubts == doubts
 
 
 def test_the_documented_limits_are_those_of_the_tasks():
@@ -128,6 +137,26 @@ def test_a_suggestion_lifts_the_limits_that_starved_the_calibration_and_the_chec
     second = follow(cli, first, None)
     assert second["recipe"]["scheme"] == "w8a8" and second["calibration"]["tokens"] > 1000
     assert second["fidelity"]["predictions"] > 10 * first["fidelity"]["predictions"]
+
+
+def test_data_that_uie_cannot_be_judged_by_is_named_and_blamed_first(cli, tmp_path):
+    source = tiny_tasks.save(zoo.UIE, tmp_path / "float")
+    flags = ["--algorithm", "rtn", "--eval-seqlen", 16, "--work-dir", tmp_path / "out", "--json"]
+    bare = tiny_tasks.write_rows(tmp_path / "doccano.json", [{"id": 1, "text": "张三去了北京。", "entities": []}])
+    report = cli("quantize", source, "--eval", bare, *flags).json
+    assert report["verdict"]["doubts"] == ["no prompts", "little data"]
+    assert "without a prompt" in Page(tmp_path / "out/report.html").text
+
+    late = {"prompt": "地点", "content": "好" * 600 + "北京", "result_list": [{"start": 600, "end": 602}]}
+    report = follow(cli, report, tiny_tasks.write_rows(tmp_path / "long.txt", [late]))
+    assert report["verdict"]["doubts"] == ["long texts", "little data"]
+
+
+def test_a_budget_that_is_missed_on_the_built_in_text_asks_for_the_users_own(cli, tmp_path):
+    flags = ["--scheme", "w8a16", "--algorithm", "rtn", "--calib-samples", 1, "--eval-samples", 1, "--max-drop", 0]
+    source = tiny_tasks.save(zoo.ErnieModel, tmp_path / "float")
+    message = cli("quantize", source, *flags, "--work-dir", tmp_path / "out", status=3).err
+    assert "on built-in text" in message and "give some as --eval" in message
 
 
 def test_training_that_did_harm_is_named_and_compared_with_none(cli, llama, tmp_path, monkeypatch):

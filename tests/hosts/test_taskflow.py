@@ -98,9 +98,10 @@ def test_a_trained_uie_finds_the_spans_that_it_finds_in_float(cli, uie, tmp_path
     assert tiny.snapshot(tmp_path / "out") == before and not downloads
 
 
-def test_a_default_model_is_quantized_as_it_loads(uie, tmp_path, downloads):
+def test_a_default_model_is_quantized_as_it_loads(uie, tmp_path, downloads, caplog):
     shutil.copytree(uie, tmp_path / "taskflow/information_extraction/uie-base")
-    flow = Taskflow("information_extraction", schema=SCHEMA, home_path=str(tmp_path), quantize="w8a8")
+    flow = Taskflow("information_extraction", schema=SCHEMA, home_path=str(tmp_path), quantize={"eval": "dev.txt"})
+    assert "`eval` goes unused" in caplog.text
     assert is_quantized(flow) and "model_state.pdparams" in downloads  # the host still keeps its own files current
     assert_alike(flow(TEXTS), stock("information_extraction", uie, tmp_path, schema=SCHEMA)(TEXTS))
 
@@ -192,6 +193,15 @@ def test_a_task_returns_what_it_returns_in_float(cli, tmp_path, case, caplog):
     for flow in both_entrances(cli, tmp_path, task, source, **options):
         assert_alike(flow(inputs), expected)
     assert "layer by layer" not in caplog.text
+
+
+def test_a_config_that_asks_for_a_cache_changes_no_answer(cli, tmp_path):
+    source = tiny_tasks.save(zoo.BertForMaskedLM, tmp_path / "float", zoo.BertTokenizer)
+    expected = stock("fill_mask", source, tmp_path)("张三去了[MASK]京。")
+    config = json.loads((source / "config.json").read_text())
+    (source / "config.json").write_text(json.dumps(config | {"use_cache": True}))  # as on Hugging Face
+    for flow in both_entrances(cli, tmp_path, "fill_mask", source):
+        assert_alike(flow("张三去了[MASK]京。"), expected)
 
 
 def serve_by_name(monkeypatch, name, folder, *classes):

@@ -61,6 +61,8 @@ def quantize(
 
 
 def quantize_in_memory(origin: Origin, recipe: Recipe) -> Layer:
+    if recipe.eval is not None and recipe.max_drop is None:
+        _log.warning("`eval` goes unused without `max_drop`. For a report on that data, use the command.")
     return built_for_caller(lambda: _quantized_model(origin, without_data(recipe)))
 
 
@@ -96,4 +98,4 @@ def _judge(backend: DynamicBackend, solution: DynamicSolution, promoted: Promote
         with contextlib.closing(solution.reference(data.evaluation)) as reference:
             measured = measure(reference, solution.trial(), "Judging on held-out data")
         report.fidelity = measured.fidelity
-    judge(report, backend.recipe, promoted, measured)
+    judge(report, backend.recipe, promoted, measured, data)

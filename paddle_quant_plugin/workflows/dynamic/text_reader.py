@@ -14,6 +14,7 @@ from ...datasets.records import Columns
 from ...datasets.samples import Span, Tokenizer, TokenSample, Use
 from ...errors import QuantizationError
 from ...evaluation import tasks
+from ...evaluation.report import Doubt
 from ...recipe import Recipe, needs_calibration
 from ..data import Purpose, SampleReader
 from .text_model import LabelList, TextModel
@@ -28,6 +29,7 @@ _ENCODER_TOKENS = {Purpose.CALIBRATION: 32 * _WINDOW, Purpose.SEARCH: 16 * _WIND
 _MOST_SAMPLES = 2000
 _MOST_WRITTEN = 16  # of the samples that both models write a text for
 _NOISE_SAMPLES = 8
+_TOLERATED_SHARE = 0.1  # of the samples that lack a prompt, or of the labels that are cut off
 _USES = {
     tasks.INFORMATION_EXTRACTION: Use.EXTRACTION,
     tasks.ENTITIES: Use.TAGGING,
@@ -136,6 +138,17 @@ class TextReader(SampleReader[TokenSample]):
             return has_same_tokens(sample) or bool(span and any(map(span.overlaps, spans.get(span.source, ()))))
 
         return is_seen
+
+    def doubts(self, evaluation: Sequence[TokenSample]) -> list[Doubt]:
+        doubts: list[Doubt] = []
+        if sum(sample.lacks_prompt for sample in evaluation) > _TOLERATED_SHARE * len(evaluation):
+            doubts.append("no prompts")
+        labels = [sample.label for sample in evaluation if isinstance(sample.label, MarkedTokens)]
+        kept = sum(len(label.spans) for label in labels)
+        cut_off = sum(label.cut_off for label in labels)
+        if cut_off > _TOLERATED_SHARE * (kept + cut_off):
+            doubts.append("long texts")
+        return doubts
 
     def noise(self) -> list[TokenSample]:
         random = np.random.default_rng(self.recipe.seed)
