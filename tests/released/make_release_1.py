@@ -42,15 +42,15 @@ DECODER_SIZES = SIZES | {"num_attention_heads": 4}
 WORDS = ["river", "Stone", "quick", "7", "blue,", "of", "jump", "量化", "weight", "(x)", "and", "zero.", "The", "42"]
 
 
-def refuse_other_code():
+def refuse_other_code(commit, release_digest):
     package = Path(pq.__file__).parent
     names = [path.relative_to(package).as_posix() for path in package.rglob("*") if path.suffix in SOURCE_SUFFIXES]
     digest = hashlib.sha256()
     for name in sorted(names):
         digest.update(name.encode())
         digest.update((package / name).read_bytes())
-    if digest.hexdigest() != RELEASE_DIGEST:
-        sys.exit(f"{package} is not the code of commit 10b9a00. Install a clean checkout of that commit.")
+    if digest.hexdigest() != release_digest:
+        sys.exit(f"{package} is not the code of commit {commit}. Install a clean checkout of that commit.")
 
 
 def cli(*arguments, status=0):
@@ -291,7 +291,7 @@ def make(target):
 
 
 if __name__ == "__main__":
-    refuse_other_code()
+    refuse_other_code("10b9a00", RELEASE_DIGEST)
     if len(sys.argv) != 2 or os.path.exists(sys.argv[1]):
         sys.exit("Name one folder that does not exist yet.")
     make(Path(sys.argv[1]).absolute())
