@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from .workflows.export import export
     from .workflows.qat.prepare import prepare_qat
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Algorithm",
     "Architecture",

@@ -1,5 +1,7 @@
 """The errors that users see."""
 
+from collections.abc import Sequence
+
 
 class QuantizationError(ValueError):
     """Bad input. The message names the cause and the remedy."""
@@ -19,3 +21,9 @@ class BudgetError(UnfinishedError):
     def __init__(self, message: str, report: dict | None = None) -> None:
         super().__init__(message)
         self.report = report
+
+
+def some_of(names: Sequence[str], most: int = 8) -> str:
+    """Lists names for a message, and counts those that are too many."""
+    listed = ", ".join(names[:most])
+    return listed if len(names) <= most else f"{listed} and {len(names) - most} more"

@@ -11,12 +11,12 @@ from pydantic import BeforeValidator, Field
 from . import plugins
 from .algorithms.interface import Algorithm
 from .errors import QuantizationError
+from .marks import DATA_FIELDS
 from .numerics.schemes import Scheme
 from .numerics.weight import PER_CHANNEL, WeightFormat
 
 KV_INT8 = "kvint8"
 _FEWEST_BARE_BYTES = 1e6
-DATA_FIELDS = ("calib", "eval")
 
 
 def as_tuple(value: object) -> object:
@@ -224,6 +224,11 @@ def as_recipe(value: str | Mapping[str, Any] | Recipe, **changes: object) -> Rec
     return Recipe(**options)
 
 
+def with_chosen_options(own: Recipe | None, asked: Recipe) -> Recipe:
+    """Returns a model's `own` recipe, with the options that were named when `asked` was made."""
+    return asked if own is None else as_recipe(own, **{name: getattr(asked, name) for name in asked.model_fields_set})
+
+
 def option_name(key: object) -> str:
     """Dashes stand for underscores, as in the flags."""
     return str(key).replace("-", "_")
@@ -239,7 +244,7 @@ def recipe_of_call(scheme: str | Mapping[str, Any] | Recipe, calib: object, opti
 def for_the_record(recipe: Recipe) -> dict[str, Any]:
     """The recipe as JSON values, with `auto` spelled out. Data that is in memory becomes None."""
     record = recipe.model_dump(mode="json", exclude=set(DATA_FIELDS))
-    if recipe.encoding is None:  # cached results and resume points that predate these fields keep their keys
+    if recipe.encoding is None:  # resume points that predate these fields keep their keys
         del record["encoding"]
     if not recipe.rotate:
         del record["rotate"]

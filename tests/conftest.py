@@ -1,10 +1,12 @@
 import json
 import os
+import shutil
 from types import SimpleNamespace
 
 import pytest
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1", PADDLE_PDX_DISABLE_MODEL_SOURCE_CHECK="True")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["PADDLE_PDX_LOCAL_FONT_FILE_PATH"] = __file__  # or PaddleX downloads a font; the tests draw nothing
 pytest.register_assert_rewrite("tiny")
 pytest_plugins = ["economies", "without_opencv"]
@@ -42,6 +44,24 @@ def llama(tmp_path):
     import tiny
 
     return tiny.save(tiny.build("llama"), tmp_path / "llama")
+
+
+@pytest.fixture(scope="session")
+def _stand_ins(tmp_path_factory):
+    import stand_ins
+
+    return stand_ins.write_all(tmp_path_factory.mktemp("stand_ins"))
+
+
+@pytest.fixture
+def official_models(_stand_ins, no_network, tmp_path, monkeypatch):
+    """The folder of PaddleX's downloads, in which each default model has a stand-in. The cache is the test's own."""
+    from paddlex.inference.utils.official_models import official_models
+
+    folder = shutil.copytree(_stand_ins, tmp_path / "official_models")
+    monkeypatch.setattr(official_models, "_save_dir", folder)
+    monkeypatch.setenv("PADDLE_QUANT_CACHE", str(tmp_path / "cache"))
+    return folder
 
 
 @pytest.fixture

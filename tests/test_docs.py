@@ -57,15 +57,11 @@ def pages_by_examples():
 
 @pytest.mark.parametrize("pages", pages_by_examples(), ids=lambda pages: "+".join(map(name_of, pages)))
 @pytest.mark.usefixtures("small_built_in_pages")
-def test_examples_run(cli, folder, pages, monkeypatch):
+def test_examples_run(cli, folder, pages, monkeypatch, request):
     page = pages[0]
     if page.stem in ("paddleocr", "documents") or page.match("README*"):
-        import tiny_documents
-        from paddlex.inference.utils.official_models import official_models
-
+        request.getfixturevalue("official_models")
         tiny_ocr.write(folder)
-        (tiny_documents if page.stem == "documents" else tiny_ocr).install_official_models(folder)
-        monkeypatch.setattr(official_models, "_save_dir", folder / "official_models")
     if page.stem == "paddlex":
         pictures.colour_classifier(folder / "PP-LCNet_x1_0")
         pictures.write_images(folder / "images"), pictures.write_images(folder / "dev", seed=1), tiny_ocr.write(folder)

@@ -95,10 +95,9 @@ def test_a_git_url_without_a_compiler_says_that_it_is_slow_and_without_paddle_wh
 AS_ON_PYTHON_3_13 = """
 import sys
 from paddle_quant_plugin.cli.app import main
-from paddle_quant_plugin.hosts.paddlenlp import diagnosis
 from paddle_quant_plugin.runtime import extras
 
-diagnosis.sys = extras.sys = type("sys", (), {"version_info": (3, 13), "platform": "linux", "modules": sys.modules})
+extras.sys = type("sys", (), {"version_info": (3, 13), "platform": "linux", "modules": sys.modules})
 for command in sys.argv[1:]:
     try:
         main(command.split())
@@ -107,17 +106,30 @@ for command in sys.argv[1:]:
 """
 
 
+def required(version, extra):
+    marked = map(Requirement, metadata.requires("paddle-quant-plugin"))
+    environment = {"python_version": version, "extra": extra}
+    return {each.name: each.specifier for each in marked if not each.marker or each.marker.evaluate(environment)}
+
+
+def test_an_ocr_user_keeps_their_versions_and_installs_nothing_for_text(llama, tmp_path):
+    for_ocr = required("3.11", "paddleocr")
+    assert all(version in for_ocr[host] for host in ("paddleocr", "paddlex") for version in ("3.7.0", "3.8.0"))
+    assert "2.3" in for_ocr["numpy"] and "2.3" not in required("3.11", "paddlenlp")["numpy"]
+    for_text = required("3.11", "paddlenlp").keys() - for_ocr.keys()
+    assert for_text >= {"paddlenlp", "datasets", "pyarrow", "tokenizers"}
+
+    environment = Environment(tmp_path / "env", without=for_text - {"pip"})
+    pictures.colour_classifier(tmp_path / "env/program")
+    command = "python", "-m", "paddle_quant_plugin", "quantize"
+    environment.run(*command, "program", "--calib", pictures.write_images(tmp_path / "images"))
+    assert 'pip install ".[paddlenlp]"' in environment.run(*command, llama, status=2).stderr
+
+
 def test_without_the_packages_that_python_3_13_lacks(llama, tmp_path):
     pytest.importorskip("paddlex")  # which the commands import
 
-    def required(version):
-        marked = map(Requirement, metadata.requires("paddle-quant-plugin"))
-        environment = {"python_version": version, "extra": "paddleocr"}
-        return {each.name: each.specifier for each in marked if not each.marker or each.marker.evaluate(environment)}
-
-    assert {"paddlenlp", "paddle2onnx"} <= required("3.12").keys() - required("3.13").keys()
-    assert "2.3" in required("3.13")["numpy"] and "2.3" not in required("3.12")["numpy"]
-
+    assert {"paddlenlp", "paddle2onnx"} <= required("3.12", "dev").keys() - required("3.13", "dev").keys()
     environment = Environment(tmp_path / "env", without=("paddlenlp", "paddle2onnx"))
     source = pictures.colour_classifier(tmp_path / "env/program")
     shutil.copytree(source, tmp_path / "env/graph", ignore=shutil.ignore_patterns("*.json", "*.pdiparams"))

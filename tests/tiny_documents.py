@@ -2,7 +2,6 @@
 
 import base64
 import json
-import shutil
 
 import numpy as np
 import paddle
@@ -174,38 +173,3 @@ def _write_tiktoken(folder, settings):
 
 def picture(height, width, seed=0):
     return np.random.default_rng(seed).integers(256, size=(height, width, 3), dtype=np.uint8)
-
-
-BOXES = [[5, 5, 190, 40], [5, 70, 120, 130], [140, 150, 195, 290]]
-
-
-class Layout(paddle.nn.Layer):
-    """It finds three blocks of text on any page."""
-
-    def __init__(self):
-        super().__init__()
-        self.score = paddle.nn.Conv2D(3, 8, 3)
-
-    def forward(self, shape, image, factor):
-        nothing = 0 * (self.score(image).mean() + (shape + factor).sum())
-        boxes = paddle.to_tensor([[0, 0.9, *box, order, order] for order, box in enumerate(BOXES)], "float32")
-        pages = paddle.shape(image)[0]
-        return boxes.tile([pages, 1]) + nothing, paddle.full([pages], len(BOXES), "int32")
-
-
-def install_official_models(root):
-    """Stand-ins for those of the pipeline's first and latest versions, as PaddleX keeps its downloads."""
-    downloads = root / "official_models"
-    write(downloads / "PaddleOCR-VL", VL, {"max_position_embeddings": 8192})
-    latest = shutil.copytree(downloads / "PaddleOCR-VL", downloads / "PaddleOCR-VL-1.6")
-    (latest / "inference.yml").write_text(yaml.safe_dump({"Global": {"model_name": "PaddleOCR-VL-1.6-0.9B"}}))
-
-    shapes = {"im_shape": [None, 2], "image": [None, 3, 32, 32], "scale_factor": [None, 2]}
-    specs = [paddle.static.InputSpec(shape, name=name) for name, shape in shapes.items()]
-    steps = [{"type": "Resize", "target_size": [32, 32]}, {"type": "NormalizeImage"}, {"type": "Permute"}]
-    for name in ("PP-DocLayoutV2", "PP-DocLayoutV3"):
-        static = paddle.jit.to_static(Layout(), input_spec=specs, full_graph=True)
-        paddle.jit.save(static, str(downloads / name / "inference"))
-        config = {"Global": {"model_name": name}, "Preprocess": steps, "label_list": ["text"]}
-        (downloads / name / "inference.yml").write_text(yaml.safe_dump(config))
-    return downloads

@@ -1,10 +1,7 @@
 """An OCR pipeline that reads coloured bars."""
 
-import shutil
-
 import numpy as np
 import pictures
-import yaml
 from paddle import nn
 from PIL import Image
 
@@ -46,6 +43,16 @@ def _save(model, folder, *shape, **options):
     return folder
 
 
+def write_pages(folder):
+    folder.mkdir()
+    for index in range(8):
+        page = Image.new("RGB", (160, 160), "white")
+        for row, colour in enumerate(pictures.COLOURS[:3]):
+            page.paste(tuple(colour), (20 + index, 20 + 48 * row, 130, 36 + 48 * row))
+        page.save(folder / f"{index}.png")
+    return folder
+
+
 def write(folder):
     """Writes det/, rec/ and pages/, and returns the pipeline's config."""
     decode = {"DecodeImage": {"channel_first": False, "img_mode": "BGR"}}
@@ -57,12 +64,7 @@ def write(folder):
     pictures.write_config(
         reader, "PP-OCRv4_mobile_rec", before, {"name": "CTCLabelDecode", "character_dict": list("bgr")}
     )
-    (folder / "pages").mkdir()
-    for index in range(8):
-        page = Image.new("RGB", (160, 160), "white")
-        for row, colour in enumerate(pictures.COLOURS[:3]):
-            page.paste(tuple(colour), (20 + index, 20 + 48 * row, 130, 36 + 48 * row))
-        page.save(folder / f"pages/{index}.png")
+    write_pages(folder / "pages")
     modules = {
         "TextDetection": {"model_name": "PP-OCRv4_mobile_det", "model_dir": str(detector), "unclip_ratio": 0.5},
         "TextLineOrientation": {"model_name": "PP-LCNet_x1_0_textline_ori", "model_dir": "unused"},
@@ -95,18 +97,3 @@ class Flat(nn.Layer):
 
     def forward(self, x):
         return x + 0 * nn.functional.interpolate(self.offset(x[:, :, ::2, ::2]), scale_factor=2)
-
-
-def install_official_models(root):
-    """Stand-ins for paddleocr's defaults, as PaddleX keeps its downloads. It comes after `write`."""
-    downloads = root / "official_models"
-    for stage in ("det", "rec"):
-        folder = shutil.copytree(root / stage, downloads / f"PP-OCRv6_medium_{stage}")
-        config = folder / "inference.yml"
-        config.write_text(config.read_text().replace("PP-OCRv4_mobile", "PP-OCRv6_medium"))
-    for name, angles in (("PP-LCNet_x1_0_doc_ori", 4), ("PP-LCNet_x1_0_textline_ori", 2)):
-        folder = _save(Upright(angles), downloads / name, name=name)
-        config = folder / "inference.yml"
-        config.write_text(config.read_text().replace("0_degree", "'0'", 1))
-    unwarping = _save(Flat(), downloads / "UVDoc", (None, 3, None, None))
-    (unwarping / "inference.yml").write_text(yaml.safe_dump({"Global": {"model_name": "UVDoc"}}))

@@ -7,7 +7,7 @@ import pydantic
 from typing_extensions import NotRequired, TypedDict
 
 from ..errors import QuantizationError
-from ..marks import MANIFEST_NAME
+from ..marks import MANIFEST_NAME, without_data_paths
 from ..numerics.spec import LayerSpec
 from ..numerics.weight import MIDDLE_BITS
 from ..runtime.documents import read_json, write_json
@@ -48,8 +48,11 @@ class BaseManifest(pydantic.BaseModel):
     files: list[str] = []
     checksums: dict[str, str] = {}
 
+    def as_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json") | {"recipe": without_data_paths(self.recipe)}
+
     def write(self, folder: Path) -> None:
-        write_json(folder / MANIFEST_NAME, self.model_dump(mode="json"))
+        write_json(folder / MANIFEST_NAME, self.as_json())
 
 
 class Manifest(BaseManifest):
@@ -66,14 +69,14 @@ class Manifest(BaseManifest):
     settings: dict[str, Any] = {}
     batch_norms: dict[str, str] = pydantic.Field(default={}, exclude=True)
 
-    def write(self, folder: Path) -> None:
-        document = self.model_dump(mode="json")
+    def as_json(self) -> dict[str, Any]:
+        document = super().as_json()
         for layer in document["layers"].values():
             if layer["rotated"] or layer["format"]["bits"] in MIDDLE_BITS:
                 document["format_version"] = 2
             if not layer["rotated"]:
                 del layer["rotated"]
-        write_json(folder / MANIFEST_NAME, document)
+        return document
 
 
 class GraphLayer(pydantic.BaseModel):

@@ -1,7 +1,8 @@
 """A tensor in a file, not yet read."""
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +22,16 @@ class Stored:
 
     def transposed(self) -> "Stored":
         return Stored(self.shape[::-1], lambda: self.read().T)
+
+    def split(self, shares: Sequence[int], axis: int) -> list["Stored"]:
+        """Returns the parts along an axis, whose sizes are in proportion to the `shares`."""
+        ends = np.cumsum([0, *shares]) * self.shape[axis] // sum(shares)
+
+        def part(indices: range) -> Stored:
+            shape = (*self.shape[:axis], len(indices), *self.shape[axis + 1 :])
+            return Stored(shape, lambda: self.read().take(indices, axis))
+
+        return [part(range(start, end)) for start, end in itertools.pairwise(ends)]
 
 
 def _elements_spanned(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:

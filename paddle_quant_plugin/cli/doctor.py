@@ -11,7 +11,7 @@ from .. import __version__, plugins
 from ..errors import QuantizationError
 from ..evaluation.comparison import size_text
 from ..hosts import paddleslim
-from ..hosts.paddlenlp.diagnosis import diagnose
+from ..hosts.diagnosis import FeatureState, diagnose
 from ..kernels import native
 from ..kernels.operands import Matrix
 from ..kernels.portable import PORTABLE
@@ -25,9 +25,10 @@ _TRIED_FORMATS = (WeightFormat(8), WeightFormat(4, group_size=64, symmetric=Fals
 
 
 class Examination(NamedTuple):
-    """The `findings` by their titles, and each problem with its remedy."""
+    """The `findings` by their titles, the patched `features` by their names, and each problem with its remedy."""
 
     findings: dict[str, str | int]
+    features: dict[str, FeatureState]
     problems: list[str]
 
 
@@ -35,7 +36,7 @@ def examine() -> Examination:
     findings = _installation()
     host = diagnose()
     findings.update(host.findings)
-    problems = [problem for problem in (host.problem, paddleslim.opencv_clash()) if problem]
+    problems = [problem for problem in (*host.problems, paddleslim.opencv_clash()) if problem]
     try:
         findings["cache"] = _cache_use()
     except (QuantizationError, OSError) as error:
@@ -46,15 +47,21 @@ def examine() -> Examination:
     if not _kernels_agree_with_numpy():
         name = plugins.kernels().name
         problems.append(f"The {name} kernels compute wrong results. Set PADDLE_QUANT_KERNELS=portable.")
-    return Examination(findings, problems + plugins.problems)
+    return Examination(findings, host.features, problems + plugins.problems)
 
 
 def print_examination(examination: Examination, as_json: bool) -> None:
     if as_json:
-        print(json.dumps({**examination.findings, "problems": examination.problems}, indent=2))
+        patches = {name: feature._asdict() for name, feature in examination.features.items()}
+        print(json.dumps({**examination.findings, "patches": patches, "problems": examination.problems}, indent=2))
         return
     for title, value in examination.findings.items():
         print(f"{title + ':':<21}{value}")
+    for name, feature in examination.features.items():
+        patched = ", ".join(
+            dict.fromkeys(target.removesuffix(":__dict__").rpartition(":")[2] for target in feature.targets)
+        )
+        print(f"{'patch, ' + feature.state + ':':<21}{name} ({patched})")
     for problem in examination.problems:
         print(f"Problem: {problem}")
     if not examination.problems:

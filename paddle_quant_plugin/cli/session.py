@@ -1,16 +1,17 @@
-"""Keeps the terminal for our own output while a verb runs. The hosts' noise, C++ included, goes to a log."""
+"""Keeps the terminal for our own output while a verb runs. The hosts' noise, C++ included, is dropped."""
 
 import contextlib
+import io
 import logging
 import os
 import sys
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from typing import IO, TypeVar
 
 from ..errors import QuantizationError
 from ..hosts import startup
+from ..marks import YOUR_DATA
 from ..runtime import progress
 from ..runtime.disks import explaining_temporary_space
 from ..runtime.shell import command_text
@@ -19,29 +20,37 @@ T = TypeVar("T")
 _QUIET_SECONDS = 10  # between two lines of progress
 _STDOUT = 1
 _STDERR = 2
+_DATA_FLAGS = ("--calib", "--calib-dataset", "--eval", "--train", "--data")
+_DATA_READERS = "paddle_quant_plugin.datasets"  # their warnings name the user's files, and quote them
 
 
 class Session:
-    """`out` and `err` lead to where stdout and stderr did before they were diverted to the log."""
+    """`out` and `err` lead to where stdout and stderr did before they were diverted."""
 
-    def __init__(self, command: Sequence[str], out: IO[str], err: IO[str], log: IO[str]) -> None:
+    def __init__(self, command: Sequence[str], out: IO[str], err: IO[str], log: io.StringIO) -> None:
         self.out = out
         self.err = err
         self._command = command
         self._log = log
 
     def log(self) -> str:
-        """Everything so far, after the command that reproduces it."""
-        sys.stdout.flush()
-        sys.stderr.flush()
-        self._log.seek(0)
-        return f"{command_text(self._command)}\n{self._log.read()}"
+        """Our messages so far, after the command. A result keeps this, so it names none of the user's data."""
+        return f"{command_text(list(_without_data(self._command)))}\n{self._log.getvalue()}"
 
     def track(self, items: progress.Steps[T], description: str) -> Iterator[T]:
         """Shows progress through the items: as a bar on a terminal, and else as lines."""
         if self.err.isatty():
             return _with_progress_bar(items, description, self.err)
         return _with_progress_lines(items, description, self.err)
+
+
+def _without_data(command: Sequence[str]) -> Iterator[str]:
+    for before, word in zip(["", *command], command, strict=False):
+        flag, equals, _ = word.partition("=")
+        if before in _DATA_FLAGS:
+            yield YOUR_DATA
+        else:
+            yield f"{flag}={YOUR_DATA}" if equals and flag in _DATA_FLAGS else word
 
 
 def _with_progress_bar(items: progress.Steps[T], description: str, terminal: IO[str]) -> Iterator[T]:
@@ -64,17 +73,16 @@ def _with_progress_lines(items: progress.Steps[T], description: str, stream: IO[
 
 
 @contextlib.contextmanager
-def _diverted(descriptor: int, log: IO[str]) -> Iterator[IO[str]]:
-    """Points a standard descriptor at the log, and gives a stream to where it pointed before."""
+def _diverted(descriptor: int, sink: IO[str]) -> Iterator[IO[str]]:
+    """Points a standard descriptor at the sink, and gives a stream to where it pointed before."""
     stream = sys.stdout if descriptor == _STDOUT else sys.stderr
     stream.flush()
     with open(os.dup(descriptor), "w", encoding=stream.encoding, errors="replace") as terminal:
-        os.dup2(log.fileno(), descriptor)
+        os.dup2(sink.fileno(), descriptor)
         try:
             yield terminal
         finally:
-            with contextlib.suppress(OSError):  # the log's disk is full, and the terminal must come back to say so
-                stream.flush()
+            stream.flush()
             os.dup2(terminal.fileno(), descriptor)
 
 
@@ -83,6 +91,8 @@ def _our_messages(terminal: IO[str], log: IO[str]) -> Iterator[None]:
     """This package's messages go to the log, and its warnings to the terminal as well."""
     to_terminal = logging.StreamHandler(terminal)
     to_terminal.setLevel(logging.WARNING)
+    to_log = logging.StreamHandler(log)
+    to_log.addFilter(lambda record: not record.name.startswith(_DATA_READERS))
     logger = logging.getLogger("paddle_quant_plugin")
     old_level = logger.level
     old_propagate = logger.propagate
@@ -90,7 +100,7 @@ def _our_messages(terminal: IO[str], log: IO[str]) -> Iterator[None]:
 
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    logger.handlers = [logging.StreamHandler(log), to_terminal]
+    logger.handlers = [to_log, to_terminal]
     try:
         yield
     finally:
@@ -114,9 +124,10 @@ def session(command: Sequence[str], threads: int | None = None) -> Iterator[Sess
     startup.activate()
     with (
         explaining_temporary_space(),
-        tempfile.TemporaryFile("a+", encoding="utf-8", errors="replace") as log,
-        _diverted(_STDOUT, log) as out,
-        _diverted(_STDERR, log) as err,
+        io.StringIO() as log,
+        open(os.devnull, "w") as nowhere,
+        _diverted(_STDOUT, nowhere) as out,
+        _diverted(_STDERR, nowhere) as err,
         _our_messages(err, log),
     ):
         from ..runtime.threads import computing

@@ -38,7 +38,8 @@ class _Backend(StaticBackend):
         return [*super().output_names(), *(self._options.stem + each for each in (*_PROGRAM_SUFFIXES, ".pdiparams"))]
 
     def quantizer(self, samples: Sequence[GraphSample]) -> WeightQuantizer:
-        check_source(open_program(self.files).parameters)
+        program = open_program(self.files)
+        check_source(program.parameters, program.operators())
         quantizer = WeightQuantizer(self.graph, self.recipe, self._options)
         if not quantizer.layers:
             raise QuantizationError(
@@ -71,7 +72,7 @@ class WeightQuantization:
         self, model_dir: str | os.PathLike, model_filename: str | None = None, params_filename: str | None = None
     ) -> None:
         files = _find_program(Path(model_dir, model_filename or "").absolute())
-        self._files = GraphFiles(files.program, files.folder / params_filename) if params_filename else files
+        self._files = replace(files, parameters=files.folder / params_filename) if params_filename else files
 
     def quantize_weight_to_int(
         self,

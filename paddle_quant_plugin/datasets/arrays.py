@@ -45,9 +45,9 @@ def _first_rows(file: IO[bytes], name: str, count: int) -> np.ndarray:
     if version not in _HEADER_READERS:
         raise ValueError(f"{name} has the unknown format version {version}")
     shape, is_column_major, dtype = _HEADER_READERS[version](file)
-    if dtype.kind not in _NUMBER_KINDS or not shape or min(shape) < 0:
+    if dtype.kind not in _NUMBER_KINDS or min(shape, default=0) < 0:
         raise ValueError(f"{name} is no array of numbers with a row for each sample")
-    if not is_column_major:  # or else the first rows are spread over all of the data
+    if shape and not is_column_major:  # or else the first rows are spread over all of the data
         shape = (min(count, shape[0]), *shape[1:])
 
     size = math.prod(shape) * dtype.itemsize
@@ -56,7 +56,8 @@ def _first_rows(file: IO[bytes], name: str, count: int) -> np.ndarray:
     data = file.read(size)
     if len(data) < size:
         raise ValueError(f"{name} is cut short")
-    rows = np.frombuffer(data, dtype).reshape(shape, order="F" if is_column_major else "C")[:count]
+    rows = np.frombuffer(data, dtype).reshape(shape, order="F" if is_column_major else "C")
+    rows = rows[:count] if shape else rows
     if rows.size and not (np.isfinite(rows.min()) and np.isfinite(rows.max())):
         raise ValueError(f"{name} holds NaN or infinity")
     return rows

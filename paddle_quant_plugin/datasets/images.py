@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import QuantizationError
+from .folders import files_in
 from .text import open_text
 
 _log = logging.getLogger(__name__)
@@ -43,9 +44,9 @@ def list_images(source: Path, encoding: str | None = None) -> list[ListedImage]:
     """`source` is a folder, a list file, an image or a PDF. Without an `encoding`, a list file's is detected."""
     if not source.exists():
         raise QuantizationError(f"{source} does not exist. Check the path of the data.")
-    if source.is_file() and source.suffix.lower() in SUFFIXES:
+    if source.is_file() and _is_image(source):
         return [ListedImage(source)]
-    found = _in_folder(source) if source.is_dir() else _in_list(source, encoding)
+    found = map(ListedImage, files_in(source, _is_image)) if source.is_dir() else _in_list(source, encoding)
     images = list(itertools.islice(found, MOST_IMAGES + 1))
     if not 0 < len(images) <= MOST_IMAGES:
         amount = "too many" if images else "no"
@@ -53,12 +54,8 @@ def list_images(source: Path, encoding: str | None = None) -> list[ListedImage]:
     return images
 
 
-def _in_folder(folder: Path) -> Iterator[ListedImage]:
-    for parent, folders, names in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        for name in sorted(names):
-            if name.lower().endswith(SUFFIXES) and not name.startswith("."):
-                yield ListedImage(Path(parent, name))
+def _is_image(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES
 
 
 def _in_list(listing: Path, encoding: str | None) -> Iterator[ListedImage]:
@@ -102,3 +99,10 @@ def _label(line: str, entry: re.Match[str]) -> str | None:
     if is_from_spreadsheet and label.startswith('"') and label.endswith('"'):
         label = label[1:-1].replace('""', '"')
     return label or None
+
+
+def skip(where: str, cause: object) -> str:
+    """Warns of an image or a page that cannot be read, and returns the note for the report."""
+    note = f"Skipped {where}: {cause}."
+    _log.warning(note)
+    return note

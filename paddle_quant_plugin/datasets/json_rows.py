@@ -16,6 +16,7 @@ from .text import MOST_CHARACTERS, Line, TextFile
 MOST_NESTING = 32
 _SNIFFED_LINES = 50
 _DATA_KEYS = ("data", "records", "rows", "examples", "samples", "instances", "items")
+_DOCUMENT_START = re.compile(r'\s*((\[\s*\{|\{[ \t]*\n)\s*"[^"\n]+"\s*:|\[\s*"[^"\n]*"\s*,\s*")')
 _LIST_COLUMNS = (*CHAT_COLUMNS, "src", "tgt", "input_ids")
 
 # Python writes a missing value as NaN, which is no JSON. Both parsers are made to read it as null.
@@ -57,12 +58,19 @@ def json_lines(file: TextFile) -> Iterator[Row]:
 
 def holds_json_lines(file: TextFile) -> bool:
     """Whether most of a plain file's first lines are objects, as in the `train.txt` of PaddleNLP's UIE."""
-    first = next(_filled(file.pieces()), None)
-    if first is None or not first.text.lstrip().startswith("{"):
+    lines = [piece.text for piece in itertools.islice(_filled(file.pieces()), _SNIFFED_LINES)]
+    if not any(line.lstrip().startswith("{") for line in lines):
         return False
     lines = [line.text for line in itertools.islice(_filled(file.lines()), _SNIFFED_LINES)]
-    objects = [line for line in lines if line.lstrip().startswith("{") and _is_json(line)]
-    return len(objects) >= len(lines) / 2
+    objects = [line for line in lines if line.lstrip().startswith("{") and _is_json(line.rstrip(",\n"))]
+    return len(objects) >= len(lines) / 2 and not lines[0].lstrip().startswith("[")
+
+
+def holds_json_document(file: TextFile) -> bool:
+    """Whether a plain file begins as an array of records or an indented object does, perhaps under comments."""
+    pieces = (piece.text for piece in itertools.islice(_filled(file.pieces()), _SNIFFED_LINES))
+    start = itertools.dropwhile(lambda text: text.startswith(("//", "#")), pieces)
+    return bool(_DOCUMENT_START.match("".join(itertools.islice(start, 3))))
 
 
 def _filled(lines: Iterable[Line]) -> Iterator[Line]:

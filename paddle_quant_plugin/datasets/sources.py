@@ -8,8 +8,9 @@ from typing import TypeAlias
 
 from ..errors import QuantizationError
 from .conll import conll_rows, holds_conll
+from .folders import files_in, name_unread
 from .hub_rows import hub_rows, is_dataset_name
-from .json_rows import holds_json_lines, json_lines, json_rows
+from .json_rows import holds_json_document, holds_json_lines, json_lines, json_rows
 from .nested_rows import unnested
 from .python_rows import python_rows
 from .records import Columns, Record, Row, to_record, with_spans, with_tags
@@ -23,7 +24,6 @@ _TABLE_FORMATS = (".csv", ".tsv")
 _PLAIN_FORMATS = (".txt", ".text", ".md", ".raw", ".tokens")
 _DATA_FORMATS = (*_JSON_FORMATS, *_TABLE_FORMATS, *_PLAIN_FORMATS, ".parquet")
 _UNSUPPORTED_FORMATS = (".xlsx", ".xls", ".docx", ".pdf", ".zip", ".7z", ".rar", ".tar", ".tgz", ".xz", ".npz", ".npy")
-_HIDDEN_PREFIXES = (".", "__MACOSX", "~$")  # the last is Office's lock file
 _COMPANION_FILES = ("readme", "license", "label", "labels")
 _PARQUET_BATCH_ROWS = 256
 _RECORD_READERS: dict[Use | None, Callable[[Row, Columns], Record | None]] = {
@@ -84,6 +84,8 @@ class Reader:
             return self._from_rows(table_rows(file, self.columns))
         if holds_json_lines(file):
             return self._from_rows(json_lines(file))
+        if holds_json_document(file):
+            return self._from_rows(json_rows(file, self.columns))
         if self.running_text:
             return [RunningText(piece.text for piece in file.pieces())]
         if holds_tabbed_rows(file):
@@ -103,17 +105,16 @@ class Reader:
 
 
 def _data_files(folder: Path) -> list[Path]:
-    files = []
-    for path in sorted(folder.rglob("*")):
-        is_hidden = any(part.startswith(_HIDDEN_PREFIXES) for part in path.relative_to(folder).parts)
-        if not is_hidden and path.is_file() and format_of(path) in _DATA_FORMATS:
-            files.append(path)
+    files = sorted(files_in(folder, lambda path: format_of(path) in _DATA_FORMATS))
     if not files:
         raise QuantizationError(
             f"The folder {folder} holds no text, JSON, CSV, TSV or Parquet file. Give one that does."
         )
-    without_companions = [path for path in files if path.stem.lower() not in _COMPANION_FILES]
-    return without_companions or files
+    companions = [path for path in files if path.stem.lower() in _COMPANION_FILES]
+    if not 0 < len(companions) < len(files):
+        return files
+    name_unread(folder, *(path.name for path in companions))
+    return [path for path in files if path not in companions]
 
 
 def _parquet_rows(path: Path) -> Iterator[Row]:

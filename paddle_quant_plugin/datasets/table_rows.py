@@ -58,8 +58,7 @@ class _Fit(NamedTuple):
 def table_rows(file: TextFile, columns: Columns) -> Iterator[Row]:
     """Rows by column name. The delimiter and the header are found in the file's head."""
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
-    lines = (line.text for line in file.lines())
-    head = _take_head(lines)
+    head = _take_head(line.text for line in file.lines())
     dialect = _choose_dialect(file, head, columns)
     head_rows = [headers.trimmed(row) for row in _parse(head, dialect)]
     if any(len(row) > headers.MOST_COLUMNS for row in head_rows):
@@ -75,23 +74,42 @@ def table_rows(file: TextFile, columns: Columns) -> Iterator[Row]:
         names = _distinct_names(file, header_cells, columns)
         _report_header(file, head_rows, header, columns)
 
-    reader = dialect.reader(itertools.chain(head, lines), strict=True)
     first_row = 0 if header is None else header + 1
+    for number, row in itertools.islice(_numbered_rows(file, dialect), first_row, None):
+        where = file.where(number)
+        cells = headers.trimmed(row)
+        if len(cells) > len(names):
+            raise QuantizationError(
+                f"{where}: {len(cells)} fields under {len(names)} columns. "
+                f"Put quotes around text that holds {dialect.delimiter!r}."
+            )
+        if cells and cells != header_cells:  # joined files repeat their header
+            yield Row(where, dict(itertools.zip_longest(names, cells, fillvalue="")))
+
+
+def _numbered_rows(file: TextFile, dialect: _Dialect) -> Iterator[tuple[int, Cells]]:
+    """Gives each row with its last line's number. A TSV file's quotes may prove to be plain characters at any line."""
+    reader = dialect.reader(_without_hint(line.text for line in file.lines()), strict=True)
+    rows_read = lines_read = 0
     try:
-        for row in itertools.islice(reader, first_row, None):
-            where = file.where(reader.line_num)
-            cells = headers.trimmed(row)
+        for row in reader:
             if dialect.delimiter == "\t" and _swallows_rows(row):
-                raise QuantizationError(f"{where}: a quote that ends here has run over several rows. Check its quotes.")
-            if len(cells) > len(names):
-                raise QuantizationError(
-                    f"{where}: {len(cells)} fields under {len(names)} columns. "
-                    f"Put quotes around text that holds {dialect.delimiter!r}."
-                )
-            if cells and cells != header_cells:  # joined files repeat their header
-                yield Row(where, dict(itertools.zip_longest(names, cells, fillvalue="")))
+                raise csv.Error("a quote that ends here has run over several rows")
+            yield reader.line_num, row
+            rows_read += 1
+            lines_read = reader.line_num
     except csv.Error as error:
-        raise QuantizationError(f"{file.where(reader.line_num)}: {error}. Check its quotes.") from None
+        has_quoted_line_break = lines_read > rows_read
+        if dialect != _Dialect("\t") or has_quoted_line_break:
+            raise QuantizationError(f"{file.where(reader.line_num)}: {error}. Check its quotes.") from None
+        yield from itertools.islice(_numbered_rows(file, _Dialect("\t", has_quoting=False)), rows_read, None)
+
+
+def _without_hint(lines: Iterator[str]) -> Iterator[str]:
+    """Excel's first line `sep=;` is blanked and not removed, so that the lines keep their numbers."""
+    for first in itertools.islice(lines, 1):
+        yield "\n" if _EXCEL_HINT.fullmatch(first) else first
+    yield from lines
 
 
 def holds_tabbed_rows(file: TextFile) -> bool:
@@ -105,13 +123,11 @@ def holds_tabbed_rows(file: TextFile) -> bool:
 def _take_head(lines: Iterator[str]) -> list[str]:
     head = []
     size = 0
-    for line in itertools.islice(lines, _HEAD_LINES):
+    for line in itertools.islice(_without_hint(lines), _HEAD_LINES):
         head.append(line)
         size += len(line)
         if size > _HEAD_CHARACTERS:
             break
-    if head and _EXCEL_HINT.fullmatch(head[0]):
-        head[0] = "\n"  # and not removed, so that the lines keep their numbers
     return head
 
 

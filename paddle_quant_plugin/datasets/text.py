@@ -6,6 +6,7 @@ import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -122,6 +123,8 @@ def _open_bytes(path: Path) -> Iterator[IO[bytes]]:
     try:
         with path.open("rb") as file:
             if compression:
+                if not find_spec("pyarrow"):
+                    raise QuantizationError(f"Reading {path} needs pyarrow. Unpack the file, or: pip install pyarrow")
                 import pyarrow
 
                 with pyarrow.CompressedInputStream(file, compression) as decompressed:

@@ -34,6 +34,7 @@ built-in text: 内置文本
 built-in data: 内置数据
 the built-in pages: 内置页面
 the data given: 传入的数据
+YOUR_DATA: 你的数据
 random input (no data was given): 随机输入（未提供数据）
 random tokens (the model has no tokenizer): 随机 token（模型没有分词器）
 "what reaches it from {phrase}": "{phrase}，取传到该模块的部分"
@@ -68,6 +69,14 @@ No sample page reached it, so it was quantized on the built-in pages.: 样例页
 "Paddle Inference fails on this model with oneDNN, which is its default. {phrase}": "Paddle Inference 默认启用 oneDNN，此时无法运行该模型。{phrase}"
 "Paddle Inference computes wrongly on this model with oneDNN, which is its default. {phrase}": "Paddle Inference 默认启用 oneDNN，此时该模型的结果有误。{phrase}"
 Where you make its Config yourself, call config.disable_onednn().: 自己创建 Config 时，请调用 config.disable_onednn()。
+"No loader reads these, so the result does not have them: {names}.": "没有加载器会读取这些文件，因此结果中不包含它们：{names}。"
+"{name} holds none of your keys. Put them back where it says {mark}.": "{name} 中不含你的密钥。请在标有 {mark} 的位置填回。"
+"It has no inference.yml, so its images were prepared as PP-OCR does for {task}.": "模型没有 inference.yml，因此按 PP-OCR 的方式（{task}）预处理图片。"
+It holds no dictionary, so its answers are shown in stand-in characters.: 模型不含字典，因此其输出用替代字符显示。
+It was finished with the scales that its training learned, and is compared with its own unrounded weights.: 使用训练中学到的缩放系数完成量化，对比对象是它自己未舍入的权重。
+it is built at its first use, and is no static model: 它在首次使用时才创建，而且不是静态图模型
+it is built at its first use, and its files cannot be had now: 它在首次使用时才创建，目前无法获取其文件
+"{name} has nothing to quantize ({phrase})": "{name} 没有可量化的层（{phrase}）"
 "Skipped {what}": "已跳过 {what}"
 "{stage} stays in float: {phrase}.": "{stage} 保持浮点：{phrase}。"
 no sample page reached it: 样例页面都没有经过该模块
@@ -84,6 +93,8 @@ fell back to round-to-nearest, because every token gave the same input: 所有 t
 a task's output layer is tiny, and decides the answer: 任务的输出层很小，而且直接决定结果
 the model reads this weight directly: 模型直接读取该权重
 convolutions stay in float in this host's models: 这类模型的卷积保持浮点
+its weight is computed at each call, as weight_norm and spectral_norm do: 它的权重在每次调用时计算（如 weight_norm 和 spectral_norm）
+"{kind} has a forward of its own, and not {base}'s": "{kind} 使用自己的 forward，而不是 {base} 的"
 "{kind} layers are not supported": "不支持 {kind} 层"
 "it shares its weight with {other}, which stays in float": "与保持浮点的 {other} 共用权重"
 "excluded by {pattern}": "被 {pattern} 排除"

@@ -67,10 +67,12 @@ class Fidelity(BaseModel):
 
     `edit_distance` is the share of a generated text's characters that differ from float's, and `equal_outputs` the
     share of the generated texts that do not. `f1_agreement` is the F1 with the float model's findings as the truth,
-    and `findings` is how many spans, entities or labels the two models find, on average.
+    and `findings` is how many spans, entities or labels the two models find, on average. If the data is the user's,
+    `stored_data` describes it without its path.
     """
 
     data: str | None = None
+    stored_data: str | None = Field(default=None, exclude=True)
     task: str
     samples: int
     predictions: int | None = None
@@ -183,7 +185,10 @@ class Verdict(BaseModel):
 
 
 class Report(BaseModel):
-    """`layers` and `kv_cache` count the layers of each kind. `stages` are the models of a pipeline."""
+    """`layers` and `kv_cache` count the layers of each kind. `stages` are the models of a pipeline.
+
+    `private_notes` name the user's files, and `samples_page` shows the user's samples. No result's folder holds them.
+    """
 
     verdict: Verdict | None = None
     source: str | None
@@ -196,6 +201,7 @@ class Report(BaseModel):
     kv_cache: dict[str, int] | None = None
     size: Size
     notes: list[str]
+    private_notes: list[str] = Field(default=[], exclude=True)
     stages: dict[str, "Report"] = {}
     format_version: int | None = None
     runtime: Runtime | None = None
@@ -204,6 +210,7 @@ class Report(BaseModel):
     budget: Budget | None = None
     training: TrainingSummary | None = None
     work_dir: str | None = None
+    samples_page: str | None = None
 
     def as_json(self) -> dict[str, Any]:
         return self.model_dump(exclude_defaults=True)

@@ -24,6 +24,11 @@ def details(report: Report) -> Iterator[Text]:
         yield Text(f"Note: {note.english}", f"备注：{note.chinese}")
     if report.work_dir is not None:
         yield Text(f"Wrote {report.work_dir}", f"已写入 {report.work_dir}")
+    if report.samples_page is not None:
+        yield Text(
+            f"Your samples, with both models' answers, are in {report.samples_page}. It is no part of the model.",
+            f"你的样本和两个模型的输出见 {report.samples_page}。该文件不属于模型。",
+        )
 
 
 def scheme_text(report: Report) -> str:

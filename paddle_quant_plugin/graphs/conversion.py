@@ -1,5 +1,6 @@
 """From a static model to a float ONNX graph."""
 
+import itertools
 import logging
 import re
 import subprocess
@@ -8,10 +9,14 @@ from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
+from onnx import external_data_helper, helper, numpy_helper
 
 from ..errors import QuantizationError
 from ..runtime.extras import why_no_converter
+from ..runtime.model_folders import own_file
+from ..runtime.shell import PACKAGE_PARENT
 from .files import GraphFiles, NotConvertible
+from .network import attribute, copy_description, subgraphs_of
 from .storage import open_program, save_program
 
 _log = logging.getLogger(__name__)
@@ -24,7 +29,19 @@ _TERMINAL_COLOURS = re.compile(r"\x1b\[[\d;]*m")
 _USE_WEIGHT_ONLY = "Weight-only quantization needs no conversion: use --scheme w8a16."
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _PER_AXIS_OPSET = 13  # the first whose DequantizeLinear takes a scale for each channel
-_INTEGER_OPS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul")
+_RESIZE_MODES_OPSET = 11
+_OPTIONAL_INPUTS_IR = 4
+_INTEGER_OPS = (
+    "QuantizeLinear",
+    "DequantizeLinear",
+    "DynamicQuantizeLinear",
+    "QLinearConv",
+    "QLinearMatMul",
+    "ConvInteger",
+    "MatMulInteger",
+    "MatMulNBits",
+    "DynamicQuantizeMatMul",
+)
 
 
 def _cause_of_failure(process: subprocess.CompletedProcess[str]) -> str:
@@ -56,6 +73,7 @@ def convert(files: GraphFiles, scratch: Path, instead: str = _USE_WEIGHT_ONLY) -
             stderr=subprocess.STDOUT,
             encoding="utf-8",
             errors="replace",
+            cwd=PACKAGE_PARENT,
             timeout=_TIMEOUT_SECONDS,
             check=False,
         )
@@ -80,22 +98,60 @@ def _unreadable(path: Path, error: Exception) -> QuantizationError:
 
 
 def external_files(path: Path) -> list[Path]:
-    """Those that a model keeps tensors in, as far as they exist."""
+    """Returns those that a model keeps tensors in. Each must lie in its folder."""
     try:
         model = onnx.load(path, load_external_data=False)
     except (OSError, DecodeError) as error:
         raise _unreadable(path, error) from None
-    entries = [entry for tensor in model.graph.initializer for entry in tensor.external_data]
-    paths = {path.parent / entry.value for entry in entries if entry.key == "location"}
-    return sorted(filter(Path.is_file, paths))
+    tensors = [*external_data_helper._get_all_tensors(model), *(each.values for each in model.graph.sparse_initializer)]
+    locations = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
+    return [own_file(path.parent / location, path.parent) for location in sorted(locations)]
+
+
+def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
+    opset = _standard_opset(model)
+    if opset >= _PER_AXIS_OPSET:
+        return model
+    upgraded = onnx.version_converter.convert_version(model, _PER_AXIS_OPSET)
+    copy_description(model, upgraded)
+    if opset < _RESIZE_MODES_OPSET:
+        _keep_old_resizing(upgraded.graph)
+    return upgraded
+
+
+def _keep_old_resizing(graph: onnx.GraphProto) -> None:
+    """The converter leaves a Resize with the defaults of later opsets, which sample half a pixel away."""
+    constants = {each.name: each for each in graph.initializer}
+    constants |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
+    for node in graph.node:
+        for subgraph in subgraphs_of(node):
+            _keep_old_resizing(subgraph)
+        if node.op_type == "Resize":
+            scales = constants.get(node.input[-1])
+            shrinks = scales is not None and (numpy_helper.to_array(scales) < 1).any()
+            mode = attribute(node, "mode", b"nearest").replace(b"bilinear", b"linear")
+            rounding = "ceil" if shrinks else "floor"
+            settings = {"mode": mode, "coordinate_transformation_mode": "asymmetric", "nearest_mode": rounding}
+            node.ClearField("attribute")
+            node.attribute.extend(itertools.starmap(helper.make_attribute, settings.items()))
+
+
+def _drop_weights_from_inputs(model: onnx.ModelProto) -> None:
+    """Older exporters list every constant as an input. Only in a model that lists no weight is one meant as such."""
+    ranks = {each.name: len(each.dims) for each in model.graph.initializer}
+    if model.ir_version < _OPTIONAL_INPUTS_IR or any(ranks.get(each.name, 0) > 1 for each in model.graph.input):
+        inputs = [each for each in model.graph.input if each.name not in ranks]
+        model.graph.ClearField("input")
+        model.graph.input.extend(inputs)
+        model.ir_version = max(model.ir_version, _OPTIONAL_INPUTS_IR)
 
 
 def open_onnx(path: Path) -> onnx.ModelProto:
     """A float model, upgraded if its opset is too old for scales per channel."""
+    external_files(path)
     try:
-        model = onnx.load(path)
-        if _standard_opset(model) < _PER_AXIS_OPSET:
-            model = onnx.version_converter.convert_version(model, _PER_AXIS_OPSET)
+        model = _upgraded(onnx.load(path))
+        _drop_weights_from_inputs(model)
     except (OSError, ValueError, RuntimeError, DecodeError, onnx.checker.ValidationError) as error:
         raise _unreadable(path, error) from None
     for node in model.graph.node:

@@ -3,8 +3,10 @@
 import sys
 from pathlib import Path
 
+import onnx
 import paddle
 
+from .batched_nms import batch_nms
 from .conversion import UNSUPPORTED_HEADING
 from .files import PARAMETERS_SUFFIX, PIR_SUFFIX, GraphFiles
 from .pir import PirProgram
@@ -53,6 +55,10 @@ def main(program: Path, parameters: Path, output: Path) -> None:
     mended.write(mended_path)
     # Its default optimizer installs packages as it runs.
     paddle2onnx.export(str(mended_path), str(files.parameters), str(output), opset_version=OPSET, optimize_tool="None")
+    if any(name.startswith("multiclass_nms") for name in mended.operators()):
+        model = onnx.load(output)
+        batch_nms(model)
+        onnx.save(model, output)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 """Finds a static model's files. It imports little, since every run of `quantize` asks it first."""
 
-from dataclasses import dataclass
+import glob
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..errors import QuantizationError
 from ..marks import has_manifest
 from ..runtime.checksums import fingerprint
+from ..runtime.model_folders import is_own_file, licence_and_card, needed_files, own_file
 
 STEM = "inference"
 PADDLEX_CONFIG = "inference.yml"
@@ -15,26 +17,46 @@ ONNX_SUFFIX = ".onnx"
 PARAMETERS_SUFFIX = ".pdiparams"
 
 _OLDEST_PROGRAM_NAME = "__model__"
+_USUAL_PROGRAM_NAMES = (_OLDEST_PROGRAM_NAME, "model.pdmodel", "model.json")
 _OLDEST_PARAMETERS_NAMES = ("__params__", "params")
 _SUFFIXES_BY_PREFERENCE = (PIR_SUFFIX, LEGACY_SUFFIX, ONNX_SUFFIX, "")  # the last is that of the oldest name
 _DYNAMIC_WEIGHTS_SUFFIXES = (".safetensors", ".pdparams", ".bin")
-_COMPANION_SUFFIXES = (".yml", ".yaml", ".txt", ".pkl")  # a time series model has its scaler in the last
+_SETTINGS_SUFFIXES = (".yml", ".yaml", ".txt", ".pkl")
+# What PaddleX reads, and the deployment code of PaddleDetection, PaddleSeg, PaddleOCR and PaddleNLP.
+_SETTINGS = (PADDLEX_CONFIG, "scaler.pkl", "infer_cfg.yml", "deploy.yaml", "label_list.txt", "dict.txt", "ppocr*.txt")
+_TOKENIZER = (
+    "vocab.txt",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
+_COMPANIONS = (*_SETTINGS, *_TOKENIZER, *(f"tokenizer/{name}" for name in _TOKENIZER))
 
 
-class NotConvertible(QuantizationError):
-    """A Paddle program has no ONNX form. `cause` says so without the remedy."""
+class UnfitGraph(QuantizationError):
+    """A sound model cannot be quantized as asked, and a pipeline goes on without that. `cause` has no remedy."""
 
     def __init__(self, cause: str, remedy: str) -> None:
         super().__init__(f"{cause}. {remedy}")
         self.cause = cause
 
 
+class NotConvertible(UnfitGraph):
+    """A graph has no sound ONNX form."""
+
+
 @dataclass(frozen=True)
 class GraphFiles:
-    """`parameters` is None for ONNX, and where each parameter has a file of its own."""
+    """`parameters` is None for ONNX, and where each parameter has a file of its own.
+
+    A program that `is_loose` merely lies in its folder, among files that have nothing to do with it.
+    """
 
     program: Path
     parameters: Path | None = None
+    is_loose: bool = False
 
     @property
     def folder(self) -> Path:
@@ -53,19 +75,18 @@ class GraphFiles:
         return has_manifest(self.folder)
 
     @property
-    def companions(self) -> list[Path]:
-        """Preprocessing settings, labels and dictionaries."""
-        return [path for path in _files_in(self.folder) if path.suffix in _COMPANION_SUFFIXES]
+    def companions(self) -> dict[str, Path]:
+        """The preprocessing settings, dictionaries, licence and model card, by their names in the folder."""
+        return {} if self.is_loose else needed_files(self.folder, _COMPANIONS) | licence_and_card(self.folder)
 
     @property
     def weights(self) -> list[Path]:
         if self.is_onnx:
-            external_data = self.folder.glob(f"{self.program.name}[._]data")
-            return [self.program, *external_data]
+            return [self.program, *needed_files(self.folder, [f"{glob.escape(self.program.name)}[._]data"]).values()]
         if self.parameters:
             return [self.parameters]
-        others = {self.program, *self.companions}
-        return [path for path in _files_in(self.folder) if path not in others]
+        others = (path for path in _files_in(self.folder) if path != self.program and is_own_file(path, self.folder))
+        return [path for path in others if path.suffix not in _SETTINGS_SUFFIXES]
 
     @property
     def weight_bytes(self) -> int:
@@ -73,10 +94,8 @@ class GraphFiles:
 
     def fingerprint(self) -> str:
         paths = [self.program, *self.weights]
-        config = self.folder / PADDLEX_CONFIG
-        if config.exists():
-            paths.append(config)
-        return fingerprint(paths)
+        config = self.companions.get(PADDLEX_CONFIG)
+        return fingerprint([*paths, config] if config else paths)
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -89,7 +108,7 @@ def _with_parameters(program: Path) -> GraphFiles:
     for name in (program.stem + PARAMETERS_SUFFIX, *_OLDEST_PARAMETERS_NAMES):
         parameters = program.parent / name
         if parameters.is_file():
-            return GraphFiles(program, parameters)
+            return GraphFiles(program, own_file(parameters, program.parent))
     return GraphFiles(program)
 
 
@@ -123,15 +142,35 @@ def _program_in_folder(folder: Path) -> Path | None:
         programs = [path for path in programs if path.stem == STEM]
     elif len(stems) > 1:
         raise QuantizationError(f"{folder} holds several programs ({', '.join(sorted(stems))}). Name one's file.")
-    return min(programs, key=lambda path: _SUFFIXES_BY_PREFERENCE.index(path.suffix), default=None)
+    program = min(programs, key=_preference, default=None)
+    return program and own_file(program, folder)
+
+
+def _preference(program: Path) -> tuple[bool, int]:
+    """PaddleX's ONNX editions hold the Paddle program too, without its parameters."""
+    is_whole = program.suffix == ONNX_SUFFIX or _with_parameters(program).parameters is not None
+    return not is_whole, _SUFFIXES_BY_PREFERENCE.index(program.suffix)
+
+
+def _is_loose(program: Path) -> bool:
+    """A file under a name of its own shares a folder's settings only if no other program does."""
+    if program.stem == STEM or program.name in _USUAL_PROGRAM_NAMES:
+        return False
+    stems = {path.stem for path in _files_in(program.parent) if _is_program(path)}
+    return len(stems) > 1 or not (program.parent / PADDLEX_CONFIG).exists()
 
 
 def find_graph(path: Path) -> GraphFiles | None:
     """The static model at a folder or one of its files. A folder with a dynamic checkpoint counts as that."""
     path = path.expanduser().absolute()
-    program = None
     if path.is_file():
         program = _program_of_file(path)
-    elif path.is_dir():
-        program = _program_in_folder(path)
+        return replace(_with_parameters(program), is_loose=_is_loose(program)) if program else None
+    program = _program_in_folder(path) if path.is_dir() else None
     return _with_parameters(program) if program else None
+
+
+def in_onnx(files: GraphFiles) -> GraphFiles:
+    """Returns the ONNX edition that lies beside a program, or else the program."""
+    path = files.program.with_suffix(ONNX_SUFFIX)
+    return replace(files, program=path, parameters=None) if is_own_file(path, files.folder) else files

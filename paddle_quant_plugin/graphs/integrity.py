@@ -7,7 +7,9 @@ from ..checkpoints.integrity import verify
 from ..checkpoints.manifest import GraphManifest, read_manifest
 from ..errors import QuantizationError
 from ..marks import MANIFEST_NAME
+from ..runtime.extras import missing_from
 from .files import GraphFiles
+from .storage import read_operators
 
 _log = logging.getLogger(__name__)
 
@@ -22,11 +24,21 @@ def manifest_of(files: GraphFiles) -> GraphManifest:
     return read_manifest(manifest_path(files), GraphManifest)
 
 
+def require_self_contained(files: GraphFiles) -> None:
+    """Refuses a graph that would make its engine touch files outside the model."""
+    if not files.is_onnx:
+        read_operators(files)
+    elif not missing_from("onnx"):  # without it, nothing can load the graph
+        from .conversion import external_files
+
+        external_files(files.program)
+
+
 def verify_graph(files: GraphFiles) -> None:
     manifest = manifest_of(files)
     if not (files.is_onnx or files.parameters):
         raise QuantizationError(f"{files.program} has lost its parameters file. Copy or download the result again.")
-    verify(files.folder, manifest, {files.program, *files.weights}, files.companions)
+    verify(files.folder, manifest, {files.program, *files.weights}, files.companions.values())
     if not manifest.checksums and manifest.fingerprint != files.fingerprint():
         # That one digest also covers the settings, which users edit, so it cannot tell damage from a change.
         _log.warning("%s has changed since it was quantized. Unless you changed it, it is damaged.", files.folder)

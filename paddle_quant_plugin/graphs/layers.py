@@ -14,6 +14,7 @@ from .network import Network, attribute
 # Positions among the inputs of a Conv, Gemm or MatMul.
 WEIGHT = 1
 BIAS = 2
+_BYTES_OF_FLOAT = 4
 # What the converter and the constant folder wrap a parameter's name in.
 _WRAPPING = re.compile(r"^((Conv|MatMul)\w*Fusion_[A-Z]_)+|(_deepcopy_\d+|_transposed|')+$")
 
@@ -60,6 +61,11 @@ class WeightedNode:
     @property
     def is_depthwise(self) -> bool:
         return self.groups > 1 and self.weight.shape[:2] == (self.groups, 1)
+
+    @property
+    def is_widely_shared(self) -> bool:
+        """Whether so many nodes read its weight that integers fitted to each would take as much room as the floats."""
+        return len(self.network.readers[self.node.input[WEIGHT]]) >= _BYTES_OF_FLOAT
 
     @property
     def is_padded(self) -> bool:

@@ -1,9 +1,11 @@
 """`inference.pdmodel` and `__model__`, the program format before Paddle 3."""
 
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from paddle.base import core
 from paddle.base.proto import framework_pb2 as proto
 
 from .files import LEGACY_SUFFIX
@@ -14,6 +16,16 @@ from .program import CONVOLUTIONS, OPERATORS, SCALES, DeclaredInput, Program, Us
 _CONVOLUTION_SLOTS = {"Filter": 1}
 _MATRIX_SLOTS = {"X": 0, "Y": 1, "W": 1}
 _TRANSPOSE_ATTRIBUTES = (("trans_x", "transpose_X"), ("trans_y", "transpose_Y"))  # by operand
+_FIELD_OF_TYPE = {
+    proto.INT: "i",
+    proto.FLOAT: "f",
+    proto.STRING: "s",
+    proto.BOOLEAN: "b",
+    proto.LONG: "l",
+    proto.INTS: "ints",
+    proto.FLOATS: "floats",
+    proto.LONGS: "longs",
+}
 
 
 def _tensor(variable: proto.VarDesc) -> proto.VarType.TensorDesc:
@@ -33,12 +45,34 @@ def _new_op(op_type: str, inputs: dict[str, str], output: str, **attributes: int
     )
 
 
+def _add_later_attributes(op: proto.OpDesc) -> None:
+    """Gives an operator the defaults of attributes that are younger than it. Only Paddle's old executor does that."""
+    if op.type not in _attribute_types():
+        return
+    present = {each.name for each in op.attrs}
+    for name, value in core.get_op_attrs_default_value(op.type.encode()).items():
+        attribute_type = _attribute_types()[op.type].get(name)
+        if name not in present and attribute_type in _FIELD_OF_TYPE:
+            op.attrs.add(name=name, type=attribute_type, **{_FIELD_OF_TYPE[attribute_type]: value})
+
+
+@functools.cache
+def _attribute_types() -> dict[str, dict[str, int]]:
+    """By operator and name, for those that are neither generated nor extra."""
+    operators = map(proto.OpProto.FromString, core.get_all_op_protos())
+    return {
+        op.type: {each.name: each.type for each in op.attrs if not (each.generated or each.extra)} for op in operators
+    }
+
+
 class LegacyProgram(Program):
     suffix = LEGACY_SUFFIX
 
     def __init__(self, path: Path) -> None:
         self._description = proto.ProgramDesc.FromString(path.read_bytes())
         self._main_block = self._description.blocks[0]
+        for op in self._ops():
+            _add_later_attributes(op)
 
     def _ops(self) -> Iterator[proto.OpDesc]:
         for block in self._description.blocks:
@@ -46,6 +80,9 @@ class LegacyProgram(Program):
 
     def _feed_ops(self) -> list[proto.OpDesc]:
         return [op for op in self._main_block.ops if op.type == "feed"]
+
+    def operators(self) -> set[str]:
+        return {op.type for op in self._ops()}
 
     def parameter_shapes(self) -> dict[str, list[int]]:
         shapes = {}

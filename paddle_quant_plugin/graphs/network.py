@@ -2,11 +2,12 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 import onnx
+import xxhash
 from onnx import NodeProto, helper, numpy_helper
 
 from .program import FREE_SIZE, DeclaredInput
@@ -48,7 +49,7 @@ def _tensors_read_by(node: NodeProto) -> Iterator[str]:
 
 
 def declared_inputs(model: onnx.ModelProto) -> dict[str, DeclaredInput]:
-    """The inputs that a caller must feed. Older models list their constants as inputs too."""
+    """The inputs that a caller must feed. One that has a default is optional."""
     constants = {each.name for each in model.graph.initializer}
     inputs = {}
     for each in model.graph.input:
@@ -60,14 +61,33 @@ def declared_inputs(model: onnx.ModelProto) -> dict[str, DeclaredInput]:
     return inputs
 
 
+def copy_description(source: onnx.ModelProto, target: onnx.ModelProto) -> None:
+    """Copies what a model says about itself. Some loaders find their dictionary or their classes there."""
+    for name in ("doc_string", "domain", "model_version"):
+        setattr(target, name, getattr(source, name))
+    target.graph.name = source.graph.name
+    target.graph.doc_string = source.graph.doc_string
+    helper.set_model_props(target, metadata_of(source))
+
+
+def metadata_of(model: onnx.ModelProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in model.metadata_props}
+
+
 class Network:
     """`nodes` are in the order in which they run. `producers` and `readers` find them by a tensor's name."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
         graph = model.graph
         self.nodes = [copy.copy(node) for node in graph.node]
-        self.constants = {each.name: numpy_helper.to_array(each) for each in graph.initializer}
-        self.inputs = [copy.copy(each) for each in graph.input if each.name not in self.constants]
+        self.inputs = [copy.copy(each) for each in graph.input]
+        optional = {each.name for each in graph.input}
+        self.constants = {
+            each.name: numpy_helper.to_array(each) for each in graph.initializer if each.name not in optional
+        }
+        self._defaults = [copy.copy(each) for each in graph.initializer if each.name in optional]
+        self._description = onnx.ModelProto()
+        copy_description(model, self._description)
         self.outputs = [each.name for each in graph.output]
         self._declared_outputs = [copy.copy(each) for each in graph.output]
         self._opsets = [copy.copy(each) for each in model.opset_import]
@@ -104,6 +124,18 @@ class Network:
             name += "'"
         self.constants[name] = value
         return name
+
+    def share_equal_weights(self) -> None:
+        """Lets the nodes read one copy of the matrices that have the same values."""
+        firsts: dict[object, str] = {}
+        same = {
+            name: firsts.setdefault((value.shape, value.dtype, xxhash.xxh3_128_digest(value.tobytes())), name)
+            for name, value in self.constants.items()
+            if value.ndim > 1
+        }
+        for node in self.nodes:
+            node.input[:] = [same.get(name, name) for name in node.input]
+        self.reindex()
 
     def set_operand(self, node: NodeProto, index: int, value: np.ndarray) -> None:
         """Makes `value` the node's input at `index`, which may be a bias that it lacked."""
@@ -145,13 +177,19 @@ class Network:
         nodes.reverse()
 
         constants = [numpy_helper.from_array(value, name) for name, value in self.constants.items() if name in needed]
-        graph = helper.make_graph(nodes, "model", self.inputs, declared_outputs, constants)
-        return helper.make_model(
+        graph = helper.make_graph(nodes, "model", self.inputs, declared_outputs, constants + self._defaults)
+        model = helper.make_model(
             graph,
             opset_imports=self._opsets_for(nodes),
             ir_version=self._ir_version,
             producer_name="paddle-quant-plugin",
         )
+        copy_description(self._description, model)
+        return model
+
+    def add_metadata(self, entries: Mapping[str, str]) -> None:
+        """The model's own entries stay."""
+        helper.set_model_props(self._description, {**entries, **metadata_of(self._description)})
 
     def _opsets_for(self, nodes: list[NodeProto]) -> list[onnx.OperatorSetIdProto]:
         """The source's, and version 1 of each domain that an edit has brought in."""

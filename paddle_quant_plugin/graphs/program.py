@@ -78,6 +78,10 @@ class Program(ABC):
         """In every block."""
 
     @abstractmethod
+    def operators(self) -> set[str]:
+        """The names of those that it has, in every block."""
+
+    @abstractmethod
     def store_integers(self, name: str, codes: np.ndarray, scales: np.ndarray) -> None:
         """Replaces a parameter by codes × scales. Paddle Inference folds that product as it loads."""
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,10 +12,10 @@ import numpy as np
 from ..errors import QuantizationError
 from ..kernels.threads import thread_count
 from .files import GraphFiles
+from .forking import ForkSafeSession
 
 if TYPE_CHECKING:  # they come with extras
     import onnx
-    import onnxruntime
     from paddle import inference
 
 Inputs = dict[str, np.ndarray]  # by name, as an engine's own session takes them
@@ -45,7 +46,7 @@ def _by_name(names: list[str], feed: Feed) -> Inputs:
 
 def onnx_session(
     model: "Path | onnx.ModelProto", fold_into: Path | None = None, without: Sequence[str] = ()
-) -> "onnxruntime.InferenceSession":
+) -> ForkSafeSession:
     """`fold_into` receives the graph with its constants and batch norms folded. `without` names passes to skip."""
     import onnxruntime
 
@@ -58,9 +59,8 @@ def onnx_session(
         options.optimized_model_filepath = str(fold_into)
     with _explained("ONNX Runtime cannot load the model", "Use --scheme w8a16 on the Paddle program."):
         content = str(model) if isinstance(model, Path) else model.SerializeToString()
-        return onnxruntime.InferenceSession(
-            content, options, providers=["CPUExecutionProvider"], disabled_optimizers=list(without)
-        )
+        settings = {"providers": ["CPUExecutionProvider"], "disabled_optimizers": list(without)}
+        return ForkSafeSession(partial(onnxruntime.InferenceSession, content, options, **settings))
 
 
 def onnx_runtime(model: "Path | onnx.ModelProto") -> Runtime:

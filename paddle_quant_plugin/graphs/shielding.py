@@ -7,7 +7,7 @@ one scale for the whole tensor. A layer is left in float because that would harm
 from onnx import NodeProto, helper
 
 from .layers import WEIGHT
-from .network import Network
+from .network import Network, subgraphs_of
 
 _AT_RISK = ("Conv", "ConvTranspose", "Gemm")
 # ONNX Runtime removes these beside a rounding, or carries the rounding across them.
@@ -38,4 +38,16 @@ def shield_float_layers(network: Network) -> Network:
             copy = helper.make_node("Sum", [node.input[0]], [name], name=name)
             node.input[0] = name
             network.insert_before(node, copy)
+    _shield_subgraphs(network)
     return network
+
+
+def _shield_subgraphs(network: Network) -> None:
+    """ONNX Runtime aborts if it carries a rounding up to a tensor that a loop or a branch takes from outside."""
+    for tensor, producer in list(network.producers.items()):
+        is_taken = any(any(subgraphs_of(reader)) for reader in network.readers[tensor])
+        if is_taken and producer.op_type in _TRANSPARENT and _is_dequantized(network, tensor):
+            name = f"{tensor}@float input"
+            copy = helper.make_node("Sum", [producer.input[0]], [name], name=name)
+            producer.input[0] = name
+            network.insert_before(producer, copy)

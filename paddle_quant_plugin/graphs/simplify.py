@@ -4,17 +4,19 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import NodeProto, helper
+from onnx import NodeProto, compose, helper, numpy_helper
 
 from .gates import Gate, gated_activations
 from .layers import WEIGHT, WeightedNode, layers_of
-from .network import STANDARD_DOMAIN, Network, Operands, attribute
+from .network import STANDARD_DOMAIN, Network, Operands, attribute, copy_description
 from .other_weights import hoist_weights
 from .runtimes import onnx_session
 from .transposed import rewrite_transposed_convolutions
 
 _PASSES_THAT_CHANGE_WEIGHTS = ("ConvBNFusion", "ConvMulFusion", "MatMul_BatchNormalization_Fusion")
 _SMALLEST_DIVISOR = 1e-6
+_LARGE_BYTES = 1 << 15
+_MOST_GROWTH = 8  # by folding. A cast from 16 bits doubles a weight, and it must stay a constant.
 _VANISHING = 2.0**-40  # of the largest weight, and so far below what float32 can add to it
 
 
@@ -121,6 +123,10 @@ def folded(model: onnx.ModelProto, scratch: Path, into_weights: bool = True) -> 
     path = scratch / "folded.onnx"
     onnx_session(model, fold_into=path, without=() if into_weights else _PASSES_THAT_CHANGE_WEIGHTS)
     result = onnx.load(path)
+    copy_description(model, result)
+    for declarations in ("input", "output"):  # as the source has them, without what ONNX Runtime has inferred
+        result.graph.ClearField(declarations)
+        getattr(result.graph, declarations).extend(getattr(model.graph, declarations))
 
     # ONNX Runtime imports every domain that it knows, used or not.
     domains = {STANDARD_DOMAIN}
@@ -129,7 +135,26 @@ def folded(model: onnx.ModelProto, scratch: Path, into_weights: bool = True) -> 
     opsets = [each for each in result.opset_import if each.domain in domains]
     result.ClearField("opset_import")
     result.opset_import.extend(opsets)
-    return Network(result)
+    network = Network(result)
+    _unfold_generated(network, Network(model))
+    return network
+
+
+def _unfold_generated(network: Network, source: Network) -> None:
+    """Gives a large constant back the nodes that made it from little, as a causal mask is made."""
+    for name, value in list(network.constants.items()):
+        if name not in source.producers or value.nbytes < _LARGE_BYTES:
+            continue
+        recipe = source.model([name]).graph
+        is_closed = {each.name for each in source.inputs}.isdisjoint(
+            name for node in recipe.node for name in node.input
+        )
+        if is_closed and recipe.ByteSize() * _MOST_GROWTH < value.nbytes:
+            recipe = compose.add_prefix_graph(recipe, f"{name}.")
+            del network.constants[name]
+            network.constants |= {each.name: numpy_helper.to_array(each) for each in recipe.initializer}
+            network.nodes[:0] = [*recipe.node, helper.make_node("Identity", [recipe.output[0].name], [name])]
+    network.reindex()
 
 
 def _flush_vanishing(network: Network) -> None:

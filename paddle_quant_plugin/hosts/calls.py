@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Container, Iterable
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle.nn import Layer
 
@@ -69,3 +70,8 @@ def route_of(fusion: Fusion, call: Arguments, supported: Container[str], input: 
 def is_users_method(transformer: Transformer, name: str) -> bool:
     model = transformer.model
     return bool(own_method(model, name)) or is_users(getattr(type(model), name), transformer.table_packages)
+
+
+def only_hides_padding(mask: np.ndarray) -> bool:
+    """Whether it is all ones and zeros. The families differ in what they make of other values."""
+    return bool(((mask == 0) | (mask == 1)).all())

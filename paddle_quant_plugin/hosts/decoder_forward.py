@@ -16,7 +16,7 @@ from ..nn.fused.kv_cache import CacheLayer, HostCache, KVCache
 from ..nn.state import fusion_of
 from ..nn.surgery import override, sublayer
 from ..nn.tensors import beside, to_array, to_tensor
-from .calls import Arguments, by_name, fill_from_config, has_users_forward, route_of
+from .calls import Arguments, by_name, fill_from_config, has_users_forward, only_hides_padding, route_of
 
 _SUPPORTED = {
     "input_ids",
@@ -61,7 +61,7 @@ def run_decoder(
     route = route_of(fusion, call, _SUPPORTED, call["inputs_embeds"])
     tokens = _read_tokens(base, call, _cached_length(fusion, past), for_kernels=route.stack is not None)
     if call["attention_mask"] is not None and tokens.mask is None:
-        route = Route(obstacle="the attention mask has more than two axes")
+        route = Route(obstacle="the attention mask does more than hide padding")
     fusion.note_path(route.obstacle)
     if route.stack is None:
         return layer_by_layer(base, fusion, call, tokens)
@@ -113,7 +113,7 @@ def _read_tokens(base: Layer, call: Arguments, past: int, for_kernels: bool) -> 
         tokens.positions = to_array(call["position_ids"], "position_ids", integers=True)
     if call["attention_mask"] is not None:
         mask = to_array(call["attention_mask"], "attention_mask")
-        tokens.mask = mask != 0 if mask.ndim <= 2 else None
+        tokens.mask = mask != 0 if mask.ndim <= 2 and only_hides_padding(mask) else None
     return tokens
 
 

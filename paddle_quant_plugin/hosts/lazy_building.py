@@ -5,21 +5,25 @@ another thread built meanwhile would be left without weights. Here the readers o
 ask a context variable first.
 """
 
-import functools
-import threading
-from collections.abc import Callable, Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import ModuleType
 from typing import Any
 
-from paddle.base.layer_helper_base import LayerHelperBase
 from paddle.nn import Layer
-from paddle.nn.initializer.lazy_init import LazyInitHelper
 
 from ..context import holding
+from ..errors import QuantizationError
 from ..nn.surgery import replace_everywhere
 from ..nn.tensors import release
+from .patches import Feature
+from .patching import apply_on_first_use
+
+_LIMITS = {
+    "layers?$|^depths?$|experts$|^block_(sizes|repeats)$|hidden_groups$": 4096,
+    "positions?(_embeddings)?$": 1 << 24,
+}
 
 
 @dataclass
@@ -32,36 +36,29 @@ class _Building:
 
 
 _building: ContextVar[_Building | None] = ContextVar("building", default=None)
-_wrapping = threading.Lock()
 
 
-def _builds_lazily() -> bool:
-    building = _building.get()
-    return building is not None and building.is_lazy
+def lazy_state(original: Callable) -> Callable:
+    def state(helper: object) -> bool:
+        building = _building.get()
+        return (building is not None and building.is_lazy) or original(helper)
+
+    return state
 
 
-@functools.cache
-def _wrap_guards() -> None:
-    is_lazy = LazyInitHelper.state.fget
-    default_dtype = LayerHelperBase.get_default_dtype.__func__
-    LazyInitHelper.state = property(lambda self: _builds_lazily() or is_lazy(self))
-    LayerHelperBase.get_default_dtype = classmethod(lambda cls: "float32" if _building.get() else default_dtype(cls))
+def default_dtype(original: Callable) -> Callable:
+    return lambda cls: "float32" if _building.get() else original(cls)
 
 
-@functools.cache
-def _wrap_init_weights(base_class: Any) -> None:
-    init_weights = base_class.init_weights
-
-    @functools.wraps(init_weights)
-    def init_weights_unless_building(self: Layer) -> None:
+def skipping_init(original: Callable) -> Callable:
+    def init_weights(self: Layer) -> None:
         if not _building.get():
-            init_weights(self)
+            original(self)
 
-    base_class.init_weights = init_weights_unless_building
+    return init_weights
 
 
-def _building_once(construct: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(construct)
+def building_once(construct: Callable[..., None]) -> Callable[..., None]:
     def __init__(self: Layer, *args: object, **kwargs: object) -> None:
         building = _building.get()
         if building:
@@ -76,18 +73,21 @@ def _building_once(construct: Callable[..., None]) -> Callable[..., None]:
     return __init__
 
 
-@functools.cache
-def _wrap_rotary_classes(module: ModuleType) -> None:
-    """Each attention layer builds the same cosine and sine tables; together they outweigh a small int4 model."""
-    for name, member in vars(module).items():
-        if name.endswith("RotaryEmbedding") and isinstance(member, type):
-            member.__init__ = _building_once(member.__init__)  # type: ignore[misc]
-
-
 def _build(construct: Callable[[], Layer], building: _Building) -> Layer:
     with holding(_building, building):
         model = construct()
     return replace_everywhere(model, building.repeats)
+
+
+def require_buildable(settings: Mapping[str, Any]) -> None:
+    """Layers and rotary tables are built before any tensor can show that the config is absurd."""
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            require_buildable(value)
+        for pattern, limit in _LIMITS.items():
+            values = value if isinstance(value, list) else [value]
+            if re.search(pattern, str(name)) and any(isinstance(each, int | float) and each > limit for each in values):
+                raise QuantizationError(f"The model's config sets {name} to {value}, and the limit is {limit:,}.")
 
 
 def set_up_for_one_cpu(config: Any, accelerator_options: Iterable[str]) -> None:
@@ -99,19 +99,16 @@ def set_up_for_one_cpu(config: Any, accelerator_options: Iterable[str]) -> None:
             setattr(config, option, False)
 
 
-def without_weights(construct: Callable[[], Layer], base_class: Any, modules: Sequence[ModuleType]) -> Layer:
+def without_weights(construct: Callable[[], Layer], lazy_weights: Feature, shared_rotary: Feature) -> Layer:
     """The model in float32, its parameters not yet allocated.
 
     Args:
         construct: Builds it.
-        base_class: The host's `PretrainedModel`.
-        modules: Those of the families whose blocks can share one rotary layer.
+        lazy_weights: The host's patches that keep it from initializing weights.
+        shared_rotary: Those that let its blocks share one rotary layer, which only saves memory.
     """
-    with _wrapping:
-        _wrap_guards()
-        _wrap_init_weights(base_class)
-        for module in modules:
-            _wrap_rotary_classes(module)
+    apply_on_first_use(lazy_weights)
+    apply_on_first_use(shared_rotary, is_required=False)
     try:
         return _build(construct, _Building())
     except (RuntimeError, ValueError):  # some constructors use a parameter, as Pegasus's fills its table of positions

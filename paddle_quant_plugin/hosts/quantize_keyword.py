@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ..recipe import Recipe
 
+KEY = "quantize"
+
 
 def is_asked_for(quantize: object) -> bool:
     return quantize is not None and quantize is not False
+
+
+def has_key(config: object) -> bool:
+    """Returns whether a config asks to quantize, at any depth."""
+    if not isinstance(config, Mapping):
+        return False
+    return is_asked_for(config.get(KEY)) or any(map(has_key, config.values()))
 
 
 def recipe_asked_for(quantize: Any) -> Recipe | None:

@@ -18,16 +18,8 @@ NO_PADDLE = (
 )
 _BAD_INPUT_STATUS = 2
 
-_AISTUDIO_HUB = "aistudio_sdk.hub"
-# For a module of a host, the module beside this one whose `patch` is given it.
-_PATCHES = {
-    "paddlenlp": "paddlenlp.from_pretrained",
-    "paddlenlp.cli.main": "paddlenlp.cli",
-    "paddlex": "paddlex.create",
-    "paddlex.paddlex_cli": "paddlex.cli",
-    "paddlex.inference.models.common.transformers.transformers.model_utils": "paddlex.from_pretrained",
-    "paddleocr": "paddleocr.arguments",
-}
+_AISTUDIO = "aistudio_sdk"
+_HOSTS = ("paddlenlp", "paddlex", "paddleocr")
 
 
 def require_paddle() -> None:
@@ -38,26 +30,11 @@ def require_paddle() -> None:
         raise ModuleNotFoundError(NO_PADDLE, name="paddle")
 
 
-def _supply_download(module: "ModuleType") -> None:
-    """PaddleNLP imports a function that aistudio-sdk dropped in 0.3, the oldest version that PaddleX takes."""
+def _patch(module_name: str) -> None:
+    from . import patching
 
-    def download(*args: object, **kwargs: object) -> None:
-        raise RuntimeError("This PaddleNLP function needs aistudio-sdk below 0.3.")
-
-    vars(module).setdefault("download", download)
-
-
-def _patch(name: str, module: "ModuleType") -> None:
-    if name == _AISTUDIO_HUB:
-        _supply_download(module)
-        return
-    from importlib import import_module
-
-    try:
-        patcher = import_module(f"{__package__}.{_PATCHES[name]}")
-        patcher.patch(module)
-    except Exception as error:  # whatever an unknown version has changed, the host must still import
-        print(f"paddle-quant-plugin is inactive in {name}: {error!r}. Run `paddle-quant doctor`.", file=sys.stderr)
+    for feature in patching.features_of(module_name):
+        patching.why_lost(feature)
 
 
 def _is_paddlenlp_script() -> bool:
@@ -100,11 +77,11 @@ class _PatchingLoader:
         if self._spec.name == "paddlenlp":
             _prepare_for_paddlenlp()
         self._loader.exec_module(module)
-        _patch(self._spec.name, module)
+        _patch(self._spec.name)
 
 
 class _WatchingFinder:
-    """Lets the finders after it find a `watched` module, and gives that a `_PatchingLoader`."""
+    """Lets the finders after it find a module of a `watched` package. One that has patches gets a `_PatchingLoader`."""
 
     def __init__(self) -> None:
         self.watched: set[str] = set()
@@ -112,7 +89,11 @@ class _WatchingFinder:
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
-        if name not in self.watched:
+        if name.partition(".")[0] not in self.watched:
+            return None
+        from .patching import features_of
+
+        if not features_of(name):
             return None
         later_finders = sys.meta_path[sys.meta_path.index(self) + 1 :]
         for finder in later_finders:
@@ -130,22 +111,25 @@ class _WatchingFinder:
 _finder = _WatchingFinder()
 
 
-def _watch(name: str) -> None:
-    """Patches the module once: now if it is imported already, or else on its import."""
+def _watch(package: str) -> None:
+    """Patches the package's modules: now if they are imported already, or else on their import."""
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
-    if name in _finder.watched:
+    if package in _finder.watched:
         return
-    _finder.watched.add(name)
-    if name in sys.modules:
-        _patch(name, sys.modules[name])
+    _finder.watched.add(package)
+    for name in sorted(name for name in list(sys.modules) if name.partition(".")[0] == package):
+        _patch(name)
 
 
 def activate() -> None:
     """Hooks into PaddleNLP, PaddleX and paddleocr, now or on their import. An installed package does so itself."""
-    _watch(_AISTUDIO_HUB)
-    for name in _PATCHES:
-        _watch(name)
+    for package in (_AISTUDIO, *_HOSTS):
+        _watch(package)
+
+
+def is_watching() -> bool:
+    return _finder.watched.issuperset(_HOSTS)
 
 
 def is_disabled() -> bool:
@@ -154,6 +138,6 @@ def is_disabled() -> bool:
 
 def on_start() -> None:
     if is_disabled():
-        _watch(_AISTUDIO_HUB)  # this repair stays, because PaddleNLP does not import without it
+        _watch(_AISTUDIO)  # this repair stays, because PaddleNLP does not import without it
     else:
         activate()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from paddle.nn import Layer
 
@@ -13,6 +13,19 @@ if TYPE_CHECKING:
     from .fused.fusion import Fusion
 
 _ATTRIBUTE = "_paddle_quant"
+
+
+@dataclass(frozen=True)
+class _GivenTokenizer:
+    """Copies of a model share it, and a pickle does without, since one with a chat template can be neither."""
+
+    tokenizer: Any
+
+    def __deepcopy__(self, memo: dict) -> "_GivenTokenizer":
+        return self
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return _GivenTokenizer, (None,)
 
 
 @dataclass
@@ -32,6 +45,15 @@ class ModelState:
     tower: "Fusion | None" = None
     why_not_fused: str = ""
     preparation: "Preparation | None" = None
+    _given: _GivenTokenizer = _GivenTokenizer(None)
+
+    @property
+    def tokenizer(self) -> Any:
+        """The one that the caller gave, which is saved with the model."""
+        return self._given.tokenizer
+
+    def keep_tokenizer(self, tokenizer: Any) -> None:
+        self._given = _GivenTokenizer(tokenizer)
 
     def fusions(self) -> list["Fusion"]:
         return [fusion for fusion in (self.tower, self.fusion) if fusion]

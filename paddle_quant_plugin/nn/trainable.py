@@ -15,7 +15,9 @@ from .rotation import rotate_inputs, rotate_weight
 from .surgery import override
 
 _ATTRIBUTE = "_fake_quantization"
-_ROUNDERS = ("weight_rounder", "input_rounder", "output_rounder")
+FROZEN_ROUNDER = "frozen_rounder"  # it keeps the calibrated grid of a weight that is not learned
+WIRES_BUFFER = "quantization_wires"
+_ROUNDERS = ("weight_rounder", "input_rounder", "output_rounder", FROZEN_ROUNDER)
 
 
 @dataclass
@@ -44,11 +46,23 @@ def make_trainable(layer: Layer, spec: LayerSpec, grid: Grid | None) -> None:
     override(layer, "forward", _convolution_forward if is_convolution else _linear_forward)
 
 
+def freeze_grid(layer: Layer, spec: LayerSpec, grid: Grid) -> None:
+    rounder = layer.add_sublayer(FROZEN_ROUNDER, WeightRounder(grid, spec.format))
+    rounder.log_scales.stop_gradient = True
+
+
+def is_training_state(tensor_name: str) -> bool:
+    """Whether a state dict has this tensor only while its model is being trained."""
+    *owners, name = tensor_name.split(".")
+    return name == WIRES_BUFFER or not set(owners).isdisjoint(_ROUNDERS)
+
+
 def remove_rounders(model: Layer) -> None:
     for layer in model.sublayers(include_self=True):
-        if vars(layer).pop(_ATTRIBUTE, None):
-            for name in _ROUNDERS:
-                layer._sub_layers.pop(name, None)
+        vars(layer).pop(_ATTRIBUTE, None)
+        for name in _ROUNDERS:
+            if isinstance(layer._sub_layers.get(name), WeightRounder | StaticRounder):
+                del layer._sub_layers[name]
 
 
 def connect(convolution: Layer, norm: Layer | None, reader: Layer | None) -> None:

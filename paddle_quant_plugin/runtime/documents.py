@@ -11,6 +11,8 @@ MOST_BYTES = 64 << 20
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
+        if path.exists() and not path.is_file():
+            raise ValueError("it is no regular file")
         if path.stat().st_size > MOST_BYTES:
             raise ValueError(f"it is larger than {MOST_BYTES >> 20} MB")
         document = json.loads(path.read_bytes())  # from bytes, json accepts a BOM and UTF-16

@@ -16,7 +16,9 @@ from ..errors import QuantizationError
 
 _log = logging.getLogger(__name__)
 _USUAL_LIMIT = "5GB"
-_RESULT_NAME = re.compile("[0-9a-f]{32}")  # whatever else users keep in the folder is theirs
+# A result, or the hidden folder of one that a killed process left unfinished. Anything else is the user's.
+_ENTRY_NAME = re.compile(r"\.?(?P<key>[0-9a-f]{32})(\.paddle-quant-partial)?")
+_PIN = ".pinned"
 _LOADING_SECONDS = 60  # another process may have found a result this long ago, and not yet read it
 
 
@@ -24,6 +26,7 @@ class Entry(NamedTuple):
     last_used: float
     bytes: int
     folder: Path
+    key: str
 
 
 def cache_folder() -> Path:
@@ -43,11 +46,12 @@ def size_limit() -> int:
 def entries() -> list[Entry]:
     """From the least recently used."""
     found = []
-    for folder in cache_folder().glob("*/"):
+    for folder in cache_folder().glob("*"):
+        name = _ENTRY_NAME.fullmatch(folder.name)
         with contextlib.suppress(FileNotFoundError):  # another process is dropping it
-            if _RESULT_NAME.fullmatch(folder.name) and folder.is_dir():
+            if name and folder.is_dir():
                 size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-                found.append(Entry(folder.stat().st_mtime, size, folder))
+                found.append(Entry(folder.stat().st_mtime, size, folder, name["key"]))
     return sorted(found)
 
 
@@ -60,14 +64,25 @@ def mark_used(folder: Path) -> None:
         os.utime(folder)
 
 
+def pin(folder: Path) -> None:
+    """Keeps a result from being dropped, if `folder` is in the cache. Something has opened it by its path."""
+    cache = cache_folder().resolve()
+    for result in (folder.resolve(), folder.resolve().parent):
+        if result.parent == cache and _ENTRY_NAME.fullmatch(result.name) and not result.name.startswith("."):
+            with contextlib.suppress(OSError):  # a cache that is only read from is never trimmed either
+                (result / _PIN).touch()
+
+
 def trim(limit: int) -> None:
-    """Results that were only just used stay, even past the limit."""
+    """Results that are pinned or were only just used stay, even past the limit."""
     cached = entries()
     excess = sum(entry.bytes for entry in cached) - limit
     for entry in cached:
         if excess <= 0 or time.time() - entry.last_used < _LOADING_SECONDS:
             return
-        lock = lock_of(entry.folder)
+        if (entry.folder / _PIN).exists():
+            continue
+        lock = lock_of(cache_folder() / entry.key)
         with contextlib.suppress(OSError), lock.acquire(blocking=False):  # a timeout is an OSError
             shutil.rmtree(entry.folder)
             excess -= entry.bytes

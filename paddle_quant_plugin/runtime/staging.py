@@ -39,14 +39,14 @@ class Staging:
         self.resume = self.root / "resume"
         self._journal = self.root / "replacing.json"
 
-    def refuse_source(self, files: Iterable[Path]) -> None:
+    def refuse_source(self, files: Iterable[Path], own_their_folder: bool = True) -> None:
         for file in files:
             folder = file.parent.resolve()
             if self.target == folder or self.target in (*folder.parents, *file.resolve().parents):
                 raise QuantizationError(
                     f"The work-dir {self.target} is or contains the source model. Choose another folder."
                 )
-            if folder in self.target.parents:
+            if own_their_folder and folder in self.target.parents:
                 raise QuantizationError(
                     f"The work-dir {self.target} lies inside the source model. Choose a folder outside it."
                 )

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 from .. import plugins
 from ..evaluation.report import Aim, Report, Verdict
 from ..evaluation.speed import NO_FASTER, SLOWER
+from ..marks import YOUR_DATA
 from ..recipe import KV_INT8, Recipe, for_the_record
 from ..runtime.shell import command_text
 from .backend import Invocation
 from .hosts import Location
 
 PROGRAM = "paddle-quant"
-YOUR_DATA = "YOUR_DATA"
 _USUAL_MAX_DROP = 2.0
 _FEWEST_BITS_OF_INT8 = 7  # a graph's dense weights leave one bit free
 _FOUR_BIT_OPTIONS = {"group_size": None, "symmetric": False, "max_size": None}

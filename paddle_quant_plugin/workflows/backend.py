@@ -39,7 +39,7 @@ class Job:
     """The choices that shape a run, and not its result.
 
     Attributes:
-        log: Gives the command, and then all that has been logged.
+        log: Gives the command and then our messages, with nothing of the user's data in either.
         given: The recipe's options that the user chose. The others are defaults.
         announce: Tells of a long step, where no progress is shown.
         invocation: Without one, the report suggests no next command.
@@ -163,6 +163,14 @@ class Backend(ABC, Generic[Sample]):
     @abstractmethod
     def output_names(self) -> Iterable[str]:
         """The files that the result will have, besides weights, manifest and report."""
+
+    def owns_its_folder(self) -> bool:
+        """Whether the folder around those files is the model's, and not just where they lie."""
+        return True
+
+    def files_left_out(self) -> list[str]:
+        """The names of what lies in the source's folder, and goes into no result."""
+        return []
 
     def spare(self, names: Collection[str]) -> None:
         """The work-dir has the user's own files of these names, so the result does without any that it can."""

@@ -11,6 +11,7 @@ from typing import Generic, Protocol, TypeVar
 
 from ..errors import QuantizationError
 from ..evaluation.report import Doubt
+from ..marks import YOUR_DATA
 from ..recipe import Recipe
 
 OVERLAP_NOTE = "evaluation samples also calibrated the model, so the figures may flatter it. Evaluate on other data."
@@ -38,19 +39,31 @@ class Purpose(enum.Enum):
 
 @dataclass
 class Data(Generic[Sample]):
-    """`judged_on` names the evaluation data, for the report, and the two flags say if that is not the user's own.
+    """`source` names the evaluation data, and the two flags say if that is not the user's own.
 
-    `doubts` say why the user's own is unfit to judge by.
+    `wording` has a slot for that name, and says how the data was used. `doubts` say why the user's own is unfit to
+    judge by. `private_notes` name the user's files.
     """
 
     calibration: list[Sample] = field(default_factory=list)
     search: list[Sample] = field(default_factory=list)
     evaluation: list[Sample] = field(default_factory=list)
-    judged_on: str = ""
+    source: str = ""
+    wording: str = "{}"
     is_noise: bool = False
     is_built_in: bool = False
     doubts: list[Doubt] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    private_notes: list[str] = field(default_factory=list)
+
+    @property
+    def judged_on(self) -> str:
+        return self.wording.format(self.source)
+
+    @property
+    def stored_name(self) -> str | None:
+        """`judged_on` without the path. None unless the data is the user's."""
+        return None if self.is_noise or self.is_built_in else self.wording.format(YOUR_DATA)
 
 
 class SampleReader(ABC, Generic[Sample]):
@@ -71,6 +84,7 @@ class SampleReader(ABC, Generic[Sample]):
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.notes: list[str] = []
+        self.private_notes: list[str] = []
 
     @abstractmethod
     def calibrates(self) -> bool:
@@ -99,6 +113,12 @@ class SampleReader(ABC, Generic[Sample]):
         keys = {sample.key for sample in samples}
         return lambda sample: sample.key in keys
 
+    def counts(self, purpose: Purpose) -> list[int]:
+        """Returns how many samples may be asked for: without and with those that are held out."""
+        asked = self.recipe.eval_samples if purpose is Purpose.EVALUATION else self.recipe.calib_samples
+        count = asked or self.usual_counts[purpose]
+        return [count] if purpose is Purpose.EVALUATION else [count, _with_held_out(count)]
+
     def doubts(self, evaluation: Sequence[Sample]) -> list[Doubt]:
         """Why a check on these samples would prove little, however many they are."""
         return []
@@ -114,18 +134,18 @@ def data_name(data: object) -> str:
 
 def choose_data(reader: SampleReader[Sample], verify: bool, calibrate: bool = True) -> Data[Sample]:
     """With `max_drop`, nothing that judges the result also shapes it."""
-    data: Data[Sample] = Data(notes=reader.notes)
+    data: Data[Sample] = Data(notes=reader.notes, private_notes=reader.private_notes)
     judges = verify or reader.recipe.max_drop is not None
     if judges and reader.data(Purpose.EVALUATION) is not None:
         data.evaluation = read_samples(reader, Purpose.EVALUATION, reader.recipe.eval_samples)
-        data.judged_on = reader.name(Purpose.EVALUATION)
+        data.source = reader.name(Purpose.EVALUATION)
         data.is_built_in = reader.is_built_in(Purpose.EVALUATION)
         data.doubts = reader.doubts(data.evaluation)
     if calibrate and reader.calibrates():
         _add_calibration(reader, data, holds_out=judges and reader.holds_out and not data.evaluation)
     if verify and not data.evaluation:
         data.evaluation = reader.noise()
-        data.judged_on = reader.noise_name
+        data.source = reader.noise_name
         data.is_noise = True
     return data
 
@@ -144,11 +164,15 @@ def _required(samples: list[Sample], reader: SampleReader[Sample], purpose: Purp
     return samples
 
 
+def _with_held_out(count: int) -> int:
+    return count + count // (_EVERY - 1)
+
+
 def _add_calibration(reader: SampleReader[Sample], data: Data[Sample], holds_out: bool) -> None:
     has_max_drop = reader.recipe.max_drop is not None
     count = reader.recipe.calib_samples or reader.usual_counts.get(Purpose.CALIBRATION)
     if holds_out and count:
-        count += count // (_EVERY - 1)
+        count = _with_held_out(count)
     judging = data.evaluation if has_max_drop else []
 
     with contextlib.closing(reader.read(Purpose.CALIBRATION, count)) as everything:
@@ -180,8 +204,8 @@ def _hold_out(reader: SampleReader[Sample], data: Data[Sample], samples: list[Sa
     """Returns the samples that are left to calibrate on."""
     kept, held_out = _set_aside(samples)
     data.evaluation = held_out or samples
-    role = "held out" if held_out else "which also calibrated it"
-    data.judged_on = f"{reader.name(Purpose.CALIBRATION)}, {role}"
+    data.source = reader.name(Purpose.CALIBRATION)
+    data.wording = "{}, held out" if held_out else "{}, which also calibrated it"
     data.is_built_in = reader.is_built_in(Purpose.CALIBRATION)
     if reader.recipe.max_drop is None:
         return kept

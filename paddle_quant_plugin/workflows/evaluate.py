@@ -33,7 +33,8 @@ def evaluate(
         result = backend.reload(folder)
         report = result.facts()
         # That one was about the first check's data.
-        report.notes = [note for note in report.notes if not note.endswith(OVERLAP_NOTE)] + data.notes
+        report.notes = [note for note in report.notes if not note.endswith(OVERLAP_NOTE)]
+        report.notes += data.notes + data.private_notes
         report.verdict = ungraded(report.stages)
         prove(backend, result, data, report)
 

@@ -54,7 +54,7 @@ def prove(
 
 
 def _add_fidelity(report: Report, measured: Measurement, data: Data) -> None:
-    report.fidelity = measured.fidelity.model_copy(update={"data": data.judged_on})
+    report.fidelity = measured.fidelity.model_copy(update={"data": data.judged_on, "stored_data": data.stored_name})
     verdict = grade(measured, ["built-in data"] if data.is_built_in else data.doubts)
     report.verdict = Verdict(loss="unknown", doubts=["noise"]) if data.is_noise else verdict
     if data.is_noise and verdict.loss == "serious":

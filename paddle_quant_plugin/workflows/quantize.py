@@ -5,11 +5,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from ..errors import some_of
+from ..evaluation.privacy import for_result_folder
 from ..evaluation.report import Report
-from ..evaluation.report_files import write_report
+from ..evaluation.report_files import write_report, write_samples_page
 from ..evaluation.verdict import ungraded
-from ..marks import REPORT_FILES
-from ..recipe import Recipe, as_recipe
+from ..marks import DATA_FIELDS, REPORT_FILES
+from ..recipe import Recipe, as_recipe, for_the_record
 from ..runtime.devices import choose_device, solving_on
 from ..runtime.disks import scratch_folder
 from ..runtime.ranks import Ranks
@@ -52,7 +54,11 @@ def quantize_to_folder(
         if not writes:
             backend.assist(data, job, ranks)
             return None
-        return publish(backend, data, job, staging, ranks)
+        report = publish(backend, data, job, staging, ranks)
+    report.notes += report.private_notes
+    samples_page = write_samples_page(staging.target, report, job.log())
+    report.samples_page = str(samples_page) if samples_page else None
+    return report
 
 
 def _over_own_recipe(stored: StoredModel, recipe: Recipe, job: Job) -> Recipe:
@@ -63,7 +69,7 @@ def _over_own_recipe(stored: StoredModel, recipe: Recipe, job: Job) -> Recipe:
 
 
 def check_target(staging: Staging, backend: Backend) -> None:
-    staging.refuse_source(backend.source_files())
+    staging.refuse_source(backend.source_files(), backend.owns_its_folder())
     backend.spare(staging.foreign())
     staging.check([*REPORT_FILES, *backend.output_names()])
 
@@ -84,14 +90,28 @@ def fill_folder(backend: Backend[Sample], data: Data[Sample], workspace: Workspa
     result = backend.reload(workspace.output)
     report = result.facts()
     backend.annotate(report)
+    _add_private_facts(report, backend, data)
     report.verdict = ungraded(report.stages)
     measured = None
     if backend.recipe.max_drop is not None or (job.verify and not is_too_large(report, backend.recipe)):
         measured = prove(backend, result, data, report, timed=job.verify, scratch=workspace.scratch)
     judge(report, backend.recipe, promoted, measured, data)
+    report.work_dir = str(backend.path_to_load(workspace))
+    stored = for_result_folder(report)
     if job.invocation:
         advise(report, job.invocation)
-
-    report.work_dir = str(backend.path_to_load(workspace))
-    write_report(workspace.output, report, job.log())
+        advise(stored, job.invocation)
+    write_report(workspace.output, stored, job.log())
     return report
+
+
+def _add_private_facts(report: Report, backend: Backend, data: Data) -> None:
+    """Adds what the user is told, and the result's files are not."""
+    paths = for_the_record(backend.recipe)
+    report.recipe = report.recipe | {
+        name: paths[name] for name in DATA_FIELDS if report.recipe.get(name) and paths[name]
+    }
+    report.private_notes = data.private_notes + report.private_notes
+    left_out = backend.files_left_out()
+    if left_out:
+        report.private_notes.append(f"No loader reads these, so the result does not have them: {some_of(left_out)}.")

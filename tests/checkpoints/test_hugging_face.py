@@ -243,12 +243,11 @@ def test_a_decoders_classifier_reads_a_mask_that_is_given_by_position():
     np.testing.assert_allclose(padded, model(paddle.to_tensor([[9, 10, 11]])), atol=1e-3)
 
 
-def test_the_export_of_a_decoders_classifier_warns_of_padding(tmp_path, caplog):
+def test_the_export_of_a_decoders_classifier_is_refused(tmp_path):
     exact = tiny.build("gpt", zoo.GPTForSequenceClassification)
     setattr(exact.config, AS_IN_TRANSFORMERS, True)
-    with pytest.raises(pq.QuantizationError, match="away from the quantized one"):  # its check has padding
+    with pytest.raises(pq.QuantizationError, match="would judge a padding token"):
         pq.export(pq.quantize(exact, "w8a16"), tmp_path / "out", "onnx")
-    assert "may judge a padding token" in caplog.text
 
 
 def test_a_bert_hides_its_tokenizers_padding_and_not_its_configs(published, tmp_path):

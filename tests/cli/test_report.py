@@ -24,7 +24,7 @@ def test_the_page_stands_alone_and_keeps_text_as_text(cli, tmp_path):
     (tmp_path / "dev.jsonl").write_text(json.dumps({"text": MARKUP}))
     options = "--scheme", "w4a16", "--algorithm", "rtn", "--eval", tmp_path / "dev.jsonl"
     report = cli("quantize", source, *options, "--work-dir", tmp_path / "out", "--json").json
-    page, (example,) = Page(tmp_path / "out/report.html"), report["fidelity"]["examples"]
+    page, (example,) = Page(tmp_path / "out-samples.html"), report["fidelity"]["examples"]
     assert not any(tag in ("script", "img", "b", "link") or {"src", "href", "onclick"} & set(x) for tag, x in page.tags)
     assert example["input"] == MARKUP[:24] and example["float"] and MARKUP[:24] in page.text
     assert (

@@ -63,7 +63,7 @@ def test_the_report_matches_a_measurement_made_apart(cli, llama, tmp_path):
     assert f"{report['fidelity']['kl']:.4f}" in printed and "Decode tokens/s" in printed
     assert shlex.split((tmp_path / "out/quantize.log").read_text().splitlines()[0]) == [
         "paddle-quant",
-        *map(str, arguments),
+        *(str(each) if each != tmp_path / "eval.txt" else "YOUR_DATA" for each in arguments),
     ]
 
 

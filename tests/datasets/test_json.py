@@ -80,3 +80,21 @@ def test_uie_data_is_json_lines_in_a_txt_file(tmp_path):
 def test_prose_that_opens_with_an_object_stays_prose(tmp_path):
     text = '{"text": "a"}\nis one record.\nA file has many.'
     assert read(write(tmp_path / "notes.txt", text), causal=True) == [(text, None)]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_an_array_in_a_text_file_gives_its_records(tmp_path, indent):
+    rows = [{"content": "张三去了北京。", "result_list": [], "prompt": prompt} for prompt in ("人物", "地点")]
+    path = write(tmp_path / "train.txt", json.dumps(rows, ensure_ascii=False, indent=indent))
+    assert [text for text, _ in read(path)] == ["人物张三去了北京。", "地点张三去了北京。"]
+
+
+def test_a_folder_follows_links_and_names_what_it_does_not_read(tmp_path, caplog):
+    for folder in ("data", "elsewhere"):
+        (tmp_path / folder).mkdir()
+        write(tmp_path / folder / "rows.jsonl", json.dumps({"text": f"A row of {folder}."}))
+    (tmp_path / "data/linked").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "data/loop").symlink_to(tmp_path / "data")
+    (tmp_path / "data/more.xlsx").touch()
+    assert sorted(text for text, _ in read(tmp_path / "data")) == ["A row of data.", "A row of elsewhere."]
+    assert "not read as data: more.xlsx." in caplog.text

@@ -37,8 +37,10 @@ def test_a_first_row_without_a_label_is_no_header(tmp_path, missing):
 def test_stray_quotes_do_not_merge_rows(tmp_path):
     rows = [('"an open quote', 1), ("plain", 0), ('a disk of 5"', 1)]
     assert read(write(tmp_path / "early.tsv", joined(rows))) == rows
-    with pytest.raises(QuantizationError, match="line 603: a quote that ends here has run over several rows"):
-        read(write(tmp_path / "late.tsv", joined([("plain", 0)] * 600 + rows)))
+    late = [("plain", 0)] * 600 + rows
+    assert read(write(tmp_path / "late.tsv", joined(late))) == late
+    with pytest.raises(QuantizationError, match="line 605: a quote that ends here has run over several rows"):
+        read(write(tmp_path / "both.tsv", joined([('"two\nlines"', 0), *late])))
 
 
 def test_a_quoted_field_may_span_lines(tmp_path):

@@ -60,7 +60,7 @@ def test_an_unknown_host_still_imports(tmp_path):
     (tmp_path / "paddlenlp").mkdir()
     (tmp_path / "paddlenlp/__init__.py").write_text("__version__ = '9.0'")
     result = tiny.python("import paddlenlp; print(paddlenlp.__version__)", cwd=tmp_path)
-    assert result.stdout.strip() == "9.0" and "paddle-quant-plugin is inactive" in result.stderr
+    assert result.stdout.strip() == "9.0" and 'from_pretrained" is unavailable' in result.stderr
 
 
 def test_doctor_names_a_broken_plugin_and_uses_a_working_one(tmp_path, llama):

@@ -6,9 +6,7 @@ import shutil
 import paddleocr
 import paddlex
 import pytest
-import tiny_documents
 from paddlex.inference.models.common.transformers.transformers import PretrainedModel
-from paddlex.inference.utils.official_models import official_models
 from PIL import Image
 from tiny_documents import VL, picture
 
@@ -17,12 +15,7 @@ from paddle_quant_plugin.kernels.interface import Stack
 QUICK = {"calib_samples": 4, "eval_samples": 2, "calib_seqlen": 48, "eval_seqlen": 48}
 
 
-@pytest.fixture(autouse=True)
-def downloads(no_network, tmp_path, monkeypatch):
-    folder = tiny_documents.install_official_models(tmp_path)
-    monkeypatch.setenv("PADDLE_QUANT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(official_models, "_save_dir", folder)
-    return folder
+pytestmark = pytest.mark.usefixtures("official_models")
 
 
 @pytest.fixture
@@ -87,12 +80,12 @@ def test_the_users_pages_give_it_the_crops_of_the_layout(pages, tmp_path, no_flo
     assert ("LayoutDetection" in report["stages"]) == (scheme == "w8a8")
 
 
-def test_a_ready_config_may_be_moved(cli, pages, tmp_path, downloads, no_float_model):
+def test_a_ready_config_may_be_moved(cli, pages, tmp_path, official_models, no_float_model):
     flags = "--scheme", "w4a16", "--algorithm", "rtn", "--eval-samples", 2, "--eval-seqlen", 32
     cli("quantize", "PaddleOCR-VL", *flags, "--work-dir", tmp_path / "ready")
     page = (tmp_path / "ready/report.html").read_text()
     assert "VLRecognition, on 2 samples: KL from float" in page and "worst stage" in page
     shutil.move(tmp_path / "ready", tmp_path / "moved")
-    shutil.rmtree(downloads / "PaddleOCR-VL")
+    shutil.rmtree(official_models / "PaddleOCR-VL")
     config = str(tmp_path / "moved/pipeline.yaml")
     assert all(blocks(paddlex.create_pipeline(config), pages)) and all(blocks(reader(paddlex_config=config), pages))

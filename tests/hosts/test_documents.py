@@ -402,7 +402,7 @@ def test_quantize_is_cached_and_builds_no_float_model(vl, tmp_path, caplog, monk
 def test_calib_may_be_what_the_predictor_takes(vl, tmp_path):
     predictor_of(vl, quantize={"calib": requests(), "eval_seqlen": 32, "calib_seqlen": 32})
     (report,) = (tmp_path / "cache").glob("*/report.json")
-    assert json.loads(report.read_text())["fidelity"]["examples"][0]["input"] == "sample 4"
+    assert json.loads(report.read_text())["fidelity"]["data"] == "YOUR_DATA, held out"
 
 
 def test_a_result_in_several_files_loads(cli, vl, result, tmp_path, monkeypatch):

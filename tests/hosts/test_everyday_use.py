@@ -28,12 +28,13 @@ def test_a_trainer_checkpoint_gives_the_tuned_model(cli, refused, tmp_path):
 def test_a_result_keeps_every_companion_and_no_other_model(cli, tmp_path, caplog):
     source = tiny.save(tiny.build("bert", zoo.BertModel), tmp_path / "float")
     modules = [{"path": "", "type": "models.Transformer"}, {"path": "1_Pooling", "type": "models.Pooling"}]
+    modules.append({"path": "2_Dense", "type": "models.Dense"})
     kept = {
         "modules.json": json.dumps(modules),
         "1_Pooling/config.json": '{"pooling_mode_mean_tokens": true}',
         "2_Dense/model.safetensors": "small weights of its own",
         "README.md": "a model card",
-        "label_map.txt": "a\nb",
+        "LICENSE.txt": "a licence",
     }
     left = ["onnx/model.onnx", "static/inference.json", "optimizer.pdopt", "pytorch_model.bin", ".cache_info"]
     for name, text in (kept | dict.fromkeys(left, "x")).items():

@@ -13,10 +13,8 @@ import paddleocr
 import pytest
 import tiny_ocr
 import yaml
-from paddle import nn
 from paddleocr._models.base import PaddleXPredictorWrapper
 from paddleocr._pipelines.base import PaddleXPipelineWrapper
-from paddlex.inference.utils.official_models import official_models
 
 from paddle_quant_plugin import QuantizationError
 from paddle_quant_plugin.graphs.conversion import convert
@@ -24,16 +22,13 @@ from paddle_quant_plugin.graphs.files import find_graph
 
 TEXT = ["r", "g", "b"]
 ONLY_TEXT = {"use_doc_orientation_classify": False, "use_doc_unwarping": False, "use_textline_orientation": False}
-STRUCTURE_FOLDERS = {"layout_detection": "layout", "text_detection": "det", "text_recognition": "rec"}
+STRUCTURE_FOLDERS = {"text_detection": "det", "text_recognition": "rec"}
 CLASSES = [each for each in vars(paddleocr).values() if isinstance(each, type)]
 PIPELINES = [each for each in CLASSES if issubclass(each, PaddleXPipelineWrapper)]
 MODELS = [each for each in CLASSES if issubclass(each, PaddleXPredictorWrapper)]
 
 
-@pytest.fixture(autouse=True)
-def offline(no_network, tmp_path, monkeypatch):
-    monkeypatch.setenv("PADDLE_QUANT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(official_models, "_save_dir", tmp_path / "official_models")
+pytestmark = pytest.mark.usefixtures("official_models")
 
 
 @pytest.fixture
@@ -71,13 +66,11 @@ def test_one_keyword(ocr, tmp_path, scheme):
 
 @pytest.mark.usefixtures("small_built_in_pages")
 def test_where_nothing_converts_to_onnx_the_official_onnx_editions_are_quantized(ocr, tmp_path, monkeypatch):
-    tiny_ocr.install_official_models(tmp_path)
-    for folder in list((tmp_path / "official_models").iterdir()):
-        edition = folder.rename(folder.with_name(f"{folder.name}_onnx"))
+    for name in ("PP-OCRv6_medium_det", "PP-OCRv6_medium_rec", "UVDoc"):
+        edition = (tmp_path / "official_models" / name).rename(tmp_path / f"official_models/{name}_onnx")
         files = find_graph(edition)
         convert(files, tmp_path).rename(edition / "inference.onnx")
-        for path in (files.program, *files.weights):
-            path.unlink()
+        files.parameters.unlink()  # an edition keeps its inference.json
     monkeypatch.setattr("paddle_quant_plugin.runtime.extras.sys", SimpleNamespace(platform="win32"))
 
     options = {"text_det_unclip_ratio": 0.5, "use_doc_orientation_classify": False, "use_textline_orientation": False}
@@ -109,7 +102,6 @@ def test_without_the_keyword_nothing_changes(ocr, tmp_path):
 
 @pytest.mark.usefixtures("small_built_in_pages")
 def test_the_default_pipeline_needs_no_data_and_says_so(ocr, tmp_path, caplog):
-    tiny_ocr.install_official_models(tmp_path)
     reader = paddleocr.PaddleOCR(quantize="w8a8", text_det_unclip_ratio=0.5)
     assert read(reader, tmp_path) == TEXT and schemes(reader) == ["w8a8"] * 2
     preprocessor = reader.paddlex_pipeline.doc_preprocessor_pipeline
@@ -121,30 +113,9 @@ def test_the_default_pipeline_needs_no_data_and_says_so(ocr, tmp_path, caplog):
     assert report["calibration"]["samples"] == 6 * 4  # each page in each of its turns
 
 
-class Layout(nn.Layer):
-    """The whole page is one block of text."""
-
-    def __init__(self):
-        super().__init__()
-        self.score = nn.Conv2D(3, 8, 3)
-
-    def forward(self, shape, image, factor):
-        nothing = 0 * (self.score(image).mean([1, 2, 3]).unsqueeze(1) + (shape + factor).sum(1, keepdim=True))
-        return paddle.to_tensor([[0, 0.9, 5, 5, 155, 155]]) + nothing, paddle.ones([paddle.shape(image)[0]], "int32")
-
-
 @pytest.mark.parametrize("has_calib", [True, False])
 @pytest.mark.usefixtures("small_built_in_pages")
 def test_pp_structure_is_judged_by_its_lines(ocr, tmp_path, has_calib):
-    shapes = {"im_shape": [None, 2], "image": [None, 3, 32, 32], "scale_factor": [None, 2]}
-    specs = [paddle.static.InputSpec(shape, name=name) for name, shape in shapes.items()]
-    paddle.jit.save(
-        paddle.jit.to_static(Layout(), input_spec=specs, full_graph=True), str(tmp_path / "layout/inference")
-    )
-    steps = [{"type": "Resize", "target_size": [32, 32]}, {"type": "NormalizeImage"}, {"type": "Permute"}]
-    config = {"Global": {"model_name": "PP-DocLayout_plus-L"}, "Preprocess": steps, "label_list": ["text"]}
-    (tmp_path / "layout/inference.yml").write_text(yaml.safe_dump(config))
-
     unused = ("seal_recognition", "table_recognition", "formula_recognition", "chart_recognition", "region_detection")
     reader = paddleocr.PPStructureV3(
         **{f"{stage}_model_dir": str(tmp_path / folder) for stage, folder in STRUCTURE_FOLDERS.items()},
@@ -157,7 +128,7 @@ def test_pp_structure_is_judged_by_its_lines(ocr, tmp_path, has_calib):
     assert scheme_of(reader.paddlex_pipeline.layout_det_model) == ("w8a8" if has_calib else "float")
     folder = reader.paddlex_pipeline.general_ocr_pipeline.text_rec_model.model_dir.parent
     assert json.loads((folder / "report.json").read_text())["fidelity"]["task"] == "line F-score"
-    assert "<polygon" in (folder / "report.html").read_text()
+    assert ("<polygon" in (folder / "report.html").read_text()) != has_calib  # only built-in pages are shown
 
 
 def test_a_cached_pipeline_loads_only_its_quantized_models(ocr, tmp_path, monkeypatch):
@@ -196,7 +167,6 @@ def test_a_ready_config_and_its_folders_bring_their_model_names(cli, ocr, tmp_pa
 
 
 def test_its_ocr_models_need_no_data_and_others_ask_for_it(ocr, tmp_path, caplog):
-    tiny_ocr.install_official_models(tmp_path)
     detector = paddleocr.TextDetection(quantize="w8a8")
     recognizer = paddleocr.TextRecognition(quantize="w8a8")
     assert scheme_of(detector.paddlex_predictor) == scheme_of(recognizer.paddlex_predictor) == "w8a8"
@@ -230,7 +200,6 @@ def script(name, *arguments, cwd):
 
 
 def test_the_flag_on_both_commands(ocr, tmp_path):
-    tiny_ocr.install_official_models(tmp_path)
     (tmp_path / "ocr.yaml").write_text(yaml.safe_dump(ocr))
     settings = [f"--{name}=False" for name in ONLY_TEXT] + ["--text_det_unclip_ratio=0.5"]
     commands = {

@@ -213,12 +213,12 @@ def test_the_cache_sees_a_change_in_any_file_of_the_source(classifier):
     def folder():
         return paddlex.create_model(CLASSIFIER, str(classifier), quantize="w8").model_dir
 
-    (classifier / "labels.txt").write_text("old")
+    (classifier / "label_list.txt").write_text("old")
     first = folder()
-    (classifier / "labels.txt").write_text("new")
-    assert (folder() / "labels.txt").read_text() == "new" and (first / "labels.txt").read_text() == "old"
-    (folder() / "labels.txt").write_text("damaged")
-    assert (folder() / "labels.txt").read_text() == "new"
+    (classifier / "label_list.txt").write_text("new")
+    assert (folder() / "label_list.txt").read_text() == "new" and (first / "label_list.txt").read_text() == "old"
+    (folder() / "label_list.txt").write_text("damaged")
+    assert (folder() / "label_list.txt").read_text() == "new"
 
 
 def test_blank_pages_measure_nothing(cli, refused, ocr, tmp_path):

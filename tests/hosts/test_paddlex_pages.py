@@ -36,7 +36,7 @@ def document(path, count, first=0):
 
 def samples(data, count=64, role=Role.OTHER):
     reader = ImageReader(Recipe(calib=data), {}, role)
-    return list(reader.read(Purpose.CALIBRATION, count)), reader.notes
+    return list(reader.read(Purpose.CALIBRATION, count)), reader.private_notes
 
 
 @pytest.fixture
@@ -184,7 +184,7 @@ class Page(html.parser.HTMLParser):
 
 def test_the_report_draws_both_models_boxes_on_the_page(cli, ocr, tmp_path):
     report = quantize_pipeline(cli, ocr, tmp_path)
-    page = Page(tmp_path / "out/report.html")
+    page = Page(tmp_path / "out-samples.html")
     assert len(page.all("image")) == 2 and len(page.all("polygon")) == 2 * 2 * 3
     shown = Image.open(io.BytesIO(base64.b64decode(page.all("image")[0]["href"].partition(",")[2])))
     for polygon, colour in zip(page.all("polygon")[:6], [*pictures.COLOURS[:3]] * 2, strict=True):

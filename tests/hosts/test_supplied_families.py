@@ -8,6 +8,7 @@ import paddlenlp.transformers as zoo
 import pytest
 import tiny
 from internals import fuse, path_of, stored
+from safetensors.numpy import save_file
 
 import paddle_quant_plugin as pq
 
@@ -119,3 +120,22 @@ def test_a_head_dim_that_paddlenlp_ignored_when_it_made_the_model_stays_ignored(
     exact = tiny.build("llama", head_dim=128)
     model = load(tiny.save(exact, tmp_path), quantize="w8a16")
     assert tiny.error(tiny.output(model), tiny.output(exact)) < 0.04
+
+
+@pytest.mark.parametrize("is_joined", [False, True])
+def test_baidus_own_edition_of_ernie_4_5(tmp_path, is_joined):
+    folder = shutil.copytree(FOLDER / "ernie4_5", tmp_path / "edition")
+    tiny.edit_json(folder / "config.json", architectures=["Ernie4_5_ForCausalLM"])
+    tensors = {
+        name.replace("model.", "ernie."): np.ascontiguousarray(values.T)
+        if "proj" in name or "lm_head" in name
+        else values
+        for name, values in tiny.tensors(folder).items()
+    }
+    for joined, parts in {"qkv": "qkv", "up_gate": ("gate", "up")}.items() if is_joined else ():
+        for name in [name for name in tensors if f".{parts[0]}_proj" in name]:
+            values = [tensors.pop(name.replace(f".{parts[0]}_proj", f".{part}_proj")) for part in parts]
+            tensors[name.replace(f".{parts[0]}_proj", f".{joined}_proj")] = np.concatenate(values, -1)
+    save_file(tensors, folder / "model.safetensors", {"format": "np"})
+    assert tiny.error(tiny.output(load(folder), IDS), EXPECTED["ernie4_5"]) < 1e-5
+    assert tiny.error(tiny.output(load(folder, quantize="w8a16"), IDS), EXPECTED["ernie4_5"]) < 0.04

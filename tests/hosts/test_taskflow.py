@@ -3,6 +3,8 @@
 import inspect
 import json
 import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import paddle
@@ -343,3 +345,20 @@ def test_wordtag_is_judged_by_its_tags(cli, tmp_path):
     source = tiny_tasks.save(zoo.ErnieCtmWordtagModel, tmp_path / "float", zoo.ErnieCtmTokenizer, **settings)
     options = ("--calib-samples", 4, "--eval-samples", 4, "--work-dir", tmp_path / "out", "--json")
     assert cli("quantize", source, *options).json["fidelity"]["drop_unit"] == "points of agreement"
+
+
+def test_threads_that_share_a_task_get_their_own_answers(uie):
+    flow = Taskflow("information_extraction", schema=SCHEMA, task_path=str(uie), quantize="w8a16")
+    sentences = tiny_tasks.sentences()
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(8) as pool:
+            answers = list(pool.map(flow, [text for text, *_ in sentences]))
+    finally:
+        sys.setswitchinterval(interval)
+    assert answers == [flow(text) for text, *_ in sentences]
+    assert (
+        sum(answer[0]["人物"][0]["text"] == person for answer, (_, person, _) in zip(answers, sentences, strict=True))
+        > 90
+    )

@@ -26,3 +26,9 @@ def test_a_pipeline_in_w8a8():
 
 def test_a_document_model():
     assert_same_outputs(release_2.document_logits("results/document"), np.load("results/document.npz")["logits"])
+
+
+def test_a_checkpoint_of_training_is_finished_once_its_options_are_given(cli, refused):
+    assert "Give the scheme and the options" in refused("quantize", "results/checkpoint")
+    cli("quantize", "results/checkpoint", "--scheme", "w4a16", "--group-size", 16, "--no-verify", "--work-dir", "out")
+    assert_same_logits("out", stored_as="results/checkpoint")

@@ -1,5 +1,7 @@
 """What each kind of run printed and wrote in release 1: exit status, files, JSON keys and types, and the recipe."""
 
+import re
+
 import pytest
 import release_1
 import released_runs
@@ -8,9 +10,14 @@ from released_runs import breaks
 RELEASED = release_1.read_json(release_1.FIXTURES / "surface/reports.json")
 
 
+# What CHANGELOG.md announces: the files of a result hold neither the user's samples nor their paths.
+PRIVATE = re.compile(r"(?!--json)[^ ]*(/recipe/(calib|eval) is 'YOUR_DATA'|/fidelity/examples/\*[^ ]* is absent)")
+
+
 @pytest.mark.parametrize("name", RELEASED)
 def test_a_run(cli, root, name):
-    assert breaks(RELEASED[name], released_runs.documents_of(name, cli)) == []
+    found = breaks(RELEASED[name], released_runs.documents_of(name, cli))
+    assert [each for each in found if not PRIVATE.match(each)] == []
 
 
 REPORT = {

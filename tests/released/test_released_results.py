@@ -121,28 +121,16 @@ def test_overwrite_replaces_its_files_and_no_others(cli, root, name, source, gon
     assert (folder / "mine.md").read_text() == "Mine."
 
 
-def cached_results(root):
-    """When each result was last written."""
-    return {path: path.stat().st_mtime_ns for path in (root / "cache").rglob("inference.*")}
-
-
 @pytest.mark.parametrize("name", release_1.CACHED_MODELS)
-def test_a_cached_model_is_not_quantized_again(root, name):
-    before = cached_results(root)
-    predictor = paddlex.create_model(CLASSIFIER, "sources/lcnet", quantize=release_1.CACHED_MODELS[name])
-    assert predictor.model_dir == root / "cache" / read_json("cached/keys.json")[name]
-    assert cached_results(root) == before
-    assert_same_scores(predictor, f"cached/{name}.npz")
+def test_a_cached_model_opens_by_its_path_and_is_not_served_again(root, name):
+    old = root / "cache" / read_json("cached/keys.json")[name]
+    assert_same_scores(paddlex.create_model(CLASSIFIER, str(old)), f"cached/{name}.npz")
+    assert paddlex.create_model(CLASSIFIER, "sources/lcnet", quantize=release_1.CACHED_MODELS[name]).model_dir != old
 
 
-def test_a_cached_pipeline_is_not_quantized_again(root):
-    before = cached_results(root)
-    pipeline = paddlex.create_pipeline("sources/ocr.yaml", quantize=release_1.CACHED_PIPELINE)
-    folder = root / "cache" / release_1.pipeline_key(root)
-    assert pipeline.text_det_model.model_dir == folder / "TextDetection"
-    assert pipeline.text_rec_model.model_dir == folder / "TextRecognition"
-    assert cached_results(root) == before
-    assert_same_page(pipeline, "cached/pipeline.npz")
+def test_a_cached_pipeline_opens_by_its_path(root):
+    config = root / "cache" / release_1.pipeline_key(root) / "pipeline.yaml"
+    assert_same_page(paddlex.create_pipeline(str(config)), "cached/pipeline.npz")
 
 
 def resume_point(run, name):

@@ -89,3 +89,26 @@ def test_gradients_reach_the_input_and_the_bias():
 def test_bad_requests(call, message):
     with pytest.raises(pq.QuantizationError, match=message):
         call()
+
+
+def test_a_weight_norm_is_folded_and_a_spectral_norm_is_named(caplog):
+    exact = network()
+    nn.utils.weight_norm(exact[0], dim=1)
+    nn.utils.spectral_norm(exact[2])
+    exact.eval()
+    with paddle.no_grad():
+        exact(paddle.to_tensor(batches(0)[0]))
+    model = pq.quantize(exact, "w8a16")
+    assert model[0].spec.format.bits == 8 and 0 < error(model, exact) < 0.02
+    assert "its weight is computed at each call" in caplog.text
+
+
+def test_a_forward_that_would_call_the_float_layers_is_refused():
+    exact = network()
+    first = exact[0]
+    exact.forward = lambda x: first(x)
+    with pytest.raises(pq.QuantizationError, match="plain function"):
+        pq.quantize(exact)
+    exact = network()
+    exact[1].forward = lambda x: paddle.tanh(x)
+    assert 0 < error(pq.quantize(exact, "w8a16"), exact) < 0.02

@@ -106,12 +106,15 @@ class _Calibrator:
                 sizes.add(name, values[name])
             values.clear()
 
+        # A shared weight must get the same integers for each of its inputs.
+        unscaled = {layer.input for layer in self._plan.layers if layer.is_widely_shared}
         for group in channel_groups(self._plan.steps, {name: each.channels for name, each in self._of_steps.items()}):
-            for name, factors in group_factors(group, of_steps).items():
+            by_tensor = group_factors(group, of_steps)
+            for name, factors in by_tensor.items() if unscaled.isdisjoint(by_tensor) else ():
                 self._of_steps[name].factors = factors
         for name, each in self._of_matmuls.items():
             readers = [layer for layer in self._plan.matmuls if layer.input == name]
-            each.factors = matmul_factors(readers, of_matmuls[name], self._chain)
+            each.factors = None if name in unscaled else matmul_factors(readers, of_matmuls[name], self._chain)
 
     def _ranges(self, activations: Activations) -> dict[str, Range]:
         drawn = max(_FEWEST_DRAWN, _DRAWN_PER_TENSOR // len(self._feeds))

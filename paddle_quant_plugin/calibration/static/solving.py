@@ -41,7 +41,7 @@ def solve_layer(input: LayerInput, factors: np.ndarray | None, chain: Sequence[A
 
     gram = None
     notes: list[str] = []
-    if not gram_width(layer) or not input.row_count:
+    if layer.is_widely_shared or not gram_width(layer) or not input.row_count:
         weight = round_to_nearest(matrix, _DEPTHWISE if layer.is_depthwise else UNSATURATED)
     else:
         moments = input.moments

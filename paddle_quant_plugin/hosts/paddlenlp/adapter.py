@@ -28,7 +28,7 @@ from .companions import ESSENTIAL
 from .hugging_face_settings import decides_computation
 from .inputs import has_decoder, masks_itself
 from .install import install
-from .last_token import warn_of_export
+from .last_token import refuse_export
 from .portable_config import portable_config
 from .runner import PaddleNLPRunner, describe_text_model, task_of
 from .skeleton import stored_config
@@ -139,7 +139,7 @@ class PaddleNLPAdapter(Adapter):
         return super().exported_files({name: path for name, path in companions.items() if name in ESSENTIAL})
 
     def for_export(self) -> Layer:
-        warn_of_export(self.model)
+        refuse_export(self.model)
         model = copy_of(self.model)
         restore_float_weights(model, everywhere=True)  # a graph is traced from the host's own code
         switch_off(model, "use_cache")

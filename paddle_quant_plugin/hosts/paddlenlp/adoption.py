@@ -1,6 +1,5 @@
 """Gives a finished quantized model what PaddleNLP's users expect of it, on either path."""
 
-import paddlenlp
 from paddle.nn import Layer
 from paddlenlp.utils import env
 
@@ -8,7 +7,9 @@ from ...evaluation.tasks import LANGUAGE_MODEL, SEQUENCE_CLASSIFICATION
 from ...nn.fused.users_code import is_users
 from ...nn.state import state_of
 from ...nn.surgery import override
-from . import right_padding
+from ..patches import PADDLENLP_MODELS
+from ..patching import is_active
+from . import padded_batches, right_padding
 from .bare_heads import restore_float_weights
 from .generation_settings import read_generation_config
 from .hugging_face_config import AS_IN_TRANSFORMERS, has_invented_pad_id
@@ -21,8 +22,7 @@ from .transformer import HOST_PACKAGES
 
 def adopt(model: Layer) -> None:
     # A user's own method ends in the host's, which the start-up hook has taught about quantized models.
-    is_hooked = hasattr(paddlenlp, "_paddle_quant_active")
-    if not (is_hooked and is_users(type(model).save_pretrained, HOST_PACKAGES)):
+    if not (is_active(PADDLENLP_MODELS) and is_users(type(model).save_pretrained, HOST_PACKAGES)):
         override(model, "save_pretrained", save_pretrained)
     restore_float_weights(model)
     shorten_t5(model)
@@ -35,6 +35,7 @@ def adopt(model: Layer) -> None:
         model.generation_config = read_generation_config(path)
     if task_of(model) is LANGUAGE_MODEL:
         override(model, "generate", right_padding.generate)
+        override(model, "get_logits_processor", padded_batches.get_logits_processor)
         _forget_invented_pad_id(model)
 
 

@@ -15,7 +15,7 @@ from paddle.nn import Layer
 from ...nn.fused.encoder import Packing, encode
 from ...nn.state import fusion_of
 from ...nn.tensors import to_array, to_tensor
-from ..calls import Arguments, by_name, route_of
+from ..calls import Arguments, by_name, only_hides_padding, route_of
 from .array_parts import EncoderTokens, Head, embed, has_plain_layers
 from .unread_cache import UnreadCache
 
@@ -77,11 +77,16 @@ def _is_plain_call(form: ArrayForward, owner: Layer, call: Arguments) -> bool:
     return (
         ids is not None
         and all(isinstance(tensor, paddle.Tensor) and tensor.shape == ids.shape for tensor in given)
-        and (mask is None or not mask.is_floating_point())  # some families add a float mask as it is
+        and (mask is None or _is_plain_mask(mask))
         and config_options(owner) == form.options
         and not _turns_off_a_config_option(owner, call)
         and has_plain_layers(owner, form.head)
     )
+
+
+def _is_plain_mask(mask: paddle.Tensor) -> bool:
+    """Some families add a float mask to the scores as it is."""
+    return not mask.is_floating_point() and only_hides_padding(to_array(mask, "attention_mask"))
 
 
 def _turns_off_a_config_option(owner: Layer, call: Arguments) -> bool:

@@ -28,9 +28,11 @@ def embed(transformer: Transformer, tokens: EncoderTokens, packing: Packing) -> 
     embeddings = sublayer(transformer.base, transformer.table.embedding)
     parts = embeddings._sub_layers
     positions = _own_positions(transformer, embeddings, tokens.ids) if tokens.positions is None else tokens.positions
+    positions = packing.pack(positions) + transformer.table.position_offset
+    _require_room(transformer, parts.get("position_embeddings"), positions, int(packing.lengths.max()))
     rows = look_up(parts["word_embeddings"], packing.pack(tokens.ids))
     if "position_embeddings" in parts:
-        rows += look_up(parts["position_embeddings"], packing.pack(positions) + transformer.table.position_offset)
+        rows += look_up(parts["position_embeddings"], positions)
     if "token_type_embeddings" in parts:
         segments = np.zeros(1, np.int64) if tokens.segments is None else packing.pack(tokens.segments)
         rows += look_up(parts["token_type_embeddings"], segments)
@@ -41,6 +43,17 @@ def embed(transformer: Transformer, tokens: EncoderTokens, packing: Packing) -> 
     if "embeddings_project" in transformer.base._sub_layers:
         rows = _multiply(transformer.base.embeddings_project, rows)
     return rows
+
+
+def _require_room(transformer: Transformer, table: Layer | None, positions: np.ndarray, longest: int) -> None:
+    """Refuses a text past the model's limit before any memory is spent on its tokens."""
+    transformer.packed_rotary(longest)
+    if table is None:
+        return
+    try:
+        look_up(table, positions.max(keepdims=True))
+    except ValueError as error:
+        raise ValueError(f"a text of {longest} tokens is past the model's limit ({error})") from None
 
 
 def _own_positions(transformer: Transformer, embeddings: Layer, ids: np.ndarray) -> np.ndarray:

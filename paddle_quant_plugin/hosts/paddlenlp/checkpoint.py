@@ -1,10 +1,11 @@
 """A PaddleNLP or Hugging Face model's files, opened as a float model or as a quantized one."""
 
+import functools
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import paddle
 from paddle.nn import Layer
@@ -18,9 +19,13 @@ from ...checkpoints.manifest import Manifest, read_manifest
 from ...checkpoints.stored import Stored
 from ...checkpoints.weights import Weights, open_weights
 from ...errors import QuantizationError
-from ...marks import MANIFEST_NAME
+from ...marks import MANIFEST_NAME, TRAINING_PLAN_NAME
 from ...nn.tensors import move
+from ...nn.trainable import is_training_state
+from ...recipe import Recipe
 from ...runtime.devices import placed
+from ...runtime.model_folders import names_left_out, own_file
+from ...workflows.backend import Backend
 from ...workflows.dynamic.building import build
 from ...workflows.dynamic.checkpoint import Checkpoint, Generated, Request
 from ...workflows.hosts import Location, check_tensors
@@ -38,7 +43,11 @@ from .marks import is_foreign, is_marked
 from .names import bare_names, same_tensors
 from .sentence_transformers import MODULES_NAME, pooling_of
 from .skeleton import build_skeleton, model_class
+from .supplied import with_llamas_names
 from .tokenizer import Tokenizer, fetch_built_in, has_tokenizer
+
+if TYPE_CHECKING:
+    from ...workflows.qat.finishing import LearnedScales
 
 _QUANTIZATION_KEYS = ("quant_method", "weight_quantize_algo", "quant_type")
 
@@ -71,6 +80,31 @@ class PaddleNLPCheckpoint(Checkpoint):
     def at(self, folder: Path) -> "PaddleNLPCheckpoint":
         return PaddleNLPCheckpoint(locate(folder))
 
+    @functools.cached_property
+    def learned_scales(self) -> "LearnedScales | None":
+        """None unless it was saved from a model that `prepare_qat` returned."""
+        tensors = {name: each for name, each in open_weights(self.weights).tensors.items() if is_training_state(name)}
+        if not tensors:
+            return None
+        from ...workflows.qat.finishing import LearnedScales
+
+        path = self.weights[0].with_name(TRAINING_PLAN_NAME)
+        plan = read_manifest(own_file(path, path.parent), Manifest) if path.is_file() else None
+        return LearnedScales(self.name, tensors, plan)
+
+    def is_in_training(self) -> bool:
+        return self.learned_scales is not None
+
+    def own_recipe(self) -> Recipe | None:
+        return self.learned_scales.recipe() if self.learned_scales else None
+
+    def open(self, recipe: Recipe, scratch: Path) -> Backend:
+        if self.learned_scales is None:
+            return super().open(recipe, scratch)
+        from ...workflows.qat.finishing import FinishingBackend
+
+        return FinishingBackend(self, recipe, scratch, self.learned_scales)
+
     def provenance(self) -> dict[str, Any]:
         adapter = {"adapter": str(self._lora.folder)} if self._lora else {}
         if self.files.hub:
@@ -80,6 +114,14 @@ class PaddleNLPCheckpoint(Checkpoint):
 
     def source_files(self) -> list[Path]:
         return [*self.weights, *(self._lora.files if self._lora else ())]
+
+    def files_left_out(self) -> list[str]:
+        if self.files.hub or self.files.built_in:
+            return []
+        folder = Path(self.name)
+        describing = [folder / name for name in (env.CONFIG_NAME, env.LEGACY_CONFIG_NAME, TRAINING_PLAN_NAME)]
+        used = [*self.source_files(), *self.files.companions.values(), *describing, *folder.glob("*.index.json")]
+        return names_left_out(folder, used)
 
     def leave_out(self, names: Collection[str]) -> None:
         needless = set(names).difference(ESSENTIAL, [MODULES_NAME])
@@ -123,6 +165,7 @@ class PaddleNLPCheckpoint(Checkpoint):
         weights = open_weights(self.weights)
         refuse_quantized_tensors(weights.tensors)
         check_tensors(weights.tensors)
+        weights.tensors = with_llamas_names(weights, self.files.config)
         model = self._skeleton(weights)
         config = {**self.files.config, **self._construction.overrides}
         lora = self._lora

@@ -13,6 +13,7 @@ from ...kernels import sampling
 from ...kernels.sampling import Sampling
 from ...nn.fused.batching import Continuation
 from ...nn.tensors import to_tensor
+from .padded_batches import WithoutPadding
 
 
 @dataclass
@@ -60,7 +61,7 @@ class HostsChoice:
 
     def __call__(self, continuations: Sequence[Continuation], logits: np.ndarray) -> None:
         rows = [self._rows[each] for each in continuations]
-        logits = self._processed(rows, logits)
+        logits = self._processed(continuations, rows, logits)
         tokens, scores = self._draw(rows, logits) if self._settings else _likeliest(logits)
         for continuation, token, score in zip(continuations, tokens, scores, strict=True):
             continuation.add(token, score)
@@ -79,13 +80,14 @@ class HostsChoice:
         self._ids[rows, self._length] = tokens
         self._length += 1
 
-    def _processed(self, rows: list[int], logits: np.ndarray) -> np.ndarray:
+    def _processed(self, continuations: Sequence[Continuation], rows: list[int], logits: np.ndarray) -> np.ndarray:
         processors = self._callbacks.logits_processors
         listed = list(processors._processors.values()) if type(processors) is LogitsProcessorList else [processors]
         if processors is None or not listed:
             return logits
-        if [type(each) for each in listed] == [RepetitionPenaltyLogitsProcessor]:
-            return _penalized(logits, self.ids[rows], np.float32(listed[0].penalty))
+        first = listed[0].processor if isinstance(listed[0], WithoutPadding) else listed[0]
+        if len(listed) == 1 and type(first) is RepetitionPenaltyLogitsProcessor:
+            return _penalized(logits, continuations, np.float32(first.penalty))
         whole_batch = np.zeros((len(self._rows), logits.shape[1]), np.float32)
         whole_batch[rows] = logits
         return processors(to_tensor(self.ids.copy()), to_tensor(whole_batch)).astype("float32").numpy()[rows]
@@ -107,9 +109,9 @@ def _likeliest(logits: np.ndarray) -> tuple[list[int], list[float]]:
     return tokens, [logits.item(row, token) for row, token in enumerate(tokens)]
 
 
-def _penalized(logits: np.ndarray, ids: np.ndarray, penalty: np.float32) -> np.ndarray:
+def _penalized(logits: np.ndarray, continuations: Sequence[Continuation], penalty: np.float32) -> np.ndarray:
     """The host's own processor copies all of the logits, twice."""
-    places = np.arange(len(ids))[:, None], ids
-    seen = logits[places]
-    logits[places] = np.where(seen < 0, seen * penalty, seen / penalty)
+    for row, continuation in zip(logits, continuations, strict=True):
+        ids = np.array([*continuation.prompt_ids, *continuation.tokens])
+        row[ids] = np.where(row[ids] < 0, row[ids] * penalty, row[ids] / penalty)
     return logits

@@ -1,6 +1,4 @@
-"""Adds `quantize` and `quant` to the `paddlenlp` script, which has no hook for commands."""
-
-from types import ModuleType
+"""Adds `quantize` and `quant` to the `paddlenlp` script."""
 
 import typer
 
@@ -8,19 +6,19 @@ import typer
 _PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
 
 
-def patch(module: ModuleType) -> None:
-    """`module` is `paddlenlp.cli.main`, whose Typer `app` the script runs."""
-
-    @module.app.command(context_settings=_PASS_THROUGH)
+def add_commands(app: typer.Typer) -> typer.Typer:
+    @app.command(context_settings=_PASS_THROUGH)
     def quantize(context: typer.Context) -> None:
         """Make a model smaller and faster, and prove it."""
         from ...cli.app import script
 
         script(["quantize", *context.args], program="paddlenlp")
 
-    @module.app.command(context_settings=_PASS_THROUGH)
+    @app.command(context_settings=_PASS_THROUGH)
     def quant(context: typer.Context) -> None:
         """Work with quantized models: eval, generate, inspect, doctor."""
         from ...cli.app import script
 
         script(context.args, program="paddlenlp quant")
+
+    return app

@@ -1,13 +1,12 @@
 """The files that go with a model's weights, by the names that they take in a folder."""
 
-import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from paddlenlp.utils import env
 
-from ...marks import MANIFEST_NAME, REPORT_FILES
+from ...runtime.model_folders import licence_and_card, needed_files
 from .class_names import TASKFLOWS_FILE
 from .sentence_transformers import MODULES_NAME, module_folders
 
@@ -55,36 +54,27 @@ _ASKED_OF_HUBS = (
 )
 _IN_A_MODULE = ("config.json", "model.safetensors", "pytorch_model.bin")
 _MODULE_FOLDER = re.compile(r"\d+_\w+")
-_OUR_OWN = (env.CONFIG_NAME, env.LEGACY_CONFIG_NAME, MANIFEST_NAME, "export.json", *REPORT_FILES)
-# Float weights in any format, a graph of them, and the state of their training.
-_NO_COMPANION = re.compile(
-    r"\..*|.*\.(safetensors|pd\w+|bin|pt|pth|ckpt|h5|msgpack|ot|onnx|onnx_data|gguf|tflite)(\.index\.json|\.info|\.data)?"
-    r"|(inference|model)\.json|(trainer_state|lora_config|adapter_config)\.json"
-)
-_LARGEST_BYTES = 100_000_000  # of a file that is not known to be needed
+_USUAL_POOLING = "1_Pooling/config.json"
+_OF_KNOWLEDGE_MINING = ("tags.txt", "termtree_type.csv", "termtree_data", "spo_config.pkl", "name_category_map.json")
 
 
 def on_a_hub(find: Callable[[str], Path | None]) -> dict[str, Path]:
     found = {name: path for name in (*ESSENTIAL, *_ASKED_OF_HUBS) if (path := find(name))}
-    modules = module_folders(found[MODULES_NAME]) if MODULES_NAME in found else {}
-    for folder, kind in modules.items():
-        if _MODULE_FOLDER.fullmatch(folder):
-            names = [f"{folder}/{name}" for name in (_IN_A_MODULE if kind == "Dense" else _IN_A_MODULE[:1])]
-            found |= {name: path for name in names if (path := find(name))}
-    return found
+    return found | {name: path for name in _module_files(found) if (path := find(name))}
 
 
 def in_folder(folder: Path) -> dict[str, Path]:
-    """Its files, and those of sentence-transformers' modules. Other subfolders hold other models, or none."""
-    found = {}
-    for path in sorted(folder.iterdir()):
-        if path.is_file() and (path.name in ESSENTIAL or _is_companion(path)):
-            found[path.name] = path
-        elif path.is_dir() and _MODULE_FOLDER.fullmatch(path.name):
-            found |= {f"{path.name}/{file.name}": file for file in sorted(path.iterdir()) if file.is_file()}
-    return found
+    """Returns those of its files that a loader reads, with its licence and its model card."""
+    found = needed_files(folder, (*ESSENTIAL, *_ASKED_OF_HUBS, *_OF_KNOWLEDGE_MINING, _USUAL_POOLING))
+    return found | needed_files(folder, _module_files(found)) | licence_and_card(folder)
 
 
-def _is_companion(path: Path) -> bool:
-    is_the_model = path.name in _OUR_OWN or _NO_COMPANION.fullmatch(path.name)
-    return not is_the_model and path.stat().st_size <= _LARGEST_BYTES and os.access(path, os.R_OK)
+def _module_files(found: Mapping[str, Path]) -> list[str]:
+    """Returns the names that the files of sentence-transformers' modules may have."""
+    modules = module_folders(found[MODULES_NAME]) if MODULES_NAME in found else {}
+    return [
+        f"{folder}/{name}"
+        for folder, kind in modules.items()
+        if _MODULE_FOLDER.fullmatch(folder)
+        for name in (_IN_A_MODULE if kind == "Dense" else _IN_A_MODULE[:1])
+    ]

@@ -9,7 +9,7 @@ from paddle.nn import Layer
 from paddlenlp.transformers.model_outputs import BaseModelOutputWithPastAndCrossAttentions
 
 from ...nn.tensors import to_array
-from ..calls import by_name
+from ..calls import by_name, only_hides_padding
 from .unread_cache import UnreadCache
 
 _MASKED = -1e4  # what the host adds to the scores of padding, or more
@@ -38,7 +38,7 @@ class EncoderCall:
             return None
         values = values.reshape(batch, tokens)
         if values.dtype.kind != "f" and self._converts_mask:
-            return values != 0
+            return values != 0 if only_hides_padding(values) else None
         penalties = values.astype(np.float64) - values.max(1, keepdims=True)
         visible = penalties == 0
         return visible if (visible | (penalties <= _MASKED)).all() else None

@@ -40,6 +40,8 @@ def float_weights_in(folder: Path) -> list[Path]:
 def _is_our_weights(path: Path) -> bool:
     from safetensors import SafetensorError, safe_open
 
+    if not path.is_file():  # a pipe would never answer
+        return False
     try:
         with safe_open(path, "np") as file:
             return (file.metadata() or {}).get("format") == WEIGHTS_FORMAT
@@ -65,6 +67,8 @@ def _quantization_config(config_path: Path) -> Any:
 
 
 def config_setting(config_path: Path, name: str) -> Any:
+    if not config_path.is_file():
+        return None
     try:
         return json.loads(config_path.read_bytes()).get(name)
     except (OSError, ValueError, AttributeError, RecursionError):

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
-from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from ...context import holding
 from ...errors import QuantizationError
 from ..quantize_keyword import recipe_asked_for
-from ..wrapping import Wrap, wrapped
-from . import supplied, taskflow
+from . import supplied
 from .folders import ModelName, config_setting, is_fused_export, is_quantized
 from .loading import find_files, load_model, load_tokenizer, recipe_of_task
 from .marks import is_foreign, is_marked
@@ -36,7 +36,7 @@ class _FoundQuantized(BaseException):
     """
 
 
-def _model_loader(original: Callable) -> Callable:
+def model_loader(original: Callable) -> Callable:
     def from_pretrained(
         cls: type[PretrainedModel],
         pretrained_model_name_or_path: ModelName,
@@ -60,9 +60,7 @@ def _model_loader(original: Callable) -> Callable:
     return from_pretrained
 
 
-def _auto_loader(original: Callable) -> Callable:
-    """An Auto class reads the config first, by default from Baidu's servers alone, and from no weights file."""
-
+def auto_loader(original: Callable) -> Callable:
     def _from_pretrained(
         cls: type[_BaseAutoModelClass],
         pretrained_model_name_or_path: ModelName,
@@ -86,9 +84,7 @@ def _auto_loader(original: Callable) -> Callable:
     return _from_pretrained
 
 
-def _class_finder(original: Callable) -> Callable:
-    """The host goes by a part of the class's name, and so takes ERNIE 4.5 for the encoder ERNIE."""
-
+def class_finder(original: Callable) -> Callable:
     def _get_model_class_from_config(
         cls: type[_BaseAutoModelClass], pretrained_model_name_or_path: Any, config_file_path: Any, config: Any = None
     ) -> type[PretrainedModel]:
@@ -108,9 +104,7 @@ def _class_finder(original: Callable) -> Callable:
     return _get_model_class_from_config
 
 
-def _config_reader(original: Callable) -> Callable:
-    """Our configs name an algorithm that the host refuses, so that nothing loads without us."""
-
+def config_reader(original: Callable) -> Callable:
     def from_dict(cls: type, config_dict: object, *args: object, **kwargs: object) -> QuantizationConfig:
         if _host_is_loading.get() and (is_marked(config_dict) or is_foreign(config_dict)):
             raise _FoundQuantized
@@ -121,65 +115,31 @@ def _config_reader(original: Callable) -> Callable:
     return from_dict
 
 
-def _tokenizer_loader(original: Callable) -> Callable:
-    """AutoTokenizer fails on many Hugging Face folders, and so would fail on our copy of their files."""
-
+def tokenizer_loader(original: Callable) -> Callable:
     def from_pretrained(
         cls: type, pretrained_model_name_or_path: ModelName, *args: object, **kwargs: Any
     ) -> PretrainedTokenizerBase:
         name = pretrained_model_name_or_path
-        try:
-            return original(cls, name, *args, **kwargs)
-        except Exception:
-            subfolder = kwargs.get("subfolder")
-            model_type = config_setting(Path(name, subfolder or "", "config.json"), "model_type")
-            if not (is_quantized(name, subfolder) or str(model_type) in supplied.FAMILIES):
-                raise
-        return load_tokenizer(name, kwargs)
+        load = functools.partial(original, cls, name, *args)
+        subfolder = kwargs.get("subfolder")
+        model_type = config_setting(Path(str(name), subfolder or "", "config.json"), "model_type")
+        if is_quantized(name, subfolder) or str(model_type) in supplied.FAMILIES:
+            return load_tokenizer(name, kwargs, load)
+        return load(**kwargs)
 
     return from_pretrained
 
 
-def _saver(original: Callable) -> Callable:
-    """The host would write the kernels' own layout, which it then loads as a model with random weights."""
+def saver(original: Callable) -> Callable:
+    def save_pretrained(self: PretrainedModel, save_dir: ModelName, *args: Any, **kwargs: Any) -> None:
+        if _LAYERS_MODULE not in sys.modules:
+            original(self, save_dir, *args, **kwargs)
+            return
+        from . import saving
 
-    def save_pretrained(self: PretrainedModel, *args: Any, **kwargs: Any) -> None:
-        save = original
-        if any(type(layer).__module__ == _LAYERS_MODULE for layer in self.sublayers()):
-            from .saving import save_pretrained as save
-        save(self, *args, **kwargs)
+        is_quantized = any(type(layer).__module__ == _LAYERS_MODULE for layer in self.sublayers())
+        save = saving.save_pretrained if is_quantized else original
+        save(self, save_dir, *args, **kwargs)
+        saving.save_training_plan(self, save_dir)
 
     return save_pretrained
-
-
-class _Replacement(NamedTuple):
-    owner: type
-    name: str
-    method: classmethod
-
-
-def _replacement(owner: type, name: str, wrap: Wrap) -> _Replacement:
-    original = vars(owner)[name].__func__
-    return _Replacement(owner, name, classmethod(wrapped(original, wrap)))
-
-
-def patch(module: ModuleType) -> None:
-    """`module` is `paddlenlp`, just imported."""
-    from paddlenlp.quantization.quantization_config import QuantizationConfig
-    from paddlenlp.transformers import AutoTokenizer, PretrainedModel
-    from paddlenlp.transformers.auto.modeling import _BaseAutoModelClass
-
-    # All are found before any is changed, so that an unknown version of the host is not left half patched.
-    replacements = [
-        _replacement(PretrainedModel, "from_pretrained", _model_loader),
-        _replacement(_BaseAutoModelClass, "_from_pretrained", _auto_loader),
-        _replacement(_BaseAutoModelClass, "_get_model_class_from_config", _class_finder),
-        _replacement(QuantizationConfig, "from_dict", _config_reader),
-        _replacement(AutoTokenizer, "from_pretrained", _tokenizer_loader),
-    ]
-    for replacement in replacements:
-        setattr(replacement.owner, replacement.name, replacement.method)
-    PretrainedModel.save_pretrained = wrapped(PretrainedModel.save_pretrained, _saver)
-    supplied.register_configs()
-    taskflow.patch()
-    vars(module)["_paddle_quant_active"] = True  # `doctor` looks for it

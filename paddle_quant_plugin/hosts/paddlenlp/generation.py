@@ -17,7 +17,7 @@ from ...nn.layers import QuantizedLinear, look_up
 from ...nn.state import fusion_of
 from ...nn.surgery import sublayer
 from ...nn.tensors import beside, to_array, to_tensor
-from ..calls import Arguments, by_name, is_users_method, route_of
+from ..calls import Arguments, by_name, is_users_method, only_hides_padding, route_of
 from ..generate_calls import IdsAndScores, TokenIds, flat_ids
 from .bare_heads import HEAD
 from .choosing import Callbacks, HostsChoice
@@ -155,6 +155,7 @@ def _is_plain_search(model: Layer, call: Arguments) -> bool:
     return (
         mask is not None
         and mask.ndim == ids.ndim == 2
+        and only_hides_padding(to_array(mask, "attention_mask"))
         and bool(ids.size)
         and call["max_length"] is not None
         and (isinstance(head, QuantizedLinear) or is_output_head(head))

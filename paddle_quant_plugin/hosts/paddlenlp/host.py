@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from ...errors import QuantizationError
-from ...runtime.extras import why_absent
+from ...runtime.extras import require_extra, why_absent
 from ...workflows.hosts import Host, LayerTraits, Location
 from ..plain_paddle import is_graph
 from .heads import head_is_transposed, is_output_head
@@ -37,11 +37,12 @@ class PaddleNLPHost(Host):
         return not is_graph(location)
 
     def find(self, location: Location) -> StoredModel:
-        absent = why_absent("paddlenlp", "cpu")
+        absent = why_absent("paddlenlp", "paddlenlp")
         if absent:
             raise QuantizationError(
                 f"{location.model} is no static model, and none of PaddleX's. A text model needs {absent}."
             )
+        require_extra("paddlenlp")
         from .checkpoint import PaddleNLPCheckpoint
         from .locate import locate
         from .lora import LoRA
@@ -51,7 +52,7 @@ class PaddleNLPHost(Host):
         return PaddleNLPCheckpoint(files, location, lora=lora)
 
     def default_device(self) -> str:
-        if why_absent("paddlenlp", "cpu"):
+        if why_absent("paddlenlp", "paddlenlp"):
             return "cpu"  # `find` refuses the model
         from paddlenlp.utils.tools import get_env_device
 

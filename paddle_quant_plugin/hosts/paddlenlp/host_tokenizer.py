@@ -1,17 +1,22 @@
 """Builds a PaddleNLP tokenizer from a model's files, also where AutoTokenizer fails on them."""
 
+import contextlib
+import os
 import shutil
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import paddlenlp.transformers as zoo
 from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 from paddlenlp.utils import env
 
+from ...errors import QuantizationError
 from ...runtime.disks import scratch_folder
 from ...runtime.documents import read_json, write_json
-from .companions import ESSENTIAL
+from ...runtime.unpickling import data_only_pickles
+from .companions import VOCABULARIES
 from .locate import ModelFiles
-from .tokenizer_settings import read_settings
+from .tokenizer_settings import paths_in, read_settings, try_templates
 
 # The older encoders on Hugging Face name no special token, since their own classes know these.
 _ENCODERS_SPECIAL_TOKENS = (
@@ -20,12 +25,24 @@ _ENCODERS_SPECIAL_TOKENS = (
 )
 
 
+@contextlib.contextmanager
+def copy_for_host(companions: Mapping[str, Path], source: object) -> Iterator[Path]:
+    """Gives a folder to load the tokenizer from. The host writes into it, and opens any file that its config names."""
+    try_templates(companions)
+    with scratch_folder() as folder, data_only_pickles(source):
+        for name, path in companions.items():
+            if "/" not in name:
+                shutil.copyfile(path, folder / name)
+        if env.TOKENIZER_CONFIG_NAME in companions:
+            settings = read_json(folder / env.TOKENIZER_CONFIG_NAME)
+            write_json(folder / env.TOKENIZER_CONFIG_NAME, settings | dict.fromkeys(paths_in(settings)))
+        yield folder
+
+
 def load_host_tokenizer(files: ModelFiles) -> PretrainedTokenizerBase:
     config = dict(files.config)
     config.pop("quantization_config", None)
-    with scratch_folder() as folder:  # the host writes into the folder that it loads from
-        for name in files.companions.keys() & ESSENTIAL:
-            shutil.copyfile(files.companions[name], folder / name)
+    with copy_for_host(files.companions, files.name) as folder:
         write_json(folder / env.CONFIG_NAME, config)
         try:
             return zoo.AutoTokenizer.from_pretrained(str(folder))
@@ -46,6 +63,8 @@ def opens_with_auto_tokenizer(model_folder: Path) -> bool:
 def tokenizer_from_vocabulary(folder: Path, **options: object) -> PretrainedTokenizerBase:
     """The class goes by the kind of vocabulary file alone. `options` are for it, and win over the folder's settings."""
     files = {path.name: path for path in folder.iterdir()}
+    if files.keys().isdisjoint(VOCABULARIES):
+        raise QuantizationError(f"{folder} has no tokenizer. Save the model's own into it, with its save_pretrained.")
     settings = read_settings(files)
     stored = settings.special_tokens | {
         "model_max_length": settings.model_max_length,
@@ -62,7 +81,7 @@ def tokenizer_from_vocabulary(folder: Path, **options: object) -> PretrainedToke
     else:
         tokenizer = zoo.GPTTokenizer(str(files["vocab.json"]), str(files["merges.txt"]), **options)
 
-    if settings.chat_template:
+    if settings.chat_template and not os.path.exists(str(settings.chat_template)):
         tokenizer.init_chat_template(settings.chat_template)
     return tokenizer
 

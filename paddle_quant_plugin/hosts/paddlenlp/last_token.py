@@ -3,7 +3,6 @@
 PaddleNLP counts tokens to find it, and GPT counts by its end token, so most kinds of padding mislead it.
 """
 
-import logging
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,12 +11,12 @@ import paddle
 from paddle.nn import Layer
 
 from ...context import holding
+from ...errors import QuantizationError
 from ...nn.surgery import has_override, overridden, override
 from ...nn.tensors import beside, to_array
 from ..calls import positional_by_name
 from .hugging_face_config import has_invented_pad_id
 
-_log = logging.getLogger(__name__)
 _last_tokens: ContextVar[np.ndarray | None] = ContextVar("last_tokens", default=None)
 
 
@@ -26,11 +25,13 @@ def classify_by_last_token(model: Layer) -> None:
     override(model.score, "forward", _score)
 
 
-def warn_of_export(model: Layer) -> None:
+def refuse_export(model: Layer) -> None:
     """A graph is traced from the host's own code."""
     score = model._sub_layers.get("score")
     if score is not None and has_override(score, "forward"):
-        _log.warning("The export of a %s may judge a padding token. Give it one text at a time.", type(model).__name__)
+        raise QuantizationError(
+            f"A graph of this {type(model).__name__} would judge a padding token. Run it in Python."
+        )
 
 
 def _forward(model: Layer, *args: Any, **options: Any) -> Any:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -89,6 +90,10 @@ def load_model(
         return checkpoint.load_float()
     if recipe is None:
         return built_for_caller(checkpoint.load)
+    if checkpoint.learned_scales:
+        from ...recipe import with_chosen_options
+
+        return checkpoint.learned_scales.finish(checkpoint, with_chosen_options(checkpoint.own_recipe(), recipe))
     from ...workflows.dynamic.in_memory import quantize_in_memory
 
     return quantize_in_memory(checkpoint, recipe)
@@ -119,10 +124,19 @@ def _files_with_config(name: ModelName, options: Options, config: PretrainedConf
     return files
 
 
-def load_tokenizer(name: ModelName, options: Options) -> PretrainedTokenizerBase:
-    """That of a local folder, without the help of AutoTokenizer."""
+def load_tokenizer(name: ModelName, options: Options, by_host: Callable) -> PretrainedTokenizerBase:
+    """Loads that of a local folder as data: `by_host` if that can, and else by the kind of its vocabulary."""
+    from ...runtime.documents import read_json
+    from ...runtime.unpickling import data_only_pickles
+    from . import companions
     from .host_tokenizer import tokenizer_from_vocabulary
+    from .tokenizer_settings import paths_in, try_templates
 
     folder = Path(name, options.get("subfolder") or "")
+    files = companions.in_folder(folder) if folder.is_dir() else {}
+    try_templates(files)
+    settings = read_json(files["tokenizer_config.json"]) if "tokenizer_config.json" in files else {}
+    with data_only_pickles(folder), contextlib.suppress(Exception):  # it fails in many ways on Hugging Face's folders
+        return by_host(**dict.fromkeys(paths_in(settings)) | dict(options))
     for_tokenizer = {key: value for key, value in options.items() if key not in _NOT_FOR_THE_TOKENIZER}
     return tokenizer_from_vocabulary(folder, **for_tokenizer)

@@ -9,12 +9,12 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from paddlenlp.utils import env
-from paddlenlp.utils.download import resolve_file_path
 
 from ...checkpoints.weights import SUFFIXES
 from ...errors import QuantizationError
 from ...marks import MANIFEST_NAME
 from ...runtime.documents import read_json
+from ...runtime.model_folders import own_file
 from . import companions
 from .built_in import base_class_name, download_built_in
 from .folders import holds_our_model
@@ -130,12 +130,8 @@ def _on_disk(path: Path, subfolder: str, config: ModelConfig | None, has_adapter
 
 
 def _find_in_folder(folder: Path, file_names: list[str]) -> Path | None:
-    if not folder.is_dir():  # the host would look for it on a hub
-        return None
-    try:
-        return Path(resolve_file_path(str(folder), file_names))
-    except OSError:
-        return None
+    path = next((folder / name for name in file_names if os.path.isfile(folder / name)), None)
+    return path and own_file(path, folder)
 
 
 def _refuse_trainer_output(folder: Path) -> None:
@@ -148,14 +144,15 @@ def _refuse_trainer_output(folder: Path) -> None:
 def _require_weights_file(path: Path) -> None:
     if not path.name.endswith((*SUFFIXES, ".index.json")):
         raise QuantizationError(
-            f"{path} is no weights file. Give the model's folder, or a file ending in {', '.join(SUFFIXES)}."
+            f"{path} is no weights file. Give the model's folder, or a file ending in {', '.join(SUFFIXES)}, "
+            ".onnx, .pdmodel or .pdiparams, in lower case."
         )
 
 
 def _only_weights_file(folder: Path) -> Path | None:
     """For weights under a name of their own. PyTorch's suffixes do not count, since other files have them too."""
     candidates = [*folder.glob("*.safetensors"), *folder.glob("*.pdparams")]
-    return candidates[0] if len(candidates) == 1 else None
+    return own_file(candidates[0], folder) if len(candidates) == 1 else None
 
 
 def _repository_of(name: str, hub: str, subfolder: str, cache_dir: str | None) -> Repository:

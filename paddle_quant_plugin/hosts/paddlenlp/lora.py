@@ -15,6 +15,8 @@ from ...checkpoints.stored import Stored
 from ...checkpoints.weights import open_weights
 from ...errors import QuantizationError
 from ...runtime.documents import read_json
+from ...runtime.model_folders import needed_files, own_file
+from ...runtime.sandbox import first_match
 from .marks import MERGE_FIRST
 
 _PEFT_CONFIG = "adapter_config.json"
@@ -57,12 +59,14 @@ class _Settings(pydantic.BaseModel):
 
 
 def _for_layer(by_pattern: Mapping[str, float] | None, layer: str, usual: float) -> float:
-    matching = (value for pattern, value in (by_pattern or {}).items() if re.fullmatch(rf"(.*\.)?({pattern})", layer))
-    return next(matching, usual)
+    if not by_pattern:
+        return usual
+    index = first_match([rf"(.*\.)?({pattern})" for pattern in by_pattern], layer)
+    return usual if index is None else list(by_pattern.values())[index]
 
 
 def weights_in(folder: Path) -> list[Path]:
-    return next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHTS)), [])
+    return next(filter(None, (list(needed_files(folder, [pattern]).values()) for pattern in _WEIGHTS)), [])
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,7 @@ class LoRA:
         files = weights_in(folder)
         if not files:
             raise QuantizationError(f"{folder} has no adapter's weights. Expected one of: {', '.join(_WEIGHTS)}.")
-        return cls(folder, files, configs[0].name == _PEFT_CONFIG, _read_settings(configs[0]))
+        return cls(folder, files, configs[0].name == _PEFT_CONFIG, _read_settings(own_file(configs[0], folder)))
 
     def merged(self, tensors: Mapping[str, Stored], names_of: Callable[[str], list[str]]) -> dict[str, Stored]:
         """The base's `tensors` with the adapter's changes. `names_of` gives those that one of its names stands for."""

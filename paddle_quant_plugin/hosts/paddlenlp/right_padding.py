@@ -1,6 +1,5 @@
 """`generate` on a batch that is padded on the right. The host continues each row from its last position."""
 
-import logging
 from typing import Any
 
 import numpy as np
@@ -8,13 +7,14 @@ import paddle
 from paddle.nn import Layer
 from paddlenlp.generation import GenerationConfig
 
+from ...context import holding
 from ...nn.surgery import overridden
 from ...nn.tensors import beside, to_array
 from ..calls import Arguments
 from ..generate_calls import flat_ids
 from .generation import marks_padding
+from .padded_batches import prompt_mask
 
-_log = logging.getLogger(__name__)
 _PER_TOKEN = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids")
 
 
@@ -26,13 +26,16 @@ def generate(model: Layer, input_ids: paddle.Tensor | None = None, *args: Any, *
         options["attention_mask"] = options["attention_mask"].astype("int64")  # GPT's steps fail on any other type
     inputs = options | {"input_ids": input_ids}
     visible = _visible(model, config, inputs)
-    if visible is None or visible[:, -1].all() or options.get("past_key_values"):
+    if visible is None or visible.all() or options.get("past_key_values"):
         return host_generate(input_ids, *args, **options)
 
+    if options.get("attention_mask") is None:
+        inputs["attention_mask"] = beside(visible.astype(np.int64), input_ids)
     trailing_pads = visible[:, ::-1].argmax(1)
     order = (np.arange(visible.shape[1]) - trailing_pads[:, None]) % visible.shape[1]
     moved = {name: _in_order(inputs[name], order) for name in _PER_TOKEN if _is_per_token(inputs.get(name), order)}
-    ids, *others = host_generate(moved.pop("input_ids", None), *args, **options | moved)
+    with holding(prompt_mask, None if input_ids is None else np.take_along_axis(visible, order, 1)):
+        ids, *others = host_generate(moved.pop("input_ids", None), *args, **options | moved)
     if input_ids is not None and _setting("trunc_input", model, config, options) is False:
         prompts = input_ids.repeat_interleave(len(ids) // len(input_ids), axis=0)
         ids = paddle.concat([prompts.astype(ids.dtype), ids[:, prompts.shape[1] :]], axis=1)
@@ -57,21 +60,19 @@ def _visible(model: Layer, config: GenerationConfig | None, inputs: Arguments) -
     end_ids = _setting("eos_token_id", model, config, inputs)
     if marks_padding(pad_id, end_ids):
         return ids != pad_id
-    if _looks_padded(np.isin(ids, flat_ids(end_ids))):
-        _log.warning(
-            "The prompts seem to be padded with the end token, which is read as text without an attention_mask. "
-            "Call the tokenizer with return_attention_mask=True."
-        )
-    return None
+    return _between_end_tokens(np.isin(ids, flat_ids(end_ids)))
 
 
-def _looks_padded(is_end: np.ndarray) -> bool:
-    """Whether only some rows start or finish with an end token, or any with two."""
-    for edge in (is_end, is_end[:, ::-1]):
-        run_lengths = edge.cumprod(1).sum(1)
-        if run_lengths.max() > min(run_lengths.min(), 1):
-            return True
-    return False
+def _between_end_tokens(is_end: np.ndarray) -> np.ndarray:
+    """Takes the end tokens at a row's edges for padding, except one that all rows have there."""
+    visible = np.ones(is_end.shape, bool)
+    for step in (1, -1):
+        run_lengths = is_end[:, ::step].cumprod(1).sum(1)
+        if run_lengths.min() > 1 and len(is_end) > 1:
+            raise ValueError("every prompt is padded with the end token, so give the tokenizer's attention_mask too")
+        visible[:, ::step] &= np.arange(is_end.shape[1]) >= (run_lengths - run_lengths.min())[:, None]
+    visible[~visible.any(1), -1] = True
+    return visible
 
 
 def _is_batch(tensor: object) -> bool:

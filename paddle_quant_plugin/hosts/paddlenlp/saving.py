@@ -11,7 +11,10 @@ from paddlenlp.utils import env
 from ...checkpoints.assemble import disassemble
 from ...checkpoints.shards import SHARD_BYTES
 from ...errors import QuantizationError
+from ...marks import TRAINING_PLAN_NAME, YOUR_DATA
 from ...nn.state import find_state
+from ...runtime.disks import scratch_folder
+from ...runtime.documents import write_json
 from ...runtime.staging import Staging
 from ...workflows.dynamic.folder import write_folder
 from ...workflows.hosts import adapter_of
@@ -36,10 +39,28 @@ def save_pretrained(
     staging = Staging(Path(save_dir), overwrite=True)
     staging.check()
     theirs = staging.foreign()  # such as a tokenizer that the user saved there first
-    present = {name: path for name, path in state.companions.items() if path.exists()}
-    companions = {name: path for name, path in present.items() if name.partition("/")[0] not in theirs}
     shard_bytes = convert_file_size_to_int(max_shard_size)
-    with staging.publishing(may_replace=(env.CONFIG_NAME, env.GENERATION_CONFIG_NAME)) as folder:
+    replaceable = (env.CONFIG_NAME, env.GENERATION_CONFIG_NAME)
+    with scratch_folder() as scratch, staging.publishing(replaceable) as folder:
+        present = {name: path for name, path in state.companions.items() if path.exists()}
+        present |= _files_of(state.tokenizer, scratch)
+        companions = {name: path for name, path in present.items() if name.partition("/")[0] not in theirs}
         write_folder(folder, adapter_of(model), state.manifest, disassemble(model), companions, shard_bytes)
         if model.can_generate():
             model.generation_config.save_pretrained(folder)
+
+
+def _files_of(tokenizer: Any, scratch: Path) -> dict[str, Path]:
+    if hasattr(tokenizer, "save_pretrained"):
+        tokenizer.save_pretrained(str(scratch))
+    return {path.name: path for path in scratch.iterdir()}
+
+
+def save_training_plan(model: Layer, save_dir: str | os.PathLike) -> None:
+    """A checkpoint's tensors do not say what its scales are for, and `quantize` needs that to finish it."""
+    state = find_state(model)
+    if state and state.preparation and os.path.isdir(save_dir):
+        plan = state.manifest.as_json()
+        if state.preparation.recipe.calib is not None:  # the record has no trace of data that is in memory
+            plan["recipe"]["calib"] = YOUR_DATA
+        write_json(Path(save_dir, TRAINING_PLAN_NAME), plan)

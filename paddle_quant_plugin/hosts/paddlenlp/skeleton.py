@@ -3,7 +3,6 @@
 import copy
 import json
 from collections.abc import Iterable
-from importlib import import_module
 
 import numpy as np
 import paddle
@@ -13,7 +12,8 @@ from paddlenlp.transformers import PretrainedConfig, PretrainedModel
 
 from ...errors import QuantizationError
 from ...nn.tensors import fill
-from ..lazy_building import set_up_for_one_cpu, without_weights
+from ..lazy_building import require_buildable, set_up_for_one_cpu, without_weights
+from ..patches import LAZY_PADDLENLP, PADDLENLP_ROTARY
 from . import supplied
 from .attention import resize_heads
 from .bare_heads import expose_heads
@@ -25,7 +25,6 @@ from .marks import CONFIG_MARKER
 # Hugging Face's classes whose counterparts are not found by writing GPT for GPT2.
 _CLASS_NAMES = {"GPT2LMHeadModel": "GPTForCausalLM", "BertForPreTraining": "BertModel"}
 _OUTSIDE_THE_ZOO = {"SkepSequenceModel": SkepSequenceModel, **supplied.CLASSES}  # the first is Taskflow's own
-_FAMILIES_WITH_ONE_ROTARY_TABLE = ("llama", "qwen2", "mistral")
 _ACCELERATOR_OPTIONS = (
     "use_flash_attention",
     "use_flash_attention_for_generation",
@@ -77,10 +76,10 @@ def build_skeleton(
         args: For the constructor, after the config.
         overrides: Changes to the config. Those that it has no place for go to the constructor.
     """
+    require_buildable(settings)
     settings = copy.deepcopy(settings)
     settings.pop("quantization_config", None)
     settings.pop("torch_dtype", None)
-    modules = [import_module(f"paddlenlp.transformers.{each}.modeling") for each in _FAMILIES_WITH_ONE_ROTARY_TABLE]
     try:
         require_usable(settings, "The model's config")
         settings = in_host_terms(settings)
@@ -90,7 +89,7 @@ def build_skeleton(
         _fuse_as_stored(config, tensor_names)
         args = args or config["init_args"] or ()
         model = without_weights(
-            lambda: _with_own_heads(owner(config, *args, **keywords), settings), PretrainedModel, modules
+            lambda: _with_own_heads(owner(config, *args, **keywords), settings), LAZY_PADDLENLP, PADDLENLP_ROTARY
         )
     except QuantizationError:
         raise

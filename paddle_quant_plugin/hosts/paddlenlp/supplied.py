@@ -6,13 +6,16 @@ Their weights are read by us, in float too: the host's table of names would leav
 import copy
 import functools
 import inspect
+import re
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
 import paddle
 from paddlenlp.transformers import AutoConfig, LlamaConfig, LlamaForCausalLM, LlamaModel, PretrainedModel
-from paddlenlp.transformers.auto.configuration import CONFIG_MAPPING
 from paddlenlp.transformers.llama import modeling as llama
 
+from ...checkpoints.stored import Stored
+from ...checkpoints.weights import Weights
 from ...errors import QuantizationError
 from .attention import attention_layers, resize_heads, slide_windows, within_window
 
@@ -183,6 +186,30 @@ class _Family(NamedTuple):
 
 FAMILIES = {"qwen3": _Family(Qwen3Model, Qwen3ForCausalLM), "ernie4_5": _Family(Ernie4_5Model, Ernie4_5ForCausalLM)}
 CLASSES = {each.__name__: each for family in FAMILIES.values() for each in family}
+CLASSES |= {"Ernie4_5_Model": Ernie4_5Model, "Ernie4_5_ForCausalLM": Ernie4_5ForCausalLM}  # as Baidu names them
+
+
+def with_llamas_names(weights: Weights, config: Mapping[str, Any]) -> dict[str, Stored]:
+    """Baidu's own editions of ERNIE 4.5 keep their tensors under `ernie.`, and some join the projections."""
+    if config.get("model_type") != Ernie4_5Config.model_type:
+        return weights.tensors
+    settings = _ERNIE_DEFAULTS | dict(config)
+    heads = [settings.get("num_attention_heads"), *[settings["num_key_value_heads"]] * 2]
+    shares: dict[str, dict[str, Any]] = {
+        "qkv_proj": dict(zip("qkv", heads, strict=True)),
+        "up_gate_proj": {"gate": 1, "up": 1},
+    }
+    tensors = {}
+    for key, stored in weights.tensors.items():
+        key = re.sub(r"^ernie\.", "", key)
+        joined = key.removesuffix(".weight").rpartition(".")[2]
+        if joined not in shares or len(stored.shape) != 2:
+            tensors[key] = stored
+            continue
+        axis = 0 if weights.framework == "pt" else 1
+        for name, part in zip(shares[joined], stored.split(list(shares[joined].values()), axis), strict=True):
+            tensors[key.replace(joined, f"{name}_proj")] = part
+    return tensors
 
 
 def no_experts(name: str) -> QuantizationError:
@@ -196,7 +223,8 @@ def is_supplied(model_class: type) -> bool:
     return issubclass(model_class, _Base | _ForCausalLM)
 
 
-def register_configs() -> None:
+def register_configs(known: Container[str]) -> Container[str]:
     for model_type, family in FAMILIES.items():
-        if model_type not in CONFIG_MAPPING:
+        if model_type not in known:
             AutoConfig.register(model_type, family.AutoModel.config_class)
+    return known

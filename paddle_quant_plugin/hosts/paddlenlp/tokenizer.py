@@ -1,13 +1,12 @@
 """A model's tokenizer as the workflows use it: text to ids, ids to text, and a chat to text."""
 
-from datetime import datetime
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import paddlenlp.transformers as zoo
 import tokenizers
-from jinja2 import Template, TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2 import Template
 from paddlenlp.transformers.tokenizer_utils import ChatTemplate
 from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 from paddlenlp.utils import env
@@ -15,12 +14,11 @@ from paddlenlp.utils import env
 from ...datasets.annotations import CharacterSpan
 from ...datasets.records import Message
 from ...errors import QuantizationError
+from ...runtime.sandbox import render_template
 from .companions import VOCABULARIES
 from .host_tokenizer import load_host_tokenizer
 from .locate import ModelFiles
 from .tokenizer_settings import StoredTemplate, read_settings
-
-_TEMPLATE_DATE = datetime(2025, 1, 1)  # some templates print today's, which would change the samples from day to day
 
 
 class Encoded(NamedTuple):
@@ -137,16 +135,16 @@ class Tokenizer:
         """The conversation as one text. `add_generation_prompt` ends it with the opening of the model's reply."""
         template = self._chat_template
         try:
-            if isinstance(template, str):
-                template = _compile(template)
-            if isinstance(template, Template):
-                functions = {"raise_exception": _reject_messages, "strftime_now": _TEMPLATE_DATE.strftime}
-                names = functions | self._special_tokens()
-                return template.render(names, messages=messages, add_generation_prompt=add_generation_prompt)
             if isinstance(template, dict):
-                return ChatTemplate.from_dict(template)(_exchanges(messages), context_data={"is_training": False})
-            return self._host.apply_chat_template(_exchanges(messages), tokenize=False)
-        except (TemplateError, TypeError, ValueError) as error:
+                return _SandboxedChat(**template)(_exchanges(messages), context_data={"is_training": False})
+            if isinstance(template, ChatTemplate):
+                return self._host.apply_chat_template(_exchanges(messages), tokenize=False)
+            names = self._special_tokens() | {"messages": messages, "add_generation_prompt": add_generation_prompt}
+            # A tokenizer that came loaded has only the compiled template, which its caller runs anyway.
+            return template.render(names) if isinstance(template, Template) else render_template(str(template), names)
+        except QuantizationError:
+            raise
+        except Exception as error:  # a template can raise anything
             raise QuantizationError(
                 f"The model's chat template rejects these messages: {error}. Fix their roles, or give plain text."
             ) from None
@@ -158,16 +156,12 @@ def _load_fast(path: Path) -> tokenizers.Tokenizer:
     return tokenizer
 
 
-def _reject_messages(cause: str) -> NoReturn:
-    raise TemplateError(cause)
+class _SandboxedChat(ChatTemplate):
+    """PaddleNLP's own form, in which each part of a conversation has a template."""
 
-
-def _compile(source: str) -> Template:
-    """With the settings and functions that Hugging Face's templates expect. A template is code, hence the sandbox."""
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    return sandbox.from_string(source)
+    @staticmethod
+    def _compile_jinja_template(source: str) -> SimpleNamespace:
+        return SimpleNamespace(render=lambda *args, **names: render_template(source, dict(*args, **names), True))
 
 
 def _exchanges(messages: list[Message]) -> list[list[str]]:

@@ -1,5 +1,6 @@
 """What the files beside a vocabulary say about its tokenizer."""
 
+import os
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from paddlenlp.utils import env
 
 from ...errors import QuantizationError
 from ...runtime.documents import read_json
+from ...runtime.sandbox import try_template
 
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 _SETTINGS_FILES = (env.SPECIAL_TOKENS_MAP_NAME, env.TOKENIZER_CONFIG_NAME)  # the later one wins
@@ -67,6 +69,9 @@ def read_settings(files: Mapping[str, Path]) -> TokenizerSettings:
     template = _default_template(stored.chat_template)
     if _CHAT_TEMPLATE_FILE in files:
         template = _read_template(files[_CHAT_TEMPLATE_FILE])
+    elif template is None and env.CHAT_TEMPLATE_CONFIG_NAME in files:
+        parts = read_json(files[env.CHAT_TEMPLATE_CONFIG_NAME])
+        template = parts.get("chat_template", parts)  # transformers keeps its Jinja in a file of that name too
     return TokenizerSettings(
         special_tokens={role: _text_of(getattr(stored, role)) for role in _SPECIAL_TOKENS},
         chat_template=template,
@@ -74,6 +79,21 @@ def read_settings(files: Mapping[str, Path]) -> TokenizerSettings:
         padding_side=stored.padding_side,
         do_lower_case=bool(stored.do_lower_case),
     )
+
+
+def paths_in(settings: Mapping[str, Any]) -> list[str]:
+    """Returns the settings that name a file. The host would open it, wherever it lies, and not the folder's own."""
+    names = [name for name in settings if name.endswith(("_file", "_path", "word_dict", "chat_template"))]
+    return [name for name in names if isinstance(settings[name], str) and os.path.exists(settings[name])]
+
+
+def try_templates(files: Mapping[str, Path]) -> None:
+    """Comes before the host loads a tokenizer that it may render chats with."""
+    template = read_settings(files).chat_template
+    for part in template.values() if isinstance(template, dict) else [template]:
+        for source in part if isinstance(part, list) else [part]:
+            if isinstance(source, str):
+                try_template(source)
 
 
 def _settings_in(path: Path) -> dict[str, Any]:

@@ -5,17 +5,14 @@ A name that the user gives still stands, and so does the refusal if it is wrong.
 """
 
 from collections.abc import Callable
-from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from ...marks import has_manifest
 from ..paddlex.kinds import can_stand_for
-from ..paddlex.model_files import name_in
-from ..paddlex.pipeline_config import KEY, Config, plain, walk
-from ..quantize_keyword import is_asked_for
-from ..wrapping import wrapped
+from ..paddlex.model_config import name_in
+from ..paddlex.pipeline_config import Config, plain, walk
+from ..quantize_keyword import KEY, is_asked_for
 
 _TAKES_DEFAULT_NAMES = "_paddle_quant_takes_default_names"
 
@@ -26,7 +23,7 @@ def _own_name(folder: str, default_name: str) -> str:
     return name if name and can_stand_for(name, default_name) else default_name
 
 
-def _model_init(original: Callable) -> Callable:
+def model_constructor(original: Callable) -> Callable:
     def __init__(self: Any, *, model_name: str | None = None, model_dir: str | None = None, **options: Any) -> None:
         if model_name is None and model_dir and (is_asked_for(options.get(KEY)) or has_manifest(model_dir)):
             model_name = _own_name(model_dir, self.default_model_name)
@@ -35,9 +32,7 @@ def _model_init(original: Callable) -> Callable:
     return __init__
 
 
-def _ocr_model_names(original: Callable) -> Callable:
-    """`PaddleOCR` calls it if it was given no model."""
-
+def default_names(original: Callable) -> Callable:
     def _get_ocr_model_names(self: object, lang: str | None, ocr_version: str | None) -> object:
         setattr(self, _TAKES_DEFAULT_NAMES, lang is None and ocr_version is None)
         return original(self, lang, ocr_version)
@@ -53,7 +48,7 @@ def _ready_float_stage(module: Config) -> None:
         del module["engine"]  # it was that of the quantized folder which the user has replaced
 
 
-def _merged_config(original: Callable) -> Callable:
+def merged_config(original: Callable) -> Callable:
     def _get_merged_paddlex_config(self: Any) -> Config:
         merged = original(self)
         config = plain(merged)
@@ -77,12 +72,3 @@ def _merged_config(original: Callable) -> Callable:
         return config
 
     return _get_merged_paddlex_config
-
-
-def patch(module: ModuleType) -> None:
-    model = import_module("paddleocr._models.base").PaddleXPredictorWrapper
-    pipeline = import_module("paddleocr._pipelines.base").PaddleXPipelineWrapper
-    ocr = module.PaddleOCR
-    model.__init__ = wrapped(model.__init__, _model_init)
-    pipeline._get_merged_paddlex_config = wrapped(pipeline._get_merged_paddlex_config, _merged_config)
-    ocr._get_ocr_model_names = wrapped(ocr._get_ocr_model_names, _ocr_model_names)

@@ -47,6 +47,11 @@ def _object_boxes(boxes: list[Result]) -> list[Box]:
     return [Box.around(box["cls_id"], box["coordinate"]) for box in boxes]
 
 
+def _line_text(text: str | tuple[str, object]) -> str:
+    """With `return_word_box`, the text comes with its words."""
+    return without_spaces(text if isinstance(text, str) else text[0])
+
+
 def _table_tokens(structure: list[str]) -> list[str]:
     """Without the tags that PaddleX puts around every table, which no model can get wrong."""
     return [token for token in structure if token.strip("</>") not in ("html", "body", "table")]
@@ -54,7 +59,7 @@ def _table_tokens(structure: list[str]) -> list[str]:
 
 _BY_KEY = {
     "class_ids": _Kind(tasks.TOP_1, lambda ranked: int(np.ravel(ranked)[0]), int),
-    "rec_text": _Kind(tasks.TEXT_MATCH, without_spaces, without_spaces),
+    "rec_text": _Kind(tasks.TEXT_MATCH, _line_text, without_spaces),
     "dt_polys": _Kind(tasks.BOXES, _text_boxes, _labelled_boxes, view_of_outlines),
     "boxes": _Kind(tasks.BOXES, _object_boxes, view=view_of_boxes),
     "pred": _Kind(tasks.MASKS, np.asarray),

@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import xxhash
-import yaml
 
 from ... import __version__
 from ...checkpoints.manifest import BaseManifest, Manifest, PipelineManifest, read_manifest
 from ...errors import QuantizationError
 from ...evaluation.verdict_text import opening_lines
 from ...graphs.files import PADDLEX_CONFIG, GraphFiles, find_graph
+from ...graphs.forking import collect_garbage_before_forks
 from ...graphs.integrity import manifest_of
-from ...marks import MANIFEST_NAME
+from ...marks import DATA_FIELDS, MANIFEST_NAME, without_data_paths
 from ...recipe import Recipe, for_the_record
 from ...runtime import result_cache
 from ...runtime.checksums import checksum, checksums_of, manifest_checksum
@@ -28,19 +28,20 @@ from ...runtime.staging import Staging
 from ...runtime.threads import computing
 from ...workflows.advice import Keyword
 from ...workflows.backend import Backend, Job
-from ...workflows.data import Data, choose_data
+from ...workflows.data import Data, Purpose, choose_data
 from ...workflows.quantize import publish
-from ...workflows.static.samples import GraphSample
-from .images import SKIPPED
+from ...workflows.static.samples import GraphReader, GraphSample
+from ..quantize_keyword import KEY
 from .pipeline import PipelineBackend
-from .pipeline_config import CONFIG_NAME, KEY, Config, plain, walk
+from .pipeline_config import CONFIG_NAME, Config, folder_name, names_data, plain, ready_config, stage_name, walk
 from .static_model import PaddleXBackend
 
 if TYPE_CHECKING:
     from .documents.checkpoint import DocumentCheckpoint
 
 _log = logging.getLogger(__name__)
-_RUNNING_KEYS = ("batch_size", "score_thresh", "return_word_box")  # they do not change what reaches any model
+# These change nothing that reaches any model. A model counts by its content, wherever it lies.
+_RUNNING_KEYS = ("batch_size", "score_thresh", "return_word_box", "model_dir", "engine", "engine_config", "Serving")
 
 
 def cached_model(name: str, files: GraphFiles, recipe: Recipe, options: Mapping[str, Any]) -> Path:
@@ -48,15 +49,16 @@ def cached_model(name: str, files: GraphFiles, recipe: Recipe, options: Mapping[
     with scratch_folder() as scratch:
         backend = PaddleXBackend(files, recipe, scratch, options)
         backend.require_name(name)
-        data = _planned_data(backend)
-        source = [_identity(files), options if data.calibration else None]
-        return _cached(backend, data, source, _is_whole_model)
+        backend.plan()
+        source = [_identity(backend.files), options if backend.reader().calibrates() else None]
+        return _cached(backend, source, _is_whole_model)
 
 
 def cached_document(checkpoint: "DocumentCheckpoint", recipe: Recipe) -> Path:
     with scratch_folder() as scratch:
         backend = checkpoint.open(recipe, scratch)
-        return _cached(backend, _planned_data(backend), checkpoint.identity(), _is_whole_model)
+        backend.plan()
+        return _cached(backend, checkpoint.identity(), _is_whole_model)
 
 
 def cached_pipeline(config: Config, recipe: Recipe, check_device: Callable[[], None]) -> Config:
@@ -71,72 +73,59 @@ def cached_pipeline(config: Config, recipe: Recipe, check_device: Callable[[], N
             for note in stages.notes:
                 _log.warning(note)
             return backend.config_with_keys()
-        data = _planned_data(backend)
+        backend.plan()
         if stages.static:
             check_device()
-        fingerprints = [_identity(files) for files in stages.static.values()]
-        fingerprints += [checkpoint.identity() for checkpoint in backend.documents.values()]
-        folders = [result_cache.cache_folder(), *backend.folders_of_other_stages()]  # the ready config has whole paths
-        source = [_without_running_keys(config) | {KEY: None}, fingerprints, *map(str, folders)]
-        folder = _cached(backend, data, source, _is_whole_pipeline)
-    return _with_running_keys(yaml.safe_load((folder / CONFIG_NAME).read_text("utf-8")), config)
+        source = [
+            _without_running_keys(config),
+            {stage_name(path): _identity(files) for path, files in backend.models().items()},
+            [checkpoint.identity() for checkpoint in backend.documents.values()],
+            [[part.fingerprint(), _request(part)] for part in backend.parts_with_own_data.values()],
+        ]
+        folder = _cached(backend, source, _is_whole_pipeline)
+        # It is made anew, so that it has this call's paths and settings, and not those that built the result.
+        quantized = read_manifest(folder / MANIFEST_NAME, PipelineManifest).stages
+        stages.keys |= {path: False for path in backend.planned_stages() if folder_name(path) not in quantized}
+        ready = backend.config_with_keys()
+    return ready_config(ready, folder, {name: (folder / name / "inference.onnx").is_file() for name in quantized})
 
 
 def _without_running_keys(config: Config) -> Config:
-    """A pipeline's engine only decides which files are its source, and those count by their content."""
     config = plain(config)
-    config.pop("engine", None)
-    for _, part in walk(config):
-        for key in _RUNNING_KEYS:
+    for path, part in walk(config):
+        for key in (*_RUNNING_KEYS, *[KEY] * (not path or names_data(part))):
             part.pop(key, None)
     return config
 
 
-def _with_running_keys(ready: Config, config: Config) -> Config:
-    """Those of `config`, in place of those that the result was first made with."""
-    given = dict(walk(config))
-    for path, part in walk(ready):
-        is_whole_pipeline = not path
-        keys = (*_RUNNING_KEYS, "engine") if is_whole_pipeline else _RUNNING_KEYS
-        for key in keys:
-            part.pop(key, None)
-            if key in given[path]:
-                part[key] = given[path][key]
-    return ready
-
-
 def _identity(files: GraphFiles) -> str:
     """Of every file that the model reads, or that its result has a copy of."""
-    further = [path for path in files.companions if path.name != PADDLEX_CONFIG]
+    further = {name: path for name, path in files.companions.items() if name != PADDLEX_CONFIG}
     if files.is_onnx:
         require_extra("onnx")
         from ...graphs.conversion import external_files
 
-        further += [path for path in external_files(files.program) if path not in files.weights]
-    return files.fingerprint() + "".join(f" {path.name} {checksum(path)}" for path in further)
+        further |= {path.name: path for path in external_files(files.program) if path not in files.weights}
+    return files.fingerprint() + "".join(f" {name} {checksum(path)}" for name, path in further.items())
 
 
-def _planned_data(backend: Backend[GraphSample]) -> Data[GraphSample]:
-    backend.plan()
-    return choose_data(backend.reader(), verify=True)
+def _request(backend: Backend[GraphSample]) -> list[object]:
+    """Returns the recipe, with the content of its data in place of the paths."""
+    reader = backend.reader()
+    assert isinstance(reader, GraphReader)
+    data = [reader.identity(purpose) for purpose in (Purpose.CALIBRATION, Purpose.EVALUATION)]
+    return [for_the_record(backend.recipe) | dict.fromkeys(DATA_FIELDS), data]
 
 
-def _key(source: object, recipe: Recipe, data: Data[GraphSample]) -> str:
-    record = for_the_record(recipe) | {"calib": None, "eval": None}
-    samples = [[(sample.key, sample.label) for sample in part] for part in (data.calibration, data.evaluation)]
-    identity = json.dumps([__version__, source, record, samples], sort_keys=True, default=repr)
-    return xxhash.xxh3_128(identity.encode()).hexdigest()
-
-
-def _cached(
-    backend: Backend[GraphSample], data: Data[GraphSample], source: object, is_whole: Callable[[Path], bool]
-) -> Path:
+def _cached(backend: Backend[GraphSample], source: object, is_whole: Callable[[Path], bool]) -> Path:
     """Processes that want the same result wait for the first to build it."""
     limit = result_cache.size_limit()
-    folder = result_cache.cache_folder() / _key(source, backend.recipe, data)
+    identity = json.dumps([__version__, source, _request(backend)], sort_keys=True, default=repr)
+    folder = result_cache.cache_folder() / xxhash.xxh3_128(identity.encode()).hexdigest()
     result_cache.mark_used(folder)
     if is_whole(folder):
         return folder
+    data = choose_data(backend.reader(), verify=True)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         held = result_cache.lock_of(folder).acquire()
@@ -152,15 +141,13 @@ def _cached(
 
 def _build(backend: Backend[GraphSample], data: Data[GraphSample], folder: Path) -> None:
     _log.warning("Quantizing to %s, once. The result and its report go to %s.", backend.recipe.scheme, folder)
+    collect_garbage_before_forks()
     shutil.rmtree(folder, ignore_errors=True)
-    request = f"{KEY}: {json.dumps(for_the_record(backend.recipe), ensure_ascii=False)}"
+    request = f"{KEY}: {json.dumps(without_data_paths(for_the_record(backend.recipe)), ensure_ascii=False)}"
     job = Job(folder, log=lambda: request, announce=_log.warning, invocation=Keyword())
     report = publish(backend, data, job, Staging(folder, overwrite=False), Ranks())
-    for line in opening_lines(report):
+    for line in (*opening_lines(report), *report.notes):
         _log.warning(line)
-    for note in report.notes:
-        if not note.startswith(SKIPPED):  # the reader has logged those
-            _log.warning(note)
 
 
 def _is_whole_model(folder: Path) -> bool:

@@ -5,39 +5,40 @@ PaddleX refuses to import if Paddle is loaded meanwhile, so everything heavy wai
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from ...context import holding
+from ...errors import QuantizationError
 from ...marks import has_manifest
-from ..wrapping import wrap_everywhere, wrapped
+from ..quantize_keyword import KEY, is_asked_for
 from .documents import together
 from .documents.models import series_of
-from .engine_options import PredictorOptions, around_onednn, for_quantized_folder, share_cores
+from .engine_options import PredictorOptions, around_onednn, for_quantized_folder
 from .from_pretrained import quantizing
 from .model_files import convertible, model_options, static_model
 
 if TYPE_CHECKING:
-    from onnxruntime import SessionOptions
     from paddlex.inference.models import BasePredictor
-    from paddlex.inference.models.runners.onnxruntime_runner import ONNXRuntimeRunner
     from paddlex.inference.pipelines.base import BasePipeline
 
-    from ...graphs.files import GraphFiles
     from ...recipe import Recipe
     from .pipeline_config import Config
 
 # A module's config may hold a function of its model's name and options, which gives the pipeline its predictor.
 STAND_IN = "_paddle_quant_stand_in"
+# Whether the keyword has chosen the folders that are being opened. Else the user has named them.
+_is_from_cache: ContextVar[bool] = ContextVar("is_from_cache", default=False)
 
 
 def _require_device(recipe: Recipe, device: object) -> None:
     """Or the long work would end in an error about ONNX Runtime's providers."""
     from paddlex.utils.device import get_default_device
 
-    from ...errors import QuantizationError
     from ...runtime.extras import require_extra
     from ...workflows.static.backend import needs_data
 
@@ -54,11 +55,18 @@ def _require_device(recipe: Recipe, device: object) -> None:
         )
 
 
-def _quantized_folder(name: str, files: GraphFiles, recipe: Recipe, options: PredictorOptions) -> Path:
-    from .cache import cached_model
+def _open(original: Callable, name: str, options: PredictorOptions) -> BasePredictor:
+    """Has PaddleX build a predictor that quantization has a part in. A folder of the user's is only data."""
+    from .model_config import opening_as_data
 
-    _require_device(recipe, options.get("device"))
-    return cached_model(name, files, recipe, model_options(options))
+    if not options.get("model_dir") or not os.path.isdir(options["model_dir"]):
+        return original(name, **options)
+    folder = Path(options["model_dir"])
+    is_static_result = has_manifest(folder) and not series_of(name)
+    if is_static_result:
+        _verify(folder)
+    with opening_as_data(folder):
+        return original(name, **for_quantized_folder(name, options, folder) if is_static_result else options)
 
 
 def _verify(folder: Path) -> None:
@@ -70,38 +78,48 @@ def _verify(folder: Path) -> None:
         verify_graph(files)
 
 
-def _create_predictor(original: Callable) -> Callable:
+def _quantized_predictor(original: Callable, name: str, quantize: Any, options: PredictorOptions) -> BasePredictor:
+    from ...recipe import as_recipe
+
+    recipe = as_recipe(quantize)
+    options = convertible(name, options, recipe)
+    files = static_model(name, options)
+    if files is None:
+        with quantizing(recipe, name):
+            return _open(original, name, options)
+    from .cache import cached_model
+
+    _require_device(recipe, options.get("device"))
+    return _open(
+        original, name, options | {"model_dir": str(cached_model(name, files, recipe, model_options(options)))}
+    )
+
+
+def predictor_factory(original: Callable) -> Callable:
     def create_predictor(model_name: str, *, quantize: Any = None, **options: Any) -> BasePredictor:
         if STAND_IN in options:
             return options.pop(STAND_IN)(model_name, options)
         if series_of(model_name):
             options.setdefault("batch_size", together.UNCHOSEN)
-        if quantize is False:  # a float stage must not bring a quantized pipeline down
+        if is_asked_for(quantize):
+            return _quantized_predictor(original, model_name, quantize, options)
+        folder = options.get("model_dir")
+        if folder and has_manifest(folder):
+            if not _is_from_cache.get():
+                from ...runtime.result_cache import pin
+
+                pin(Path(folder))
+        elif quantize is False:  # a float stage must not bring a quantized pipeline down
             files = static_model(model_name, options)
             options = around_onednn(options, files.folder) if files else options
-        elif quantize is not None:
-            from ...recipe import as_recipe
-
-            recipe = as_recipe(quantize)
-            options = convertible(model_name, options, recipe)
-            files = static_model(model_name, options)
-            if files is None:
-                with quantizing(recipe, model_name):
-                    return original(model_name, **options)
-            options["model_dir"] = str(_quantized_folder(model_name, files, recipe, options))
-
-        folder = options.get("model_dir")
-        if folder and has_manifest(folder) and not series_of(model_name):
-            _verify(Path(folder))
-            options = for_quantized_folder(model_name, options, Path(folder))
-        return original(model_name, **options)
+        else:
+            return original(model_name, **options)
+        return _open(original, model_name, options)
 
     return create_predictor
 
 
-def _create_model(original: Callable) -> Callable:
-    """A pipeline passes on only the keys of a module's config that it knows."""
-
+def module_factory(original: Callable) -> Callable:
     def create_model(self: BasePipeline, config: Config, **options: object) -> BasePredictor:
         ours = {key: config[key] for key in ("quantize", STAND_IN) if key in config}
         if series_of(config.get("model_name")):
@@ -118,24 +136,26 @@ def _may_ask_to_quantize(config: object) -> bool:
     return any(str(key).lower().startswith("q") or _may_ask_to_quantize(value) for key, value in config.items())
 
 
-def _quantized_pipeline(config: Config, file: str | None, quantize: object, options: Mapping[str, object]) -> Config:
-    """The config to run in place of this one, which was read from `file`. The rest is as `create_pipeline` got it."""
-    from .pipeline_config import KEY, checked, recipe_of
+def _quantized_pipeline(original: Callable, config: Config, options: Mapping[str, object]) -> BasePipeline:
+    from .pipeline_config import recipe_of, walk
 
-    if quantize is not None:
-        config = {**config, KEY: quantize}
-    config = checked(config, file)
     recipe = recipe_of(config)
     if recipe is None:  # any recipe is a single module's, which `create_model` passes on
-        return config
+        return original(config=config, **options)
     from .cache import cached_pipeline
+    from .deferred_models import build_deferred
 
     if options.get("engine") is not None:  # it decides which edition of an official model is fetched
         config["engine"] = options["engine"]
-    return cached_pipeline(config, recipe, partial(_require_device, recipe, options.get("device")))
+    ready = cached_pipeline(config, recipe, partial(_require_device, recipe, options.get("device")))
+    with holding(_is_from_cache, True):
+        pipeline = original(config=ready, **options)
+        # By the time of their first use, another process might have dropped the result from the cache.
+        build_deferred(pipeline, lambda part: any(has_manifest(each.get("model_dir") or "-") for _, each in walk(part)))
+    return pipeline
 
 
-def _create_pipeline(original: Callable) -> Callable:
+def pipeline_factory(original: Callable) -> Callable:
     def create_pipeline(
         pipeline: str | None = None, *, config: Config | None = None, quantize: object = None, **options: object
     ) -> BasePipeline:
@@ -145,12 +165,16 @@ def _create_pipeline(original: Callable) -> Callable:
         given = config if file is None else load_pipeline_config(file)
         if given is None or (quantize is None and not _may_ask_to_quantize(given)):
             return original(pipeline, config=config, **options)
-        return original(config=_quantized_pipeline(given, file, quantize, options), **options)
+        from .pipeline_config import checked
+
+        return _quantized_pipeline(
+            original, checked(given if quantize is None else {**given, KEY: quantize}, file), options
+        )
 
     return create_pipeline
 
 
-def _load_pipeline_config(original: Callable) -> Callable:
+def config_loader(original: Callable) -> Callable:
     def load_pipeline_config(pipeline: str) -> Config:
         from .pipeline_config import follow_move
 
@@ -161,30 +185,14 @@ def _load_pipeline_config(original: Callable) -> Callable:
     return load_pipeline_config
 
 
-def _session_options(original: Callable) -> Callable:
-    def _build_session_options(self: ONNXRuntimeRunner) -> SessionOptions:
-        session = original(self)
-        if has_manifest(self.model_dir):
-            share_cores(session)
-        return session
+def refusing_quantize(original: Callable) -> Callable:
+    def construct(*args: object, **options: Any) -> object:
+        config = options.get("config")
+        if is_asked_for(options.get(KEY)) or (isinstance(config, Mapping) and is_asked_for(config.get(KEY))):
+            raise QuantizationError(
+                "PaddleX would ignore `quantize` in this call. Give it to create_model or create_pipeline, "
+                "and import those after any call of paddle_quant_plugin.activate()."
+            )
+        return original(*args, **options)
 
-    return _build_session_options
-
-
-def patch(module: ModuleType) -> None:
-    """`module` is `paddlex`, just imported."""
-    from paddlex.inference.models.doc_vlm.predictor import DocVLMLocalPredictor
-    from paddlex.inference.models.runners.onnxruntime_runner import ONNXRuntimeRunner
-    from paddlex.inference.pipelines import load_pipeline_config
-    from paddlex.inference.pipelines.base import BasePipeline
-
-    # Looked up first, so that a version of the host that lacks one is left as it is.
-    create_predictor = module.create_predictor
-    create_pipeline = module.create_pipeline
-    BasePipeline.create_model = wrapped(BasePipeline.create_model, _create_model)
-    ONNXRuntimeRunner._build_session_options = wrapped(ONNXRuntimeRunner._build_session_options, _session_options)
-    together.patch(DocVLMLocalPredictor)
-    wrap_everywhere(create_predictor, _create_predictor)
-    wrap_everywhere(create_pipeline, _create_pipeline)
-    wrap_everywhere(load_pipeline_config, _load_pipeline_config)
-    vars(module)["_paddle_quant_active"] = True
+    return construct

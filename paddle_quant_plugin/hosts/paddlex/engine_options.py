@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .kinds import bind_onnx_runtime
-
-if TYPE_CHECKING:
-    from onnxruntime import SessionOptions
 
 PredictorOptions = dict[str, Any]  # the keyword arguments of `create_predictor`
 
@@ -85,12 +82,3 @@ def _is_default_cpu_mode(options: PredictorOptions) -> bool:
         return False
     device = options.get("device") or get_default_device()
     return device.startswith("cpu")
-
-
-def share_cores(session: SessionOptions) -> None:
-    """Each model's idle threads would spin on the cores that a pipeline's next model needs, and ignore a CPU quota."""
-    from ...kernels.threads import thread_count
-
-    session.add_session_config_entry("session.force_spinning_stop", "1")
-    if not session.intra_op_num_threads:
-        session.intra_op_num_threads = thread_count()

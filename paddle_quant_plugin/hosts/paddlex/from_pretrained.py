@@ -9,12 +9,14 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from ...context import holding
 from ...errors import QuantizationError
 from ...marks import has_manifest
+from ...runtime.unpickling import data_only_pickles
+from ..patches import PADDLEX_DYNAMIC_MODELS
+from ..patching import unavailable, why_lost
 from ..quantize_keyword import recipe_asked_for
 from .documents.models import is_document_class
 
@@ -37,6 +39,8 @@ _pending: ContextVar[_Request | None] = ContextVar("pending", default=None)
 @contextlib.contextmanager
 def quantizing(recipe: Recipe, model_name: str) -> Iterator[None]:
     """Models that are loaded meanwhile are quantized. If there is none, the error names `model_name`."""
+    if why_lost(PADDLEX_DYNAMIC_MODELS):
+        raise unavailable(PADDLEX_DYNAMIC_MODELS)
     request = _Request(recipe)
     with holding(_pending, request):
         yield
@@ -62,14 +66,12 @@ def _quantized(cls: type, folder: Path | None, options: dict[str, Any], recipe: 
         cached = load_cached(cls, folder, options, recipe)
         if cached is not None:
             return cached
-    return in_memory.quantize(load(), recipe, inplace=True)
+    with data_only_pickles(folder or "the model's folder"):
+        model = load()
+    return in_memory.quantize(model, recipe, inplace=True)
 
 
-def patch(module: ModuleType) -> None:
-    """`module` is the `model_utils` of PaddleX's dynamic models."""
-    original = vars(module.PretrainedModel)["from_pretrained"].__func__
-
-    @functools.wraps(original)
+def model_loader(original: Callable) -> Callable:
     def from_pretrained(
         cls: type, pretrained_model_name_or_path: object, *args: object, quantize: Any = None, **options: Any
     ) -> Layer:
@@ -89,4 +91,4 @@ def patch(module: ModuleType) -> None:
             request.was_applied = True
         return model
 
-    module.PretrainedModel.from_pretrained = classmethod(from_pretrained)
+    return from_pretrained

@@ -10,8 +10,10 @@ from ...errors import QuantizationError
 from ...graphs.files import PADDLEX_CONFIG, find_graph
 from ...runtime.extras import missing_from, require_extra
 from ...workflows.hosts import Host, LayerTraits, Location
+from ..plain_paddle import is_graph
 from .documents.models import host_classes, is_output_head, series_of
-from .model_files import name_in, no_name_in, official_folder
+from .model_config import name_in
+from .model_files import no_name_in, official_folder
 from .pipeline_config import CONFIG_NAME, whole_pipeline
 
 if TYPE_CHECKING:
@@ -74,7 +76,9 @@ class PaddleXHost(Host):
             return True
         path = Path(model, location.subfolder).expanduser()
         folder = path if path.is_dir() else path.parent
-        return path.exists() and (folder / PADDLEX_CONFIG).is_file()
+        if path.exists() and os.path.lexists(folder / PADDLEX_CONFIG):
+            return True
+        return is_graph(location) and not missing_from("paddlex")  # it may be a PP-OCR model without its config
 
     def find(self, location: Location) -> StoredModel:
         model = location.model

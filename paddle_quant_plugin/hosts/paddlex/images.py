@@ -1,7 +1,6 @@
 """Images, and the pages of PDFs and TIFFs, as samples."""
 
 import functools
-import logging
 import os
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
@@ -11,17 +10,15 @@ from pathlib import Path
 import numpy as np
 
 from ...datasets import built_in_pages
-from ...datasets.images import PDF_SUFFIX, ListedImage, list_images
+from ...datasets.images import PDF_SUFFIX, ListedImage, list_images, skip
 from ...errors import QuantizationError
 from ...recipe import Recipe
-from ...runtime.checksums import fingerprint
+from ...runtime.checksums import checksum, fingerprint
 from ...workflows.data import Purpose
 from ...workflows.static.samples import DeclaredInputs, GraphReader, GraphSample, digest
 from .kinds import Role
 from .pages import Unreadable, image_file
 
-_log = logging.getLogger(__name__)
-SKIPPED = "Skipped "
 _FEWEST_IMAGES = 4
 _NO_PAGES_FOR_LINES = "this model reads single lines, so pages suit only its whole pipeline"
 
@@ -95,13 +92,22 @@ class ImageReader(GraphReader):
             return
         samples, wanted = self._samples(self._images(self.data(purpose)), count)
         if wanted == 1 and not samples:
-            raise QuantizationError(f"Cannot use {self.notes[-1].removeprefix(SKIPPED)} Give other data.")
+            raise QuantizationError(f"Cannot use {self.private_notes[-1].removeprefix('Skipped ')} Give other data.")
         if len(samples) < max(1, min(_FEWEST_IMAGES, wanted), wanted / 2):
             raise QuantizationError(
                 f"Only {len(samples)} of {wanted} images in {self.name(purpose)} can be read, which is too few. "
-                f"Mend the paths or the files. {' '.join(self.notes[-1:])}"
+                f"Mend the paths or the files. {' '.join(self.private_notes[-1:])}"
             )
         yield from samples
+
+    def identity(self, purpose: Purpose) -> list[object]:
+        """No page is decoded for it."""
+        data = self.data(purpose)
+        if data is None or self.is_built_in(purpose):
+            return []
+        images = self._images(data)
+        places = sorted({place for count in self.counts(purpose) for place in spread(len(images), count)})
+        return [len(images), *(_identity_of(images[place]) for place in places)]
 
     def _built_in_samples(self, count: int) -> list[GraphSample]:
         unit = "line" if self._role.reads_lines else "page"
@@ -133,9 +139,14 @@ class ImageReader(GraphReader):
             try:
                 samples.append(source.sample(page))
             except Unreadable as fault:
-                self.notes.append(f"{SKIPPED}{source.where(page)}: {fault}.")
-                _log.warning(self.notes[-1])
+                self.private_notes.append(skip(source.where(page), fault))
         return samples, len(chosen)
+
+
+def _identity_of(image: Image) -> object:
+    if isinstance(image, np.ndarray):
+        return digest(image)
+    return image.label, checksum(image.path) if os.path.isfile(image.path) and os.access(image.path, os.R_OK) else None
 
 
 class PageReader(ImageReader):

@@ -103,3 +103,10 @@ def bind_onnx_runtime(name: str) -> None:
 
     if is_static(name) and not needs_paddle_engine(name) and try_get_binding(name, _ONNX_RUNTIME) is None:
         register_predictor_binding_map(try_get_binding(name, _STATIC).predictor, {_ONNX_RUNTIME: [name]})
+
+
+def allows_onednn(name: str) -> bool:
+    """Whether PaddleX runs it with oneDNN by default. It bars the models that oneDNN is known to get wrong."""
+    from paddlex.inference.models.runners.paddle_static.config.pp_option import get_default_run_mode
+
+    return get_default_run_mode(name, "cpu") != "paddle"

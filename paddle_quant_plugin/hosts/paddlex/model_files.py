@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -63,13 +62,14 @@ def convertible(name: str, options: PredictorOptions, recipe: Recipe) -> Predict
 
 def static_model(name: str, options: PredictorOptions) -> GraphFiles | None:
     """The graph that a predictor with these options would run. None for a dynamic model."""
-    from ...graphs.files import find_graph
+    from ...graphs.files import find_graph, in_onnx
 
     if options.get("engine") not in _GRAPH_ENGINES:
         return None
     if not options.get("model_dir"):
         return find_graph(official_folder(name, options.get("engine"))) if is_static(name) else None
-    return find_graph(existing_folder(name, options["model_dir"]))
+    files = find_graph(existing_folder(name, options["model_dir"]))
+    return in_onnx(files) if files and options.get("engine") == "onnxruntime" else files
 
 
 def existing_folder(name: str, model_dir: str | Path) -> Path:
@@ -77,15 +77,6 @@ def existing_folder(name: str, model_dir: str | Path) -> Path:
     if not folder.exists():
         raise QuantizationError(f"The folder of {name}, {folder}, does not exist. Check its model_dir.")
     return folder
-
-
-def name_in(folder: str | Path) -> str | None:
-    """That of the model in a folder, if its config can be read."""
-    from paddlex.inference.models.utils.model_config import load_model_config
-
-    with contextlib.suppress(Exception):  # whatever a damaged file makes the host raise
-        return str(load_model_config(Path(folder))["Global"]["model_name"])
-    return None
 
 
 def no_name_in(folder: Path) -> QuantizationError:

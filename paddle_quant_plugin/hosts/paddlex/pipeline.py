@@ -1,9 +1,8 @@
 """The backend of pipelines: each model goes through the one sequence, on what reaches it, into a ready config."""
 
-import contextlib
 import functools
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -14,26 +13,27 @@ from ...errors import QuantizationError
 from ...evaluation.fidelity import Reference
 from ...evaluation.report import Report
 from ...evaluation.tasks import LINES
-from ...graphs.files import NotConvertible, find_graph
+from ...graphs.files import GraphFiles, find_graph
 from ...graphs.runtimes import Runtime
 from ...recipe import Recipe, as_recipe
 from ...workflows.backend import Backend, Result, Solution, StoredModel, Workspace
 from ...workflows.data import Data, choose_data
-from ...workflows.quantize import fill_folder
 from ...workflows.static.backend import needs_data, require_data
 from ...workflows.static.engines import FastestRuntime
+from ...workflows.static.graph import require_convertible
 from ...workflows.static.samples import CALIBRATION_SAMPLES, GraphSample, is_arrays
-from .images import PageReader, turned
-from .kinds import role_of
-from .model_files import model_options
+from ..quantize_keyword import KEY
+from .images import PageReader
+from .kinds import allows_onednn, role_of
+from .model_files import convertible, model_options, static_model
 from .page_judge import PageJudge
 from .pipeline_config import (
     CONFIG_NAME,
-    KEY,
     Config,
     StagePath,
     checked,
     folder_name,
+    names_data,
     plain,
     recipe_of,
     run_on_onnx_runtime,
@@ -43,7 +43,8 @@ from .pipeline_config import (
 )
 from .pipeline_result import PipelineResult, QuantizedStages, measurable
 from .recording import FloatPipeline
-from .stage_plan import plan_stages
+from .stage_plan import plan_stages, without_data
+from .stage_solving import fill_stage, naming, quantize_or_fall_back
 from .static_model import PaddleXBackend, wants_built_in_pages
 
 if TYPE_CHECKING:
@@ -54,18 +55,19 @@ _SEARCHED_PAGES = 12
 
 
 class PipelineBackend(Backend[GraphSample]):
-    """Opening it loads no model."""
+    """Opening it loads no model. `root` is its place in the config around it, if it is a sub-pipeline."""
 
     _solved: QuantizedStages
 
-    def __init__(self, config: Config, recipe: Recipe, scratch: Path) -> None:
+    def __init__(self, config: Config, recipe: Recipe, scratch: Path, root: StagePath = ()) -> None:
         self.recipe = recipe
+        self._root = root
         self._config = plain(config)
         self._scratch = scratch
         if is_arrays(recipe.calib) or is_arrays(recipe.eval):
             raise QuantizationError("A pipeline calibrates on sample pages. Give images or a PDF, not an .npz file.")
-        self._pipeline = FloatPipeline(self._config)
-        self.stages = plan_stages(self._config, self._pipeline.stages, recipe)
+        self._pipeline = FloatPipeline(self._config, root)
+        self.stages = plan_stages(self._config, root, self._pipeline.stages, recipe)
 
     @functools.cached_property
     def documents(self) -> "dict[StagePath, DocumentCheckpoint]":
@@ -82,24 +84,69 @@ class PipelineBackend(Backend[GraphSample]):
         for path, part in walk(config):
             if path in self.stages.keys:
                 part[KEY] = self.stages.keys[path]
-            stage = self._pipeline.stages.get(path)
-            if stage and stage.files:
-                part["model_dir"] = str(stage.files.folder)
-                if stage.files.is_onnx and "onnxruntime" not in (part.get("engine"), config.get("engine")):
+            elif names_data(part):
+                part[KEY] = False
+            files = self.models().get(path)
+            if files:
+                part["model_dir"] = str(files.folder)
+                if files.is_onnx and "onnxruntime" not in (part.get("engine"), config.get("engine")):
                     run_on_onnx_runtime(part)
         return config
 
-    def folders_of_other_stages(self) -> list[Path]:
-        """Of the static models that are not quantized with the pipeline."""
-        others = [stage for path, stage in self._pipeline.stages.items() if path not in self.stages.static]
-        return [stage.files.folder for stage in others if stage.files]
+    @functools.cached_property
+    def parts_with_own_data(self) -> dict[StagePath, Backend[GraphSample]]:
+        """The modules and sub-pipelines whose own key names data. A result holds them, since it may name no data."""
+        backends: dict[StagePath, Backend[GraphSample]] = {}
+        for path, part in () if self._root else walk(self._config):  # the whole pipeline sees to them all
+            if path and names_data(part) and any(stage[: len(path)] == path for stage in self._pipeline.stages):
+                with naming(path):
+                    backend = self._open_part(path, part)
+                if backend:
+                    backends[path] = backend
+        return backends
+
+    def _open_part(self, path: StagePath, part: Config) -> Backend[GraphSample] | None:
+        recipe = as_recipe(part[KEY])
+        scratch = Path(tempfile.mkdtemp(dir=self._scratch))
+        stage = self._pipeline.stages.get(path)
+        backend: Backend[GraphSample]
+        if stage is None:
+            backend = PipelineBackend(part, recipe, scratch, path)
+            self.stages.keys |= backend.stages.keys
+        elif stage.is_document_model:
+            from .documents.stage import checkpoint_of
+
+            backend = checkpoint_of(stage).open(recipe, scratch)
+        elif files := static_model(stage.name, convertible(stage.name, stage.options, recipe)):
+            backend = PaddleXBackend(files, recipe, scratch, model_options(stage.options))
+        else:
+            self.stages.keys[path] = without_data(recipe)
+            return None
+        backend.plan()
+        return backend
+
+    def planned_stages(self) -> list[StagePath]:
+        """Returns the stages that get a folder in the result, unless solving leaves them in float."""
+        paths = [*self.stages.static, *self.documents]
+        for path, backend in self.parts_with_own_data.items():
+            paths += backend.planned_stages() if isinstance(backend, PipelineBackend) else [path]
+        return paths
+
+    def models(self) -> dict[StagePath, GraphFiles]:
+        """Returns the files of each static model that it uses, quantized or not."""
+        stages = {
+            path: stage
+            for path, stage in self._pipeline.stages.items()
+            if path in self.stages.static or not stage.is_deferred
+        }
+        return {path: stage.files for path, stage in stages.items() if stage.files}
 
     def source_files(self) -> Iterable[Path]:
         programs = [files.program for files in self.stages.static.values()]
         return programs + [path for checkpoint in self.documents.values() for path in checkpoint.weights]
 
     def output_names(self) -> Iterable[str]:
-        return [CONFIG_NAME, *map(folder_name, [*self.stages.static, *self.documents])]
+        return [CONFIG_NAME, *map(folder_name, self.planned_stages())]
 
     def plan(self) -> None:
         has_work = bool(self.stages.static or self.documents)
@@ -107,7 +154,7 @@ class PipelineBackend(Backend[GraphSample]):
         if not has_work:
             raise QuantizationError("The pipeline has no static module left to quantize. Check its config.")
         for path, checkpoint in self.documents.items():
-            with _naming(path):
+            with naming(path):
                 checkpoint.open(self._recipe_of_documents(), self._scratch).plan()
 
     def _recipe_of_documents(self) -> Recipe:
@@ -119,14 +166,32 @@ class PipelineBackend(Backend[GraphSample]):
         return PageReader(self.recipe, {}, uses_built_in_pages=uses_built_in_pages)
 
     def solve(self, data: Data[GraphSample], workspace: Workspace) -> Solution:
+        parts = self.parts_with_own_data  # a mistake in one shows before the long work
+        reports = self._solve_stages(data, workspace)
+        for path, backend in parts.items():
+            with naming(path):
+                own_data = choose_data(backend.reader(), workspace.job.verify)
+                if not isinstance(backend, PipelineBackend):
+                    reports[path] = fill_stage(backend, own_data, workspace, path)
+                    continue
+                reports |= backend._solve_stages(own_data, workspace)
+            self.stages.keys |= backend.stages.keys
+            self.stages.notes += backend.stages.notes
+        notes = data.notes + self.stages.notes
+        self._solved = QuantizedStages(self.config_with_keys(), self.recipe, workspace.target, reports, notes)
+        return self._solved
+
+    def _solve_stages(self, data: Data[GraphSample], workspace: Workspace) -> dict[StagePath, Report]:
         backends = {path: self._open_stage(path) for path in self.stages.static}
         paths = [*backends, *self.documents]
-        count = self.recipe.calib_samples or CALIBRATION_SAMPLES
+        count = max(self.recipe.calib_samples or 0, CALIBRATION_SAMPLES)  # few pages still give many lines
         calibration = self._pipeline.record(paths, data.calibration, self._scratch / "calibration", count)
         evaluation = self._pipeline.record(paths, data.evaluation, self._scratch / "evaluation", _JUDGED_PER_STAGE)
 
         reports: dict[StagePath, Report] = {}
-        reaching = Data[GraphSample](judged_on=f"what reaches it from {data.judged_on}", is_built_in=data.is_built_in)
+        reaching = Data[GraphSample](
+            source=data.source, wording=f"what reaches it from {data.wording}", is_built_in=data.is_built_in
+        )
         for number, path in enumerate(self._in_solving_order(paths), 1):
             backend = backends.pop(path, None)  # so that each one's memory is freed once it is done
             if backend and data.calibration and not calibration[path]:
@@ -136,24 +201,25 @@ class PipelineBackend(Backend[GraphSample]):
                 backend.page_judge = self._page_judge(path, reports.keys(), data.calibration, workspace)
             workspace.job.announce(f"Quantizing {stage_name(path)}, model {number} of {len(paths)}.")
             recorded = replace(reaching, calibration=calibration[path], evaluation=evaluation[path])
-            with _naming(path):
-                if backend:
-                    reports[path] = _quantize_static_model(backend, recorded, workspace, path)
-                else:
+            with naming(path):
+                if backend is None:
                     reports[path] = self._quantize_document_model(recorded, workspace, path)
+                elif report := quantize_or_fall_back(backend, recorded, workspace, path, self.stages):
+                    reports[path] = report
         if not reports:
-            raise QuantizationError("No sample page reached any model of the pipeline. Give other pages as calib.")
-
-        in_order = {path: reports[path] for path in paths if path in reports}
-        notes = data.notes + self.stages.notes
-        self._solved = QuantizedStages(self.config_with_keys(), self.recipe, workspace.target, in_order, notes)
-        return self._solved
+            raise QuantizationError(
+                f"No model of the pipeline was quantized. {' '.join(self.stages.notes)} Check calib and the models."
+            )
+        return {path: reports[path] for path in paths if path in reports}
 
     def _page_judge(
         self, path: StagePath, finished: Iterable[StagePath], pages: Sequence[GraphSample], workspace: Workspace
     ) -> PageJudge:
         static = [other for other in finished if other not in self.documents]
-        runtimes = {other: _runtime_in(workspace.output / folder_name(other)) for other in static}
+        runtimes = {
+            other: _runtime_in(workspace.output / folder_name(other), self._pipeline.stages[other].name)
+            for other in static
+        }
         return PageJudge(self._pipeline, path, runtimes, pages[:_SEARCHED_PAGES])
 
     def _quantize_document_model(self, crops: Data[GraphSample], workspace: Workspace, path: StagePath) -> Report:
@@ -161,7 +227,7 @@ class PipelineBackend(Backend[GraphSample]):
 
         recipe = self._recipe_of_documents()
         backend, data = on_crops(self.documents[path], recipe, crops, self._scratch, workspace.job.verify)
-        return _fill_stage(backend, data, workspace, path)
+        return fill_stage(backend, data, workspace, path)
 
     def _in_solving_order(self, paths: Sequence[StagePath]) -> list[StagePath]:
         """The stages that are judged by the page come last, and each after those that it feeds."""
@@ -177,16 +243,12 @@ class PipelineBackend(Backend[GraphSample]):
         options = model_options(self._pipeline.stages[path].options)
         scratch = Path(tempfile.mkdtemp(dir=self._scratch))
         backend = PaddleXBackend(self.stages.static[path], self.recipe, scratch, options, is_stage=True)
-        with _naming(path):
+        with naming(path):
             backend.require_name(self._pipeline.stages[path].name)
             backend.plan()
             backend.reader()
-            try:
-                if needs_data(self.recipe):
-                    backend.graph.network  # noqa: B018 (reading it converts the model)
-            except NotConvertible as error:
-                backend.recipe = as_recipe(self.recipe, scheme="w8a16", algorithm="auto")
-                self.stages.notes.append(f"{stage_name(path)} is stored in w8a16, which is no faster: {error.cause}.")
+            if needs_data(self.recipe) and not backend.files.is_onnx:
+                require_convertible()
         return backend
 
     def reload(self, folder: Path) -> Result[GraphSample]:
@@ -204,40 +266,10 @@ class PipelineBackend(Backend[GraphSample]):
         return workspace.target / CONFIG_NAME
 
 
-@contextlib.contextmanager
-def _naming(path: StagePath) -> Iterator[None]:
-    """Meanwhile, an error says which stage it is about."""
-    try:
-        yield
-    except QuantizationError as error:
-        error.args = (f"{stage_name(path)}: {error}",)
-        raise
-
-
-def _runtime_in(folder: Path) -> Runtime:
+def _runtime_in(folder: Path, name: str) -> Runtime:
     files = find_graph(folder)
     assert files
-    return FastestRuntime(files)
-
-
-def _quantize_static_model(
-    backend: PaddleXBackend, recorded: Data[GraphSample], workspace: Workspace, path: StagePath
-) -> Report:
-    calibration = turned(recorded.calibration, backend.role)
-    evaluation = turned(recorded.evaluation, backend.role)
-    data = replace(recorded, calibration=calibration, search=calibration, evaluation=evaluation)
-    if not (calibration or evaluation):
-        backend.recipe = as_recipe(backend.recipe, calib=None, eval=None)
-        data = choose_data(backend.reader(), workspace.job.verify)
-    return _fill_stage(backend, data, workspace, path)
-
-
-def _fill_stage(backend: Backend, data: Data[GraphSample], workspace: Workspace, path: StagePath) -> Report:
-    name = folder_name(path)
-    (workspace.output / name).mkdir()
-    job = replace(workspace.job, invocation=None)  # the pipeline's report says what to try next
-    own = replace(workspace, job=job, target=workspace.target / name, output=workspace.output / name)
-    return fill_folder(backend, data, own)
+    return FastestRuntime(files, allows_onednn(name))
 
 
 class StoredPipeline(StoredModel):

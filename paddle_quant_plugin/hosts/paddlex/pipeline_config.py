@@ -11,15 +11,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...errors import QuantizationError
-from ...marks import has_manifest
-from ..quantize_keyword import recipe_asked_for
+from ...marks import DATA_FIELDS, has_manifest
+from ..quantize_keyword import KEY, recipe_asked_for
 
 if TYPE_CHECKING:
     from ...recipe import Recipe
 
 _log = logging.getLogger(__name__)
 
-KEY = "quantize"
 CONFIG_NAME = "pipeline.yaml"
 _SECTIONS = ("SubPipelines", "SubModules")
 _NEAR_MISSES = (KEY, "quantization", "quant")
@@ -51,9 +50,26 @@ def recipe_of(part: Mapping[str, Any]) -> Recipe | None:
     return recipe_asked_for(part.get(KEY))
 
 
+def names_data(part: Mapping[str, Any]) -> bool:
+    recipe = recipe_of(part)
+    return recipe is not None and any(getattr(recipe, name) is not None for name in DATA_FIELDS)
+
+
+def ready_config(config: Config, folder: Path, is_onnx: Mapping[str, bool]) -> Config:
+    """Returns the config in which the quantized stages come from `folder`. `is_onnx` has each by its folder's name."""
+    config = plain(config)
+    for path, part in walk(config):
+        if folder_name(path) in is_onnx:
+            part["model_dir"] = str(folder / folder_name(path))
+            part.pop(KEY, None)
+            if is_onnx[folder_name(path)]:
+                run_on_onnx_runtime(part)
+    return config
+
+
 def as_written(value: Any) -> object:
     """What `quantize=` was given, as a config file holds it."""
-    from ...recipe import DATA_FIELDS, as_recipe, for_the_record
+    from ...recipe import as_recipe, for_the_record
 
     if isinstance(value, str | bool):
         return value
@@ -134,8 +150,6 @@ def _refuse_repeated_keys(path: Path) -> None:
 
 
 def _resolve_data_paths(options: dict[str, Any], folder: Path) -> None:
-    from ...recipe import DATA_FIELDS
-
     for name in DATA_FIELDS:
         path = options.get(name)
         if isinstance(path, str) and not os.path.exists(path) and (folder / path).exists():

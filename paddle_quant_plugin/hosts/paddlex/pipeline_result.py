@@ -16,11 +16,13 @@ from ...recipe import Recipe, for_the_record
 from ...workflows.backend import NotComparable, Result, Solution, Timing
 from ...workflows.hosts import installed_versions
 from ...workflows.static.samples import GraphSample
-from .pipeline_config import CONFIG_NAME, Config, StagePath, folder_name, plain, run_on_onnx_runtime, stage_name, walk
+from .pipeline_config import CONFIG_NAME, Config, StagePath, folder_name, ready_config, stage_name
 from .recording import Pipeline
 
 _TIMED_PAGES = 8
 _BASELINE = "the float pipeline"
+_SECRETS = ("api_key", "ak", "sk", "access_token")  # of a language model's service, or of a server's storage
+_YOUR_KEY = "YOUR_KEY"
 
 
 def measurable(answer: Answer | None) -> Answer:
@@ -40,20 +42,23 @@ class QuantizedStages(Solution):
     notes: list[str]
 
     def ready_config(self, folder: Path) -> Config:
-        config = plain(self.config)
-        for path, part in walk(config):
-            if path not in self.reports:
-                continue
-            part["model_dir"] = str(folder / folder_name(path))
-            if self.reports[path].engine == "onnxruntime":
-                run_on_onnx_runtime(part)
-        return config
+        on_onnx = {folder_name(path): report.engine == "onnxruntime" for path, report in self.reports.items()}
+        return ready_config(self.config, folder, on_onnx)
 
     def write(self, folder: Path) -> None:
-        text = yaml.safe_dump(self.ready_config(self.target), sort_keys=False, allow_unicode=True)
-        (folder / CONFIG_NAME).write_text(text, "utf-8")
+        config = self.ready_config(self.target)
+        if _hide_secrets(config):
+            self.notes.append(f"{CONFIG_NAME} holds none of your keys. Put them back where it says {_YOUR_KEY}.")
+        (folder / CONFIG_NAME).write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), "utf-8")
         stages = list(map(folder_name, self.reports))
         PipelineManifest(recipe=for_the_record(self.recipe), stages=stages, versions=installed_versions()).write(folder)
+
+
+def _hide_secrets(config: Config) -> int:
+    """Returns how many it has replaced. PaddleX's own configs have a key's name in place of its value."""
+    secrets = [name for name in _SECRETS if config.get(name) not in (None, "", name)]
+    config |= dict.fromkeys(secrets, _YOUR_KEY)
+    return len(secrets) + sum(_hide_secrets(value) for value in config.values() if isinstance(value, dict))
 
 
 def _notes_of(stage: Report) -> list[str]:
@@ -88,6 +93,7 @@ class PipelineResult(Result[GraphSample]):
             float_layers={},
             size=Size.of(quantized_bytes, float_bytes),
             notes=self._stages.notes + stage_notes,
+            private_notes=[f"{name}: {note}" for name, report in reports.items() for note in report.private_notes],
             stages=reports,
         )
 

@@ -15,6 +15,7 @@ from ...workflows.static.runner import GraphRunner
 from ...workflows.static.samples import GraphSample
 from .answers import Result, answer_of
 from .kinds import bind_onnx_runtime
+from .model_config import opening_as_data
 
 _WINDOW = 640  # pixels, and a multiple of a text detector's stride
 
@@ -32,15 +33,25 @@ def run_on(predictor: Any, runtime: Runtime) -> None:
 
 
 class PredictorRunner(GraphRunner):
-    """A model that `takes_windows` computes the same on a part of a page as on the whole."""
+    """A model that `takes_windows` computes the same on a part of a page as on the whole.
+
+    Unless it `has_config` of its own, PaddleX cannot open its result.
+    """
 
     def __init__(
-        self, name: str, files: GraphFiles, options: Mapping[str, Any], is_stage: bool, takes_windows: bool
+        self,
+        name: str,
+        files: GraphFiles,
+        options: Mapping[str, Any],
+        is_stage: bool,
+        takes_windows: bool,
+        has_config: bool,
     ) -> None:
         self._name = name
         self._options = options
         self._is_stage = is_stage
         self._takes_windows = takes_windows
+        self._has_config = has_config
         self._predictor = open_predictor(name, files, options)
         self._float_engine = self._predictor.runner
 
@@ -98,7 +109,8 @@ class PredictorRunner(GraphRunner):
         self._predict(sample, self._float_engine)
 
     def check_opens(self, files: GraphFiles) -> None:
-        open_predictor(self._name, files, self._options)
+        if self._has_config:
+            open_predictor(self._name, files, self._options)
 
 
 def open_predictor(name: str, files: GraphFiles, options: Mapping[str, Any]) -> Any:
@@ -108,7 +120,10 @@ def open_predictor(name: str, files: GraphFiles, options: Mapping[str, Any]) -> 
         bind_onnx_runtime(name)
     engine = {"engine": "onnxruntime"} if files.is_onnx else {"engine_config": {"run_mode": "paddle"}}
     try:
-        return create_predictor(name, model_dir=str(files.folder), device="cpu", **engine, **options)
+        with opening_as_data(files.folder):
+            return create_predictor(name, model_dir=str(files.folder), device="cpu", **engine, **options)
+    except QuantizationError:
+        raise
     except Exception as error:  # the host raises plain exceptions
         raise QuantizationError(
             f"PaddleX cannot open {name} in {files.folder}: {' '.join(str(error).split())[:400]} "

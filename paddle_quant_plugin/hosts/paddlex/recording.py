@@ -19,15 +19,19 @@ from ...graphs.runtimes import Runtime
 from ...runtime.progress import track
 from ...workflows.static.engines import FastestRuntime
 from ...workflows.static.samples import GraphSample
+from ..quantize_keyword import KEY
 from .answers import Result, answer_of
 from .create import STAND_IN
-from .documents.models import series_of
+from .deferred_models import build_deferred
+from .documents.models import READ_THE_TEXT, series_of
 from .engine_options import PredictorOptions
+from .kinds import allows_onednn
 from .model_files import model_options, static_model
-from .pipeline_config import KEY, Config, StagePath, plain, walk
+from .pipeline_config import Config, StagePath, plain, walk
 from .predictor import open_predictor, run_on
 
 _DYNAMIC_ENGINES = (None, "paddle", "paddle_dynamic")
+_ASKED = "doc_understanding"  # the pipeline that takes a question with each page
 
 
 class Stage:
@@ -36,6 +40,7 @@ class Stage:
     Attributes:
         watcher: It is shown each of the model's inputs.
         is_silent: A document model then reads nothing. It takes minutes a page, and no other model gets its text.
+        is_deferred: The pipeline builds it only at its first use, if ever.
     """
 
     def __init__(self, name: str, options: PredictorOptions) -> None:
@@ -44,6 +49,7 @@ class Stage:
         self.watcher: Callable[[object, Mapping[str, Any]], None] | None = None
         self.other_runtime: Runtime | None = None
         self.is_silent = False
+        self.is_deferred = False
 
     @property
     def is_remote(self) -> bool:
@@ -67,11 +73,11 @@ class Stage:
         from paddlex import create_predictor
 
         if self.files is None:
-            return create_predictor(self.name, **self.options)
+            return create_predictor(self.name, quantize=False, **self.options)
         options = model_options(self.options) | {"batch_size": self.options.get("batch_size", 1)}
         predictor = open_predictor(self.name, self.files, options)
         # So it has this run's threads, and also runs where PaddleX's default mode fails on a float program.
-        own_runtime = FastestRuntime(self.files)
+        own_runtime = FastestRuntime(self.files, allows_onednn(self.name))
         run_on(predictor, lambda feed: (self.other_runtime or own_runtime)(feed))
         return predictor
 
@@ -109,17 +115,27 @@ class _StandIn:
 class Pipeline:
     def __init__(self, config: Config) -> None:
         from paddlex import create_pipeline
+        from paddlex.inference.pipelines.base import BasePipeline
 
+        self._name = config.get("pipeline_name")
         try:
-            self._pipeline = create_pipeline(config=config, device="cpu")
+            # PP-ChatOCR and PP-DocTranslation read pages in this method. Their language models are not needed for it.
+            self._is_visual = hasattr(BasePipeline.get(self._name), "visual_predict")
+            options = {"initial_predictor": False} if self._is_visual else {}
+            self._pipeline = create_pipeline(config=config, device="cpu", **options)
         except QuantizationError:
             raise
         except Exception as error:  # the host raises plain exceptions
             raise QuantizationError(f"PaddleX cannot build the pipeline: {error!r}. Check its config.") from None
 
+    def _results(self, image: np.ndarray) -> Iterator[Result]:
+        if self._is_visual:
+            return (result["layout_parsing_result"] for result in self._pipeline.visual_predict(image))
+        return iter(self._pipeline.predict({"image": image, "query": READ_THE_TEXT} if self._name == _ASKED else image))
+
     def predict(self, page: GraphSample) -> Result:
         try:
-            return next(iter(self._pipeline.predict(page.load())))
+            return next(self._results(page.load()))
         except QuantizationError:
             raise
         except Exception as error:  # the host's own processing
@@ -133,17 +149,26 @@ class Pipeline:
 
 
 class FloatPipeline(Pipeline):
-    """The pipeline without quantization. `stages` are the models that it really uses."""
+    """The pipeline without quantization. `stages` are the models that it really uses.
 
-    def __init__(self, config: Config) -> None:
+    `root` is its place in the config around it, if it is a sub-pipeline.
+    """
+
+    def __init__(self, config: Config, root: StagePath = ()) -> None:
         self.stages: dict[StagePath, Stage] = {}
         self._recorded: dict[str, Answer | None] = {}
         config = plain(config)
-        for path, part in walk(config):
+        for path, part in walk(config, root):
             part.pop(KEY, None)
             if "model_name" in part:
                 part[STAND_IN] = partial(self._stand_in, path)
         super().__init__(config)
+        if self._is_visual:
+            build_deferred(self._pipeline, lambda part: part is self._pipeline.config)
+        built = set(self.stages)
+        build_deferred(self._pipeline)
+        for path in self.stages.keys() - built:
+            self.stages[path].is_deferred = True
 
     def _stand_in(self, path: StagePath, name: str, options: PredictorOptions) -> _StandIn:
         return _StandIn(self.stages.setdefault(path, Stage(name, options)))

@@ -8,9 +8,10 @@ from ...errors import QuantizationError
 from ...graphs.files import GraphFiles
 from ...recipe import Recipe
 from ...workflows.static.backend import static_scheme
+from ..quantize_keyword import KEY
 from .kinds import role_of
 from .model_files import convertible
-from .pipeline_config import KEY, Config, StagePath, recipe_of, stage_name, walk
+from .pipeline_config import Config, StagePath, recipe_of, stage_name, walk
 from .recording import Stage
 from .static_model import wants_built_in_pages
 
@@ -38,9 +39,24 @@ class StagePlan:
         return bool(self.documents) or any(self.keys.values())
 
 
-def _has_own_key(config: Config, stage: StagePath) -> bool:
-    parts_above = [part for path, part in walk(config) if path and stage[: len(path)] == path]
+def without_data(recipe: Recipe) -> dict[str, Any]:
+    """Returns the key of a dynamic model that is quantized on each load."""
+    return recipe.model_dump(mode="json", include=set(_OPTIONS_WITHOUT_DATA))
+
+
+def _has_own_key(config: Config, root: StagePath, stage: StagePath) -> bool:
+    parts_above = [part for path, part in walk(config, root) if path != root and stage[: len(path)] == path]
     return any(part.get(KEY) is False or recipe_of(part) for part in parts_above)
+
+
+def _why_unavailable(stage: Stage) -> str | None:
+    """A model that the pipeline may never use need not be there."""
+    if not stage.is_deferred:
+        return None
+    try:
+        return None if stage.files else "it is built at its first use, and is no static model"
+    except QuantizationError:
+        return "it is built at its first use, and its files cannot be had now"
 
 
 def _refusal_of_static_models(recipe: Recipe) -> QuantizationError | None:
@@ -51,20 +67,22 @@ def _refusal_of_static_models(recipe: Recipe) -> QuantizationError | None:
     return None
 
 
-def plan_stages(config: Config, stages: Mapping[StagePath, Stage], recipe: Recipe) -> StagePlan:
+def plan_stages(config: Config, root: StagePath, stages: Mapping[StagePath, Stage], recipe: Recipe) -> StagePlan:
     """A module with a `quantize:` key of its own, false included, is left to that key."""
     plan = StagePlan()
     refusal = _refusal_of_static_models(recipe)
     for path, stage in stages.items():
-        if _has_own_key(config, path):
+        if _has_own_key(config, root, path):
             continue
         stage.options = convertible(stage.name, stage.options, recipe)
         if stage.is_remote:
             plan.notes.append(f"{stage_name(path)} runs on a server, so it is left as it is.")
+        elif reason := _why_unavailable(stage):
+            plan.leave_in_float(path, reason)
         elif stage.is_document_model:
             plan.documents.append(path)
         elif stage.files is None:
-            plan.keys[path] = recipe.model_dump(mode="json", include=set(_OPTIONS_WITHOUT_DATA))
+            plan.keys[path] = without_data(recipe)
             plan.notes.append(f"{stage_name(path)} is a dynamic model, so it is quantized on each load, without data.")
         elif refusal:
             plan.leave_in_float(path, "it is a static model, which this recipe does not suit")

@@ -1,12 +1,17 @@
 """A static model with PaddleX's inference.yml, which says how to preprocess images and what its outputs mean."""
 
-import functools
+import shutil
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from ...errors import QuantizationError
-from ...graphs.files import GraphFiles
+from ...graphs.files import PADDLEX_CONFIG, STEM, GraphFiles
+from ...graphs.runtimes import runtime_of
+from ...graphs.storage import open_program, save_program
 from ...recipe import Recipe
 from ...runtime.extras import missing_from, require_extra
 from ...workflows.static.backend import StaticBackend, StaticModel, needs_data
@@ -14,8 +19,10 @@ from ...workflows.static.quantizer import Quantizer
 from ...workflows.static.runner import GraphRunner, Judge
 from ...workflows.static.samples import GraphReader, has_images, is_arrays
 from . import kinds
+from .bare_models import DICTIONARY_KEY, Config, recognized_config
 from .images import ImageReader
-from .model_files import name_in, name_mismatch, no_name_in
+from .model_config import dictionary_of, model_name, read_config
+from .model_files import name_mismatch, no_name_in
 from .predictor import PredictorRunner
 
 
@@ -40,11 +47,25 @@ class PaddleXBackend(StaticBackend):
         super().__init__(files, recipe, scratch)
         self.is_stage = is_stage
         self._options = options or {}
+        self._scratch = scratch
+        self._is_bare = PADDLEX_CONFIG not in self.files.companions
+        self._config = self._recognized_config() if self._is_bare else read_config(self.files.folder)
+        self._name = None if missing_from("paddlex") else model_name(self._config)  # arrays need neither
+        if self._name:
+            self.graph.allows_onednn = kinds.allows_onednn(self._name)
 
-    @functools.cached_property
-    def _name(self) -> str | None:
-        """Arrays need neither PaddleX nor a name."""
-        return None if missing_from("paddlex") else name_in(self.files.folder)
+    def _recognized_config(self) -> Config | None:
+        """Only a user who gives images shows that a bare graph is meant to read them."""
+        if not has_images(self.recipe):
+            return None
+        inputs = self.graph.inputs
+        metadata = self.graph.metadata()
+        return recognized_config(inputs, runtime_of(self.graph.runnable), metadata)
+
+    def metadata(self) -> dict[str, str]:
+        """RapidOCR takes a recognizer's dictionary from there."""
+        characters = None if self._is_bare else dictionary_of(self._config)
+        return {DICTIONARY_KEY: "\n".join(characters)} if characters else {}
 
     @property
     def role(self) -> kinds.Role:
@@ -76,13 +97,24 @@ class PaddleXBackend(StaticBackend):
             return super().reader()
         inputs = self.graph.inputs
         require_extra("paddlex")
+        if self._is_bare and self._name is None:
+            raise QuantizationError(
+                f"{self.files.program} has no inference.yml that says how to preprocess images, and its inputs and "
+                f"outputs are not those of a PP-OCR model. Give an .npz file with the inputs: {', '.join(inputs)}."
+            )
         other_input = kinds.input_besides_images(self._name) if self._name else None
         if other_input:
             raise QuantizationError(
                 f"{self._name} reads {other_input}, and only plain images are preprocessed for you. Give an .npz file "
                 f"with the inputs of its graph ({', '.join(inputs)}), or use the scheme w8a16, which needs no data."
             )
-        return ImageReader(self.recipe, inputs, self.role, self.uses_built_in_pages)
+        reader = ImageReader(self.recipe, inputs, self.role, self.uses_built_in_pages)
+        if self._is_bare:
+            task = self.role.name.lower().replace("_", " ")
+            reader.notes.append(f"It has no inference.yml, so its images were prepared as PP-OCR does for {task}.")
+            if self.role is kinds.Role.TEXT_RECOGNITION and DICTIONARY_KEY not in self.graph.metadata():
+                reader.notes.append("It holds no dictionary, so its answers are shown in stand-in characters.")
+        return reader
 
     def open_runner(self) -> GraphRunner:
         if not self._reads_images:
@@ -91,7 +123,24 @@ class PaddleXBackend(StaticBackend):
             raise no_name_in(self.files.folder)
         takes_any_size = all(min(shape[2:], default=0) < 0 for shape, _ in self.graph.inputs.values())
         takes_windows = takes_any_size and self.role is kinds.Role.TEXT_DETECTION
-        return PredictorRunner(self._name, self.files, self._options, self.is_stage, takes_windows)
+        files = self._as_paddlex_folder()
+        return PredictorRunner(self._name, files, self._options, self.is_stage, takes_windows, not self._is_bare)
+
+    def _as_paddlex_folder(self) -> GraphFiles:
+        """PaddleX opens only files that are named inference.*, and not every old program as it stands."""
+        files = self.files
+        if files.program.stem == STEM and (files.is_onnx or files.is_pir) and not self._is_bare:
+            return files
+        folder = Path(tempfile.mkdtemp(dir=self._scratch))
+        for name, path in files.companions.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, folder / name)
+        if self._is_bare:
+            (folder / PADDLEX_CONFIG).write_text(yaml.safe_dump(self._config), "utf-8")
+        if not files.is_onnx:
+            return save_program(open_program(files), folder)
+        (folder / f"{STEM}.onnx").write_bytes(self.graph.converted.SerializeToString())
+        return GraphFiles(folder / f"{STEM}.onnx")
 
     def judge(self, quantizer: Quantizer) -> Judge:
         """A few pages cannot show that no line will ever change. Only a good gain in speed is worth that risk."""

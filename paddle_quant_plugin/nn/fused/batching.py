@@ -22,7 +22,7 @@ from .kept_cache import KeptCache
 from .kv_cache import KVCache
 from .transformer import Entrance, Transformer
 
-_FIRST_ROOM = 256  # new tokens. A cache that is full doubles.
+_FIRST_ROOM = 32  # new tokens. A cache that is full doubles.
 _CHAT_ROOM = 2048  # in a cache that is kept, which spares the next turns a copy. Untouched room takes no memory.
 _takes_shortcuts = ContextVar("takes_shortcuts", default=True)
 
@@ -163,16 +163,17 @@ def _start(model: Decoder, continuations: Sequence[Continuation], choose: Choose
     last_states = []
     started = []
     for continuation in continuations:
-        hidden, cache = _read_prompt(model, continuation.prompt)
+        hidden, cache = _read_prompt(model, continuation)
         last_states.append(hidden)
         started.append(_Running(continuation, cache))
     choose(continuations, model.head(np.concatenate(last_states)))
     return started
 
 
-def _read_prompt(model: Decoder, prompt: Entrance) -> tuple[np.ndarray, KVCache]:
+def _read_prompt(model: Decoder, continuation: Continuation) -> tuple[np.ndarray, KVCache]:
+    prompt = continuation.prompt
     if model.kept is None or not model.takes_shortcuts:
-        return model.read(prompt, _FIRST_ROOM, last_only=True)
+        return model.read(prompt, min(_FIRST_ROOM, continuation.most_tokens), last_only=True)
     return model.kept.read(model.stack, prompt, model.read_on) or model.read(prompt, _CHAT_ROOM, last_only=True)
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, cast
 
 import xxhash
 
-from ... import __version__, plugins
+from ... import plugins
 from ...calibration.moments import Moments
 from ...calibration.parts import Parts
 from ...checkpoints.contents import Contents
@@ -35,6 +35,8 @@ from .text import TextRunner
 if TYPE_CHECKING:
     from .checkpoint import Checkpoint
 
+# The release that last changed what a finished block means. An upgrade keeps the work of an interrupted run.
+_RESUME_FORMAT = "0.1.0"
 # These change what is read, checked or chosen afterwards, and no finished block.
 _NOT_IDENTITY = (
     "calib",
@@ -75,6 +77,9 @@ class DynamicBackend(Backend):
 
     def output_names(self) -> Iterable[str]:
         return ["config.json", *(name.partition("/")[0] for name in self.origin.companions)]
+
+    def files_left_out(self) -> list[str]:
+        return self.origin.files_left_out()
 
     def spare(self, names: Collection[str]) -> None:
         self.origin.leave_out(names)
@@ -166,7 +171,7 @@ class DynamicBackend(Backend):
         """Equal for two runs only if their finished blocks are interchangeable."""
         recipe = {name: value for name, value in self.manifest.recipe.items() if name not in _NOT_IDENTITY}
         facts = [
-            __version__,
+            _RESUME_FORMAT,
             recipe,
             has_budget(self.recipe),
             self.manifest.source["fingerprint"],

@@ -51,6 +51,10 @@ class Checkpoint(StoredModel, Origin):
     def generate(self, request: Request, write: Callable[[str], object]) -> Iterator[Generated]:
         """Runs it on the current device. `write` gets the text of each answer as it comes."""
 
+    def is_in_training(self) -> bool:
+        """Whether it was saved from a model that `prepare_qat` returned."""
+        return False
+
     def open(self, recipe: Recipe, scratch: Path) -> Backend:
         from .backend import DynamicBackend  # a process that only loads a result needs no solver
 

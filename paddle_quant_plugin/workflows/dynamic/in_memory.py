@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from paddle.nn import Layer
+from paddle.nn.utils.weight_norm_hook import WeightNorm, remove_weight_norm
 
 from ...checkpoints.contents import Contents
 from ...evaluation.fidelity import measure
 from ...evaluation.report import Size
+from ...nn.state import state_of
 from ...nn.tensors import move
 from ...recipe import Recipe, has_budget, needs_calibration, recipe_of_call
 from ...runtime.disks import scratch_folder
@@ -55,9 +57,20 @@ def quantize(
     """
     recipe = recipe_of_call(scheme, calib, options)
     model = float32_model(layer, inplace)
+    _fold_weight_norms(model)
     model.eval()
     move(model, "cpu")
-    return quantize_in_memory(LiveOrigin(model, tokenizer), recipe)
+    quantized = quantize_in_memory(LiveOrigin(model, tokenizer), recipe)
+    state_of(quantized).keep_tokenizer(tokenizer)
+    return quantized
+
+
+def _fold_weight_norms(model: Layer) -> None:
+    """Only training needs a weight's direction and length apart."""
+    for layer in model.sublayers(include_self=True):
+        for hook in list(layer._forward_pre_hooks.values()):
+            if isinstance(hook, WeightNorm):
+                remove_weight_norm(layer, hook.name)
 
 
 def quantize_in_memory(origin: Origin, recipe: Recipe) -> Layer:

@@ -28,6 +28,9 @@ class Origin(ABC):
     def source_files(self) -> list[Path]:
         return self.weights
 
+    def files_left_out(self) -> list[str]:
+        return []
+
     def spare_model(self) -> Layer:
         """Another model of the same structure, to assemble a trial in."""
         return self.open_float().model

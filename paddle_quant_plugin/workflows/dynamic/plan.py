@@ -28,6 +28,7 @@ from .adapter import Adapter
 _log = logging.getLogger(__name__)
 _USUAL_GROUP_SIZE = 64
 _NAMED_LAYERS = 8
+_SUPPORTED = (paddle.nn.Linear, paddle.nn.Embedding, paddle.nn.Conv2D, paddle.nn.Conv2DTranspose)
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,15 @@ def _solved_convolutions(scheme: Scheme, recipe: Recipe) -> ConvolutionPolicy:
     return ConvolutionPolicy(bits=8, static=static)
 
 
-def _class_name(layer: Layer) -> str:
-    """With its module, if it only has the name of a class that is supported."""
+def _why_unsupported(layer: Layer) -> str:
     kind = type(layer)
-    return f"{kind.__module__}.{kind.__name__}" if kind.__name__ in ("Linear", "Embedding") else kind.__name__
+    base = next((each for each in _SUPPORTED if isinstance(layer, each)), None)
+    if base and "weight" not in layer._parameters:
+        return "its weight is computed at each call, as weight_norm and spectral_norm do"
+    if base:
+        return f"{kind.__name__} has a forward of its own, and not {base.__name__}'s"
+    is_namesake = kind.__name__ in [each.__name__ for each in _SUPPORTED]
+    return f"{f'{kind.__module__}.' * is_namesake}{kind.__name__} layers are not supported"
 
 
 class _Planner:
@@ -72,7 +78,7 @@ class _Planner:
         elif kind is None and is_convolution(layer):
             self.float_reasons[name] = "convolutions stay in float in this host's models"
         elif kind is None:
-            self.float_reasons[name] = f"{_class_name(layer)} layers are not supported"
+            self.float_reasons[name] = _why_unsupported(layer)
         elif reason := self._float_reason(name, traits):
             self.float_reasons[name] = reason
         elif kind == "convolution":

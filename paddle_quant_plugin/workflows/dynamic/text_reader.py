@@ -16,6 +16,7 @@ from ...errors import QuantizationError
 from ...evaluation import tasks
 from ...evaluation.report import Doubt
 from ...recipe import Recipe, needs_calibration
+from ...runtime.extras import require_extra
 from ..data import Purpose, SampleReader
 from .text_model import LabelList, TextModel
 
@@ -69,6 +70,7 @@ class TextReader(SampleReader[TokenSample]):
         return "built-in text" if self.is_built_in(purpose) else super().name(purpose)
 
     def read(self, purpose: Purpose, count: int | None) -> Generator[TokenSample, None, None]:
+        require_extra("paddlenlp")
         from ...datasets.built_in_pairs import as_pairs
         from ...datasets.sampler import Sampler  # a process that only runs a model needs none of the parsers
 

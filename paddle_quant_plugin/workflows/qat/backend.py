@@ -64,11 +64,15 @@ def train_to_folder(
 def _open(data: TrainingData, settings: Training, model: StoredModel, recipe: Recipe, scratch: Path) -> DynamicBackend:
     if not isinstance(model, Checkpoint):
         raise QuantizationError("A static model cannot be trained here. Use `quantize`, or prepare_qat on its layer.")
+    if model.is_in_training():
+        raise QuantizationError(
+            f"{model.name} is a QAT checkpoint. Finish it with `quantize`, or resume your own loop."
+        )
     return _TrainingBackend(model, recipe, scratch, data, settings)
 
 
 @dataclass
-class _Trained(Solution):
+class Trained(Solution):
     model: Layer
     origin: Origin
 
@@ -102,13 +106,14 @@ class _TrainingBackend(DynamicBackend):
         manifest = preparation.manifest
         manifest.errors = {}
         manifest.recipe["algorithm"] += ", then QAT"
-        return _Trained(preparation.convert(), self.origin)
+        return Trained(preparation.convert(), self.origin)
 
     def assist(self, data: Data, job: Job, ranks: Ranks) -> None:
         self._train(job, ranks, None)
 
     def annotate(self, report: Report) -> None:
         report.training = self._summary
+        report.recipe["calib"] = self.recipe.calib or self._data.source or report.recipe["calib"]
 
     def path_to_load(self, workspace: Workspace) -> Path:
         return workspace.target

@@ -18,7 +18,7 @@ from ...checkpoints.contents import Contents
 from ...checkpoints.manifest import Manifest
 from ...errors import QuantizationError
 from ...nn import trainable
-from ...nn.state import ModelState, find_state
+from ...nn.state import ModelState, find_state, state_of
 from ...nn.surgery import evaluating, remove_overrides, sublayer
 from ...nn.weights import matrix_to_weight, weight_to_matrix
 from ...nn.wiring import Wire, is_norm, trace
@@ -30,7 +30,6 @@ from ...recipe import Recipe, as_recipe, has_budget, weight_scheme
 from ..dynamic.building import build
 from ..dynamic.plan import ConvolutionPolicy, plan
 from ..hosts import adapter_of
-from .stored_wires import WIRES_BUFFER
 
 SYMMETRIC_ZERO = 128
 
@@ -81,7 +80,6 @@ class Preparation:
         self.first_grid: Callable[[np.ndarray, WeightFormat], Grid] = min_max_grid
         self.is_trainable = False
         self._output_steps: dict[str, float] = {}
-        self._frozen_grids: dict[str, Grid | None] = {}
         ModelState(manifest, preparation=self).attach(model)
 
     def layer(self, name: str) -> Layer:
@@ -110,7 +108,8 @@ class Preparation:
             if self._learns(name):
                 grid = given or self.first_grid(self._matrix(name), spec.format)
             else:
-                self._frozen_grids[name] = given
+                if given and not spec.tied_to:
+                    trainable.freeze_grid(layer, spec, given)
                 rounded = round_to_nearest(self._matrix(name), spec.format, given).dequantize()
                 layer.weight.set_value(matrix_to_weight(layer, spec, rounded))
                 layer.weight.stop_gradient = True
@@ -175,12 +174,9 @@ class Preparation:
             elif spec.activations == "static":
                 tensors[encoding.input_step_name(name)] = np.array([layer.input_rounder.grid().step], np.float32)
             if not spec.tied_to:
-                rounder = layer._sub_layers.get("weight_rounder")
+                rounder = layer._sub_layers.get("weight_rounder") or layer._sub_layers.get(trainable.FROZEN_ROUNDER)
                 matrix = self._matrix(name)
-                if rounder is None:
-                    weight = round_to_nearest(matrix, spec.format, self._frozen_grids[name])
-                else:
-                    weight = rounder.frozen(matrix)
+                weight = round_to_nearest(matrix, spec.format) if rounder is None else rounder.frozen(matrix)
                 tensors |= encoding.encode(name, spec, weight)
         return tensors
 
@@ -196,10 +192,12 @@ class Preparation:
 
         remove_overrides(model)
         trainable.remove_rounders(model)
-        model._buffers.pop(WIRES_BUFFER, None)
+        model._buffers.pop(trainable.WIRES_BUFFER, None)
         tensors = {name: tensor.numpy() for name, tensor in model.state_dict().items()} | quantized
+        tokenizer = state_of(model).tokenizer
         ModelState(self.manifest).attach(model)  # ends the preparation, also for a lone layer that is replaced
         model = build(model, Contents(self.manifest, in_memory(tensors)))
+        state_of(model).keep_tokenizer(tokenizer)
         for name in self.manifest.layers.keys() - self.convolutions:
             sublayer(model, name).output_step = self._output_steps.get(name)
         return model

@@ -17,6 +17,7 @@ from ...errors import QuantizationError
 from ...nn.convolution import is_convolution
 from ...nn.copying import copy_of
 from ...nn.fake import StaticRounder, is_learned_scale
+from ...nn.state import state_of
 from ...nn.surgery import evaluating, has_override, overridden, override, standing_in
 from ...nn.tensors import move
 from ...nn.weights import matrix_to_weight
@@ -73,6 +74,7 @@ def prepare_qat(
     has_convolutions = not adapter_of(model).keeps_convolutions and any(map(is_convolution, model.sublayers()))
     preparation = prepare(model, trainable_recipe(recipe, static=has_convolutions), tokenizer)
     preparation.teacher = teacher
+    state_of(model).keep_tokenizer(tokenizer)
     for name, parameter in model.named_parameters():
         if is_learned_scale(name):
             parameter.name = name  # the same in the run that resumes this one

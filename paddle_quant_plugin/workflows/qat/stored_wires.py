@@ -11,9 +11,9 @@ import numpy as np
 import paddle
 from paddle.nn import Layer
 
+from ...nn.trainable import WIRES_BUFFER
 from ...nn.wiring import Wire
 
-WIRES_BUFFER = "quantization_wires"
 _NONE = -1
 _FOUND = (1, 1)
 

@@ -1,6 +1,7 @@
 """The backend of static models: Paddle programs and ONNX graphs."""
 
 import functools
+import glob
 import logging
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -15,20 +16,22 @@ from ...evaluation.fidelity import Reference
 from ...evaluation.metrics import require_finite
 from ...evaluation.report import Report
 from ...evaluation.speed import BRIEFLY, SEVERAL
-from ...graphs.files import GraphFiles, find_graph
+from ...graphs.files import GraphFiles, UnfitGraph, find_graph, in_onnx
 from ...graphs.integrity import manifest_of, manifest_path, verify_graph
 from ...numerics.schemes import Scheme
 from ...recipe import Recipe, for_the_record, has_int8_cache, weight_scheme
+from ...runtime.extras import why_no_converter
+from ...runtime.model_folders import names_left_out
 from ..backend import Backend, NotComparable, StoredModel, Workspace
 from ..data import Data
 from ..hosts import installed_versions
-from .engines import FastestRuntime
 from .graph import FloatGraph
 from .quantizer import Quantizer
 from .result import StaticResult, static_facts
 from .runner import GraphRunner, Judge
 from .samples import GraphReader, GraphSample, has_images
 from .solution import StaticSolution
+from .trials import Trials
 from .weights import WeightOptions, WeightQuantizer
 
 _log = logging.getLogger(__name__)
@@ -73,15 +76,26 @@ class StaticBackend(Backend[GraphSample]):
     is_stage = False
 
     def __init__(self, files: GraphFiles, recipe: Recipe, scratch: Path) -> None:
-        self.files = files
+        self.files = in_onnx(files) if needs_data(recipe) and why_no_converter() else files
         self.recipe = recipe
-        self.graph = FloatGraph(files, scratch)
+        self.graph = FloatGraph(self.files, scratch)
 
     def source_files(self) -> Iterable[Path]:
         return [self.files.program]
 
+    def owns_its_folder(self) -> bool:
+        return not self.files.is_loose
+
+    def files_left_out(self) -> list[str]:
+        if self.files.is_loose:
+            return []
+        own = self.files.folder.glob(f"{glob.escape(self.files.program.stem)}.*")
+        return names_left_out(
+            self.files.folder, [self.files.program, *own, *self.files.weights, *self.files.companions.values()]
+        )
+
     def output_names(self) -> Iterable[str]:
-        return [path.name for path in self.files.companions]
+        return [name.partition("/")[0] for name in self.files.companions]
 
     def has_own_data(self) -> bool:
         return False
@@ -95,7 +109,8 @@ class StaticBackend(Backend[GraphSample]):
         if has_images(self.recipe):
             raise QuantizationError(
                 f"{self.files.folder} has no inference.yml that says how to preprocess images. "
-                f"Give an .npz file with the inputs: {', '.join(inputs)}."
+                f"Give an .npz file with the inputs: {', '.join(inputs)}. "
+                "For a PP-OCR model, install the extra paddlex."
             )
         return GraphReader(self.recipe, inputs)
 
@@ -113,10 +128,15 @@ class StaticBackend(Backend[GraphSample]):
     def solve(self, data: Data[GraphSample], workspace: Workspace) -> StaticSolution:
         if data.calibration and not self.is_stage:  # a pipeline has run its stages already
             self.runner.try_on(data.calibration[0])
+        trials = self._trials(data, workspace)
+        if trials and self._rewrites_graph:
+            self.graph.check_network(trials)
         quantizer = self.quantizer(data.calibration)
         if not quantizer.layers:
             reason = next(iter(quantizer.float_layers.values()), "it has no convolution, matmul or embedding weight")
-            raise QuantizationError(f"There is nothing to quantize ({reason}). Check the model and the patterns.")
+            raise UnfitGraph(
+                f"{self.files.program} has nothing to quantize ({reason})", "Check the model and the patterns."
+            )
         record = BaseManifest(
             recipe=self.recorded_recipe(),
             notes=data.notes,
@@ -124,18 +144,34 @@ class StaticBackend(Backend[GraphSample]):
             calibration=_describe(data.calibration),
             versions=installed_versions(),
         )
-        return StaticSolution(quantizer, self.judge(quantizer), record, self.files.companions, self.is_stage)
+        return StaticSolution(quantizer, self.judge(quantizer), record, self.files.companions, self.is_stage, trials)
+
+    @property
+    def _rewrites_graph(self) -> bool:
+        """Else only the weights of a Paddle program change."""
+        return needs_data(self.recipe) or self.files.is_onnx
+
+    def _trials(self, data: Data[GraphSample], workspace: Workspace) -> Trials | None:
+        if not (self._rewrites_graph or workspace.job.verify):
+            return None
+        samples = data.calibration or data.evaluation or GraphReader(self.recipe, self.graph.inputs).noise()
+        if not samples:
+            return None
+        return self.graph.trials(samples[0].load() if samples[0].is_noise else self.runner.calibration_feed(samples[0]))
+
+    def metadata(self) -> dict[str, str]:
+        """What a result in ONNX should say about itself, besides all that its source says."""
+        return {}
 
     def quantizer(self, samples: Sequence[GraphSample]) -> Quantizer:
         scheme = static_scheme(self.recipe)
-        if not (_has_integer_kernels(scheme) or self.files.is_onnx):
+        if not self._rewrites_graph:
             return WeightQuantizer(self.graph, self.recipe, WeightOptions(scheme.weights.bits))
         network = self.graph.network
+        network.add_metadata(self.metadata())
         from .integers import IntegerQuantizer  # needs the extra that `network` has just asked for
 
         feeds = [partial(self.runner.calibration_feed, sample) for sample in samples if _has_integer_kernels(scheme)]
-        if feeds:
-            self.graph.check_conversion(feeds[0]())
         return IntegerQuantizer(network, self.recipe, scheme.weights.bits, feeds, self.is_stage)
 
     def recorded_recipe(self) -> dict[str, Any]:
@@ -148,7 +184,7 @@ class StaticBackend(Backend[GraphSample]):
         return StaticResult(files, self.graph, self.runner, BRIEFLY if self.is_stage else SEVERAL)
 
     def reference(self, samples: Sequence[GraphSample], scratch: Path | None) -> Reference[GraphSample]:
-        runtime = FastestRuntime(self.graph.runnable)
+        runtime = self.graph.runtime()
         if samples[0].is_noise:
             try:
                 require_finite(runtime(self.runner.feed(samples[0])))

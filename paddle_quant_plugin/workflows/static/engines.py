@@ -7,10 +7,13 @@ import numpy as np
 
 from ...errors import QuantizationError
 from ...evaluation.metrics import squared_error
-from ...graphs.files import GraphFiles
+from ...graphs.files import GraphFiles, UnfitGraph
 from ...graphs.runtimes import Feed, Runtime, default_paddle_runtime, onnx_runtime, paddle_runtime
 
 _MOST_ENGINE_ERROR = 0.01
+
+
+_WRONG = "computes wrongly"
 
 
 class PaddleEngine(NamedTuple):
@@ -18,12 +21,13 @@ class PaddleEngine(NamedTuple):
     uses_onednn: bool
 
 
-def fastest_paddle(files: GraphFiles, feed: Feed) -> PaddleEngine:
-    """With oneDNN, as users run it, unless oneDNN fails on the program."""
+def fastest_paddle(files: GraphFiles, feed: Feed, allows_onednn: bool = True) -> PaddleEngine:
+    """With oneDNN, as users run it, unless the host bars that or it fails on the program."""
     with contextlib.suppress(QuantizationError):
-        runtime = paddle_runtime(files, onednn=True)
-        runtime(feed)
-        return PaddleEngine(runtime, uses_onednn=True)
+        if allows_onednn:
+            runtime = paddle_runtime(files, onednn=True)
+            runtime(feed)
+            return PaddleEngine(runtime, uses_onednn=True)
     return PaddleEngine(paddle_runtime(files, onednn=False), uses_onednn=False)
 
 
@@ -42,13 +46,13 @@ def check_default_config(result: GraphFiles, source: GraphFiles, feed: Feed) -> 
         if outputs is None:
             return "fails"
         error = squared_error(paddle_runtime(files, onednn=False)(feed), outputs).value ** 0.5
-        return "computes wrongly" if error > _MOST_ENGINE_ERROR else None
+        return _WRONG if error > _MOST_ENGINE_ERROR else None
 
     fault = fault_of(result)
     if fault is None:
         return []
-    if fault_of(source) is None and fault == "fails":
-        raise QuantizationError("Paddle Inference's default settings fail on the result. Use --scheme w8a8.")
+    if fault_of(source) not in (fault, _WRONG):
+        raise UnfitGraph(f"Paddle Inference {fault} on the result, in its default settings", "Use --scheme w8a8.")
     remedy = "Where you make its Config yourself, call config.disable_onednn()."
     return [f"Paddle Inference {fault} on this model with oneDNN, which is its default. {remedy}"]
 
@@ -56,10 +60,11 @@ def check_default_config(result: GraphFiles, source: GraphFiles, feed: Feed) -> 
 class FastestRuntime:
     """Its first input decides the engine."""
 
-    def __init__(self, files: GraphFiles) -> None:
+    def __init__(self, files: GraphFiles, allows_onednn: bool) -> None:
+        self._allows_onednn = allows_onednn
         self._files = files
         self._runtime = onnx_runtime(files.program) if files.is_onnx else None
 
     def __call__(self, feed: Feed) -> list:
-        self._runtime = self._runtime or fastest_paddle(self._files, feed).runtime
+        self._runtime = self._runtime or fastest_paddle(self._files, feed, self._allows_onednn).runtime
         return self._runtime(feed)

@@ -4,23 +4,22 @@ import functools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from ...checkpoints.float_model import already_quantized
 from ...errors import QuantizationError
-from ...evaluation.metrics import squared_error
 from ...graphs.files import GraphFiles, NotConvertible
-from ...graphs.runtimes import Feed, onnx_runtime, paddle_runtime
+from ...graphs.runtimes import Feed, Runtime, onnx_runtime, runtime_of
 from ...graphs.storage import check_source, open_program, save_program
 from ...runtime.extras import require_extra
+from .engines import FastestRuntime
 from .samples import DeclaredInputs
+from .trials import Trials
 
 if TYPE_CHECKING:
     import onnx
 
     from ...graphs.network import Network
 
-_MOST_CONVERSION_ERROR = 0.01
+_USE_WEIGHT_ONLY = "Use --scheme w8a16, which needs no conversion."
 _WITHOUT_CONVERTER = (
     "Give the model in ONNX, or use the scheme w8a16. Or quantize it on Linux with Python 3.12, and copy the result."
 )
@@ -33,8 +32,17 @@ def _too_large(files: GraphFiles) -> QuantizationError:
     )
 
 
+def require_convertible() -> None:
+    require_extra("onnx")
+    from ...graphs.conversion import require_converter
+
+    require_converter(_WITHOUT_CONVERTER)
+
+
 class FloatGraph:
     """ONNX is an extra, so what needs it is imported when it is asked for."""
+
+    allows_onednn = True  # a host may know that it computes this model wrongly
 
     def __init__(self, files: GraphFiles, scratch: Path) -> None:
         self.files = files
@@ -51,7 +59,7 @@ class FloatGraph:
 
             return declared_inputs(model)
         program = open_program(self.files)
-        check_source(program.parameters)
+        check_source(program.parameters, program.operators())
         return program.inputs()
 
     @functools.cached_property
@@ -62,7 +70,7 @@ class FloatGraph:
         if self.files.weight_bytes > conversion.LARGEST_BYTES:
             raise _too_large(self.files)
         if not self.files.is_onnx:
-            conversion.require_converter(_WITHOUT_CONVERTER)
+            require_convertible()
         path = self.files.program if self.files.is_onnx else conversion.convert(self.files, self.scratch)
         model = conversion.open_onnx(path)
         if sum(len(tensor.raw_data) for tensor in model.graph.initializer) > conversion.LARGEST_BYTES:
@@ -85,23 +93,34 @@ class FloatGraph:
         check_source(network.constants)
         return network
 
-    def check_conversion(self, feed: Feed) -> None:
-        """paddle2onnx gets some operators wrong in silence. A graph that selects is left to the proof."""
+    def metadata(self) -> dict[str, str]:
+        return {entry.key: entry.value for entry in self.converted.metadata_props} if self.files.is_onnx else {}
+
+    def runtime(self) -> Runtime:
+        """Returns the source as it was given, in the engine that its users get."""
+        return FastestRuntime(self.runnable, self.allows_onednn)
+
+    def trials(self, feed: Feed) -> Trials:
+        return Trials(runtime_of(self.runnable), feed, self.inputs)
+
+    def check_network(self, trials: Trials) -> None:
+        """Converters get some operators wrong in silence."""
         from ...calibration.static.sensitivity import selects
 
-        if self.files.is_onnx or selects(self.network):
+        fault = trials.fault_of(onnx_runtime(self.network.model()), selects(self.network))
+        if fault is None:
             return
-        expected = paddle_runtime(self.runnable)(feed)
-        if not all(np.isfinite(output).all() for output in expected):
-            return  # calibration names the tensor
-        error = squared_error(expected, onnx_runtime(self.network.model())(feed)).value ** 0.5
-        if error > _MOST_CONVERSION_ERROR:
-            cause = f"paddle2onnx converts {self.files.program} wrongly: even in float, it is {error:.0%} off"
-            raise NotConvertible(cause, "Use --scheme w8a16, which needs no conversion.")
+        program = self.files.program
+        remedy = "Export it again, with opset 13 or later." if self.files.is_onnx else _USE_WEIGHT_ONLY
+        if trials.fault_of(onnx_runtime(self.converted), selects(self.network)) is None:
+            remedy = "Give its Paddle program, with --scheme w8a16." if self.files.is_onnx else _USE_WEIGHT_ONLY
+            raise NotConvertible(f"paddle-quant-plugin simplifies {program} wrongly: {fault}", remedy)
+        step = "ONNX's upgrade of the opset" if self.files.is_onnx else "paddle2onnx"
+        raise NotConvertible(f"{step} converts {program} wrongly: {fault}", remedy)
 
     @functools.cached_property
     def runnable(self) -> GraphFiles:
-        """Paddle 3 no longer runs a program whose parameters lie in separate files."""
-        if self.files.is_onnx or (self.files.parameters and self.files.program.suffix):
+        """A legacy program may lack later attributes, or keep its parameters in separate files, as Paddle 3 cannot."""
+        if self.files.is_onnx or (self.files.is_pir and self.files.parameters):
             return self.files
         return save_program(open_program(self.files), self.scratch)

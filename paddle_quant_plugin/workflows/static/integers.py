@@ -75,6 +75,7 @@ class IntegerQuantizer(Quantizer):
     def __init__(self, network: Network, recipe: Recipe, bits: int, feeds: Feeds, is_stage: bool) -> None:
         self._network = network
         self._feeds = feeds
+        self.selects = sensitivity.selects(network)
         self._is_stage = is_stage and bool(feeds)
         self._weights = _weights_of(network)
         self._plan = KernelPlan(network, shapes={})
@@ -150,7 +151,9 @@ class IntegerQuantizer(Quantizer):
 
     def _model(self, names: Collection[str]) -> onnx.ModelProto:
         promoted = [name for name in self.layers if name not in names]
-        return self._quantized(names, promoted if self._is_stage else ()).model()
+        network = self._quantized(names, promoted if self._is_stage else ())
+        network.share_equal_weights()
+        return network.model()
 
     def _worth(self) -> dict[str, float]:
         """Each layer's share of the gain, in speed and in size."""

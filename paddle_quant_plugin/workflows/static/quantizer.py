@@ -25,6 +25,7 @@ class Quantizer(ABC):
     errors: dict[str, float]
     notes: list[str]
     is_much_faster = False
+    selects = True  # the shapes of its outputs may follow the values
 
     def promoted_form(self, name: str) -> GraphLayer | None:
         """How a promoted layer is stored, unless in float."""

@@ -52,7 +52,7 @@ class StaticResult(Result[GraphSample]):
         self._runner.check_opens(self.files)
         if not self.files.is_onnx:
             runtime_of(self.files)  # the fastest one loads only once it has an input
-        self._runtime = FastestRuntime(self.files)
+        self._runtime = FastestRuntime(self.files, self._source.allows_onednn)
 
     def answer(self, sample: GraphSample) -> Answer:
         return self._runner.answer(self._runtime, sample)
@@ -80,14 +80,15 @@ class StaticResult(Result[GraphSample]):
         return Timing(speed, notes)
 
     def _on_onnx_runtime(self) -> dict[str, Runtime]:
+        source = self._source
         return {
-            _ONNX_FLOAT: onnx_runtime(self._source.converted),
-            _SIMPLIFIED: onnx_runtime(self._source.network.model()),
+            _ONNX_FLOAT: onnx_runtime(source.files.program if source.files.is_onnx else source.converted),
+            _SIMPLIFIED: onnx_runtime(source.network.model()),
             _RESULT: onnx_runtime(self.files.program),
         }
 
     def _on_paddle(self, feed: Feed) -> dict[str, Runtime]:
-        engine = fastest_paddle(self._source.runnable, feed)
+        engine = fastest_paddle(self._source.runnable, feed, self._source.allows_onednn)
         name = "Paddle Inference float32, oneDNN" if engine.uses_onednn else "Paddle Inference float32"
         runtimes = {name: engine.runtime}
         if not self.files.is_onnx:

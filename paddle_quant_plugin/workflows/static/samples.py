@@ -1,7 +1,7 @@
 """The samples of a static model, from arrays or from noise. A host may add images."""
 
 import os
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -56,8 +56,24 @@ def digest(*arrays: np.ndarray) -> str:
     return xxhash.xxh3_128(b"".join(str(array.shape).encode() + array.tobytes() for array in arrays)).hexdigest()
 
 
+def _fits(given: Sequence[int], declared: Sequence[int]) -> bool:
+    return len(given) == len(declared) and all(
+        want < 0 or want == size for size, want in zip(given, declared, strict=True)
+    )
+
+
+def _shared_inputs(arrays: Mapping[str, Any], shapes: Mapping[str, Sequence[int]]) -> set[str]:
+    """Returns the scalars and the vectors of settings that are given once, for all samples."""
+    most_rows = max(np.shape(array)[:1] for array in arrays.values())
+    given_once = (name for name, shape in shapes.items() if len(shape) <= 1 and np.shape(arrays[name]) == tuple(shape))
+    return {name for name in given_once if np.shape(arrays[name]) != most_rows or not shapes[name]}
+
+
 class GraphReader(SampleReader[GraphSample]):
-    """A sample is a row of each array, or as many rows as the graph's fixed batch size."""
+    """A sample is a row of each array, or as many rows as the graph's fixed batch size.
+
+    An input without a batch axis takes a whole row, or the same value for every sample.
+    """
 
     usual_counts: Mapping[Purpose, int] = {Purpose.CALIBRATION: CALIBRATION_SAMPLES, Purpose.EVALUATION: 2000}
     searches_apart = False
@@ -75,22 +91,37 @@ class GraphReader(SampleReader[GraphSample]):
         assert count
         data: Any = self.data(purpose)
         name = self.name(purpose)
-        batch_size = max([1, *(shape[0] for shape, _ in self._inputs.values() if shape)])
-        arrays = dict(data) if isinstance(data, Mapping) else read_arrays(Path(data).expanduser(), count * batch_size)
+        most_rows = count * max([1, *(shape[0] for shape, _ in self._inputs.values() if shape)])
+        arrays = dict(data) if isinstance(data, Mapping) else read_arrays(Path(data).expanduser(), most_rows)
         labels = self._pop_labels(arrays)
         arrays = self._by_input(arrays, name)
 
-        lengths = {len(array) for array in arrays.values()} | (set() if labels is None else {len(labels)})
-        if len(lengths) > 1 or min(lengths) < batch_size:
+        shapes = {input: shape for input, (shape, _) in self._inputs.items()}
+        shared = _shared_inputs(arrays, shapes)
+        batched = [input for input in arrays if input not in shared and np.ndim(arrays[input]) == len(shapes[input])]
+        batch_size = max([1, *(shapes[input][0] for input in batched)])
+        lengths = {len(array) for input, array in arrays.items() if input not in shared}
+        lengths |= set() if labels is None else {len(labels)}
+        if len(lengths) != 1 or min(lengths) < batch_size:
             raise QuantizationError(f"The arrays of {name} need the same number of rows, at least {batch_size}.")
 
+        def value(input: str, start: int) -> Any:
+            if input in shared:
+                return arrays[input]
+            return arrays[input][start : start + batch_size] if input in batched else arrays[input][start]
+
         def load(start: int) -> list[np.ndarray]:
-            rows = slice(start, start + batch_size)
-            return [np.array(arrays[input][rows], dtype) for input, (_, dtype) in sorted(self._inputs.items())]
+            return [np.array(value(input, start), dtype) for input, (_, dtype) in sorted(self._inputs.items())]
 
         for start in range(0, min(lengths) - batch_size + 1, batch_size)[:count]:
             label = None if labels is None or batch_size > 1 else str(int(labels[start]))
             yield GraphSample(partial(load, start), digest(*load(start)), f"{name}, row {start + 1}", label)
+
+    def identity(self, purpose: Purpose) -> list[object]:
+        """Returns values that are equal only if the data would give the same samples, wherever it lies."""
+        if self.data(purpose) is None:
+            return []
+        return [(sample.key, sample.label) for sample in self.read(purpose, max(self.counts(purpose)))]
 
     def _pop_labels(self, arrays: dict[str, Any]) -> np.ndarray | None:
         """A class number for each row. Other targets, such as masks or prices, have no measure here."""
@@ -113,8 +144,7 @@ class GraphReader(SampleReader[GraphSample]):
             if name not in arrays:
                 raise QuantizationError(f"{data_name} has no array {name!r}. Name them: {', '.join(self._inputs)}.")
             given = np.shape(arrays[name])
-            sizes = zip(shape[1:], given[1:], strict=False)
-            if len(given) != len(shape) or any(0 < declared != size for declared, size in sizes):
+            if not (_fits(given[1:], shape) or (len(given) == len(shape) and _fits(given[1:], shape[1:]))):
                 raise QuantizationError(f"{name} has shape {list(given)} in {data_name}. Give it as {shape}.")
         return {name: arrays[name] for name in self._inputs}
 

@@ -2,17 +2,20 @@
 
 import functools
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 from ...checkpoints.manifest import BaseManifest, GraphManifest
 from ...evaluation.fidelity import Reference
 from ...evaluation.tasks import FAR_FROM_FLOAT, Answer
+from ...graphs.files import NotConvertible
+from ...graphs.runtimes import runtime_of
 from ..backend import Promotable
 from .quantizer import Quantizer, Ranking
 from .runner import Judge
 from .samples import GraphSample
+from .trials import Trials
 
 _STAGE_TOLERANCE = 2.0  # the errors of a pipeline's stages compound
 
@@ -25,13 +28,15 @@ class StaticSolution(Promotable[GraphSample]):
         quantizer: Quantizer,
         judge: Judge,
         record: BaseManifest,
-        companions: Sequence[Path],
+        companions: Mapping[str, Path],
         is_stage: bool,
+        trials: Trials | None,
     ) -> None:
         self._quantizer = quantizer
         self._judge = judge
         self._record = record
         self._companions = companions
+        self._trials = trials
         self._promoted: list[str] = []
         self.tries_none_first = is_stage  # a pipeline has many models to rank
         self.tolerance = _STAGE_TOLERANCE if is_stage else FAR_FROM_FLOAT
@@ -61,8 +66,12 @@ class StaticSolution(Promotable[GraphSample]):
     def write(self, folder: Path) -> None:
         quantizer = self._quantizer
         files = quantizer.write(folder, self._quantized())
-        for path in self._companions:
-            shutil.copyfile(path, folder / path.name)
+        fault = self._trials and self._trials.fault_of(runtime_of(files), quantizer.selects, is_rounded=True)
+        if fault:
+            raise NotConvertible(f"{self._record.source['name']} is quantized wrongly: {fault}", "Try another scheme.")
+        for name, path in self._companions.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, folder / name)
 
         manifest = GraphManifest(
             **self._record.model_dump(),

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,9 +16,10 @@ from ....errors import QuantizationError
 from ....marks import MANIFEST_NAME
 from ....nn.state import find_state
 from ....recipe import Recipe, as_recipe
-from ....runtime.disks import scratch_folder
+from ....runtime.model_folders import needed_files
 from ....workflows.dynamic.in_memory import quantize
 from .. import companions
+from ..host_tokenizer import copy_for_host
 from ..loading import recipe_of_task
 from ..unread_cache import switch_off
 from .kinds import is_a, kind_of, name_of, traced_method
@@ -66,6 +66,7 @@ class _Builder:
         assert self.folder
         if not self.folder.is_dir():
             raise QuantizationError(f"The task_path {self.folder} is no folder. Check the path.")
+        needed_files(self.folder, getattr(self._task, "resource_files_names", {}).values())
 
     def construct_tokenizer(self, *model: str) -> None:
         """From a copy of the folder's small files, since the host writes into the folder that it loads from."""
@@ -78,11 +79,8 @@ class _Builder:
             type(task)._construct_tokenizer(task, *model)
             return
 
-        configs = [self.folder / name for name in (env.CONFIG_NAME, env.LEGACY_CONFIG_NAME, MANIFEST_NAME)]
-        with scratch_folder() as scratch:
-            for path in [*configs, *(path for name, path in files.items() if "/" not in name)]:
-                if path.exists():
-                    shutil.copyfile(path, scratch / path.name)
+        configs = needed_files(self.folder, (env.CONFIG_NAME, env.LEGACY_CONFIG_NAME, MANIFEST_NAME))
+        with copy_for_host(files | configs, self.folder) as scratch:
             copy = os.fspath(scratch)
             with _setting(task, _task_path=copy, model=copy if self.kind.has_named_tokenizer else task.model):
                 type(task)._construct_tokenizer(task, *[copy for _ in model])

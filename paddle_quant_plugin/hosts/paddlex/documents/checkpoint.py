@@ -17,10 +17,12 @@ from ....recipe import Recipe
 from ....runtime.checksums import checksum
 from ....runtime.documents import read_json
 from ....runtime.extras import require_extra
+from ....runtime.model_folders import names_left_out
 from ....workflows.backend import Backend
 from ....workflows.dynamic.building import build
 from ....workflows.dynamic.checkpoint import Checkpoint, Request
 from ....workflows.hosts import check_tensors
+from ..model_config import require_data_folder
 from .files import CONFIG_NAME, companions_in, is_marked, weights_in
 from .layouts import matched_tensors
 from .models import series_of
@@ -43,6 +45,7 @@ class DocumentCheckpoint(Checkpoint):
         assert series
         self.folder = folder.expanduser().absolute()
         self.name = str(self.folder)
+        require_data_folder(self.folder)
         self.weights = weights_in(self.folder)
         self.companions = companions_in(self.folder)
         self._model_name = model_name
@@ -60,6 +63,11 @@ class DocumentCheckpoint(Checkpoint):
 
     def provenance(self) -> dict[str, Any]:
         return {"name": self.name}
+
+    def files_left_out(self) -> list[str]:
+        return names_left_out(
+            self.folder, [*self.weights, *self.companions.values(), *self.folder.glob("*.index.json")]
+        )
 
     def identity(self) -> str:
         """Of every file that the model reads."""

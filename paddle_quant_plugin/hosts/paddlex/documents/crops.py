@@ -114,6 +114,12 @@ class CropReader(ImageReader):
         asked = self.recipe.eval_samples if purpose is Purpose.EVALUATION else self.recipe.calib_samples
         return super().take(samples, purpose, count) if asked or not count else usual_share(samples, count)
 
+    def identity(self, purpose: Purpose) -> list[object]:
+        data = self.data(purpose)
+        if isinstance(data, Sequence) and any(map(_is_request, data)):
+            return [crop.key for count in self.counts(purpose) for crop in self._requests(data, count)]
+        return super().identity(purpose)
+
     def _requests(self, data: Sequence[Any], count: int) -> Iterator[GraphSample]:
         """What users give the predictor is taken whole, with its own query."""
         for place in spread(len(data), count):

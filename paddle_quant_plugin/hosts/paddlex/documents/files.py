@@ -8,6 +8,7 @@ from paddlex.inference.models.common.transformers.transformers import Pretrained
 from ....errors import QuantizationError
 from ....graphs.files import PADDLEX_CONFIG
 from ....runtime.documents import read_json, write_json
+from ....runtime.model_folders import licence_and_card, needed_files, own_file
 
 CONFIG_NAME = "config.json"
 GENERATION_CONFIG_NAME = "generation_config.json"
@@ -33,8 +34,8 @@ _COMPANIONS = (
 
 
 def companions_in(folder: Path) -> dict[str, Path]:
-    """All that the predictor reads, besides the weights."""
-    return {name: folder / name for name in _COMPANIONS if (folder / name).is_file()}
+    """Returns all that the predictor reads besides the weights, with the licence and the model card."""
+    return needed_files(folder, _COMPANIONS) | licence_and_card(folder)
 
 
 def weights_in(folder: Path) -> list[Path]:
@@ -49,7 +50,7 @@ def weights_in(folder: Path) -> list[Path]:
     for path in paths:
         if not path.is_file():
             raise QuantizationError(f"{path}, which the folder's index lists, is missing. Download or copy it again.")
-    return paths
+    return [own_file(path, folder) for path in paths]
 
 
 def mark_config(folder: Path) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from ....errors import QuantizationError
 from ....graphs.files import PADDLEX_CONFIG
 from ....recipe import Recipe
 from ....workflows.dynamic.building import built_for_caller
-from ..model_files import name_in
+from ..model_config import name_in
 from .checkpoint import DocumentCheckpoint
 from .crops import is_pictures
 from .models import series_of

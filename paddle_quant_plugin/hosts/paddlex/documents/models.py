@@ -34,11 +34,11 @@ class Series:
 
 
 PADDLEOCR_VL = Series("PaddleOCR-VL", "PaddleOCRVLForConditionalGeneration", "OCR:", in_hugging_face_layout=True)
-_READ_THE_TEXT = "识别图中的文字。"
+READ_THE_TEXT = "识别图中的文字。"
 _SERIES = (
     PADDLEOCR_VL,
-    Series("PP-DocBee", "PPDocBeeInference", _READ_THE_TEXT),
-    Series("PP-DocBee2", "PPDocBee2Inference", _READ_THE_TEXT),
+    Series("PP-DocBee", "PPDocBeeInference", READ_THE_TEXT),
+    Series("PP-DocBee2", "PPDocBee2Inference", READ_THE_TEXT),
     Series("PP-Chart2Table", "PPChart2TableInference", "", in_hugging_face_layout=True, reads_whole_images=True),
 )
 

@@ -1,7 +1,6 @@
 """Builds a document model without its weights, and without the layers that no answer passes through."""
 
 from collections.abc import Mapping
-from importlib import import_module
 from pathlib import Path
 
 from paddle.nn import Layer
@@ -11,24 +10,25 @@ from paddlex.inference.models.common.transformers.transformers import Pretrained
 from ....errors import QuantizationError
 from ....nn.surgery import sublayer
 from ....runtime.documents import read_json
-from ...lazy_building import set_up_for_one_cpu, without_weights
+from ...lazy_building import require_buildable, set_up_for_one_cpu, without_weights
+from ...patches import LAZY_PADDLEX, PADDLEX_ROTARY
 from .files import CONFIG_NAME, GENERATION_CONFIG_NAME, without_marks
-from .models import MODELING
 
 # PaddleOCR-VL interpolates its other table of positions, and pools nothing.
 UNUSED_LAYERS = ("visual.vision_model.embeddings.packing_position_embedding", "visual.vision_model.head")
-_FAMILIES_WITH_ONE_ROTARY_TABLE = ("qwen2", "qwen2_vl", "qwen2_5_vl")
 _ACCELERATOR_OPTIONS = ("use_flash_attention", "use_fused_rms_norm", "use_fused_rope", "fuse_rms_norm")
 
 
 def build_skeleton(owner: type[PretrainedModel], folder: Path, overrides: Mapping[str, object]) -> PretrainedModel:
     """In float32 and eval mode. `overrides` are changes to its configs, as `from_pretrained` takes them."""
     settings = without_marks(read_json(folder / CONFIG_NAME))
-    modules = [import_module(f"{MODELING}.{family}") for family in _FAMILIES_WITH_ONE_ROTARY_TABLE]
+    require_buildable(settings)
     try:
         config, keywords = owner.config_class.from_dict(settings, return_unused_kwargs=True, **overrides)
         _set_up_with_parts(config)
-        model = without_weights(lambda: owner(config, **keywords), PretrainedModel, modules)
+        model = without_weights(lambda: owner(config, **keywords), LAZY_PADDLEX, PADDLEX_ROTARY)
+    except QuantizationError:
+        raise
     except Exception as error:  # whatever a config's values make the host's constructors raise
         raise QuantizationError(
             f"PaddleX cannot build a {owner.__name__} from {folder / CONFIG_NAME} ({error!r}). "

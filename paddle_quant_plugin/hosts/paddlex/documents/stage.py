@@ -9,7 +9,8 @@ from ....workflows.backend import Backend
 from ....workflows.data import Data, Purpose, choose_data
 from ....workflows.static.samples import GraphSample
 from ..images import spread
-from ..model_files import existing_folder, name_in, name_mismatch, official_folder
+from ..model_config import name_in
+from ..model_files import existing_folder, name_mismatch, official_folder
 from ..recording import Stage
 from .checkpoint import DocumentCheckpoint
 from .crops import USUAL_COUNTS, usual_share
@@ -46,7 +47,7 @@ def on_crops(
     if recipe.calib is not None:
         data.notes[:] = ["No sample page reached it, so it was quantized on the built-in pages."]
     if recipe.eval is not None and evaluation:
-        data = replace(data, evaluation=evaluation, judged_on=crops.judged_on, is_built_in=False)
+        data = replace(data, evaluation=evaluation, source=crops.source, wording=crops.wording, is_built_in=False)
     return backend, data
 
 

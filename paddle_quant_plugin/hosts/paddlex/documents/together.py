@@ -14,8 +14,6 @@ from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from ...wrapping import wrapped
-
 if TYPE_CHECKING:
     from paddlex.inference.models.doc_vlm.predictor import DocVLMLocalPredictor as Predictor
 
@@ -110,7 +108,7 @@ class _Results:
             yield self._started.popleft()
 
 
-def _apply(original: Callable) -> Callable:
+def batched_apply(original: Callable) -> Callable:
     def apply(self: Predictor, input: object, **options: object) -> Iterator[Result]:
         decoder = _decoder_of(self.infer)
         if decoder is None:
@@ -122,9 +120,7 @@ def _apply(original: Callable) -> Callable:
     return apply
 
 
-def _build(original: Callable) -> Callable:
-    """Right after this, the host would warn of a batch size over 1, and drop it."""
-
+def keeping_batch_size(original: Callable) -> Callable:
     def _build(self: Predictor, **options: Any) -> tuple:
         model, processor = original(self, **options)
         asked = options.get("batch_size", _HOST_DECIDES)
@@ -137,8 +133,3 @@ def _build(original: Callable) -> Callable:
         return model, processor
 
     return _build
-
-
-def patch(predictor_class: type[Predictor]) -> None:
-    predictor_class.apply = wrapped(predictor_class.apply, _apply)
-    predictor_class._build = wrapped(predictor_class._build, _build)

@@ -1,0 +1,100 @@
+"""What `doctor` checks about the hosts. It imports them in a fresh process, to see what a user's script would."""
+
+import json
+import os
+import subprocess
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from typing import NamedTuple
+
+from ..runtime.extras import why_absent
+from ..runtime.shell import PACKAGE_PARENT
+from . import patching, startup
+from .patches import FEATURES, PATCHES
+
+ACTIVE = "active"
+# PaddleX refuses to import after Paddle.
+_IMPORT_ORDER = ("paddleocr", "paddlex", "paddlenlp")
+_TESTED_VERSIONS = "PaddleNLP 3.0.0b4, and PaddleX and paddleocr 3.7 and 3.8"
+
+
+class FeatureState(NamedTuple):
+    state: str
+    targets: list[str]
+
+
+class Diagnosis(NamedTuple):
+    """The `findings` by their titles, the `features` by their names, and each problem with its remedy."""
+
+    findings: dict[str, str]
+    features: dict[str, FeatureState]
+    problems: list[str]
+
+
+def diagnose() -> Diagnosis:
+    try:
+        startup.require_paddle()
+    except ModuleNotFoundError as error:
+        return Diagnosis({}, {}, [str(error)])
+    probe = subprocess.run(
+        [sys.executable, "-m", __name__],
+        env=os.environ | {"PADDLE_PDX_DISABLE_MODEL_SOURCE_CHECK": "True"},
+        cwd=PACKAGE_PARENT,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        check=False,
+    )
+    if probe.returncode:
+        cause = probe.stderr.strip().splitlines()[-1:]
+        return Diagnosis({}, {}, [f"Paddle does not import: {cause}. Reinstall this package with its extra `cpu`."])
+    findings, features, problems = json.loads(probe.stdout.splitlines()[-1])  # the hosts may print as they import
+    return Diagnosis(findings, {name: FeatureState(*each) for name, each in features.items()}, problems)
+
+
+def _import_hosts() -> list[str]:
+    """Imports each installed module that has patches. Returns the problems."""
+    problems = []
+    for host in filter(find_spec, _IMPORT_ORDER):
+        try:
+            for feature in FEATURES:
+                if feature.module and feature.module.partition(".")[0] == host:
+                    import_module(feature.module)
+        except Exception as error:  # whatever a broken installation raises
+            problems.append(f"{host} does not import: {error!r}. Reinstall this package with its extra `{host}`.")
+    return problems
+
+
+def _probe() -> Diagnosis:
+    problems = _import_hosts()
+    import paddle
+
+    findings = {"paddle built for": paddle.get_device().partition(":")[0], "start-up hook": ACTIVE}
+    absent = why_absent("paddlenlp", "paddlenlp")
+    if absent:
+        findings["text models"] = f"need {absent}"
+    if startup.is_disabled():
+        return Diagnosis(findings | {"start-up hook": "switched off by PADDLE_QUANT_DISABLE"}, {}, problems)
+    if not startup.is_watching():
+        problems.append("The start-up hook does not run. Reinstall this package, or call activate().")
+        return Diagnosis(findings | {"start-up hook": "inactive"}, {}, problems)
+
+    features = {}
+    for feature in FEATURES:
+        if feature.module is None:
+            state = "on first use"
+        elif feature.module not in sys.modules:
+            continue
+        elif cause := patching.why_lost(feature):
+            state = "lost"
+            problems.append(f'"{feature.name}" is lost, because {cause}. This release works with {_TESTED_VERSIONS}.')
+        else:
+            state = ACTIVE
+        targets = [patch.targets[0] for patch in PATCHES if patch.feature is feature]
+        features[feature.name] = FeatureState(state, targets)
+    return Diagnosis(findings, features, problems)
+
+
+if __name__ == "__main__":
+    print(f"\n{json.dumps(_probe())}")

@@ -1,0 +1,54 @@
+"""Decides which files of a model folder are read. The folder may be a stranger's, so nothing outside it is."""
+
+import os
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from ..errors import QuantizationError
+
+_LICENCE_AND_CARD = re.compile(
+    r"(README([._-](en|cn|ch|zh)([_-]cn)?)?|MODEL_CARD|USE_POLICY|NOTICE|COPYING"
+    r"|(MODEL_)?LICEN[CS]E(-MIT|-APACHE|-MODEL)?)(\.md|\.txt)?",
+    re.IGNORECASE,
+)
+
+
+def _roots(folder: Path) -> list[Path]:
+    """A snapshot in a hub's cache consists of links to the `blobs` of its repository, or of the whole cache."""
+    folder = folder.resolve()
+    repositories = [each.parent for each in folder.parents if each.name == "snapshots" and "--" in each.parent.name]
+    return [folder, *(root / "blobs" for repository in repositories for root in (repository, repository.parent))]
+
+
+def is_own_file(path: Path, folder: Path) -> bool:
+    """Returns whether the path leads to a regular file in the folder. Opening a pipe or a device could hang."""
+    return os.path.isfile(path) and any(map(path.resolve().is_relative_to, _roots(folder)))
+
+
+def own_file(path: Path, folder: Path) -> Path:
+    if is_own_file(path, folder):
+        return path
+    if os.path.isfile(path):
+        raise QuantizationError(
+            f"{path} leads out of the model's folder, to {path.resolve()}. If you trust it, copy that file in."
+        )
+    raise QuantizationError(f"{path} is missing, or no regular file. Copy or download the model again.")
+
+
+def needed_files(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
+    """Returns the files that match the globs, by their names in the folder. Each must be the folder's own."""
+    paths = sorted(path for pattern in patterns for path in folder.glob(pattern) if not os.path.isdir(path))
+    return {path.relative_to(folder).as_posix(): own_file(path, folder) for path in paths}
+
+
+def licence_and_card(folder: Path) -> dict[str, Path]:
+    """The model works without them, so one that cannot be read is left out."""
+    paths = sorted(path for path in folder.iterdir() if _LICENCE_AND_CARD.fullmatch(path.name))
+    return {path.name: path for path in paths if is_own_file(path, folder) and os.access(path, os.R_OK)}
+
+
+def names_left_out(folder: Path, used: Collection[Path]) -> list[str]:
+    """Returns the folder's entries that neither are nor hold one of the `used` files."""
+    used_names = {path.relative_to(folder).parts[0] for path in used if path.is_relative_to(folder)}
+    return sorted(name for name in os.listdir(folder) if name not in used_names and not name.startswith("."))

@@ -1,0 +1,156 @@
+"""Runs a model's chat template and regular expressions in a process that has limits on its time and memory.
+
+Jinja's own sandbox keeps a template from reaching Python, but not from looping or allocating without end.
+"""
+
+import atexit
+import contextlib
+import faulthandler
+import functools
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+from datetime import datetime
+from typing import Any, NoReturn
+
+from ..errors import QuantizationError
+from .shell import PACKAGE_PARENT
+
+SECONDS = 5
+_MOST_BYTES = 1 << 30
+_MOST_CHARACTERS = 32_000_000
+_TEMPLATE_DATE = datetime(2025, 1, 1)  # some templates print today's, which would change the samples from day to day
+_TRIAL_CONTENTS = ("OCR:", [{"type": "image", "image": ""}, {"type": "text", "text": "OCR:"}])
+
+_turn = threading.Lock()
+_workers: dict[int, subprocess.Popen[str]] = {}  # by the process that started each, since a fork must not share one
+
+
+class Failed(Exception):
+    """The template or the expression raised an error, which the message gives."""
+
+
+class _PastLimits(Exception):
+    pass
+
+
+def render_template(source: str, variables: dict[str, Any], keeps_last_newline: bool = False) -> str:
+    """Raises Failed if the template does."""
+    try:
+        return _in_worker("render", source, variables, keeps_last_newline)
+    except _PastLimits:
+        raise QuantizationError(
+            f"The model's chat template needs over {SECONDS} seconds or {_MOST_BYTES >> 30} GB for one conversation. "
+            "Remove it from the tokenizer's files."
+        ) from None
+
+
+def try_template(source: str) -> None:
+    """Refuses a template that would hang a host, which compiles and renders it in the user's own process."""
+    for content in _TRIAL_CONTENTS:
+        with contextlib.suppress(Failed):  # the host reports that itself
+            render_template(source, {"messages": [{"role": "user", "content": content}], "add_generation_prompt": True})
+
+
+def first_match(patterns: list[str], text: str) -> int | None:
+    """Returns the index of the first regular expression that matches the whole text."""
+    try:
+        return _in_worker("match", patterns, text)
+    except (Failed, _PastLimits) as error:
+        cause = str(error) or f"it takes over {SECONDS} seconds"
+        raise QuantizationError(f"A pattern in the model's config cannot be matched: {cause}. Simplify it.") from None
+
+
+def _in_worker(function: str, *arguments: object) -> Any:
+    with _turn:
+        worker = _workers.get(os.getpid()) or _start_worker()
+        assert worker.stdin and worker.stdout
+        try:
+            print(json.dumps([function, *arguments], default=str), file=worker.stdin, flush=True)
+            result, failure = json.loads(worker.stdout.readline())
+        except BaseException as error:
+            stop_worker()  # or its late answer would be taken for the next one
+            if isinstance(error, ValueError | BrokenPipeError):
+                raise _PastLimits from None
+            raise
+    if failure:
+        raise Failed(failure)
+    return result
+
+
+def _start_worker() -> subprocess.Popen[str]:
+    _workers[os.getpid()] = subprocess.Popen(
+        [sys.executable, "-m", __name__],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        cwd=PACKAGE_PARENT,
+        text=True,
+    )
+    return _workers[os.getpid()]
+
+
+@atexit.register
+def stop_worker() -> None:
+    worker = _workers.pop(os.getpid(), None)
+    if worker:
+        with contextlib.suppress(OSError), worker:
+            worker.kill()
+
+
+def _reject_messages(cause: str) -> NoReturn:
+    raise ValueError(cause)
+
+
+@functools.cache
+def _compiled(source: str, keeps_last_newline: bool) -> Any:
+    """The settings are those that Hugging Face's templates expect."""
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=keeps_last_newline,
+        extensions=["jinja2.ext.loopcontrols"],
+    )
+    return environment.from_string(
+        source, {"raise_exception": _reject_messages, "strftime_now": _TEMPLATE_DATE.strftime}
+    )
+
+
+def _render(source: str, variables: dict[str, Any], keeps_last_newline: bool) -> str:
+    text = _compiled(source, keeps_last_newline).render(variables)
+    if len(text) > _MOST_CHARACTERS:
+        raise MemoryError
+    return text
+
+
+def _match(patterns: list[str], text: str) -> int | None:
+    return next((index for index, pattern in enumerate(patterns) if re.fullmatch(pattern, text)), None)
+
+
+def _serve() -> None:
+    """It ends, without an answer, when a request passes a limit."""
+    with contextlib.suppress(ImportError, ValueError):  # Windows has no such limit, and macOS refuses it
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_AS, (_MOST_BYTES, _MOST_BYTES))
+    functions: dict[str, Any] = {"render": _render, "match": _match}
+    for line in sys.stdin:
+        function, *arguments = json.loads(line)
+        faulthandler.dump_traceback_later(SECONDS, exit=True)  # its timer also ends a long call into C
+        try:
+            answer = [functions[function](*arguments), None]
+        except MemoryError:
+            return
+        except Exception as error:  # a template can raise anything
+            answer = [None, str(error) or type(error).__name__]
+        faulthandler.cancel_dump_traceback_later()
+        print(json.dumps(answer), flush=True)
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,58 @@
+"""Keeps the pickles that a host opens on our behalf from running code.
+
+The hosts unpickle weights, vocabularies and scalers in many places, through `pickle`, joblib and `paddle.load`. All of
+those raise one audit event before they look up a global, so the check is made there.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+from ..context import holding
+from ..errors import QuantizationError
+
+_DATA_GLOBALS = {
+    "builtins": ("dict", "list", "tuple", "set", "frozenset", "int", "float", "str"),
+    "collections": ("OrderedDict", "defaultdict"),
+    "_codecs": ("encode",),  # which protocol 2 writes bytes with
+    "numpy": ("ndarray", "dtype"),
+    "numpy.core.multiarray": ("_reconstruct", "scalar"),
+    "numpy.core.numeric": ("_frombuffer",),
+    "joblib.numpy_pickle": ("NumpyArrayWrapper",),
+    "sklearn.preprocessing._data": ("StandardScaler", "MinMaxScaler", "MaxAbsScaler", "RobustScaler"),
+}
+
+_refused: ContextVar[list[str] | None] = ContextVar("refused", default=None)
+
+
+def _audit(event: str, arguments: tuple) -> None:
+    if event != "pickle.find_class" or (refused := _refused.get()) is None:
+        return
+    module, name = arguments
+    usual_module = module.replace("numpy._core", "numpy.core").replace("__builtin__", "builtins")
+    if name not in _DATA_GLOBALS.get(usual_module, ()):
+        refused.append(f"{module}.{name}")
+        raise PermissionError(refused[-1])
+
+
+@functools.cache
+def _install_hook() -> None:
+    sys.addaudithook(_audit)
+
+
+@contextlib.contextmanager
+def data_only_pickles(source: object) -> Iterator[None]:
+    """Meanwhile, in this thread, a pickle may hold only containers, arrays and scalers. `source` is for the message."""
+    _install_hook()
+    refused: list[str] = []
+    try:
+        with holding(_refused, refused):
+            yield
+    finally:
+        if refused:  # whatever the host has made of the error
+            raise QuantizationError(
+                f"A pickle file in {source} asks to run {refused[0]}, and a model folder may hold only data. "
+                "Get the model from a source that you trust."
+            ) from None

@@ -1,0 +1,123 @@
+"""Finishes a saved checkpoint of a model in training, as `convert` would have finished the model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from paddle.nn import Layer
+
+from ...checkpoints.manifest import Manifest
+from ...checkpoints.stored import Stored
+from ...errors import QuantizationError
+from ...evaluation.report import Report
+from ...nn.state import state_of
+from ...nn.trainable import FROZEN_ROUNDER, is_training_state
+from ...numerics.weight import Grid
+from ...recipe import Recipe, as_recipe, for_the_record, has_budget
+from ...runtime.ranks import Ranks
+from ..backend import Job, Solution, Workspace
+from ..data import Data, SampleReader
+from ..dynamic.backend import DynamicBackend
+from ..dynamic.origin import Origin
+from ..hosts import installed_versions
+from .backend import Trained
+from .preparation import Preparation, plan_for_training, trainable_recipe
+from .prepare import convert_layer
+from .stored_wires import StoredWires
+
+# These decide what the learned scales mean. The other options only chose where training began.
+_FORMAT_OPTIONS = ("scheme", "group_size", "symmetric", "rotate", "include", "exclude", "bits", "static_activations")
+_NOTE = "It was finished with the scales that its training learned, and is compared with its own unrounded weights."
+
+
+@dataclass(frozen=True)
+class LearnedScales:
+    """What a checkpoint holds besides the float model. `plan` is None unless it was saved with the checkpoint."""
+
+    source: str
+    tensors: Mapping[str, Stored]
+    plan: Manifest | None
+
+    def recipe(self) -> Recipe | None:
+        if self.plan is None:
+            return None
+        return as_recipe({name: value for name, value in self.plan.recipe.items() if name in _FORMAT_OPTIONS})
+
+    def planned_for(self, model: Layer, recipe: Recipe) -> Manifest:
+        """Refuses a recipe under which the scales would mean something else."""
+        if has_budget(recipe):
+            raise QuantizationError(f"{self.source} is a QAT checkpoint, whose bits are fixed. Leave the budget out.")
+        if self.plan is None:
+            return plan_for_training(model, as_recipe(trainable_recipe(recipe, static=False), algorithm="rtn"))
+        asked = for_the_record(recipe)
+        for name in _FORMAT_OPTIONS:
+            if asked.get(name) != self.plan.recipe.get(name):
+                raise QuantizationError(
+                    f"{self.source} is a QAT checkpoint that was trained with {name} {self.plan.recipe.get(name)}. "
+                    f"Leave {name} out, or quantize the float model."
+                )
+        return self.plan.model_copy(deep=True, update={"versions": installed_versions()})
+
+    def finish(self, origin: Origin, recipe: Recipe) -> Layer:
+        model = origin.open_float().whole()
+        manifest = self.planned_for(model, recipe)
+        preparation = Preparation(model, recipe, manifest)
+        frozen = [name for name in manifest.layers if f"{name}.{FROZEN_ROUNDER}.log_scales" in self.tensors]
+        preparation.make_trainable({name: self._grid(f"{name}.{FROZEN_ROUNDER}") for name in frozen})
+        StoredWires(model, preparation.convolutions, preparation.norms).create()
+        self._load_into(model)
+        manifest.recipe["algorithm"] += ", then QAT"
+        manifest.errors = {}
+        finished = convert_layer(model)
+        state_of(finished).companions = origin.companions
+        return finished
+
+    def _grid(self, rounder: str) -> Grid:
+        log_scales, zeros = (self.tensors[f"{rounder}.{name}"].read() for name in ("log_scales", "zero_points"))
+        return Grid(np.exp(log_scales.astype(np.float32)), zeros.astype(np.uint8))
+
+    def _load_into(self, model: Layer) -> None:
+        own = {name: tensor for name, tensor in model.state_dict().items() if is_training_state(name)}
+        for name in sorted(own.keys() | self.tensors.keys()):
+            if not self._fits(name, own):
+                raise QuantizationError(
+                    f"{self.source} is a QAT checkpoint, and its {name} does not fit this recipe. "
+                    "Give the scheme and the options that prepare_qat was given."
+                )
+        for name, tensor in own.items():
+            tensor.set_value(self.tensors[name].read().astype(np.float32))
+
+    def _fits(self, name: str, own: Mapping[str, Layer]) -> bool:
+        if name not in own or name not in self.tensors or self.tensors[name].shape != tuple(own[name].shape):
+            return False
+        if not name.endswith(".zero_points"):
+            return True
+        # The zero points show the bits, and whether the grid is symmetric.
+        stored, planned = self.tensors[name].read(), own[name].numpy()
+        return (stored.max() < 16) == (planned.max() < 16) and (np.ptp(stored) == 0) == (np.ptp(planned) == 0)
+
+
+class FinishingBackend(DynamicBackend):
+    def __init__(self, origin: Origin, recipe: Recipe, scratch: Path, learned: LearnedScales) -> None:
+        super().__init__(origin, recipe, scratch)
+        self._learned = learned
+
+    def plan(self) -> None:
+        self._learned.planned_for(self.float_model.model, self.recipe)
+
+    def reader(self, result_folder: Path | None = None) -> SampleReader:
+        """Only the evaluation data is read, since the scales are there."""
+        recipe = as_recipe(self.recipe, algorithm="rtn", static_activations=False)
+        return self.streams.runner.reader(recipe, self.origin.tokenizer())
+
+    def solve(self, data: Data, workspace: Workspace) -> Solution:
+        model = self._learned.finish(self.origin, self.recipe)
+        state_of(model).manifest.source = self.origin.provenance() | {"fingerprint": self.fingerprint()}
+        return Trained(model, self.origin)
+
+    def assist(self, data: Data, job: Job, ranks: Ranks) -> None:
+        """One rank does it all."""
+
+    def annotate(self, report: Report) -> None:
+        report.notes.append(_NOTE)
