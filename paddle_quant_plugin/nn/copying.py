@@ -1,10 +1,12 @@
 """Copies a user's model."""
 
+import contextlib
 import copy
-import inspect
+import functools
 import threading
 from contextvars import ContextVar
-from types import FunctionType, ModuleType
+from types import CellType, FunctionType, MethodType
+from typing import Any
 
 from paddle.nn import Layer
 
@@ -13,28 +15,51 @@ from ..errors import QuantizationError
 # Python copies none of these, and none holds a weight. PaddleOCR-VL has a context variable.
 _SHARED_TYPES = (ContextVar, type(threading.Lock()), type(threading.RLock()), threading.local)
 
-
-def _may_call_layers(forward: object) -> bool:
-    """Whether it is a function that refers to anything but modules and numbers. Python copies no function."""
-    if not isinstance(forward, FunctionType):
-        return False
-    names = inspect.getclosurevars(forward)
-    known = (*names.nonlocals.values(), *names.globals.values(), *(forward.__defaults__ or ()))
-    return not all(isinstance(each, ModuleType | int | float | str | None) for each in known)
+Copies = dict[int, Any]  # by the id of each original, as `deepcopy` keeps them
 
 
 def copy_of(model: Layer) -> Layer:
-    shared: dict[int, object] = {}
-    for name, layer in model.named_sublayers(include_self=True):
-        shared |= {id(member): member for member in vars(layer).values() if isinstance(member, _SHARED_TYPES)}
-        if _may_call_layers(vars(layer).get("forward")):
-            raise QuantizationError(
-                f"The forward of {name or 'the model'} is a plain function, which in a copy would go on calling the "
-                "original's float layers. Bind it with types.MethodType, or pass inplace=True."
-            )
+    layers = model.sublayers(include_self=True)
+    copies: Copies = {
+        id(member): member for layer in layers for member in vars(layer).values() if isinstance(member, _SHARED_TYPES)
+    }
     try:
-        return copy.deepcopy(model, shared)
+        result = copy.deepcopy(model, copies)
     except Exception as error:  # whatever its attributes make `copy` raise
         raise QuantizationError(
             f"The {type(model).__name__} cannot be copied ({error!r}). Remove that attribute, or pass inplace=True."
         ) from error
+    # Python copies no function, so such a forward would call the original's layers. PaddleNLP makes one of a method.
+    for layer in result.sublayers(include_self=True):
+        if isinstance(vars(layer).get("forward"), FunctionType):
+            vars(layer)["forward"] = _redirected(vars(layer)["forward"], copies)
+    return result
+
+
+def _redirected(value: Any, copies: Copies) -> Any:
+    """Returns the value with the copies in place of all that it refers to."""
+    if id(value) in copies:
+        return copies[id(value)]
+    if isinstance(value, MethodType):
+        return MethodType(value.__func__, _redirected(value.__self__, copies))
+    if type(value) in (list, tuple) and any(id(each) in copies for each in value):
+        return type(value)(_redirected(each, copies) for each in value)
+    return _redirected_function(value, copies) if isinstance(value, FunctionType) else value
+
+
+def _redirected_function(function: FunctionType, copies: Copies) -> FunctionType:
+    named = {name: function.__globals__[name] for name in function.__code__.co_names if name in function.__globals__}
+    changed = {
+        name: _redirected(value, copies) for name, value in named.items() if isinstance(value, Layer | MethodType)
+    }
+    scope = function.__globals__ | changed if changed else function.__globals__
+    cells = tuple(CellType() for _ in function.__closure__ or ())
+    result = FunctionType(function.__code__, scope, closure=cells)
+    copies[id(function)] = result  # it may refer to itself
+    for cell, original in zip(cells, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # the variable has no value
+            cell.cell_contents = _redirected(original.cell_contents, copies)
+    result.__defaults__ = tuple(_redirected(each, copies) for each in function.__defaults__ or ())
+    result.__kwdefaults__ = function.__kwdefaults__
+    functools.update_wrapper(result, function)  # PaddleNLP reads its signature
+    return result

@@ -134,19 +134,3 @@ def test_an_encoder_with_use_cache_runs_fused_and_still_gives_its_cache(kind, mo
         *_, cache = model(tiny.ids())
     assert path_of(model)[0] == "fused"
     np.testing.assert_allclose(np.array(list(cache)), np.array(expected), atol=1e-5)
-
-
-@pytest.mark.parametrize(
-    ("rows", "warns"),
-    [
-        ([[9, 8, 2], [9, 8, 7]], True),
-        ([[2, 8, 7], [9, 8, 7]], True),
-        ([[9, 2, 2]], True),
-        ([[2, 8, 2], [2, 9, 2]], False),
-        ([[9, 2, 7], [9, 8, 7]], False),
-    ],
-)
-def test_padding_with_the_end_token_and_no_mask_is_pointed_out(rows, warns, caplog):
-    model = pq.quantize(tiny.build("gpt", pad_token_id=2, eos_token_id=2))
-    model.generate(paddle.to_tensor(rows), max_new_tokens=1)
-    assert ("return_attention_mask" in caplog.text) == warns

@@ -82,7 +82,7 @@ def test_a_changed_layer(family, place, change, when):
     change(layer_at(exact, place))
     if when == "before":
         model = pq.quantize(exact, "w8a16")
-    assert tiny.error(tiny.output(model), tiny.output(exact)) < 0.06
+    assert 1e-4 < tiny.error(tiny.output(model), tiny.output(exact)) < 0.06
     assert tiny.error(answers(model), answers(exact)) < 0.06
 
 

@@ -103,12 +103,8 @@ def test_a_weight_norm_is_folded_and_a_spectral_norm_is_named(caplog):
     assert "its weight is computed at each call" in caplog.text
 
 
-def test_a_forward_that_would_call_the_float_layers_is_refused():
+def test_a_plain_function_as_forward_calls_the_quantized_layers():
     exact = network()
-    first = exact[0]
-    exact.forward = lambda x: first(x)
-    with pytest.raises(pq.QuantizationError, match="plain function"):
-        pq.quantize(exact)
-    exact = network()
-    exact[1].forward = lambda x: paddle.tanh(x)
-    assert 0 < error(pq.quantize(exact, "w8a16"), exact) < 0.02
+    inner = exact.forward
+    exact.forward = lambda x: 2 * inner(x) + exact[2](exact[0](x))
+    assert 1e-4 < error(pq.quantize(exact, "w8a16"), exact) < 0.02
