@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeGuard
 
 import pydantic
@@ -224,9 +224,9 @@ def as_recipe(value: str | Mapping[str, Any] | Recipe, **changes: object) -> Rec
     return Recipe(**options)
 
 
-def with_chosen_options(own: Recipe | None, asked: Recipe) -> Recipe:
-    """Returns a model's `own` recipe, with the options that were named when `asked` was made."""
-    return asked if own is None else as_recipe(own, **{name: getattr(asked, name) for name in asked.model_fields_set})
+def with_chosen_options(own: Recipe | None, asked: Recipe, chosen: Iterable[str]) -> Recipe:
+    """Returns a model's `own` recipe with the `chosen` options of `asked`, or `asked` if the model has none."""
+    return asked if own is None else as_recipe(own, **{name: getattr(asked, name) for name in chosen})
 
 
 def option_name(key: object) -> str:

@@ -23,10 +23,9 @@ def _constant(name: str, element_type: int, shape: list[int], values: list[int])
     return helper.make_node("Constant", [], [name], value=helper.make_tensor(name, element_type, shape, values))
 
 
-def _loop_over_images(
-    block: list[NodeProto], nms: NodeProto, results: dict[str, tuple[int, list[int]]]
-) -> list[NodeProto]:
+def _loop_over_images(block: list[NodeProto], results: dict[str, tuple[int, list[int]]]) -> list[NodeProto]:
     """`results` has the element type and the shape of a row, for each tensor that the images' rows are joined in."""
+    nms = block[0]
     boxes, scores = nms.input[:2]
     prefix = nms.output[0]
     image, going_on, index = f"{prefix}.image", f"{prefix}.going_on", f"{prefix}.index"
@@ -68,7 +67,7 @@ def batch_nms(model: onnx.ModelProto) -> None:
     starts = [index for index, node in enumerate(nodes) if node.op_type == "NonMaxSuppression"]
     for start in reversed(starts):
         end = _end_of_block(nodes, start)
-        if end is None or nodes[end].output[0] in nodes[start].input:
+        if end is None:
             continue
         block = nodes[start : end + 1]
         inside = set(map(id, block))
@@ -81,7 +80,7 @@ def batch_nms(model: onnx.ModelProto) -> None:
         rows = next((node.output[0] for node in reversed(block) if node.op_type == "Squeeze"), None)
         results = {rows: (TensorProto.FLOAT, [_ROW_WIDTH]), block[-1].output[0]: (TensorProto.INT32, [])}
         if used and results.keys() >= set(used):  # the boxes' indices, which few models read, would need offsets
-            nodes[start : end + 1] = _loop_over_images(block, block[0], {name: results[name] for name in used})
+            nodes[start : end + 1] = _loop_over_images(block, {name: results[name] for name in used})
     if starts:
         model.graph.ClearField("node")
         model.graph.node.extend(nodes)

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable
+import shutil
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from ..errors import QuantizationError
@@ -46,6 +47,13 @@ def licence_and_card(folder: Path) -> dict[str, Path]:
     """The model works without them, so one that cannot be read is left out."""
     paths = sorted(path for path in folder.iterdir() if _LICENCE_AND_CARD.fullmatch(path.name))
     return {path.name: path for path in paths if is_own_file(path, folder) and os.access(path, os.R_OK)}
+
+
+def copy_files(files: Mapping[str, Path], folder: Path) -> None:
+    """Copies each file to its name in the folder, which may lie in a subfolder."""
+    for name, path in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, folder / name)
 
 
 def names_left_out(folder: Path, used: Collection[Path]) -> list[str]:

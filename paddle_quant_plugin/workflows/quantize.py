@@ -11,7 +11,7 @@ from ..evaluation.report import Report
 from ..evaluation.report_files import write_report, write_samples_page
 from ..evaluation.verdict import ungraded
 from ..marks import DATA_FIELDS, REPORT_FILES
-from ..recipe import Recipe, as_recipe, for_the_record
+from ..recipe import Recipe, for_the_record, with_chosen_options
 from ..runtime.devices import choose_device, solving_on
 from ..runtime.disks import scratch_folder
 from ..runtime.ranks import Ranks
@@ -46,7 +46,7 @@ def quantize_to_folder(
 
     with solving_on(job.device), scratch_folder() as scratch:
         stored = host.find(location)
-        backend = open_model(stored, _over_own_recipe(stored, recipe, job), scratch)
+        backend = open_model(stored, with_chosen_options(stored.own_recipe(), recipe, job.given), scratch)
         if writes:
             check_target(staging, backend)
         backend.plan()
@@ -59,13 +59,6 @@ def quantize_to_folder(
     samples_page = write_samples_page(staging.target, report, job.log())
     report.samples_page = str(samples_page) if samples_page else None
     return report
-
-
-def _over_own_recipe(stored: StoredModel, recipe: Recipe, job: Job) -> Recipe:
-    own = stored.own_recipe()
-    if own is None:
-        return recipe
-    return as_recipe(own, **{name: getattr(recipe, name) for name in job.given})
 
 
 def check_target(staging: Staging, backend: Backend) -> None:

@@ -93,7 +93,8 @@ def load_model(
     if checkpoint.learned_scales:
         from ...recipe import with_chosen_options
 
-        return checkpoint.learned_scales.finish(checkpoint, with_chosen_options(checkpoint.own_recipe(), recipe))
+        recipe = with_chosen_options(checkpoint.own_recipe(), recipe, recipe.model_fields_set)
+        return checkpoint.learned_scales.finish(checkpoint, recipe)
     from ...workflows.dynamic.in_memory import quantize_in_memory
 
     return quantize_in_memory(checkpoint, recipe)

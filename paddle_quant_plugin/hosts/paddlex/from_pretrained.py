@@ -16,7 +16,7 @@ from ...errors import QuantizationError
 from ...marks import has_manifest
 from ...runtime.unpickling import data_only_pickles
 from ..patches import PADDLEX_DYNAMIC_MODELS
-from ..patching import unavailable, why_lost
+from ..patching import apply_on_first_use
 from ..quantize_keyword import recipe_asked_for
 from .documents.models import is_document_class
 
@@ -39,8 +39,7 @@ _pending: ContextVar[_Request | None] = ContextVar("pending", default=None)
 @contextlib.contextmanager
 def quantizing(recipe: Recipe, model_name: str) -> Iterator[None]:
     """Models that are loaded meanwhile are quantized. If there is none, the error names `model_name`."""
-    if why_lost(PADDLEX_DYNAMIC_MODELS):
-        raise unavailable(PADDLEX_DYNAMIC_MODELS)
+    apply_on_first_use(PADDLEX_DYNAMIC_MODELS)
     request = _Request(recipe)
     with holding(_pending, request):
         yield

@@ -81,12 +81,13 @@ class PipelineBackend(Backend[GraphSample]):
         """Without the pipeline's own key. Each static model has its folder, so that no host swaps it for a default."""
         config = plain(self._config)
         config.pop(KEY, None)
+        models = self.models()
         for path, part in walk(config):
             if path in self.stages.keys:
                 part[KEY] = self.stages.keys[path]
             elif names_data(part):
                 part[KEY] = False
-            files = self.models().get(path)
+            files = models.get(path)
             if files:
                 part["model_dir"] = str(files.folder)
                 if files.is_onnx and "onnxruntime" not in (part.get("engine"), config.get("engine")):

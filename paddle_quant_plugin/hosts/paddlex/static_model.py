@@ -1,6 +1,5 @@
 """A static model with PaddleX's inference.yml, which says how to preprocess images and what its outputs mean."""
 
-import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +13,7 @@ from ...graphs.runtimes import runtime_of
 from ...graphs.storage import open_program, save_program
 from ...recipe import Recipe
 from ...runtime.extras import missing_from, require_extra
+from ...runtime.model_folders import copy_files
 from ...workflows.static.backend import StaticBackend, StaticModel, needs_data
 from ...workflows.static.quantizer import Quantizer
 from ...workflows.static.runner import GraphRunner, Judge
@@ -132,9 +132,7 @@ class PaddleXBackend(StaticBackend):
         if files.program.stem == STEM and (files.is_onnx or files.is_pir) and not self._is_bare:
             return files
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
-        for name, path in files.companions.items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, folder / name)
+        copy_files(files.companions, folder)
         if self._is_bare:
             (folder / PADDLEX_CONFIG).write_text(yaml.safe_dump(self._config), "utf-8")
         if not files.is_onnx:

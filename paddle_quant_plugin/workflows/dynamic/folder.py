@@ -1,12 +1,12 @@
 """Writes the folder of a quantized dynamic model."""
 
-import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from ...checkpoints.encoding import Tensors
 from ...checkpoints.manifest import Manifest
 from ...checkpoints.shards import SHARD_BYTES, write_weights
+from ...runtime.model_folders import copy_files
 from .adapter import Adapter
 
 
@@ -19,8 +19,6 @@ def write_folder(
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
     write_weights(folder, tensors, shard_bytes, plain_first=adapter.needs_plain_weights_name)
-    for name, path in companions.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, folder / name)
+    copy_files(companions, folder)
     settings = adapter.write_config(folder)
     manifest.model_copy(update={"settings": settings}).write(folder)

@@ -11,6 +11,7 @@ import xxhash
 from paddle.nn import Layer
 
 from ...checkpoints.assemble import disassemble
+from ...checkpoints.manifest import Manifest
 from ...datasets.samples import TokenSample, describe
 from ...errors import QuantizationError
 from ...evaluation import tasks
@@ -81,7 +82,22 @@ class Trained(Solution):
         write_folder(folder, adapter_of(self.model), manifest, disassemble(self.model), self.origin.companions)
 
 
-class _TrainingBackend(DynamicBackend):
+def record_training(manifest: Manifest) -> None:
+    """The layers' errors were those of the start."""
+    manifest.errors = {}
+    manifest.recipe["algorithm"] += ", then QAT"
+
+
+class QATBackend(DynamicBackend):
+    """Its scales come from training, and not from the sequence's calibration data."""
+
+    def reader(self, result_folder: Path | None = None) -> SampleReader:
+        """Reads the evaluation data alone. A calibrated start reads its own."""
+        recipe = as_recipe(self.recipe, algorithm="rtn", static_activations=False)
+        return self.streams.runner.reader(recipe, self.origin.tokenizer())
+
+
+class _TrainingBackend(QATBackend):
     _summary: TrainingSummary
 
     def __init__(self, origin: Origin, recipe: Recipe, scratch: Path, data: TrainingData, settings: Training) -> None:
@@ -95,17 +111,10 @@ class _TrainingBackend(DynamicBackend):
             raise QuantizationError(f"qat trains classifiers and language models, and this is a {model_class}.")
         self.origin.fetch_tokenizer(self._scratch)
 
-    def reader(self, result_folder: Path | None = None) -> SampleReader:
-        """Of the evaluation data alone: the calibrated start reads its own."""
-        recipe = as_recipe(self.recipe, algorithm="rtn", static_activations=False)
-        return self.streams.runner.reader(recipe, self.origin.tokenizer())
-
     def solve(self, data: Data, workspace: Workspace) -> Solution:
         preparation = self._train(workspace.job, workspace.ranks, workspace.resume / "training.safetensors")
         move(preparation.model, "cpu")
-        manifest = preparation.manifest
-        manifest.errors = {}
-        manifest.recipe["algorithm"] += ", then QAT"
+        record_training(preparation.manifest)
         return Trained(preparation.convert(), self.origin)
 
     def assist(self, data: Data, job: Job, ranks: Ranks) -> None:

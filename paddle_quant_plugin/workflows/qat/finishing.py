@@ -17,11 +17,10 @@ from ...numerics.weight import Grid
 from ...recipe import Recipe, as_recipe, for_the_record, has_budget
 from ...runtime.ranks import Ranks
 from ..backend import Job, Solution, Workspace
-from ..data import Data, SampleReader
-from ..dynamic.backend import DynamicBackend
+from ..data import Data
 from ..dynamic.origin import Origin
 from ..hosts import installed_versions
-from .backend import Trained
+from .backend import QATBackend, Trained, record_training
 from .preparation import Preparation, plan_for_training, trainable_recipe
 from .prepare import convert_layer
 from .stored_wires import StoredWires
@@ -67,8 +66,7 @@ class LearnedScales:
         preparation.make_trainable({name: self._grid(f"{name}.{FROZEN_ROUNDER}") for name in frozen})
         StoredWires(model, preparation.convolutions, preparation.norms).create()
         self._load_into(model)
-        manifest.recipe["algorithm"] += ", then QAT"
-        manifest.errors = {}
+        record_training(manifest)
         finished = convert_layer(model)
         state_of(finished).companions = origin.companions
         return finished
@@ -98,18 +96,13 @@ class LearnedScales:
         return (stored.max() < 16) == (planned.max() < 16) and (np.ptp(stored) == 0) == (np.ptp(planned) == 0)
 
 
-class FinishingBackend(DynamicBackend):
+class FinishingBackend(QATBackend):
     def __init__(self, origin: Origin, recipe: Recipe, scratch: Path, learned: LearnedScales) -> None:
         super().__init__(origin, recipe, scratch)
         self._learned = learned
 
     def plan(self) -> None:
         self._learned.planned_for(self.float_model.model, self.recipe)
-
-    def reader(self, result_folder: Path | None = None) -> SampleReader:
-        """Only the evaluation data is read, since the scales are there."""
-        recipe = as_recipe(self.recipe, algorithm="rtn", static_activations=False)
-        return self.streams.runner.reader(recipe, self.origin.tokenizer())
 
     def solve(self, data: Data, workspace: Workspace) -> Solution:
         model = self._learned.finish(self.origin, self.recipe)

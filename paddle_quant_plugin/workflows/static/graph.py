@@ -94,7 +94,12 @@ class FloatGraph:
         return network
 
     def metadata(self) -> dict[str, str]:
-        return {entry.key: entry.value for entry in self.converted.metadata_props} if self.files.is_onnx else {}
+        if not self.files.is_onnx:
+            return {}
+        model = self.converted
+        from ...graphs.network import metadata_of
+
+        return metadata_of(model)
 
     def runtime(self) -> Runtime:
         """Returns the source as it was given, in the engine that its users get."""
@@ -107,12 +112,13 @@ class FloatGraph:
         """Converters get some operators wrong in silence."""
         from ...calibration.static.sensitivity import selects
 
-        fault = trials.fault_of(onnx_runtime(self.network.model()), selects(self.network))
+        is_selecting = selects(self.network)
+        fault = trials.fault_of(onnx_runtime(self.network.model()), is_selecting)
         if fault is None:
             return
         program = self.files.program
         remedy = "Export it again, with opset 13 or later." if self.files.is_onnx else _USE_WEIGHT_ONLY
-        if trials.fault_of(onnx_runtime(self.converted), selects(self.network)) is None:
+        if trials.fault_of(onnx_runtime(self.converted), is_selecting) is None:
             remedy = "Give its Paddle program, with --scheme w8a16." if self.files.is_onnx else _USE_WEIGHT_ONLY
             raise NotConvertible(f"paddle-quant-plugin simplifies {program} wrongly: {fault}", remedy)
         step = "ONNX's upgrade of the opset" if self.files.is_onnx else "paddle2onnx"

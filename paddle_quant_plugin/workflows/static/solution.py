@@ -1,7 +1,6 @@
 """A solved static model: tried with ever more layers promoted, and then written."""
 
 import functools
-import shutil
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -11,6 +10,7 @@ from ...evaluation.fidelity import Reference
 from ...evaluation.tasks import FAR_FROM_FLOAT, Answer
 from ...graphs.files import NotConvertible
 from ...graphs.runtimes import runtime_of
+from ...runtime.model_folders import copy_files
 from ..backend import Promotable
 from .quantizer import Quantizer, Ranking
 from .runner import Judge
@@ -69,9 +69,7 @@ class StaticSolution(Promotable[GraphSample]):
         fault = self._trials and self._trials.fault_of(runtime_of(files), quantizer.selects, is_rounded=True)
         if fault:
             raise NotConvertible(f"{self._record.source['name']} is quantized wrongly: {fault}", "Try another scheme.")
-        for name, path in self._companions.items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, folder / name)
+        copy_files(self._companions, folder)
 
         manifest = GraphManifest(
             **self._record.model_dump(),
