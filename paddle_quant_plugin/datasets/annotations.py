@@ -1,7 +1,7 @@
-"""Labels that point into a text: the spans of UIE's data, and a tag for each word."""
+"""Parses labels that point into a text, which are UIE's spans and a tagger's tags, and aligns them to tokens."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import pydantic
@@ -15,68 +15,67 @@ _SEPARATOR = "\x02"  # between the words, and between the tags, of PaddleNLP's t
 
 
 class CharacterSpan(NamedTuple):
-    """From `start` up to `end`, in the first or the second `text` of a pair."""
+    """A span covers the characters from `start` up to `end`. `text` is 0 for a pair's first text, 1 for its second."""
 
     text: int
     start: int
     end: int
 
 
-class MarkedText(NamedTuple):
-    """A record's spans. If they are its words, each has one of the `tags`."""
+class Annotation(NamedTuple):
+    """An annotation holds a record's labelled spans. If the spans are words, each has one of the `tags`."""
 
     spans: tuple[CharacterSpan, ...]
     tags: tuple[object, ...] | None = None
 
 
 class MarkedTokens(NamedTuple):
-    """The same, as the first and the last token of each span. Those that were `cut_off` are only counted."""
+    """This is an annotation as the first and last token of each span. `cut_off` counts spans lost to truncation."""
 
     spans: tuple[tuple[int, int], ...]
     tags: tuple[object, ...] | None = None
     cut_off: int = 0
 
 
-def extraction_marks(where: str, fields: Mapping[str, object]) -> MarkedText | None:
-    """The `result_list` of UIE's data, for its prompt and its content as they are once cleaned."""
+def parse_uie_spans(where: str, fields: Mapping[str, object]) -> Annotation | None:
+    """Returns the spans of a UIE row's `result_list`, or None if the row has another layout."""
     prompt = fields.get("prompt")
     content = fields.get("content")
     results = fields.get("result_list")
     if not (isinstance(prompt, str) and isinstance(content, str) and isinstance(results, list)):
         return None
-    return MarkedText(tuple(_span_of(where, result, prompt, content) for result in results))
+    return Annotation(tuple(_parse_span(where, result, prompt, content) for result in results))
 
 
-class _Result(pydantic.BaseModel):
+class _UieResult(pydantic.BaseModel):
     start: int
     end: int
 
 
-def _span_of(where: str, result: object, prompt: str, content: str) -> CharacterSpan:
+def _parse_span(where: str, result: object, prompt: str, content: str) -> CharacterSpan:
     with contextlib.suppress(pydantic.ValidationError):
-        span = _Result.model_validate(result)
+        span = _UieResult.model_validate(result)
         if 0 <= span.start < span.end <= len(content):
-            return _cleaned_span(1, content, span.start, span.end)
+            return _shift_span(1, content, span.start, span.end)
         separator = len(prompt) + 1  # a class is marked in the prompt, counted back from there
         if -separator <= span.start < span.end < 0:
-            return _cleaned_span(0, prompt, span.start + separator, span.end + separator)
+            return _shift_span(0, prompt, span.start + separator, span.end + separator)
     raise QuantizationError(f"{where}: {str(result)[:60]} of its result_list has no `start` and `end` in the content.")
 
 
-def _cleaned_span(number: int, text: str, start: int, end: int) -> CharacterSpan:
-    def moved(place: int) -> int:
-        return len(text[:place].replace("\r\n", "\n").lstrip())
+def _shift_span(number: int, text: str, start: int, end: int) -> CharacterSpan:
+    """Returns where a span lies once its text has lost its leading whitespace and its carriage returns."""
+    offsets = [len(text[:offset].replace("\r\n", "\n").lstrip()) for offset in (start, end)]
+    return CharacterSpan(number, *offsets)
 
-    return CharacterSpan(number, moved(start), moved(end))
 
-
-def tagged_words(where: str, fields: Mapping[str, object]) -> tuple[str, MarkedText | None] | None:
-    """The text of a row that is split into words, and their tags if it has any. None for any other row."""
-    words = next(filter(None, (_split(fields.get(name)) for name in _WORD_COLUMNS)), None)
+def parse_tagged_words(where: str, fields: Mapping[str, object]) -> tuple[str, Annotation | None] | None:
+    """Returns the joined words of a row and their tags, if it has any. Returns None if it is not split into words."""
+    words = next(filter(None, (_split_items(fields.get(name)) for name in _WORD_COLUMNS)), None)
     if not words or not all(isinstance(word, str) for word in words):
         return None
-    tags = next((fields[name] for name in _TAG_COLUMNS if fields.get(name) is not None), None)
-    tags = _split(tags)
+    tag_values = (fields[name] for name in _TAG_COLUMNS if fields.get(name) is not None)
+    tags = _split_items(next(tag_values, None))
     if tags is not None and len(tags) != len(words):
         raise QuantizationError(f"{where}: {len(words)} words have {len(tags)} tags. Give one tag for each word.")
 
@@ -92,28 +91,28 @@ def tagged_words(where: str, fields: Mapping[str, object]) -> tuple[str, MarkedT
             spans.append(CharacterSpan(0, start, start + len(word)))
             kept_tags.append(tag)
             start += len(word) + 1
-    return text, MarkedText(tuple(spans), tuple(kept_tags))
+    return text, Annotation(tuple(spans), tuple(kept_tags))
 
 
-def _split(value: object) -> Sequence[object] | None:
+def _split_items(value: object) -> Sequence[object] | None:
     if isinstance(value, str):
         return value.split(_SEPARATOR) if _SEPARATOR in value else None
     return value if isinstance(value, list) else None
 
 
-def on_tokens(marks: MarkedText, places: Iterable[CharacterSpan | None]) -> MarkedTokens:
-    """`places` has the characters of each token, or None for a special one."""
+def align_to_tokens(annotation: Annotation, offsets: Iterable[CharacterSpan | None]) -> MarkedTokens:
+    """Returns an annotation in token positions. `offsets` has each token's characters, or None for a special token."""
     token_at: dict[tuple[int, int], int] = {}
-    for token, place in enumerate(places):
-        if place:
-            for character in range(place.start, place.end):
-                token_at.setdefault((place.text, character), token)
+    for token, offset in enumerate(offsets):
+        if offset:
+            for character in range(offset.start, offset.end):
+                token_at.setdefault((offset.text, character), token)
 
-    def tokens_of(span: CharacterSpan) -> Iterator[int]:
+    kept = {}
+    for index, span in enumerate(annotation.spans):
         characters = ((span.text, character) for character in range(span.start, span.end))
-        return (token_at[character] for character in characters if character in token_at)
-
-    found = [(place, list(tokens_of(span))) for place, span in enumerate(marks.spans)]
-    spans = tuple((tokens[0], tokens[-1]) for _, tokens in found if tokens)
-    tags = marks.tags and tuple(marks.tags[place] for place, tokens in found if tokens)
-    return MarkedTokens(spans, tags, cut_off=len(marks.spans) - len(spans))
+        tokens = [token_at[character] for character in characters if character in token_at]
+        if tokens:
+            kept[index] = (tokens[0], tokens[-1])
+    tags = annotation.tags and tuple(annotation.tags[index] for index in kept)
+    return MarkedTokens(tuple(kept.values()), tags, cut_off=len(annotation.spans) - len(kept))

@@ -1,4 +1,4 @@
-"""Inputs for any graph: an .npz file, whose arrays have one row for each sample."""
+"""Reads a graph's inputs from an .npz file, whose arrays have one row for each sample."""
 
 import math
 import zipfile
@@ -12,7 +12,7 @@ from numpy.lib import format as npy
 
 from ..errors import QuantizationError
 
-MOST_BYTES = 4 << 30
+_MAX_BYTES = 4 << 30
 _NUMBER_KINDS = "biuf"  # booleans, signed and unsigned integers, floats
 _HEADER_READERS = {
     (1, 0): npy.read_array_header_1_0,
@@ -20,39 +20,39 @@ _HEADER_READERS = {
     (3, 0): npy.read_array_header_2_0,  # it differs only in the names of structured types
 }
 # NumPy parses a header as Python source, and zipfile has an error for each way that an archive can be damaged.
-_DAMAGE = (OSError, ValueError, EOFError, RuntimeError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error)
+_ERRORS = (OSError, ValueError, EOFError, RuntimeError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error)
 
 
 def read_arrays(path: Path, count: int) -> dict[str, np.ndarray]:
-    """The first `count` rows of each array, by its name. A lone .npy file will do too."""
+    """Returns the first `count` rows of each array of an .npz or .npy file, by the array's name."""
     try:
         if path.suffix.lower() == ".npy":
             with path.open("rb") as file:
-                return {path.stem: _first_rows(file, path.name, count)}
+                return {path.stem: _read_first_rows(file, path.name, count)}
         arrays = {}
         with zipfile.ZipFile(path) as archive:
             for name in archive.namelist():
                 with archive.open(name) as member:
-                    arrays[name.removesuffix(".npy")] = _first_rows(member, name, count)
+                    arrays[name.removesuffix(".npy")] = _read_first_rows(member, name, count)
         return arrays
-    except _DAMAGE as error:
+    except _ERRORS as error:
         raise QuantizationError(f"Cannot read {path}: {error}. Save the inputs with numpy.savez.") from None
 
 
-def _first_rows(file: IO[bytes], name: str, count: int) -> np.ndarray:
-    """`numpy.load` would read all rows, for it cannot map the members of an archive into memory."""
+def _read_first_rows(file: IO[bytes], name: str, count: int) -> np.ndarray:
+    """Returns an array's first rows. `numpy.load` would read them all, since it cannot map an archive's members."""
     version = npy.read_magic(file)
     if version not in _HEADER_READERS:
         raise ValueError(f"{name} has the unknown format version {version}")
     shape, is_column_major, dtype = _HEADER_READERS[version](file)
     if dtype.kind not in _NUMBER_KINDS or min(shape, default=0) < 0:
         raise ValueError(f"{name} is no array of numbers with a row for each sample")
-    if shape and not is_column_major:  # or else the first rows are spread over all of the data
+    if shape and not is_column_major:  # in column-major order, the first rows are spread over all of the data
         shape = (min(count, shape[0]), *shape[1:])
 
     size = math.prod(shape) * dtype.itemsize
-    if size > MOST_BYTES:
-        raise ValueError(f"the samples of {name} take more than {MOST_BYTES >> 30} GB")
+    if size > _MAX_BYTES:
+        raise ValueError(f"the samples of {name} take more than {_MAX_BYTES >> 30} GB")
     data = file.read(size)
     if len(data) < size:
         raise ValueError(f"{name} is cut short")

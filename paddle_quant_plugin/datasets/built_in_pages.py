@@ -1,4 +1,4 @@
-"""Pages in Chinese and English, for OCR models that come without data. tools/render_pages.py makes them."""
+"""Provides pages in Chinese and English for OCR models that come without data. tools/render_pages.py makes them."""
 
 import json
 from pathlib import Path
@@ -18,7 +18,7 @@ def pages() -> list[Path]:
 
 
 def lines() -> list[np.ndarray]:
-    """Cut from those pages, in BGR."""
+    """Returns the text lines of the built-in pages, as BGR crops."""
     import PIL.Image
 
     crops = []

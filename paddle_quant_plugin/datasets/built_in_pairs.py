@@ -1,4 +1,4 @@
-"""The built-in text as pairs, for the models that read nothing else."""
+"""Turns the built-in text into pairs, for UIE and rerankers, which take only pairs."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,9 +12,10 @@ _PASSAGE_CHARACTERS = 400
 
 
 def as_pairs(path: Path, use: Use, several: bool) -> Iterator[tuple[str, str]]:
-    """Each line under one of UIE's usual prompts, or its start as the query for itself or for one of the next lines.
+    """Yields a pair for each line of a file, or four pairs if `several` is set.
 
-    With `several`, each line gives all four of its pairs.
+    For UIE, a pair is a usual prompt and the line. For a reranker, it is the line's start as the query, and that line
+    or one of the next three as the passage.
     """
     lines = [line[:_PASSAGE_CHARACTERS] for line in path.read_text("utf-8").splitlines() if line.strip()]
     for number, line in enumerate(lines):

@@ -1,4 +1,4 @@
-"""Lists a folder of data, and names whatever it leaves out."""
+"""Lists the data files of a folder, and warns of the files that it skips."""
 
 import functools
 import logging
@@ -13,8 +13,8 @@ _log = logging.getLogger(__name__)
 _HIDDEN_PREFIXES = (".", "__MACOSX", "~$")  # the last is Office's lock file
 
 
-def files_in(folder: Path, is_data: Callable[[Path], bool]) -> Iterator[Path]:
-    """Gives the data files of a folder and its subfolders, linked ones too, in the order of their names."""
+def list_files(folder: Path, is_data: Callable[[Path], bool]) -> Iterator[Path]:
+    """Yields the data files of a folder and its subfolders, linked ones too, in the order of their names."""
     others = []
     for path in _walk(folder, visited=set()):
         if is_data(path):
@@ -22,12 +22,12 @@ def files_in(folder: Path, is_data: Callable[[Path], bool]) -> Iterator[Path]:
         else:
             others.append(str(path.relative_to(folder)))
     if others:
-        name_unread(folder, *others)
+        warn_skipped(folder, *others)
 
 
 @functools.cache
-def name_unread(folder: Path, *names: str) -> None:
-    """Warns once, though a run may list a folder several times."""
+def warn_skipped(folder: Path, *names: str) -> None:
+    """Warns that these files are not read. It does so once, though a run may list a folder several times."""
     _log.warning("These files of %s are not read as data: %s.", folder, some_of(names))
 
 

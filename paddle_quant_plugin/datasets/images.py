@@ -1,4 +1,4 @@
-"""Lists of images and PDFs: a folder, or a PaddleClas or PaddleOCR list file."""
+"""Lists the images and PDFs of a folder, or of a PaddleClas or PaddleOCR list file."""
 
 import itertools
 import logging
@@ -9,18 +9,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import QuantizationError
-from .folders import files_in
-from .text import open_text
+from .folders import list_files
+from .text import TextFile
 
 _log = logging.getLogger(__name__)
 
 PDF_SUFFIX = ".pdf"
 _IMAGE_SUFFIXES = (".bmp", ".dib", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp")
 SUFFIXES = (*_IMAGE_SUFFIXES, PDF_SUFFIX)
-MOST_IMAGES = 1_000_000
+_MAX_IMAGES = 1_000_000
 MOST_PIXELS = 100_000_000
-_LONGEST_PATH = 4096
-_MOST_TITLE_LINES = 5
+_MAX_PATH_LENGTH = 4096
+_MAX_TITLE_LINES = 5
 _ANY_SUFFIX = "|".join(re.escape(suffix) for suffix in SUFFIXES)
 _ENTRY = re.compile(
     rf"""
@@ -41,16 +41,16 @@ class ListedImage:
 
 
 def list_images(source: Path, encoding: str | None = None) -> list[ListedImage]:
-    """`source` is a folder, a list file, an image or a PDF. Without an `encoding`, a list file's is detected."""
+    """Returns the images of a folder or a list file, or one image or PDF. A list's `encoding` is detected if None."""
     if not source.exists():
         raise QuantizationError(f"{source} does not exist. Check the path of the data.")
     if source.is_file() and _is_image(source):
         return [ListedImage(source)]
-    found = map(ListedImage, files_in(source, _is_image)) if source.is_dir() else _in_list(source, encoding)
-    images = list(itertools.islice(found, MOST_IMAGES + 1))
-    if not 0 < len(images) <= MOST_IMAGES:
+    found = map(ListedImage, list_files(source, _is_image)) if source.is_dir() else _read_list(source, encoding)
+    images = list(itertools.islice(found, _MAX_IMAGES + 1))
+    if not 0 < len(images) <= _MAX_IMAGES:
         amount = "too many" if images else "no"
-        raise QuantizationError(f"{source} holds {amount} images. Give 1 to {MOST_IMAGES:,}: {', '.join(SUFFIXES)}.")
+        raise QuantizationError(f"{source} holds {amount} images. Give 1 to {_MAX_IMAGES:,}: {', '.join(SUFFIXES)}.")
     return images
 
 
@@ -58,30 +58,30 @@ def _is_image(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES
 
 
-def _in_list(listing: Path, encoding: str | None) -> Iterator[ListedImage]:
-    file = open_text(listing, encoding)
+def _read_list(listing: Path, encoding: str | None) -> Iterator[ListedImage]:
+    file = TextFile(listing, encoding)
     folders = [listing.parent, listing.parent / "images", listing.parent.parent, Path.cwd()]
     title_lines = 0
     has_started = False
-    for line in file.lines():
+    for line in file.read_lines():
         text = line.text.strip()
         if not text.strip(",;\t"):
             continue
-        entry = _ENTRY.fullmatch(text[:_LONGEST_PATH])
+        entry = _ENTRY.fullmatch(text[:_MAX_PATH_LENGTH])
         if entry:
             has_started = True
-            yield ListedImage(_locate(entry["path"], folders), _label(text, entry))
-        elif not has_started and title_lines < _MOST_TITLE_LINES:
+            yield ListedImage(_find_image(entry["path"], folders), _parse_label(text, entry))
+        elif not has_started and title_lines < _MAX_TITLE_LINES:
             title_lines += 1
-            _log.warning("%s names no image, and is taken for a heading.", file.where(line.number))
+            _log.warning("%s names no image, and is taken for a heading.", file.locate(line.number))
         else:
             raise QuantizationError(
-                f"{file.where(line.number)}: this names no image. Write a path, then a tab or a space and any label."
+                f"{file.locate(line.number)}: this names no image. Write a path, then a tab or a space and any label."
             )
 
 
-def _locate(name: str, folders: list[Path]) -> Path:
-    """In the first folder that has it. A missing image is reported when it is opened."""
+def _find_image(name: str, folders: list[Path]) -> Path:
+    """Returns the image's path in the first folder that has it. A missing image is reported when it is opened."""
     name = name.replace("\\", "/")
     for folder in folders:
         if os.path.isfile(folder / name):
@@ -89,7 +89,7 @@ def _locate(name: str, folders: list[Path]) -> Path:
     return folders[0] / name
 
 
-def _label(line: str, entry: re.Match[str]) -> str | None:
+def _parse_label(line: str, entry: re.Match[str]) -> str | None:
     if not entry["label"]:
         return None
     rest = line[entry.start("label") :]  # a detector's boxes run on past the part that was matched

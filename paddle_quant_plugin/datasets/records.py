@@ -1,12 +1,13 @@
 """Finds the text, the pair or the chat in a row, and its label."""
 
+import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from ..errors import QuantizationError
-from .annotations import MarkedText, extraction_marks, tagged_words
+from .annotations import Annotation, parse_tagged_words, parse_uie_spans
 
 Message: TypeAlias = dict[str, str]  # a "role" and a "content"
 
@@ -48,15 +49,16 @@ _TEXT_COLUMNS = (
     "句子",
 )
 _LABEL_COLUMNS = ("label", "labels", "target", "class", "sentiment", "标签", "类别")
+_PASSAGE_COLUMNS = ("pos", "neg", "positive", "negative", "pos_passage", "neg_passage", "passages")
 _KNOWN_COLUMNS = set(CHAT_COLUMNS).union(_TEXT_COLUMNS, _LABEL_COLUMNS, *_PAIR_COLUMNS)
 _IDENTIFIER_COLUMN = re.compile(r"(.*_)?(id|idx|index|uid|guid|qid|url|date)")
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d*)?([eE][+-]?\d+)?")
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant"}
-_LONGEST_LIST_ROW = 3  # two texts and a label
+_MAX_LIST_ROW_LENGTH = 3  # two texts and a label
 
 
 class Row(NamedTuple):
-    """A value as its source gave it, and its place there, for error messages."""
+    """A row is a value as its source gave it. `where` locates it for error messages."""
 
     where: str
     value: object
@@ -64,18 +66,18 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Record:
-    """Has either `texts` or `messages`. `texts` is one text or a pair, or the alternating turns of a dialogue."""
+    """A record has either `messages` or `texts`: one text, a pair, or the alternating turns of a dialogue."""
 
     where: str
     texts: tuple[str, ...] = ()
     messages: tuple[Message, ...] = ()
     label: object = None
-    marks: MarkedText | None = None
+    annotation: Annotation | None = None
 
 
 @dataclass(frozen=True)
 class Columns:
-    """The user's own choice of columns: one or two that hold text, and one that holds the class."""
+    """The user chose these columns: one or two that hold text, and one that holds the label."""
 
     texts: tuple[str, ...] = ()
     label: str | None = None
@@ -85,115 +87,125 @@ class Columns:
         return (*self.texts, self.label) if self.label else self.texts
 
 
-def plain_name(name: object) -> str:
-    """The spelling in which column names are compared: " Text-A" becomes "text_a"."""
+def normalize_name(name: object) -> str:
+    """Returns the spelling in which column names are compared: " Text-A" becomes "text_a"."""
     return re.sub(r"[\s-]+", "_", str(name).strip().lower())
 
 
 def is_known_column(name: str, columns: Columns) -> bool:
-    """Whether a name is a usual one, or one that the user chose. A number chooses by position, and names nothing."""
-    if plain_name(name) in _KNOWN_COLUMNS:
+    """Returns whether a column name is a usual one or one that the user chose. A column's number is no name."""
+    if normalize_name(name) in _KNOWN_COLUMNS:
         return True
-    return not name.isdecimal() and plain_name(name) in map(plain_name, columns.names)
-
-
-def is_text_column(name: str, columns: Columns) -> bool:
-    return plain_name(name) in map(plain_name, columns.texts or _TEXT_COLUMNS)
+    return not name.isdecimal() and normalize_name(name) in map(normalize_name, columns.names)
 
 
 def is_number(text: str) -> bool:
-    """With a decimal point or a decimal comma."""
+    """Returns whether a text is a number. It may have a decimal point or a decimal comma."""
     return _NUMBER.fullmatch(text) is not None
 
 
-def to_record(row: Row, columns: Columns) -> Record | None:
-    """None for a blank row."""
+def expand_row(row: Row, with_passages: bool) -> Iterator[Row]:
+    """Yields a row for each question in SQuAD's layout, which DuReader and CMRC share, and any other row unchanged.
+
+    If `with_passages` is set, a query with several passages also yields a row for each passage.
+    """
+    match row.value:
+        case {"paragraphs": [{"context": _}, *_] as paragraphs}:
+            for paragraph in paragraphs:
+                yield from expand_row(Row(row.where, paragraph), with_passages=False)
+        case {"context": context, "qas": [*questions]} if all(isinstance(each, dict) for each in questions):
+            for question in questions:
+                yield Row(row.where, question | {"context": context})
+        case {"query": query, **others} if with_passages and others.keys() & _PASSAGE_COLUMNS:
+            for name in _PASSAGE_COLUMNS:
+                value = others.get(name) or []
+                for passage in value if isinstance(value, list) else [value]:
+                    yield Row(row.where, {"query": query, "passage": passage})
+        case _:
+            yield row
+
+
+def parse_record(row: Row, columns: Columns) -> Record | None:
+    """Returns the texts or the chat of a row with its label, or None if the row is blank."""
     where, value = row
     if value is None or isinstance(value, str):
-        return _from_texts(where, [value], label=None)
+        return _build_record(where, [value], label=None)
     if isinstance(value, Mapping):
-        return _from_fields(where, _with_plain_names(value), columns)
+        return _parse_fields(where, _normalize_names(value), columns)
     if isinstance(value, list | tuple) and value:
         if isinstance(value[0], Mapping):
-            return Record(where, messages=_messages(where, value))
-        if isinstance(value[0], str) and len(value) <= _LONGEST_LIST_ROW:
+            return Record(where, messages=_parse_messages(where, value))
+        if isinstance(value[0], str) and len(value) <= _MAX_LIST_ROW_LENGTH:
             if isinstance(value[-1], str):
-                return _from_texts(where, value, label=None)
-            return _from_texts(where, value[:-1], label=value[-1])
+                return _build_record(where, value, label=None)
+            return _build_record(where, value[:-1], label=value[-1])
     raise QuantizationError(
         f"{where}: expected text, an object with text, or chat messages, and found {str(value)[:40]!r}."
     )
 
 
-def with_spans(row: Row, columns: Columns) -> Record | None:
-    """For UIE."""
-    record = to_record(row, columns)
+def parse_uie_record(row: Row, columns: Columns) -> Record | None:
+    """Returns a row's record, with the spans of its `result_list` if it has one."""
+    record = parse_record(row, columns)
     if record is None or not isinstance(row.value, Mapping):
         return record
-    fields = _with_plain_names(row.value)
-    marks = extraction_marks(row.where, fields)
-    if marks is None:
+    fields = _normalize_names(row.value)
+    annotation = parse_uie_spans(row.where, fields)
+    if annotation is None:
         return record
     texts = tuple(_clean_text(row.where, fields[name]) for name in ("prompt", "content"))
-    return Record(row.where, texts, marks=marks) if all(texts) else None
+    return Record(row.where, texts, annotation=annotation) if all(texts) else None
 
 
-def with_tags(row: Row, columns: Columns) -> Record | None:
-    """For a tagger."""
+def parse_tagged_record(row: Row, columns: Columns) -> Record | None:
+    """Returns a row's record, with the tags of its words if it is split into words."""
     if not isinstance(row.value, Mapping):
-        return to_record(row, columns)
-    fields = _with_plain_names(row.value)
+        return parse_record(row, columns)
+    fields = _normalize_names(row.value)
     if columns.texts:
-        fields["tokens"] = fields.get(plain_name(columns.texts[0]))
+        fields["tokens"] = fields.get(normalize_name(columns.texts[0]))
     if columns.label:
-        fields["ner_tags"] = fields.get(plain_name(columns.label))
-    tagged = tagged_words(row.where, fields)
+        fields["ner_tags"] = fields.get(normalize_name(columns.label))
+    tagged = parse_tagged_words(row.where, fields)
     if tagged is None:
-        return to_record(row, columns)
-    text, marks = tagged
-    return Record(row.where, (_clean_text(row.where, text),), marks=marks) if text else None
+        return parse_record(row, columns)
+    text, annotation = tagged
+    return Record(row.where, (_clean_text(row.where, text),), annotation=annotation) if text else None
 
 
-def _with_plain_names(fields: Mapping[object, object]) -> dict[str, object]:
-    return {plain_name(name): value for name, value in fields.items()}
+def _normalize_names(fields: Mapping[object, object]) -> dict[str, object]:
+    return {normalize_name(name): value for name, value in fields.items()}
 
 
 def _is_blank(value: object) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
-def _from_fields(where: str, fields: dict[str, object], columns: Columns) -> Record | None:
+def _parse_fields(where: str, fields: dict[str, object], columns: Columns) -> Record | None:
     if all(_is_blank(value) for value in fields.values()):
         return None
     for name in columns.names:
-        if plain_name(name) not in fields:
+        if normalize_name(name) not in fields:
             raise QuantizationError(f"{where}: there is no column {name!r}. The columns are: {', '.join(fields)}.")
 
-    label_column = _label_column(fields, columns)
+    label_columns = [normalize_name(columns.label)] if columns.label else _LABEL_COLUMNS
+    label_column = next((name for name in label_columns if name in fields), None)
     label = fields[label_column] if label_column else None
-    text_columns = [plain_name(name) for name in columns.texts] or _text_columns(where, fields, label_column)
+    text_columns = [normalize_name(name) for name in columns.texts] or _choose_text_columns(where, fields, label_column)
     values = [fields[name] for name in text_columns]
 
     match values:
         case [list([Mapping(), *_]) as turns, *_]:
-            return Record(where, messages=_messages(where, turns), label=label)
+            return Record(where, messages=_parse_messages(where, turns), label=label)
         case [list() as questions, list() as answers]:  # PaddleNLP's src and tgt, over several turns
-            values = []
-            for exchange in zip(questions, answers, strict=False):
-                values.extend(exchange)
+            values = list(itertools.chain.from_iterable(zip(questions, answers, strict=False)))
         case [instruction, *_] if text_columns[0] == "instruction" and fields.get("input"):  # Alpaca's layout
             values[0] = f"{instruction}\n{fields['input']}"
-    return _from_texts(where, values, label)
+    return _build_record(where, values, label)
 
 
-def _label_column(fields: dict[str, object], columns: Columns) -> str | None:
-    if columns.label:
-        return plain_name(columns.label)
-    return next((name for name in _LABEL_COLUMNS if name in fields), None)
-
-
-def _text_columns(where: str, fields: dict[str, object], label_column: str | None) -> list[str]:
-    """A chat, else a pair, else a column with a usual name, else the only one that holds text."""
+def _choose_text_columns(where: str, fields: dict[str, object], label_column: str | None) -> list[str]:
+    """Returns the columns of a chat, else of a pair, else the one with a usual name, else the only one with text."""
     for name in CHAT_COLUMNS:
         if isinstance(fields.get(name), list):
             return [name]
@@ -218,21 +230,25 @@ def _text_columns(where: str, fields: dict[str, object], label_column: str | Non
 
 
 def _require_no_longer_text(where: str, fields: dict[str, object], column: str) -> None:
-    """The only plain text of a nested record may be a mere title."""
+    """Refuses a record whose longest text is nested, since its only text column may be a mere title."""
     for name, value in fields.items():
-        if isinstance(value, Mapping | list) and _longest_text(value) > _longest_text(fields[column]):
+        if isinstance(value, Mapping | list) and _measure_longest_text(value) > _measure_longest_text(fields[column]):
             raise QuantizationError(
                 f"{where}: the longest text lies nested in {name}, and nested text is not read. Save a flat record "
                 f"for each text, or choose {column} with --text-column."
             )
 
 
-def _longest_text(value: object) -> int:
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    if isinstance(value, list):
-        return max(map(_longest_text, value), default=0)
-    return len(value) if isinstance(value, str) else 0
+def _measure_longest_text(value: object) -> int:
+    longest = 0
+    pending = [value]  # JSON can nest too deeply for recursion
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Mapping | list):
+            pending.extend(value.values() if isinstance(value, Mapping) else value)
+        elif isinstance(value, str):
+            longest = max(longest, len(value))
+    return longest
 
 
 def _may_be_text(name: str, value: object) -> bool:
@@ -241,13 +257,13 @@ def _may_be_text(name: str, value: object) -> bool:
     return isinstance(value, str) and not is_number(value)
 
 
-def _messages(where: str, turns: Sequence[object]) -> tuple[Message, ...]:
-    """Takes OpenAI's `role` and `content`, and ShareGPT's `from` and `value`."""
-    plain_turns = [_with_plain_names(turn) if isinstance(turn, Mapping) else {} for turn in turns]
-    # A call of a tool may lack its content. If every turn does, the text is under a name that we do not know.
-    has_content = any("content" in fields or "value" in fields for fields in plain_turns)
+def _parse_messages(where: str, turns: Sequence[object]) -> tuple[Message, ...]:
+    """Returns a chat's messages, from OpenAI's `role` and `content` or from ShareGPT's `from` and `value`."""
+    turn_fields = [_normalize_names(turn) if isinstance(turn, Mapping) else {} for turn in turns]
+    # A tool call may lack `content`. If every turn does, the text is under an unknown name.
+    has_content = any("content" in fields or "value" in fields for fields in turn_fields)
     messages = []
-    for fields in plain_turns:
+    for fields in turn_fields:
         role = fields.get("role", fields.get("from"))
         content = fields.get("content", fields.get("value")) or ""
         if isinstance(content, list):
@@ -270,7 +286,7 @@ def _clean_text(where: str, value: object) -> str:
     return text.replace("\r\n", "\n").strip()
 
 
-def _from_texts(where: str, values: Sequence[object], label: object) -> Record | None:
+def _build_record(where: str, values: Sequence[object], label: object) -> Record | None:
     cleaned = [_clean_text(where, value) for value in values]
     texts = tuple(text for text in cleaned if text)
     return Record(where, texts, label=label) if texts else None

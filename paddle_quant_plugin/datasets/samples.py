@@ -1,4 +1,4 @@
-"""Token samples for one model, without padding."""
+"""Defines a text model's unpadded samples, and the tokenizer that makes them."""
 
 import enum
 from collections.abc import Iterable, Iterator
@@ -13,13 +13,13 @@ from .records import Message
 
 
 class Use(enum.Enum):
-    """The kinds of model that read a record in a way of their own."""
+    """These tasks each read a row in their own way."""
 
-    EXTRACTION = enum.auto()  # UIE's spans are its label
-    TAGGING = enum.auto()  # the tags of its words are
+    EXTRACTION = enum.auto()  # the label is UIE's spans
+    TAGGING = enum.auto()  # the label is a tag for each word
     EMBEDDING = enum.auto()  # each text of a pair is a sample
-    RANKING = enum.auto()  # the first text of a pair is its query
-    WRITING = enum.auto()  # the second text of a pair is its target
+    RANKING = enum.auto()  # the first text of a pair is the query
+    WRITING = enum.auto()  # the second text of a pair is the decoder's target
 
 
 class Tokenizer(Protocol):
@@ -29,10 +29,10 @@ class Tokenizer(Protocol):
     def encode(
         self, text: str, pair: str | None = None, special: bool = True, limit: int | None = None
     ) -> tuple[list[int], list[int]]:
-        """Token ids and segment ids, at most `limit` of each. `special` adds the model's own special tokens."""
+        """Returns token ids and token type ids, at most `limit` of each. `special` adds the special tokens."""
 
     def places(self, text: str, pair: str | None = None, limit: int | None = None) -> list[CharacterSpan | None]:
-        """The characters of each token that `encode` gives; None for a special one."""
+        """Returns the character offsets of each token that `encode` gives, or None for a special token."""
 
     def render_chat(self, messages: list[Message]) -> str: ...
 
@@ -45,7 +45,7 @@ class SampleKey(NamedTuple):
 
 
 class Span(NamedTuple):
-    """The tokens from `start` to `stop` of the text or record with the digest `source`."""
+    """A span covers the tokens from `start` to `stop` of the text or record whose hash is `source`."""
 
     source: str
     start: int
@@ -57,16 +57,16 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class TokenSample:
-    """One input of a text model.
+    """A sample is one unpadded input of a text model.
 
     Attributes:
-        segments: The token type ids.
-        label: As the data gave it.
-        where: Its place in the data, in words.
-        span: What it was cut from, which shows the same text in samples of other lengths.
-        target: What an encoder-decoder should write for it.
-        query: The text that a reranker ranks it for.
-        lacks_prompt: It is a bare text, for a model that always gets a prompt with one.
+        segments: These are the token type ids.
+        label: The label is kept as the data gave it.
+        where: This locates the sample in its data, for error messages.
+        span: This says what the sample was cut from, so that overlap with samples of other lengths can be found.
+        target: An encoder-decoder should generate these tokens.
+        query: A reranker ranks the sample for this query.
+        lacks_prompt: This is set for a bare text if the model always gets a prompt with its text.
     """
 
     ids: np.ndarray
@@ -80,13 +80,13 @@ class TokenSample:
 
     @property
     def key(self) -> SampleKey:
-        """Hashable and sortable, and equal for samples with the same tokens."""
+        """Returns a hashable and sortable key, which is equal for samples with the same tokens."""
         target = b"" if self.target is None else self.target.tobytes()
         return SampleKey(len(self.ids), self.ids.tobytes() + self.segments.tobytes() + target)
 
 
 def take(samples: Iterator[TokenSample], count: int | None, tokens: float, most: int) -> list[TokenSample]:
-    """The next `count` samples. Without a count, as many as it takes to hold `tokens` tokens, up to `most`."""
+    """Returns the next `count` samples. Without a count, returns enough to hold `tokens` tokens, up to `most`."""
     taken = []
     taken_tokens = 0
     for sample in samples:
@@ -100,7 +100,7 @@ def take(samples: Iterator[TokenSample], count: int | None, tokens: float, most:
 
 
 def describe(samples: Iterable[TokenSample]) -> dict[str, int | str]:
-    """The counts of `samples` and `tokens`, and a `fingerprint` that does not depend on the samples' order."""
+    """Returns the counts of `samples` and `tokens`, and a `fingerprint` that does not depend on their order."""
     keys = sorted(sample.key for sample in samples)
     digest = xxhash.xxh3_128()
     for key in keys:

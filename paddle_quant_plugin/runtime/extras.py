@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from ..errors import QuantizationError
 
 _MODULES = {
-    "paddlenlp": ("paddlenlp", "tokenizers", "ijson", "clevercsv"),
+    "paddlenlp": ("paddlenlp", "tokenizers"),
     "onnx": ("onnx", "onnxruntime"),
     "paddlex": ("paddlex", "cv2", "shapely", "rapidfuzz"),
     "documents": ("paddlex", "cv2", "rapidfuzz", "einops"),

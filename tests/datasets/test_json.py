@@ -4,14 +4,15 @@ import tracemalloc
 import pytest
 from reading import read, samples, text_of, write
 
+from paddle_quant_plugin import QuantizationError
+from paddle_quant_plugin.datasets import json_files
+from paddle_quant_plugin.datasets.records import Columns
+from paddle_quant_plugin.datasets.text import TextFile
+
 LAYOUTS = {
     "lines": lambda records: "\n".join(map(json.dumps, records)),
-    "lines joined by cat": lambda records: "\n".join(map(json.dumps, records[:-1])) + json.dumps(records[-1]),
-    "indented objects": lambda records: "\n".join(json.dumps(each, indent=2) for each in records),
     "array": json.dumps,
     "indented array": lambda records: json.dumps(records, indent=2),
-    "trailing comma": lambda records: json.dumps(records)[:-1] + ", ]",
-    "trailing comma on each line": lambda records: "[\n" + "".join(f"{json.dumps(each)},\n" for each in records) + "]",
     "wrapped array": lambda records: json.dumps({"name": "films", "reviews": records}),
 }
 
@@ -55,8 +56,8 @@ def test_memory_does_not_follow_the_size_of_the_file(tmp_path, layout):
     [
         ({"content": "Fine.", "tags": ["warm and funny"]}, ["Fine."]),
         ({"Sentence": "Fine.", "entities": [{"text": "Paris"}]}, ["Fine."]),
-        ({"remark": "A fine, warm film.", "tags": ["a"]}, ["A fine, warm film."]),
-        ({"name": "films", "reviews": ["fine", "slow"]}, ["fine", "slow"]),
+        ({"version": 1, "reviews": ["fine", "slow"]}, ["fine", "slow"]),
+        ({"name": "films", "data": ["fine", "slow"]}, ["fine", "slow"]),
         ({"prompt": "Rate these films.", "data": [{"text": "fine"}]}, ["fine"]),
     ],
 )
@@ -80,6 +81,51 @@ def test_uie_data_is_json_lines_in_a_txt_file(tmp_path):
 def test_prose_that_opens_with_an_object_stays_prose(tmp_path):
     text = '{"text": "a"}\nis one record.\nA file has many.'
     assert read(write(tmp_path / "notes.txt", text), causal=True) == [(text, None)]
+
+
+@pytest.mark.parametrize("name", ["data.json", "train.txt"])
+@pytest.mark.parametrize(
+    ("content", "line"),
+    [
+        ('{"text": "a"}\n{"text": "b"}{"text": "c"}\n', 2),
+        ('{"text": "a"},\n{"text": "b"},\n', 1),
+        ('{\n  "text": "a"\n}\n{\n  "text": "b"\n}\n', 4),
+        ('[\n{"text": "a"},\n{"text": "b"},]\n', 3),
+        ('// reviews\n{"text": "a"}\n{"text": "b"}\n', 1),
+        ("{'text': 'a'}\n{'text': 'b'}\n", 1),
+    ],
+    ids=["two on a line", "commas after lines", "indented objects", "trailing comma", "comment", "Python's repr"],
+)
+def test_invalid_json_is_refused_at_its_line(tmp_path, name, content, line):
+    with pytest.raises(QuantizationError, match=rf"{name}, line {line}: invalid JSON \("):
+        read(write(tmp_path / name, content), causal=True)
+
+
+def test_an_object_that_may_be_a_record_or_a_wrapper_is_refused(tmp_path):
+    path = write(tmp_path / "data.json", json.dumps({"remark": "A fine, warm film.", "tags": ["a"]}))
+    with pytest.raises(QuantizationError, match="either remark or tags could hold the text"):
+        read(path)
+    assert read(path, texts=("remark",)) == [("A fine, warm film.", None)]
+
+
+@pytest.mark.parametrize("indent", [None, 0, 2])
+@pytest.mark.parametrize("block", [1, 7, 100])
+def test_an_array_gives_the_same_values_wherever_its_blocks_end(tmp_path, monkeypatch, indent, block):
+    monkeypatch.setattr(json_files, "_BLOCK_CHARACTERS", block)
+    values = [12345, -1.5e10, 'a, "b"], [', {"x": [1, {"y": None}]}, [], True] * 9
+    file = TextFile(write(tmp_path / "data.json", "\n [\n" + json.dumps(values, indent=indent)[1:]))
+    read_chunks = file.read_chunks
+    monkeypatch.setattr(file, "read_chunks", lambda size=3: read_chunks(size))
+    assert [row.value for row in json_files.read_json(file, Columns())] == values
+
+
+def test_an_error_deep_in_a_large_array_is_reported_at_its_line(tmp_path):
+    lines = [json.dumps({"text": "word " * 1000})] * 900
+    lines[800] = '{"text": oops}'
+    path = write(tmp_path / "data.json", "[\n" + ",\n".join(lines) + "\n]")
+    assert len(samples(path, count=800)) == 800
+    with pytest.raises(QuantizationError, match=r"line 802: invalid JSON \(Expecting value\)\."):
+        read(path)
 
 
 @pytest.mark.parametrize("indent", [None, 2])

@@ -90,7 +90,7 @@ def test_plain_text_is_cut_into_windows_and_read_only_as_far_as_needed(tmp_path)
     assert (
         "".join(each for each, _ in read(tmp_path / "long.txt", causal=True, length=500, count=300)) == text[:150_000]
     )
-    (tmp_path / "long.json").write_text(json.dumps(OBJECTS * 10_000)[:-1] + " broken")
+    (tmp_path / "long.json").write_text(json.dumps(OBJECTS * 20_000)[:-1] + " broken")
     assert read(tmp_path / "long.json", count=4) == ROWS
 
 
@@ -119,21 +119,21 @@ def test_python_data():
     ("name", "content", "message"),
     [
         ("two.csv", "title,summary,label\na b,c d,1\n", "several columns could hold the text: title, summary"),
-        ("numbers.jsonl", '{"a": 1}\n', "record 1: no column holds text: a"),
+        ("numbers.jsonl", '{"a": 1}\n', "line 1: no column holds text: a"),
         ("broken.jsonl", '{"text": "a"}\n{"text": oops}\n{"text": "b"}\n', "line 2: invalid JSON"),
         ("cut.jsonl", '{"text": "a"}\n{"text": "b', "line 2: invalid JSON"),
-        ("open.json", '[{"text": "a"},\n', "not closed"),
-        ("deep.jsonl", '{"text": ' + "[" * 100_000, "nests deeper than 32"),
-        ("deeper.jsonl", '{"text": "a"}\n' + "[" * 33 + "]" * 33, "line 2: a record nests deeper than 32"),
-        ("deepest.jsonl", '{"text": "a"}\n' + "[" * 100_000, "line 2: a record nests deeper than 32"),
+        ("open.json", '[{"text": "a"},\n', "line 1: invalid JSON"),
+        ("deep.jsonl", '{"text": ' + "[" * 100_000, "line 1: invalid JSON.*recursion depth"),
+        ("deepest.jsonl", '{"text": "a"}\n' + "[" * 100_000, "line 2: invalid JSON.*recursion depth"),
         ("pretty.json", '[\n{"text": "a"},\n{"text": oops}\n]', "line 3: invalid JSON"),
-        ("long.json", '[{"text": "' + "a" * 16_000_001 + '"}]', "over 16,000,000 characters"),
+        ("long.json", '[{"text": "' + "a" * 18_000_000 + '"}]', "over 16,000,000 characters"),
+        ("wrapped.json", '{"data":\n["' + "a" * 9_000_000 + '",\n"' + "a" * 9_000_000 + '"]}', "as a bare array"),
         ("quote.csv", 'text,label\n"fine" film,1\nslow,0\n', "line 2: .* Check its quotes"),
         ("ragged.csv", "fine,1\nslow, dull,0\nwarm,1\n", "line 2: 3 fields under 2 columns"),
         ("wide.csv", "a," * 10_001, "over 10,000 columns"),
-        ("digits.json", "[" + "9" * 5000 + "]", "line 1: invalid JSON.*over 4,300 digits"),
+        ("digits.json", "[" + "9" * 5000 + "]", "line 1: invalid JSON.*5000 digits"),
         ("twice.csv", "text,Text\na,b\n", "two columns named 'text'"),
-        ("remarks.csv", "remark,remark,label\na b,c d,1\n", "several columns could hold the text: remark, 2_remark"),
+        ("remarks.csv", "remark,remark,label\na b,c d,1\n", "two columns named 'remark'"),
         ("commas.csv", "text,label\nfine,1\nslow, dull,0\n", "line 3: 3 fields under 2 columns"),
         ("chat.jsonl", '{"messages": [{"content": "a"}]}', "needs a `role`"),
         ("parts.jsonl", '{"messages": [{"role": "user", "text": "a"}]}', "a text `content`"),

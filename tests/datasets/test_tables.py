@@ -2,6 +2,9 @@ import pytest
 from reading import read, write
 
 from paddle_quant_plugin import QuantizationError
+from paddle_quant_plugin.datasets.records import Columns
+from paddle_quant_plugin.datasets.tables import read_table
+from paddle_quant_plugin.datasets.text import TextFile
 
 
 def joined(rows, delimiter="\t"):
@@ -39,8 +42,15 @@ def test_stray_quotes_do_not_merge_rows(tmp_path):
     assert read(write(tmp_path / "early.tsv", joined(rows))) == rows
     late = [("plain", 0)] * 600 + rows
     assert read(write(tmp_path / "late.tsv", joined(late))) == late
-    with pytest.raises(QuantizationError, match="line 605: a quote that ends here has run over several rows"):
+    with pytest.raises(QuantizationError, match="line 1: a quoted field spans lines, but other quotes do not pair up"):
         read(write(tmp_path / "both.tsv", joined([('"two\nlines"', 0), *late])))
+
+
+def test_a_stray_quote_past_the_checked_rows_is_refused(tmp_path):
+    rows = [("plain", 0)] * 20_000 + [('"an open quote', 1), ('a disk of 5"', 1)]
+    file = TextFile(write(tmp_path / "train.tsv", joined(rows)))
+    with pytest.raises(QuantizationError, match="line 20002: a quote that ends here has run over several rows"):
+        list(read_table(file, Columns()))
 
 
 def test_a_quoted_field_may_span_lines(tmp_path):
@@ -55,6 +65,11 @@ def test_the_commas_of_a_lone_column_belong_to_its_text(tmp_path, header):
     texts = ["warm, fine", "slow; dull", "plain", "one, two, three"]
     path = write(tmp_path / "data.csv", header + "\n".join(texts))
     assert read(path) == [(text, None) for text in texts]
+
+
+def test_a_header_may_have_long_names(tmp_path):
+    path = write(tmp_path / "survey.csv", "text,How would you rate the film overall\nfine,good\nslow,bad\n")
+    assert read(path) == [("fine", None), ("slow", None)]
 
 
 def test_tabbed_text_with_a_label_left_out(tmp_path):

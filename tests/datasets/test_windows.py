@@ -3,7 +3,7 @@ import pytest
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers, trainers
 
-from paddle_quant_plugin.datasets.windows import windows
+from paddle_quant_plugin.datasets.windows import split_windows
 from paddle_quant_plugin.workflows.dynamic.text_reader import BUILT_IN_CALIBRATION
 
 CORPUS = BUILT_IN_CALIBRATION.read_text("utf-8")
@@ -42,10 +42,10 @@ def encode(request):
 def test_windows_hold_the_tokens_of_the_whole_text(encode, name):
     whole = encode(TEXTS[name].rstrip())
     expected = [whole[at : at + 500] for at in range(0, len(whole), 500)]
-    assert list(windows(TEXTS[name].splitlines(keepends=True), encode, 500)) == expected
+    assert list(split_windows(TEXTS[name].splitlines(keepends=True), encode, 500)) == expected
 
 
 def test_the_tokenizer_never_sees_much_at_once(encode):
     lengths = []
-    list(windows([TEXTS["prose"]], lambda text: lengths.append(len(text)) or encode(text), 500))
+    list(split_windows([TEXTS["prose"]], lambda text: lengths.append(len(text)) or encode(text), 500))
     assert max(lengths) < 40_000 and sum(lengths) < 1.3 * len(TEXTS["prose"])

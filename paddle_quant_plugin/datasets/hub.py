@@ -1,4 +1,4 @@
-"""The rows of a data set on the Hugging Face hub, streamed by `datasets`."""
+"""Streams a data set from the Hugging Face hub, through `datasets`."""
 
 import re
 from collections.abc import Iterator
@@ -8,9 +8,8 @@ from ..errors import QuantizationError
 from .records import Row
 
 _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:.*)?")
-_CALIBRATION_SPLITS = ("train",)
 _EVALUATION_SPLITS = ("validation", "dev", "test")
-_LONGEST_CAUSE = 200
+_MAX_CAUSE_LENGTH = 200
 
 
 class _Dataset(NamedTuple):
@@ -30,32 +29,28 @@ _SHORT_NAMES = {
 
 
 def is_dataset_name(name: str) -> bool:
-    """Whether it has the form NAME[:SUBSET[:SPLIT]]."""
+    """Returns whether a name has the form NAME[:SUBSET[:SPLIT]]."""
     return _NAME.fullmatch(name) is not None
 
 
-def hub_rows(name: str, held_out: bool) -> Iterator[Row]:
-    """Where `name` gives no split, `held_out` prefers the evaluation split to the training split."""
+def read_hub_dataset(name: str, held_out: bool) -> Iterator[Row]:
+    """Yields a data set's rows. If `name` gives no split, `held_out` prefers an evaluation split to `train`."""
     # Importing PaddleNLP replaces `datasets.load_dataset` with one that looks for scripts of its own.
     from datasets.load import load_dataset
 
     repository, _, rest = name.partition(":")
     subset, _, split = rest.partition(":")
     dataset = _SHORT_NAMES.get(repository, _Dataset(repository))
+    preferred = _EVALUATION_SPLITS if held_out else ("train",)
     try:
         splits = load_dataset(dataset.repository, subset or dataset.subset, revision=dataset.revision, streaming=True)
-        split = split or _default_split(list(splits), held_out)
+        split = split or next(each for each in (*preferred, *splits) if each in splits)
         if split not in splits:
             raise ValueError(f"its splits are {', '.join(splits)}")
         for number, value in enumerate(splits[split], 1):
             yield Row(f"{name}, row {number}", value)
     except Exception as error:  # from the network, the hub or the dataset's own format
-        cause = " ".join(str(error).split())[:_LONGEST_CAUSE]
+        cause = " ".join(str(error).split())[:_MAX_CAUSE_LENGTH]
         raise QuantizationError(
             f"{name} is no file, and no dataset that loads ({cause}). Give a path, or NAME[:SUBSET[:SPLIT]]."
         ) from None
-
-
-def _default_split(splits: list[str], held_out: bool) -> str:
-    preferred = _EVALUATION_SPLITS if held_out else _CALIBRATION_SPLITS
-    return next((split for split in preferred if split in splits), splits[0])
