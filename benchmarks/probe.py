@@ -26,8 +26,8 @@ from paddlenlp.transformers import (
 
 from paddle_quant_plugin.kernels.memory import zero_pages
 from paddle_quant_plugin.nn.fused.batching import plain_decoding
+from paddle_quant_plugin.workflows.dynamic.adapter import adapter_of
 from paddle_quant_plugin.workflows.dynamic.timing import generation_rates
-from paddle_quant_plugin.workflows.hosts import adapter_of
 
 REPEATS = int(os.environ.get("BENCHMARK_REPEATS", "3"))
 FIRST_ID = 1000  # past the special tokens

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .errors import BudgetError, QuantizationError
     from .exporter import Export, Exporter, LayerView, ModelView
     from .hookspecs import hookimpl
+    from .host import Host, Location
     from .hosts.startup import activate
     from .kernels.interface import Kernels
     from .kernels.operands import Matrix
@@ -18,11 +19,13 @@ if TYPE_CHECKING:
     from .numerics.schemes import Scheme
     from .numerics.weight import Grid, QuantizedWeight, WeightFormat
     from .recipe import Recipe
+    from .version import __version__ as __version__
     from .workflows.dynamic.in_memory import quantize
     from .workflows.export import export
+    from .workflows.lookup import load
     from .workflows.qat.prepare import prepare_qat
 
-__version__ = "0.2.0"
+
 __all__ = [
     "Algorithm",
     "Architecture",
@@ -31,9 +34,11 @@ __all__ = [
     "Export",
     "Exporter",
     "Grid",
+    "Host",
     "ImperativePTQ",
     "Kernels",
     "LayerView",
+    "Location",
     "Matrix",
     "ModelView",
     "Observed",
@@ -49,6 +54,7 @@ __all__ = [
     "convert",
     "export",
     "hookimpl",
+    "load",
     "prepare_qat",
     "quant_aware",
     "quant_post",
@@ -64,6 +70,7 @@ _MODULES = {
     "errors": ("BudgetError", "QuantizationError"),
     "exporter": ("Export", "Exporter", "LayerView", "ModelView"),
     "hookspecs": ("hookimpl",),
+    "host": ("Host", "Location"),
     "hosts.startup": ("activate",),
     "kernels.interface": ("Kernels",),
     "kernels.operands": ("Matrix",),
@@ -71,14 +78,16 @@ _MODULES = {
     "numerics.schemes": ("Scheme",),
     "numerics.weight": ("Grid", "QuantizedWeight", "WeightFormat"),
     "recipe": ("Recipe",),
+    "version": ("__version__",),
     "workflows.dynamic.in_memory": ("quantize",),
     "workflows.export": ("export",),
+    "workflows.lookup": ("load",),
     "workflows.qat.prepare": ("prepare_qat",),
 }
 
 
 def __getattr__(name: str) -> object:
-    if name not in __all__:
+    if name not in __dir__():
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from importlib import import_module
 

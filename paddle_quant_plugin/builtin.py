@@ -14,7 +14,7 @@ _WRITERS = {
     "onnx": ("exporters.onnx_runtime", "write"),
     "compressed-tensors": ("exporters.hugging_face", "write_compressed_tensors"),
     "awq": ("exporters.hugging_face", "write_awq"),
-    "paddlenlp": ("hosts.paddlenlp.fused_inference", "write"),
+    "paddlenlp": ("exporters.paddlenlp_inference", "write"),
 }
 
 
@@ -49,8 +49,8 @@ def paddle_quant_kernels() -> Iterable[object]:
 
 @hookimpl
 def paddle_quant_architectures() -> Iterable[object]:
-    from .hosts.paddlenlp import architectures as of_paddlenlp
-    from .hosts.paddlex.documents import architectures as of_paddlex
+    from .architectures import paddlenlp as of_paddlenlp
+    from .architectures import paddlex as of_paddlex
 
     return *of_paddlenlp.ARCHITECTURES, *of_paddlex.ARCHITECTURES
 

@@ -11,10 +11,10 @@ if TYPE_CHECKING:
     from .algorithms.interface import Algorithm
     from .architectures.tables import Architecture
     from .exporter import Exporter
+    from .host import Host
     from .kernels.interface import Kernels
     from .numerics.observers import Observer
     from .numerics.schemes import Scheme
-    from .workflows.hosts import Host
 
 GROUP = "paddle_quant"
 hookimpl = pluggy.HookimplMarker(GROUP)
@@ -58,4 +58,4 @@ def paddle_quant_commands() -> Iterable[Callable[..., None]]:
 
 @_hookspec
 def paddle_quant_hosts() -> Iterable[Host]:
-    """The libraries whose models are quantized. Only the built-in plugin uses it, so `Host` is not public."""
+    """Libraries whose models the commands take."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+CONFIG_NAME = "config.json"
 MANIFEST_NAME = "quantization.json"
 TRAINING_PLAN_NAME = "quantization_training.json"  # the manifest of a model that is still being trained
 WEIGHTS_FORMAT = "paddle-quant"  # other loaders refuse a safetensors file whose format they do not know

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeGuard
 
 import pydantic
@@ -14,6 +14,8 @@ from .errors import QuantizationError
 from .marks import DATA_FIELDS
 from .numerics.schemes import Scheme
 from .numerics.weight import PER_CHANNEL, WeightFormat
+from .runtime.checksums import digest_of
+from .version import __version__
 
 KV_INT8 = "kvint8"
 _FEWEST_BARE_BYTES = 1e6
@@ -244,10 +246,6 @@ def recipe_of_call(scheme: str | Mapping[str, Any] | Recipe, calib: object, opti
 def for_the_record(recipe: Recipe) -> dict[str, Any]:
     """The recipe as JSON values, with `auto` spelled out. Data that is in memory becomes None."""
     record = recipe.model_dump(mode="json", exclude=set(DATA_FIELDS))
-    if recipe.encoding is None:  # resume points that predate these fields keep their keys
-        del record["encoding"]
-    if not recipe.rotate:
-        del record["rotate"]
     for name in DATA_FIELDS:
         data = getattr(recipe, name)
         record[name] = os.fspath(data) if isinstance(data, str | os.PathLike) else None
@@ -262,3 +260,14 @@ def _scheme_name(recipe: Recipe) -> str:
     if scheme is None:
         return KV_INT8
     return f"{scheme.name}+{KV_INT8}" if has_int8_cache(recipe) else scheme.name
+
+
+def run_key(recipe: Recipe, facts: object, ignored: Collection[str] = ()) -> str:
+    """Returns the key of cached results and of resume points. It is equal only if the work would be the same.
+
+    Args:
+        facts: JSON values that identify the model and the content of the data, whose paths do not count.
+        ignored: The recipe's options that do not bear on the work in question.
+    """
+    options = {name: value for name, value in for_the_record(recipe).items() if name not in (*DATA_FIELDS, *ignored)}
+    return digest_of([__version__, options, facts])

@@ -2,11 +2,12 @@
 
 from paddle_quant_plugin.checkpoints.contents import Contents
 from paddle_quant_plugin.checkpoints.float_model import FloatModel
-from paddle_quant_plugin.checkpoints.manifest import Manifest
+from paddle_quant_plugin.host import Location
+from paddle_quant_plugin.manifest import Manifest
 from paddle_quant_plugin.nn.state import state_of
 from paddle_quant_plugin.workflows.dynamic.building import build
-from paddle_quant_plugin.workflows.dynamic.result import runtime_of
-from paddle_quant_plugin.workflows.hosts import Location, find_model
+from paddle_quant_plugin.workflows.dynamic.facts import runtime_of
+from paddle_quant_plugin.workflows.lookup import find_model
 
 
 def path_of(model):

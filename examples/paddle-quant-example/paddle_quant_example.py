@@ -1,10 +1,17 @@
 """A plugin with an algorithm, a scheme, a model family, an export format and a verb."""
 
+import json
 from collections.abc import Callable
+from itertools import pairwise
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 import paddle_quant_plugin as pq
+
+if TYPE_CHECKING:
+    from paddle.nn import Layer
 
 
 def trim(problem: pq.Problem) -> pq.Grid:
@@ -74,3 +81,29 @@ def greet(name: str) -> None:
 @pq.hookimpl
 def paddle_quant_commands() -> list[Callable[..., None]]:
     return [greet]
+
+
+class Perceptrons(pq.Host):
+    """A library of MLPs. A model's folder has the widths of its layers in mlp.json, and its data is a NumPy file."""
+
+    name = "perceptrons"
+    companions = ("mlp.json",)
+
+    def claims(self, location: pq.Location) -> bool:
+        return Path(location.model, "mlp.json").is_file()
+
+    def build(self, folder: Path) -> "Layer":
+        from paddle import nn  # every command imports this plugin, and some need no Paddle
+
+        widths = json.loads((folder / "mlp.json").read_text())
+        layers = [layer for sizes in pairwise(widths) for layer in (nn.Linear(*sizes), nn.ReLU())]
+        return nn.Sequential(*layers[:-1])
+
+    def read_batches(self, path: str) -> list[np.ndarray]:
+        rows = np.load(path)
+        return [rows[start : start + 32] for start in range(0, len(rows), 32)]
+
+
+@pq.hookimpl
+def paddle_quant_hosts() -> list[pq.Host]:
+    return [Perceptrons()]

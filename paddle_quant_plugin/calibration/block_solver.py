@@ -11,8 +11,8 @@ import numpy as np
 from ..algorithms.chain import find_scales
 from ..algorithms.two_sided import two_sided
 from ..checkpoints.float_model import FloatModel
-from ..checkpoints.manifest import Manifest
 from ..kernels.memory import release_unused
+from ..manifest import Manifest
 from ..nn.convolution import channels_first, window_of
 from ..numerics.patches import sample_patches
 from ..recipe import Recipe, algorithms

@@ -9,8 +9,8 @@ from ..checkpoints import encoding
 from ..checkpoints.assemble import cache_format, input_step
 from ..checkpoints.encoding import Tensors
 from ..checkpoints.float_model import FloatModel
-from ..checkpoints.manifest import Manifest
 from ..kernels.operands import Matrix
+from ..manifest import Manifest
 from ..nn.surgery import join_path, relative_path, sublayer
 from ..nn.weights import matrix_to_weight, weight_to_matrix
 from ..numerics.weight import QuantizedWeight

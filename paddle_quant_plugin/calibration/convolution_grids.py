@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..checkpoints.activation_grids import encode_grids
 from ..checkpoints.float_model import FloatModel
-from ..checkpoints.manifest import Manifest
+from ..manifest import Manifest
 from ..nn.surgery import every_place
 from ..nn.wiring import trace
 from ..numerics.observers import Observer

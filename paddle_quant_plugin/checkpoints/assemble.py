@@ -11,6 +11,7 @@ from paddle.nn import Layer
 from ..errors import QuantizationError
 from ..kernels.cache import CacheFormat
 from ..kernels.layout import pack
+from ..manifest import Manifest
 from ..nn.convolution import QuantizedConvolution
 from ..nn.fused.fusion import CACHE_STEPS
 from ..nn.layers import INPUT_STEP, ROTATED, QuantizedEmbedding, QuantizedLayer, QuantizedLinear
@@ -23,7 +24,6 @@ from . import encoding
 from .activation_grids import decode_grids
 from .aliases import aliases
 from .encoding import Reader, Tensors, damaged
-from .manifest import Manifest
 from .stored import BFLOAT16, Stored
 
 _TABLE_BYTES = 64 << 20

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .manifest import Manifest
+from ..manifest import Manifest
 from .stored import Stored
 
 _HEADER_BYTES = 80  # of a tensor's entry in a file, besides its name

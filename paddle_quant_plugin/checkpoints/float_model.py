@@ -19,9 +19,15 @@ from .aliases import aliases
 from .stored import BFLOAT16, Stored
 
 _QUANTIZED_NAME = re.compile(r"(^|\.)(qweight|quant_weight|weight_packed)$|@scales$")
+_LORA_NAME = re.compile(r"(^|\.)lora_[AB]")
 _STRIP_COLUMNS = 128
 _STRIP_PADDING = 16  # a cache line of float32, so that a strip's rows do not compete for one set of the cache
 _SHARED_BYTES = 32 << 20
+
+MERGE_FIRST = (
+    "Merge the adapter first: lora = LoRAModel.from_pretrained(base, adapter); lora.merge(); "
+    "lora.restore_original_model().save_pretrained(folder)."
+)
 
 
 @dataclass
@@ -161,7 +167,9 @@ def already_quantized(evidence: str) -> QuantizationError:
     return QuantizationError(f"The model is already quantized: {evidence}. Start from its float original.")
 
 
-def refuse_quantized_tensors(names: Iterable[str]) -> None:
+def require_plain_float_tensors(names: Iterable[str]) -> None:
     for name in names:
         if _QUANTIZED_NAME.search(name):
             raise already_quantized(f"it holds {name}")
+        if _LORA_NAME.search(name):
+            raise QuantizationError(f"The model holds the LoRA tensor {name}. {MERGE_FIRST}")

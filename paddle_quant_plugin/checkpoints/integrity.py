@@ -6,10 +6,10 @@ from collections.abc import Collection
 from pathlib import Path
 
 from ..errors import QuantizationError
+from ..manifest import BaseManifest, Manifest
 from ..marks import MANIFEST_NAME
 from ..runtime.checksums import checksum, manifest_checksum
 from ..runtime.documents import read_json
-from .manifest import BaseManifest, Manifest
 
 _log = logging.getLogger(__name__)
 

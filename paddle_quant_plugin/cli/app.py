@@ -6,9 +6,10 @@ from typing import Annotated
 
 import typer
 
-from .. import __version__, plugins
+from .. import plugins
 from ..errors import BudgetError, QuantizationError
 from ..hosts.paddle_teardown import skipping_teardown
+from ..version import __version__
 
 BAD_INPUT = 2
 BUDGET_NOT_MET = 3

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import __version__, plugins
+from .. import plugins
 from ..errors import QuantizationError
 from ..evaluation.comparison import size_text
 from ..hosts import paddleslim
@@ -19,6 +19,7 @@ from ..kernels.threads import thread_count
 from ..numerics.rounding import round_to_nearest
 from ..numerics.weight import WeightFormat
 from ..runtime import result_cache
+from ..version import __version__
 
 _LISTED_DISTRIBUTIONS = ("paddlenlp", "paddlex", "paddleocr", "onnxruntime", "paddleslim")
 _TRIED_FORMATS = (WeightFormat(8), WeightFormat(4, group_size=64, symmetric=False))

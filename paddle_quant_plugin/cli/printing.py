@@ -3,12 +3,12 @@
 import contextlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from typing import IO, Any
+from typing import IO
 
 from ..errors import BudgetError
-from ..evaluation.comparison import comparison, size_text
-from ..evaluation.report import Report
-from ..evaluation.summary import details, scheme_text
+from ..evaluation.comparison import comparison, fidelity_rows, size_text
+from ..evaluation.report import ExportReport, Report
+from ..evaluation.summary import details, outcome_lines, scheme_text
 from ..evaluation.verdict_text import opening_lines
 
 
@@ -61,22 +61,17 @@ def print_layers(report: Report, out: IO[str]) -> None:
         print(f"{name:<56} float {reason}", file=out)
 
 
-def print_export(report: Mapping[str, Any], as_json: bool, out: IO[str]) -> None:
-    """An exporter's report has whichever of these keys it chooses."""
+def print_export(report: ExportReport, as_json: bool, out: IO[str]) -> None:
     if as_json:
-        print(json.dumps(report, indent=2), file=out)
+        print_report(report, as_json, out)
         return
-    if "bytes" in report:
-        print(f"Weights: {size_text(report['bytes'])}", file=out)
-    check = report.get("check") or {}
-    if "relative_error" in check:
-        agreement = f", {check['agreement']:.2%} agreement" if "agreement" in check else ""
-        print(f"Reloaded and compared: {check['relative_error']:.2%} output error{agreement}", file=out)
-    for name, reason in report.get("float_layers", {}).items():
-        print(f"In float: {name} ({reason})", file=out)
-    for note in report.get("notes", ()):
-        print(f"Note: {note}", file=out)
-    print(f"Wrote {report['work_dir']}", file=out)
+    if report.bytes is not None:
+        print(f"Weights: {size_text(report.bytes)}", file=out)
+    if report.fidelity:
+        figures = (f"{row.rounded} {row.metric.title.english.lower()}" for row in fidelity_rows(report.fidelity))
+        print(f"Reloaded and compared: {', '.join(figures)}", file=out)
+    for line in outcome_lines(report):
+        print(line.english, file=out)
 
 
 def print_table(reports: Mapping[str, Report], as_json: bool, out: IO[str]) -> None:

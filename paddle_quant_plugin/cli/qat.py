@@ -65,8 +65,8 @@ def qat(
     model_name = Path(model).absolute().name
     target = run.work_dir or Path(f"{model_name}-{chosen.scheme}-qat")
     with session(context.obj, run.threads) as current, printing_failures(run.as_json, current.out):
-        from ..workflows.qat.backend import TrainingData, train_to_folder
         from ..workflows.qat.loop import Training
+        from ..workflows.train import TrainingData, train_to_folder
 
         data = TrainingData(training.train or chosen.calib, training.train_samples)
         settings = Training(**training.model_dump(exclude={"train", "train_samples"}))

@@ -73,7 +73,7 @@ def quantize(
     model_name = Path(run.model).absolute().name.removesuffix(".yaml")
     target = run.work_dir or Path(f"{model_name}-{choices.recipe.scheme}")
     with session(context.obj, run.threads) as current, printing_failures(run.as_json, current.out):
-        from ..workflows.quantize import quantize_to_folder
+        from ..workflows.verbs import quantize_to_folder
 
         job = choices.job(target, current.log)
         report = quantize_to_folder(run.location(run.model), choices.recipe, job)

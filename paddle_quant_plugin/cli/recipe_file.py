@@ -10,9 +10,9 @@ import yaml
 
 from ..datasets.text import read_text
 from ..errors import QuantizationError
+from ..host import Location
 from ..recipe import Recipe, as_recipe, describe_invalid, option_name, weight_scheme
 from ..runtime.yaml_keys import repeated_option
-from ..workflows.hosts import Location
 
 if TYPE_CHECKING:
     from ..workflows.backend import Job

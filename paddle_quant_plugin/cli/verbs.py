@@ -16,14 +16,14 @@ from ..errors import QuantizationError
 from . import options
 
 if TYPE_CHECKING:
-    from ..workflows.hosts import Location
+    from ..host import Location
 
 _EXPORT_CHECK_TOKENS = 128  # in each sample that an export is checked on
 _PROBLEMS_FOUND = 2
 
 
 def _location(model: str, hub: str | None) -> "Location":
-    from ..workflows.hosts import Location
+    from ..host import Location
 
     return Location(model, hub=hub or "auto")
 
@@ -53,7 +53,7 @@ def eval(
     given = {name: value for name, value in context.params.items() if value is not None}
     recipe = as_recipe({name: value for name, value in given.items() if name in Recipe.model_fields})
     with session(context.obj, threads) as current:
-        from ..workflows.evaluate import evaluate
+        from ..workflows.verbs import evaluate
 
         reports = {
             model: evaluate(_location(model, source), reference, recipe, device or "auto", adapter) for model in models
@@ -127,14 +127,14 @@ def generate(
         temperature = 1.0
     prompts = given or typed_turns()
     with session(context.obj, threads) as current:
-        from ..workflows.dynamic.checkpoint import Request
-        from ..workflows.uses import generate_text
+        from ..workflows.dynamic.chat import ChatRequest
+        from ..workflows.verbs import generate_text
 
         def write(piece: str) -> None:
             if not json:
                 print(piece, end="", file=current.out, flush=True)
 
-        request = Request(prompts, system, max_new_tokens, temperature, top_p, chat, seed or 0)
+        request = ChatRequest(prompts, system, max_new_tokens, temperature, top_p, chat, seed or 0)
         for generated in generate_text(_location(model, source), request, device or "auto", write):
             ending = dumps(asdict(generated)) if json else ""  # of the line that `write` has filled
             print(ending, file=current.out, flush=True)
@@ -152,7 +152,7 @@ def inspect(
     from .session import session
 
     with session(context.obj) as current:
-        from ..workflows.uses import inspect_result
+        from ..workflows.verbs import inspect_result
 
         report = inspect_result(_location(model, source))
         print_report(report, json, current.out)

@@ -17,8 +17,8 @@ from ..graphs.pir import PirProgram
 from ..nn.state import is_being_prepared
 from ..nn.surgery import overridden, override, sublayer
 from ..recipe import Recipe, as_recipe
-from ..workflows.dynamic.origin import float32_model
 from ..workflows.dynamic.plan import warn_of_float_layers
+from ..workflows.dynamic.source import float32_model
 from ..workflows.export import export
 from ..workflows.qat.preparation import Preparation, plan_for_training, preparation_of, trainable_recipe
 from ..workflows.qat.prepare import convert_layer

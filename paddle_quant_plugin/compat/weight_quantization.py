@@ -6,18 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..engines.engine import PADDLE_INFERENCE, engine_for
+from ..engines.paddle_inference import load_program
 from ..errors import QuantizationError
 from ..graphs.files import STEM, GraphFiles, find_graph
 from ..graphs.program import OPERATORS, operator_kind
-from ..graphs.runtimes import paddle_runtime
 from ..graphs.storage import check_source, open_program
 from ..recipe import Recipe
 from ..runtime.disks import scratch_folder
-from ..runtime.ranks import Ranks
-from ..runtime.staging import Staging
 from ..workflows.backend import Job
-from ..workflows.data import Data
-from ..workflows.quantize import check_target, publish
+from ..workflows.sequence import quantize_into_work_dir
 from ..workflows.static.backend import StaticBackend
 from ..workflows.static.result import StaticResult
 from ..workflows.static.samples import GraphSample
@@ -55,7 +53,7 @@ class _Backend(StaticBackend):
 
     def reload(self, folder: Path) -> StaticResult:
         result = super().reload(folder)
-        paddle_runtime(result.files)  # there is no data to prove more with
+        load_program(result.files)  # there is no data to prove more with
         return result
 
 
@@ -128,11 +126,8 @@ class WeightQuantization:
         return stem
 
     def _write(self, folder: Path, options: WeightOptions) -> None:
-        staging = Staging(folder, overwrite=True)
         with scratch_folder() as scratch:
-            backend = _Backend(self._files, options, scratch)
-            check_target(staging, backend)
-            publish(backend, Data(), Job(folder, verify=False), staging, Ranks())
+            quantize_into_work_dir(_Backend(self._files, options, scratch), Job(folder, overwrite=True, verify=False))
 
 
 def _find_program(path: Path) -> GraphFiles:
@@ -140,7 +135,7 @@ def _find_program(path: Path) -> GraphFiles:
     files = next(filter(None, map(find_graph, candidates)), None)
     if files is None and path.is_file():
         files = GraphFiles(path)
-    if files is None or files.is_onnx:
+    if files is None or engine_for(files) is not PADDLE_INFERENCE:
         raise QuantizationError(f"{path} holds no Paddle program. Give a folder with inference.json or .pdmodel.")
     return files
 

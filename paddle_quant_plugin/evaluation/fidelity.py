@@ -124,6 +124,7 @@ def _figures(totals: Totals) -> dict:
     if totals.squared_error.is_used:
         error = math.sqrt(totals.squared_error.value)
         figures = {"relative_error": error} | _dropping(100 * error, "% output error")
+        figures["agreement"] = totals.agreement.value if totals.agreement.is_used else None
     else:
         figures = _figures_of_choices(totals)
     return figures | _figures_of_items(totals) | _figures_of_search(totals)

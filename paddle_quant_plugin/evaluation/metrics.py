@@ -96,6 +96,12 @@ def add_outputs(totals: Totals, exact: Sequence[np.ndarray], rounded: Sequence[n
     totals.squared_error.add(error.numerator, error.denominator)
 
 
+def add_class_scores(totals: Totals, exact: Sequence[np.ndarray], rounded: Sequence[np.ndarray], truth: None) -> None:
+    """The first output has a score for each class, in a row for each sample."""
+    add_outputs(totals, exact, rounded, None)
+    totals.agreement.add(np.sum(exact[0].argmax(1) == rounded[0].argmax(1)), len(exact[0]))
+
+
 def log_softmax(logits: np.ndarray) -> np.ndarray:
     shifted = logits - logits.max(-1, keepdims=True)
     shifted -= np.log(np.exp(shifted).sum(-1, keepdims=True))

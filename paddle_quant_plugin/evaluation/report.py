@@ -214,3 +214,20 @@ class Report(BaseModel):
 
     def as_json(self) -> dict[str, Any]:
         return self.model_dump(exclude_defaults=True)
+
+
+class ExportReport(Report):
+    """The report of an export, whose `fidelity` is to the quantized model. A plugin's exporter may add any keys.
+
+    Attributes:
+        bytes: The size of the weights' files.
+        warnings: Those of the `notes` that say where the export will not work.
+        speedup: How much faster it is than the same graph in float.
+    """
+
+    model_config = ConfigDict(extra="allow")
+
+    format: str
+    bytes: int | None = None
+    warnings: list[str]
+    speedup: float | None = None

@@ -20,6 +20,16 @@ def details(report: Report) -> Iterator[Text]:
     for name, stage in report.stages.items():
         yield from _stage_lines(name, stage, with_figures=not report.fidelity)
     yield from _run_lines(report)
+    yield from _closing_lines(report)
+
+
+def outcome_lines(report: Report) -> Iterator[Text]:
+    """Yields only what became of the layers, the notes, and where the result lies."""
+    yield from _layer_lines(report)
+    yield from _closing_lines(report)
+
+
+def _closing_lines(report: Report) -> Iterator[Text]:
     for note in map(translated, report.notes):
         yield Text(f"Note: {note.english}", f"备注：{note.chinese}")
     if report.work_dir is not None:

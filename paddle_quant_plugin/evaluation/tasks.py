@@ -73,6 +73,7 @@ def _matching(match: metrics.Match) -> Callable[[Totals, Any, Any, Any], None]:
 
 # The answer is a list of arrays.
 OUTPUT_ERROR = Task("output error", metrics.add_outputs, enough_samples=_VECTORS, has_small_answers=False)
+CLASS_SCORES = Task(OUTPUT_ERROR.name, metrics.add_class_scores, enough_samples=_VECTORS, has_small_answers=False)
 FEATURES = Task("features", metrics.add_outputs, Limits(10, 30), _VECTORS, has_small_answers=False)
 
 # The answer is logits [predictions, classes], and the truth a class for each prediction.

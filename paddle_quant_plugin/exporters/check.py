@@ -1,49 +1,48 @@
-"""How far an export may lie from the model that it was made from."""
+"""Compares an export with the quantized model that it was made from."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 
+from ..evaluation import tasks
+from ..evaluation.fidelity import Reference, measure
+from ..evaluation.metrics import squared_error
+from ..evaluation.report import Fidelity
+from ..evaluation.tasks import Answer
+
 # With 8-bit activations, two right results differ by the roundings that fall the other way.
-_MOST_ERROR_WITH_ROUNDING = 0.1
-_MOST_ERROR = 0.02
-_MOST_SCALE_ERROR = 0.02
+_TOLERANCE_WITH_ROUNDING = 0.1
+_TOLERANCE = 0.02
+_SCALE_TOLERANCE = 0.02
 _CHANCE_SHARE = 0.5  # of the roundings' noise, which in a small output may happen to lie along the output itself
-_NO_ENERGY = 1e-30
+
+Outputs = Sequence[list[np.ndarray]]  # all outputs of each batch
 
 
-@dataclass
-class Difference:
-    """Sums over all batches of one output: `expected` with itself and with `actual`, and `actual` with itself."""
+def measure_export(expected: Outputs, actual: Outputs) -> Fidelity:
+    """Returns the report's figures, in which the quantized model stands where the float one usually does."""
+    has_class_scores = expected[0][0].ndim == 2 and expected[0][0].shape[1] > 1
+    task = tasks.CLASS_SCORES if has_class_scores else tasks.OUTPUT_ERROR
+    reference = Reference(range(len(expected)), lambda batch: Answer(task, expected[batch]))
+    return measure(reference, lambda batch: Answer(task, actual[batch])).fidelity
 
-    expected: float = 0.0
-    product: float = 0.0
-    actual: float = 0.0
 
-    def add(self, expected: np.ndarray, actual: np.ndarray) -> None:
-        """An output of another shape, or one that is not finite, counts as zeros."""
-        wanted = expected.astype(np.float64).ravel()
-        self.expected += float(wanted @ wanted)
-        if actual.shape == expected.shape and np.isfinite(actual).all():
-            found = actual.astype(np.float64).ravel()
-            self.product += float(wanted @ found)
-            self.actual += float(found @ found)
+def excessive_error(expected: Outputs, actual: Outputs, has_roundings: bool) -> float | None:
+    """Returns the relative error of the first output that is too far off, if any is.
 
-    @property
-    def squared_error(self) -> float:
-        return max(0.0, self.expected - 2 * self.product + self.actual)
-
-    @property
-    def error(self) -> float:
-        return (self.squared_error / max(self.expected, _NO_ENERGY)) ** 0.5
-
-    @property
-    def scale_error(self) -> float:
-        """The part of the error that is the same factor on every value. Rounding has next to none."""
-        return abs(self.product / self.expected - 1) if self.expected else 0.0
-
-    def is_too_large(self, has_roundings: bool) -> bool:
-        """`has_roundings` says that either side may round its activations to 8 bits."""
-        noise = max(0.0, self.error**2 - self.scale_error**2) ** 0.5
-        has_wrong_scale = self.scale_error > _MOST_SCALE_ERROR + _CHANCE_SHARE * noise
-        return has_wrong_scale or self.error > (_MOST_ERROR_WITH_ROUNDING if has_roundings else _MOST_ERROR)
+    Args:
+        has_roundings: Either side may round its activations to 8 bits.
+    """
+    for wanted, found in zip(zip(*expected, strict=True), zip(*actual, strict=True), strict=True):
+        squared = squared_error(wanted, found)
+        error = squared.value**0.5
+        if error > (_TOLERANCE_WITH_ROUNDING if has_roundings else _TOLERANCE):
+            return error
+        # A wrong scale shows as the same factor on every value, which rounding hardly causes.
+        pairs = [(one, other) for one, other in zip(wanted, found, strict=True) if one.shape == other.shape]
+        product = sum(np.vdot(one.astype(np.float64), other) for one, other in pairs)
+        scale_error = abs(product / squared.denominator - 1) if squared.denominator else 0.0
+        noise = max(0.0, error**2 - scale_error**2) ** 0.5
+        if not scale_error <= _SCALE_TOLERANCE + _CHANCE_SHARE * noise:
+            return error
+    return None

@@ -1,13 +1,15 @@
 """A quantized language model, taken apart into the separate projections that other formats name."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..checkpoints.encoding import Tensors, encode_float
 from ..checkpoints.foreign.layers import ForeignLayer
+from ..checkpoints.shards import write_weights
 from ..errors import QuantizationError
 from ..exporter import ModelView
 from ..nn.surgery import join_path, relative_path
@@ -97,3 +99,10 @@ def _float_table(view: ModelView, name: str) -> np.ndarray:
     values = view.layers[name].weight().dequantize()
     smallest, largest = _FLOAT16_PEAKS
     return values.astype(np.float16) if smallest < np.abs(values).max() < largest else values
+
+
+def write_tensors(folder: Path, groups: Iterable[Tensors], framework: str) -> int:
+    """Returns the bytes of the files."""
+    contiguous = ({name: np.ascontiguousarray(array) for name, array in group.items()} for group in groups)
+    write_weights(folder, contiguous, framework=framework)
+    return sum(path.stat().st_size for path in folder.glob("*.safetensors"))

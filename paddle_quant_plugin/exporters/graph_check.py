@@ -7,21 +7,24 @@ from typing import Any
 import numpy as np
 import paddle
 
-from ..checkpoints.manifest import GraphLayer, GraphManifest
+from ..engines.engine import ONNX_RUNTIME, PADDLE_INFERENCE, engine_for, load_graph
+from ..engines.paddle_inference import load_with_default_config
 from ..errors import QuantizationError
-from ..evaluation.metrics import Ratio, require_finite
+from ..evaluation.metrics import require_finite
+from ..evaluation.report import Speed
 from ..evaluation.speed import BRIEFLY, samples_per_second, slowness
 from ..exporter import Export, LayerView
 from ..graphs.files import GraphFiles
-from ..graphs.runtimes import Feed, Runtime, default_paddle_runtime, runtime_of
+from ..graphs.sessions import Feed, LoadedGraph
+from ..kernels.threads import thread_count
+from ..manifest import GraphLayer, GraphManifest, installed_versions
 from ..nn.fused.encoder import computing_padding
 from ..nn.layers import QuantizedLayer
 from ..nn.state import find_state
 from ..nn.surgery import evaluating
 from ..nn.tensors import flat_outputs
-from ..workflows.hosts import installed_versions
-from .check import Difference
-from .folders import copy_companions
+from ..runtime.model_folders import copy_files
+from .check import Outputs, excessive_error, measure_export
 from .tracing import ByName, Traced
 
 _log = logging.getLogger(__name__)
@@ -29,17 +32,28 @@ _TIMED_BATCHES = 2
 _SHORTEST_TELLING_SECONDS = 5e-4  # a shorter run is mostly the call itself
 _FAILS_WITH_ONEDNN = "Paddle Inference fails on this model with oneDNN, its default. Call config.disable_onednn()."
 
-Outputs = list[list[np.ndarray]]  # of each batch
-
 
 def finish(job: Export, traced: Traced, files: GraphFiles, left_in_float: Mapping[str, str]) -> dict[str, Any]:
     """Checks the written `files`, completes their folder, and returns the report."""
-    check, warnings = _check(job, traced, files)
-    copy_companions(job)
+    expected = _own_outputs(traced)
+    exported = _outputs_in(load_graph(files), traced)
+    if len(exported[0]) != len(expected[0]):
+        raise QuantizationError(
+            f"The export has {len(exported[0])} outputs, not {len(expected[0])}. Return only tensors."
+        )
+    error = excessive_error(expected, exported, _rounds_activations(job))
+    if error is not None:
+        raise QuantizationError(
+            f"The exported model is {error:.0%} away from the quantized one, so it was not written. "
+            "Give real batches as examples=, and check that the forward pass does not branch on values in Python."
+        )
+    engine = engine_for(files)
+    warnings = _check_with_onednn(job, traced, files, exported) if engine is PADDLE_INFERENCE else []
+    copy_files(job.companions, job.folder)
     state = find_state(job.model)
     layers = job.quantized.layers
     GraphManifest(
-        engine="onnxruntime" if files.is_onnx else "paddle_static",
+        engine=engine.name,
         recipe=dict(job.quantized.recipe),
         layers={name: _graph_layer(layer) for name, layer in layers.items() if name not in left_in_float},
         float_layers={**(state.manifest.float_layers if state else {}), **left_in_float},
@@ -49,21 +63,22 @@ def finish(job: Export, traced: Traced, files: GraphFiles, left_in_float: Mappin
     return {
         "inputs": traced.names,
         "bytes": files.weight_bytes,
-        "check": check,
+        "engine": engine.name,
+        "fidelity": measure_export(expected, exported),
         "float_layers": dict(left_in_float),
-        "notes": list(warnings),
+        "notes": [],
         "warnings": warnings,
     }
 
 
-def add_speed(report: dict[str, Any], traced: Traced, exported: Runtime, in_float: Runtime) -> None:
+def add_speed(report: dict[str, Any], traced: Traced, exported: LoadedGraph, in_float: LoadedGraph) -> None:
     """Times the export against the same graph in float, and warns unless it is faster."""
     feeds = [_feed(traced, batch) for batch in traced.inputs.batches[:_TIMED_BATCHES]]
     rates = samples_per_second({"float": in_float, "export": exported}, feeds, BRIEFLY)
-    report["speedup"] = rates["export"] / rates["float"]
-    slow = slowness(report["speedup"], "ONNX Runtime float32")
+    baseline = f"{ONNX_RUNTIME.title} float32"
+    report["speed"] = Speed.of_samples(thread_count(), baseline, rates["export"], rates["float"])
+    slow = slowness(report["speed"].speedup, baseline)
     if slow and 1 / rates["float"] >= _SHORTEST_TELLING_SECONDS:
-        report["notes"].append(slow)
         report["warnings"].append(slow)
 
 
@@ -76,35 +91,7 @@ def _graph_layer(layer: LayerView) -> GraphLayer:
     return GraphLayer(operator=layer.kind, bits=layer.format.bits, activations="static" if is_static else "float")
 
 
-class _Comparison:
-    def __init__(self, expected: Outputs, actual: Outputs) -> None:
-        self.differences = [Difference() for _ in expected[0]]
-        self.agreement = Ratio()
-        for wanted, found in zip(expected, actual, strict=True):
-            self._add(wanted, found)
-
-    def _add(self, expected: list[np.ndarray], actual: list[np.ndarray]) -> None:
-        if len(actual) != len(expected):
-            raise QuantizationError(f"The export has {len(actual)} outputs, not {len(expected)}. Return only tensors.")
-        for difference, wanted, found in zip(self.differences, expected, actual, strict=True):
-            difference.add(wanted, found)
-        are_class_scores = expected[0].ndim == 2 and expected[0].shape == actual[0].shape and actual[0].shape[1] > 1
-        if are_class_scores:
-            self.agreement.add((expected[0].argmax(1) == actual[0].argmax(1)).sum(), len(actual[0]))
-
-    def failure(self, has_roundings: bool) -> str | None:
-        for difference in self.differences:
-            if difference.is_too_large(has_roundings):
-                return f"The exported model is {difference.error:.0%} away from the quantized one"
-        return None
-
-    def figures(self) -> dict[str, Any]:
-        energy = sum(difference.expected for difference in self.differences)
-        figures = {"relative_error": (sum(each.squared_error for each in self.differences) / energy) ** 0.5}
-        return figures | {"agreement": self.agreement.value} if self.agreement.is_used else figures
-
-
-def _outputs_in(runtime: Runtime, traced: Traced) -> Outputs:
+def _outputs_in(runtime: LoadedGraph, traced: Traced) -> Outputs:
     return [runtime(_feed(traced, batch)) for batch in traced.inputs.batches]
 
 
@@ -134,33 +121,18 @@ def _rounds_activations(job: Export) -> bool:
     return any(isinstance(layer, QuantizedLayer) and layer.spec.activations != "int16" for layer in layers)
 
 
-def _check(job: Export, traced: Traced, files: GraphFiles) -> tuple[dict[str, Any], list[str]]:
-    """The figures, and warnings. A Paddle program is run both in the default settings, with oneDNN, and without it."""
-    outputs = _own_outputs(traced)
-    exported = _outputs_in(runtime_of(files), traced)
-    comparison = _Comparison(outputs, exported)
-    failure = comparison.failure(_rounds_activations(job))
-    if failure:
-        raise QuantizationError(
-            f"{failure}, so it was not written. "
-            "Give real batches as examples=, and check that the forward pass does not branch on values in Python."
-        )
-    warnings = [] if files.is_onnx else _check_with_onednn(job, traced, files, exported)
-    return {"batches": len(outputs), **comparison.figures()}, warnings
-
-
 def _check_with_onednn(job: Export, traced: Traced, files: GraphFiles, without_onednn: Outputs) -> list[str]:
     """Returns warnings. One of its passes gets `matmul * scale + bias` wrong, by less than our kernels' roundings."""
     try:
-        with_onednn = _outputs_in(default_paddle_runtime(files), traced)
+        with_onednn = _outputs_in(load_with_default_config(files), traced)
     except QuantizationError as error:  # users will see this crash too, so nothing is silently wrong
         _log.info("%s", error)
         return [_FAILS_WITH_ONEDNN]
     program_rounds = any(layer.activations == "static" for layer in job.quantized.layers.values())
-    failure = _Comparison(without_onednn, with_onednn).failure(program_rounds)
-    if failure:
+    distance = excessive_error(without_onednn, with_onednn, program_rounds)
+    if distance is not None:
         raise QuantizationError(
-            f"{failure} in Paddle Inference's default settings, where oneDNN computes it wrongly, so it was not "
-            "written. Export it as onnx."
+            f"The exported model is {distance:.0%} away from the quantized one in Paddle Inference's default settings, "
+            "where oneDNN computes it wrongly, so it was not written. Export it as onnx."
         )
     return []

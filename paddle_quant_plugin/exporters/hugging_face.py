@@ -8,21 +8,29 @@ import numpy as np
 
 from ..checkpoints.encoding import Tensors
 from ..checkpoints.foreign import awq, compressed_tensors
+from ..checkpoints.foreign.layers import ForeignLayer
 from ..datasets.samples import TokenSample
 from ..errors import QuantizationError
+from ..evaluation.report import Fidelity
 from ..exporter import Export
+from ..host import Location
 from ..nn.surgery import join_path, sublayer
+from ..numerics.weight import PER_CHANNEL
 from ..runtime.documents import write_json
-from ..workflows.dynamic.checkpoint import find_checkpoint
+from ..runtime.model_folders import copy_files
+from ..workflows.dynamic.adapter import adapter_of
 from ..workflows.dynamic.view import view_of
-from ..workflows.hosts import Location, adapter_of
-from .check import Difference
-from .decoder import EMBEDDING, HEAD, Decoder, take_apart
-from .engines import engine_warnings
-from .folders import copy_companions, write_tensors
+from ..workflows.lookup import find_checkpoint
+from .check import excessive_error, measure_export
+from .decoder import EMBEDDING, HEAD, Decoder, take_apart, write_tensors
 
 FAMILIES = ("llama", "qwen2", "qwen3", "ernie4_5", "mistral", "gemma")
 _NOISE_TOKENS = 32
+
+_LMDEPLOY_AWQ_GROUPS = (128,)
+_LMDEPLOY_GROUPS = (128, 32)
+_MARLIN_GROUPS = (PER_CHANNEL, 32, 64, 128)  # of vLLM's weight-only kernel
+_JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))  # vLLM makes one matrix of each
 
 
 def write_compressed_tensors(job: Export) -> dict[str, Any]:
@@ -52,16 +60,15 @@ def _write(job: Export, format: ModuleType, dtype: str) -> dict[str, Any]:
     }
     size = write_tensors(job.folder, _tensors(decoder, format), framework="pt")
     write_json(job.folder / "config.json", config)
-    copy_companions(job)
+    copy_files(job.companions, job.folder)
 
     notes = ["The embedding and the output head are stored in float, as this format's engines expect."]
     if any(layer.activations == "int8" for layer in decoder.layers.values()):
         notes.append(
             "Other engines scale activations by the token, not by 64 values, and lose more. Evaluate it there."
         )
-    check = _read_back(job, decoder, format.METHOD)
-    warnings = engine_warnings(decoder, format.METHOD)
-    return {"bytes": size, "check": check, "notes": notes + warnings, "warnings": warnings}
+    fidelity = _read_back(job, decoder, format.METHOD)
+    return {"bytes": size, "fidelity": fidelity, "notes": notes, "warnings": engine_warnings(decoder, format.METHOD)}
 
 
 def _zero_padding_row(job: Export, decoder: Decoder) -> None:
@@ -93,20 +100,71 @@ def _sample(job: Export) -> TokenSample:
     return TokenSample(ids, np.zeros_like(ids))
 
 
-def _read_back(job: Export, decoder: Decoder, format: str) -> dict[str, Any]:
+def _read_back(job: Export, decoder: Decoder, format: str) -> Fidelity:
     reloaded = find_checkpoint(Location(str(job.folder))).load()
     layers = take_apart(view_of(reloaded), format, FAMILIES).layers
     has_same_integers = all(
         np.array_equal(layer.weight.codes, layers[name].weight.codes) for name, layer in decoder.layers.items()
     )
-    (expected,) = adapter_of(job.model).runner().run([_sample(job)])
-    (actual,) = adapter_of(reloaded).runner().run([_sample(job)])
-    difference = Difference()
-    difference.add(expected, actual)
+    expected, actual = ([adapter_of(model).runner().run([_sample(job)])] for model in (job.model, reloaded))
+    fidelity = measure_export(expected, actual)
     # The format does not say how a weight-only layer runs, so the reloaded one may round its activations.
-    if not has_same_integers or difference.is_too_large(has_roundings=True):
+    if not has_same_integers or excessive_error(expected, actual, has_roundings=True) is not None:
         raise QuantizationError(
-            f"The export reads back {difference.error:.0%} away from the model, so it was not written. "
+            f"The export reads back {fidelity.relative_error:.0%} away from the model, so it was not written. "
             "Please report its config."
         )
-    return {"same_integers": True, "relative_error": difference.error}
+    return fidelity
+
+
+def engine_warnings(decoder: Decoder, method: str) -> list[str]:
+    """Each names an engine that will not load the export, and the options that would fit it."""
+    return [*_lmdeploy(decoder, method), *_vllm(decoder)]
+
+
+def _group_size(layer: ForeignLayer) -> int:
+    return layer.weight.format.group_size if len(layer.weight.grid.scales) > 1 else PER_CHANNEL
+
+
+def _lmdeploy(decoder: Decoder, method: str) -> Iterator[str]:
+    taken = _LMDEPLOY_AWQ_GROUPS if method == awq.METHOD else _LMDEPLOY_GROUPS
+    formats = {layer.weight.format for layer in decoder.layers.values()}
+    if len(formats) == 1 and all(format.bits == 4 and format.group_size in taken for format in formats):
+        return
+    widths = {len(layer.weight.codes) for layer in decoder.layers.values()}
+    fitting = [size for size in taken if all(width % size == 0 for width in widths)]
+    remedy = "This model's widths divide by no such size."
+    if fitting:
+        remedy = f"For it, quantize with --scheme w4a16 --group-size {fitting[0]}, and no budget."
+    sizes = " or ".join(map(str, taken))
+    yield f"lmdeploy will not load this: in {method} it takes only 4 bits in groups of {sizes}. {remedy}"
+
+
+def _vllm(decoder: Decoder) -> Iterator[str]:
+    split = _first_split(decoder)
+    if split:
+        yield (
+            f"vLLM will not load this: it needs one format for {', '.join(split)}. "
+            "Give them the same `bits`, and exclude all of them or none."
+        )
+    grouped = [layer for layer in decoder.layers.values() if _group_size(layer) != PER_CHANNEL]
+    if any(layer.activations != "float" for layer in grouped):
+        yield (
+            "vLLM will not load this: it has no int8 activations with weights in groups. "
+            "For it, quantize with --group-size -1 and no `bits`, or with --scheme w8a16."
+        )
+    elif any(_group_size(layer) not in _MARLIN_GROUPS for layer in grouped):
+        yield "vLLM will not load this: it takes groups of 32, 64 or 128. For it, quantize with such a --group-size."
+
+
+def _first_split(decoder: Decoder) -> list[str] | None:
+    """Projections that vLLM joins, and that are stored in different ways."""
+    schemes = {name: (layer.weight.format, layer.activations) for name, layer in decoder.layers.items()}
+    names = [*decoder.layers, *(name for name in decoder.float_matrices if name != HEAD)]
+    for name in names:
+        parent, _, child = name.rpartition(".")
+        for children in _JOINED:
+            joined = [f"{parent}.{each}" for each in children]
+            if child in children and len(set(map(schemes.get, joined))) > 1:
+                return joined
+    return None

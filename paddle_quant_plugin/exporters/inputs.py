@@ -12,7 +12,7 @@ from paddle.nn import Layer
 from paddle.static import InputSpec
 
 from ..errors import QuantizationError
-from ..workflows.hosts import adapter_of
+from ..workflows.dynamic.adapter import adapter_of
 
 _MOST_BATCHES = 32
 _NOISE_SIZES = ((3, 32), (5, 64))  # rows, and the length of any other free axis

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from paddle.nn import Layer
 
+from ..engines.onnx_runtime import load_onnx
 from ..errors import QuantizationError
 from ..exporter import Export
 from ..graphs.files import STEM, GraphFiles
-from ..graphs.runtimes import onnx_runtime
 from ..nn.convolution import QuantizedConvolution
 from ..nn.surgery import sublayer
 from ..numerics.weight import in_standard_format
@@ -59,7 +59,7 @@ def write(job: Export) -> dict[str, Any]:
     onnx.save(integer_network.model(), path)
     left_in_float = {name: _NOT_FOUND for name, digest in digests.items() if digest not in found}
     report = finish(job, traced, GraphFiles(path), left_in_float)
-    add_speed(report, traced, onnx_runtime(path), onnx_runtime(lowering.without_roundings(network).model()))
+    add_speed(report, traced, load_onnx(path), load_onnx(lowering.without_roundings(network).model()))
     return report
 
 

@@ -13,7 +13,7 @@ from ..exporter import Export
 from ..graphs.files import STEM, GraphFiles
 from ..graphs.pir import PirProgram
 from ..nn.traceable import traceable
-from ..workflows.hosts import adapter_of
+from ..workflows.dynamic.adapter import adapter_of
 from .inputs import GraphInputs, graph_inputs
 
 

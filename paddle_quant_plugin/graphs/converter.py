@@ -46,7 +46,7 @@ def main(program: Path, parameters: Path, output: Path) -> None:
     import paddle2onnx
 
     files = GraphFiles(program, parameters)
-    if not files.is_pir:
+    if files.format != "pir":
         files = _translated_to_pir(files, output.with_name("translated"))
     mended = PirProgram(files.program)
     mended.retag_doubles()

@@ -3,6 +3,7 @@
 import glob
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from ..errors import QuantizationError
 from ..marks import has_manifest
@@ -16,6 +17,8 @@ LEGACY_SUFFIX = ".pdmodel"
 ONNX_SUFFIX = ".onnx"
 PARAMETERS_SUFFIX = ".pdiparams"
 
+FileFormat = Literal["onnx", "pir", "legacy"]
+_FORMAT_OF_SUFFIX: dict[str, FileFormat] = {ONNX_SUFFIX: "onnx", PIR_SUFFIX: "pir"}
 _OLDEST_PROGRAM_NAME = "__model__"
 _USUAL_PROGRAM_NAMES = (_OLDEST_PROGRAM_NAME, "model.pdmodel", "model.json")
 _OLDEST_PARAMETERS_NAMES = ("__params__", "params")
@@ -63,12 +66,8 @@ class GraphFiles:
         return self.program.parent
 
     @property
-    def is_onnx(self) -> bool:
-        return self.program.suffix == ONNX_SUFFIX
-
-    @property
-    def is_pir(self) -> bool:
-        return self.program.suffix == PIR_SUFFIX
+    def format(self) -> FileFormat:
+        return _FORMAT_OF_SUFFIX.get(self.program.suffix, "legacy")
 
     @property
     def is_quantized(self) -> bool:
@@ -81,7 +80,7 @@ class GraphFiles:
 
     @property
     def weights(self) -> list[Path]:
-        if self.is_onnx:
+        if self.format == "onnx":
             return [self.program, *needed_files(self.folder, [f"{glob.escape(self.program.name)}[._]data"]).values()]
         if self.parameters:
             return [self.parameters]

@@ -2,14 +2,19 @@
 
 import logging
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..checkpoints.integrity import verify
-from ..checkpoints.manifest import GraphManifest, read_manifest
 from ..errors import QuantizationError
+from ..manifest import GraphManifest, read_manifest
 from ..marks import MANIFEST_NAME
-from ..runtime.extras import missing_from
-from .files import GraphFiles
+from ..runtime.checksums import checksum
+from ..runtime.extras import missing_from, require_extra
+from .files import PADDLEX_CONFIG, GraphFiles
 from .storage import read_operators
+
+if TYPE_CHECKING:
+    pass
 
 _log = logging.getLogger(__name__)
 
@@ -26,7 +31,7 @@ def manifest_of(files: GraphFiles) -> GraphManifest:
 
 def require_self_contained(files: GraphFiles) -> None:
     """Refuses a graph that would make its engine touch files outside the model."""
-    if not files.is_onnx:
+    if files.format != "onnx":
         read_operators(files)
     elif not missing_from("onnx"):  # without it, nothing can load the graph
         from .conversion import external_files
@@ -36,9 +41,20 @@ def require_self_contained(files: GraphFiles) -> None:
 
 def verify_graph(files: GraphFiles) -> None:
     manifest = manifest_of(files)
-    if not (files.is_onnx or files.parameters):
+    if files.format != "onnx" and not files.parameters:
         raise QuantizationError(f"{files.program} has lost its parameters file. Copy or download the result again.")
     verify(files.folder, manifest, {files.program, *files.weights}, files.companions.values())
     if not manifest.checksums and manifest.fingerprint != files.fingerprint():
         # That one digest also covers the settings, which users edit, so it cannot tell damage from a change.
         _log.warning("%s has changed since it was quantized. Unless you changed it, it is damaged.", files.folder)
+
+
+def graph_identity(files: GraphFiles) -> str:
+    """Digests every file that the model reads, or that its result has a copy of."""
+    further = {name: path for name, path in files.companions.items() if name != PADDLEX_CONFIG}
+    if files.format == "onnx":
+        require_extra("onnx")
+        from .conversion import external_files
+
+        further |= {path.name: path for path in external_files(files.program) if path not in files.weights}
+    return files.fingerprint() + "".join(f" {name} {checksum(path)}" for name, path in further.items())

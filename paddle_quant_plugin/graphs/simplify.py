@@ -10,7 +10,7 @@ from .gates import Gate, gated_activations
 from .layers import WEIGHT, WeightedNode, layers_of
 from .network import STANDARD_DOMAIN, Network, Operands, attribute, copy_description
 from .other_weights import hoist_weights
-from .runtimes import onnx_session
+from .sessions import onnx_session
 from .transposed import rewrite_transposed_convolutions
 
 _PASSES_THAT_CHANGE_WEIGHTS = ("ConvBNFusion", "ConvMulFusion", "MatMul_BatchNormalization_Fusion")

@@ -37,7 +37,7 @@ def _read_separate_files(files: GraphFiles, names: Collection[str]) -> dict[str,
 
 
 def _parse(files: GraphFiles) -> Program:
-    program: Program = PirProgram(files.program) if files.is_pir else LegacyProgram(files.program)
+    program: Program = PirProgram(files.program) if files.format == "pir" else LegacyProgram(files.program)
     for name in filter(_REACHES_OUTSIDE.fullmatch, sorted(program.operators())):
         raise QuantizationError(
             f"{files.program} has the operator {name}, which reaches outside the model. Export it for inference again."

@@ -21,7 +21,7 @@ class Patch(NamedTuple):
 
     Attributes:
         targets: The names under which the host holds one object, each as `module:attribute`.
-        wrapper: The function in `hosts/` that is given the object and returns its replacement, as `module:function`.
+        wrapper: The function that is given the object and returns its replacement, as `module:function` from `hosts/`.
             Without one, the feature only relies on the target being there.
         is_entrance: `quantize` passes through it. If the feature is lost, such a call raises, and any other works.
     """
@@ -61,6 +61,7 @@ LAZY_PADDLENLP = Feature("Building a PaddleNLP model without its weights", needs
 LAZY_PADDLEX = Feature("Building a document model without its weights", needs=LAZY_PARAMETERS)
 PADDLENLP_ROTARY = Feature("One rotary table for all blocks of a PaddleNLP model")
 PADDLEX_ROTARY = Feature("One rotary table for all blocks of a document model")
+VOCABULARY_HEADS = Feature("Quantized vocabulary heads in T5, BART and their like")
 
 _LLAMA_ROTARIES = ("Llama", "LlamaLinearScaling", "LlamaNTKScaling", "LlamaDynamicNTKScaling", "Llama3")
 _GUARD_IS_GLOBAL = "The host's own guard is global, and would also affect a model that another thread builds."
@@ -121,7 +122,7 @@ PATCHES = (
     Patch(
         PADDLENLP_MODELS,
         (f"{_NLP}.auto.configuration:CONFIG_MAPPING",),
-        "paddlenlp.supplied:register_configs",
+        "paddlenlp.from_pretrained:register_configs",
         "It lacks Qwen3 and ERNIE 4.5.",
     ),
     Patch(
@@ -154,7 +155,7 @@ PATCHES = (
     Patch(
         PADDLENLP_COMMAND,
         ("paddlenlp.cli.main:app",),
-        "paddlenlp.cli:add_commands",
+        ".cli.host_scripts:add_commands",
         "The script has no hook for commands.",
     ),
     Patch(
@@ -213,13 +214,13 @@ PATCHES = (
     Patch(
         DOCUMENT_BATCHES,
         (f"{_DOCUMENTS}.predictor:DocVLMLocalPredictor.apply",),
-        "paddlex.documents.together:batched_apply",
+        "paddlex.documents.batching:batched_apply",
         "It takes PaddleOCR-VL's crops one by one.",
     ),
     Patch(
         DOCUMENT_BATCHES,
         (f"{_DOCUMENTS}.predictor:DocVLMLocalPredictor._build",),
-        "paddlex.documents.together:keeping_batch_size",
+        "paddlex.documents.batching:keeping_batch_size",
         "Right after it, the host would warn of a batch size over 1, and drop it.",
     ),
     Patch(
@@ -232,13 +233,13 @@ PATCHES = (
     Patch(
         PADDLEX_COMMAND,
         ("paddlex.paddlex_cli:main",),
-        "paddlex.cli:with_our_verbs",
+        ".cli.host_scripts:with_our_verbs",
         "It rejects any verb that it does not know.",
     ),
     Patch(
         PADDLEX_FLAG,
         ("paddlex.paddlex_cli:args_cfg",),
-        "paddlex.cli:with_our_flag",
+        "paddlex.flag:with_our_flag",
         "The script passes on only the flags that it knows, whether it predicts or serves.",
     ),
     Patch(
@@ -295,23 +296,29 @@ PATCHES = (
         "All its commands take their common flags from this function.",
     ),
     Patch(
+        VOCABULARY_HEADS,
+        ("paddle:matmul", "paddle:tensor.matmul", "paddle.nn.functional:linear"),
+        "paddlenlp.bare_heads:calling_heads",
+        "These models multiply by their head's weight without a layer, and Paddle's operators take only real tensors.",
+    ),
+    Patch(
         LAZY_PARAMETERS,
         ("paddle.nn.initializer.lazy_init:LazyInitHelper.state",),
-        "lazy_building:lazy_state",
+        "skeleton:lazy_state",
         _GUARD_IS_GLOBAL,
     ),
     Patch(
         LAZY_PARAMETERS,
         ("paddle.base.layer_helper_base:LayerHelperBase.get_default_dtype",),
-        "lazy_building:default_dtype",
+        "skeleton:default_dtype",
         _GUARD_IS_GLOBAL,
     ),
     *(
-        Patch(feature, (f"{module}:PretrainedModel.init_weights",), "lazy_building:skipping_init", _GUARD_IS_GLOBAL)
+        Patch(feature, (f"{module}:PretrainedModel.init_weights",), "skeleton:skipping_init", _GUARD_IS_GLOBAL)
         for feature, module in ((LAZY_PADDLENLP, f"{_NLP}.model_utils"), (LAZY_PADDLEX, _PADDLEX_PRETRAINED))
     ),
     *(
-        Patch(feature, (f"{prefix}RotaryEmbedding.__init__",), "lazy_building:building_once", _SAME_TABLES)
+        Patch(feature, (f"{prefix}RotaryEmbedding.__init__",), "skeleton:building_once", _SAME_TABLES)
         for feature, prefix in (
             *((PADDLENLP_ROTARY, f"{_NLP}.llama.modeling:{kind}") for kind in _LLAMA_ROTARIES),
             (PADDLENLP_ROTARY, f"{_NLP}.qwen2.modeling:Qwen2"),

@@ -9,8 +9,8 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from ..errors import QuantizationError
+from ..workflows.keyword import KEY, has_key, is_asked_for
 from .patches import FEATURES, PATCHES, Feature, Patch
-from .quantize_keyword import KEY, has_key, is_asked_for
 
 # Each feature that has been tried, with the reason why it is lost, or None if it is active.
 _losses: dict[Feature, str | None] = {}
@@ -56,7 +56,7 @@ def _replace(seam: _Seam, wrap: Callable, wrapper_name: str) -> None:
 
 def _wrapper(name: str) -> Callable:
     module, _, function = name.partition(":")
-    return getattr(import_module(f"{__package__}.{module}"), function)
+    return getattr(import_module(f".{module}", __package__), function)
 
 
 def _refusing(feature: Feature, original: Callable) -> Callable:

@@ -1,23 +1,14 @@
-"""Paddle itself, as the host of whatever no other claims: a bare static model, or any `paddle.nn.Layer`."""
+"""Paddle itself, as the host of a static model that no other host claims."""
 
-from __future__ import annotations
-
-import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
-from ..graphs.files import find_graph
-from ..workflows.hosts import Host, Location
-
-if TYPE_CHECKING:
-    from paddle.nn import Layer
-
-    from ..workflows.backend import StoredModel
-    from ..workflows.dynamic.adapter import Adapter
+from ..graphs.files import GraphFiles, find_graph
+from ..host import Host, Location
 
 
-def is_graph(location: Location) -> bool:
-    return find_graph(Path(location.model, location.subfolder)) is not None
+def graph_at(location: Location) -> GraphFiles | None:
+    return find_graph(Path(location.model, location.subfolder))
 
 
 class PaddleHost(Host):
@@ -25,25 +16,10 @@ class PaddleHost(Host):
     priority = 10
 
     def claims(self, location: Location) -> bool:
-        return is_graph(location)
+        return graph_at(location) is not None
 
-    def find(self, location: Location) -> StoredModel:
+    def _find(self, location: Location) -> Any:
         from ..workflows.static.backend import StaticModel
 
-        files = find_graph(Path(location.model, location.subfolder))
-        assert files
-        return StaticModel(files)
-
-    def default_device(self) -> str:
-        import paddle
-
-        return paddle.get_device()
-
-    def adapt(self, model: Layer) -> Adapter:
-        from ..workflows.dynamic.adapter import Adapter
-
-        return Adapter(model)
-
-    def version(self) -> str:
-        """Its builds are distributed under several names."""
-        return sys.modules["paddle"].__version__
+        files = graph_at(location)
+        return files and StaticModel(files)

@@ -21,6 +21,7 @@ from .accelerated import DeviceWeight
 from .float_weight import FloatCopy, WeightFacts, asks_only_for_facts, refuse_change
 from .rotation import rotate_inputs
 from .tensors import Derived, float_type_of, is_cpu, is_dense, to_array, to_tensor, uninitialized, view
+from .vocabulary_head import is_output_head, is_transposed_head
 
 INPUT_STEP = "input_step"
 ROTATED = "rotated"  # a buffer that only marks a state dict, since a rotated weight looks like any other
@@ -256,3 +257,21 @@ def matrix_of(layer: Layer) -> Matrix:
     if isinstance(layer, QuantizedLinear):
         return layer.matrix()
     return Matrix(view(layer.weight), None if layer.bias is None else view(layer.bias))
+
+
+def is_plain_head(head: Layer) -> bool:
+    """Returns whether `head_logits` can stand in for this layer."""
+    is_plain_linear = is_plain(head, paddle.nn.Linear) and head.bias is None
+    return isinstance(head, QuantizedLinear) or is_output_head(head) or is_plain_linear
+
+
+def head_logits(head: Layer, rows: np.ndarray) -> np.ndarray:
+    """Computes a language model's head, quantized or float, on arrays."""
+    rows = np.ascontiguousarray(rows)
+    if isinstance(head, QuantizedLinear):
+        return plugins.kernels()._product(head.matrix(), rows)
+    weight = view(head.weight)
+    if is_transposed_head(head):
+        return rows @ weight.T
+    is_plugin = plugins.kernels()._stack is None  # whose matmul need not take float weights
+    return rows @ weight if is_plugin else plugins.kernels().matmul(Matrix(weight), rows)

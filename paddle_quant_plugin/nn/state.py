@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 from paddle.nn import Layer
 
 if TYPE_CHECKING:
-    from ..checkpoints.manifest import Manifest
-    from ..workflows.qat.preparation import Preparation
+    from ..manifest import Manifest
     from .fused.fusion import Fusion
 
 _ATTRIBUTE = "_paddle_quant"
@@ -44,7 +43,7 @@ class ModelState:
     fusion: "Fusion | None" = None
     tower: "Fusion | None" = None
     why_not_fused: str = ""
-    preparation: "Preparation | None" = None
+    preparation: Any = None
     _given: _GivenTokenizer = _GivenTokenizer(None)
 
     @property
@@ -68,13 +67,6 @@ def find_state(layer: Layer) -> ModelState | None:
 
 def state_of(layer: Layer) -> ModelState:
     return vars(layer)[_ATTRIBUTE]
-
-
-def fusion_of(layer: Layer) -> "Fusion":
-    """For a layer whose methods the fused path has replaced."""
-    fusion = state_of(layer).fusion
-    assert fusion
-    return fusion
 
 
 def is_being_prepared(model: Layer) -> bool:

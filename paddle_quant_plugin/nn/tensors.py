@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,6 +14,8 @@ from paddle.base.data_feeder import convert_dtype
 _CPU = paddle.CPUPlace()
 _Operand = TypeVar("_Operand")
 _operands: "weakref.WeakKeyDictionary[paddle.nn.Layer, Derived]" = weakref.WeakKeyDictionary()
+
+TokenIds = int | Sequence["TokenIds"] | None
 
 
 def to_tensor(array: np.ndarray) -> paddle.Tensor:
@@ -195,3 +197,9 @@ class Derived:
 
     def __reduce__(self) -> tuple[type, tuple]:
         return Derived, ()
+
+
+def flat_ids(ids: TokenIds) -> list[int]:
+    if isinstance(ids, Sequence):
+        return [token for each in ids for token in flat_ids(each)]
+    return [] if ids is None else [ids]

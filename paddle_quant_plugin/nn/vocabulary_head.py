@@ -1,5 +1,7 @@
 """A layer for a product with a vocabulary's table, in models that have none for it."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -7,6 +9,24 @@ import paddle
 from paddle.nn import Layer
 
 _LENT = "_paddle_quant_lent"
+
+_LANGUAGE_MODEL_HEADS = (
+    "CausalLMHead",
+    "DeepseekV2LMHead",
+    "GPTLMHead",
+    "GemmaLMHead",
+    "JambaLMHead",
+    "Linear_wo_bias",
+    "LlamaLMHead",
+    "MistralLMHead",
+    "MixtralLMHead",
+    "QWenLMHead",
+    "Qwen2LMHead",
+    "Qwen2MoeLMHead",
+)
+_TRANSPOSED_LINEAR = ("paddlenlp.layers.linear", "Linear")  # the head of BERT, ERNIE and RoBERTa
+
+HEAD = "vocabulary_head"
 
 
 class VocabularyHead(Layer):
@@ -53,3 +73,32 @@ def drop_replaced_weights(model: Layer) -> None:
     for holder, name in list(_lent_parameters(model)):
         if id(holder._parameters[name]) not in in_use:
             vars(holder)[name] = _Dropped(list(holder._parameters.pop(name).shape))
+
+
+def is_output_head(layer: Layer) -> bool:
+    """Returns whether the layer is one product with a vocabulary's table, and yet no plain `nn.Linear`."""
+    kind = type(layer)
+    if kind is VocabularyHead or (kind.__module__, kind.__name__) == _TRANSPOSED_LINEAR:
+        return True
+    is_head_class = kind.__module__.startswith(("paddlenlp.", "paddlex.")) and kind.__name__ in _LANGUAGE_MODEL_HEADS
+    return is_head_class and [name for name, value in layer._parameters.items() if value is not None] == ["weight"]
+
+
+def is_transposed_head(layer: Layer) -> bool:
+    """Returns whether the layer is an output head whose weight is [vocabulary, width]."""
+    if not is_output_head(layer):
+        return False
+    if type(layer).__name__ == "GemmaLMHead":
+        return bool(layer.config.tie_word_embeddings)
+    return type(layer).__name__ in ("CausalLMHead", "Linear") or bool(getattr(layer, "transpose_y", False))
+
+
+def tie_heads_to_embedding(model: Layer) -> None:
+    """Gives each head that has a weight of its own the embedding's table instead, as transformers does."""
+    heads = [layer for layer in model.sublayers() if isinstance(layer, VocabularyHead)]
+    for holder, name in list(_lent_parameters(model)):
+        table = model.get_input_embeddings().weight
+        for head in heads:
+            if head.weight is holder._parameters[name]:
+                head.weight = table
+        holder._parameters[name] = table

@@ -35,8 +35,7 @@ def fingerprint(paths: Iterable[Path]) -> str:
 
 
 def manifest_checksum(document: Mapping[str, object]) -> str:
-    meaning = {key: document[key] for key in _MEANING_KEYS if key in document}
-    return xxhash.xxh3_128(json.dumps(meaning, sort_keys=True).encode()).hexdigest()
+    return digest_of({key: document[key] for key in _MEANING_KEYS if key in document})
 
 
 def checksums_of(folder: Path) -> dict[str, str]:
@@ -49,3 +48,8 @@ def nested_files(folder: Path) -> list[str]:
     """Those of its subfolders, but for a pipeline's stages, which have manifests of their own."""
     paths = [path for path in folder.glob("*/*") if path.is_file() and not path.with_name(MANIFEST_NAME).exists()]
     return [path.relative_to(folder).as_posix() for path in paths]
+
+
+def digest_of(values: object) -> str:
+    """Digests JSON values. Any other object counts by its `repr`."""
+    return xxhash.xxh3_128(json.dumps(values, sort_keys=True, default=repr).encode()).hexdigest()

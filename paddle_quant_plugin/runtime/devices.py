@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import paddle
@@ -40,11 +40,11 @@ def _card_of_this_rank() -> int:
     return int(getattr(paddle.distributed.ParallelEnv(), "_device_id", 0))
 
 
-def choose_device(asked: str, host_default: Callable[[], str]) -> str:
-    """The device in Paddle's own spelling. `host_default` gives what `auto` stands for."""
+def choose_device(asked: str) -> str:
+    """Returns the device in Paddle's own spelling."""
     name = asked.strip().lower()
     if asked == "auto":
-        name = "cpu" if _is_cpu_build() else host_default()
+        name = "cpu" if _is_cpu_build() else paddle.get_device()
     if name == "cpu":
         return name
 

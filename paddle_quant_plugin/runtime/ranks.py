@@ -1,11 +1,11 @@
 """The processes of one `paddle.distributed` job. Alone, every operation is the identity."""
 
+import contextlib
 import math
 import os
-import pickle
-import socket
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Generic, TypeVar, cast
 
 import numpy as np
@@ -13,13 +13,12 @@ import paddle
 import paddle.distributed as dist
 
 from ..errors import UnfinishedError
+from .devices import placed
 
 T = TypeVar("T")
-_CONNECT_SECONDS = 60
-_KEEPALIVE_SECONDS = 10
-_SIGNAL = b"."
+_ARRIVALS = "paddle-quant/arrivals"
+_LONGEST_PAUSE = 0.05  # seconds
 _CAUSE_LENGTH = 160  # of the end of gloo's long messages
-_WORD_BYTES = np.dtype(np.int64).itemsize
 
 
 @dataclass(frozen=True)
@@ -37,12 +36,10 @@ class Ranks:
     Attributes:
         rank: This process's number, from 0.
         size: How many processes there are.
-        links: The sockets on which ranks wait for each other: from rank 0 to each other rank, or from here to rank 0.
     """
 
     rank: int = 0
     size: int = 1
-    links: tuple[socket.socket, ...] = ()
 
     @classmethod
     def join(cls) -> "Ranks":
@@ -51,76 +48,54 @@ class Ranks:
             return cls()
         os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
         dist.init_parallel_env()
-        ranks = cls(dist.get_rank(), dist.get_world_size())
-        links = ranks._accept_links() if ranks.rank == 0 else ranks._link_to_first()
-        for link in links:
-            _configure(link)
-        return replace(ranks, links=links)
+        return cls(dist.get_rank(), dist.get_world_size())
 
-    def _accept_links(self) -> tuple[socket.socket, ...]:
-        host, _, _ = dist.ParallelEnv().current_endpoint.rpartition(":")
-        with socket.create_server((host or "127.0.0.1", 0)) as server:
-            server.settimeout(_CONNECT_SECONDS)
-            self.broadcast(server.getsockname())
-            return tuple(server.accept()[0] for _ in range(1, self.size))
+    def _wait_for_all(self) -> None:
+        """Meets the others in Paddle's store. Its gloo gives up after 30 seconds, and one solve can take longer."""
+        store = paddle.base.core.create_or_get_global_tcp_store()
+        arrivals = store.add(_ARRIVALS, 1)
+        everyone = math.ceil(arrivals / self.size) * self.size
+        timeout = dist.ParallelEnv().pg_timeout / 1000
+        start = time.monotonic()
+        while store.add(_ARRIVALS, 0) < everyone:
+            waited = time.monotonic() - start
+            if waited > timeout:
+                raise TimeoutError(f"no answer in {timeout:g} seconds, which PADDLE_PG_TIMEOUT can raise")
+            time.sleep(min(waited / 10, _LONGEST_PAUSE))
 
-    def _link_to_first(self) -> tuple[socket.socket, ...]:
-        address = self.broadcast(("", 0))  # only the sender's value counts
-        return (socket.create_connection(address, _CONNECT_SECONDS),)
-
-    def _meet(self) -> None:
-        """Waits for every living rank. Paddle's gloo gives up after 30 seconds, and one solve can take longer."""
-        if self.rank == 0:
-            self._await_signals()
-            self._send_signals()
-        else:
-            self._send_signals()
-            self._await_signals()
-
-    def _send_signals(self) -> None:
-        for link in self.links:
-            link.sendall(_SIGNAL)
-
-    def _await_signals(self) -> None:
-        for link in self.links:
-            if not link.recv(len(_SIGNAL)):
-                raise ConnectionError("it closed its connection")
-
-    def _collective(self, operation: Callable[..., object], array: np.ndarray, *args: object) -> np.ndarray:
-        """Runs one of `paddle.distributed`'s operations, which work in place on a tensor."""
-        if self.size == 1:
-            return array
-        tensor = paddle.to_tensor(array, place=paddle.CPUPlace())  # gloo takes no other
+    @contextlib.contextmanager
+    def _collective(self) -> Iterator[None]:
         try:
-            self._meet()
-            operation(tensor, *args)
+            self._wait_for_all()
+            with placed("cpu"):  # gloo takes no other tensors
+                yield
         except Exception as error:  # gloo's errors arrive under several types
-            message = " ".join(str(error).split())
-            cause = message[-_CAUSE_LENGTH:]
+            cause = " ".join(str(error).split())[-_CAUSE_LENGTH:]
             raise UnfinishedError(
                 f"Rank {self.rank} lost another rank ({cause}). See that rank's log, then run the job again to resume."
             ) from None
+
+    def _reduce(self, array: np.ndarray, operation: object) -> np.ndarray:
+        if self.size == 1:
+            return array
+        with self._collective():
+            tensor = paddle.to_tensor(array)
+            dist.all_reduce(tensor, operation)
         return tensor.numpy()
-
-    def sum(self, array: np.ndarray) -> np.ndarray:
-        return self._collective(dist.all_reduce, array, dist.ReduceOp.SUM)
-
-    def max(self, array: np.ndarray) -> np.ndarray:
-        return self._collective(dist.all_reduce, array, dist.ReduceOp.MAX)
 
     def broadcast(self, value: T, sender: int = 0) -> T:
         """Gives every rank the `value` of the rank `sender`."""
-        if self.size == 1:
-            return value
-        is_sender = self.rank == sender
-        pickled = pickle.dumps(value) if is_sender else b""
-        (length,) = self._collective(dist.broadcast, np.array([len(pickled)]), sender)
+        values = [value]
+        if self.size > 1:
+            with self._collective():
+                dist.broadcast_object_list(values, sender)
+        return value if self.rank == sender else values[0]
 
-        # It travels as int64. Unpickling ignores the padding.
-        word_count = math.ceil(length / _WORD_BYTES)
-        words = np.frombuffer(pickled.ljust(word_count * _WORD_BYTES, b"\0"), np.int64)
-        received = self._collective(dist.broadcast, words.copy(), sender)
-        return value if is_sender else pickle.loads(received.tobytes())
+    def sum(self, array: np.ndarray) -> np.ndarray:
+        return self._reduce(array, dist.ReduceOp.SUM)
+
+    def max(self, array: np.ndarray) -> np.ndarray:
+        return self._reduce(array, dist.ReduceOp.MAX)
 
     def share(self, jobs: Sequence[Work[T]]) -> list[T]:
         """Runs each job on one rank, and gives every rank all the results."""
@@ -145,13 +120,3 @@ class Ranks:
             raise UnfinishedError(
                 f"Rank {self.rank} has another model, recipe or data than rank 0. Give every machine the same."
             )
-
-
-def _configure(link: socket.socket) -> None:
-    """A link waits as long as it must, but notices a machine that vanishes without closing it."""
-    link.settimeout(None)
-    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option in ("TCP_KEEPIDLE", "TCP_KEEPINTVL"):
-        if hasattr(socket, option):  # not on every system
-            link.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), _KEEPALIVE_SECONDS)

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from .. import plugins
 from ..evaluation.report import Aim, Report, Verdict
 from ..evaluation.speed import NO_FASTER, SLOWER
+from ..host import Location
 from ..marks import YOUR_DATA
 from ..recipe import KV_INT8, Recipe, for_the_record
 from ..runtime.shell import command_text
 from .backend import Invocation
-from .hosts import Location
 
 PROGRAM = "paddle-quant"
 _USUAL_MAX_DROP = 2.0

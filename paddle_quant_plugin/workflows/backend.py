@@ -8,14 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic
 
-from ..checkpoints.manifest import BaseManifest
 from ..evaluation.fidelity import Comparison, Reference
 from ..evaluation.pages import PageView, page_example
 from ..evaluation.report import Example, LayerReport, Report, Runtime, Size, Speed
 from ..evaluation.tasks import Answer
+from ..manifest import BaseManifest, CalibrationFacts
 from ..recipe import Recipe
+from ..runtime.checksums import digest_of
 from ..runtime.ranks import Ranks
-from .data import Data, Sample, SampleReader
+from .data import Data, Keyed, Purpose, Sample, SampleReader
 
 _log = logging.getLogger(__name__)
 
@@ -53,6 +54,7 @@ class Job:
     given: Collection[str] = ()
     announce: Callable[[str], None] = _log.info
     invocation: Invocation | None = None
+    ranks: Ranks = field(default_factory=Ranks)
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,6 @@ class Workspace:
     output: Path
     resume: Path
     scratch: Path
-    ranks: Ranks = field(default_factory=Ranks)
 
 
 class NotComparable(Exception):
@@ -137,9 +138,9 @@ class Result(ABC, Generic[Sample]):
     @abstractmethod
     def answer(self, sample: Sample) -> Answer: ...
 
-    @abstractmethod
     def time(self, samples: Sequence[Sample]) -> Timing:
-        """Against the float model. It is the last use of the result, which may free its model meanwhile."""
+        """Times it against the float model. This is the last use of the result, which may free its model."""
+        raise NotImplementedError
 
     def in_words(self, comparisons: Sequence[Comparison[Sample]]) -> list[Example]:
         return [_example(each.sample.where, each.exact, each.rounded) for each in comparisons]
@@ -155,6 +156,7 @@ class Backend(ABC, Generic[Sample]):
     """One float model, opened for one recipe. The methods come in the order in which the sequence calls them."""
 
     recipe: Recipe
+    writes_files = True
 
     @abstractmethod
     def source_files(self) -> Iterable[Path]:
@@ -183,11 +185,19 @@ class Backend(ABC, Generic[Sample]):
     def reader(self, result_folder: Path | None = None) -> SampleReader[Sample]:
         """To check an existing result, it reads data as that result does."""
 
+    def select_inputs(self, inputs: list[Sample], purpose: Purpose) -> list[Sample]:
+        """Returns the samples to use, of the inputs that reached this model in a pipeline."""
+        return inputs
+
     @abstractmethod
     def solve(self, data: Data[Sample], workspace: Workspace) -> Solution: ...
 
-    def assist(self, data: Data[Sample], job: Job, ranks: Ranks) -> None:
+    def assist(self, data: Data[Sample], job: Job) -> None:
         """What every rank but the first does in place of `solve`."""
+
+    def store(self, solution: Solution, workspace: Workspace) -> Result[Sample]:
+        solution.write(workspace.output)
+        return self.reload(workspace.output)
 
     @abstractmethod
     def reload(self, folder: Path) -> Result[Sample]: ...
@@ -199,6 +209,10 @@ class Backend(ABC, Generic[Sample]):
     @abstractmethod
     def fingerprint(self) -> str:
         """Digests the float model, so that a result knows its source."""
+
+    def source_identity(self) -> object:
+        """Returns JSON values that change with any of the source's files, wherever those lie, for the cache's key."""
+        return self.fingerprint()
 
     def annotate(self, report: Report) -> None:
         """Adds what the result's files do not say."""
@@ -244,3 +258,9 @@ def facts_of(manifest: BaseManifest, size: Size, kinds: Mapping[str, str], bits:
         size=size,
         notes=notes,
     )
+
+
+def describe_calibration(samples: Sequence[Keyed], settings: object = None) -> CalibrationFacts | None:
+    if not samples:
+        return None
+    return {"samples": len(samples), "fingerprint": digest_of([[sample.key for sample in samples], settings])}

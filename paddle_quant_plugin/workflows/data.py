@@ -71,12 +71,14 @@ class SampleReader(ABC, Generic[Sample]):
 
     Attributes:
         usual_counts: How many samples to take unless the recipe says. Without an entry, `take` decides.
+        wording: How the report speaks of the evaluation data, with a slot for its name.
         holds_out: Without evaluation data, a share of the calibration data judges the result.
         searches_apart: A search gets samples of its own, and not the calibration's.
         noise_name: What the report calls the samples that `noise` makes.
     """
 
     usual_counts: Mapping[Purpose, int] = {}
+    wording = "{}"
     holds_out = True
     searches_apart = True
     noise_name = "random input (no data was given)"
@@ -119,6 +121,10 @@ class SampleReader(ABC, Generic[Sample]):
         count = asked or self.usual_counts[purpose]
         return [count] if purpose is Purpose.EVALUATION else [count, _with_held_out(count)]
 
+    def identity(self, purpose: Purpose) -> list[object]:
+        """Returns values that are equal only if the data would give the same samples, wherever it lies."""
+        raise NotImplementedError
+
     def doubts(self, evaluation: Sequence[Sample]) -> list[Doubt]:
         """Why a check on these samples would prove little, however many they are."""
         return []
@@ -139,6 +145,7 @@ def choose_data(reader: SampleReader[Sample], verify: bool, calibrate: bool = Tr
     if judges and reader.data(Purpose.EVALUATION) is not None:
         data.evaluation = read_samples(reader, Purpose.EVALUATION, reader.recipe.eval_samples)
         data.source = reader.name(Purpose.EVALUATION)
+        data.wording = reader.wording
         data.is_built_in = reader.is_built_in(Purpose.EVALUATION)
         data.doubts = reader.doubts(data.evaluation)
     if calibrate and reader.calibrates():

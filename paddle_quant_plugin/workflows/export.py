@@ -2,27 +2,33 @@
 
 import logging
 import os
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import paddle
+import pydantic
 from paddle.nn import Layer
 
 from .. import plugins
 from ..errors import QuantizationError
-from ..exporter import Export
+from ..evaluation.report import ExportReport, LayerReport, Size
+from ..exporter import Export, ModelView
+from ..host import Location
+from ..marks import without_data_paths
 from ..nn.copying import copy_of
 from ..nn.layers import QuantizedLayer
 from ..nn.state import find_state, is_being_prepared
-from ..recipe import Recipe
+from ..recipe import Recipe, describe_invalid
 from ..runtime.devices import placed
 from ..runtime.staging import Staging
 from ..runtime.threads import computing
 from .data import Purpose, read_samples
-from .dynamic.checkpoint import Checkpoint, find_checkpoint
+from .dynamic.adapter import adapter_of
+from .dynamic.source import Checkpoint
 from .dynamic.text import TextRunner
 from .dynamic.view import view_of
-from .hosts import Location, adapter_of
+from .lookup import find_checkpoint
 
 _log = logging.getLogger(__name__)
 _CHECKED_SAMPLES = 32
@@ -51,20 +57,19 @@ def export(
     """
     if not isinstance(model, Layer | str | os.PathLike):
         raise QuantizationError(f"Expected a quantized layer or folder, not a {type(model).__name__}.")
-    source = _on_cpu(model) if isinstance(model, Layer) else Location(os.fspath(model))
+    source = _to_cpu_float32(model) if isinstance(model, Layer) else Location(os.fspath(model))
     with computing():
         report = export_to_folder(source, Staging(Path(work_dir), overwrite), format, input_spec, examples)
-    for warning in report.get("warnings", ()):
+    for warning in report.warnings:
         _log.warning(warning)
-    return report
+    return report.as_json()
 
 
 def _quantized_layers(model: Layer) -> list[QuantizedLayer]:
     return [layer for layer in model.sublayers(include_self=True) if isinstance(layer, QuantizedLayer)]
 
 
-def _on_cpu(model: Layer) -> Layer:
-    """In float32, too."""
+def _to_cpu_float32(model: Layer) -> Layer:
     layers = _quantized_layers(model)
     is_moved = any(layer.is_accelerated for layer in layers)
     is_cast = any(layer.float_type != "float32" for layer in layers)
@@ -82,7 +87,7 @@ def export_to_folder(
     input_spec: Any = None,
     examples: Any = None,
     recipe: Recipe | None = None,
-) -> dict[str, Any]:
+) -> ExportReport:
     """For a folder, `recipe` names the text to check the export on."""
     exporter = plugins.lookup("exporters", format)
     staging.check()
@@ -106,9 +111,34 @@ def export_to_folder(
 
         state = find_state(model)
         companions = adapter_of(model).exported_files(state.companions) if state else {}
+        view = view_of(model)
         with staging.publishing() as folder:
-            report = exporter.write(Export(model, folder, companions, input_spec, examples, view_of(model)))
-    return {"format": format, **report, "work_dir": str(staging.target)}
+            findings = exporter.write(Export(model, folder, companions, input_spec, examples, view))
+            report = _report_of(findings, view, format)
+    report.work_dir = str(staging.target)
+    return report
+
+
+def _report_of(findings: dict[str, Any], view: ModelView, format: str) -> ExportReport:
+    facts: dict[str, Any] = {
+        "format": format,
+        "source": None,
+        "recipe": without_data_paths(view.recipe),
+        "calibration": None,
+        "layers": Counter(f"int{layer.format.bits}" for layer in view.layers.values()),
+        "per_layer": {name: LayerReport(bits=layer.format.bits, error=None) for name, layer in view.layers.items()},
+        "float_layers": {},
+        "size": Size(bytes=findings.get("bytes", 0)),
+        "notes": [],
+        "warnings": [],
+    }
+    try:
+        report = ExportReport.model_validate(facts | findings)
+    except pydantic.ValidationError as error:
+        raise QuantizationError(describe_invalid(error, f"report of the exporter {format}")) from None
+    report.notes = report.warnings + [note for note in report.notes if note not in report.warnings]
+    report.speedup = report.speed.speedup if report.speed else report.speedup
+    return report
 
 
 def _text_batches(model: Layer, checkpoint: Checkpoint, recipe: Recipe) -> list[dict[str, Any]] | None:

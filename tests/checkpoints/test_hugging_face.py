@@ -17,8 +17,8 @@ from internals import path_of, stored
 from safetensors.numpy import save_file
 
 import paddle_quant_plugin as pq
-from paddle_quant_plugin.hosts.paddlenlp.hugging_face_config import AS_IN_TRANSFORMERS
-from paddle_quant_plugin.hosts.paddlenlp.hugging_face_families import FAMILIES
+from paddle_quant_plugin.importers.hugging_face.config import AS_IN_TRANSFORMERS
+from paddle_quant_plugin.importers.hugging_face.families import FAMILIES
 
 PEERS = os.environ.get("PADDLE_QUANT_PEERS")
 CLASSES = """

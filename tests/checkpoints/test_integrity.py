@@ -15,6 +15,7 @@ import xxhash
 
 import paddle_quant_plugin as pq
 from paddle_quant_plugin.runtime.staging import Staging
+from paddle_quant_plugin.workflows import sequence
 
 QUICK = ("--algorithm", "rtn", "--no-verify")
 
@@ -133,16 +134,15 @@ def test_a_quantization_json_of_the_users_own(cli, refused, llama, tmp_path, con
 
 
 def test_a_run_that_finishes_second_does_not_replace_the_first(cli, refused, llama, tmp_path, monkeypatch):
-    from paddle_quant_plugin.workflows import quantize
 
-    choose_data = quantize.choose_data
+    choose_data = sequence.choose_data
 
     def finishing_another_run(*arguments):
         with Staging(tmp_path / "out", overwrite=False).publishing() as folder:
             (folder / "first").write_text("kept")
         return choose_data(*arguments)
 
-    monkeypatch.setattr(quantize, "choose_data", finishing_another_run)
+    monkeypatch.setattr(sequence, "choose_data", finishing_another_run)
     assert "--overwrite" in refused("quantize", llama, *QUICK, "--work-dir", tmp_path / "out")
     assert (tmp_path / "out/first").read_text() == "kept"
 

@@ -205,7 +205,7 @@ def test_the_catalogue_has_only_sentences_that_the_code_writes():
     for english, translation in yaml.safe_load(chinese.CATALOGUE.read_bytes()).items():
         assert sorted(chinese.SLOT.findall(english)) == sorted(chinese.SLOT.findall(translation))
         longest = max(chinese.SLOT.split(english)[::2], key=len).strip(" .,")
-        is_assembled = longest.startswith("Paddle Inference") or longest.endswith("activations")
+        is_assembled = longest.startswith(("Paddle Inference", "ONNX Runtime")) or longest.endswith("activations")
         assert is_assembled or longest in joined, english
 
 

@@ -164,13 +164,13 @@ def test_a_slim_export_is_named_as_quantized(quantize, tmp_path, scheme):
 
 
 def test_a_result_that_only_the_default_engine_gets_wrong_is_not_written(refused, tmp_path, monkeypatch):
-    from paddle_quant_plugin.workflows.static import engines
+    from paddle_quant_plugin.engines import paddle_inference
 
     def wrong_on_results(files):
-        runtime = engines.paddle_runtime(files, onednn=False)
+        runtime = paddle_inference.load_program(files, onednn=False)
         return lambda feed: [each * (2 if files.is_quantized else 1) for each in runtime(feed)]
 
-    monkeypatch.setattr(engines, "default_paddle_runtime", wrong_on_results)
+    monkeypatch.setattr(paddle_inference, "load_with_default_config", wrong_on_results)
     source = pictures.save(pictures.cnn(), tmp_path / "source")
     assert "computes wrongly on the result" in refused(
         "quantize", source, "--scheme", "w8", "--work-dir", tmp_path / "o"

@@ -5,7 +5,7 @@ import pytest
 from paddle import nn
 
 from paddle_quant_plugin.evaluation.fidelity import NothingMeasured, Reference, measure
-from paddle_quant_plugin.hosts.paddlex.answers import answer_of
+from paddle_quant_plugin.workflows.pipeline.answers import answer_of
 from paddle_quant_plugin.workflows.static.samples import GraphSample
 
 

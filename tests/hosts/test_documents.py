@@ -333,7 +333,7 @@ def test_the_hosts_own_loop_and_its_options(tmp_path):
     ours.infer = pq.quantize(ours.infer, "w8a16")
     exact = with_its_weights(predictor_of(source, DOCBEE2), ours.infer)
     inputs = exact.processor.preprocess(requests(SHAPES[2:3]))
-    sampling = {"decode_strategy": "sampling", "top_k": 5}
+    sampling = {"decode_strategy": "sampling", "top_k": 5, "min_tokens_to_keep": 2}  # only the host's loop takes that
     for options in (sampling, {"repetition_penalty": 3.0}, {"trunc_input": False}):
         outputs = []
         for model in (ours.infer, exact.infer):

@@ -8,8 +8,8 @@ import tiny
 import tokenizers
 from paddlenlp.trainer import Trainer, TrainingArguments
 
-from paddle_quant_plugin.hosts.paddlenlp.host_tokenizer import tokenizer_from_vocabulary
-from paddle_quant_plugin.hosts.paddlenlp.tokenizer import Tokenizer
+from paddle_quant_plugin.importers.paddlenlp_tokenizer import tokenizer_from_vocabulary
+from paddle_quant_plugin.importers.tokenizer import Tokenizer
 
 QUICK = "--scheme", "w8a16", "--algorithm", "rtn", "--no-verify"
 

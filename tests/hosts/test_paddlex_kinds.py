@@ -16,7 +16,7 @@ from paddlex.inference.models.bindings import get_binding, try_get_supported_eng
 from paddlex.inference.utils.official_models import ALL_MODELS
 from tokenizers import Tokenizer, models
 
-from paddle_quant_plugin.hosts.paddlex import kinds
+from paddle_quant_plugin.hosts.paddlex import catalog
 
 IMAGE = {"x": [None, 3, None, None]}
 RESIZED = [{"ResizeImage": {"size": [32, 32]}}, {"NormalizeImage": None}, {"ToCHWImage": None}]
@@ -281,5 +281,5 @@ def test_these_are_all_the_kinds_and_only_one_cannot_be_bound():
     tested = {get_binding(name, "paddle_static").predictor for name in (*KINDS, *ENGINE_ONLY, *elsewhere, "BEVFusion")}
     assert {get_binding(name, "paddle_static").predictor for name in static} == tested
     for name in static:
-        kinds.bind_onnx_runtime(name)
+        catalog.bind_onnx_runtime(name)
     assert [name for name in static if "onnxruntime" not in try_get_supported_engines(name)] == ["BEVFusion"]

@@ -20,12 +20,12 @@ from paddlex.inference.common.batch_sampler import ImageBatchSampler
 from PIL import Image
 
 from paddle_quant_plugin import QuantizationError, Recipe
+from paddle_quant_plugin.architectures.ocr import Role
 from paddle_quant_plugin.evaluation.pages import Finding, PageView, Thumbnail, page_example
 from paddle_quant_plugin.evaluation.report import Fidelity, Report, Size
 from paddle_quant_plugin.evaluation.report_files import write_report
-from paddle_quant_plugin.hosts.paddlex.images import ImageReader
-from paddle_quant_plugin.hosts.paddlex.kinds import Role
 from paddle_quant_plugin.workflows.data import Purpose
+from paddle_quant_plugin.workflows.static.images import ImageReader
 
 
 def document(path, count, first=0):

@@ -178,7 +178,7 @@ def test_a_subclass_with_its_own_forward_keeps_its_head_in_float(tmp_path, caplo
 
 def test_a_model_with_a_bare_head_exports(tmp_path):
     report = pq.export(pq.quantize(build("MPNetForMaskedLM"), "w8a16"), tmp_path / "out", "onnx")
-    assert report["check"]["relative_error"] < 0.02
+    assert report["fidelity"]["relative_error"] < 0.02
 
 
 def test_a_program_that_onednn_computes_a_little_wrongly_is_not_written(tmp_path):

@@ -11,7 +11,9 @@ RELEASED = release_1.read_json(release_1.FIXTURES / "surface/reports.json")
 
 
 # What CHANGELOG.md announces: the files of a result hold neither the user's samples nor their paths.
-PRIVATE = re.compile(r"(?!--json).*(/recipe/(calib|eval) is 'YOUR_DATA'|/fidelity/examples/\*[^ ]* is absent)")
+PRIVATE = re.compile(
+    r".*/check\b|(?!--json).*(/recipe/(calib|eval) is 'YOUR_DATA'|/fidelity/examples/\*[^ ]* is absent)"
+)
 
 
 @pytest.mark.parametrize("name", RELEASED)

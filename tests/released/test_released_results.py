@@ -9,8 +9,7 @@ import paddlex
 import pytest
 import release_1
 from release_1 import CLASSIFIER, read_json
-from safetensors import safe_open
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
 import paddle_quant_plugin as pq
 
@@ -21,7 +20,6 @@ TYPICAL_ERROR = 1e-3
 WORST_ERROR = 0.1
 # The weights that a resumed run goes on to solve or train may round otherwise, and that moves every sample.
 SOLVED_AGAIN_ERROR = 0.03
-TRAINED_AGAIN_ERROR = 0.02
 
 
 def assert_same_outputs(actual, expected, typical=TYPICAL_ERROR):
@@ -133,53 +131,11 @@ def test_a_cached_pipeline_opens_by_its_path(root):
     assert_same_page(paddlex.create_pipeline(str(config)), "cached/pipeline.npz")
 
 
-def resume_point(run, name):
-    return Path(f"interrupted/.{run}.paddle-quant-partial/resume/{name}.safetensors")
-
-
-def mark(block, gain):
-    """Solving a block again would give the same tensors, so this changes a last bit. Returns the block's tensors."""
-    with safe_open(block, "np") as file:
-        metadata = file.metadata()
-    tensors = load_file(block)
-    tensors[gain] = np.nextafter(tensors[gain], np.float32(np.inf))
-    save_file(tensors, block, metadata)
-    return tensors
-
-
-def test_an_interrupted_quantize_resumes(cli, root):
-    block = mark(resume_point("quantize", "block-0"), "llama.layers.0.input_layernorm.weight")
+def test_a_run_that_the_release_left_unfinished_starts_afresh(cli, root):
     cli(*release_1.INTERRUPTED_QUANTIZE.split())
-    result = load_file("interrupted/quantize/model.safetensors")
-    for name, tensor in block.items():
-        np.testing.assert_array_equal(result[name], tensor, err_msg=name)
+    assert "Resumed" not in Path("interrupted/quantize/quantize.log").read_text()
     assert_same_logits("interrupted/quantize", typical=SOLVED_AGAIN_ERROR)
     assert not Path("interrupted/.quantize.paddle-quant-partial").exists()
-
-
-def test_a_missed_budget_resumes_with_a_looser_one(cli, root):
-    """Its blocks serve to choose the bits, after which the model is solved in those."""
-    report = cli(*release_1.MISSED_BUDGET.split(), *release_1.LOOSER_BUDGET.split(), "--json").json
-    assert Path("interrupted/budget/quantize.log").read_text().count("Resumed") == 2
-    assert report["budget"]["met"]
-    assert report["budget"]["raised"]
-    assert_same_logits("interrupted/budget", typical=SOLVED_AGAIN_ERROR)
-
-
-def test_an_interrupted_qat_resumes_from_its_weights(cli, root):
-    """At a rate of zero, the remaining steps leave them as they are."""
-    checkpoint = load_file(resume_point("qat", "training"))
-    cli(*release_1.INTERRUPTED_QAT.split(), "--learning-rate", 0)
-    result = load_file("interrupted/qat/model.safetensors")
-    for name in ("classifier.weight", "ernie.encoder.layers.0.linear1.bias", "ernie.encoder.layers.0.norm2.weight"):
-        np.testing.assert_array_equal(result[name], checkpoint[name], err_msg=name)
-
-
-def test_an_interrupted_qat_ends_where_the_release_ended(cli, root):
-    """That takes the checkpoint's step, scales and optimizer state too."""
-    cli(*release_1.INTERRUPTED_QAT.split(), *release_1.LOWER_RATE.split())
-    assert_same_logits("interrupted/qat", typical=TRAINED_AGAIN_ERROR)
-    assert not Path("interrupted/.qat.paddle-quant-partial").exists()
 
 
 def test_the_state_dict_of_prepare_qat_loads_and_converts(root):

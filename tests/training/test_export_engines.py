@@ -146,7 +146,9 @@ class Named(nn.Layer):
 
 
 def test_a_dict_of_outputs(tmp_path):
-    assert pq.export(pq.quantize(Named(), "w8a16"), tmp_path, examples=[noise(4, 64)])["check"]["relative_error"] < 1e-3
+    assert (
+        pq.export(pq.quantize(Named(), "w8a16"), tmp_path, examples=[noise(4, 64)])["fidelity"]["relative_error"] < 1e-3
+    )
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from internals import manifest_of
 from scipy.special import log_softmax
 
 import paddle_quant_plugin as pq
-from paddle_quant_plugin.workflows import quantize
+from paddle_quant_plugin.workflows import sequence
 from paddle_quant_plugin.workflows.dynamic import solution
 
 QUICK = ("--scheme", "w4a16", "--calib-samples", 6, "--calib-seqlen", 128, "--json")
@@ -92,8 +92,8 @@ def test_one_file_is_kept_apart_at_any_lengths(cli, tmp_path, monkeypatch, famil
     lines = ["".join(random.choice(list("abcdefghijklmnopqrstuvwxyz"), 150)) for _ in range(40)]
     (tmp_path / "both.txt").write_text("\n".join(lines))
     chosen = []
-    choose_data = quantize.choose_data
-    monkeypatch.setattr(quantize, "choose_data", lambda *args: chosen.append(choose_data(*args)) or chosen[-1])
+    choose_data = sequence.choose_data
+    monkeypatch.setattr(sequence, "choose_data", lambda *args: chosen.append(choose_data(*args)) or chosen[-1])
     data = "--calib", tmp_path / "both.txt", "--eval", tmp_path / "both.txt", "--eval-samples", 3, "--calib-samples", 4
     lengths = "--calib-seqlen", calib_seqlen, "--eval-seqlen", eval_seqlen
     command = "quantize", tiny.save(tiny.build(family), tmp_path / "source"), *data, *lengths, "--json"

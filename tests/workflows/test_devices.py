@@ -59,7 +59,8 @@ def test_paddles_algebra_solves_as_well_and_does_the_heavy_work():
 def test_auto_takes_a_card_only_if_one_is_there(monkeypatch, built, cards, chosen):
     monkeypatch.setattr(devices, "_is_cpu_build", lambda: False)
     monkeypatch.setattr(devices, "_cards", lambda kind: cards)
-    assert devices.choose_device("auto", lambda: built) == chosen
+    monkeypatch.setattr(paddle, "get_device", lambda: built)
+    assert devices.choose_device("auto") == chosen
 
 
 @pytest.mark.parametrize(
@@ -117,8 +118,9 @@ def test_the_cuda_kernel_runs_only_where_it_exists(monkeypatch, architecture, gr
 
 def test_gloo_gets_cpu_tensors_whatever_the_device(monkeypatch):
     places = []
-    to_tensor = paddle.to_tensor
-    monkeypatch.setattr(paddle, "to_tensor", lambda array, place=None: places.append(place) or to_tensor(array))
-    monkeypatch.setattr(paddle.distributed, "all_reduce", lambda tensor, operation: None)
+    monkeypatch.setattr(Ranks, "_wait_for_all", lambda self: None)
+    monkeypatch.setattr(paddle, "get_device", lambda: "gpu:0")
+    monkeypatch.setattr(paddle, "set_device", places.append)
+    monkeypatch.setattr(paddle.distributed, "all_reduce", lambda tensor, operation: places.append("reduced"))
     Ranks(rank=0, size=2).sum(np.ones(3))
-    assert [type(place) for place in places] == [paddle.CPUPlace]
+    assert places == ["cpu", "reduced", "gpu:0"]

@@ -116,7 +116,8 @@ def test_two_ranks_solve_again_what_the_first_has_chosen_for_a_budget(cli, llama
     np.testing.assert_allclose(list(one["errors"].values()), list(two["errors"].values()), rtol=0.1)
 
 
-def test_a_dead_rank_ends_the_job(llama, tmp_path):
+def test_a_dead_rank_ends_the_job(llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("PADDLE_PG_TIMEOUT", "15000")  # the launcher would end the others at once
     status, output = two_ranks(SECOND_RANK_DIES, "quantize", llama, *OPTIONS, "--work-dir", tmp_path / "out")
     assert status == 2 and "lost another rank" in output
     assert not (tmp_path / "out").exists() and list(tmp_path.glob(".out*/resume/block-0.safetensors"))

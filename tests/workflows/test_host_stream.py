@@ -14,10 +14,10 @@ from plugged import Witness, installed, offering, with_table
 
 import paddle_quant_plugin as pq
 from paddle_quant_plugin import plugins
+from paddle_quant_plugin.architectures.paddlenlp import ARCHITECTURES
 from paddle_quant_plugin.architectures.tables import inputs_of
 from paddle_quant_plugin.calibration import spill
 from paddle_quant_plugin.checkpoints.float_model import FloatModel
-from paddle_quant_plugin.hosts.paddlenlp.architectures import ARCHITECTURES
 
 CALIB = [tiny.ids(8, 100, seed) for seed in (5, 6)]
 WIDTH = 32

@@ -6,7 +6,7 @@ import tiny
 
 from paddle_quant_plugin.calibration import block_solver
 from paddle_quant_plugin.checkpoints import shards
-from paddle_quant_plugin.workflows import quantize
+from paddle_quant_plugin.workflows import sequence
 
 QUICK = ("--scheme", "w4a16", "--calib-samples", 4, "--no-verify")
 KILLED_IN_BLOCK_1 = """
@@ -76,7 +76,7 @@ def test_the_old_result_survives_a_failed_overwrite(cli, refused, llama, tmp_pat
     assert "No space is left" in refused(*arguments, "--scheme", "w4a16")
     assert tiny.snapshot(tmp_path) == before
     monkeypatch.undo()
-    monkeypatch.setattr(quantize, "prove", raising(KeyboardInterrupt))
+    monkeypatch.setattr(sequence, "prove", raising(KeyboardInterrupt))
     cli(*arguments, "--scheme", "w4a16", status=130)
     assert tiny.snapshot(tmp_path) == before
 

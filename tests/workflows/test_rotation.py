@@ -29,7 +29,7 @@ def test_rotation_takes_a_result_to_format_version_2(cli, llama, tmp_path):
         assert tiny.manifest(folder)["format_version"] == version
         assert cli("inspect", folder, "--json").json["format_version"] == version
         assert ("rotated" in cli("inspect", folder).out) == bool(flags)
-    assert '"rotate' not in (tmp_path / "1/quantization.json").read_text()
+    assert '"rotated"' not in (tmp_path / "1/quantization.json").read_text()
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from ...engines.onnx_runtime import load_onnx
 from ...evaluation.metrics import Totals, add_outputs
 from ...graphs.equalization import limits_of
 from ...graphs.layers import layers_of
 from ...graphs.network import Network
-from ...graphs.runtimes import Feed, onnx_runtime
+from ...graphs.sessions import Feed
 from ...runtime.progress import track
 from .statistics import Feeds
 
@@ -68,7 +69,7 @@ def measure(network: Network, names: Sequence[str], alone: Callable[[str], Netwo
 
     def outputs_of(graph: Network) -> list[list[np.ndarray]]:
         """As far as their readers notice them, since a grid spends no code on the rest."""
-        run = onnx_runtime(graph.model(tensors))
+        run = load_onnx(graph.model(tensors))
         return [[values.clip(*each) for values, each in zip(run(feed), limits, strict=True)] for feed in few]
 
     exact = outputs_of(network)

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 from onnx import helper
 
+from ...engines.onnx_runtime import load_onnx
 from ...errors import QuantizationError
 from ...graphs.equalization import Limits
 from ...graphs.layers import WeightedNode, layers_of
 from ...graphs.network import Network
-from ...graphs.runtimes import Feed, onnx_runtime
+from ...graphs.sessions import Feed
 from ...graphs.steps import Shapes
 from ...numerics.patches import sample_rows
 from ...runtime.progress import track
@@ -42,7 +43,7 @@ def watch(
     network: Network, tensors: Iterable[str], feeds: Feeds, description: str = ""
 ) -> Iterator[dict[str, np.ndarray]]:
     names = list(dict.fromkeys(tensors))
-    run = onnx_runtime(network.model(names))
+    run = load_onnx(network.model(names))
     for feed in track(feeds, description):
         yield dict(zip(names, run(feed()), strict=True))
 
@@ -55,7 +56,7 @@ def shapes_of(network: Network, feed: Feed) -> Shapes:
     # A convolution shows that its input is a tensor, whatever made it.
     tensors = list(dict.fromkeys([*tensors, *(layer.input for layer in layers_of(network))]))
     probe.nodes += [helper.make_node("Shape", [name], [f"{name}@shape"]) for name in tensors]
-    shapes = onnx_runtime(probe.model(f"{name}@shape" for name in tensors))(feed)
+    shapes = load_onnx(probe.model(f"{name}@shape" for name in tensors))(feed)
     return {name: tuple(shape.tolist()) for name, shape in zip(tensors, shapes, strict=True)}
 
 

@@ -1,7 +1,7 @@
 """What is known about one PaddleNLP model."""
 
 import inspect
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,28 +12,39 @@ from paddlenlp.utils import env
 from ... import plugins
 from ...architectures.tables import Architecture, BoundTable, has_fused_description
 from ...errors import QuantizationError
-from ...evaluation.tasks import LANGUAGE_MODEL, SPAN_EXTRACTION
+from ...evaluation.tasks import LANGUAGE_MODEL, SEQUENCE_CLASSIFICATION, SPAN_EXTRACTION
+from ...importers.attention import prepare_attention_mask_for_generation
+from ...importers.companions import ESSENTIAL
+from ...importers.generation_config import read_generation_config
+from ...importers.hugging_face.config import AS_IN_TRANSFORMERS, has_invented_pad_id, portable_config
+from ...importers.hugging_face.validation import decides_computation
 from ...nn.copying import copy_of
+from ...nn.fused.decoder_forward import decoder_forward, install_decoder
 from ...nn.fused.fusion import Fusion
 from ...nn.fused.text import TextTransformer
-from ...nn.fused.transformer import NotFusable, Transformer
-from ...nn.surgery import sublayer
+from ...nn.fused.transformer import NotFusable, Transformer, bind
+from ...nn.fused.users_code import is_users
+from ...nn.state import state_of
+from ...nn.surgery import override, own_method, sublayer
 from ...runtime.documents import write_json
 from ...workflows.dynamic.adapter import Adapter
 from ...workflows.dynamic.runner import Runner
 from ...workflows.dynamic.text_model import TextModel
-from .adoption import adopt
+from ..generate import greedy_search, sample
+from ..patches import PADDLENLP_MODELS
+from ..patching import is_active
+from . import generation
 from .bare_heads import expose_heads, restore_float_weights, unused_heads
-from .companions import ESSENTIAL
-from .hugging_face_settings import decides_computation
+from .encoder_forward import encoder_forward
+from .encoder_heads import proven_forward
 from .inputs import has_decoder, masks_itself
-from .install import install
-from .last_token import refuse_export
-from .portable_config import portable_config
-from .runner import PaddleNLPRunner, describe_text_model, task_of
-from .skeleton import stored_config
-from .transformer import bind
-from .unread_cache import switch_off
+from .last_token import classify_by_last_token, refuse_export
+from .opt import opt_forward
+from .runner import PaddleNLPRunner, describe_text_model, task_of, task_of_class
+from .saving import save_pretrained
+from .skeleton import stored_config, switch_off
+from .t5 import shorten_t5
+from .transformer import HOST_PACKAGES, PaddleNLPTransformer
 
 _GRAPH_INPUTS = ("input_ids", "token_type_ids", "attention_mask")
 _READ_DIRECTLY = {"MobileBertLMPredictionHead": ("decoder", "dense"), "ErnieForGeneration": ("word_emb",)}
@@ -84,7 +95,7 @@ class PaddleNLPAdapter(Adapter):
             return super().transformer()
         if not has_fused_description(self._table):
             raise NotFusable(f"the {self.family} table has no fused description")
-        return bind(self.model, self.base_path, self._table)
+        return bind(PaddleNLPTransformer, self.model, self.tables()[0])
 
     def _transformer_or_none(self) -> Transformer | None:
         try:
@@ -93,7 +104,19 @@ class PaddleNLPAdapter(Adapter):
             return None
 
     def install(self, fusion: Fusion) -> None:
-        install(fusion)
+        transformer = fusion.transformer
+        methods: list[Callable] = [
+            prepare_attention_mask_for_generation,
+            generation.reorder_cache,
+            greedy_search,
+            sample,
+        ]
+        if transformer.table.name == "opt":  # it prepares its own inputs, under other names
+            install_decoder(fusion, opt_forward, methods)
+        elif transformer.table.causal:
+            install_decoder(fusion, decoder_forward, [*methods, generation.prepare_inputs_for_generation])
+        else:
+            _install_encoder(fusion)
 
     def call_on_trial(self, transformer: Transformer) -> None:
         assert isinstance(transformer, TextTransformer)
@@ -145,3 +168,46 @@ class PaddleNLPAdapter(Adapter):
         switch_off(model, "use_cache")
         switch_off(model, "return_dict")
         return model
+
+
+def adopt(model: Layer) -> None:
+    # A user's own method ends in the host's, which the start-up hook has taught about quantized models.
+    if not (is_active(PADDLENLP_MODELS) and is_users(type(model).save_pretrained, HOST_PACKAGES)):
+        override(model, "save_pretrained", save_pretrained)
+    restore_float_weights(model)
+    shorten_t5(model)
+    if getattr(model.config, AS_IN_TRANSFORMERS, False) and _is_decoders_classifier(model):
+        classify_by_last_token(model)
+    if not model.can_generate():
+        return
+    path = state_of(model).companions.get(env.GENERATION_CONFIG_NAME)
+    if path and path.exists():
+        model.generation_config = read_generation_config(path)
+    if task_of(model) is LANGUAGE_MODEL:
+        override(model, "generate", generation.generate)
+        override(model, "get_logits_processor", generation.get_logits_processor)
+        _forget_invented_pad_id(model)
+
+
+def _is_decoders_classifier(model: Layer) -> bool:
+    return task_of_class(type(model)) is SEQUENCE_CLASSIFICATION and "score" in model._sub_layers
+
+
+def _forget_invented_pad_id(model: Layer) -> None:
+    """`generate` would hide that token wherever a prompt has it."""
+    if has_invented_pad_id(model.config):
+        model.config.pad_token_id = None
+    generation = model.generation_config
+    if generation and generation._from_model_config:
+        generation.pad_token_id = model.config.pad_token_id
+
+
+def _install_encoder(fusion: Fusion) -> None:
+    transformer = fusion.transformer
+    fusion.override(transformer.stack_owner, "forward", encoder_forward)
+    for owner in dict.fromkeys([transformer.base, transformer.model]):  # a model without a head is its own base
+        if own_method(owner, "forward") or is_users(type(owner).forward, transformer.host_packages):
+            continue
+        on_arrays = proven_forward(transformer, owner)
+        if on_arrays:
+            fusion.override(owner, "forward", on_arrays.forward)

@@ -1,15 +1,11 @@
 """Gives a layer to the vocabulary heads that PaddleNLP computes as a bare product.
 
-Most do so in the midst of a forward method, between a model and its loss. Paddle's operators take only real tensors,
-so nothing could stand in for the weight. The model gets a copy of that method instead, in which the product is a call
-of the new layer. The host's classes stay as they are.
+Most do so in the midst of a forward method, between a model and its loss. That method is called with a view of the
+model, in which the weight is a placeholder. A patch on Paddle's products turns one with a placeholder into a call of
+the new layer.
 """
 
-import ast
-import functools
-import inspect
 import logging
-import textwrap
 from collections.abc import Callable, Container, Iterator
 from types import FunctionType
 from typing import Any
@@ -22,12 +18,11 @@ from ...nn.fused.users_code import is_users
 from ...nn.layers import QuantizedLayer
 from ...nn.surgery import has_override, override, own_method, sublayer
 from ...nn.tensors import to_tensor
-from ...nn.vocabulary_head import VocabularyHead, lend, lent_name
+from ...nn.vocabulary_head import HEAD, VocabularyHead, lend, lent_name
+from ..patches import VOCABULARY_HEADS
+from ..patching import apply_on_first_use
 
 _log = logging.getLogger(__name__)
-
-HEAD = "vocabulary_head"
-_PRODUCTS = ("matmul", "parallel_matmul", "linear")
 _WEIGHT_OF_CLASS = {
     **dict.fromkeys(
         (
@@ -82,11 +77,15 @@ def _host_class(layer: Layer, names: Container[str]) -> type[Layer] | None:
     return next((kind for kind in kinds if kind.__name__ in names), None)
 
 
-def _weight_place(owner: Layer) -> tuple[Layer, str]:
-    """The layer that holds the weight of the owner's bare product, and its name there."""
+def _weight_path(owner: Layer) -> str:
     kind = _host_class(owner, _WEIGHT_OF_CLASS)
     assert kind
-    path, _, name = _WEIGHT_OF_CLASS[kind.__name__].rpartition(".")
+    return _WEIGHT_OF_CLASS[kind.__name__]
+
+
+def _weight_place(owner: Layer) -> tuple[Layer, str]:
+    """Returns the layer that holds the weight of the owner's bare product, and its name there."""
+    path, _, name = _weight_path(owner).rpartition(".")
     return sublayer(owner, path), name
 
 
@@ -126,16 +125,6 @@ def _add_head(owner: Layer) -> None:
     owner.add_sublayer(HEAD, VocabularyHead(holder._parameters[name], transpose_y=is_transposed))
 
 
-def tie_to_embedding(model: Layer) -> None:
-    """The host gives these heads a weight of their own, where transformers takes the embedding's."""
-    for owner in _owners(model):
-        holder, name = _weight_place(owner)
-        if lent_name(holder) == name:
-            table = model.get_input_embeddings().weight
-            holder._parameters[name] = table
-            owner._sub_layers[HEAD].weight = table
-
-
 def _owners(model: Layer) -> Iterator[Layer]:
     return (layer for layer in model.sublayers(include_self=True) if HEAD in layer._sub_layers)
 
@@ -162,29 +151,56 @@ def restore_float_weights(model: Layer, everywhere: bool = False) -> None:
         holder.add_parameter(name, weight)
 
 
+class _Placeholder:
+    """Stands for a head's weight, and answers what the hosts ask of that on their way to the product."""
+
+    is_distributed = False
+
+    def __init__(self, head: Layer) -> None:
+        self.head = head
+
+    @property
+    def T(self) -> "_Placeholder":
+        return self
+
+    def cast(self, dtype: object) -> "_Placeholder":
+        return self
+
+
+class _View:
+    """Stands for a layer, but gives the `placeholder` at the end of the attributes in `path`."""
+
+    def __init__(self, layer: Layer, path: list[str], placeholder: _Placeholder) -> None:
+        vars(self).update(_layer=layer, _path=path, _placeholder=placeholder)
+
+    def __getattr__(self, name: str) -> Any:
+        first, *rest = self._path
+        if name == first:
+            return _View(getattr(self._layer, name), rest, self._placeholder) if rest else self._placeholder
+        if name == "get_input_embeddings":  # ELECTRA's generator reaches its weight this way
+            return lambda: _View(self._layer.get_input_embeddings(), self._path[-1:], self._placeholder)
+        return getattr(self._layer, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._layer, name, value)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> object:
+        return self._layer(*args, **kwargs)
+
+
 def _forward(owner: Layer, *args: Any, **kwargs: Any) -> object:
-    return _calling_the_head(type(owner).forward)(owner, *args, **kwargs)
-
-
-class _ProductsToCalls(ast.NodeTransformer):
-    """`matmul(hidden, weight, ...)` becomes `self.vocabulary_head(hidden)`. The listed classes have no other."""
-
-    def visit_Call(self, call: ast.Call) -> ast.AST:
-        self.generic_visit(call)
-        if ast.unparse(call.func).rpartition(".")[2] not in _PRODUCTS:
-            return call
-        head = ast.Attribute(ast.Name("self", ast.Load()), HEAD, ast.Load())
-        return ast.copy_location(ast.Call(head, call.args[:1], []), call)
-
-
-@functools.cache
-def _calling_the_head(forward: Callable) -> Callable:
+    forward = type(owner).forward
     if is_users(forward, ("paddlenlp",)):
         raise TypeError(f"{forward.__qualname__} was patched after the model was built; load the model again")
-    function = inspect.unwrap(forward)
-    lines, first_line = inspect.getsourcelines(function)
-    tree = _ProductsToCalls().visit(ast.parse(textwrap.dedent("".join(lines))))
-    ast.increment_lineno(ast.fix_missing_locations(tree), first_line - 1)  # so that a traceback shows the host's lines
-    defined: dict[str, Callable] = {}
-    exec(compile(tree, function.__code__.co_filename, "exec"), function.__globals__, defined)
-    return defined[function.__name__]
+    apply_on_first_use(VOCABULARY_HEADS)
+    view = _View(owner, _weight_path(owner).split("."), _Placeholder(owner._sub_layers[HEAD]))
+    return forward(view, *args, **kwargs)
+
+
+def calling_heads(original: Callable) -> Callable:
+    def product(*args: Any, **kwargs: Any) -> object:
+        if len(args) > 1 and type(args[1]) is _Placeholder:
+            return args[1].head(args[0])
+        return original(*args, **kwargs)
+
+    return product

@@ -2,8 +2,8 @@
 
 import functools
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,37 +14,35 @@ from paddlenlp.utils import env
 
 from ...checkpoints.aliases import aliases
 from ...checkpoints.contents import Contents
-from ...checkpoints.float_model import FloatModel, already_quantized, refuse_quantized_tensors
-from ...checkpoints.manifest import Manifest, read_manifest
+from ...checkpoints.float_model import FloatModel, already_quantized
 from ...checkpoints.stored import Stored
 from ...checkpoints.weights import Weights, open_weights
 from ...errors import QuantizationError
-from ...marks import MANIFEST_NAME, TRAINING_PLAN_NAME
+from ...host import Location
+from ...importers.companions import ESSENTIAL
+from ...importers.folder_kinds import is_foreign, is_marked, refuse_second_model
+from ...importers.generation_config import read_generation_config
+from ...importers.hugging_face.config import set_pad_id, takes_tokenizers_pad_id
+from ...importers.hugging_face.validation import require_understood
+from ...importers.layouts import matched_tensors
+from ...importers.locate import ModelFiles, locate
+from ...importers.lora import LoRA
+from ...importers.quantized_folders import translated
+from ...importers.qwen3_ernie import with_llamas_names
+from ...importers.sentence_transformers import MODULES_NAME, pooling_of
+from ...importers.tensor_names import rename_for_class, same_tensors
+from ...importers.tokenizer import Tokenizer, fetch_built_in, has_tokenizer
+from ...manifest import Manifest, read_manifest
+from ...marks import TRAINING_PLAN_NAME
 from ...nn.tensors import move
 from ...nn.trainable import is_training_state
 from ...recipe import Recipe
 from ...runtime.devices import placed
-from ...runtime.model_folders import names_left_out, own_file
+from ...runtime.model_folders import own_file
 from ...workflows.backend import Backend
 from ...workflows.dynamic.building import build
-from ...workflows.dynamic.checkpoint import Checkpoint, Generated, Request
-from ...workflows.hosts import Location, check_tensors
-from .companions import ESSENTIAL
-from .foreign import translated
-from .generating import generate_text
-from .generation_settings import read_generation_config
-from .hugging_face_config import set_pad_id, takes_tokenizers_pad_id
-from .hugging_face_settings import require_understood
-from .integrity import verify_result
-from .layouts import matched_tensors
-from .locate import ModelFiles, locate
-from .lora import LoRA
-from .marks import is_foreign, is_marked
-from .names import bare_names, same_tensors
-from .sentence_transformers import MODULES_NAME, pooling_of
-from .skeleton import build_skeleton, model_class
-from .supplied import with_llamas_names
-from .tokenizer import Tokenizer, fetch_built_in, has_tokenizer
+from ...workflows.dynamic.source import Checkpoint
+from .skeleton import build_paddlenlp_skeleton, model_class
 
 if TYPE_CHECKING:
     from ...workflows.qat.finishing import LearnedScales
@@ -73,6 +71,8 @@ class PaddleNLPCheckpoint(Checkpoint):
         self.name = files.name
         self.weights = files.weights
         self.companions = files.companions
+        self.manifest = files.manifest
+        self._quantization_config = files.config.get("quantization_config")
         self._location = location or Location(files.name)
         self._construction = construction or Construction()
         self._lora = lora
@@ -100,7 +100,11 @@ class PaddleNLPCheckpoint(Checkpoint):
 
     def open(self, recipe: Recipe, scratch: Path) -> Backend:
         if self.learned_scales is None:
-            return super().open(recipe, scratch)
+            from ...workflows.dynamic.backend import (
+                DynamicBackend,  # a process that only loads a result needs no solver
+            )
+
+            return DynamicBackend(self, recipe, scratch)
         from ...workflows.qat.finishing import FinishingBackend
 
         return FinishingBackend(self, recipe, scratch, self.learned_scales)
@@ -116,12 +120,7 @@ class PaddleNLPCheckpoint(Checkpoint):
         return [*self.weights, *(self._lora.files if self._lora else ())]
 
     def files_left_out(self) -> list[str]:
-        if self.files.hub or self.files.built_in:
-            return []
-        folder = Path(self.name)
-        describing = [folder / name for name in (env.CONFIG_NAME, env.LEGACY_CONFIG_NAME, TRAINING_PLAN_NAME)]
-        used = [*self.source_files(), *self.files.companions.values(), *describing, *folder.glob("*.index.json")]
-        return names_left_out(folder, used)
+        return [] if self.files.hub or self.files.built_in else super().files_left_out()
 
     def leave_out(self, names: Collection[str]) -> None:
         needless = set(names).difference(ESSENTIAL, [MODULES_NAME])
@@ -142,11 +141,16 @@ class PaddleNLPCheckpoint(Checkpoint):
     def tokenizer(self) -> Tokenizer | None:
         return Tokenizer(self.files) if self.has_tokenizer() else None
 
-    def _skeleton(self, weights: Weights) -> Layer:
+    def read_weights(self) -> Weights:
+        weights = super().read_weights()
+        weights.tensors = with_llamas_names(weights, self.files.config)
+        return weights
+
+    def build_skeleton(self, weights: Weights) -> Layer:
         construction = self._construction
         owner = construction.model_class or self._saved_class()
         try:
-            return build_skeleton(
+            return build_paddlenlp_skeleton(
                 owner, self.files.config, weights.tensors, *construction.args, **construction.overrides
             )
         except QuantizationError:
@@ -161,12 +165,14 @@ class PaddleNLPCheckpoint(Checkpoint):
         return owner.base_model_class if is_embedding_model else owner
 
     def open_float(self) -> FloatModel:
-        self._refuse_quantized_config()
-        weights = open_weights(self.weights)
-        refuse_quantized_tensors(weights.tensors)
-        check_tensors(weights.tensors)
-        weights.tensors = with_llamas_names(weights, self.files.config)
-        model = self._skeleton(weights)
+        if is_marked(self._quantization_config):
+            raise already_quantized(f"{self.name} is an output of paddle-quant-plugin")
+        for key in _QUANTIZATION_KEYS:
+            if isinstance(self._quantization_config, dict) and self._quantization_config.get(key):
+                raise already_quantized(f"its config names {self._quantization_config[key]}")
+        return super().open_float()
+
+    def match_tensors(self, model: Layer, weights: Weights) -> dict[str, Stored]:
         config = {**self.files.config, **self._construction.overrides}
         lora = self._lora
         if lora and lora.is_peft:  # it has the file's names and layout, and PaddleNLP's own adapter the model's
@@ -174,10 +180,9 @@ class PaddleNLPCheckpoint(Checkpoint):
             weights.tensors = lora.merged(weights.tensors, keys_of)
         tensors = matched_tensors(model, weights, config, self.name)
         if lora and not lora.is_peft:
-            names_of = same_tensors(model, aliases(model), hugging_face=False)
-            tensors = lora.merged(tensors, names_of)
+            tensors = lora.merged(tensors, same_tensors(model, aliases(model), hugging_face=False))
         self._correct_pad_id(model)
-        return FloatModel(model, tensors)
+        return tensors
 
     def _correct_pad_id(self, model: PretrainedModel) -> None:
         """A BERT with XLM-RoBERTa's vocabulary, such as the multilingual MiniLM, has its first token's id there."""
@@ -187,26 +192,9 @@ class PaddleNLPCheckpoint(Checkpoint):
             if pad_id is not None and pad_id < model.config.vocab_size:
                 set_pad_id(model, pad_id)
 
-    def _refuse_quantized_config(self) -> None:
-        settings = self.files.config.get("quantization_config")
-        if self.files.manifest or is_marked(settings):
-            raise already_quantized(f"{self.name} is an output of paddle-quant-plugin")
-        for key in _QUANTIZATION_KEYS:
-            if isinstance(settings, dict) and settings.get(key):
-                raise already_quantized(f"its config names {settings[key]}")
-
-    def manifest_path(self) -> Path:
-        if not self.files.manifest:
-            raise QuantizationError(
-                f"{self.name} has no {MANIFEST_NAME}, so it is no complete quantized model. "
-                "Give the work-dir of `quantize`."
-            )
-        return self.files.manifest
-
     @property
     def is_quantized(self) -> bool:
-        settings = self.files.config.get("quantization_config")
-        return bool(self.files.manifest) or is_marked(settings) or is_foreign(settings)
+        return bool(self.manifest) or is_marked(self._quantization_config) or is_foreign(self._quantization_config)
 
     def load_float(self) -> Layer:
         with placed("cpu"):
@@ -217,39 +205,12 @@ class PaddleNLPCheckpoint(Checkpoint):
         return model
 
     def load(self) -> Layer:
-        is_another_tools = not self.files.manifest and is_foreign(self.files.config.get("quantization_config"))
-        manifest = None if is_another_tools else read_manifest(self.manifest_path(), Manifest)
-        weights = open_weights(self.weights)
-        if manifest:
-            verify_result(self.files, self.manifest_path().parent, manifest)
-        model = self._skeleton(weights)
-        contents = _for_class(model, manifest, weights.tensors) if manifest else translated(model, self.files, weights)
-        return build(model, contents, self.companions)
+        if self.manifest is None and is_foreign(self._quantization_config):
+            weights = open_weights(self.weights)
+            model = self.build_skeleton(weights)
+            return build(model, translated(model, self.files, weights), self.companions)
+        refuse_second_model(self.manifest_path().parent)
+        return super().load()
 
-    def generate(self, request: Request, write: Callable[[str], object]) -> Iterator[Generated]:
-        return generate_text(self, request, write)
-
-
-def _for_class(model: Layer, manifest: Manifest, tensors: Mapping[str, Stored]) -> Contents:
-    """Renames for a class with or without the head of the one that was saved."""
-    if type(model).__name__ == "ErnieEncoder" and "classifier.weight" not in tensors:
-        del model.classifier  # a dual encoder has one that it never calls, and its checkpoints need not
-    bare = bare_names(model)
-    present = {bare(name) for name, _ in model.named_sublayers()}
-    base_children = {name for name, _ in model.base_model.named_children()}
-    prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
-
-    def is_in_base(name: str) -> bool:
-        return bare(name).partition(".")[0] in base_children
-
-    def renamed(name: str) -> str:
-        return prefix + bare(name) if is_in_base(name) else name
-
-    layers = {
-        renamed(name): replace(spec, tied_to=spec.tied_to and renamed(spec.tied_to))
-        for name, spec in manifest.layers.items()
-        if bare(name) in present or is_in_base(name)
-    }
-    kv_cache = {renamed(name): kind for name, kind in manifest.kv_cache.items()}
-    manifest = manifest.model_copy(update={"layers": layers, "kv_cache": kv_cache})
-    return Contents(manifest, {renamed(name): stored for name, stored in tensors.items()})
+    def contents_for(self, model: Layer, contents: Contents) -> Contents:
+        return rename_for_class(model, contents.manifest, contents.tensors)

@@ -5,22 +5,22 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from paddlenlp.transformers import AutoConfig, PretrainedModel
+
 from ...context import holding
 from ...errors import QuantizationError
-from ..quantize_keyword import recipe_asked_for
-from . import supplied
-from .folders import ModelName, config_setting, is_fused_export, is_quantized
+from ...importers import qwen3_ernie
+from ...importers.folder_kinds import ModelName, config_setting, is_foreign, is_fused_export, is_marked, is_quantized
+from ...workflows.keyword import recipe_asked_for
 from .loading import find_files, load_model, load_tokenizer, recipe_of_task
-from .marks import is_foreign, is_marked
 
 if TYPE_CHECKING:
     from paddlenlp.quantization.quantization_config import QuantizationConfig
-    from paddlenlp.transformers import PretrainedModel
     from paddlenlp.transformers.auto.modeling import _BaseAutoModelClass
     from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 
@@ -51,7 +51,7 @@ def model_loader(original: Callable) -> Callable:
                 f"{name} is for PaddleNLP's fused GPU inference. Load the folder that it came from."
             )
         recipe = recipe_asked_for(quantize) or recipe_of_task.get()
-        if recipe is None and not is_quantized(name, subfolder) and not supplied.is_supplied(cls):
+        if recipe is None and not is_quantized(name, subfolder) and not qwen3_ernie.is_supplied(cls):
             # A model on a hub is known to be quantized only once its config is downloaded.
             with holding(_host_is_loading, True), contextlib.suppress(_FoundQuantized):
                 return original(cls, name, *args, **kwargs)
@@ -92,11 +92,11 @@ def class_finder(original: Callable) -> Callable:
             model_type = config_setting(Path(config_file_path), "model_type")
         else:
             model_type = config.get("model_type")
-        if str(model_type).removesuffix("_moe") not in supplied.FAMILIES:
+        if str(model_type).removesuffix("_moe") not in qwen3_ernie.FAMILIES:
             return original(cls, pretrained_model_name_or_path, config_file_path, config)
-        if model_type not in supplied.FAMILIES:
-            raise supplied.no_experts(model_type)
-        classes = supplied.FAMILIES[model_type]._asdict()
+        if model_type not in qwen3_ernie.FAMILIES:
+            raise qwen3_ernie.no_experts(model_type)
+        classes = qwen3_ernie.FAMILIES[model_type]._asdict()
         if cls.__name__ not in classes:
             raise QuantizationError(f"A {model_type} model loads with {' or '.join(classes)}, not {cls.__name__}.")
         return classes[cls.__name__]
@@ -123,7 +123,7 @@ def tokenizer_loader(original: Callable) -> Callable:
         load = functools.partial(original, cls, name, *args)
         subfolder = kwargs.get("subfolder")
         model_type = config_setting(Path(str(name), subfolder or "", "config.json"), "model_type")
-        if is_quantized(name, subfolder) or str(model_type) in supplied.FAMILIES:
+        if is_quantized(name, subfolder) or str(model_type) in qwen3_ernie.FAMILIES:
             return load_tokenizer(name, kwargs, load)
         return load(**kwargs)
 
@@ -143,3 +143,10 @@ def saver(original: Callable) -> Callable:
         saving.save_training_plan(self, save_dir)
 
     return save_pretrained
+
+
+def register_configs(known: Container[str]) -> Container[str]:
+    for model_type, family in qwen3_ernie.FAMILIES.items():
+        if model_type not in known:
+            AutoConfig.register(model_type, family.AutoModel.config_class)
+    return known

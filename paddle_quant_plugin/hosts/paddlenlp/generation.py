@@ -1,63 +1,130 @@
-"""The parts of the host's `generate` that a quantized decoder replaces."""
+"""Mends what PaddleNLP's `generate` gets wrong with padded batches and with a quantized decoder's cache."""
 
-from functools import partial
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle.nn import Layer
-from paddlenlp.generation.stopping_criteria import validate_stopping_criteria
+from paddlenlp.generation import (
+    GenerationConfig,
+    LogitsProcessor,
+    LogitsProcessorList,
+    RepetitionPenaltyLogitsProcessor,
+)
+from paddlenlp.generation.logits_process import NoRepeatNGramLogitsProcessor
 
-from ...kernels.sampling import Sampling
-from ...nn.fused.batching import Continuation, Decoder, finish_together
-from ...nn.fused.decoder import Tokens
+from ...context import holding
+from ...importers.attention import marks_padding
+from ...nn.fused.calls import Arguments
+from ...nn.fused.fusion import fusion_of
 from ...nn.fused.kv_cache import HostCache, KVCache
-from ...nn.fused.transformer import Entrance
-from ...nn.layers import QuantizedLinear, look_up
-from ...nn.state import fusion_of
-from ...nn.surgery import sublayer
-from ...nn.tensors import beside, to_array, to_tensor
-from ..calls import Arguments, by_name, is_users_method, only_hides_padding, route_of
-from ..generate_calls import IdsAndScores, TokenIds, flat_ids
-from .bare_heads import HEAD
-from .choosing import Callbacks, HostsChoice
-from .heads import is_output_head
-from .transformer import PaddleNLPTransformer, head_logits
+from ...nn.surgery import overridden
+from ...nn.tensors import beside, flat_ids, to_array
+from ..generate import prompt_positions
 
-_SUPPORTED = {
-    *("input_ids", "attention_mask", "position_ids", "token_type_ids", "use_cache"),
-    *("max_length", "pad_token_id", "eos_token_id", "trunc_input"),
-    *("logits_processors", "stopping_criteria", "streamer"),
-}
+_PER_TOKEN = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids")
+
+# Which tokens of the prompts are text, as bool [batch, tokens], while a batch with padding is generated.
+prompt_mask: ContextVar[np.ndarray | None] = ContextVar("prompt_mask", default=None)
 
 
-def marks_padding(pad_token_id: int | None, eos_token_id: TokenIds) -> bool:
-    """A token that also ends a text cannot be told from padding."""
-    return pad_token_id is not None and pad_token_id not in flat_ids(eos_token_id)
+def generate(model: Layer, input_ids: paddle.Tensor | None = None, *args: Any, **options: Any) -> Any:
+    """Moves the padding to the left, so that each row gives what it gives alone."""
+    host_generate = overridden(model, "generate")
+    config = args[0] if args else options.get("generation_config")
+    if _is_batch(options.get("attention_mask")):
+        options["attention_mask"] = options["attention_mask"].astype("int64")  # GPT's steps fail on any other type
+    inputs = options | {"input_ids": input_ids}
+    visible = _visible(model, config, inputs)
+    if visible is None or visible.all() or options.get("past_key_values"):
+        return host_generate(input_ids, *args, **options)
+
+    if options.get("attention_mask") is None:
+        inputs["attention_mask"] = beside(visible.astype(np.int64), input_ids)
+    trailing_pads = visible[:, ::-1].argmax(1)
+    order = (np.arange(visible.shape[1]) - trailing_pads[:, None]) % visible.shape[1]
+    moved = {name: _in_order(inputs[name], order) for name in _PER_TOKEN if _is_per_token(inputs.get(name), order)}
+    with holding(prompt_mask, None if input_ids is None else np.take_along_axis(visible, order, 1)):
+        ids, *others = host_generate(moved.pop("input_ids", None), *args, **options | moved)
+    if input_ids is not None and _setting("trunc_input", model, config, options) is False:
+        prompts = input_ids.repeat_interleave(len(ids) // len(input_ids), axis=0)
+        ids = paddle.concat([prompts.astype(ids.dtype), ids[:, prompts.shape[1] :]], axis=1)
+    return ids, *others
 
 
-def prepare_attention_mask_for_generation(
-    model: Layer, input_ids: paddle.Tensor, pad_token_id: int | None, eos_token_id: TokenIds
-) -> paddle.Tensor:
-    """The host builds a four-axis mask here, which its own decoders then fail on."""
-    ids = to_array(input_ids, "input_ids", integers=True)
-    visible = ids != pad_token_id if marks_padding(pad_token_id, eos_token_id) else np.ones(ids.shape)
-    return beside(visible.astype(np.int64), input_ids)
+def _setting(name: str, model: Layer, config: GenerationConfig | None, options: Arguments) -> Any:
+    """From where the host takes it."""
+    value = options.get(name, getattr(config or model.generation_config, name, None))
+    return getattr(model.config, name, None) if value is None else value
 
 
-def positions_without_padding(visible: np.ndarray) -> np.ndarray:
-    """Padding takes no position, so a padded sequence gives what it gives alone."""
-    return np.maximum(visible.cumsum(-1) - 1, 0)
+def _visible(model: Layer, config: GenerationConfig | None, inputs: Arguments) -> np.ndarray | None:
+    """[batch, tokens], by the mask or else by the pad id. None if neither tells."""
+    mask = inputs.get("attention_mask")
+    if mask is not None:
+        return to_array(mask, "attention_mask") != 0 if _is_batch(mask) else None
+    if not _is_batch(inputs["input_ids"]):
+        return None
+    ids = to_array(inputs["input_ids"], "input_ids")
+    pad_id = _setting("pad_token_id", model, config, inputs)
+    end_ids = _setting("eos_token_id", model, config, inputs)
+    if marks_padding(pad_id, end_ids):
+        return ids != pad_id
+    return _between_end_tokens(np.isin(ids, flat_ids(end_ids)))
 
 
-def _positions(input_ids: paddle.Tensor, options: Arguments) -> np.ndarray:
-    if options.get("position_ids") is not None:
-        return to_array(options["position_ids"], "position_ids", integers=True)
-    mask = options.get("attention_mask")
-    visible = np.ones(input_ids.shape, bool)
-    if mask is not None and mask.ndim == 2:
-        visible = to_array(mask, "attention_mask") != 0
-    return positions_without_padding(visible)
+def _between_end_tokens(is_end: np.ndarray) -> np.ndarray:
+    """Takes the end tokens at a row's edges for padding, except one that all rows have there."""
+    visible = np.ones(is_end.shape, bool)
+    for step in (1, -1):
+        run_lengths = is_end[:, ::step].cumprod(1).sum(1)
+        if run_lengths.min() > 1 and len(is_end) > 1:
+            raise ValueError("every prompt is padded with the end token, so give the tokenizer's attention_mask too")
+        visible[:, ::step] &= np.arange(is_end.shape[1]) >= (run_lengths - run_lengths.min())[:, None]
+    visible[~visible.any(1), -1] = True
+    return visible
+
+
+def _is_batch(tensor: object) -> bool:
+    return isinstance(tensor, paddle.Tensor) and tensor.ndim == 2 and bool(tensor.size)
+
+
+def _is_per_token(tensor: object, order: np.ndarray) -> bool:
+    return isinstance(tensor, paddle.Tensor) and tuple(tensor.shape[:2]) == order.shape
+
+
+def _in_order(tensor: paddle.Tensor, order: np.ndarray) -> paddle.Tensor:
+    rows = np.arange(len(order))[:, None]
+    return tensor[beside(rows, tensor), beside(order, tensor)]
+
+
+class WithoutPadding(LogitsProcessor):
+    """Gives a processor each row alone, with only its text."""
+
+    def __init__(self, processor: LogitsProcessor, mask: np.ndarray) -> None:
+        self.unpadded_processor = processor
+        self._mask = mask
+
+    def __call__(self, input_ids: paddle.Tensor, logits: paddle.Tensor) -> paddle.Tensor:
+        ids = input_ids.numpy()
+        is_text = np.ones(ids.shape, bool)
+        # Beams and several sequences for one prompt lie in neighbouring rows.
+        is_text[:, : self._mask.shape[1]] = self._mask.repeat(len(ids) // len(self._mask), axis=0)
+        rows = [
+            self.unpadded_processor(beside(ids[row, is_text[row]][None], input_ids), logits[row : row + 1].clone())
+            for row in range(len(ids))
+        ]
+        return paddle.concat(rows)
+
+
+def get_logits_processor(model: Layer, *args: Any, **kwargs: Any) -> LogitsProcessorList:
+    processors = overridden(model, "get_logits_processor")(*args, **kwargs)
+    mask = prompt_mask.get()
+    for key, processor in list(processors._processors.items()):
+        if mask is not None and isinstance(processor, RepetitionPenaltyLogitsProcessor | NoRepeatNGramLogitsProcessor):
+            processors._processors[key] = WithoutPadding(processor, mask)
+    return processors
 
 
 def prepare_inputs_for_generation(
@@ -67,7 +134,7 @@ def prepare_inputs_for_generation(
     past_key_values: HostCache | None = None,
     **options: Any,
 ) -> Arguments:
-    positions = _positions(input_ids, options)
+    positions = prompt_positions(input_ids, options)
     if past_key_values:
         inputs = {"input_ids": input_ids[:, -1:]}
         positions = positions[..., -1:]
@@ -90,78 +157,3 @@ def reorder_cache(model: Layer, cache: HostCache, beam_idx: paddle.Tensor) -> Ho
     if isinstance(cache, KVCache):
         return cache.select(to_array(beam_idx, "beam indices", integers=True).ravel())
     return type(model).reorder_cache(model, cache, beam_idx)
-
-
-def _head_of(model: Layer) -> Layer:
-    return model.lm_head._sub_layers.get(HEAD, model.lm_head)
-
-
-def greedy_search(model: Layer, *args: Any, **kwargs: Any) -> IdsAndScores:
-    call = by_name(model, args, kwargs, "greedy_search")
-    return _on_arrays(model, call, None) or type(model).greedy_search(model, *args, **kwargs)
-
-
-def sample(model: Layer, *args: Any, **kwargs: Any) -> IdsAndScores:
-    call = by_name(model, args, kwargs, "sample")
-    temperature = call.pop("temperature")
-    top_k = call.pop("top_k")
-    top_p = call.pop("top_p")
-    fewest_kept = call.pop("min_tokens_to_keep")
-    settings = Sampling(1 if temperature is None else temperature, top_k or 0, 1 if top_p is None else top_p)
-    generated = _on_arrays(model, call, settings) if fewest_kept == 1 else None
-    return generated or type(model).sample(model, *args, **kwargs)
-
-
-def _on_arrays(model: Layer, call: Arguments, settings: Sampling | None) -> IdsAndScores | None:
-    """None if only the host's loop can do it. That takes thirty small operators a token, and sorts to sample."""
-    fusion = fusion_of(model)
-    stack = route_of(fusion, call, _SUPPORTED).stack
-    if stack is None or not _is_plain_search(model, call):
-        return None
-    transformer = fusion.transformer
-    assert isinstance(transformer, PaddleNLPTransformer)
-    ids = to_array(call["input_ids"], "input_ids", integers=True)
-    visible = to_array(call["attention_mask"], "attention_mask") != 0
-    positions = Tokens(ids, 0, _positions(call["input_ids"], call), visible).checked_positions(transformer.dimensions)
-    if not visible[:, -1].all():
-        return None
-
-    fusion.note_path(None)
-    embed = partial(look_up, sublayer(transformer.base, transformer.table.embedding))
-    kept = transformer.kept_cache if len(ids) == 1 else None
-    decoder = Decoder(transformer, stack, fusion.cache_formats, embed, partial(head_logits, _head_of(model)), kept)
-    most_tokens = call["max_length"] - ids.shape[1]
-    continuations = []
-    for own_ids, own_positions, is_text in zip(ids, positions, visible, strict=True):
-        prompt = Entrance(embed(own_ids[None, is_text]), own_positions[None, is_text])
-        prompt_ids = own_ids[is_text].tolist()
-        continuations.append(Continuation(prompt, most_tokens, flat_ids(call["eos_token_id"]), prompt_ids=prompt_ids))
-
-    criteria = call["stopping_criteria"] and validate_stopping_criteria(call["stopping_criteria"], call["max_length"])
-    callbacks = Callbacks(call["logits_processors"], criteria, call["streamer"])
-    choice = HostsChoice(continuations, ids, call["pad_token_id"], settings, callbacks)
-    list(finish_together(decoder, continuations, len(continuations), choice))
-    if callbacks.streamer is not None:
-        callbacks.streamer.end()
-    all_ids = choice.ids[:, ids.shape[1] :] if call["trunc_input"] else choice.ids
-    return to_tensor(all_ids), to_tensor(choice.scores())
-
-
-def _is_plain_search(model: Layer, call: Arguments) -> bool:
-    head = _head_of(model)
-    ids = call["input_ids"]
-    mask = call.get("attention_mask")
-    adjusts_logits = is_users_method(fusion_of(model).transformer, "adjust_logits_during_generation")
-    return (
-        mask is not None
-        and mask.ndim == ids.ndim == 2
-        and only_hides_padding(to_array(mask, "attention_mask"))
-        and bool(ids.size)
-        and call["max_length"] is not None
-        and (isinstance(head, QuantizedLinear) or is_output_head(head))
-        and fusion_of(model).may_skip_surroundings()
-        and not adjusts_logits
-    )
-
-
-METHODS = (prepare_attention_mask_for_generation, prepare_inputs_for_generation, reorder_cache, greedy_search, sample)

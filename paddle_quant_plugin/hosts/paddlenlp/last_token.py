@@ -12,10 +12,10 @@ from paddle.nn import Layer
 
 from ...context import holding
 from ...errors import QuantizationError
+from ...importers.hugging_face.config import has_invented_pad_id
+from ...nn.fused.calls import positional_by_name
 from ...nn.surgery import has_override, overridden, override
 from ...nn.tensors import beside, to_array
-from ..calls import positional_by_name
-from .hugging_face_config import has_invented_pad_id
 
 _last_tokens: ContextVar[np.ndarray | None] = ContextVar("last_tokens", default=None)
 

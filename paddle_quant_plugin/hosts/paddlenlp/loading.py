@@ -11,14 +11,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...errors import QuantizationError
-from .folders import ModelName, foreign_settings
+from ...importers.folder_kinds import ModelName, foreign_settings
 
 if TYPE_CHECKING:
     from paddlenlp.transformers import PretrainedConfig, PretrainedModel
     from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 
+    from ...importers.folder_kinds import ModelConfig
+    from ...importers.locate import ModelFiles
     from ...recipe import Recipe
-    from .locate import ModelConfig, ModelFiles
 
 _log = logging.getLogger(__name__)
 
@@ -46,13 +47,13 @@ _NOT_FOR_THE_TOKENIZER = (*_LOADER_OPTIONS, "config", "use_fast")
 
 def find_files(name: ModelName, options: Options, config: ModelConfig | None = None) -> ModelFiles:
     """Looks where the options say. `config` stands in for the model's config file."""
-    from .locate import locate
+    from ...importers.locate import locate
 
     return locate(name, options.get("subfolder") or "", _hub_of(options), options.get("cache_dir"), config)
 
 
 def _hub_of(options: Options) -> str:
-    from .hubs import MODELSCOPE_VARIABLE
+    from ...importers.hubs import MODELSCOPE_VARIABLE
 
     if options.get("from_hf_hub"):
         return "huggingface"
@@ -70,9 +71,9 @@ def load_model(
 
     The other arguments are as `from_pretrained` got them.
     """
+    from ...importers.qwen3_ernie import is_supplied
     from ...workflows.dynamic.building import built_for_caller
     from .checkpoint import Construction, PaddleNLPCheckpoint
-    from .supplied import is_supplied
 
     _refuse_float_only(options)
     config = options.get("config")
@@ -127,11 +128,11 @@ def _files_with_config(name: ModelName, options: Options, config: PretrainedConf
 
 def load_tokenizer(name: ModelName, options: Options, by_host: Callable) -> PretrainedTokenizerBase:
     """Loads that of a local folder as data: `by_host` if that can, and else by the kind of its vocabulary."""
+    from ...importers import companions
+    from ...importers.paddlenlp_tokenizer import tokenizer_from_vocabulary
+    from ...importers.tokenizer_settings import paths_in, try_templates
     from ...runtime.documents import read_json
     from ...runtime.unpickling import data_only_pickles
-    from . import companions
-    from .host_tokenizer import tokenizer_from_vocabulary
-    from .tokenizer_settings import paths_in, try_templates
 
     folder = Path(name, options.get("subfolder") or "")
     files = companions.in_folder(folder) if folder.is_dir() else {}

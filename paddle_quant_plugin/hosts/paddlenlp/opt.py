@@ -5,14 +5,12 @@ from typing import Any
 from paddle.nn import Layer
 from paddlenlp.transformers.opt.modeling import MultiHeadAttention
 
-from ...nn.fused.decoder import Tokens
-from ...nn.fused.fusion import Fusion
+from ...nn.fused.calls import Arguments, by_name, has_users_forward
+from ...nn.fused.decoder import Tokens, positions_without_padding
+from ...nn.fused.decoder_forward import run_decoder
+from ...nn.fused.fusion import Fusion, fusion_of
 from ...nn.fused.kv_cache import KVCache
-from ...nn.state import fusion_of
 from ...nn.tensors import beside, to_array
-from ..calls import Arguments, by_name, has_users_forward
-from ..decoder_forward import run_decoder
-from .generation import positions_without_padding
 
 
 def opt_forward(base: Layer, *args: Any, **kwargs: Any) -> object:

@@ -1,6 +1,6 @@
 """Runs PaddleNLP's text models. A model's class names its task."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,16 +12,15 @@ from ...calibration.batches import Batch
 from ...datasets.samples import TokenSample
 from ...evaluation import tasks
 from ...evaluation.tasks import Task
+from ...importers.companions import class_names, names_in_config
+from ...importers.sentence_transformers import pooling_of
+from ...importers.tokenizer import Tokenizer
 from ...nn.fused.transformer import Transformer
 from ...nn.tensors import to_tensor
 from ...workflows.dynamic.text import TextRunner
 from ...workflows.dynamic.text_answers import marks_entities
 from ...workflows.dynamic.text_model import TextModel
-from ..generate_calls import NO_TOKEN, TokenNotifier
-from .class_names import class_names, names_in_config
 from .inputs import call_on_tokens, generation_inputs, has_decoder, padded, reads_end_token
-from .sentence_transformers import pooling_of
-from .tokenizer import Tokenizer
 
 _TASKS = {
     "CausalLM": tasks.LANGUAGE_MODEL,
@@ -33,14 +32,6 @@ _TASKS = {
     "QuestionAnswering": tasks.SPAN_EXTRACTION,
     "UIE": tasks.INFORMATION_EXTRACTION,
     "UIEM": tasks.INFORMATION_EXTRACTION,
-}
-# A config's own defaults would otherwise decide these.
-_GREEDY = {
-    "decode_strategy": "greedy_search",
-    "max_length": 0,
-    "min_length": 0,
-    "num_beams": 1,
-    "num_return_sequences": 1,
 }
 
 
@@ -119,10 +110,9 @@ class PaddleNLPRunner(TextRunner):
     def padded(self, samples: Sequence[TokenSample]) -> dict[str, np.ndarray]:
         return padded(samples, self.text_model.pad_id or 0)
 
-    def generate(self, prompt: np.ndarray, count: int, on_token: Callable[[], None] | None = None) -> np.ndarray:
+    def call_generate(self, prompt: np.ndarray, **options: Any) -> np.ndarray:
         ids = to_tensor(prompt[None].copy())
-        options: dict[str, Any] = {"max_new_tokens": count, "pad_token_id": 0}
-        if on_token:
-            options |= {"streamer": TokenNotifier(on_token), "eos_token_id": NO_TOKEN}
-        new_ids, _ = self.model.generate(ids, **generation_inputs(self.model, ids), **options, **_GREEDY)
+        new_ids, _ = self.model.generate(
+            ids, **generation_inputs(self.model, ids), max_length=0, num_beams=1, **options
+        )
         return new_ids.numpy()[0]

@@ -16,8 +16,8 @@ from ...nn.state import find_state
 from ...runtime.disks import scratch_folder
 from ...runtime.documents import write_json
 from ...runtime.staging import Staging
+from ...workflows.dynamic.adapter import adapter_of
 from ...workflows.dynamic.folder import write_folder
-from ...workflows.hosts import adapter_of
 
 
 def save_pretrained(
@@ -31,7 +31,7 @@ def save_pretrained(
     if not is_main_process:
         return
     state = find_state(model)
-    if state is None or (state.fusion and state.fusion.transformer.model is not model):
+    if state is None:
         raise QuantizationError(
             f"This {type(model).__name__} was not quantized as a model of its own, so it has no folder to save. "
             "Save the model that quantize or from_pretrained returned."

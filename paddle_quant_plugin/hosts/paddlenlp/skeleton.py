@@ -7,34 +7,23 @@ from collections.abc import Iterable
 import numpy as np
 import paddle
 import paddlenlp.transformers as zoo
+from paddle.nn import Layer
 from paddlenlp.taskflow.models import SkepSequenceModel
 from paddlenlp.transformers import PretrainedConfig, PretrainedModel
 
 from ...errors import QuantizationError
+from ...importers import qwen3_ernie
+from ...importers.attention import resize_heads
+from ...importers.folder_kinds import CONFIG_MARKER, ModelConfig
+from ...importers.generation_config import require_usable
+from ...importers.hugging_face.config import AS_IN_TRANSFORMERS, compute_as_in_transformers, in_host_terms
 from ...nn.tensors import fill
-from ..lazy_building import require_buildable, set_up_for_one_cpu, without_weights
-from ..patches import LAZY_PADDLENLP, PADDLENLP_ROTARY
-from . import supplied
-from .attention import resize_heads
+from ..skeleton import build_skeleton
 from .bare_heads import expose_heads
-from .generation_settings import require_usable
-from .hugging_face_config import AS_IN_TRANSFORMERS, compute_as_in_transformers, in_host_terms
-from .locate import ModelConfig
-from .marks import CONFIG_MARKER
 
 # Hugging Face's classes whose counterparts are not found by writing GPT for GPT2.
 _CLASS_NAMES = {"GPT2LMHeadModel": "GPTForCausalLM", "BertForPreTraining": "BertModel"}
-_OUTSIDE_THE_ZOO = {"SkepSequenceModel": SkepSequenceModel, **supplied.CLASSES}  # the first is Taskflow's own
-_ACCELERATOR_OPTIONS = (
-    "use_flash_attention",
-    "use_flash_attention_for_generation",
-    "use_fused_rms_norm",
-    "use_fused_rope",
-    "use_fused_linear",
-    "use_fused_dropout_add",
-    "use_fused_linear_cross_entropy",
-    "use_fast_layer_norm",
-)
+_OUTSIDE_THE_ZOO = {"SkepSequenceModel": SkepSequenceModel, **qwen3_ernie.CLASSES}  # the first is Taskflow's own
 _FUSED_LAYER_OF_OPTION = {"fuse_attention_qkv": "qkv_proj", "fuse_attention_ffn": "gate_up_fused_proj"}
 
 
@@ -57,59 +46,37 @@ def _no_class(name: str | None) -> QuantizationError:
             "In Python, call from_pretrained(folder, quantize=...) on the class that saved it."
         )
     if "moe" in name.lower():
-        return supplied.no_experts(name)
+        return qwen3_ernie.no_experts(name)
     return QuantizationError(
         f"PaddleNLP has no model class {name!r}, so paddle-quant-plugin cannot build this model from its files. "
         "If you have a Paddle class for it, load the model with that, and call paddle_quant_plugin.quantize."
     )
 
 
-def build_skeleton(
+def build_paddlenlp_skeleton(
     owner: type[PretrainedModel], settings: ModelConfig, tensor_names: Iterable[str], *args: object, **overrides: object
 ) -> PretrainedModel:
-    """The model in float32 and eval mode, its parameters not yet allocated.
+    """Builds the class `owner`. The checkpoint's `tensor_names` show whether its projections are fused."""
 
-    Args:
-        owner: The class to build.
-        settings: The checkpoint's config.
-        tensor_names: Those of the checkpoint, which show whether its projections are fused.
-        args: For the constructor, after the config.
-        overrides: Changes to the config. Those that it has no place for go to the constructor.
-    """
-    require_buildable(settings)
+    def construct(config: PretrainedConfig, **keywords: object) -> PretrainedModel:
+        config.architectures = [owner.__name__]
+        _fuse_as_stored(config, tensor_names)
+        model = owner(config, *(args or config["init_args"] or ()), **keywords)
+        # A model that PaddleNLP made has the heads that it gave it, whatever `head_dim` its config carries along.
+        if settings.get(AS_IN_TRANSFORMERS) or "paddlenlp_version" not in settings:
+            resize_heads(model)
+        return model
+
     settings = copy.deepcopy(settings)
     settings.pop("quantization_config", None)
     settings.pop("torch_dtype", None)
-    try:
-        require_usable(settings, "The model's config")
-        settings = in_host_terms(settings)
-        config, keywords = owner.config_class.from_dict(settings, return_unused_kwargs=True, **overrides)
-        config.architectures = [owner.__name__]
-        set_up_for_one_cpu(config, _ACCELERATOR_OPTIONS)
-        _fuse_as_stored(config, tensor_names)
-        args = args or config["init_args"] or ()
-        model = without_weights(
-            lambda: _with_own_heads(owner(config, *args, **keywords), settings), LAZY_PADDLENLP, PADDLENLP_ROTARY
-        )
-    except QuantizationError:
-        raise
-    except Exception as error:  # whatever a config's values make the host's constructors raise
-        raise QuantizationError(
-            f"PaddleNLP cannot build a {owner.__name__} from this config ({error!r}). "
-            "Either the config is damaged, or PaddleNLP lacks this form of the model."
-        ) from None
+    require_usable(settings, "The model's config")
+    model = build_skeleton(owner, in_host_terms(settings), overrides, construct)
     _set_norm_epsilons(model)
     _drop_unused_biases(model)
     expose_heads(model)
     compute_as_in_transformers(model)
     model.eval()
-    return model
-
-
-def _with_own_heads(model: PretrainedModel, settings: ModelConfig) -> PretrainedModel:
-    """A model that PaddleNLP made has the heads that it gave it, whatever `head_dim` its config carries along."""
-    if settings.get(AS_IN_TRANSFORMERS) or "paddlenlp_version" not in settings:
-        resize_heads(model)
     return model
 
 
@@ -147,3 +114,10 @@ def stored_config(model: PretrainedModel) -> ModelConfig:
     config["dtype"] = "float32"
     config["quantization_config"] = CONFIG_MARKER
     return config
+
+
+def switch_off(model: Layer, option: str) -> None:
+    """In each of its configs. Hugging Face's encoders have `use_cache` on, and then return every key and value."""
+    for layer in model.sublayers(include_self=True):
+        if hasattr(getattr(layer, "config", None), option):
+            setattr(layer.config, option, False)

@@ -12,58 +12,36 @@ from paddle.nn import Layer
 from paddlenlp.transformers import PretrainedConfig
 from paddlenlp.transformers.model_outputs import BaseModelOutputWithPastAndCrossAttentions
 
-from ... import plugins
 from ...architectures.tables import Architecture
 from ...datasets.samples import TokenSample
+from ...importers.attention import WindowedMistralAttention, WindowedQwen2Attention
+from ...importers.qwen3_ernie import Attention
 from ...kernels.operands import Block, HeadNorms, Matrix
 from ...nn.fused.kept_cache import KeptCache
 from ...nn.fused.text import TextTransformer
-from ...nn.fused.transformer import Dimensions, NotFusable
-from ...nn.layers import QuantizedLinear, look_up
+from ...nn.fused.transformer import Dimensions, NotFusable, fused_activation
+from ...nn.layers import head_logits, look_up
 from ...nn.surgery import join_path, standing_in, sublayer
 from ...nn.tensors import Derived, to_array, to_tensor, view
-from .attention import WindowedMistralAttention, WindowedQwen2Attention
-from .encoder_calls import EncoderCall
-from .heads import head_is_transposed, is_output_head
+from ...nn.vocabulary_head import is_output_head
+from .encoder_forward import EncoderCall
 from .inputs import call_on_tokens, chooses, has_decoder, masks_itself
-from .supplied import Attention
 
-_ACTIVATIONS = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu": "gelu",
-    "relu": "relu",
-    "gelu_new": "gelu_tanh",
-    "gelu_tanh": "gelu_tanh",
-}
 _SHORTEST_ROTARY_TABLE = 256
 # PaddleX's transformer models patch `paddle.nn.TransformerEncoder` with a copy of PaddleNLP's code, for every model.
 HOST_PACKAGES = ("paddle", "paddlenlp", "paddlex")
 
 
-def bind(model: Layer, base_path: str, table: Architecture) -> "PaddleNLPTransformer":
-    """Raises NotFusable unless the model is what the table describes."""
-    config = model.config
+def _require_standard_blocks(model: Layer, table: Architecture) -> None:
     for option, value in table.unless:
-        if getattr(config, option, None) == value:
+        if getattr(model.config, option, None) == value:
             raise NotFusable(f"the config sets {option}={value}")
     if "decoder" in model._sub_layers and has_decoder(model.base_model) and model is not model.base_model:
         raise NotFusable(f"a {type(model).__name__} runs only its decoder")
+
+
+def _dimensions(config: PretrainedConfig, table: Architecture, block: Layer) -> Dimensions:
     activation = table.activation or getattr(config, "hidden_act", None) or getattr(config, "activation_function", None)
-    if activation not in _ACTIVATIONS:
-        raise NotFusable(f"the fused block has no {activation} activation")
-
-    try:
-        blocks = list(sublayer(model.base_model, table.blocks))
-        dimensions = _dimensions(config, table, blocks[0], _ACTIVATIONS[activation])
-        transformer = PaddleNLPTransformer(model, base_path, table, dimensions)
-        transformer.require_plain_layers()
-    except (KeyError, IndexError):
-        raise NotFusable(f"the model lacks layers that the {table.name} table names") from None
-    return transformer
-
-
-def _dimensions(config: PretrainedConfig, table: Architecture, block: Layer, activation: str) -> Dimensions:
     heads = getattr(config, "num_attention_heads", None) or sublayer(block, table.attention).num_heads
     # The families without a rotary layer ignore this setting.
     kv_heads = getattr(config, "num_key_value_heads", None) if table.rotary else None
@@ -71,7 +49,7 @@ def _dimensions(config: PretrainedConfig, table: Architecture, block: Layer, act
         heads=heads,
         kv_heads=kv_heads or heads,
         head_dim=getattr(sublayer(block, table.attention), "head_dim", None) or config.hidden_size // heads,
-        activation=activation,
+        activation=fused_activation(activation),
         context_limit=_context_limit(config, table, block),
         vocabulary=config.vocab_size,
     )
@@ -100,18 +78,6 @@ def _rotary_table(rotary: Layer, length: int) -> np.ndarray:
     return np.hstack(halves)
 
 
-def head_logits(head: Layer, rows: np.ndarray) -> np.ndarray:
-    """What a quantized or float language-model head computes."""
-    rows = np.ascontiguousarray(rows)
-    if isinstance(head, QuantizedLinear):
-        return plugins.kernels()._product(head.matrix(), rows)
-    weight = view(head.weight)
-    if head_is_transposed(head):
-        return rows @ weight.T
-    is_plugin = plugins.kernels()._stack is None  # whose matmul need not take float weights
-    return rows @ weight if is_plugin else plugins.kernels().matmul(Matrix(weight), rows)
-
-
 def _package_of_family(config: PretrainedConfig) -> str:
     """That of the class which gave the config its `model_type`. A user's subclass only inherits or repeats it."""
     family = type(config).model_type
@@ -137,8 +103,10 @@ class PaddleNLPTransformer(TextTransformer):
         "window",  # each block is given its own
     )
 
-    def __init__(self, model: Layer, base_path: str, table: Architecture, dimensions: Dimensions) -> None:
-        super().__init__(model, base_path, table, dimensions)
+    def __init__(self, model: Layer, base_path: str, table: Architecture) -> None:
+        _require_standard_blocks(model, table)
+        first_block = sublayer(model.base_model, table.blocks)[0]
+        super().__init__(model, base_path, table, _dimensions(model.config, table, first_block))
         self.table_packages = (*HOST_PACKAGES, _package_of_family(model.config))
         self._cached_rotary = Derived()
         self.kept_cache = KeptCache()

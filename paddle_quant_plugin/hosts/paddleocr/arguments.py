@@ -8,9 +8,9 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+from ...workflows.keyword import KEY
+from ...workflows.pipeline.config import as_written
 from ..paddlex.flag import add_flag
-from ..paddlex.pipeline_config import as_written
-from ..quantize_keyword import KEY
 
 
 def accepting(original: Callable) -> Callable:

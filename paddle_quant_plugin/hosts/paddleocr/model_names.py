@@ -8,11 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ...importers.paddlex_config import name_in
 from ...marks import has_manifest
-from ..paddlex.kinds import can_stand_for
-from ..paddlex.model_config import name_in
-from ..paddlex.pipeline_config import Config, plain, walk
-from ..quantize_keyword import KEY, is_asked_for
+from ...workflows.keyword import KEY, is_asked_for
+from ...workflows.pipeline.config import Config, plain, walk
+from ..paddlex.catalog import can_stand_for
 
 _TAKES_DEFAULT_NAMES = "_paddle_quant_takes_default_names"
 

@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Any
 from ...context import holding
 from ...errors import QuantizationError
 from ...marks import has_manifest
-from ..quantize_keyword import KEY, is_asked_for
-from .documents import together
+from ...workflows.keyword import KEY, is_asked_for
+from ...workflows.pipeline.config import STAND_IN
+from .documents import batching
 from .documents.models import series_of
 from .engine_options import PredictorOptions, around_onednn, for_quantized_folder
 from .from_pretrained import quantizing
@@ -27,10 +28,7 @@ if TYPE_CHECKING:
     from paddlex.inference.pipelines.base import BasePipeline
 
     from ...recipe import Recipe
-    from .pipeline_config import Config
-
-# A module's config may hold a function of its model's name and options, which gives the pipeline its predictor.
-STAND_IN = "_paddle_quant_stand_in"
+    from ...workflows.pipeline.config import Config
 # Whether the keyword has chosen the folders that are being opened. Else the user has named them.
 _is_from_cache: ContextVar[bool] = ContextVar("is_from_cache", default=False)
 
@@ -57,7 +55,7 @@ def _require_device(recipe: Recipe, device: object) -> None:
 
 def _open(original: Callable, name: str, options: PredictorOptions) -> BasePredictor:
     """Has PaddleX build a predictor that quantization has a part in. A folder of the user's is only data."""
-    from .model_config import opening_as_data
+    from ...importers.paddlex_config import opening_as_data
 
     if not options.get("model_dir") or not os.path.isdir(options["model_dir"]):
         return original(name, **options)
@@ -87,20 +85,24 @@ def _quantized_predictor(original: Callable, name: str, quantize: Any, options: 
     if files is None:
         with quantizing(recipe, name):
             return _open(original, name, options)
-    from .cache import cached_model
+    from ...runtime.disks import scratch_folder
+    from ...workflows.cache import cached_result
+    from .static_model import PaddleXBackend
 
     _require_device(recipe, options.get("device"))
-    return _open(
-        original, name, options | {"model_dir": str(cached_model(name, files, recipe, model_options(options)))}
-    )
+    with scratch_folder() as scratch:
+        backend = PaddleXBackend(files, recipe, scratch, model_options(options))
+        backend.require_name(name)
+        folder = cached_result(backend)
+    return _open(original, name, options | {"model_dir": str(folder)})
 
 
 def predictor_factory(original: Callable) -> Callable:
     def create_predictor(model_name: str, *, quantize: Any = None, **options: Any) -> BasePredictor:
         if STAND_IN in options:
             return options.pop(STAND_IN)(model_name, options)
-        if series_of(model_name):
-            options.setdefault("batch_size", together.UNCHOSEN)
+        if series_of(model_name) and "batch_size" not in options:
+            options |= batching.UNCHOSEN_BATCH_SIZE
         if is_asked_for(quantize):
             return _quantized_predictor(original, model_name, quantize, options)
         folder = options.get("model_dir")
@@ -122,8 +124,8 @@ def predictor_factory(original: Callable) -> Callable:
 def module_factory(original: Callable) -> Callable:
     def create_model(self: BasePipeline, config: Config, **options: object) -> BasePredictor:
         ours = {key: config[key] for key in ("quantize", STAND_IN) if key in config}
-        if series_of(config.get("model_name")):
-            config = {"batch_size": together.UNCHOSEN, **config}
+        if series_of(config.get("model_name")) and "batch_size" not in config:
+            ours |= batching.UNCHOSEN_BATCH_SIZE
         return original(self, config, **ours, **options)
 
     return create_model
@@ -137,17 +139,20 @@ def _may_ask_to_quantize(config: object) -> bool:
 
 
 def _quantized_pipeline(original: Callable, config: Config, options: Mapping[str, object]) -> BasePipeline:
-    from .pipeline_config import recipe_of, walk
+    from ...workflows.pipeline.config import recipe_of, walk
 
     recipe = recipe_of(config)
     if recipe is None:  # any recipe is a single module's, which `create_model` passes on
         return original(config=config, **options)
-    from .cache import cached_pipeline
-    from .deferred_models import build_deferred
+    from ...runtime.disks import scratch_folder
+    from ...workflows.pipeline.backend import PipelineBackend, cached_config
+    from .pipeline import PaddleXPipeline, build_deferred
 
     if options.get("engine") is not None:  # it decides which edition of an official model is fetched
         config["engine"] = options["engine"]
-    ready = cached_pipeline(config, recipe, partial(_require_device, recipe, options.get("device")))
+    with scratch_folder() as scratch:
+        backend = PipelineBackend(config, recipe, scratch, PaddleXPipeline)
+        ready = cached_config(backend, partial(_require_device, recipe, options.get("device")))
     with holding(_is_from_cache, True):
         pipeline = original(config=ready, **options)
         # By the time of their first use, another process might have dropped the result from the cache.
@@ -165,7 +170,7 @@ def pipeline_factory(original: Callable) -> Callable:
         given = config if file is None else load_pipeline_config(file)
         if given is None or (quantize is None and not _may_ask_to_quantize(given)):
             return original(pipeline, config=config, **options)
-        from .pipeline_config import checked
+        from ...workflows.pipeline.config import checked
 
         return _quantized_pipeline(
             original, checked(given if quantize is None else {**given, KEY: quantize}, file), options
@@ -176,7 +181,7 @@ def pipeline_factory(original: Callable) -> Callable:
 
 def config_loader(original: Callable) -> Callable:
     def load_pipeline_config(pipeline: str) -> Config:
-        from .pipeline_config import follow_move
+        from ...workflows.pipeline.config import follow_move
 
         config = original(pipeline)
         follow_move(config, pipeline)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from .kinds import bind_onnx_runtime
+from .catalog import bind_onnx_runtime
 
 PredictorOptions = dict[str, Any]  # the keyword arguments of `create_predictor`
 

@@ -15,9 +15,9 @@ from ...context import holding
 from ...errors import QuantizationError
 from ...marks import has_manifest
 from ...runtime.unpickling import data_only_pickles
+from ...workflows.keyword import recipe_asked_for
 from ..patches import PADDLEX_DYNAMIC_MODELS
 from ..patching import apply_on_first_use
-from ..quantize_keyword import recipe_asked_for
 from .documents.models import is_document_class
 
 if TYPE_CHECKING:

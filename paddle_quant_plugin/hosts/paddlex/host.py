@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 from ...errors import QuantizationError
 from ...graphs.files import PADDLEX_CONFIG, find_graph
+from ...host import Host, Location
+from ...importers.paddlex_config import name_in
 from ...runtime.extras import missing_from, require_extra
-from ...workflows.hosts import Host, LayerTraits, Location
-from ..plain_paddle import is_graph
-from .documents.models import host_classes, is_output_head, series_of
-from .model_config import name_in
+from ...workflows.pipeline.config import PIPELINE_CONFIG, whole_pipeline
+from ..plain_paddle import graph_at
+from .documents.models import host_classes, series_of
 from .model_files import no_name_in, official_folder
-from .pipeline_config import CONFIG_NAME, whole_pipeline
 
 if TYPE_CHECKING:
     from paddle.nn import Layer
@@ -46,7 +46,7 @@ def _is_official_model(model: str) -> bool:
 
 
 def _holds_a_pipeline(model: str) -> bool:
-    return os.path.isfile(os.path.join(model, CONFIG_NAME))
+    return os.path.isfile(os.path.join(model, PIPELINE_CONFIG))
 
 
 def _document_model(path: Path) -> StoredModel:
@@ -78,9 +78,11 @@ class PaddleXHost(Host):
         folder = path if path.is_dir() else path.parent
         if path.exists() and os.path.lexists(folder / PADDLEX_CONFIG):
             return True
-        return is_graph(location) and not missing_from("paddlex")  # it may be a PP-OCR model without its config
+        return graph_at(location) is not None and not missing_from(
+            "paddlex"
+        )  # it may be a PP-OCR model without its config
 
-    def find(self, location: Location) -> StoredModel:
+    def _find(self, location: Location) -> StoredModel:
         model = location.model
         if _is_pipeline(model):
             require_extra("paddlex")
@@ -98,20 +100,10 @@ class PaddleXHost(Host):
 
         return PaddleXModel(files)
 
-    def adapt(self, model: Layer) -> Adapter | None:
+    def _adapt(self, model: Layer) -> Adapter | None:
         if not host_classes(type(model)):
             return None
         from .documents.adapter import DocumentAdapter
 
         adapter = DocumentAdapter(model)
         return adapter if adapter.is_known else None
-
-    def layer_traits(self, name: str, layer: Layer) -> LayerTraits | None:
-        return LayerTraits(is_head=True, transposed=layer.transpose_y) if is_output_head(layer) else None
-
-    def default_device(self) -> str:
-        if missing_from("paddlex"):
-            return "cpu"
-        from paddlex.utils.device import get_default_device
-
-        return get_default_device()

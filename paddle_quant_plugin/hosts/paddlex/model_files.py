@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...errors import QuantizationError
+from .catalog import is_static
 from .documents.models import series_of
 from .engine_options import STATIC_PADDLE_ENGINES, PredictorOptions
-from .kinds import is_static
 
 if TYPE_CHECKING:
     from ...graphs.files import GraphFiles
@@ -23,6 +23,7 @@ _RUNNING_OPTIONS = (
     "engine",
     "engine_config",
     "batch_size",
+    "decode_batch_size",
     "pp_option",
     "use_hpip",
     "hpi_config",

@@ -6,17 +6,23 @@ from typing import Any
 
 import numpy as np
 
+from ...engines.engine import ONNX_RUNTIME, engine_for
 from ...errors import QuantizationError
 from ...evaluation.fidelity import Reference
 from ...evaluation.tasks import BOXES, CROPS, OUTPUT_ERROR, Answer
 from ...graphs.files import GraphFiles
-from ...graphs.runtimes import Feed, Runtime
+from ...graphs.sessions import Feed, LoadedGraph
+from ...importers.paddlex_config import opening_as_data
+from ...manifest import EngineName
+from ...workflows.pipeline.answers import Prediction, answer_of
 from ...workflows.static.runner import GraphRunner
 from ...workflows.static.samples import GraphSample
-from .answers import Result, answer_of
-from .kinds import bind_onnx_runtime
-from .model_config import opening_as_data
+from .catalog import bind_onnx_runtime
 
+_ENGINE_OPTIONS: dict[EngineName, dict[str, object]] = {
+    "onnxruntime": {"engine": "onnxruntime"},
+    "paddle_static": {"engine_config": {"run_mode": "paddle"}},
+}
 _WINDOW = 640  # pixels, and a multiple of a text detector's stride
 
 
@@ -27,7 +33,7 @@ class _Preprocessed(BaseException):
         self.feed = feed
 
 
-def run_on(predictor: Any, runtime: Runtime) -> None:
+def run_on(predictor: Any, runtime: LoadedGraph) -> None:
     """Replaces the predictor's engine. It passes the inputs as `x`, and some predictors a lone array."""
     predictor.runner = lambda x: runtime([x] if isinstance(x, np.ndarray) else x)
 
@@ -55,7 +61,7 @@ class PredictorRunner(GraphRunner):
         self._predictor = open_predictor(name, files, options)
         self._float_engine = self._predictor.runner
 
-    def _predict(self, sample: GraphSample, runtime: Runtime) -> Result:
+    def _predict(self, sample: GraphSample, runtime: LoadedGraph) -> Prediction:
         run_on(self._predictor, runtime)
         try:
             return next(iter(self._predictor.apply([sample.load()], **sample.options)))
@@ -87,7 +93,7 @@ class PredictorRunner(GraphRunner):
         top, left = (random.integers(max(0, length - _WINDOW) + 1) for length in page.shape[2:])
         return [page[:, :, top : top + _WINDOW, left : left + _WINDOW]]
 
-    def answer(self, runtime: Runtime, sample: GraphSample) -> Answer:
+    def answer(self, runtime: LoadedGraph, sample: GraphSample) -> Answer:
         outputs: list[np.ndarray] = []
 
         def remembering(feed: Feed) -> list[np.ndarray]:
@@ -96,7 +102,9 @@ class PredictorRunner(GraphRunner):
 
         return answer_of(self._predict(sample, remembering), sample) or Answer(OUTPUT_ERROR, outputs)
 
-    def reference(self, samples: Sequence[GraphSample], open_float: Callable[[], Runtime]) -> Reference[GraphSample]:
+    def reference(
+        self, samples: Sequence[GraphSample], open_float: Callable[[], LoadedGraph]
+    ) -> Reference[GraphSample]:
         runtime = open_float()
 
         def answer(sample: GraphSample) -> Answer:
@@ -116,12 +124,14 @@ class PredictorRunner(GraphRunner):
 def open_predictor(name: str, files: GraphFiles, options: Mapping[str, Any]) -> Any:
     from paddlex import create_predictor
 
-    if files.is_onnx:
+    engine = engine_for(files)
+    if engine is ONNX_RUNTIME:
         bind_onnx_runtime(name)
-    engine = {"engine": "onnxruntime"} if files.is_onnx else {"engine_config": {"run_mode": "paddle"}}
     try:
         with opening_as_data(files.folder):
-            return create_predictor(name, model_dir=str(files.folder), device="cpu", **engine, **options)
+            return create_predictor(
+                name, model_dir=str(files.folder), device="cpu", **_ENGINE_OPTIONS[engine.name], **options
+            )
     except QuantizationError:
         raise
     except Exception as error:  # the host raises plain exceptions

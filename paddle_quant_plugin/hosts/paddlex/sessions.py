@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ...graphs.forking import ForkSafeSession
+from ...graphs.sessions import ForkSafeSession
 from ...marks import has_manifest
 
 if TYPE_CHECKING:

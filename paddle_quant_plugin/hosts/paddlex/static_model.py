@@ -7,33 +7,27 @@ from typing import Any
 
 import yaml
 
+from ...engines.engine import load_graph
 from ...errors import QuantizationError
 from ...graphs.files import PADDLEX_CONFIG, STEM, GraphFiles
-from ...graphs.runtimes import runtime_of
-from ...graphs.storage import open_program, save_program
+from ...importers.paddlex_config import dictionary_of, model_name, read_config
 from ...recipe import Recipe
 from ...runtime.extras import missing_from, require_extra
 from ...runtime.model_folders import copy_files
+from ...workflows.data import Purpose
 from ...workflows.static.backend import StaticBackend, StaticModel, needs_data
-from ...workflows.static.quantizer import Quantizer
-from ...workflows.static.runner import GraphRunner, Judge
-from ...workflows.static.samples import GraphReader, has_images, is_arrays
-from . import kinds
-from .bare_models import DICTIONARY_KEY, Config, recognized_config
-from .images import ImageReader
-from .model_config import dictionary_of, model_name, read_config
+from ...workflows.static.bare_ocr import DICTIONARY_KEY, Config, recognized_config
+from ...workflows.static.images import ImageReader, turned, wants_built_in_pages
+from ...workflows.static.runner import GraphRunner
+from ...workflows.static.samples import GraphReader, GraphSample, has_images
+from . import catalog
 from .model_files import name_mismatch, no_name_in
 from .predictor import PredictorRunner
 
 
-def wants_built_in_pages(recipe: Recipe) -> bool:
-    return recipe.calib is None and needs_data(recipe) and not is_arrays(recipe.eval)
-
-
 class PaddleXBackend(StaticBackend):
-    """`options` are those of its predictor. A pipeline may give its stage a `page_judge`."""
+    """`options` are those of its predictor."""
 
-    page_judge: Judge | None = None
     uses_built_in_pages = False
 
     def __init__(
@@ -52,7 +46,7 @@ class PaddleXBackend(StaticBackend):
         self._config = self._recognized_config() if self._is_bare else read_config(self.files.folder)
         self._name = None if missing_from("paddlex") else model_name(self._config)  # arrays need neither
         if self._name:
-            self.graph.allows_onednn = kinds.allows_onednn(self._name)
+            self.graph.allows_onednn = catalog.allows_onednn(self._name)
 
     def _recognized_config(self) -> Config | None:
         """Only a user who gives images shows that a bare graph is meant to read them."""
@@ -60,7 +54,7 @@ class PaddleXBackend(StaticBackend):
             return None
         inputs = self.graph.inputs
         metadata = self.graph.metadata()
-        return recognized_config(inputs, runtime_of(self.graph.runnable), metadata)
+        return recognized_config(inputs, load_graph(self.graph.runnable), metadata)
 
     def metadata(self) -> dict[str, str]:
         """RapidOCR takes a recognizer's dictionary from there."""
@@ -68,8 +62,8 @@ class PaddleXBackend(StaticBackend):
         return {DICTIONARY_KEY: "\n".join(characters)} if characters else {}
 
     @property
-    def role(self) -> kinds.Role:
-        return kinds.role_of(self._name) if self._name else kinds.Role.OTHER
+    def role(self) -> catalog.Role:
+        return catalog.role_of(self._name) if self._name else catalog.Role.OTHER
 
     @property
     def _reads_images(self) -> bool:
@@ -84,7 +78,7 @@ class PaddleXBackend(StaticBackend):
         return wants_built_in_pages(self.recipe) and self.role.suits_built_in_pages
 
     def plan(self) -> None:
-        if needs_data(self.recipe) and self._name and kinds.needs_paddle_engine(self._name):
+        if needs_data(self.recipe) and self._name and catalog.needs_paddle_engine(self._name):
             raise QuantizationError(
                 f"{self._name} has CUDA operators of its own, which ONNX Runtime lacks, so it cannot run in "
                 f"{self.recipe.scheme}. Use the scheme w8a16, which stays a Paddle program."
@@ -102,7 +96,7 @@ class PaddleXBackend(StaticBackend):
                 f"{self.files.program} has no inference.yml that says how to preprocess images, and its inputs and "
                 f"outputs are not those of a PP-OCR model. Give an .npz file with the inputs: {', '.join(inputs)}."
             )
-        other_input = kinds.input_besides_images(self._name) if self._name else None
+        other_input = catalog.input_besides_images(self._name) if self._name else None
         if other_input:
             raise QuantizationError(
                 f"{self._name} reads {other_input}, and only plain images are preprocessed for you. Give an .npz file "
@@ -112,7 +106,7 @@ class PaddleXBackend(StaticBackend):
         if self._is_bare:
             task = self.role.name.lower().replace("_", " ")
             reader.notes.append(f"It has no inference.yml, so its images were prepared as PP-OCR does for {task}.")
-            if self.role is kinds.Role.TEXT_RECOGNITION and DICTIONARY_KEY not in self.graph.metadata():
+            if self.role is catalog.Role.TEXT_RECOGNITION and DICTIONARY_KEY not in self.graph.metadata():
                 reader.notes.append("It holds no dictionary, so its answers are shown in stand-in characters.")
         return reader
 
@@ -122,27 +116,26 @@ class PaddleXBackend(StaticBackend):
         if self._name is None:
             raise no_name_in(self.files.folder)
         takes_any_size = all(min(shape[2:], default=0) < 0 for shape, _ in self.graph.inputs.values())
-        takes_windows = takes_any_size and self.role is kinds.Role.TEXT_DETECTION
+        takes_windows = takes_any_size and self.role is catalog.Role.TEXT_DETECTION
         files = self._as_paddlex_folder()
         return PredictorRunner(self._name, files, self._options, self.is_stage, takes_windows, not self._is_bare)
 
     def _as_paddlex_folder(self) -> GraphFiles:
         """PaddleX opens only files that are named inference.*, and not every old program as it stands."""
         files = self.files
-        if files.program.stem == STEM and (files.is_onnx or files.is_pir) and not self._is_bare:
+        if files.program.stem == STEM and files.format != "legacy" and not self._is_bare:
             return files
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         copy_files(files.companions, folder)
         if self._is_bare:
             (folder / PADDLEX_CONFIG).write_text(yaml.safe_dump(self._config), "utf-8")
-        if not files.is_onnx:
-            return save_program(open_program(files), folder)
-        (folder / f"{STEM}.onnx").write_bytes(self.graph.converted.SerializeToString())
-        return GraphFiles(folder / f"{STEM}.onnx")
+        return self.graph.save(folder)
 
-    def judge(self, quantizer: Quantizer) -> Judge:
-        """A few pages cannot show that no line will ever change. Only a good gain in speed is worth that risk."""
-        return self.page_judge if self.page_judge and quantizer.is_much_faster else super().judge(quantizer)
+    def select_inputs(self, inputs: list[GraphSample], purpose: Purpose) -> list[GraphSample]:
+        return turned(inputs, self.role)
+
+    def source_identity(self) -> object:
+        return [super().source_identity(), self._options if self.reader().calibrates() else None]
 
 
 class PaddleXModel(StaticModel):

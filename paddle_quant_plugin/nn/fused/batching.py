@@ -70,46 +70,35 @@ class Decoder:
         return continuation.prompt.followed_by(self.embed(np.array([continuation.tokens])))
 
 
+# Adds a token to each continuation, given a row of logits for each. It may write into those.
+Chooser = Callable[[Sequence["Continuation"], np.ndarray], None]
+
+
+def choose_greedily(continuations: Sequence["Continuation"], logits: np.ndarray) -> None:
+    for continuation, token in zip(continuations, logits.argmax(1).tolist(), strict=True):
+        continuation.tokens.append(token)
+
+
 @dataclass(eq=False)
 class Continuation:
     """One prompt, and the tokens that have been chosen for it so far.
 
     Attributes:
-        adjust: Given those tokens and the next one's logits, it returns the scores to choose by.
-        on_token: It is told each token as it is chosen.
-        prompt_ids: The prompt's own tokens, if drafts may be taken from them.
-        scores: Those of the chosen tokens.
+        prompt_ids: The prompt's own tokens, which drafts may be taken from.
+        choose: Adds the next token. The continuations of one batch share it, and `row` is their place in that batch.
     """
 
     prompt: Entrance
     most_tokens: int
     end_ids: Collection[int]
-    adjust: Callable[[Sequence[int], np.ndarray], np.ndarray] | None = None
-    on_token: Callable[[int], None] | None = None
     prompt_ids: Sequence[int] = ()
+    choose: Chooser = choose_greedily
+    row: int = 0
     tokens: list[int] = field(default_factory=list)
-    scores: list[float] = field(default_factory=list)
 
     @property
     def is_finished(self) -> bool:
         return bool(self.tokens) and (len(self.tokens) >= self.most_tokens or self.tokens[-1] in self.end_ids)
-
-    def add(self, token: int, score: float) -> None:
-        self.tokens.append(token)
-        self.scores.append(score)
-        if self.on_token:
-            self.on_token(token)
-
-
-# Adds a token to each continuation, given a row of logits for each. It may write into those.
-Chooser = Callable[[Sequence[Continuation], np.ndarray], None]
-
-
-def choose_greedily(continuations: Sequence[Continuation], logits: np.ndarray) -> None:
-    for continuation, row in zip(continuations, logits, strict=True):
-        scores = continuation.adjust(continuation.tokens, row) if continuation.adjust else row
-        token = int(scores.argmax())
-        continuation.add(token, float(scores[token]))
 
 
 class _Running:
@@ -134,9 +123,7 @@ class _Running:
         return self._drafter.draft(continuation.tokens)[: max(0, min(wanted, room) - 1)]
 
 
-def finish_together(
-    model: Decoder, continuations: Iterable[Continuation], most: int, choose: Chooser = choose_greedily
-) -> Iterator[Continuation]:
+def finish_together(model: Decoder, continuations: Iterable[Continuation], most: int) -> Iterator[Continuation]:
     """Gives each continuation as it finishes, with the logits that it would get alone.
 
     Up to `most` run at a time, and the next takes the place of one that ends.
@@ -146,9 +133,9 @@ def finish_together(
     while True:
         newcomers = list(itertools.islice(waiting, most - len(running)))
         if newcomers:
-            running += _start(model, newcomers, choose)
+            running += _start(model, newcomers)
         elif running:
-            _advance(model, running, choose)
+            _advance(model, running)
         else:
             return
         finished = [each for each in running if each.continuation.is_finished]
@@ -159,14 +146,22 @@ def finish_together(
             yield each.continuation
 
 
-def _start(model: Decoder, continuations: Sequence[Continuation], choose: Chooser) -> list[_Running]:
+def _choose(continuations: Sequence[Continuation], logits: np.ndarray) -> None:
+    start = 0
+    for choose, group in itertools.groupby(continuations, lambda each: each.choose):
+        batch = list(group)
+        choose(batch, logits[start : start + len(batch)])
+        start += len(batch)
+
+
+def _start(model: Decoder, continuations: Sequence[Continuation]) -> list[_Running]:
     last_states = []
     started = []
     for continuation in continuations:
         hidden, cache = _read_prompt(model, continuation)
         last_states.append(hidden)
         started.append(_Running(continuation, cache))
-    choose(continuations, model.head(np.concatenate(last_states)))
+    _choose(continuations, model.head(np.concatenate(last_states)))
     return started
 
 
@@ -177,14 +172,14 @@ def _read_prompt(model: Decoder, continuation: Continuation) -> tuple[np.ndarray
     return model.kept.read(model.stack, prompt, model.read_on) or model.read(prompt, _CHAT_ROOM, last_only=True)
 
 
-def _advance(model: Decoder, running: Sequence[_Running], choose: Chooser) -> None:
+def _advance(model: Decoder, running: Sequence[_Running]) -> None:
     """A batch has no time to spare for drafts: its rows already share the reading of the weights."""
     is_lone = len(running) == 1 and model.takes_shortcuts
     draft = running[0].draft(model.transformer.dimensions.context_limit) if is_lone else []
     if draft:
-        _try_draft(model, running[0], draft, choose)
+        _try_draft(model, running[0], draft)
     else:
-        choose([each.continuation for each in running], _step(model, running))
+        _choose([each.continuation for each in running], _step(model, running))
 
 
 def _positions(transformer: Transformer, positions: np.ndarray) -> np.ndarray:
@@ -197,7 +192,7 @@ def _step(model: Decoder, running: Sequence[_Running]) -> np.ndarray:
     transformer = model.transformer
     pasts = [each.cache.length for each in running]
     length = max(pasts) + 1
-    decoder.require_room(transformer.dimensions, max(length, *(each.position + 1 for each in running)))
+    decoder.require_room(transformer.dimensions.context_limit, max(length, *(each.position + 1 for each in running)))
     for each in running:
         each.cache = each.cache.extended(1, transformer.dimensions.context_limit)
 
@@ -209,7 +204,7 @@ def _step(model: Decoder, running: Sequence[_Running]) -> np.ndarray:
     return model.head(transformer.final_norm(model.stack.step(step))[:, 0])
 
 
-def _try_draft(model: Decoder, lone: _Running, draft: list[int], choose: Chooser) -> None:
+def _try_draft(model: Decoder, lone: _Running, draft: list[int]) -> None:
     """Reads the latest token and the draft in one pass. Each row of logits holds while the draft is what is chosen."""
     continuation = lone.continuation
     past = lone.cache.length
@@ -221,7 +216,7 @@ def _try_draft(model: Decoder, lone: _Running, draft: list[int], choose: Chooser
 
     for row, logits in enumerate(model.head(hidden[0])):
         lone.cache = cache.start(past + row + 1)
-        choose([continuation], logits[None])
+        continuation.choose([continuation], logits[None])
         follows_draft = row < len(draft) and continuation.tokens[-1] == draft[row]
         if continuation.is_finished or not follows_draft:
             return

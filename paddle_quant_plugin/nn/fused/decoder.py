@@ -27,7 +27,7 @@ class Tokens:
         batch, count = self.values.shape[:2]
         length = self.past + count
         shape = (*dimensions.position_axes, batch, count)
-        require_room(dimensions, length)
+        require_room(limit, length)
         if self.mask is not None and self.mask.shape != (batch, length):
             raise ValueError(f"attention_mask must have shape {[batch, length]}, not {list(self.mask.shape)}")
         if self.positions is None:
@@ -39,8 +39,7 @@ class Tokens:
         return np.broadcast_to(self.positions, shape)
 
 
-def require_room(dimensions: Dimensions, length: int) -> None:
-    limit = dimensions.context_limit
+def require_room(limit: int, length: int) -> None:
     if length > limit:
         raise ValueError(f"a context of {length} tokens is past the model's limit of {limit}")
 
@@ -72,3 +71,8 @@ def run(
 
     hidden = outputs[-1] if cache.generating else np.concatenate(outputs, 1)
     return transformer.final_norm(hidden), cache
+
+
+def positions_without_padding(visible: np.ndarray) -> np.ndarray:
+    """Padding takes no position, so a padded sequence gives what it gives alone."""
+    return np.maximum(visible.cumsum(-1) - 1, 0)

@@ -1,7 +1,7 @@
 """Decides whether a model's blocks can run in one native call, and keeps that call in step with the layers."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,12 +13,13 @@ from ...kernels.cache import CacheFormat
 from ...kernels.interface import Stack
 from ...kernels.operands import Block
 from ..layers import matrix_of
-from ..surgery import sublayer
+from ..surgery import override, sublayer
 from ..tensors import Derived, view
 from .transformer import Transformer
 from .watch import IN_TRAINING, Snapshot, difference
 
 _log = logging.getLogger(__name__)
+_ATTRIBUTE = "_paddle_quant_fusion"
 CACHE_STEPS = "kv_cache_steps"  # the buffer of an attention layer whose cache has static scales
 
 
@@ -60,6 +61,11 @@ class Fusion:
                 attention.register_buffer(CACHE_STEPS, paddle.to_tensor(format.steps))
         self._noted_obstacles: set[str] = set()
         self.take_as_original()
+
+    def override(self, layer: Layer, name: str, function: Callable) -> None:
+        """Replaces one of a layer's methods with a function that finds this object through `fusion_of`."""
+        vars(layer)[_ATTRIBUTE] = self
+        override(layer, name, function)
 
     def take_as_original(self) -> None:
         """The fused path computes the layers as they are now. Any later change is an obstacle."""
@@ -151,3 +157,12 @@ class Fusion:
 
 def warn_of_slow_path(obstacle: str) -> None:
     _log.warning("The quantized model runs layer by layer, which is slower, because %s.", obstacle)
+
+
+def find_fusion(layer: Layer) -> Fusion | None:
+    """Returns the fused path that stands in for one of the layer's methods, if any does."""
+    return vars(layer).get(_ATTRIBUTE)
+
+
+def fusion_of(layer: Layer) -> Fusion:
+    return vars(layer)[_ATTRIBUTE]

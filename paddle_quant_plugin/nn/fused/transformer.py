@@ -10,7 +10,7 @@ import paddle
 from paddle.nn import Layer, LayerList
 
 from ... import plugins
-from ...architectures.tables import Architecture
+from ...architectures.tables import Architecture, BoundTable
 from ...kernels import portable
 from ...kernels.operands import Block, Matrix, Norm
 from ..layers import QuantizedLinear, is_plain, look_up
@@ -20,6 +20,15 @@ from .users_code import is_users
 from .watch import Description, Snapshot, describe, difference
 
 _TRIAL_TOKENS = 8
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "relu": "relu",
+    "gelu_new": "gelu_tanh",
+    "gelu_tanh": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
 
 
 class NotFusable(Exception):
@@ -264,3 +273,20 @@ class Transformer(ABC):
     @abstractmethod
     def run_trial(self) -> None:
         """Has the host take those tokens through the `stack_owner`."""
+
+
+def bind(kind: Callable[[Layer, str, Architecture], Transformer], model: Layer, bound: BoundTable) -> Transformer:
+    """Makes a host's `kind` of transformer. Raises NotFusable unless the model is what the table describes."""
+    try:
+        transformer = kind(model, bound.base_path, bound.table)
+        transformer.require_plain_layers()
+    except (KeyError, IndexError):
+        raise NotFusable(f"the model lacks layers that the {bound.table.name} table names") from None
+    return transformer
+
+
+def fused_activation(name: str | None) -> str:
+    """Returns the kernels' name for an activation of a config."""
+    if name not in _ACTIVATIONS:
+        raise NotFusable(f"the fused block has no {name} activation")
+    return _ACTIVATIONS[name]

@@ -1,18 +1,22 @@
 """What a host knows about one dynamic model. The class itself serves any `paddle.nn.Layer`."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from paddle.nn import Layer
 from paddle.static import InputSpec
 
 from ... import plugins
 from ...architectures.tables import BoundTable
-from ...errors import QuantizationError
 from ...nn.fused.fusion import Fusion
 from ...nn.fused.transformer import NotFusable, Transformer
 from .runner import BatchRunner, Runner
+
+if TYPE_CHECKING:
+    pass
 
 
 class Adapter:
@@ -96,8 +100,8 @@ class Adapter:
         return ""
 
     def write_config(self, folder: Path) -> dict[str, Any]:
-        """What its host needs to build the model again. Returns those settings that must never change."""
-        raise QuantizationError(f"A {type(self.model).__name__} has no folder format. Use export.")
+        """Writes what its host needs to build the model again. Returns the settings that must never change."""
+        return {}
 
     def portable_config(self) -> dict[str, Any]:
         """Its config, in Hugging Face's terms."""
@@ -123,3 +127,8 @@ class Adapter:
 def _attention_heads(layer: Layer) -> int | None:
     """By Hugging Face's convention, which most transformers follow."""
     return getattr(getattr(layer, "config", None), "num_attention_heads", None)
+
+
+def adapter_of(model: Layer) -> Adapter:
+    adapters = (host._adapt(model) for host in plugins.provided("hosts").values())
+    return next(filter(None, adapters), None) or Adapter(model)

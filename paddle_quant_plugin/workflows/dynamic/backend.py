@@ -1,27 +1,24 @@
 """The backend of dynamic models. Its result is written to a folder or, by `in_memory`, built in place."""
 
-import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
-
-import xxhash
+from typing import cast
 
 from ... import plugins
 from ...calibration.moments import Moments
 from ...calibration.parts import Parts
 from ...checkpoints.contents import Contents
-from ...checkpoints.manifest import CalibrationFacts, Manifest
 from ...datasets.samples import TokenSample, describe
 from ...evaluation.fidelity import Reference
 from ...kernels.memory import release_unused
-from ...recipe import Recipe, as_recipe, has_budget, needs_calibration
+from ...manifest import CalibrationFacts, Manifest
+from ...marks import CONFIG_NAME
+from ...recipe import Recipe, as_recipe, has_budget, needs_calibration, run_key
 from ...runtime.ranks import Ranks
 from ..backend import Backend, Job, Solution, Workspace
 from ..data import Data, SampleReader
 from .building import build
-from .origin import Origin
 from .plan import no_int8_cache, plan
 from .promotions import promoted_contents
 from .reference import open_reference
@@ -29,19 +26,13 @@ from .result import DynamicResult
 from .sensitivity import effects_on_kl
 from .solution import DynamicSolution
 from .solve import Solver, aims, streams_fused
+from .source import Checkpoint, ModelSource
 from .streams import Streams
 from .text import TextRunner
 
-if TYPE_CHECKING:
-    from .checkpoint import Checkpoint
-
-# The release that last changed what a finished block means. An upgrade keeps the work of an interrupted run.
-_RESUME_FORMAT = "0.1.0"
 # These change what is read, checked or chosen afterwards, and no finished block.
 _NOT_IDENTITY = (
-    "calib",
     "encoding",
-    "eval",
     "eval_samples",
     "eval_seqlen",
     "label_column",
@@ -60,14 +51,13 @@ def without_data(recipe: Recipe) -> Recipe:
 class DynamicBackend(Backend):
     manifest: Manifest
 
-    def __init__(self, origin: Origin, recipe: Recipe, scratch: Path, needs_tokenizer: bool = True) -> None:
+    def __init__(self, origin: ModelSource, recipe: Recipe, scratch: Path) -> None:
         self.origin = origin
         self.recipe = recipe
         self.float_model = origin.open_float()
         self.streams = self._open_streams()
         self.gradients: Mapping[str, Moments] = {}  # which only training has the memory to find
         self._scratch = scratch
-        self._needs_tokenizer = needs_tokenizer
 
     def _open_streams(self) -> Streams:
         return Streams(self.float_model, self.recipe.memory_budget, self.origin.companions)
@@ -76,7 +66,7 @@ class DynamicBackend(Backend):
         return self.origin.source_files()
 
     def output_names(self) -> Iterable[str]:
-        return ["config.json", *(name.partition("/")[0] for name in self.origin.companions)]
+        return [CONFIG_NAME, *(name.partition("/")[0] for name in self.origin.companions)]
 
     def files_left_out(self) -> list[str]:
         return self.origin.files_left_out()
@@ -85,7 +75,7 @@ class DynamicBackend(Backend):
         self.origin.leave_out(names)
 
     def plan(self) -> None:
-        if self._needs_tokenizer:
+        if self.writes_files or needs_calibration(self.recipe):
             self.origin.fetch_tokenizer(self._scratch)
         notes = []
         if not self.origin.has_tokenizer() and without_data(self.recipe) is not self.recipe:
@@ -101,51 +91,26 @@ class DynamicBackend(Backend):
         return self.streams.runner.reader(self.recipe, origin.tokenizer())
 
     def solve(self, data: Data, workspace: Workspace) -> Solution:
-        return self.solve_into(workspace.resume, data, workspace.ranks, workspace.scratch)
-
-    def assist(self, data: Data, job: Job, ranks: Ranks) -> None:
-        self._run_solver(None, data, ranks, self._scratch)
-        if self._solves_twice:
-            self._solve_again(None, data, ranks, self._scratch, [], None)
-
-    @property
-    def _solves_twice(self) -> bool:
-        return has_budget(self.recipe) and aims(self.recipe, self.manifest)
-
-    def solve_into(self, folder: Path | None, data: Data, ranks: Ranks, scratch: Path | None) -> DynamicSolution:
-        """The finished parts go to `folder`, where a later run can resume from them, or else stay in memory."""
+        """Keeps the finished blocks in the workspace, where a later run can resume from them."""
+        # In memory there is nothing to resume, but a budget keeps a float copy of each layer.
+        folder = workspace.resume if self.writes_files or has_budget(self.recipe) else None
+        ranks = workspace.job.ranks
         notes = self.manifest.notes + data.notes
-        parts = self._run_solver(folder, data, ranks, scratch)
+        parts = self._run_solver(folder, data, ranks, workspace.scratch)
         solve_again = None
         if has_budget(self.recipe) and self.streams.is_language_model:
             parts.sensitivities = self._effects_on_kl(parts, data)
         if self._solves_twice:
-            solve_again = partial(self._solve_again, folder, data, ranks, scratch, notes)
-        reference = partial(self.reference, scratch=scratch)
+            solve_again = partial(self._solve_again, folder, data, ranks, workspace.scratch, notes)
+        reference = partial(self.reference, scratch=workspace.scratch)
         return DynamicSolution(self.origin, self.streams, self.recipe, self.manifest, parts, reference, solve_again)
 
-    def _effects_on_kl(self, parts: Parts, data: Data) -> dict[str, float]:
-        draft = build(self.origin.spare_model(), promoted_contents(self.manifest, parts.tensors, []))
-        runner = cast(TextRunner, self.streams.runner_of(draft))
-        return effects_on_kl(runner, parts.tensors, data.calibration, self.recipe.seed)
+    def assist(self, data: Data, job: Job) -> None:
+        self._run_solver(None, data, job.ranks, self._scratch)
+        if self._solves_twice:
+            self._solve_again(None, data, job.ranks, self._scratch, [], None)
 
-    def _solve_again(
-        self,
-        folder: Path | None,
-        data: Data,
-        ranks: Ranks,
-        scratch: Path | None,
-        notes: list[str],
-        promoted: Manifest | None,
-    ) -> Contents:
-        """In the formats that a budget has chosen. Only the first rank is given those, as `promoted`."""
-        manifest = cast(Manifest, ranks.broadcast(promoted)).model_copy(update={"notes": list(notes), "errors": {}})
-        identity = self._identity(data) + xxhash.xxh3_128(repr(manifest.layers).encode()).hexdigest()
-        parts = Parts(folder and folder / "final", identity)
-        Solver(self.streams, self.recipe, manifest, parts, ranks, scratch, self.gradients).run(data.calibration)
-        return Contents(manifest, parts.tensors)
-
-    def _run_solver(self, folder: Path | None, data: Data, ranks: Ranks, scratch: Path | None) -> Parts:
+    def _run_solver(self, folder: Path | None, data: Data, ranks: Ranks, scratch: Path) -> Parts:
         release_unused()  # tokenizing leaves over 100 bytes a character in the heap
         self.manifest.source = self.origin.provenance() | {"fingerprint": self.fingerprint()}
         self.manifest.notes += data.notes
@@ -155,40 +120,60 @@ class DynamicBackend(Backend):
         if self.manifest.kv_cache and self.streams.transformer is None:
             raise no_int8_cache(self.streams.why_not_fused)
 
-        identity = self._identity(data)
-        ranks.require_same(identity)
-        parts = Parts(folder, identity)
+        key = self._resume_key(data)
+        ranks.require_same(key)
+        parts = Parts(folder, key)
         is_draft = has_budget(self.recipe)
         solver = Solver(self.streams, self.recipe, self.manifest, parts, ranks, scratch, self.gradients, is_draft)
         solver.run(data.calibration)
         return parts
 
+    def _solve_again(
+        self, folder: Path | None, data: Data, ranks: Ranks, scratch: Path, notes: list[str], promoted: Manifest | None
+    ) -> Contents:
+        """Solves in the formats that a budget has chosen. Only the first rank is given those, as `promoted`."""
+        manifest = cast(Manifest, ranks.broadcast(promoted)).model_copy(update={"notes": list(notes), "errors": {}})
+        parts = Parts(folder and folder / "final", self._resume_key(data, manifest.layers))
+        Solver(self.streams, self.recipe, manifest, parts, ranks, scratch, self.gradients).run(data.calibration)
+        return Contents(manifest, parts.tensors)
+
+    def _resume_key(self, data: Data, formats: object = None) -> str:
+        """Returns a key that is equal for two runs only if their finished blocks are interchangeable."""
+        manifest = self.manifest
+        adapter = self.streams.adapter
+        facts = [
+            has_budget(self.recipe),
+            manifest.source["fingerprint"],
+            manifest.calibration,
+            adapter.settings(),
+            formats,
+        ]
+        if data.calibration and not streams_fused(self.streams, manifest):
+            facts += [adapter.tables(), manifest.layers]  # there the head is a block too, and `max_size` narrows it
+        return run_key(self.recipe, facts, _NOT_IDENTITY)
+
+    def source_identity(self) -> object:
+        return self.origin.identity()
+
+    @property
+    def _solves_twice(self) -> bool:
+        return has_budget(self.recipe) and aims(self.recipe, self.manifest)
+
+    def _effects_on_kl(self, parts: Parts, data: Data) -> dict[str, float]:
+        draft = build(self.origin.spare_model(), promoted_contents(self.manifest, parts.tensors, []))
+        runner = cast(TextRunner, self.streams.runner_of(draft))
+        return effects_on_kl(runner, parts.tensors, data.calibration, self.recipe.seed)
+
     def _describe(self, samples: Sequence) -> CalibrationFacts | None:
         """Of a caller's own batches, nothing is known."""
         return cast(CalibrationFacts, describe(samples)) if isinstance(samples[0], TokenSample) else None
 
-    def _identity(self, data: Data) -> str:
-        """Equal for two runs only if their finished blocks are interchangeable."""
-        recipe = {name: value for name, value in self.manifest.recipe.items() if name not in _NOT_IDENTITY}
-        facts = [
-            _RESUME_FORMAT,
-            recipe,
-            has_budget(self.recipe),
-            self.manifest.source["fingerprint"],
-            self.manifest.calibration,
-            self.streams.adapter.settings(),
-        ]
-        if data.calibration and not streams_fused(self.streams, self.manifest):
-            facts.append(repr(self.streams.adapter.tables()))
-            facts.append(repr(self.manifest.layers))  # there the head is a block too, and `max_size` narrows it
-        return xxhash.xxh3_128(json.dumps(facts).encode()).hexdigest()
-
     def reload(self, folder: Path) -> DynamicResult:
         return DynamicResult(self._checkpoint_at(folder), self.streams, self.origin.weight_bytes)
 
-    def _checkpoint_at(self, folder: Path) -> "Checkpoint":
+    def _checkpoint_at(self, folder: Path) -> Checkpoint:
         """Only a model that came from files has a result in files."""
-        return cast("Checkpoint", self.origin).at(folder)
+        return cast(Checkpoint, self.origin).at(folder)
 
     def reference(self, samples: Sequence, scratch: Path | None) -> Reference:
         return open_reference(self.streams, samples, scratch)

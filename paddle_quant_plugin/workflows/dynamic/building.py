@@ -9,9 +9,9 @@ from paddle.nn import Layer
 from ...checkpoints.assemble import assemble, cache_format, reader_of
 from ...checkpoints.contents import Contents
 from ...checkpoints.encoding import Reader
-from ...checkpoints.manifest import Manifest
 from ...errors import QuantizationError
 from ...kernels.memory import release_unused
+from ...manifest import Manifest
 from ...nn.fused.check import check_against_host
 from ...nn.fused.fusion import Fusion, warn_of_slow_path
 from ...nn.fused.transformer import NotFusable, Transformer
@@ -21,8 +21,7 @@ from ...nn.state_dicts import guard_state_dicts
 from ...nn.tensors import move
 from ...recipe import KV_INT8
 from ...runtime.devices import solving_on
-from ..hosts import adapter_of
-from .adapter import Adapter
+from .adapter import Adapter, adapter_of
 from .plan import no_int8_cache
 
 

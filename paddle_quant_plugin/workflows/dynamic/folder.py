@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from ...checkpoints.encoding import Tensors
-from ...checkpoints.manifest import Manifest
 from ...checkpoints.shards import SHARD_BYTES, write_weights
+from ...manifest import Manifest
 from ...runtime.model_folders import copy_files
 from .adapter import Adapter
 

@@ -1,4 +1,4 @@
-"""The sequence without a folder, for `quantize` and `from_pretrained(quantize=...)`: it builds where it would write."""
+"""Runs the sequence without a folder, for `quantize`, `from_pretrained(quantize=...)` and the start of QAT."""
 
 import contextlib
 import logging
@@ -10,23 +10,22 @@ from paddle.nn import Layer
 from paddle.nn.utils.weight_norm_hook import WeightNorm, remove_weight_norm
 
 from ...checkpoints.contents import Contents
-from ...evaluation.fidelity import measure
-from ...evaluation.report import Size
+from ...evaluation.report import Report, Size
+from ...evaluation.tasks import Answer
 from ...nn.state import state_of
 from ...nn.tensors import move
-from ...recipe import Recipe, has_budget, needs_calibration, recipe_of_call
+from ...recipe import Recipe, needs_calibration, recipe_of_call
 from ...runtime.disks import scratch_folder
-from ...runtime.ranks import Ranks
 from ...runtime.threads import computing
-from ..backend import Promoted
-from ..budget import judge, spend_budget
-from ..data import Data, choose_data
+from ..backend import Job, Result, Solution, Workspace
+from ..data import SampleReader
+from ..sequence import run_sequence
 from .backend import DynamicBackend, without_data
 from .building import build, built_for_caller
-from .origin import LiveOrigin, Origin, float32_model
+from .facts import dynamic_facts
 from .plan import warn_of_float_layers
-from .result import dynamic_facts
 from .solution import DynamicSolution
+from .source import LiveModel, ModelSource, float32_model
 
 _log = logging.getLogger(__name__)
 
@@ -60,7 +59,7 @@ def quantize(
     _fold_weight_norms(model)
     model.eval()
     move(model, "cpu")
-    quantized = quantize_in_memory(LiveOrigin(model, tokenizer), recipe)
+    quantized = quantize_in_memory(LiveModel(model, tokenizer), recipe)
     state_of(quantized).keep_tokenizer(tokenizer)
     return quantized
 
@@ -73,42 +72,58 @@ def _fold_weight_norms(model: Layer) -> None:
                 remove_weight_norm(layer, hook.name)
 
 
-def quantize_in_memory(origin: Origin, recipe: Recipe) -> Layer:
+class _UnwrittenResult(Result):
+    """It is judged on a trial copy, so that a budget that fails leaves the caller's model as it was."""
+
+    def __init__(self, solution: DynamicSolution, float_bytes: int) -> None:
+        self._solution = solution
+        self._float_bytes = float_bytes
+
+    def facts(self) -> Report:
+        contents = self._solution.contents
+        return dynamic_facts(contents.manifest, Size.of(contents.file_bytes(), self._float_bytes))
+
+    def load(self) -> None:
+        self._answer = self._solution.trial()
+
+    def answer(self, sample: object) -> Answer:
+        return self._answer(sample)
+
+
+class InMemoryBackend(DynamicBackend):
+    """Once the sequence has run, `contents` hold the result. Its tensors may lie in the scratch folder."""
+
+    writes_files = False
+    contents: Contents
+
+    def reader(self, result_folder: Path | None = None) -> SampleReader:
+        tokenizer = self.origin.tokenizer() if needs_calibration(self.recipe) else None  # it is slow to load
+        return self.streams.runner.reader(self.recipe, tokenizer)
+
+    def store(self, solution: Solution, workspace: Workspace) -> Result:
+        assert isinstance(solution, DynamicSolution)
+        self.contents = solution.contents
+        return _UnwrittenResult(solution, self.origin.weight_bytes)
+
+    def run(self) -> Contents:
+        scratch = self._scratch
+        job = Job(scratch, verify=False)
+        run_sequence(self, job, contextlib.nullcontext(Workspace(job, scratch, scratch, scratch / "parts", scratch)))
+        return self.contents
+
+
+def quantize_in_memory(source: ModelSource, recipe: Recipe) -> Layer:
     if recipe.eval is not None and recipe.max_drop is None:
         _log.warning("`eval` goes unused without `max_drop`. For a report on that data, use the command.")
-    return built_for_caller(lambda: _quantized_model(origin, without_data(recipe)))
+    return built_for_caller(lambda: _quantize_on_cpu(source, without_data(recipe)))
 
 
-def _quantized_model(origin: Origin, recipe: Recipe) -> Layer:
+def _quantize_on_cpu(source: ModelSource, recipe: Recipe) -> Layer:
     with computing(), scratch_folder() as scratch:
-        backend = DynamicBackend(origin, recipe, scratch, needs_tokenizer=needs_calibration(recipe))
-        contents = solve_in_memory(backend, scratch)
-        model = build(backend.float_model.model, contents, origin.companions)
+        backend = InMemoryBackend(source, recipe, scratch)
+        contents = backend.run()
+        model = build(backend.float_model.model, contents, source.companions)
     for note in contents.manifest.notes:
         _log.warning(note)
     warn_of_float_layers(contents.manifest)
     return model
-
-
-def solve_in_memory(backend: DynamicBackend, scratch: Path) -> Contents:
-    """The tensors may lie in `scratch`."""
-    backend.plan()
-    recipe = backend.recipe
-    data = choose_data(backend.reader(), verify=False) if needs_calibration(recipe) else Data()
-    # A budget keeps a float copy of each layer, so its parts go to disk.
-    solution = backend.solve_into(scratch / "parts" if has_budget(recipe) else None, data, Ranks(), scratch)
-    if has_budget(recipe):
-        _judge(backend, solution, spend_budget(solution, recipe, data), data)
-    return solution.contents
-
-
-def _judge(backend: DynamicBackend, solution: DynamicSolution, promoted: Promoted, data: Data) -> None:
-    """On a trial, so that a budget that fails leaves the caller's model as it was."""
-    size = Size.of(solution.contents.file_bytes(), backend.origin.weight_bytes)
-    report = dynamic_facts(solution.contents.manifest, size)
-    measured = None
-    if data.evaluation:
-        with contextlib.closing(solution.reference(data.evaluation)) as reference:
-            measured = measure(reference, solution.trial(), "Judging on held-out data")
-        report.fidelity = measured.fidelity
-    judge(report, backend.recipe, promoted, measured, data)

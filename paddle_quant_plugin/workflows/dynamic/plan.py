@@ -8,26 +8,30 @@ from dataclasses import dataclass, replace
 import paddle
 from paddle.nn import Layer
 
-from ...checkpoints.manifest import CacheKind, Manifest
 from ...errors import QuantizationError
 from ...evaluation.summary import THE_MODEL
+from ...manifest import CacheKind, Manifest, installed_versions
 from ...nn.convolution import convolution_format, is_convolution, matrix_shape
 from ...nn.fused.transformer import NotFusable
 from ...nn.layers import is_plain
 from ...nn.surgery import every_place, is_within, own_method, weight_matrices
+from ...nn.vocabulary_head import is_output_head, is_transposed_head
 from ...numerics import rotation
 from ...numerics.activations import Precision
 from ...numerics.schemes import Scheme
 from ...numerics.spec import LayerKind, LayerSpec
 from ...numerics.weight import GraphFormat, WeightFormat
 from ...recipe import KV_INT8, Recipe, for_the_record, has_int8_cache, needs_calibration, weight_scheme
-from ..hosts import LayerTraits, installed_versions, traits_of
 from ..patterns import check_patterns, matches, why_left_out
 from .adapter import Adapter
 
 _log = logging.getLogger(__name__)
 _USUAL_GROUP_SIZE = 64
 _NAMED_LAYERS = 8
+_ALWAYS_IN_FLOAT = {
+    "pooler.dense": "the model reads this weight directly",  # BERT and ERNIE take their dtype from it
+    "relative_attention_bias": "it is tiny, and every block's attention adds it",
+}
 _SUPPORTED = (paddle.nn.Linear, paddle.nn.Embedding, paddle.nn.Conv2D, paddle.nn.Conv2DTranspose)
 
 
@@ -67,8 +71,7 @@ class _Planner:
         self.float_reasons: dict[str, str] = {}
 
     def add(self, name: str, layer: Layer) -> None:
-        traits = traits_of(name, layer)
-        kind = self._kind(layer, traits)
+        kind = self._kind(layer)
         if own_method(layer, "forward"):
             self.float_reasons[name] = "its forward was replaced"
         elif layer in self._read_directly:
@@ -79,24 +82,25 @@ class _Planner:
             self.float_reasons[name] = "convolutions stay in float in this host's models"
         elif kind is None:
             self.float_reasons[name] = _why_unsupported(layer)
-        elif reason := self._float_reason(name, traits):
+        elif reason := self._float_reason(name):
             self.float_reasons[name] = reason
         elif kind == "convolution":
             self.specs[name] = self._convolution_spec(name, layer)
         else:
-            self.specs[name] = self._matrix_spec(name, layer, kind, traits.transposed or kind == "embedding")
+            self.specs[name] = self._matrix_spec(name, layer, kind, is_transposed_head(layer) or kind == "embedding")
 
-    def _kind(self, layer: Layer, traits: LayerTraits) -> LayerKind | None:
+    def _kind(self, layer: Layer) -> LayerKind | None:
         if is_plain(layer, paddle.nn.Embedding):
             return "embedding"
-        if traits.is_head:
+        if is_output_head(layer):
             return "head"
         if is_plain(layer, paddle.nn.Linear):
             return "linear"
         return "convolution" if is_convolution(layer) and not self._adapter.keeps_convolutions else None
 
-    def _float_reason(self, name: str, traits: LayerTraits) -> str | None:
-        reason = why_left_out([name], self._recipe) or traits.float_reason
+    def _float_reason(self, name: str) -> str | None:
+        by_name = (reason for ending, reason in _ALWAYS_IN_FLOAT.items() if name.endswith(ending))
+        reason = why_left_out([name], self._recipe) or next(by_name, None)
         if not reason and name in self._adapter.task_layers and not self._recipe.include:
             return "a task's output layer is tiny, and decides the answer"
         return reason

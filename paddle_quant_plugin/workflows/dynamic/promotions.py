@@ -12,8 +12,8 @@ from ...calibration.parts import Parts, in_memory
 from ...calibration.solving import FLOAT_COPY, nearest
 from ...checkpoints import encoding
 from ...checkpoints.contents import Contents
-from ...checkpoints.manifest import Manifest
 from ...checkpoints.stored import Stored
+from ...manifest import Manifest
 from ...numerics.weight import MIDDLE_GROUP_MULTIPLE, PER_CHANNEL, WeightFormat
 
 # As a share of the noise at 4 bits. A bit leaves a quarter, but these lack zero points, and 8 bits lack groups too.

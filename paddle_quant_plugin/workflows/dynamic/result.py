@@ -1,63 +1,22 @@
 """A quantized dynamic model, reloaded from its folder to be proved."""
 
 import gc
-from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
-from paddle.nn import Layer
 
-from ... import plugins
-from ...checkpoints.manifest import Manifest, read_manifest
 from ...evaluation.fidelity import Comparison
 from ...evaluation.report import Example, Report, Runtime, Size
 from ...evaluation.tasks import Answer
 from ...kernels.memory import release_unused
-from ...nn.state import state_of
-from ...numerics.spec import LayerSpec
-from ..backend import Result, Timing, facts_of
-from ..hosts import adapter_of
+from ...manifest import Manifest, read_manifest
+from ..backend import Result, Timing
 from . import timing
+from .facts import dynamic_facts, runtime_of
 from .runner import Runner
+from .source import Checkpoint
 from .streams import Streams
 from .text import TextRunner, decode
-
-if TYPE_CHECKING:
-    from .checkpoint import Checkpoint
-
-
-def _in_words(spec: LayerSpec) -> str:
-    format = spec.format
-    scales = f"groups of {format.group_size}" if format.group_size > 0 else "per channel"
-    return f"int{format.bits}, {scales}" + (", rotated" if spec.rotated else "")
-
-
-def dynamic_facts(manifest: Manifest, size: Size) -> Report:
-    kinds = {name: _in_words(spec) for name, spec in manifest.layers.items()}
-    report = facts_of(manifest, size, kinds, {name: spec.format.bits for name, spec in manifest.layers.items()})
-    report.kv_cache = dict(Counter(manifest.kv_cache.values()))
-    return report
-
-
-def _why_layer_by_layer(model: Layer) -> str | None:
-    """It makes an ordinary call, since a config can ask every call for what only the host's layers give."""
-    state = state_of(model)
-    if state.why_not_fused:
-        return state.why_not_fused
-    for fusion in state.fusions():
-        fusion.last_obstacle = "its forward pass does not reach the fused blocks"
-        adapter_of(model).call_on_trial(fusion.transformer)
-        if fusion.last_obstacle:
-            return fusion.last_obstacle
-    return None
-
-
-def runtime_of(model: Layer) -> Runtime:
-    obstacle = _why_layer_by_layer(model)
-    if obstacle is not None:
-        return Runtime(kernels=plugins.describe_kernels(), path="layer-by-layer", reason=obstacle)
-    return Runtime(kernels=plugins.describe_kernels(), path="fused", reason=adapter_of(model).describe_fused_path())
 
 
 class DynamicResult(Result):
@@ -65,7 +24,7 @@ class DynamicResult(Result):
 
     _runner: Runner
 
-    def __init__(self, checkpoint: "Checkpoint", source: Streams, float_bytes: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, source: Streams, float_bytes: int) -> None:
         self._checkpoint = checkpoint
         self._source = source
         self._float_bytes = float_bytes

@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,6 +21,8 @@ from ...recipe import Recipe, needs_calibration
 from ..data import Purpose, Sample, SampleReader
 
 _LABELS = ("label", "labels")
+
+NO_TOKEN = -1  # as the end token, it keeps a text from ending
 
 
 def call(model: Layer, inputs: object) -> object:
@@ -91,6 +93,10 @@ class GivenBatch:
 class BatchReader(SampleReader[GivenBatch]):
     usual_counts: Mapping[Purpose, int] = {Purpose.CALIBRATION: 128, Purpose.SEARCH: 32, Purpose.EVALUATION: 128}
 
+    def __init__(self, recipe: Recipe, read_path: Callable[[str], Iterable] | None = None) -> None:
+        super().__init__(recipe)
+        self._read_path = read_path
+
     def calibrates(self) -> bool:
         return needs_calibration(self.recipe)
 
@@ -101,7 +107,9 @@ class BatchReader(SampleReader[GivenBatch]):
                 "This recipe needs data. Pass the layer's input batches as calib=. The command has none for this "
                 "model, and quantizes it with --algorithm rtn --no-verify."
             )
-        if isinstance(data, str | Path):
+        if isinstance(data, str | Path) and self._read_path:
+            data = self._read_path(str(data))
+        elif isinstance(data, str | Path):
             raise QuantizationError(
                 f"Only a text model reads {purpose.value} data from a file. "
                 "Give this layer an iterable of its input batches."
@@ -134,3 +142,16 @@ class BatchRunner(Runner[GivenBatch]):
 def _visible(batch: GivenBatch) -> np.ndarray | None:
     mask = batch.inputs.get("attention_mask") if isinstance(batch.inputs, Mapping) else None
     return None if mask is None else np.asarray(mask) != 0
+
+
+class TokenNotifier:
+    """A streamer that only tells that a token has come."""
+
+    def __init__(self, on_token: Callable[[], None]) -> None:
+        self._on_token = on_token
+
+    def put(self, tokens: paddle.Tensor) -> None:
+        self._on_token()
+
+    def end(self) -> None:
+        pass

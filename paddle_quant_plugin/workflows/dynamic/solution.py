@@ -5,16 +5,16 @@ from pathlib import Path
 
 from ...calibration.parts import Parts
 from ...checkpoints.contents import Contents
-from ...checkpoints.manifest import Manifest
 from ...evaluation.fidelity import Reference
 from ...evaluation.tasks import Answer
+from ...manifest import Manifest
 from ...numerics.weight import MIDDLE_BITS
 from ...recipe import Recipe, has_budget
 from ..backend import Promotable
 from .building import build
 from .folder import write_folder
-from .origin import Origin
 from .promotions import Promotion, affordable, promoted_bits, promoted_contents, promoted_together, ranked_promotions
+from .source import ModelSource
 from .streams import Streams
 
 
@@ -23,7 +23,7 @@ class DynamicSolution(Promotable):
 
     def __init__(
         self,
-        origin: Origin,
+        origin: ModelSource,
         streams: Streams,
         recipe: Recipe,
         manifest: Manifest,

@@ -23,9 +23,9 @@ from ...calibration.stream import Stream
 from ...calibration.survey import OUTSIDE
 from ...checkpoints import encoding
 from ...checkpoints.aliases import aliases
-from ...checkpoints.manifest import Manifest
 from ...datasets.samples import TokenSample
 from ...kernels.memory import release_unused
+from ...manifest import Manifest
 from ...nn.surgery import is_within, sublayer
 from ...nn.weights import weight_to_matrix
 from ...recipe import Recipe, algorithms

@@ -16,7 +16,7 @@ from ...evaluation.tasks import LANGUAGE_MODEL
 from ...nn.fused.check import check_against_host
 from ...nn.fused.text import TextTransformer
 from ...nn.fused.transformer import NotFusable, Transformer
-from ..hosts import adapter_of
+from .adapter import adapter_of
 from .runner import Runner
 from .text import TextRunner
 

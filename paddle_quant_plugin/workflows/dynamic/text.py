@@ -18,12 +18,14 @@ from ...evaluation.tasks import Answer
 from ...evaluation.text_metrics import Written
 from ...nn.tensors import flat_outputs
 from ...recipe import Recipe
-from .runner import Runner
+from .runner import NO_TOKEN, Runner, TokenNotifier
 from .text_answers import PROMPT_TOKENS, SHOWN_TOKENS, answer_of
 from .text_model import SHORT, TextModel
 from .text_reader import TextReader
 
 _WRITTEN_TOKENS = 32
+# A config's own defaults would otherwise decide these.
+_GREEDY = {"decode_strategy": "greedy_search", "min_length": 0, "num_return_sequences": 1, "pad_token_id": 0}
 
 
 class Tokenizer(token_samples.Tokenizer, Protocol):
@@ -51,8 +53,13 @@ class TextRunner(Runner[TokenSample]):
         """The model's arguments for samples of any lengths. They include `input_ids` and `attention_mask`."""
 
     @abstractmethod
+    def call_generate(self, prompt: np.ndarray, **options: Any) -> np.ndarray:
+        """Returns the new tokens that the host's `generate` gives for one prompt, with one beam and these options."""
+
     def generate(self, prompt: np.ndarray, count: int, on_token: Callable[[], None] | None = None) -> np.ndarray:
-        """What it writes, greedily. Given `on_token`, it does not stop before `count` tokens."""
+        """Generates greedily. Given `on_token`, it does not stop before `count` tokens."""
+        timing = {"streamer": TokenNotifier(on_token), "eos_token_id": NO_TOKEN} if on_token else {}
+        return self.call_generate(prompt, max_new_tokens=count, **_GREEDY, **timing)
 
     def reader(self, recipe: Recipe, tokenizer: Any = None) -> TextReader:
         return TextReader(recipe, self.text_model, None if tokenizer is None else self.tokenizer(tokenizer))

@@ -16,8 +16,9 @@ from ...nn.fused.fusion import CACHE_STEPS
 from ...nn.layers import INPUT_STEP, QuantizedLayer, is_plain
 from ...nn.state import find_state
 from ...nn.surgery import every_place
+from ...nn.vocabulary_head import is_output_head, is_transposed_head
 from ...numerics.weight import in_standard_format, standard_format
-from ..hosts import adapter_of, traits_of
+from .adapter import adapter_of
 
 _INTEGER_TENSORS = ("qweight", "weight_scales", INPUT_STEP, CACHE_STEPS)
 
@@ -43,14 +44,13 @@ def view_of(model: Layer) -> ModelView:
     layers = {}
     float_matrices: dict[str, Callable[[], np.ndarray]] = {}
     for name, layer in every_place(model):
-        traits = traits_of(name, layer)
         is_embedding = is_plain(layer, paddle.nn.Embedding)
         if isinstance(layer, QuantizedLayer):
             layers[name] = _matrix_view(layer)
         elif isinstance(layer, QuantizedConvolution):
             layers[name] = _convolution_view(layer)
-        elif is_embedding or traits.is_head or is_plain(layer, paddle.nn.Linear):
-            float_matrices[name] = partial(_float_matrix, layer, is_embedding or traits.transposed)
+        elif is_embedding or is_output_head(layer) or is_plain(layer, paddle.nn.Linear):
+            float_matrices[name] = partial(_float_matrix, layer, is_embedding or is_transposed_head(layer))
 
     matrix_names = set(map(weight_name, float_matrices))
     tensors = {

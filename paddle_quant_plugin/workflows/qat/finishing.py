@@ -7,20 +7,21 @@ from pathlib import Path
 import numpy as np
 from paddle.nn import Layer
 
-from ...checkpoints.manifest import Manifest
+from ...checkpoints.assemble import disassemble
 from ...checkpoints.stored import Stored
 from ...errors import QuantizationError
 from ...evaluation.report import Report
+from ...manifest import Manifest, installed_versions
 from ...nn.state import state_of
 from ...nn.trainable import FROZEN_ROUNDER, is_training_state
 from ...numerics.weight import Grid
 from ...recipe import Recipe, as_recipe, for_the_record, has_budget
-from ...runtime.ranks import Ranks
 from ..backend import Job, Solution, Workspace
-from ..data import Data
-from ..dynamic.origin import Origin
-from ..hosts import installed_versions
-from .backend import QATBackend, Trained, record_training
+from ..data import Data, SampleReader
+from ..dynamic.adapter import adapter_of
+from ..dynamic.backend import DynamicBackend
+from ..dynamic.folder import write_folder
+from ..dynamic.source import ModelSource
 from .preparation import Preparation, plan_for_training, trainable_recipe
 from .prepare import convert_layer
 from .stored_wires import StoredWires
@@ -28,6 +29,31 @@ from .stored_wires import StoredWires
 # These decide what the learned scales mean. The other options only chose where training began.
 _FORMAT_OPTIONS = ("scheme", "group_size", "symmetric", "rotate", "include", "exclude", "bits", "static_activations")
 _NOTE = "It was finished with the scales that its training learned, and is compared with its own unrounded weights."
+
+
+@dataclass
+class Trained(Solution):
+    model: Layer
+    origin: ModelSource
+
+    def write(self, folder: Path) -> None:
+        manifest = state_of(self.model).manifest
+        write_folder(folder, adapter_of(self.model), manifest, disassemble(self.model), self.origin.companions)
+
+
+def record_training(manifest: Manifest) -> None:
+    """The layers' errors were those of the start."""
+    manifest.errors = {}
+    manifest.recipe["algorithm"] += ", then QAT"
+
+
+class QATBackend(DynamicBackend):
+    """Its scales come from training, and not from the sequence's calibration data."""
+
+    def reader(self, result_folder: Path | None = None) -> SampleReader:
+        """Reads the evaluation data alone. A calibrated start reads its own."""
+        recipe = as_recipe(self.recipe, algorithm="rtn", static_activations=False)
+        return self.streams.runner.reader(recipe, self.origin.tokenizer())
 
 
 @dataclass(frozen=True)
@@ -58,7 +84,7 @@ class LearnedScales:
                 )
         return self.plan.model_copy(deep=True, update={"versions": installed_versions()})
 
-    def finish(self, origin: Origin, recipe: Recipe) -> Layer:
+    def finish(self, origin: ModelSource, recipe: Recipe) -> Layer:
         model = origin.open_float().whole()
         manifest = self.planned_for(model, recipe)
         preparation = Preparation(model, recipe, manifest)
@@ -97,7 +123,7 @@ class LearnedScales:
 
 
 class FinishingBackend(QATBackend):
-    def __init__(self, origin: Origin, recipe: Recipe, scratch: Path, learned: LearnedScales) -> None:
+    def __init__(self, origin: ModelSource, recipe: Recipe, scratch: Path, learned: LearnedScales) -> None:
         super().__init__(origin, recipe, scratch)
         self._learned = learned
 
@@ -109,7 +135,7 @@ class FinishingBackend(QATBackend):
         state_of(model).manifest.source = self.origin.provenance() | {"fingerprint": self.fingerprint()}
         return Trained(model, self.origin)
 
-    def assist(self, data: Data, job: Job, ranks: Ranks) -> None:
+    def assist(self, data: Data, job: Job) -> None:
         """One rank does it all."""
 
     def annotate(self, report: Report) -> None:

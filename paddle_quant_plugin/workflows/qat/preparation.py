@@ -15,8 +15,8 @@ from ...calibration.static_steps import unreached
 from ...checkpoints import encoding
 from ...checkpoints.activation_grids import encode_grids
 from ...checkpoints.contents import Contents
-from ...checkpoints.manifest import Manifest
 from ...errors import QuantizationError
+from ...manifest import Manifest
 from ...nn import trainable
 from ...nn.state import ModelState, find_state, state_of
 from ...nn.surgery import evaluating, remove_overrides, sublayer
@@ -27,9 +27,9 @@ from ...numerics.rotation import rotate_weight
 from ...numerics.rounding import min_max_grid, round_to_nearest
 from ...numerics.weight import Grid, WeightFormat
 from ...recipe import Recipe, as_recipe, has_budget, weight_scheme
+from ..dynamic.adapter import adapter_of
 from ..dynamic.building import build
 from ..dynamic.plan import ConvolutionPolicy, plan
-from ..hosts import adapter_of
 
 SYMMETRIC_ZERO = 128
 

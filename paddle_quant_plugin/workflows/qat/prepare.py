@@ -28,15 +28,14 @@ from ...runtime.devices import solving_on
 from ...runtime.disks import scratch_folder
 from ...runtime.threads import computing
 from ..data import Purpose, read_samples
-from ..dynamic.backend import DynamicBackend
+from ..dynamic.adapter import adapter_of
 from ..dynamic.building import built_for_caller
-from ..dynamic.in_memory import solve_in_memory
-from ..dynamic.origin import LiveOrigin, float32_model
+from ..dynamic.in_memory import InMemoryBackend
 from ..dynamic.plan import warn_of_float_layers
 from ..dynamic.runner import BatchReader, call
 from ..dynamic.solve import aims
+from ..dynamic.source import LiveModel, float32_model
 from ..dynamic.text import TextRunner
-from ..hosts import adapter_of
 from .distillation import with_distillation
 from .preparation import SYMMETRIC_ZERO, Preparation, plan_for_training, preparation_of, trainable_recipe
 from .stored_wires import StoredWires
@@ -115,11 +114,11 @@ def _start_from_solution(
     device = paddle.get_device()
     move(model, "cpu")
     with evaluating(model), computing(), solving_on(device), scratch_folder() as scratch:
-        backend = DynamicBackend(LiveOrigin(model, tokenizer), recipe, scratch)
+        backend = InMemoryBackend(LiveModel(model, tokenizer), recipe, scratch)
         planned = plan_for_training(model, recipe)
         if find_gradients is not None and aims(recipe, planned):
             backend.gradients = find_gradients([name for name, spec in planned.layers.items() if spec.format.bits < 8])
-        contents = solve_in_memory(backend, scratch)
+        contents = backend.run()
     move(model, device)
     preparation = Preparation(model, recipe, contents.manifest)
     _take_over(preparation, contents)

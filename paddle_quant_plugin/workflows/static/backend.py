@@ -8,24 +8,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
-from ...checkpoints.manifest import BaseManifest, CalibrationFacts
+from ...engines.engine import ONNX_RUNTIME, Engine, IntegerEngine
 from ...errors import QuantizationError
 from ...evaluation.fidelity import Reference
 from ...evaluation.metrics import require_finite
 from ...evaluation.report import Report
 from ...evaluation.speed import BRIEFLY, SEVERAL
 from ...graphs.files import GraphFiles, UnfitGraph, find_graph, in_onnx
-from ...graphs.integrity import manifest_of, manifest_path, verify_graph
+from ...graphs.integrity import graph_identity, manifest_of, manifest_path, verify_graph
+from ...manifest import BaseManifest, installed_versions
 from ...numerics.schemes import Scheme
 from ...recipe import Recipe, for_the_record, has_int8_cache, weight_scheme
 from ...runtime.extras import why_no_converter
 from ...runtime.model_folders import names_left_out
-from ..backend import Backend, NotComparable, StoredModel, Workspace
+from ..backend import Backend, NotComparable, StoredModel, Workspace, describe_calibration
 from ..data import Data
-from ..hosts import installed_versions
-from .graph import FloatGraph
+from .graph import open_float_graph
 from .quantizer import Quantizer
 from .result import StaticResult, static_facts
 from .runner import GraphRunner, Judge
@@ -74,11 +72,12 @@ class StaticBackend(Backend[GraphSample]):
     """It reads arrays. A host that knows the model's preprocessing overrides `reader` and `open_runner`."""
 
     is_stage = False
+    page_judge: Judge | None = None  # a pipeline may have a stage judged by what is read from whole pages
 
     def __init__(self, files: GraphFiles, recipe: Recipe, scratch: Path) -> None:
         self.files = in_onnx(files) if needs_data(recipe) and why_no_converter() else files
         self.recipe = recipe
-        self.graph = FloatGraph(self.files, scratch)
+        self.graph = open_float_graph(self.files, scratch)
 
     def source_files(self) -> Iterable[Path]:
         return [self.files.program]
@@ -121,15 +120,11 @@ class StaticBackend(Backend[GraphSample]):
     def runner(self) -> GraphRunner:
         return self.open_runner()
 
-    def judge(self, quantizer: Quantizer) -> Judge:
-        """Of the trials in a search."""
-        return self.runner
-
     def solve(self, data: Data[GraphSample], workspace: Workspace) -> StaticSolution:
         if data.calibration and not self.is_stage:  # a pipeline has run its stages already
             self.runner.try_on(data.calibration[0])
         trials = self._trials(data, workspace)
-        if trials and self._rewrites_graph:
+        if trials and isinstance(self.engine, IntegerEngine):
             self.graph.check_network(trials)
         quantizer = self.quantizer(data.calibration)
         if not quantizer.layers:
@@ -141,18 +136,20 @@ class StaticBackend(Backend[GraphSample]):
             recipe=self.recorded_recipe(),
             notes=data.notes,
             source={"name": str(self.files.program), "fingerprint": self.fingerprint()},
-            calibration=_describe(data.calibration),
+            calibration=describe_calibration(data.calibration),
             versions=installed_versions(),
         )
-        return StaticSolution(quantizer, self.judge(quantizer), record, self.files.companions, self.is_stage, trials)
+        # A few pages cannot show that no line will ever change. Only a good gain in speed is worth that risk.
+        judge = self.page_judge if self.page_judge and quantizer.is_much_faster else self.runner
+        return StaticSolution(quantizer, judge, record, self.files.companions, self.is_stage, trials)
 
     @property
-    def _rewrites_graph(self) -> bool:
-        """Else only the weights of a Paddle program change."""
-        return needs_data(self.recipe) or self.files.is_onnx
+    def engine(self) -> Engine:
+        """The engine that the result is for."""
+        return ONNX_RUNTIME if needs_data(self.recipe) else self.graph.engine
 
     def _trials(self, data: Data[GraphSample], workspace: Workspace) -> Trials | None:
-        if not (self._rewrites_graph or workspace.job.verify):
+        if not (isinstance(self.engine, IntegerEngine) or workspace.job.verify):
             return None
         samples = data.calibration or data.evaluation or GraphReader(self.recipe, self.graph.inputs).noise()
         if not samples:
@@ -165,14 +162,14 @@ class StaticBackend(Backend[GraphSample]):
 
     def quantizer(self, samples: Sequence[GraphSample]) -> Quantizer:
         scheme = static_scheme(self.recipe)
-        if not self._rewrites_graph:
+        if not isinstance(self.engine, IntegerEngine):
             return WeightQuantizer(self.graph, self.recipe, WeightOptions(scheme.weights.bits))
         network = self.graph.network
         network.add_metadata(self.metadata())
         from .integers import IntegerQuantizer  # needs the extra that `network` has just asked for
 
         feeds = [partial(self.runner.calibration_feed, sample) for sample in samples if _has_integer_kernels(scheme)]
-        return IntegerQuantizer(network, self.recipe, scheme.weights.bits, feeds, self.is_stage)
+        return IntegerQuantizer(self.engine, network, self.recipe, scheme.weights.bits, feeds, self.is_stage)
 
     def recorded_recipe(self) -> dict[str, Any]:
         record = for_the_record(self.recipe)
@@ -184,7 +181,7 @@ class StaticBackend(Backend[GraphSample]):
         return StaticResult(files, self.graph, self.runner, BRIEFLY if self.is_stage else SEVERAL)
 
     def reference(self, samples: Sequence[GraphSample], scratch: Path | None) -> Reference[GraphSample]:
-        runtime = self.graph.runtime()
+        runtime = self.graph.load()
         if samples[0].is_noise:
             try:
                 require_finite(runtime(self.runner.feed(samples[0])))
@@ -198,12 +195,8 @@ class StaticBackend(Backend[GraphSample]):
     def fingerprint(self) -> str:
         return self.files.fingerprint()
 
-
-def _describe(samples: Sequence[GraphSample]) -> CalibrationFacts | None:
-    if not samples:
-        return None
-    keys = "".join(sample.key for sample in samples)
-    return {"samples": len(samples), "fingerprint": xxhash.xxh3_128(keys.encode()).hexdigest()}
+    def source_identity(self) -> object:
+        return graph_identity(self.files)
 
 
 class StaticModel(StoredModel):

@@ -11,16 +11,17 @@ from ...algorithms.error import relative_error
 from ...calibration.static import sensitivity
 from ...calibration.static.calibrate import calibrate
 from ...calibration.static.statistics import Feeds, shapes_of
-from ...checkpoints.manifest import GraphLayer
+from ...engines.engine import IntegerEngine
 from ...graphs import profit, qdq
 from ...graphs.files import STEM, GraphFiles
 from ...graphs.kernel_plan import KernelPlan
 from ...graphs.layers import WEIGHT, WeightedNode, layers_of
 from ...graphs.network import Network
 from ...graphs.other_weights import other_weights
-from ...graphs.runtimes import Runtime, onnx_runtime
+from ...graphs.sessions import LoadedGraph
 from ...graphs.weight_only import Rounded, round_weight
 from ...graphs.writer import Writer
+from ...manifest import GraphLayer
 from ...recipe import Recipe
 from ..patterns import select
 from .quantizer import Quantizer, Ranking
@@ -72,7 +73,10 @@ def _least_worth_first(harm: Mapping[str, float], worth: Mapping[str, float]) ->
 class IntegerQuantizer(Quantizer):
     """Without `feeds` it only stores weights as integers. A pipeline's stage promotes layers to 16 bits."""
 
-    def __init__(self, network: Network, recipe: Recipe, bits: int, feeds: Feeds, is_stage: bool) -> None:
+    def __init__(
+        self, engine: IntegerEngine, network: Network, recipe: Recipe, bits: int, feeds: Feeds, is_stage: bool
+    ) -> None:
+        self._engine = engine
         self._network = network
         self._feeds = feeds
         self.selects = sensitivity.selects(network)
@@ -109,7 +113,7 @@ class IntegerQuantizer(Quantizer):
     def _calibrate(self, recipe: Recipe, layers: list[WeightedNode]) -> None:
         shapes = shapes_of(self._network, self._feeds[0]())
         takes_all = bool(recipe.include) or profit.is_too_small_to_judge(layers, shapes)
-        self._plan = KernelPlan.fastest(self._network, layers, shapes, takes_all)
+        self._plan = self._engine.plan_kernels(self._network, layers, shapes, takes_all)
         if not self._plan.layers:
             self.notes.append("No layer is large enough to run faster in int8, so only the weights are stored as int8.")
             return
@@ -207,5 +211,5 @@ class IntegerQuantizer(Quantizer):
         onnx.save(self._model(names), path)
         return GraphFiles(path)
 
-    def runtime(self, names: Collection[str]) -> Runtime:
-        return onnx_runtime(self._model(names))
+    def runtime(self, names: Collection[str]) -> LoadedGraph:
+        return self._engine.load_model(self._model(names))

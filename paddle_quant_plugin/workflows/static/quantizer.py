@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from ...checkpoints.manifest import GraphLayer
 from ...graphs.files import GraphFiles
-from ...graphs.runtimes import Runtime
+from ...graphs.sessions import LoadedGraph
+from ...manifest import GraphLayer
 
 
 class Ranking(NamedTuple):
@@ -38,7 +38,7 @@ class Quantizer(ABC):
     def write(self, folder: Path, names: Collection[str]) -> GraphFiles: ...
 
     @abstractmethod
-    def runtime(self, names: Collection[str]) -> Runtime: ...
+    def runtime(self, names: Collection[str]) -> LoadedGraph: ...
 
     def _ranked_by_error(self, worth: Mapping[str, float]) -> Ranking:
         """Without data, a layer's own error stands for its harm."""

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
+from ...engines.engine import FastestGraph, engine_for
 from ...evaluation.report import Report, Size, Speed
 from ...evaluation.speed import NO_FASTER, SEVERAL, Rounds, samples_per_second, slowness
 from ...evaluation.tasks import Answer
 from ...graphs.files import GraphFiles
 from ...graphs.integrity import manifest_of, verify_graph
-from ...graphs.runtimes import Feed, Runtime, onnx_runtime, paddle_runtime, runtime_of
+from ...graphs.sessions import LoadedGraph
 from ...kernels.threads import thread_count
 from ..backend import Result, Timing, facts_of
-from .engines import FastestRuntime, check_default_config, fastest_paddle
-from .graph import FloatGraph
+from .graph import FloatGraph, simplified_title
 from .runner import GraphRunner
 from .samples import GraphSample
 
@@ -19,8 +19,6 @@ _TIMED_SAMPLES = 8
 _TIMED_VALUES = 1_000_000
 _ACTIVATIONS = {"float": "float", "static": "uint8", "dynamic": "dynamic uint8"}
 _RESULT = "the result"
-_ONNX_FLOAT = "ONNX Runtime float32"
-_SIMPLIFIED = "ONNX Runtime float32, simplified as the result is"
 
 
 def static_facts(files: GraphFiles, float_bytes: int | None = None) -> Report:
@@ -36,11 +34,12 @@ def static_facts(files: GraphFiles, float_bytes: int | None = None) -> Report:
 
 
 class StaticResult(Result[GraphSample]):
-    _runtime: Runtime
+    _runtime: LoadedGraph
 
     def __init__(self, files: GraphFiles, source: FloatGraph, runner: GraphRunner, rounds: Rounds = SEVERAL) -> None:
         self._rounds = rounds
         self.files = files
+        self._engine = engine_for(files)
         self._source = source
         self._runner = runner
 
@@ -50,9 +49,8 @@ class StaticResult(Result[GraphSample]):
     def load(self) -> None:
         verify_graph(self.files)
         self._runner.check_opens(self.files)
-        if not self.files.is_onnx:
-            runtime_of(self.files)  # the fastest one loads only once it has an input
-        self._runtime = FastestRuntime(self.files, self._source.allows_onednn)
+        self._engine.load(self.files)  # the fastest settings are chosen only once there is an input
+        self._runtime = FastestGraph(self.files, self._source.allows_onednn)
 
     def answer(self, sample: GraphSample) -> Answer:
         return self._runner.answer(self._runtime, sample)
@@ -63,45 +61,29 @@ class StaticResult(Result[GraphSample]):
         values_per_sample = sum(array.size for array in self._runner.feed(samples[0]))
         count = min(_TIMED_SAMPLES, max(1, _TIMED_VALUES // max(1, values_per_sample)))
         feeds = [self._runner.feed(sample) for sample in samples[:count]]
-        baselines: dict[str, float] = {}
-        if self.files.is_onnx:
-            baselines |= samples_per_second(self._on_onnx_runtime(), feeds, self._rounds)
-        if not self._source.files.is_onnx:
-            baselines |= samples_per_second(self._on_paddle(feeds[0]), feeds, self._rounds)
-
+        source = self._source
+        graphs = source.baselines(self._engine, feeds[0])
+        _, graphs[_RESULT] = self._engine.load_fastest(self.files, feeds[0], source.allows_onednn)
+        baselines = samples_per_second(graphs, feeds, self._rounds)
+        del graphs
+        if source.engine is not self._engine:
+            baselines |= samples_per_second(source.baselines(source.engine, feeds[0]), feeds, self._rounds)
         rate = baselines.pop(_RESULT)
         baseline = next(iter(baselines))
         speed = Speed.of_samples(thread_count(), baseline, rate, baselines[baseline])
         speed.sample_shape = list(max(feeds[0], key=lambda array: array.size).shape)
         speed.baselines = baselines
         notes = self._speed_notes(speed, rate)
-        if not self.files.is_onnx:
-            notes += check_default_config(self.files, self._source.runnable, feeds[0])
+        notes += self._engine.check_default_settings(self.files, source.runnable, feeds[0])
         return Timing(speed, notes)
-
-    def _on_onnx_runtime(self) -> dict[str, Runtime]:
-        source = self._source
-        return {
-            _ONNX_FLOAT: onnx_runtime(source.files.program if source.files.is_onnx else source.converted),
-            _SIMPLIFIED: onnx_runtime(source.network.model()),
-            _RESULT: onnx_runtime(self.files.program),
-        }
-
-    def _on_paddle(self, feed: Feed) -> dict[str, Runtime]:
-        engine = fastest_paddle(self._source.runnable, feed, self._source.allows_onednn)
-        name = "Paddle Inference float32, oneDNN" if engine.uses_onednn else "Paddle Inference float32"
-        runtimes = {name: engine.runtime}
-        if not self.files.is_onnx:
-            runtimes[_RESULT] = paddle_runtime(self.files, engine.uses_onednn)
-        return runtimes
 
     def _speed_notes(self, speed: Speed, rate: float) -> list[str]:
         if all(layer.activations == "float" for layer in manifest_of(self.files).layers.values()):
             return [
                 "Weight-only storage makes the file smaller, and the model no faster: it still computes in float32."
             ]
-        if slow := slowness(speed.speedup, _ONNX_FLOAT):
+        if slow := slowness(speed.speedup, f"{self._engine.title} float32"):
             return [slow]
-        if rate < NO_FASTER * speed.baselines[_SIMPLIFIED]:
+        if rate < NO_FASTER * speed.baselines[simplified_title(self._engine)]:
             return ["int8 itself makes the model no faster on this machine: the gain comes from simplifying the graph."]
         return []

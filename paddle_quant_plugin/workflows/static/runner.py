@@ -10,7 +10,7 @@ from ...errors import QuantizationError
 from ...evaluation.fidelity import Reference
 from ...evaluation.tasks import OUTPUT_ERROR, TOP_1, Answer
 from ...graphs.files import GraphFiles
-from ...graphs.runtimes import Feed, Runtime
+from ...graphs.sessions import Feed, LoadedGraph
 from .samples import GraphSample
 
 
@@ -18,9 +18,11 @@ class Judge(ABC):
     """Tells what comes of a sample when the graph runs in some runtime."""
 
     @abstractmethod
-    def answer(self, runtime: Runtime, sample: GraphSample) -> Answer: ...
+    def answer(self, runtime: LoadedGraph, sample: GraphSample) -> Answer: ...
 
-    def reference(self, samples: Sequence[GraphSample], open_float: Callable[[], Runtime]) -> Reference[GraphSample]:
+    def reference(
+        self, samples: Sequence[GraphSample], open_float: Callable[[], LoadedGraph]
+    ) -> Reference[GraphSample]:
         return Reference(samples, partial(self.answer, open_float()))
 
 
@@ -34,7 +36,7 @@ class GraphRunner(Judge):
         """Calibration holds all of a graph's tensors at once, so a host may give it only a part of a large input."""
         return self.feed(sample)
 
-    def answer(self, runtime: Runtime, sample: GraphSample) -> Answer:
+    def answer(self, runtime: LoadedGraph, sample: GraphSample) -> Answer:
         outputs = runtime(self.feed(sample))
         has_class_scores = np.squeeze(outputs[0]).ndim == 1
         if sample.label is None or not has_class_scores:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from ...checkpoints.manifest import BaseManifest, GraphManifest
+from ...engines.engine import engine_for, load_graph
 from ...evaluation.fidelity import Reference
 from ...evaluation.tasks import FAR_FROM_FLOAT, Answer
 from ...graphs.files import NotConvertible
-from ...graphs.runtimes import runtime_of
+from ...manifest import BaseManifest, GraphManifest
 from ...runtime.model_folders import copy_files
 from ..backend import Promotable
 from .quantizer import Quantizer, Ranking
@@ -66,14 +66,14 @@ class StaticSolution(Promotable[GraphSample]):
     def write(self, folder: Path) -> None:
         quantizer = self._quantizer
         files = quantizer.write(folder, self._quantized())
-        fault = self._trials and self._trials.fault_of(runtime_of(files), quantizer.selects, is_rounded=True)
+        fault = self._trials and self._trials.fault_of(load_graph(files), quantizer.selects, is_rounded=True)
         if fault:
             raise NotConvertible(f"{self._record.source['name']} is quantized wrongly: {fault}", "Try another scheme.")
         copy_files(self._companions, folder)
 
         manifest = GraphManifest(
             **self._record.model_dump(),
-            engine="onnxruntime" if files.is_onnx else "paddle_static",
+            engine=engine_for(files).name,
             layers=quantizer.layers,
             fingerprint=files.fingerprint(),
         )

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...errors import QuantizationError
 from ...evaluation.metrics import squared_error
-from ...graphs.runtimes import Feed, Runtime
+from ...graphs.sessions import Feed, LoadedGraph
 from .samples import DeclaredInputs
 
 _GROWTH = 32  # of each free axis, which keeps a size a multiple of a detector's stride
@@ -63,7 +63,7 @@ def _selects_otherwise(expected: np.ndarray, actual: np.ndarray) -> bool:
 class Trials:
     """Holds the source's answers. An input on which the source itself fails shows nothing, and is left out."""
 
-    def __init__(self, source: Runtime, feed: Feed, inputs: DeclaredInputs) -> None:
+    def __init__(self, source: LoadedGraph, feed: Feed, inputs: DeclaredInputs) -> None:
         self._trials = []
         for setting, variant in _feeds(feed, inputs):
             try:
@@ -73,7 +73,7 @@ class Trials:
             if all(np.isfinite(output).all() for output in expected):
                 self._trials.append(_Trial(setting, variant, expected))
 
-    def fault_of(self, runtime: Runtime, selects: bool, is_rounded: bool = False) -> str | None:
+    def fault_of(self, runtime: LoadedGraph, selects: bool, is_rounded: bool = False) -> str | None:
         """Describes how a graph departs from the source. Of one that `is_rounded`, the proof judges the values."""
         for setting, feed, expected in self._trials:
             try:

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...algorithms.error import relative_error
-from ...checkpoints.manifest import GraphLayer
+from ...engines.paddle_inference import load_program
 from ...graphs.files import STEM, GraphFiles
 from ...graphs.program import OPERATORS
-from ...graphs.runtimes import Runtime, paddle_runtime
+from ...graphs.sessions import LoadedGraph
 from ...graphs.storage import open_program, save_program
 from ...graphs.weight_only import round_weight, weights_of
+from ...manifest import GraphLayer
 from ...recipe import Recipe
 from ..patterns import select
 from .graph import FloatGraph
@@ -70,6 +71,6 @@ class WeightQuantizer(Quantizer):
                 program.store_integers(name, rounded.codes, rounded.scales)
         return save_program(program, folder, self._options.stem)
 
-    def runtime(self, names: Collection[str]) -> Runtime:
+    def runtime(self, names: Collection[str]) -> LoadedGraph:
         with tempfile.TemporaryDirectory(dir=self._graph.scratch) as folder:
-            return paddle_runtime(self.write(Path(folder), names))
+            return load_program(self.write(Path(folder), names))

@@ -7,9 +7,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from ....importers.folder_kinds import is_quantized
 from ....runtime.unpickling import data_only_pickles
-from ...quantize_keyword import KEY, is_asked_for
-from ..folders import is_quantized
+from ....workflows.keyword import KEY, is_asked_for
 
 _locks: weakref.WeakKeyDictionary[object, contextlib.AbstractContextManager] = weakref.WeakKeyDictionary()
 

@@ -13,15 +13,15 @@ from paddlenlp.utils import env
 
 from ....context import holding
 from ....errors import QuantizationError
+from ....importers import companions
+from ....importers.paddlenlp_tokenizer import copy_for_host
 from ....marks import MANIFEST_NAME
 from ....nn.state import find_state
 from ....recipe import Recipe, as_recipe
 from ....runtime.model_folders import needed_files
 from ....workflows.dynamic.in_memory import quantize
-from .. import companions
-from ..host_tokenizer import copy_for_host
 from ..loading import recipe_of_task
-from ..unread_cache import switch_off
+from ..skeleton import switch_off
 from .kinds import is_a, kind_of, name_of, traced_method
 from .predictor import Predictor
 

@@ -8,23 +8,21 @@ from typing import Any
 from paddle.nn import Layer
 from paddle.static import InputSpec
 
+from ....architectures.paddlex import DECODERS, HEAD, TOWERS
 from ....architectures.tables import Architecture, BoundTable
 from ....errors import QuantizationError
+from ....nn.fused.decoder_forward import install_decoder
 from ....nn.fused.fusion import Fusion
-from ....nn.fused.transformer import NotFusable, Transformer
-from ....nn.state import state_of
-from ....nn.surgery import is_within, override, sublayer
+from ....nn.fused.prompts import document_decoder_forward
+from ....nn.fused.transformer import NotFusable, Transformer, bind
+from ....nn.surgery import is_within, sublayer
+from ....workflows.documents.runner import PromptRunner
 from ....workflows.dynamic.adapter import Adapter
 from ....workflows.dynamic.runner import Runner
-from ...calls import is_users_method
-from ...decoder_forward import install_decoder
-from . import generation
-from .architectures import DECODERS, HEAD, TOWERS
-from .files import mark_config
+from ...generate import greedy_search, sample
+from .checkpoint import mark_config
 from .models import host_classes
-from .prompts import PromptRunner, document_decoder_forward
-from .tower_forward import tower_forward
-from .transformers import bind
+from .transformers import DecoderTransformer, TowerTransformer, tower_forward
 
 
 def _find(model: Layer, tables: Mapping[str, Architecture]) -> BoundTable | None:
@@ -81,23 +79,16 @@ class DocumentAdapter(Adapter):
     def transformer(self) -> Transformer:
         if self._decoder is None:
             raise NotFusable(f"a {self.family} has no decoder")
-        return bind(self.model, self._decoder)
+        return bind(DecoderTransformer, self.model, self._decoder)
 
     def tower(self) -> Transformer | None:
-        return bind(self.model, self._tower) if self._tower else None
+        return bind(TowerTransformer, self.model, self._tower) if self._tower else None
 
     def install(self, fusion: Fusion) -> None:
-        transformer = fusion.transformer
-        state_of(self.model).attach(transformer.stack_owner)
-        if not transformer.table.causal:
-            override(transformer.stack_owner, "forward", tower_forward)
-            return
-        install_decoder(fusion, document_decoder_forward)
-        if not self._has_head:
-            return
-        for method in generation.METHODS:
-            if not is_users_method(transformer, method.__name__):
-                override(self.model, method.__name__, method)
+        if fusion.transformer.table.causal:
+            install_decoder(fusion, document_decoder_forward, [greedy_search, sample])
+        else:
+            fusion.override(fusion.transformer.stack_owner, "forward", tower_forward)
 
     def describe_fused_path(self) -> str:
         if self._tower:

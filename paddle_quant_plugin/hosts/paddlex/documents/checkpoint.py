@@ -1,37 +1,57 @@
 """A document model's folder, opened as a float model or as a quantized one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from paddle.nn import Layer
+from paddlex.inference.models.common.transformers.generation import GenerationConfig
+from paddlex.inference.models.common.transformers.transformers import PretrainedModel
 
-from ....checkpoints.contents import Contents
-from ....checkpoints.float_model import FloatModel, already_quantized, refuse_quantized_tensors
-from ....checkpoints.integrity import require_same_settings, verify
-from ....checkpoints.manifest import Manifest, read_manifest
-from ....checkpoints.weights import open_weights
+from ....checkpoints.float_model import FloatModel, already_quantized
+from ....checkpoints.stored import Stored
+from ....checkpoints.weights import Weights
 from ....errors import QuantizationError
-from ....marks import MANIFEST_NAME, has_manifest
+from ....graphs.files import PADDLEX_CONFIG
+from ....importers.paddlex_config import require_data_folder
+from ....importers.state_dicts import match_state_dict
+from ....marks import CONFIG_NAME, MANIFEST_NAME, has_manifest
+from ....nn.surgery import sublayer
 from ....recipe import Recipe
-from ....runtime.checksums import checksum
-from ....runtime.documents import read_json
+from ....runtime.documents import read_json, write_json
 from ....runtime.extras import require_extra
-from ....runtime.model_folders import names_left_out
+from ....runtime.model_folders import licence_and_card, needed_files, own_file
 from ....workflows.backend import Backend
-from ....workflows.dynamic.building import build
-from ....workflows.dynamic.checkpoint import Checkpoint, Request
-from ....workflows.hosts import check_tensors
-from ..model_config import require_data_folder
-from .files import CONFIG_NAME, companions_in, is_marked, weights_in
-from .layouts import matched_tensors
+from ....workflows.dynamic.source import Checkpoint
+from ...skeleton import build_skeleton
 from .models import series_of
-from .runner import Processor
-from .skeleton import build_skeleton
+from .processor import PaddleXProcessor
+
+_GENERATION_CONFIG = "generation_config.json"
+# PaddleX reads no quantization_config, and would take the integers for floats. It does fail on a class that is no
+# number, and prints it.
+_MARKS = {"quantization_config": {"quant_method": "paddle-quant-plugin"}, "id2label": {"needs-paddle-quant-plugin": ""}}
+_COMPANIONS = (
+    PADDLEX_CONFIG,
+    CONFIG_NAME,
+    _GENERATION_CONFIG,
+    "preprocessor_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "qwen.tiktoken",
+)
+# PaddleOCR-VL interpolates its other table of positions, and pools nothing.
+_UNUSED_LAYERS = ("visual.vision_model.embeddings.packing_position_embedding", "visual.vision_model.head")
 
 
 class DocumentCheckpoint(Checkpoint):
-    """Of the model that PaddleX calls `model_name`. The other arguments are what `from_pretrained` was called with."""
+    """The files of the model that PaddleX calls `model_name`. The other arguments come from `from_pretrained`."""
 
     def __init__(
         self,
@@ -46,8 +66,9 @@ class DocumentCheckpoint(Checkpoint):
         self.folder = folder.expanduser().absolute()
         self.name = str(self.folder)
         require_data_folder(self.folder)
-        self.weights = weights_in(self.folder)
-        self.companions = companions_in(self.folder)
+        self.weights = _find_weights(self.folder)
+        self.companions = needed_files(self.folder, _COMPANIONS) | licence_and_card(self.folder)
+        self.manifest = self.folder / MANIFEST_NAME if has_manifest(self.folder) else None
         self._model_name = model_name
         self._series = series
         self._model_class = model_class or series.model_class()
@@ -57,59 +78,59 @@ class DocumentCheckpoint(Checkpoint):
         return DocumentCheckpoint(folder, self._model_name, self._model_class, self._overrides)
 
     def open(self, recipe: Recipe, scratch: Path) -> Backend:
-        from .backend import DocumentBackend  # a process that only loads a result needs no solver
+        from ....workflows.documents.backend import DocumentBackend  # only loading a result needs no solver
 
         return DocumentBackend(self, recipe, scratch)
-
-    def provenance(self) -> dict[str, Any]:
-        return {"name": self.name}
-
-    def files_left_out(self) -> list[str]:
-        return names_left_out(
-            self.folder, [*self.weights, *self.companions.values(), *self.folder.glob("*.index.json")]
-        )
-
-    def identity(self) -> str:
-        """Of every file that the model reads."""
-        return " ".join(f"{path.name} {checksum(path)}" for path in (*self.weights, *self.companions.values()))
 
     def has_tokenizer(self) -> bool:
         return True
 
-    def tokenizer(self) -> Processor:
-        return Processor(self._model_name, self._series, self.folder)
+    def tokenizer(self) -> PaddleXProcessor:
+        return PaddleXProcessor(self._model_name, self._series, self.folder)
 
-    def _skeleton(self) -> Layer:
-        return build_skeleton(self._model_class, self.folder, self._overrides)
-
-    def open_float(self) -> FloatModel:
-        if has_manifest(self.folder):
-            raise already_quantized(f"{self.name} is an output of paddle-quant-plugin")
-        if is_marked(read_json(self.folder / CONFIG_NAME)):
-            raise already_quantized("its config has a quantization_config")
-        stored = open_weights(self.weights).tensors
-        refuse_quantized_tensors(stored)
-        check_tensors(stored)
-        model = self._skeleton()
-        transposed = self._series.in_hugging_face_layout and self.weights[0].suffix == ".safetensors"
-        return FloatModel(model, matched_tensors(model, stored, transposed, self.name))
-
-    def manifest_path(self) -> Path:
-        if not has_manifest(self.folder):
-            raise QuantizationError(
-                f"{self.name} has no {MANIFEST_NAME}, so it is no complete quantized model. "
-                "Give the work-dir of `quantize`."
-            )
-        return self.folder / MANIFEST_NAME
-
-    def load(self) -> Layer:
-        manifest = read_manifest(self.manifest_path(), Manifest)
-        config_path = self.folder / CONFIG_NAME
-        require_same_settings(config_path, read_json(config_path), manifest)
-        verify(self.folder, manifest, self.weights, self.companions.values())
-        return build(self._skeleton(), Contents(manifest, open_weights(self.weights).tensors), self.companions)
-
-    def generate(self, request: Request, write: Callable[[str], object]) -> NoReturn:
+    def require_text_model(self) -> None:
         raise QuantizationError(
             f"{self._model_name} reads pictures. Try it with `eval`, or give its folder to PaddleX as model_dir."
         )
+
+    def open_float(self) -> FloatModel:
+        if not self.manifest and read_json(self.folder / CONFIG_NAME).get("quantization_config"):
+            raise already_quantized("its config has a quantization_config")
+        return super().open_float()
+
+    def build_skeleton(self, weights: Weights) -> Layer:
+        model = build_skeleton(self._model_class, _read_settings(self.folder), self._overrides, self._model_class)
+        if _GENERATION_CONFIG in self.companions:
+            settings = read_json(self.companions[_GENERATION_CONFIG])
+            model.generation_config = GenerationConfig.from_dict(settings, **self._overrides)
+        for path in dict(model.named_sublayers()).keys() & _UNUSED_LAYERS:
+            parent, _, name = path.rpartition(".")
+            delattr(sublayer(model, parent), name)
+        return model
+
+    def match_tensors(self, model: Layer, weights: Weights) -> dict[str, Stored]:
+        transposed = self._series.in_hugging_face_layout and self.weights[0].suffix == ".safetensors"
+        used = {name: stored for name, stored in weights.tensors.items() if not name.startswith(_UNUSED_LAYERS)}
+        return match_state_dict(model, used, transposed, self.name)
+
+
+def _find_weights(folder: Path) -> list[Path]:
+    """Returns the files that the host would load."""
+    try:
+        lone_file, shards, _, is_sharded = PretrainedModel._resolve_model_file_path(str(folder))
+    except Exception as error:  # whatever a damaged index makes the host raise
+        raise QuantizationError(
+            f"PaddleX finds no weights in {folder} ({error!r}). Download or copy the model again."
+        ) from None
+    return [own_file(Path(path), folder) for path in (shards if is_sharded else [lone_file])]
+
+
+def _read_settings(folder: Path) -> dict[str, Any]:
+    return {name: value for name, value in read_json(folder / CONFIG_NAME).items() if name not in _MARKS}
+
+
+def mark_config(folder: Path) -> dict[str, Any]:
+    """Marks the copy of the source's config as a quantized model's. Returns the source's settings."""
+    settings = _read_settings(folder)
+    write_json(folder / CONFIG_NAME, settings | _MARKS)
+    return settings

@@ -8,11 +8,12 @@ from paddle.nn import Layer
 
 from ....errors import QuantizationError
 from ....graphs.files import PADDLEX_CONFIG
+from ....importers.paddlex_config import name_in
 from ....recipe import Recipe
+from ....runtime.disks import scratch_folder
+from ....workflows.documents.crops import is_pictures
 from ....workflows.dynamic.building import built_for_caller
-from ..model_config import name_in
 from .checkpoint import DocumentCheckpoint
-from .crops import is_pictures
 from .models import series_of
 
 _OF_THE_LOADER = ("dtype", "convert_from_hf", "use_safetensors", "low_cpu_mem_usage")
@@ -52,6 +53,11 @@ def load_cached(model_class: type[Layer], folder: Path, options: Mapping[str, An
     asks_for_other_layout = bool(options.get("convert_from_hf")) != series.in_hugging_face_layout
     if asks_for_other_layout and checkpoint.weights[0].suffix == ".safetensors":
         return None
-    from ..cache import cached_document
+    from ....workflows.cache import cached_result
 
-    return built_for_caller(lambda: checkpoint.at(cached_document(checkpoint, recipe)).load())
+    def load() -> Layer:
+        with scratch_folder() as scratch:
+            folder = cached_result(checkpoint.open(recipe, scratch))
+        return checkpoint.at(folder).load()
+
+    return built_for_caller(load)

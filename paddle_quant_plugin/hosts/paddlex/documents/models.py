@@ -56,9 +56,3 @@ def host_classes(layer_class: type) -> list[str]:
 
 def is_document_class(model_class: type) -> bool:
     return any(series.class_name in host_classes(model_class) for series in _SERIES)
-
-
-def is_output_head(layer: Layer) -> bool:
-    """Qwen's is a bare matmul, but no `nn.Linear`."""
-    kind = type(layer)
-    return kind.__name__ == "Qwen2LMHead" and kind.__module__.startswith(MODELING)

@@ -1,22 +1,27 @@
 """Reads from a document model what the tables of its decoder and its tower do not say."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import paddle
 from paddle.nn import Layer
 from paddlex.inference.models.common.transformers.transformers.model_outputs import (
+    BaseModelOutput,
     BaseModelOutputWithPastAndCrossAttentions,
 )
 
-from ....architectures.tables import Architecture, BoundTable
-from ....nn.fused.transformer import Dimensions, Entrance, NotFusable, Transformer
+from ....architectures.paddlex import HEAD
+from ....architectures.tables import Architecture
+from ....kernels.interface import Pass
+from ....nn.fused.calls import Arguments, by_name, fill_from_config, has_users_forward, route_of
+from ....nn.fused.fusion import Fusion, fusion_of
+from ....nn.fused.prompts import VisionEncoder
+from ....nn.fused.transformer import Dimensions, Entrance, Transformer, fused_activation
 from ....nn.surgery import sublayer
-from ....nn.tensors import to_tensor
-from .architectures import HEAD
+from ....nn.tensors import to_array, to_tensor
 
 MOST_PATCHES = 32768  # the rows of the tower's own table of positions
-_ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "relu": "relu", "gelu_pytorch_tanh": "gelu_tanh"}
 _TIME_ROW_COLUMN = (3,)
 _ROW_COLUMN = (2,)
 _TRIAL_POSITIONS = 1000
@@ -24,23 +29,9 @@ _TRIAL_GRID = (1, 2, 4)
 
 Grid = tuple[int, int, int]  # the frames, rows and columns of an image's patches
 
-
-def bind(model: Layer, bound: BoundTable) -> Transformer:
-    """Raises NotFusable unless the model is what the table describes."""
-    kind = DecoderTransformer if bound.table.causal else TowerTransformer
-    try:
-        transformer = kind(model, bound.base_path, bound.table)
-        transformer.require_plain_layers()
-    except (KeyError, IndexError):
-        raise NotFusable(f"the model lacks layers that the {bound.table.name} table names") from None
-    return transformer
-
-
-def _activation(base: Layer) -> str:
-    name = base.config.hidden_act
-    if name not in _ACTIVATIONS:
-        raise NotFusable(f"the fused block has no {name} activation")
-    return _ACTIVATIONS[name]
+# The host itself ignores the last two.
+_SUPPORTED = {"inputs_embeds", "image_grid_thw", "use_rope", "cu_seqlens", "vision_or_text"}
+_FROM_CONFIG = ("output_attentions", "output_hidden_states")
 
 
 def _cosines_then_sines(angles: np.ndarray) -> np.ndarray:
@@ -67,7 +58,7 @@ class DecoderTransformer(_DocumentTransformer):
             heads=config.num_attention_heads,
             kv_heads=config.num_key_value_heads or config.num_attention_heads,
             head_dim=attention.head_dim,
-            activation=_activation(base),
+            activation=fused_activation(base.config.hidden_act),
             context_limit=config.max_position_embeddings,
             vocabulary=config.vocab_size,
             position_axes=_TIME_ROW_COLUMN if self._sections else (),
@@ -108,7 +99,7 @@ class DecoderTransformer(_DocumentTransformer):
         self.base(input_ids=ids, position_ids=to_tensor(self._trial_positions()), attention_mask=paddle.ones_like(ids))
 
 
-class TowerTransformer(_DocumentTransformer):
+class TowerTransformer(_DocumentTransformer, VisionEncoder):
     """Half of its rotary's angles turn by a patch's row, and the others by its column."""
 
     def __init__(self, model: Layer, base_path: str, table: Architecture) -> None:
@@ -118,7 +109,7 @@ class TowerTransformer(_DocumentTransformer):
             heads=heads,
             kv_heads=heads,
             head_dim=base.config.hidden_size // heads,
-            activation=_activation(base),
+            activation=fused_activation(base.config.hidden_act),
             context_limit=MOST_PATCHES,
             vocabulary=0,
             position_axes=_ROW_COLUMN,
@@ -129,6 +120,14 @@ class TowerTransformer(_DocumentTransformer):
         frequencies = sublayer(self.base, self.table.rotary or "").inv_freq.numpy()
         by_row, by_column = positions.astype(np.float32)[..., None] * frequencies
         return _cosines_then_sines(np.concatenate([by_row, by_column], axis=-1))
+
+    def read_call(self, args: tuple, kwargs: Arguments) -> Entrance:
+        call = by_name(self.stack_owner, args, kwargs)
+        require_few_patches(call["inputs_embeds"].shape[1])
+        return Entrance(call["inputs_embeds"].numpy(), _positions(self.stack_owner, call))
+
+    def wrap_output(self, hidden: np.ndarray) -> BaseModelOutput:
+        return BaseModelOutput(last_hidden_state=to_tensor(hidden))
 
     def trial(self) -> Entrance:
         shape = (1, np.prod(_TRIAL_GRID), self.base.config.hidden_size)
@@ -142,3 +141,49 @@ def patch_positions(grids: Iterable[Grid]) -> np.ndarray:
     """The row and the column of each patch of these images, which follow one another, as [2, 1, patches]."""
     by_image = [np.indices(tuple(map(int, grid))).reshape(3, 1, -1)[1:] for grid in grids]
     return np.concatenate(by_image, axis=-1)
+
+
+def tower_forward(encoder: Layer, *args: Any, **kwargs: Any) -> object:
+    fusion = fusion_of(encoder)
+    if has_users_forward(fusion, encoder):
+        return type(encoder).forward(encoder, *args, **kwargs)
+    call = _completed(encoder, by_name(encoder, args, kwargs))
+    require_few_patches(call["inputs_embeds"].shape[1])
+    route = route_of(fusion, call, _SUPPORTED, call["inputs_embeds"])
+    fusion.note_path(route.obstacle)
+    if route.stack is None:
+        return type(encoder).forward(encoder, *args, **kwargs)
+
+    hidden = to_array(call["inputs_embeds"], "the tower's input", integers=False)
+    batch, patches = hidden.shape[:2]
+    cache = route.stack.new_cache(fusion.cache_formats, batch, patches, transient=True)
+    output = route.stack.run(Pass(hidden, cache, rotary=_rotary(fusion, encoder, call)))
+    return BaseModelOutput(last_hidden_state=to_tensor(output))
+
+
+def require_few_patches(count: int) -> None:
+    if count > MOST_PATCHES:
+        raise ValueError(f"an image of {count} patches is past the model's limit of {MOST_PATCHES}; lower max_pixels")
+
+
+def _completed(encoder: Layer, call: Arguments) -> Arguments:
+    """With the config's defaults, and None for no window."""
+    fill_from_config(encoder, call, _FROM_CONFIG)
+    if call["window_size"] <= 0:
+        call["window_size"] = None
+    return call
+
+
+def _positions(encoder: Layer, call: Arguments) -> np.ndarray:
+    positions = patch_positions(encoder.flatten_list(call["image_grid_thw"]))
+    patches = call["inputs_embeds"].shape[1]
+    if positions.shape[-1] != patches:
+        raise ValueError(f"image_grid_thw describes {positions.shape[-1]} patches, but there are {patches}")
+    return positions
+
+
+def _rotary(fusion: Fusion, encoder: Layer, call: Arguments) -> np.ndarray | None:
+    if call["use_rope"] is not True:
+        return None
+    batch, patches = call["inputs_embeds"].shape[:2]
+    return fusion.transformer.rotary(_positions(encoder, call).repeat(batch, axis=1), patches)

@@ -1,0 +1,34 @@
+"""The jobs that the models of an OCR pipeline do."""
+
+import enum
+
+
+class Role(enum.Enum):
+    """A model's part in reading a page."""
+
+    PAGE_ORIENTATION = enum.auto()
+    UNWARPING = enum.auto()
+    TEXT_DETECTION = enum.auto()
+    SEAL_DETECTION = enum.auto()
+    LINE_ORIENTATION = enum.auto()
+    TEXT_RECOGNITION = enum.auto()
+    OTHER = enum.auto()
+
+    @property
+    def reads_lines(self) -> bool:
+        return self in (Role.LINE_ORIENTATION, Role.TEXT_RECOGNITION)
+
+    @property
+    def suits_built_in_pages(self) -> bool:
+        """They hold plain text, and no seals, formulas, figures or folds."""
+        return self.reads_lines or self in (Role.PAGE_ORIENTATION, Role.TEXT_DETECTION)
+
+    @property
+    def cuts_out_text(self) -> bool:
+        """Its answer has no worth of its own, but decides what the recognizer gets to see."""
+        return self in (Role.UNWARPING, Role.TEXT_DETECTION, Role.SEAL_DETECTION)
+
+    @property
+    def quarter_turns(self) -> tuple[int, ...]:
+        """Those that it must tell apart."""
+        return {Role.PAGE_ORIENTATION: (0, 1, 2, 3), Role.LINE_ORIENTATION: (0, 2)}.get(self, (0,))

@@ -1,0 +1,44 @@
+"""The patches that add the verbs `quantize` and `quant` to the `paddlenlp` and `paddlex` scripts."""
+
+import sys
+from collections.abc import Callable
+
+import typer
+
+# Every argument, even --help, goes on to our own parser, so that the host's other commands need not import it.
+_PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
+
+
+def add_commands(app: typer.Typer) -> typer.Typer:
+    @app.command(context_settings=_PASS_THROUGH)
+    def quantize(context: typer.Context) -> None:
+        """Make a model smaller and faster, and prove it."""
+        from .app import script
+
+        script(["quantize", *context.args], program="paddlenlp")
+
+    @app.command(context_settings=_PASS_THROUGH)
+    def quant(context: typer.Context) -> None:
+        """Work with quantized models: eval, generate, inspect, doctor."""
+        from .app import script
+
+        script(context.args, program="paddlenlp quant")
+
+    return app
+
+
+def with_our_verbs(original: Callable) -> Callable:
+    def main() -> None:
+        arguments = sys.argv[1:]
+        verb = arguments[0] if arguments else None
+        if verb not in ("quantize", "quant"):
+            original()
+            return
+        from .app import script
+
+        if verb == "quantize":
+            script(arguments, program="paddlex")
+        else:
+            script(arguments[1:], program="paddlex quant")
+
+    return main

@@ -1,0 +1,109 @@
+"""Opens sessions of ONNX Runtime that survive a fork, and defines how any engine is given its inputs."""
+
+import contextlib
+import ctypes
+import functools
+import gc
+import os
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..errors import QuantizationError
+from ..kernels.threads import thread_count
+
+if TYPE_CHECKING:
+    import onnx
+
+# ONNX Runtime reads this as it is imported. Its usage reports have a thread, which a fork waits for as it exits.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+# Calibrating starts Paddle's OpenMP threads. joblib switches their restart in a fork off, for another OpenMP release.
+os.environ["KMP_INIT_AT_FORK"] = "TRUE"
+_CAN_FORK = hasattr(os, "register_at_fork")
+
+Inputs = dict[str, np.ndarray]  # by name, as an engine's own session takes them
+Feed = Sequence[np.ndarray]  # in the order of their names, as a Runtime takes them
+LoadedGraph = Callable[[Feed], list[np.ndarray]]
+
+_LONGEST_CAUSE = 400
+_LOG_ONLY_FATAL_ERRORS = 4
+
+
+class ForkSafeSession:
+    """Stands for the session that `open_session` gives. A forked process opens its own when it first needs one."""
+
+    def __init__(self, open_session: Callable[[], Any]) -> None:
+        self._open_session = open_session
+        self._session = open_session()
+        _sessions.add(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # copy and pickle ask before there is any attribute
+            raise AttributeError(name)
+        if self._session is None:
+            self._session = self._open_session()
+        return getattr(self._session, name)
+
+    def abandon(self) -> None:
+        """Freeing the parent's session would wait for threads that this process lacks, so it is never freed."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._session))
+        self._session = None
+
+
+_sessions: weakref.WeakSet[ForkSafeSession] = weakref.WeakSet()
+
+
+def _abandon_sessions() -> None:
+    for session in _sessions:
+        session.abandon()
+
+
+@functools.cache
+def collect_garbage_before_forks() -> None:
+    """A used Paddle predictor that only a cycle keeps alive would crash the fork that frees it."""
+    if _CAN_FORK:
+        os.register_at_fork(before=gc.collect)
+
+
+if _CAN_FORK:
+    os.register_at_fork(after_in_child=_abandon_sessions)
+
+
+@contextlib.contextmanager
+def explaining_failure(what: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # both engines raise types of their own
+        cause = " ".join(str(error).split())
+        raise QuantizationError(f"{what}: {cause[:_LONGEST_CAUSE]} {remedy}") from None
+
+
+def explaining_bad_input() -> contextlib.AbstractContextManager[None]:
+    return explaining_failure("The model fails on its input", "Give data that it accepts.")
+
+
+def inputs_by_name(names: list[str], feed: Feed) -> Inputs:
+    return {name: np.require(value, requirements="C") for name, value in zip(sorted(names), feed, strict=True)}
+
+
+def onnx_session(
+    model: "Path | onnx.ModelProto", fold_into: Path | None = None, without: Sequence[str] = ()
+) -> ForkSafeSession:
+    """`fold_into` receives the graph with its constants and batch norms folded. `without` names passes to skip."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = thread_count()
+    options.log_severity_level = _LOG_ONLY_FATAL_ERRORS
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # or it takes cores from the next engine
+    if fold_into:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath = str(fold_into)
+    with explaining_failure("ONNX LoadedGraph cannot load the model", "Use --scheme w8a16 on the Paddle program."):
+        content = str(model) if isinstance(model, Path) else model.SerializeToString()
+        settings = {"providers": ["CPUExecutionProvider"], "disabled_optimizers": list(without)}
+        return ForkSafeSession(partial(onnxruntime.InferenceSession, content, options, **settings))

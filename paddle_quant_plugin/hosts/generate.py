@@ -1,0 +1,198 @@
+"""Replaces the loops of `generate`, which PaddleX has copied from PaddleNLP, with the fused one.
+
+The hosts' loops take thirty small operators a token, and sort the vocabulary to sample.
+"""
+
+import contextlib
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.nn import Layer
+
+from ..context import holding
+from ..kernels.sampling import Sampling
+from ..nn.fused.batching import Continuation, Decoder, finish_together
+from ..nn.fused.calls import Arguments, by_name, is_set, is_users_method, only_hides_padding
+from ..nn.fused.decoder import Tokens, positions_without_padding, require_room
+from ..nn.fused.decoder_forward import generating
+from ..nn.fused.fusion import find_fusion, fusion_of
+from ..nn.fused.prompts import entrance_reached
+from ..nn.fused.sampling import TokenSampler
+from ..nn.fused.text import TextTransformer
+from ..nn.fused.transformer import Entrance
+from ..nn.layers import head_logits, is_plain_head, look_up
+from ..nn.surgery import sublayer
+from ..nn.tensors import flat_ids, to_array, to_tensor
+from ..nn.vocabulary_head import HEAD
+
+IdsAndScores = tuple[paddle.Tensor, paddle.Tensor]
+
+_SEARCH_ARGUMENTS = (
+    "max_length",
+    "pad_token_id",
+    "eos_token_id",
+    "trunc_input",
+    "logits_processors",
+    "stopping_criteria",
+    "streamer",
+)
+_TEXT_INPUTS = ("input_ids", "attention_mask", "position_ids", "token_type_ids", "use_cache")
+# A document model's other inputs only make its prompt. These need the host's loop.
+_UNSUPPORTED_WITH_IMAGES = (
+    "fast_ptq_sampling",
+    "synced_gpus",
+    "inputs_embeds",
+    "past_key_values",
+    "labels",
+    "output_attentions",
+    "output_hidden_states",
+)
+_is_deferring: ContextVar[bool] = ContextVar("is_deferring", default=False)
+
+
+def prompt_positions(input_ids: paddle.Tensor, options: Arguments) -> np.ndarray:
+    if options.get("position_ids") is not None:
+        return to_array(options["position_ids"], "position_ids", integers=True)
+    mask = options.get("attention_mask")
+    visible = np.ones(input_ids.shape, bool)
+    if mask is not None and mask.ndim == 2:
+        visible = to_array(mask, "attention_mask") != 0
+    return positions_without_padding(visible)
+
+
+class Search:
+    """A call of `generate` whose prompts are ready.
+
+    A continuation stops where the context is full, so that those decoded with it go on. Only its own result raises.
+    """
+
+    def __init__(
+        self,
+        prompts: list[Entrance],
+        visible: np.ndarray,
+        call: Arguments,
+        settings: Sampling | None,
+        context_limit: int,
+    ) -> None:
+        ids = to_array(call["input_ids"], "input_ids", integers=True)
+        self._first_returned = ids.shape[1] if call["trunc_input"] else 0
+        self._wanted_tokens = call["max_length"] - ids.shape[1]
+        self._context_limit = context_limit
+        self._sampler = TokenSampler(ids, call, settings)
+        end_ids = flat_ids(call["eos_token_id"])
+        self.continuations = []
+        for row, prompt in enumerate(prompts):
+            most_tokens = min(self._wanted_tokens, context_limit + 1 - prompt.length)  # the last is never read
+            prompt_ids = ids[row, visible[row]].tolist()
+            self.continuations.append(Continuation(prompt, most_tokens, end_ids, prompt_ids, self._sampler, row))
+
+    def result(self) -> IdsAndScores:
+        """Returns what the host's loop would, once the continuations are finished."""
+        for each in self.continuations:
+            is_cut_short = len(each.tokens) == each.most_tokens < self._wanted_tokens
+            if is_cut_short and each.tokens[-1] not in each.end_ids:
+                require_room(self._context_limit, each.prompt.length + len(each.tokens))
+        if self._sampler.streamer is not None:
+            self._sampler.streamer.end()
+        return to_tensor(self._sampler.ids[:, self._first_returned :]), to_tensor(self._sampler.mean_scores())
+
+
+def generate_deferred(model: Layer, *args: Any, **kwargs: Any) -> Search | IdsAndScores:
+    """Calls the model's `generate`. If the fused loop can serve it, the decoding is left to the caller."""
+    with holding(_is_deferring, True):
+        return model.generate(*args, **kwargs)
+
+
+def fused_decoder(model: Layer) -> Decoder | None:
+    """Returns None unless the model, as it stands, can generate without calling its layers."""
+    fusion = find_fusion(model)
+    stack = fusion.route().stack if fusion else None
+    if fusion is None or stack is None or not fusion.may_skip_surroundings():
+        return None
+    transformer = fusion.transformer
+    head = model.lm_head._sub_layers.get(HEAD, model.lm_head)
+    if not is_plain_head(head) or is_users_method(transformer, "adjust_logits_during_generation"):
+        return None
+    embed = partial(look_up, sublayer(transformer.base, transformer.table.embedding))
+    kept = getattr(transformer, "kept_cache", None)
+    return Decoder(transformer, stack, fusion.cache_formats, embed, partial(head_logits, head), kept)
+
+
+def greedy_search(model: Layer, *args: Any, **kwargs: Any) -> Search | IdsAndScores:
+    call = by_name(model, args, kwargs, "greedy_search")
+    return _search(model, call, None) or _run_hosts_loop(type(model).greedy_search, model, args, kwargs)
+
+
+def sample(model: Layer, *args: Any, **kwargs: Any) -> Search | IdsAndScores:
+    call = by_name(model, args, kwargs, "sample")
+    temperature = call.pop("temperature")
+    top_k = call.pop("top_k")
+    top_p = call.pop("top_p")
+    settings = Sampling(1 if temperature is None else temperature, top_k or 0, 1 if top_p is None else top_p)
+    generated = _search(model, call, settings) if call.pop("min_tokens_to_keep") == 1 else None
+    return generated or _run_hosts_loop(type(model).sample, model, args, kwargs)
+
+
+def _run_hosts_loop(loop: Callable, model: Layer, args: tuple, kwargs: Arguments) -> IdsAndScores:
+    with generating() if fusion_of(model).may_skip_surroundings() else contextlib.nullcontext():
+        return loop(model, *args, **kwargs)
+
+
+def _search(model: Layer, call: Arguments, settings: Sampling | None) -> Search | IdsAndScores | None:
+    """Returns None if only the host's loop can serve the call."""
+    decoder = fused_decoder(model)
+    visible = _visible_tokens(call)
+    if decoder is None or visible is None or call["max_length"] is None:
+        return None
+    is_text_model = isinstance(decoder.transformer, TextTransformer)
+    prompts = _text_prompts(decoder, call, visible) if is_text_model else _image_prompts(model, call, visible)
+    if prompts is None:
+        return None
+    fusion_of(model).note_path(None)
+
+    search = Search(prompts, visible, call, settings, decoder.transformer.dimensions.context_limit)
+    if _is_deferring.get() and len(prompts) == 1 and call["streamer"] is None:
+        return search
+    if len(prompts) > 1:
+        decoder = replace(decoder, kept=None)
+    list(finish_together(decoder, search.continuations, len(prompts)))
+    return search.result()
+
+
+def _visible_tokens(call: Arguments) -> np.ndarray | None:
+    """Returns which prompt tokens are no padding. Returns None if the mask says more, or hides a last token."""
+    ids = call["input_ids"]
+    mask = call.get("attention_mask")
+    if ids.ndim != 2 or not ids.size:
+        return None
+    values = np.ones(ids.shape) if mask is None else to_array(mask, "attention_mask")
+    if values.ndim == 4 and values.dtype.kind == "f" and not values.any():  # PaddleX's own mask is additive
+        return np.ones(ids.shape, bool)
+    return values != 0 if values.ndim == 2 and only_hides_padding(values) and values[:, -1].all() else None
+
+
+def _text_prompts(decoder: Decoder, call: Arguments, visible: np.ndarray) -> list[Entrance] | None:
+    if any(is_set(value) for name, value in call.items() if name not in (*_SEARCH_ARGUMENTS, *_TEXT_INPUTS)):
+        return None
+    ids = to_array(call["input_ids"], "input_ids", integers=True)
+    tokens = Tokens(ids, 0, prompt_positions(call["input_ids"], call), visible)
+    positions = tokens.checked_positions(decoder.transformer.dimensions)
+    return [
+        Entrance(decoder.embed(ids[row, is_text][None]), positions[row, is_text][None])
+        for row, is_text in enumerate(visible)
+    ]
+
+
+def _image_prompts(model: Layer, call: Arguments, visible: np.ndarray) -> list[Entrance] | None:
+    if len(visible) > 1 or not visible.all() or any(is_set(call.get(name)) for name in _UNSUPPORTED_WITH_IMAGES):
+        return None
+    require_room(fusion_of(model).transformer.dimensions.context_limit, visible.size)  # before the image's long work
+    inputs = {
+        name: value for name, value in call.items() if name not in (*_SEARCH_ARGUMENTS, *_UNSUPPORTED_WITH_IMAGES)
+    }
+    return [entrance_reached(model, inputs)]

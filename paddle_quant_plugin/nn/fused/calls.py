@@ -1,0 +1,77 @@
+"""Reads a call that was meant for the host's own `forward`."""
+
+import functools
+import inspect
+from collections.abc import Callable, Container, Iterable
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.nn import Layer
+
+from ..surgery import own_method
+from .fusion import Fusion, Route
+from .transformer import Transformer
+from .users_code import is_users
+
+Arguments = dict[str, Any]
+
+
+@functools.cache
+def _defaults(method: Callable) -> Arguments:
+    _self, *parameters = inspect.signature(method).parameters.values()
+    return {each.name: each.default for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD}
+
+
+def positional_by_name(layer: Layer, args: tuple, method: str = "forward") -> Arguments:
+    """Without any that the method takes as `*args`."""
+    return dict(zip(_defaults(getattr(type(layer), method)), args, strict=False))
+
+
+def by_name(layer: Layer, args: tuple, kwargs: Arguments, method: str = "forward") -> Arguments:
+    """Every argument of the layer's method, with its default unless it was given."""
+    defaults = _defaults(getattr(type(layer), method))
+    positional = positional_by_name(layer, args, method)
+    if len(args) > len(defaults) or positional.keys() & kwargs.keys():
+        raise TypeError(f"{type(layer).__name__}.{method} got too many arguments, or one of them twice")
+    return defaults | positional | kwargs
+
+
+def fill_from_config(layer: Layer, call: Arguments, names: Iterable[str]) -> None:
+    """Where one of these arguments is None, the host takes the config's value."""
+    for name in names:
+        if call[name] is None:
+            call[name] = getattr(layer.config, name)
+
+
+def has_users_forward(fusion: Fusion, layer: Layer) -> bool:
+    """Whether its class has been patched since it was built. Such a `forward` may take any arguments."""
+    if not is_users(type(layer).forward, fusion.transformer.table_packages):
+        return False
+    fusion.note_path(f"the forward of its {type(layer).__name__} is not the host's own code")
+    return True
+
+
+def is_set(value: object) -> bool:
+    """A tensor has no truth value."""
+    return value is not None and value is not False
+
+
+def route_of(fusion: Fusion, call: Arguments, supported: Container[str], input: paddle.Tensor | None = None) -> Route:
+    """How this call runs. The fused path knows only the `supported` arguments."""
+    for name, value in call.items():
+        if name not in supported and is_set(value):
+            return Route(obstacle=f"the call asks for {name}")
+    if input is not None and paddle.is_grad_enabled() and not input.stop_gradient:
+        return Route(obstacle="the input needs gradients")
+    return fusion.route()
+
+
+def is_users_method(transformer: Transformer, name: str) -> bool:
+    model = transformer.model
+    return bool(own_method(model, name)) or is_users(getattr(type(model), name), transformer.table_packages)
+
+
+def only_hides_padding(mask: np.ndarray) -> bool:
+    """Whether it is all ones and zeros. The families differ in what they make of other values."""
+    return bool(((mask == 0) | (mask == 1)).all())

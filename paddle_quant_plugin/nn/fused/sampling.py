@@ -1,0 +1,120 @@
+"""Chooses tokens as the hosts' `greedy_search` and `sample` do, with the caller's processors, criteria and streamer."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+from ... import plugins
+from ...kernels import sampling
+from ...kernels.sampling import Sampling
+from ..tensors import to_tensor
+from .batching import Continuation
+from .calls import Arguments
+
+
+class TokenSampler:
+    """The `Chooser` of one call of `generate`. The callbacks are shown the whole batch, with the rows that have ended.
+
+    Args:
+        prompts: The token ids [batch, tokens], with any padding.
+        call: The arguments of the host's method.
+        settings: Without them, the search is greedy.
+    """
+
+    def __init__(self, prompts: np.ndarray, call: Arguments, settings: Sampling | None) -> None:
+        self.streamer = call["streamer"]
+        self._processors = call["logits_processors"]
+        self._penalty = _lone_repetition_penalty(self._processors)
+        self._criteria = copy.deepcopy(call["stopping_criteria"])  # as the hosts do
+        self._pad_id = call["pad_token_id"] or 0
+        self._ids = prompts.astype(np.int64)
+        self._length = prompts.shape[1]
+        self._scores: list[list[float]] = [[] for _ in prompts]
+        self._settings = settings
+        if settings:  # a greedy search draws nothing from Paddle's generator, as in the host
+            self._random = np.random.default_rng(paddle.randint(2**31 - 1, shape=[4]).tolist())
+
+    @property
+    def ids(self) -> np.ndarray:
+        """The prompts and all that has followed them."""
+        return self._ids[:, : self._length]
+
+    def mean_scores(self) -> np.ndarray:
+        """Returns [batch, 1]: the mean of each sequence's chosen logits or, when sampling, of its log-probabilities."""
+        return np.array([[sum(scores) / len(scores)] for scores in self._scores], np.float32)
+
+    def __call__(self, continuations: Sequence[Continuation], logits: np.ndarray) -> None:
+        rows = [each.row for each in continuations]
+        logits = self._process(continuations, rows, logits)
+        tokens, scores = self._draw(rows, logits) if self._settings else _likeliest(logits)
+        for continuation, token, score in zip(continuations, tokens, scores, strict=True):
+            continuation.tokens.append(token)
+            self._scores[continuation.row].append(score)
+        self._append(rows, tokens)
+
+        if self.streamer is not None:
+            self.streamer.put(to_tensor(self.ids[:, -1:].copy()))
+        if self._criteria and self._criteria(to_tensor(self.ids), to_tensor(self.mean_scores())):
+            for continuation in continuations:
+                continuation.most_tokens = 0
+
+    def _append(self, rows: list[int], tokens: list[int]) -> None:
+        if self._length == self._ids.shape[1]:
+            self._ids = np.hstack([self._ids, np.full_like(self._ids, self._pad_id)])
+        self._ids[rows, self._length] = tokens
+        self._length += 1
+
+    def _process(self, continuations: Sequence[Continuation], rows: list[int], logits: np.ndarray) -> np.ndarray:
+        if self._penalty is not None:
+            return _penalize(logits, continuations, self._penalty)
+        if not _list_processors(self._processors):
+            return logits
+        whole_batch = np.zeros((len(self._ids), logits.shape[1]), np.float32)
+        whole_batch[rows] = logits
+        return self._processors(to_tensor(self.ids.copy()), to_tensor(whole_batch)).astype("float32").numpy()[rows]
+
+    def _draw(self, rows: list[int], logits: np.ndarray) -> tuple[list[int], list[float]]:
+        assert self._settings
+        draws = np.empty(len(rows), sampling.DRAW)
+        draws["uniform"] = self._random.random(len(self._ids))[rows]  # so no row depends on when another ends
+        sample = plugins.kernels()._sample or sampling.sample
+        sample(self._settings, np.ascontiguousarray(logits), draws)
+        tokens = draws["token"].tolist()
+        if min(tokens) < 0:
+            raise ValueError("the model's logits are not finite, so no token can be drawn")
+        return tokens, draws["log_probability"].tolist()
+
+
+def _is_hosts_class(value: object, name: str) -> bool:
+    return type(value).__name__ == name and type(value).__module__.startswith(("paddlenlp.", "paddlex."))
+
+
+def _list_processors(processors: Any) -> list[Any]:
+    if _is_hosts_class(processors, "LogitsProcessorList"):
+        return list(processors._processors.values())
+    return [] if processors is None else [processors]
+
+
+def _lone_repetition_penalty(processors: Any) -> np.float32 | None:
+    """Returns the penalty, if applying it is all that the processors do."""
+    listed = _list_processors(processors)
+    if len(listed) != 1:
+        return None
+    processor = getattr(listed[0], "unpadded_processor", listed[0])
+    return np.float32(processor.penalty) if _is_hosts_class(processor, "RepetitionPenaltyLogitsProcessor") else None
+
+
+def _likeliest(logits: np.ndarray) -> tuple[list[int], list[float]]:
+    tokens = logits.argmax(1).tolist()
+    return tokens, [logits.item(row, token) for row, token in enumerate(tokens)]
+
+
+def _penalize(logits: np.ndarray, continuations: Sequence[Continuation], penalty: np.float32) -> np.ndarray:
+    """Works in place, where the hosts' own processor copies all of the logits twice."""
+    for row, continuation in zip(logits, continuations, strict=True):
+        ids = np.array([*continuation.prompt_ids, *continuation.tokens])
+        row[ids] = np.where(row[ids] < 0, row[ids] * penalty, row[ids] / penalty)
+    return logits

@@ -1,0 +1,76 @@
+"""Results that were asked for as a model loads, kept by their source's content and their recipe."""
+
+import json
+import logging
+import shutil
+from pathlib import Path
+
+from ..errors import QuantizationError
+from ..evaluation.verdict_text import opening_lines
+from ..graphs.sessions import collect_garbage_before_forks
+from ..manifest import BaseManifest, read_manifest
+from ..marks import MANIFEST_NAME, without_data_paths
+from ..recipe import for_the_record, run_key
+from ..runtime import result_cache
+from ..runtime.checksums import checksums_of, manifest_checksum
+from ..runtime.documents import read_json
+from ..runtime.threads import computing
+from .advice import Keyword
+from .backend import Backend, Job
+from .data import Purpose
+from .keyword import KEY
+from .sequence import quantize_into_work_dir
+
+_log = logging.getLogger(__name__)
+
+
+def cache_key(backend: Backend) -> str:
+    reader = backend.reader()
+    data = [reader.identity(purpose) for purpose in (Purpose.CALIBRATION, Purpose.EVALUATION)]
+    return run_key(backend.recipe, [backend.source_identity(), data])
+
+
+def cached_result(backend: Backend) -> Path:
+    """Returns the folder of the backend's result. Processes that want the same one wait for the first to build it."""
+    limit = result_cache.size_limit()
+    backend.plan()
+    folder = result_cache.cache_folder() / cache_key(backend)
+    result_cache.mark_used(folder)
+    if _is_intact(folder):
+        return folder
+
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        held = result_cache.lock_of(folder).acquire()
+    except OSError as error:
+        raise QuantizationError(f"Cannot write to {folder.parent}: {error}. Set PADDLE_QUANT_CACHE.") from None
+    with held, computing():
+        if not _is_intact(folder):
+            _build(backend, folder)
+        result_cache.mark_used(folder)
+    result_cache.trim(limit)
+    return folder
+
+
+def _build(backend: Backend, folder: Path) -> None:
+    _log.warning("Quantizing to %s, once. The result and its report go to %s.", backend.recipe.scheme, folder)
+    collect_garbage_before_forks()
+    shutil.rmtree(folder, ignore_errors=True)
+    request = f"{KEY}: {json.dumps(without_data_paths(for_the_record(backend.recipe)), ensure_ascii=False)}"
+    job = Job(folder, log=lambda: request, announce=_log.warning, invocation=Keyword())
+    report = quantize_into_work_dir(backend, job)
+    assert report
+    for line in (*opening_lines(report), *report.notes):
+        _log.warning(line)
+
+
+def _is_intact(folder: Path) -> bool:
+    """Nobody edits the cache, so any change to a result is damage."""
+    try:
+        document = read_json(folder / MANIFEST_NAME)
+        stored = read_manifest(folder / MANIFEST_NAME, BaseManifest).checksums
+        found = checksums_of(folder) | {MANIFEST_NAME: manifest_checksum(document)}
+    except (QuantizationError, OSError):
+        return False
+    stages = [folder / str(name) for name in document.get("stages", ())]
+    return bool(stored) and stored.items() <= found.items() and all(map(_is_intact, stages))

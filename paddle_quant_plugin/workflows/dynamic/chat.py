@@ -1,0 +1,181 @@
+"""The verb `generate`."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import paddle
+
+from ...datasets.records import Message
+from ...errors import QuantizationError
+from ...evaluation.tasks import LANGUAGE_MODEL, TEXT_TO_TEXT
+from .adapter import adapter_of
+from .building import built_for_caller
+from .source import Checkpoint
+from .text import TextRunner
+from .text_model import TextModel
+
+if TYPE_CHECKING:
+    from ...importers.tokenizer import Tokenizer
+
+_log = logging.getLogger(__name__)
+_INCOMPLETE = "\ufffd"
+
+
+class _Printer:
+    """A streamer that holds a character back until all of its bytes have come."""
+
+    def __init__(self, tokenizer: Tokenizer, write: Callable[[str], object]) -> None:
+        self.generated = Generated("", [])
+        self._tokenizer = tokenizer
+        self._write = write
+
+    def put(self, tokens: paddle.Tensor) -> None:
+        self.generated.tokens += tokens.numpy().ravel().tolist()
+        self._show(self._tokenizer.decode(self.generated.tokens).rstrip(_INCOMPLETE))
+
+    def end(self) -> None:
+        self._show(self._tokenizer.decode(self.generated.tokens))
+
+    def _show(self, text: str) -> None:
+        shown = self.generated.text
+        if len(text) > len(shown):
+            self._write(text[len(shown) :])
+            self.generated.text = text
+
+
+class _Conversation:
+    """Without a chat template, each prompt stands alone."""
+
+    def __init__(self, tokenizer: Tokenizer, request: ChatRequest) -> None:
+        self._tokenizer = tokenizer
+        self._is_chat = request.chat and tokenizer.has_chat_template
+        if request.system is not None and not (request.chat and tokenizer.takes_system_message):
+            cause = "this model has none" if request.chat else "--no-chat turns it off"
+            raise QuantizationError(
+                f"--system needs a chat template with a system message, and {cause}. Put that text into the prompt."
+            )
+        self._opening = [] if request.system is None else [_message("system", request.system)]
+        self._turns: list[Message] = []
+
+    def ask(self, prompt: str, most_tokens: int | None) -> np.ndarray:
+        """The ids to answer. The oldest turns are dropped while they are over `most_tokens`."""
+        question = _message("user", prompt)
+        if not self._is_chat:
+            return np.array(self._tokenizer.encode(prompt)[0], np.int64)
+        self._turns.append(question)
+        ids = self._encoded()
+        dropped = 0
+        while most_tokens is not None and len(ids) > most_tokens and len(self._turns) > 1:
+            del self._turns[:2]
+            dropped += 1
+            ids = self._encoded()
+        if dropped:
+            _log.warning("The conversation is past the model's context, so its %d oldest turn(s) are dropped.", dropped)
+        return np.array(ids, np.int64)
+
+    def _encoded(self) -> list[int]:
+        text = self._tokenizer.render_chat([*self._opening, *self._turns], add_generation_prompt=True)
+        return self._tokenizer.encode(text, special=False)[0]
+
+    def note_answer(self, text: str) -> None:
+        if self._is_chat:
+            self._turns.append(_message("assistant", text))
+
+
+def _message(role: str, text: str) -> Message:
+    try:
+        text.encode()
+    except UnicodeEncodeError:  # Python keeps the bytes that it could not decode as surrogates
+        raise QuantizationError(
+            "The prompt is not valid UTF-8. Set your terminal to UTF-8, or convert the text."
+        ) from None
+    return {"role": role, "content": text}
+
+
+def chat(checkpoint: Checkpoint, request: ChatRequest, write: Callable[[str], object]) -> Iterator[Generated]:
+    """Answers each prompt on the current device. `write` gets the text of an answer as it comes."""
+    checkpoint.require_text_model()
+    model = built_for_caller(checkpoint.load)
+    runner = adapter_of(model).runner()
+    if not isinstance(runner, TextRunner) or runner.task not in (LANGUAGE_MODEL, TEXT_TO_TEXT):
+        raise QuantizationError(
+            f"{checkpoint.name} is a {type(model).__name__}, which generates no text. Use `eval` to try it."
+        )
+    tokenizer = checkpoint.tokenizer()
+    if tokenizer is None:
+        raise QuantizationError(f"{checkpoint.name} has no tokenizer. Save the model's tokenizer into that folder.")
+
+    text_model = runner.text_model
+    conversation = _Conversation(tokenizer, request)
+    paddle.seed(request.seed)
+    for prompt in request.prompts:
+        ids = conversation.ask(prompt, _longest_prompt(text_model.context_limit, request.max_new_tokens))
+        printer = _Printer(tokenizer, write)
+        count = _longest_answer(text_model, ids.size, request.max_new_tokens)
+        runner.call_generate(_checked(ids, text_model), max_new_tokens=count, streamer=printer, **_strategy(request))
+        conversation.note_answer(printer.generated.text)
+        yield printer.generated
+
+
+def _checked(ids: np.ndarray, text_model: TextModel) -> np.ndarray:
+    unknown = ids[ids >= text_model.vocabulary]
+    if unknown.size:
+        raise QuantizationError(
+            f"The tokenizer turns part of the prompt into token {unknown[0]}, and the model has only "
+            f"{text_model.vocabulary}. It was added to the tokenizer alone, so leave it out of the prompt."
+        )
+    limit = text_model.context_limit
+    if not 0 < ids.size <= (limit or ids.size):
+        taken = f"1 to {limit}" if limit else "at least 1"
+        raise QuantizationError(f"The prompt has {ids.size} tokens, and the model takes {taken}. Give another.")
+    return ids
+
+
+def _longest_prompt(limit: int | None, asked: int) -> int | None:
+    """It leaves the answer the tokens that were `asked` for, up to half of the context."""
+    if not limit:
+        return limit
+    return limit - min(asked, limit // 2)
+
+
+def _longest_answer(text_model: TextModel, prompt_length: int, asked: int) -> int:
+    limit = text_model.context_limit
+    if not limit:
+        return asked
+    # An encoder-decoder's answer has a context of its own. A language model never reads its last token.
+    room = limit - 1 if text_model.task is TEXT_TO_TEXT else limit + 1 - prompt_length
+    return min(asked, room or asked)
+
+
+def _strategy(request: ChatRequest) -> dict[str, object]:
+    if not request.temperature:
+        return {"decode_strategy": "greedy_search"}
+    nucleus = {} if request.top_p is None else {"top_p": request.top_p, "top_k": 0}
+    return {"decode_strategy": "sampling", "temperature": request.temperature, **nucleus}
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    """For the verb `generate`. A `temperature` of 0 is greedy, and `chat` uses the model's chat template.
+
+    The `prompts` are the turns of one conversation. Each is taken once the one before it has been answered.
+    """
+
+    prompts: Iterable[str]
+    system: str | None
+    max_new_tokens: int
+    temperature: float
+    top_p: float | None
+    chat: bool
+    seed: int
+
+
+@dataclass
+class Generated:
+    text: str
+    tokens: list[int]

@@ -1,0 +1,208 @@
+"""Where a dynamic float model comes from: a caller's layer, or a host's files."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import paddle
+from paddle.nn import Layer
+
+from ...checkpoints.contents import Contents
+from ...checkpoints.float_model import FloatModel, already_quantized, require_plain_float_tensors
+from ...checkpoints.integrity import require_same_settings, verify
+from ...checkpoints.stored import Stored
+from ...checkpoints.weights import Weights, open_weights
+from ...errors import QuantizationError
+from ...evaluation.report import LayerReport, Report, Size
+from ...manifest import Manifest, read_manifest
+from ...marks import CONFIG_NAME, MANIFEST_NAME, TRAINING_PLAN_NAME
+from ...nn.copying import copy_of
+from ...nn.state import is_being_prepared, state_of
+from ...nn.tensors import fill
+from ...runtime.checksums import checksum
+from ...runtime.documents import read_json
+from ...runtime.model_folders import names_left_out
+from ..backend import StoredModel
+from .adapter import adapter_of
+from .building import build
+from .facts import dynamic_facts, runtime_of
+
+_LEGACY_CONFIG_NAME = "model_config.json"
+
+
+class ModelSource(ABC):
+    """`companions` are the tokenizer's and other files that go with the weights, by their names in a folder."""
+
+    weights: list[Path]
+    companions: Mapping[str, Path]
+
+    @abstractmethod
+    def open_float(self) -> FloatModel: ...
+
+    def source_files(self) -> list[Path]:
+        return self.weights
+
+    def files_left_out(self) -> list[str]:
+        return []
+
+    def identity(self) -> object:
+        """Returns the name and the checksum of every file that the model reads."""
+        return [(path.name, checksum(path)) for path in (*self.weights, *self.companions.values())]
+
+    def spare_model(self) -> Layer:
+        """Another model of the same structure, to assemble a trial in."""
+        return self.open_float().model
+
+    def leave_out(self, names: Collection[str]) -> None:  # noqa: B027
+        """Drops the companions of these names, unless the model needs them."""
+
+    def fetch_tokenizer(self, scratch: Path) -> None:  # noqa: B027
+        """Gets the tokenizer's files, if they did not come with the weights."""
+
+    def has_tokenizer(self) -> bool:
+        return False
+
+    def tokenizer(self) -> Any:
+        """Loads the tokenizer anew, since it can take more memory than a block. Returns None if there is none."""
+        return None
+
+    @abstractmethod
+    def provenance(self) -> dict[str, Any]:
+        """For the manifest: the model's `name`, and what else it takes to find it again."""
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.weights)
+
+
+class LiveModel(ModelSource):
+    def __init__(self, model: Layer, tokenizer: Any = None) -> None:
+        self.weights = []
+        self.companions = {}
+        self._model = model
+        self._tokenizer = tokenizer
+
+    def open_float(self) -> FloatModel:
+        return FloatModel.live(self._model)
+
+    def spare_model(self) -> Layer:
+        return copy_of(self._model)
+
+    def has_tokenizer(self) -> bool:
+        return self._tokenizer is not None
+
+    def tokenizer(self) -> Any:
+        return self._tokenizer
+
+    def provenance(self) -> dict[str, Any]:
+        return {"name": None}
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.open_float().float32_bytes
+
+
+def float32_model(layer: Layer, inplace: bool) -> Layer:
+    """A caller's layer or its copy, fit to be quantized."""
+    if not isinstance(layer, Layer):
+        raise QuantizationError(
+            f"Expected a paddle.nn.Layer, not a {type(layer).__name__}. "
+            "For a folder, use from_pretrained(path, quantize=...), or in PaddleX create_model(..., quantize=...)."
+        )
+    if is_being_prepared(layer):
+        raise QuantizationError("The model is already being calibrated or trained. Finish that with convert(model).")
+    require_plain_float_tensors(layer.state_dict())
+    model = layer if inplace else copy_of(layer)
+    for original, copied in zip(layer.parameters(), model.parameters(), strict=True):
+        copied.name = original.name  # an optimizer's checkpoint knows parameters by these
+    for tensor in model.parameters() + model.buffers():
+        if tensor.dtype in (paddle.float16, paddle.bfloat16, paddle.float64):
+            fill(tensor, tensor.astype("float32").numpy())
+    adapter_of(model).expose_heads()
+    return model
+
+
+class Checkpoint(StoredModel, ModelSource):
+    """A dynamic model's files, float or quantized. Its host says how to build the model, and how tensors are named.
+
+    Attributes:
+        manifest: The path of quantization.json, if the files are one of our results.
+    """
+
+    manifest: Path | None
+
+    @abstractmethod
+    def at(self, folder: Path) -> "Checkpoint":
+        """Returns another folder of the same host."""
+
+    @abstractmethod
+    def build_skeleton(self, weights: Weights) -> Layer:
+        """Builds the model in float32 and eval mode, without allocating its parameters."""
+
+    @abstractmethod
+    def match_tensors(self, model: Layer, weights: Weights) -> dict[str, Stored]:
+        """Returns the float tensors under the skeleton's names, and in its layout."""
+
+    def read_weights(self) -> Weights:
+        return open_weights(self.weights)
+
+    def contents_for(self, model: Layer, contents: Contents) -> Contents:
+        """Returns a result's contents under the skeleton's names."""
+        return contents
+
+    def is_in_training(self) -> bool:
+        """Returns whether it was saved from a model that `prepare_qat` returned."""
+        return False
+
+    def require_text_model(self) -> None:
+        """Raises if it is known, even before loading, to take no text prompt."""
+
+    def provenance(self) -> dict[str, Any]:
+        return {"name": self.name}
+
+    def files_left_out(self) -> list[str]:
+        folder = Path(self.name)
+        describing = [folder / name for name in (CONFIG_NAME, _LEGACY_CONFIG_NAME, TRAINING_PLAN_NAME)]
+        used = [*self.source_files(), *self.companions.values(), *describing, *folder.glob("*.index.json")]
+        return names_left_out(folder, used)
+
+    def open_float(self) -> FloatModel:
+        if self.manifest:
+            raise already_quantized(f"{self.name} is an output of paddle-quant-plugin")
+        weights = self.read_weights()
+        require_plain_float_tensors(weights.tensors)
+        model = self.build_skeleton(weights)
+        return FloatModel(model, self.match_tensors(model, weights))
+
+    def manifest_path(self) -> Path:
+        if not self.manifest:
+            raise QuantizationError(
+                f"{self.name} has no {MANIFEST_NAME}, so it is no complete quantized model. "
+                "Give the work-dir of `quantize`."
+            )
+        return self.manifest
+
+    def load(self) -> Layer:
+        """Verifies the files of a quantized model, and builds it on the CPU."""
+        folder = self.manifest_path().parent
+        manifest = read_manifest(self.manifest_path(), Manifest)
+        weights = self.read_weights()
+        others = set(self.companions.values())
+        config = folder / CONFIG_NAME
+        if config.is_file():  # a caller may have given a config instead
+            require_same_settings(config, read_json(config), manifest)
+            others.add(config)
+        verify(folder, manifest, self.weights, sorted(others))
+        model = self.build_skeleton(weights)
+        return build(model, self.contents_for(model, Contents(manifest, weights.tensors)), self.companions)
+
+    def inspect(self) -> Report:
+        model = self.load()
+        manifest = state_of(model).manifest
+        report = dynamic_facts(manifest, Size(bytes=self.weight_bytes))
+        for name, entry in manifest.model_dump(mode="json")["layers"].items():
+            report.per_layer[name] = LayerReport(**entry, **report.per_layer[name].model_dump())
+        report.format_version = manifest.format_version
+        report.runtime = runtime_of(model)
+        return report

@@ -1,0 +1,39 @@
+"""Finds the model that a user names, through the host that claims it."""
+
+import os
+
+from paddle.nn import Layer
+
+from .. import plugins
+from ..errors import QuantizationError
+from ..host import Location
+from .backend import StoredModel
+from .dynamic.building import built_for_caller
+from .dynamic.source import Checkpoint
+
+
+def find_model(location: Location) -> StoredModel:
+    """Resolves a model's files, and downloads them if need be."""
+    hosts = sorted(plugins.provided("hosts").values(), key=lambda host: -host.priority)
+    host = next(host for host in hosts if host.claims(location))
+    if location.adapter and host.name != "paddlenlp":
+        raise QuantizationError(f"{location.model} is no PaddleNLP model, so it takes no --adapter.")
+    stored = host._find(location)
+    if stored is None:
+        from .dynamic.plugin_models import PluginCheckpoint
+
+        stored = PluginCheckpoint(host, host.find_folder(location))
+    return stored
+
+
+def find_checkpoint(location: Location, refusal: str = ".") -> Checkpoint:
+    """Finds a dynamic model. `refusal` ends the message with which a static one is refused."""
+    stored = find_model(location)
+    if not isinstance(stored, Checkpoint):
+        raise QuantizationError(f"{location.model} is a static model{refusal}")
+    return stored
+
+
+def load(folder: str | os.PathLike) -> Layer:
+    """Returns the dynamic model in a folder that `quantize` wrote, whichever host it belongs to."""
+    return built_for_caller(find_checkpoint(Location(os.fspath(folder)), ". Load it in its engine.").load)

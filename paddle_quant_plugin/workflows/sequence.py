@@ -1,0 +1,146 @@
+"""The one sequence: open, plan, data, solve, budget, write, reload, prove."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..errors import some_of
+from ..evaluation.fidelity import Measurement, NothingMeasured, measure
+from ..evaluation.privacy import for_result_folder
+from ..evaluation.report import Report, Verdict
+from ..evaluation.report_files import write_report
+from ..evaluation.verdict import grade, ungraded
+from ..marks import DATA_FIELDS, REPORT_FILES
+from ..recipe import for_the_record
+from ..runtime.progress import working
+from ..runtime.staging import Staging
+from .advice import advise
+from .backend import Backend, Job, NotComparable, Result, Workspace
+from .budget import is_too_large, judge, spend_budget
+from .data import Data, Sample, SampleReader, choose_data
+
+
+def run_sequence(
+    backend: Backend[Sample],
+    job: Job,
+    destination: contextlib.AbstractContextManager[Workspace],
+    reader: SampleReader[Sample] | None = None,
+) -> Report | None:
+    """Quantizes one model. Returns the report, or None on every rank but the first.
+
+    Args:
+        destination: It is entered once the plan and the data have proved sound.
+        reader: Gives the samples, in place of the backend's own reader.
+    """
+    backend.plan()
+    is_first_rank = job.ranks.rank == 0
+    data = choose_data(reader or backend.reader(), job.verify and is_first_rank)
+    if not is_first_rank:
+        backend.assist(data, job)
+        return None
+
+    with destination as workspace:
+        solution = backend.solve(data, workspace)
+        promoted = spend_budget(solution, backend.recipe, data)
+        result = backend.store(solution, workspace)
+        del solution  # its memory is needed for the proof
+
+        report = result.facts()
+        backend.annotate(report)
+        _add_private_facts(report, backend, data)
+        report.verdict = ungraded(report.stages)
+        measured = None
+        if backend.recipe.max_drop is not None or (job.verify and not is_too_large(report, backend.recipe)):
+            measured = prove(backend, result, data, report, timed=job.verify, scratch=workspace.scratch)
+        judge(report, backend.recipe, promoted, measured, data)
+        if backend.writes_files:
+            report.work_dir = str(backend.path_to_load(workspace))
+            _write_report(report, workspace)
+    return report
+
+
+def quantize_into_work_dir(backend: Backend, job: Job) -> Report | None:
+    """Runs the sequence in a hidden folder. The result reaches the work-dir only once it has been judged."""
+    staging = Staging(job.work_dir, job.overwrite)
+    if job.ranks.rank == 0:
+        staging.refuse_source(backend.source_files(), backend.owns_its_folder())
+        backend.spare(staging.foreign())
+        staging.check([*REPORT_FILES, *backend.output_names()])
+
+    @contextlib.contextmanager
+    def publishing() -> Iterator[Workspace]:
+        with staging.publishing() as output:
+            yield Workspace(job, staging.target, output, staging.resume, staging.root)
+
+    return run_sequence(backend, job, publishing())
+
+
+def _write_report(report: Report, workspace: Workspace) -> None:
+    job = workspace.job
+    stored = for_result_folder(report)
+    if job.invocation:
+        advise(report, job.invocation)
+        advise(stored, job.invocation)
+    write_report(workspace.output, stored, job.log())
+
+
+def _add_private_facts(report: Report, backend: Backend, data: Data) -> None:
+    """Adds what the user is told, and the result's files are not."""
+    paths = for_the_record(backend.recipe)
+    report.recipe = report.recipe | {
+        name: paths[name] for name in DATA_FIELDS if report.recipe.get(name) and paths[name]
+    }
+    report.private_notes = data.private_notes + report.private_notes
+    left_out = backend.files_left_out()
+    if left_out:
+        report.private_notes.append(f"No loader reads these, so the result does not have them: {some_of(left_out)}.")
+
+
+def prove(
+    backend: Backend[Sample],
+    result: Result[Sample],
+    data: Data[Sample],
+    report: Report,
+    timed: bool = True,
+    scratch: Path | None = None,
+) -> Measurement | None:
+    """Adds the figures and the verdict to the report. Returns the measurement, if it is one to judge the result by."""
+    try:
+        if not data.evaluation:
+            raise NotComparable("The result loads, but there was no data to compare it on. Give --eval.")
+        reference = backend.reference(data.evaluation, scratch)
+    except NotComparable as reason:
+        report.runtime = result.load()
+        report.notes.append(str(reason))
+        return None
+
+    # The float model runs first, so that a large one is gone by the time that the result is in memory.
+    with contextlib.closing(reference):
+        report.runtime = result.load()
+        try:
+            measured = measure(reference, result.answer, "Comparing with float", result.in_words)
+        except NothingMeasured as reason:
+            if backend.recipe.max_drop is not None:
+                raise
+            measured = None
+            report.notes.append(str(reason))
+    del reference
+    if measured:
+        _add_fidelity(report, measured, data)
+
+    if timed:
+        with working("Timing"):
+            timing = result.time(data.evaluation)
+        report.speed = timing.speed
+        report.notes += timing.notes
+        if report.fidelity and timing.examples:
+            report.fidelity.examples = timing.examples
+    return None if data.is_noise else measured
+
+
+def _add_fidelity(report: Report, measured: Measurement, data: Data) -> None:
+    report.fidelity = measured.fidelity.model_copy(update={"data": data.judged_on, "stored_data": data.stored_name})
+    verdict = grade(measured, ["built-in data"] if data.is_built_in else data.doubts)
+    report.verdict = Verdict(loss="unknown", doubts=["noise"]) if data.is_noise else verdict
+    if data.is_noise and verdict.loss == "serious":
+        report.notes.append("Even on random input, the result is far from float.")

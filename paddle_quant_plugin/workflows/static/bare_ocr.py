@@ -1,0 +1,83 @@
+"""Recognizes a PP-OCR model that came without its inference.yml, by what it takes and gives."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...datasets import built_in_pages
+from ...errors import QuantizationError
+from ...graphs.sessions import LoadedGraph
+from .samples import DeclaredInputs
+
+Config = dict[str, Any]
+DICTIONARY_KEY = "character"  # in an ONNX file's metadata, where RapidOCR looks for it
+
+_DECODE = {"DecodeImage": {"channel_first": False, "img_mode": "BGR"}}
+_PAGE = (64, 96)
+_LINE = (48, 320)
+_IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225], "scale": 1 / 255}
+_HALVES = {"mean": [0.5] * 3, "std": [0.5] * 3, "scale": 1 / 255}
+_LINE_CLASSIFIERS = {(48, 192): _HALVES, (80, 160): _IMAGENET}  # by their input's size
+_EVERY_LINE = 4
+_LEAST_ACCURACY = 0.75
+_FIRST_STAND_IN = 0x20000  # a run of ideographs that is longer than any dictionary
+_CLASSES_BESIDE_DICTIONARY = 2  # the blank and the space
+
+
+def _config(name: str, steps: Sequence[object], after: Mapping[str, Any]) -> Config:
+    return {"Global": {"model_name": name}, "PreProcess": {"transform_ops": list(steps)}, "PostProcess": after}
+
+
+def _probabilities(runtime: LoadedGraph, size: Sequence[int]) -> np.ndarray:
+    """Returns the lone output for a blank image, or an empty array if there is none such."""
+    with contextlib.suppress(QuantizationError):
+        outputs = runtime([np.zeros((1, 3, *size), np.float32)])
+        if len(outputs) == 1 and np.all((outputs[0] >= 0) & (outputs[0] <= 1)):
+            return outputs[0]
+    return np.empty(0)
+
+
+def recognized_config(inputs: DeclaredInputs, runtime: LoadedGraph, metadata: Mapping[str, str]) -> Config | None:
+    """Returns the inference.yml of a text detector, recognizer or line classifier. Each name stands for its kind."""
+    shapes = [shape for shape, _ in inputs.values()]
+    if len(shapes) != 1 or len(shapes[0]) != 4:
+        return None
+    height, width = shapes[0][2:]
+    if max(height, width) < 0 and _probabilities(runtime, _PAGE).shape == (1, 1, *_PAGE):
+        resize = {"DetResizeForTest": None}
+        steps = [_DECODE, resize, {"NormalizeImage": _IMAGENET | {"order": "hwc"}}, {"ToCHWImage": None}]
+        return _config("PP-OCRv5_mobile_det", steps, {"name": "DBPostProcess"})
+
+    size = [height if height > 0 else _LINE[0], width if width > 0 else _LINE[1]]
+    output = _probabilities(runtime, size)
+    if output.ndim == 3 and width < 0 and np.allclose(output.sum(-1), 1, atol=1e-2):
+        count = output.shape[-1] - _CLASSES_BESIDE_DICTIONARY
+        characters = metadata.get(DICTIONARY_KEY, "").split("\n")[:count]
+        if len(characters) != count:
+            characters = [chr(_FIRST_STAND_IN + index) for index in range(count)]
+        steps = [_DECODE, {"RecResizeImg": {"image_shape": [3, *size]}}]
+        return _config("PP-OCRv5_mobile_rec", steps, {"name": "CTCLabelDecode", "character_dict": characters})
+    for (rows, columns), normalize in _LINE_CLASSIFIERS.items():
+        fits = max(height, width) < 0 or (height, width) == (rows, columns)
+        if fits and _tells_turned_lines(runtime, rows, columns):
+            steps = [{"ResizeImage": {"size": [columns, rows]}}, {"NormalizeImage": normalize}, {"ToCHWImage": None}]
+            return _config("PP-LCNet_x0_25_textline_ori", steps, {"Topk": {"topk": 1, "label_list": ["0", "180"]}})
+    return None
+
+
+def _tells_turned_lines(runtime: LoadedGraph, rows: int, columns: int) -> bool:
+    """Many other models have two classes too."""
+    import cv2
+
+    if _probabilities(runtime, (rows, columns)).shape != (1, 2):
+        return False
+    normalize = _LINE_CLASSIFIERS[rows, columns]
+    right = []
+    for line in built_in_pages.lines()[::_EVERY_LINE]:
+        image = (cv2.resize(line[..., ::-1], (columns, rows)) / 255 - normalize["mean"]) / normalize["std"]
+        upright = image.transpose(2, 0, 1)[None].astype(np.float32)
+        for turn, batch in enumerate((upright, upright[..., ::-1, ::-1].copy())):
+            right.append(runtime([batch])[0].argmax() == turn)
+    return bool(np.mean(right) >= _LEAST_ACCURACY)

@@ -1,0 +1,196 @@
+"""Images, and the pages of PDFs and TIFFs, as samples."""
+
+import functools
+import os
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from ...architectures.ocr import Role
+from ...datasets import built_in_pages
+from ...datasets.image_files import Unreadable, image_file
+from ...datasets.images import PDF_SUFFIX, ListedImage, list_images, skip
+from ...errors import QuantizationError
+from ...recipe import Recipe
+from ...runtime.checksums import checksum, fingerprint
+from ..data import Purpose
+from .backend import needs_data
+from .samples import DeclaredInputs, GraphReader, GraphSample, digest, is_arrays
+
+_FEWEST_IMAGES = 4
+_NO_PAGES_FOR_LINES = "this model reads single lines, so pages suit only its whole pipeline"
+
+Image = ListedImage | np.ndarray
+
+
+class _Source:
+    """An image in memory, or a file with its pages. A file that cannot be opened counts as one, with a `fault`."""
+
+    def __init__(self, image: Image, number: int, takes_pages: bool) -> None:
+        self._image = image
+        self._number = number
+        self._fault: Unreadable | None = None
+        self.page_count = 1
+        if isinstance(image, np.ndarray):
+            return
+        self._file = image_file(image.path)
+        if image.path.suffix.lower() == PDF_SUFFIX and not takes_pages:
+            self._fault = Unreadable(_NO_PAGES_FOR_LINES)
+        elif image.label is None:  # a label is the first page's
+            try:
+                self.page_count = max(1, self._file.page_count())
+            except Unreadable as fault:
+                self._fault = fault
+
+    def where(self, page: int) -> str:
+        if isinstance(self._image, np.ndarray):
+            return f"image {self._number}"
+        return str(self._image.path) + (f", page {page + 1}" if self.page_count > 1 else "")
+
+    @functools.cached_property
+    def _fingerprint(self) -> str:
+        return fingerprint([self._file.path])
+
+    def sample(self, page: int) -> GraphSample:
+        """Raises Unreadable."""
+        if isinstance(self._image, np.ndarray):
+            return GraphSample(self._image.copy, digest(self._image), self.where(page))
+        if self._fault:
+            raise self._fault
+        self._file.check(page)
+        key = self._fingerprint + (f" {page}" if page else "")
+        return GraphSample(partial(self._file.read, page), key, self.where(page), self._image.label)
+
+
+class ImageReader(GraphReader):
+    """It skips an image or a page that cannot be read, and says so. `role` is that of the model that reads them."""
+
+    def __init__(
+        self, recipe: Recipe, inputs: DeclaredInputs, role: Role = Role.OTHER, uses_built_in_pages: bool = False
+    ) -> None:
+        super().__init__(recipe, inputs)
+        self._role = role
+        self._uses_built_in_pages = uses_built_in_pages
+        if uses_built_in_pages:
+            self.notes.append(built_in_pages.NOTE)
+
+    def calibrates(self) -> bool:
+        return self._uses_built_in_pages or super().calibrates()
+
+    def is_built_in(self, purpose: Purpose) -> bool:
+        return self._uses_built_in_pages and purpose is not Purpose.EVALUATION
+
+    def name(self, purpose: Purpose) -> str:
+        return built_in_pages.NAME if self.is_built_in(purpose) else super().name(purpose)
+
+    def read(self, purpose: Purpose, count: int | None) -> Generator[GraphSample, None, None]:
+        assert count
+        if self.is_built_in(purpose):
+            yield from self._built_in_samples(count)
+            return
+        samples, wanted = self._samples(self._images(self.data(purpose)), count)
+        if wanted == 1 and not samples:
+            raise QuantizationError(f"Cannot use {self.private_notes[-1].removeprefix('Skipped ')} Give other data.")
+        if len(samples) < max(1, min(_FEWEST_IMAGES, wanted), wanted / 2):
+            raise QuantizationError(
+                f"Only {len(samples)} of {wanted} images in {self.name(purpose)} can be read, which is too few. "
+                f"Mend the paths or the files. {' '.join(self.private_notes[-1:])}"
+            )
+        yield from samples
+
+    def identity(self, purpose: Purpose) -> list[object]:
+        """No page is decoded for it."""
+        data = self.data(purpose)
+        if data is None or self.is_built_in(purpose):
+            return []
+        images = self._images(data)
+        places = sorted({place for count in self.counts(purpose) for place in spread(len(images), count)})
+        return [len(images), *(_identity_of(images[place]) for place in places)]
+
+    def _built_in_samples(self, count: int) -> list[GraphSample]:
+        unit = "line" if self._role.reads_lines else "page"
+        data = built_in_pages.lines() if self._role.reads_lines else built_in_pages.pages()
+        samples, _ = self._samples(self._images(data), count)
+        named = [replace(sample, where=f"built-in {unit} {number}") for number, sample in enumerate(samples, 1)]
+        return turned(named, self._role)
+
+    def _images(self, data: object) -> Sequence[Image]:
+        if isinstance(data, str | os.PathLike):
+            return list_images(Path(data).expanduser().absolute(), self.recipe.encoding)
+        if isinstance(data, Sequence) and all(isinstance(each, str | os.PathLike | np.ndarray) for each in data):
+            return [each if isinstance(each, np.ndarray) else ListedImage(Path(each).absolute()) for each in data]
+        raise QuantizationError(
+            f"Expected a folder, a PDF, a list file, an .npz file or a list of images, not {data!r}."
+        )
+
+    def _samples(self, images: Sequence[Image], count: int) -> tuple[list[GraphSample], int]:
+        """Those that can be read, and how many were chosen. No more than `count` files are opened."""
+        takes_pages = not self._role.reads_lines
+        sources = [_Source(images[place], place + 1, takes_pages) for place in spread(len(images), count)]
+        chosen = [
+            (source, page)
+            for source, share in zip(sources, _shares([each.page_count for each in sources], count), strict=True)
+            for page in spread(source.page_count, share)
+        ]
+        samples = []
+        for source, page in chosen:
+            try:
+                samples.append(source.sample(page))
+            except Unreadable as fault:
+                self.private_notes.append(skip(source.where(page), fault))
+        return samples, len(chosen)
+
+
+def _identity_of(image: Image) -> object:
+    if isinstance(image, np.ndarray):
+        return digest(image)
+    return image.label, checksum(image.path) if os.path.isfile(image.path) and os.access(image.path, os.R_OK) else None
+
+
+class PageReader(ImageReader):
+    """For a pipeline. Each page gives its later models many samples."""
+
+    usual_counts: Mapping[Purpose, int] = {**ImageReader.usual_counts, Purpose.CALIBRATION: 18}
+
+
+def spread(length: int, count: int) -> list[int]:
+    """Up to `count` places, evenly, since lists are often sorted by class."""
+    return np.linspace(0, length - 1, min(count, length)).round().astype(int).tolist()
+
+
+def _shares(page_counts: Sequence[int], count: int) -> list[int]:
+    """How many pages to take of each file: as many as of the others, so that no long one crowds them out."""
+    shares = [0] * len(page_counts)
+    shortest_first = sorted(range(len(page_counts)), key=page_counts.__getitem__)
+    for done, index in enumerate(shortest_first):
+        shares[index] = min(page_counts[index], count // (len(page_counts) - done))
+        count -= shares[index]
+    return shares
+
+
+def turned(samples: Sequence[GraphSample], role: Role) -> list[GraphSample]:
+    """Sample pages are upright, and a model that sets pages or lines upright must also know the others."""
+    turns = role.quarter_turns
+    if len(turns) == 1:
+        return list(samples)
+    copies = len(turns) if role is Role.PAGE_ORIENTATION else 1  # pages are few, and lines many
+    chosen = [sample for sample in samples for _ in range(copies)]
+    # The shift keeps every fourth sample, which is held out, from always getting the same turn.
+    return [_turned(sample, turns[(index + index // 4) % len(turns)]) for index, sample in enumerate(chosen)]
+
+
+def _turned(sample: GraphSample, quarters: int) -> GraphSample:
+    if not quarters:
+        return sample
+
+    def load() -> np.ndarray:
+        return np.ascontiguousarray(np.rot90(sample.load(), quarters))
+
+    return replace(sample, load=load, key=f"{sample.key} {quarters}", where=f"{sample.where}, turned")
+
+
+def wants_built_in_pages(recipe: Recipe) -> bool:
+    return recipe.calib is None and needs_data(recipe) and not is_arrays(recipe.eval)
