@@ -91,9 +91,9 @@ class Reader:
         model.generation_config.eos_token_id = NO_TOKEN
         self._options = AS_IN_THE_PIPELINE if options.name.startswith("PaddleOCR-VL") else {}
         self._tower_seconds = 0.0
-        tower = model.visual if hasattr(model, "visual") else model.model.vision_tower
-        tower.register_forward_pre_hook(lambda *_: self._count(-time.perf_counter()))
-        tower.register_forward_post_hook(lambda *_: self._count(time.perf_counter()))
+        vision_encoder = model.visual if hasattr(model, "visual") else model.model.vision_tower
+        vision_encoder.register_forward_pre_hook(lambda *_: self._count(-time.perf_counter()))
+        vision_encoder.register_forward_post_hook(lambda *_: self._count(time.perf_counter()))
 
     def _count(self, seconds: float) -> None:
         self._tower_seconds += seconds

@@ -144,7 +144,7 @@ def vit_weights() -> dict[str, np.ndarray]:
     return {f"visual.vision_model.{name}": values for name, values in weights.items()}
 
 
-def tower(title: str, weights: dict[str, np.ndarray], image_size: int, options: argparse.Namespace) -> None:
+def vision_encoder(title: str, weights: dict[str, np.ndarray], image_size: int, options: argparse.Namespace) -> None:
     sizes = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
     changes = {"vision_config": sizes | {"image_size": image_size, "patch_size": 16}}
     folder = folder_with(options.work / title, changes, weights)
@@ -175,11 +175,11 @@ def tower(title: str, weights: dict[str, np.ndarray], image_size: int, options: 
 
 
 def siglip(options: argparse.Namespace) -> None:
-    tower("SigLIP", siglip_weights(), 512, options)
+    vision_encoder("SigLIP", siglip_weights(), 512, options)
 
 
 def vit(options: argparse.Namespace) -> None:
-    tower("ViT", vit_weights(), 224, options)
+    vision_encoder("ViT", vit_weights(), 224, options)
 
 
 PARTS = {"decoder": decoder, "vit": vit, "siglip": siglip}

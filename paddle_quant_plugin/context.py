@@ -9,7 +9,7 @@ Value = TypeVar("Value")
 
 
 @contextlib.contextmanager
-def holding(variable: ContextVar[Value], value: Value) -> Iterator[None]:
+def set_context(variable: ContextVar[Value], value: Value) -> Iterator[None]:
     token = variable.set(value)
     try:
         yield

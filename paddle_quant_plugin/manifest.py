@@ -12,10 +12,10 @@ from typing_extensions import NotRequired, TypedDict
 
 from . import plugins
 from .errors import QuantizationError
-from .marks import MANIFEST_NAME, without_data_paths
 from .numerics.spec import LayerSpec
 from .numerics.weight import MIDDLE_BITS
-from .runtime.documents import read_json, write_json
+from .result_files import MANIFEST_NAME, without_data_paths
+from .runtime.json_io import read_json, write_json
 from .version import __version__
 
 FORMAT_VERSION = 2  # the latest. Only a result that needs it has it, as docs/format.md says.

@@ -11,9 +11,9 @@ from pydantic import BeforeValidator, Field
 from . import plugins
 from .algorithms.interface import Algorithm
 from .errors import QuantizationError
-from .marks import DATA_FIELDS
 from .numerics.schemes import Scheme
 from .numerics.weight import PER_CHANNEL, WeightFormat
+from .result_files import DATA_FIELDS
 from .runtime.checksums import digest_of
 from .version import __version__
 
@@ -243,7 +243,7 @@ def recipe_of_call(scheme: str | Mapping[str, Any] | Recipe, calib: object, opti
     return as_recipe(scheme, **options, calib=calib)
 
 
-def for_the_record(recipe: Recipe) -> dict[str, Any]:
+def recipe_record(recipe: Recipe) -> dict[str, Any]:
     """The recipe as JSON values, with `auto` spelled out. Data that is in memory becomes None."""
     record = recipe.model_dump(mode="json", exclude=set(DATA_FIELDS))
     for name in DATA_FIELDS:
@@ -269,5 +269,5 @@ def run_key(recipe: Recipe, facts: object, ignored: Collection[str] = ()) -> str
         facts: JSON values that identify the model and the content of the data, whose paths do not count.
         ignored: The recipe's options that do not bear on the work in question.
     """
-    options = {name: value for name, value in for_the_record(recipe).items() if name not in (*DATA_FIELDS, *ignored)}
+    options = {name: value for name, value in recipe_record(recipe).items() if name not in (*DATA_FIELDS, *ignored)}
     return digest_of([__version__, options, facts])

@@ -1,11 +1,11 @@
 """The private parts that several tests reach for, in one place."""
 
-from paddle_quant_plugin.checkpoints.contents import Contents
 from paddle_quant_plugin.checkpoints.float_model import FloatModel
+from paddle_quant_plugin.checkpoints.lazy_tensors import QuantizedState
 from paddle_quant_plugin.host import Location
 from paddle_quant_plugin.manifest import Manifest
 from paddle_quant_plugin.nn.state import state_of
-from paddle_quant_plugin.workflows.dynamic.building import build
+from paddle_quant_plugin.workflows.dynamic.building import build_model
 from paddle_quant_plugin.workflows.dynamic.facts import runtime_of
 from paddle_quant_plugin.workflows.lookup import find_model
 
@@ -21,7 +21,7 @@ def manifest_of(model):
 
 def fuse(model):
     """Puts a float model on the fused path, for which the host itself is then an exact oracle."""
-    return build(model, Contents(Manifest(recipe={}, layers={}), FloatModel.live(model).tensors))
+    return build_model(model, QuantizedState(Manifest(recipe={}, layers={}), FloatModel.live(model).tensors))
 
 
 def stored(path, subfolder=""):

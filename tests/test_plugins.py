@@ -95,7 +95,8 @@ def test_the_example_uses_public_names_alone():
     nodes = list(ast.walk(ast.parse(EXAMPLE.read_text())))
     imported = {alias.name for node in nodes if isinstance(node, ast.Import | ast.ImportFrom) for alias in node.names}
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
-    assert imported == {"Callable", "numpy", "paddle_quant_plugin"}
+    modules = imported | {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    assert {name for name in modules if "paddle_quant" in name} == {"paddle_quant_plugin"}
     assert {node.attr for node in attributes if ast.unparse(node.value) == "pq"} <= set(pq.__all__)
     assert not [node.attr for node in attributes if node.attr.startswith("_")]
 

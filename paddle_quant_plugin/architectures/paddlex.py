@@ -1,4 +1,4 @@
-"""The tables of the document models' decoders, and of PaddleOCR-VL's tower.
+"""The tables of the document models' decoders, and of PaddleOCR-VL's vision encoder.
 
 PaddleNLP has families of the same names that compute other things, so these names begin with the host's.
 """
@@ -43,5 +43,5 @@ _SIGLIP = Architecture(
 
 # By the class of the layer that a table's paths start from.
 DECODERS = {"Ernie4_5Model": _ERNIE, "Qwen2Model": _QWEN2, "Qwen2VLModel": _QWEN2_VL, "Qwen2_5_VLModel": _QWEN2_VL}
-TOWERS = {"SiglipVisionTransformer": _SIGLIP}
+VISION_ENCODERS = {"SiglipVisionTransformer": _SIGLIP}
 ARCHITECTURES = (_ERNIE, _QWEN2, _QWEN2_VL, _SIGLIP)

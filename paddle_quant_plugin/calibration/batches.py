@@ -16,7 +16,7 @@ Forward = Callable[[], list[np.ndarray]]  # runs the whole model on one batch, a
 
 
 @dataclass(frozen=True)
-class Batch:
+class SampleBatch:
     """The places of some samples among the stream's, and how to run them. `visible` is false for padding."""
 
     samples: list[int]

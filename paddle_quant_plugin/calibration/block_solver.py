@@ -18,12 +18,12 @@ from ..numerics.patches import sample_patches
 from ..recipe import Recipe, algorithms
 from ..runtime.ranks import Ranks, Work
 from . import folding, solving
-from .aiming import Miss, Targets
+from .asymmetric import Miss, Targets
 from .block_tensors import BlockTensors
 from .moments import Moments, gram_bytes, patches_per_batch
 from .parts import Part
 from .static_steps import StaticSteps
-from .stream import Block, BlockWeights, Input, Stream, mean_relative_error
+from .stream import BlockWeights, CalibrationBlock, SharedInput, Stream, mean_relative_error
 from .survey import OUTSIDE
 
 _MOST_AIMED_INPUTS = 8
@@ -58,7 +58,7 @@ class _Search(NamedTuple):
 class BlockSolver:
     """Layers go by their paths in the block."""
 
-    def __init__(self, calibration: Calibration, block: Block) -> None:
+    def __init__(self, calibration: Calibration, block: CalibrationBlock) -> None:
         self.block = block
         self._calibration = calibration
         self._recipe = calibration.recipe
@@ -128,11 +128,11 @@ class BlockSolver:
         if self._has_static_cache:
             self._tensors.steps |= self._static.of_cache(self._tensors.in_float())
 
-    def _name_of(self, input: Input) -> str:
+    def _name_of(self, input: SharedInput) -> str:
         """For messages."""
         return self._tensors.full_path(input.readers[0])
 
-    def _by_format(self, input: Input) -> list[list[str]]:
+    def _by_format(self, input: SharedInput) -> list[list[str]]:
         """The input's readers that are to be solved, in groups of one format, the narrowest first."""
         layers = [layer for layer in input.readers if layer in self._untied]
         formats = dict.fromkeys(self._specs[layer].format for layer in layers)
@@ -141,13 +141,15 @@ class BlockSolver:
             for format in sorted(formats, key=lambda format: format.bits)
         ]
 
-    def _width(self, input: Input) -> int:
+    def _width(self, input: SharedInput) -> int:
         return self._specs[self._by_format(input)[0][0]].inputs
 
-    def _inputs_to_solve(self) -> list[Input]:
+    def _inputs_to_solve(self) -> list[SharedInput]:
         return list(filter(self._by_format, self.block.inputs))
 
-    def _solve_inputs(self, inputs: Sequence[Input], weights: BlockWeights, targets: Targets | None = None) -> None:
+    def _solve_inputs(
+        self, inputs: Sequence[SharedInput], weights: BlockWeights, targets: Targets | None = None
+    ) -> None:
         moments = {input: Moments(self._name_of(input), self._width(input)) for input in inputs}
         readers = [layer for input in inputs for layer in input.readers if layer in self._untied]
         matrices = {layer: self._tensors.float_matrix(layer) for layer in readers}
@@ -168,7 +170,7 @@ class BlockSolver:
             self._tensors.solved |= solutions
 
     def _aimed(
-        self, input: Input, moments: Moments, weights: BlockWeights, targets: Targets, matrices: Matrices
+        self, input: SharedInput, moments: Moments, weights: BlockWeights, targets: Targets, matrices: Matrices
     ) -> Matrices:
         """It gathers the moments on the way."""
         spec = self._specs[next(iter(matrices))]
@@ -197,10 +199,10 @@ class BlockSolver:
             solved |= solving.solve_together(chain, {layer: matrices[layer]}, self._specs[layer], moments)
         return solved
 
-    def _takes_scales(self, input: Input) -> bool:
+    def _takes_scales(self, input: SharedInput) -> bool:
         return input.producer is not None and any(algorithm.rescale for algorithm in self._chain)
 
-    def _passes(self) -> Iterator[list[Input]]:
+    def _passes(self) -> Iterator[list[SharedInput]]:
         """As many inputs at a time as have room for their Gram matrices. A fold changes weights, so all come first."""
         budget = self._ranks.broadcast(self._recipe.memory_budget)
         to_solve = self._inputs_to_solve()
@@ -217,7 +219,7 @@ class BlockSolver:
         if inputs:
             yield inputs
 
-    def _gather(self, moments: Mapping[Input, Moments], weights: BlockWeights) -> None:
+    def _gather(self, moments: Mapping[SharedInput, Moments], weights: BlockWeights) -> None:
         generators = {input: np.random.default_rng(self._recipe.seed) for input in moments}
         for observation in self._stream.observe(self.block, weights, list(moments)):
             for input, each in moments.items():
@@ -235,7 +237,9 @@ class BlockSolver:
         most = patches_per_batch(self._stream.batch_count)
         return sample_patches(channels_first(layer, values), window_of(layer), most, random)
 
-    def _fold_scales(self, inputs: Sequence[Input], moments: Mapping[Input, Moments], matrices: Matrices) -> None:
+    def _fold_scales(
+        self, inputs: Sequence[SharedInput], moments: Mapping[SharedInput, Moments], matrices: Matrices
+    ) -> None:
         """Into the block's tensors, and into the `moments` and `matrices` that are about to be solved."""
         inputs = [input for input in inputs if moments[input].tokens]
         searches = [
@@ -253,7 +257,7 @@ class BlockSolver:
             if producer.layer in matrices:
                 matrices[producer.layer] /= folding.divisors(self._specs[producer.layer].outputs, producer, scales)
 
-    def _find_scales(self, input: Input, moments: Moments, matrices: Matrices) -> _Search:
+    def _find_scales(self, input: SharedInput, moments: Moments, matrices: Matrices) -> _Search:
         assert input.producer
         narrowest = self._by_format(input)[0]
         own = [matrices[layer] for layer in narrowest]

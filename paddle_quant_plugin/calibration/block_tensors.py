@@ -11,12 +11,12 @@ from ..checkpoints.encoding import Tensors
 from ..checkpoints.float_model import FloatModel
 from ..kernels.operands import Matrix
 from ..manifest import Manifest
+from ..nn.convolution import matrix_to_weight, weight_to_matrix
 from ..nn.surgery import join_path, relative_path, sublayer
-from ..nn.weights import matrix_to_weight, weight_to_matrix
 from ..numerics.weight import QuantizedWeight
 from . import folding, solving
 from .parts import Part
-from .stream import Block, BlockWeights, Input
+from .stream import BlockWeights, CalibrationBlock, SharedInput
 
 
 class BlockTensors:
@@ -30,7 +30,7 @@ class BlockTensors:
         notes: What the searches for scales had to say.
     """
 
-    def __init__(self, float_model: FloatModel, manifest: Manifest, block: Block, kv_heads: int) -> None:
+    def __init__(self, float_model: FloatModel, manifest: Manifest, block: CalibrationBlock, kv_heads: int) -> None:
         self._float_model = float_model
         self._manifest = manifest
         self._block = block
@@ -56,7 +56,7 @@ class BlockTensors:
         weight = self._float_tensor(name)
         return weight_to_matrix(self.layer(layer), self.specs[layer], weight.copy() if name in self._folded else weight)
 
-    def fold(self, input: Input, scales: np.ndarray) -> None:
+    def fold(self, input: SharedInput, scales: np.ndarray) -> None:
         """Into the float tensors, and into the grid of a producer that is solved already."""
         producer = input.producer
         assert producer
@@ -90,7 +90,7 @@ class BlockTensors:
         """With any scales folded in."""
         return BlockWeights(dict(self._folded))
 
-    def so_far(self, before: Input | None = None) -> BlockWeights:
+    def so_far(self, before: SharedInput | None = None) -> BlockWeights:
         """The solved layers run on integers, but for the readers of `before`, which still lack any static scale."""
         weights = self.in_float()
         for layer, solved in self.solved.items():

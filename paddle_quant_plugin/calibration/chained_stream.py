@@ -1,4 +1,4 @@
-"""The stream of a model whose first blocks make the input of its later ones, as a vision tower does for a decoder."""
+"""The stream of a model whose first blocks make the input of its later ones, as a vision encoder does for a decoder."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from .fused_stream import EnteringBatch, FusedStream
 from .spill import Spill
-from .stream import Block, BlockWeights, Input, Observation, Stream
+from .stream import BlockWeights, CalibrationBlock, Observation, SharedInput, Stream
 
 
 class ChainedStream(Stream):
@@ -26,20 +26,22 @@ class ChainedStream(Stream):
     def spill(self) -> Spill:
         return self._current.spill
 
-    def advance_float(self, block: Block, inputs: Sequence[Input]) -> Iterator[Observation]:
+    def advance_float(self, block: CalibrationBlock, inputs: Sequence[SharedInput]) -> Iterator[Observation]:
         """The second float stream starts from what the quantized first one made."""
         return self._current.advance_float(block, inputs)
 
-    def observe(self, block: Block, weights: BlockWeights, inputs: Sequence[Input]) -> Iterator[Observation]:
+    def observe(
+        self, block: CalibrationBlock, weights: BlockWeights, inputs: Sequence[SharedInput]
+    ) -> Iterator[Observation]:
         return self._current.observe(block, weights, inputs)
 
-    def trial_output(self, block: Block, weights: BlockWeights) -> np.ndarray:
+    def trial_output(self, block: CalibrationBlock, weights: BlockWeights) -> np.ndarray:
         return self._current.trial_output(block, weights)
 
-    def advance_to_mlp(self, block: Block, weights: BlockWeights) -> None:
+    def advance_to_mlp(self, block: CalibrationBlock, weights: BlockWeights) -> None:
         self._current.advance_to_mlp(block, weights)
 
-    def advance(self, block: Block, weights: BlockWeights) -> None:
+    def advance(self, block: CalibrationBlock, weights: BlockWeights) -> None:
         self._current.advance(block, weights)
         if self._current is not self._second and block is self._current.blocks[-1]:
             self._second.enter(self._entrances())

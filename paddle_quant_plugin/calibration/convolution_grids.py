@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..checkpoints.activation_grids import encode_grids
+from ..checkpoints.encoding import encode_grids
 from ..checkpoints.float_model import FloatModel
 from ..manifest import Manifest
-from ..nn.surgery import every_place
-from ..nn.wiring import trace
+from ..nn.conv_fusion import find_conv_fusions
+from ..nn.surgery import walk_layers
 from ..numerics.observers import Observer
 from ..runtime.progress import track
 from ..runtime.threads import paddle_threads
@@ -27,10 +27,10 @@ def static_convolutions(manifest: Manifest) -> list[str]:
 def measure_grids(float_model: FloatModel, manifest: Manifest, batches: Sequence[Forward], observer: Observer) -> Part:
     """One pass through the whole float model. It also fills `manifest.batch_norms`."""
     names = static_convolutions(manifest)
-    layers = dict(every_place(float_model.model))
+    layers = dict(walk_layers(float_model.model))
     with float_model.loaded(float_model.tensors), paddle_threads():
         with blaming_the_batch(1):
-            wires = trace(float_model.model, batches[0], names)
+            wires = find_conv_fusions(float_model.model, batches[0], names)
         with contextlib.closing(LayerRanges({name: layers[name] for name in names})) as ranges:
             ranges.follow(wires, layers)
             for number, forward in enumerate(track(batches, "Measuring ranges"), 1):

@@ -10,7 +10,7 @@ from ..checkpoints.encoding import Tensors
 from ..numerics.rounding import storable
 from ..numerics.weight import Grid, QuantizedWeight
 
-Shapes = Mapping[str, tuple[int, ...]]
+TensorShapes = Mapping[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Producer:
 
 
 def producer_of(
-    input: BlockInput, width: int, shapes: Shapes, heads: int | None, table: Architecture
+    input: BlockInput, width: int, shapes: TensorShapes, heads: int | None, table: Architecture
 ) -> Producer | None:
     """None if the block has no such source, or its shape does not fit. `shapes` are those of the block's tensors."""
     candidates = (input.source,) if isinstance(input.source, str) else input.source

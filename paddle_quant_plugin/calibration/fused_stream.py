@@ -14,14 +14,13 @@ from ..kernels.interface import Pass, Stack, Tap
 from ..kernels.operands import Matrix
 from ..kernels.portable import PortableStack
 from ..nn.fused.check import stack_of
-from ..nn.fused.text import TextTransformer
-from ..nn.fused.transformer import Entrance, Transformer
+from ..nn.fused.transformer import TextTransformer, Transformer, TransformerInputs
 from ..nn.surgery import join_path
 from ..numerics.algebra import ON_CPU, algebra
 from .batches import batches_of_equal_length
 from .folding import producer_of
 from .spill import Spill
-from .stream import BLOCK_OUTPUT, TRIAL_TOKENS, Block, BlockWeights, Input, Observation, Stream
+from .stream import BLOCK_OUTPUT, TRIAL_TOKENS, BlockWeights, CalibrationBlock, Observation, SharedInput, Stream
 
 _INPUT_TAPS = (Tap.QKV, Tap.OUTPUT, Tap.UP, Tap.DOWN)
 _SUM_TAPS = {Tap.OUTPUT: Tap.ATTENTION_SUM, Tap.DOWN: Tap.MLP_SUM}
@@ -31,7 +30,7 @@ class EnteringBatch(NamedTuple):
     """`samples` are the places of its samples among the stream's."""
 
     samples: list[int]
-    entrance: Entrance
+    entrance: TransformerInputs
 
 
 def token_batches(
@@ -84,14 +83,16 @@ class FusedStream(Stream):
     def spill(self) -> Spill:
         return self._states
 
-    def observe(self, block: Block, weights: BlockWeights, inputs: Sequence[Input]) -> Iterator[Observation]:
+    def observe(
+        self, block: CalibrationBlock, weights: BlockWeights, inputs: Sequence[SharedInput]
+    ) -> Iterator[Observation]:
         stack = self._stack(block, weights)
         for number in range(self.batch_count):
             job = self._pass(stack, number, self._states[number], weights.cache)
             job.ends_at_taps = True
             yield self._observed(block, inputs, stack, number, job)
 
-    def advance_float(self, block: Block, inputs: Sequence[Input]) -> Iterator[Observation]:
+    def advance_float(self, block: CalibrationBlock, inputs: Sequence[SharedInput]) -> Iterator[Observation]:
         stack = self._stack(block, BlockWeights())
         for number in range(self.batch_count):
             key = ("float", number)
@@ -100,7 +101,9 @@ class FusedStream(Stream):
             self._states[key] = hidden
             yield observation
 
-    def _observed(self, block: Block, inputs: Sequence[Input], stack: Stack, number: int, job: Pass) -> Observation:
+    def _observed(
+        self, block: CalibrationBlock, inputs: Sequence[SharedInput], stack: Stack, number: int, job: Pass
+    ) -> Observation:
         """Runs the job with the taps of these inputs."""
         rows, tokens, _ = job.hidden.shape
         arrays: dict[Tap, np.ndarray] = {}
@@ -116,7 +119,7 @@ class FusedStream(Stream):
         stack.run(job)
         return Observation(self.batches[number], seen, sums, job.cache.layers[0], tokens)
 
-    def trial_output(self, block: Block, weights: BlockWeights) -> np.ndarray:
+    def trial_output(self, block: CalibrationBlock, weights: BlockWeights) -> np.ndarray:
         stack = self._stack(block, weights)
         outputs: list[np.ndarray] = []
         for number in reversed(range(self.batch_count)):  # the longest samples first
@@ -127,7 +130,7 @@ class FusedStream(Stream):
                 break
         return np.concatenate(outputs)
 
-    def advance_to_mlp(self, block: Block, weights: BlockWeights) -> None:
+    def advance_to_mlp(self, block: CalibrationBlock, weights: BlockWeights) -> None:
         assert block.mlp_input
         stack = self._stack(block, weights)
         for number in range(self.batch_count):
@@ -137,7 +140,7 @@ class FusedStream(Stream):
             self._states[number] = job.hidden
         self._waits_at_mlp = True
 
-    def advance(self, block: Block, weights: BlockWeights) -> None:
+    def advance(self, block: CalibrationBlock, weights: BlockWeights) -> None:
         stack = self._stack(block, weights)
         for number in range(self.batch_count):
             hidden = self._states[number]
@@ -148,7 +151,7 @@ class FusedStream(Stream):
     def close(self) -> None:
         self._states.close()
 
-    def _stack(self, block: Block, weights: BlockWeights) -> Stack:
+    def _stack(self, block: CalibrationBlock, weights: BlockWeights) -> Stack:
         def array(name: str) -> np.ndarray | None:
             if name in weights.arrays:
                 return weights.arrays[name]
@@ -178,7 +181,7 @@ def can_stream_fused(transformer: Transformer) -> bool:
     return inputs_of(transformer.table) == standard_inputs(transformer.table)
 
 
-def _describe(float_model: FloatModel, transformer: Transformer, name: str) -> Block:
+def _describe(float_model: FloatModel, transformer: Transformer, name: str) -> CalibrationBlock:
     shapes = float_model.shapes_within(name)
     projections = transformer.projections
     table = transformer.table
@@ -199,5 +202,5 @@ def _describe(float_model: FloatModel, transformer: Transformer, name: str) -> B
         producer = producer_of(described, width, shapes, transformer.dimensions.heads, table)
         if input_name == MLP_OUTPUT and not passes_scales:
             producer = None
-        inputs.append(Input(readers, producer, sum_readers.get(readers[0])))
-    return Block(name, tuple(inputs), join_path(name, table.attention), inputs[_INPUT_TAPS.index(Tap.UP)])
+        inputs.append(SharedInput(readers, producer, sum_readers.get(readers[0])))
+    return CalibrationBlock(name, tuple(inputs), join_path(name, table.attention), inputs[_INPUT_TAPS.index(Tap.UP)])

@@ -7,8 +7,8 @@ import numpy as np
 
 from ..algorithms.gptq import GPTQ
 from ..checkpoints import encoding
+from ..nn.convolution import weight_to_matrix
 from ..nn.surgery import sublayer
-from ..nn.weights import weight_to_matrix
 from ..numerics.weight import Grid, QuantizedWeight
 from . import solving
 from .block_solver import Calibration

@@ -10,16 +10,16 @@ import paddle
 
 from ..checkpoints.float_model import FloatModel
 from ..nn.layers import multiply
-from ..nn.surgery import join_path, standing_in, sublayer, watching
+from ..nn.surgery import join_path, replacing_forward, sublayer, watching
 from ..nn.tensors import flat_outputs, to_array
 from ..runtime.threads import paddle_threads
-from .batches import Batch, blaming_the_batch
+from .batches import SampleBatch, blaming_the_batch
 from .inputs import as_rows
 from .replay import Replay
 from .residuals import first_tensor
 from .spill import Spill
-from .stream import BLOCK_OUTPUT, TRIAL_TOKENS, Block, BlockWeights, Input, Observation, Stream
-from .survey import OUTSIDE, Layout
+from .stream import BLOCK_OUTPUT, TRIAL_TOKENS, BlockWeights, CalibrationBlock, Observation, SharedInput, Stream
+from .survey import OUTSIDE, BlockLayout
 
 _MOST_TRIAL_BATCHES = 4
 
@@ -34,8 +34,8 @@ class HostStream(Stream):
     def __init__(
         self,
         float_model: FloatModel,
-        layout: Layout,
-        batches: Sequence[Batch],
+        layout: BlockLayout,
+        batches: Sequence[SampleBatch],
         memory_budget: int,
         scratch: Path | None,
     ) -> None:
@@ -53,14 +53,16 @@ class HostStream(Stream):
     def spill(self) -> Spill:
         return self._spill
 
-    def observe(self, block: Block, weights: BlockWeights, inputs: Sequence[Input]) -> Iterator[Observation]:
+    def observe(
+        self, block: CalibrationBlock, weights: BlockWeights, inputs: Sequence[SharedInput]
+    ) -> Iterator[Observation]:
         stops_early = len(inputs) == 1 and inputs[0].is_read_once
         with self._running(block, weights):
             for number in range(self.batch_count):
                 observation, _ = self._observed(self._replay, block, number, inputs, stops_early)
                 yield observation
 
-    def advance_float(self, block: Block, inputs: Sequence[Input]) -> Iterator[Observation]:
+    def advance_float(self, block: CalibrationBlock, inputs: Sequence[SharedInput]) -> Iterator[Observation]:
         with self._running(block, BlockWeights()):
             for number in range(self.batch_count):
                 observation, outputs = self._observed(self._float_replay, block, number, inputs, stops_early=False)
@@ -70,7 +72,7 @@ class HostStream(Stream):
         self._forget_before(self._float_replay, block)
 
     def _observed(
-        self, replay: Replay, block: Block, number: int, inputs: Sequence[Input], stops_early: bool
+        self, replay: Replay, block: CalibrationBlock, number: int, inputs: Sequence[SharedInput], stops_early: bool
     ) -> tuple[Observation, list[object]]:
         """With the block's output, if the batch got that far."""
         batch = self._batches[number]
@@ -88,7 +90,7 @@ class HostStream(Stream):
                     _keep(observation.sums[input.readers[0]], batch, False, first_tensor(output))
         return observation, outputs
 
-    def trial_output(self, block: Block, weights: BlockWeights) -> np.ndarray:
+    def trial_output(self, block: CalibrationBlock, weights: BlockWeights) -> np.ndarray:
         outputs: list[np.ndarray] = []
         with self._running(block, weights):
             for number in range(self.batch_count)[::-1][:_MOST_TRIAL_BATCHES]:
@@ -98,7 +100,7 @@ class HostStream(Stream):
                     break
         return np.concatenate(outputs, dtype=np.float32) if outputs else np.zeros((1, 1), np.float32)
 
-    def advance(self, block: Block, weights: BlockWeights) -> None:
+    def advance(self, block: CalibrationBlock, weights: BlockWeights) -> None:
         with self._running(block, weights):
             for number in range(self.batch_count):
                 for output in self._run(block, number, self._replay):
@@ -106,7 +108,7 @@ class HostStream(Stream):
         self._finished.append(block.name)
         self._forget_before(self._replay, block)
 
-    def _forget_before(self, replay: Replay, block: Block) -> None:
+    def _forget_before(self, replay: Replay, block: CalibrationBlock) -> None:
         for path, last_reader in self._layout.last_readers.items():
             if last_reader == block.name:
                 replay.forget(path)
@@ -121,7 +123,7 @@ class HostStream(Stream):
         self._spill.close()
 
     @contextlib.contextmanager
-    def _running(self, block: Block, weights: BlockWeights) -> Iterator[None]:
+    def _running(self, block: CalibrationBlock, weights: BlockWeights) -> Iterator[None]:
         """Loads the block, and the few tensors that lie between blocks."""
         float_model = self._float_model
         others = self._finished if block.name == OUTSIDE else set(self._layout.paths) - {block.name}
@@ -131,12 +133,12 @@ class HostStream(Stream):
         with (
             float_model.holding(arrays),
             float_model.loaded(float_model.names_outside(*others)),
-            standing_in(kernels),
+            replacing_forward(kernels),
             paddle_threads(),
         ):
             yield
 
-    def _run(self, block: Block, number: int, replay: Replay) -> list[object]:
+    def _run(self, block: CalibrationBlock, number: int, replay: Replay) -> list[object]:
         forward = self._batches[number].forward
         with blaming_the_batch(number + 1):
             if block.name == OUTSIDE:
@@ -144,7 +146,9 @@ class HostStream(Stream):
             return replay.run_block(block.name, number, forward)
 
 
-def _keepers(input: Input, observation: Observation, batch: Batch, stops_early: bool) -> dict[str, Callable]:
+def _keepers(
+    input: SharedInput, observation: Observation, batch: SampleBatch, stops_early: bool
+) -> dict[str, Callable]:
     """By the layer to watch, what adds its input to the `observation`. No layer reads the block's own output."""
     reader = input.readers[0]
     calls = observation.inputs.setdefault(reader, [])
@@ -156,7 +160,7 @@ def _keepers(input: Input, observation: Observation, batch: Batch, stops_early: 
     return keepers
 
 
-def _keep(calls: list[np.ndarray], batch: Batch, is_last: bool, input: paddle.Tensor) -> None:
+def _keep(calls: list[np.ndarray], batch: SampleBatch, is_last: bool, input: paddle.Tensor) -> None:
     values = to_array(input, "a layer's input", integers=False)
     if batch.visible is not None and values.shape[:-1] == batch.visible.shape:
         values = values[batch.visible]

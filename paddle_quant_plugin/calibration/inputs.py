@@ -12,21 +12,20 @@ import xxhash
 from paddle.nn import Layer
 
 from ..architectures.tables import BlockInput, BoundTable, inputs_of
-from ..checkpoints.aliases import shared_names
 from ..checkpoints.float_model import FloatModel
-from ..nn.convolution import is_convolution, is_dense
+from ..nn.convolution import is_convolution, is_ungrouped
 from ..nn.layers import is_plain
-from ..nn.surgery import join_path, watching
+from ..nn.surgery import join_path, shared_names, watching
 from ..nn.tensors import flat_outputs
 from .folding import Producer, fold, folded_names, producer_of
-from .replay import Call
-from .stream import Input, mean_relative_error
+from .replay import BlockCall
+from .stream import SharedInput, mean_relative_error
 
 _FOLD_TOLERANCE = 1e-8  # of the squared error. Float32 noise is far below it, and a wrong fold far above.
 
 
 def is_solvable(layer: Layer) -> bool:
-    return is_plain(layer, paddle.nn.Linear) or (is_convolution(layer) and is_dense(layer))
+    return is_plain(layer, paddle.nn.Linear) or (is_convolution(layer) and is_ungrouped(layer))
 
 
 def digest(values: object) -> bytes:
@@ -60,7 +59,7 @@ class InputLog:
     def signature(self) -> bytes:
         return b"".join(each for digests in self._digests.values() for each in digests)
 
-    def inputs(self) -> list[Input]:
+    def inputs(self) -> list[SharedInput]:
         """Linear layers that read the same values share an input. Equal constants may be chance, and do not count."""
         groups: dict[object, list[str]] = defaultdict(list)
         for name, layer in self._layers.items():
@@ -70,7 +69,7 @@ class InputLog:
         call_order = {layer: place for place, layer in enumerate(self._digests)}
         ordered = sorted(groups.values(), key=lambda readers: call_order.get(self._layers[readers[0]], len(call_order)))
         return [
-            Input(tuple(readers), is_read_once=len(self._digests.get(self._layers[readers[0]], ())) == 1)
+            SharedInput(tuple(readers), is_read_once=len(self._digests.get(self._layers[readers[0]], ())) == 1)
             for readers in ordered
         ]
 
@@ -78,7 +77,7 @@ class InputLog:
 class FoldTrial:
     """One block, with its weights loaded, and a call of it whose `output` is known."""
 
-    def __init__(self, float_model: FloatModel, path: str, bound: BoundTable, call: Call, output: object) -> None:
+    def __init__(self, float_model: FloatModel, path: str, bound: BoundTable, call: BlockCall, output: object) -> None:
         self._float_model = float_model
         self._path = path
         self._bound = bound
@@ -88,7 +87,7 @@ class FoldTrial:
         self._shared = shared_names(float_model.model)
         self.rejected: list[str] = []  # the table's names of the inputs whose scales do not fold
 
-    def with_producer(self, input: Input) -> Input:
+    def with_producer(self, input: SharedInput) -> SharedInput:
         """A reader that the table does not list is folded along with those that it does."""
         for name, described in inputs_of(self._bound.table).items():
             if not described.source or set(described.readers).isdisjoint(input.readers):
@@ -99,7 +98,7 @@ class FoldTrial:
             self.rejected.append(name)
         return input
 
-    def _exact_producer(self, described: BlockInput, input: Input) -> Producer | None:
+    def _exact_producer(self, described: BlockInput, input: SharedInput) -> Producer | None:
         reader_shape = self._shapes[f"{input.readers[0]}.weight"]
         if len(reader_shape) != 2:
             return None

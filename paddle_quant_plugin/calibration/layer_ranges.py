@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 import paddle
 from paddle.nn import Layer
 
+from ..nn.conv_fusion import ConvFusion
 from ..nn.convolution import ActivationGrids
-from ..nn.wiring import Wire
 from ..numerics.observers import Observer
 from ..numerics.rotation import rotate_inputs
 from .ranges import Range
@@ -47,7 +47,7 @@ class LayerRanges:
             name: _Hook(self, layer, self.outputs[name], on_input=False) for name, layer in layers.items()
         }
 
-    def follow(self, wires: Mapping[str, Wire], layers: Mapping[str, Layer]) -> None:
+    def follow(self, wires: Mapping[str, ConvFusion], layers: Mapping[str, Layer]) -> None:
         """A folded convolution's output is its norm's."""
         for name, wire in wires.items():
             if wire.norm and name in self.outputs:

@@ -9,9 +9,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file
 
 from ..checkpoints.encoding import Tensors
-from ..checkpoints.shards import save_atomically
-from ..checkpoints.stored import Stored
-from ..checkpoints.weights import open_weights
+from ..checkpoints.lazy_tensors import LazyTensor
+from ..checkpoints.weight_files import open_weights, save_atomically
 
 
 @dataclass
@@ -29,15 +28,15 @@ class Part:
     notes: list[str] = field(default_factory=list)
 
 
-def in_memory(tensors: Tensors) -> dict[str, Stored]:
-    return {name: Stored(array.shape, array.view) for name, array in tensors.items()}
+def in_memory(tensors: Tensors) -> dict[str, LazyTensor]:
+    return {name: LazyTensor(array.shape, array.view) for name, array in tensors.items()}
 
 
 class Parts:
     """With a `folder`, parts left by a run with the same `identity` are kept, and any others removed."""
 
     def __init__(self, folder: Path | None = None, identity: str = "") -> None:
-        self.tensors: dict[str, Stored] = {}
+        self.tensors: dict[str, LazyTensor] = {}
         self.errors: dict[str, float] = {}
         self.sensitivities: dict[str, float] = {}
         self.notes: list[str] = []

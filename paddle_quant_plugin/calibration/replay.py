@@ -14,14 +14,14 @@ import paddle
 from paddle.utils import map_structure
 
 from ..checkpoints.float_model import FloatModel
-from ..nn.surgery import standing_in, sublayer
+from ..nn.surgery import replacing_forward, sublayer
 from ..nn.tensors import to_tensor
 from .batches import Forward
 from .spill import Spill
 
 
 @dataclass(frozen=True)
-class Call:
+class BlockCall:
     """A call of a block's own `forward`, not yet made."""
 
     forward: Callable
@@ -31,16 +31,16 @@ class Call:
     def __call__(self) -> object:
         return self.forward(*self.args, **self.kwargs)
 
-    def copy(self) -> "Call":
+    def copy(self) -> "BlockCall":
         """With copies of its tensors, which a block may change in place."""
 
         def copied(value: object) -> object:
             return value.clone() if isinstance(value, paddle.Tensor) else value
 
-        return Call(self.forward, *map_structure(copied, (self.args, self.kwargs)))
+        return BlockCall(self.forward, *map_structure(copied, (self.args, self.kwargs)))
 
 
-Visitor = Callable[[Call], object]
+Visitor = Callable[[BlockCall], object]
 Output = TypeVar("Output")
 
 
@@ -108,20 +108,20 @@ class Replay:
             self.calls[path] += 1
             is_first = self.calls[path] == 1
             if is_first and visitors and path in visitors:
-                return visitors[path](Call(own_forward, args, kwargs))
+                return visitors[path](BlockCall(own_forward, args, kwargs))
             if is_first and batch in self._recorded[path]:
                 return self.answer(path, batch, ones if path in self._forgotten else None)
             with self._float_model.loaded(self._float_model.names_within(path)):
                 return own_forward(*args, **kwargs)
 
-        with standing_in({layer: partial(stand_in, path, layer.forward) for path, layer in self._layers.items()}):
+        with replacing_forward({layer: partial(stand_in, path, layer.forward) for path, layer in self._layers.items()}):
             return forward()
 
     def run_block(self, path: str, batch: int, forward: Forward) -> list[object]:
         """Runs no further than this block. The list holds its output, unless this batch does not reach it."""
         outputs = []
 
-        def visit(call: Call) -> None:
+        def visit(call: BlockCall) -> None:
             outputs.append(call())
             raise _Reached
 

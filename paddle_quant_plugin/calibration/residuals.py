@@ -11,8 +11,8 @@ import numpy as np
 import paddle
 from paddle.nn import Layer
 
-from ..nn.surgery import every_place, standing_in
-from .stream import BLOCK_OUTPUT, Input
+from ..nn.surgery import replacing_forward, walk_layers
+from .stream import BLOCK_OUTPUT, SharedInput
 
 _TOLERANCE = 1e-3  # of the layer's output
 
@@ -21,7 +21,7 @@ class ResidualLog:
     """The last token's values in whatever each layer of the block read and gave, in order."""
 
     def __init__(self, block: Layer, first_argument: object) -> None:
-        self._layers = {layer: name for name, layer in every_place(block) if name}
+        self._layers = {layer: name for name, layer in walk_layers(block) if name}
         self._read: list[tuple[str, np.ndarray]] = []
         self._given: dict[str, tuple[int, np.ndarray | None]] = {}  # with the count of reads before
         self._calls: Counter[str] = Counter()
@@ -29,7 +29,9 @@ class ResidualLog:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with standing_in({layer: partial(self._call, name, layer.forward) for layer, name in self._layers.items()}):
+        with replacing_forward(
+            {layer: partial(self._call, name, layer.forward) for layer, name in self._layers.items()}
+        ):
             yield
 
     def _call(self, name: str, forward: Any, /, *args: Any, **kwargs: Any) -> object:
@@ -44,7 +46,7 @@ class ResidualLog:
         if token is not None:
             self._read.append((name, token))
 
-    def with_sum(self, input: Input) -> Input:
+    def with_sum(self, input: SharedInput) -> SharedInput:
         """The sum is something read later, that is the layer's output plus something read earlier."""
         reads_before, output = self._given.get(input.readers[0], (0, None))
         if len(input.readers) > 1 or output is None or not input.is_read_once:

@@ -14,7 +14,7 @@ from ..numerics.rotation import rotate_inputs
 from ..numerics.spec import LayerSpec
 from ..runtime.ranks import Ranks
 from .ranges import Magnitudes
-from .stream import Block, BlockWeights, Input, Observation, Stream
+from .stream import BlockWeights, CalibrationBlock, Observation, SharedInput, Stream
 
 
 @dataclass(frozen=True)
@@ -22,13 +22,13 @@ class StaticSteps:
     """`specs` go by the layers' paths in the block. Of all `sample_count` samples, each rank holds its share."""
 
     stream: Stream
-    block: Block
+    block: CalibrationBlock
     specs: Mapping[str, LayerSpec]
     observer: str
     ranks: Ranks
     sample_count: int
 
-    def of_inputs(self, inputs: Sequence[Input], weights: BlockWeights) -> Tensors:
+    def of_inputs(self, inputs: Sequence[SharedInput], weights: BlockWeights) -> Tensors:
         magnitudes = {input: Magnitudes(self.sample_count) for input in filter(self._static_readers, inputs)}
         if not magnitudes:
             return {}
@@ -57,7 +57,7 @@ class StaticSteps:
         steps = [self._step(attention, magnitudes) for magnitudes in of_heads]
         return {encoding.cache_steps_name(attention): np.array(steps, np.float32).reshape(2, -1)}
 
-    def _static_readers(self, input: Input) -> list[str]:
+    def _static_readers(self, input: SharedInput) -> list[str]:
         """Convolutions get their grids afterwards, since those depend on the layers around them."""
         specs = {layer: self.specs[layer] for layer in input.readers if layer in self.specs}
         return [layer for layer, spec in specs.items() if spec.activations == "static" and spec.kind == "linear"]

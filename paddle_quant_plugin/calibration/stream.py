@@ -17,7 +17,7 @@ BLOCK_OUTPUT = ""  # as the reader of a residual sum
 
 
 @dataclass(frozen=True, eq=False)
-class Input:
+class SharedInput:
     """A tensor that linear layers read, or that one convolution reads.
 
     Attributes:
@@ -33,7 +33,7 @@ class Input:
 
 
 @dataclass(frozen=True)
-class Block:
+class CalibrationBlock:
     """A part of a model that is calibrated at once. Its layers and tensors go by their paths within it.
 
     Attributes:
@@ -44,9 +44,9 @@ class Block:
     """
 
     name: str
-    inputs: tuple[Input, ...]
+    inputs: tuple[SharedInput, ...]
     attention: str | None = None
-    mlp_input: Input | None = None
+    mlp_input: SharedInput | None = None
 
 
 @dataclass
@@ -87,7 +87,7 @@ class Stream(ABC):
     A float stream may run beside it. That must pass every block from the first, each before this one does.
     """
 
-    blocks: list[Block]
+    blocks: list[CalibrationBlock]
     batch_count: int
     kv_heads: int = 0
 
@@ -97,23 +97,25 @@ class Stream(ABC):
         """Where its activations wait, within one memory budget."""
 
     @abstractmethod
-    def observe(self, block: Block, weights: BlockWeights, inputs: Sequence[Input]) -> Iterator[Observation]:
+    def observe(
+        self, block: CalibrationBlock, weights: BlockWeights, inputs: Sequence[SharedInput]
+    ) -> Iterator[Observation]:
         """Runs every batch as far into the block as these inputs and their sums, and stays before it."""
 
     @abstractmethod
-    def advance_float(self, block: Block, inputs: Sequence[Input]) -> Iterator[Observation]:
+    def advance_float(self, block: CalibrationBlock, inputs: Sequence[SharedInput]) -> Iterator[Observation]:
         """Takes the float stream past the block, batch by batch."""
 
     @abstractmethod
-    def trial_output(self, block: Block, weights: BlockWeights) -> np.ndarray:
+    def trial_output(self, block: CalibrationBlock, weights: BlockWeights) -> np.ndarray:
         """The block's output for a few samples, always the same ones, as [tokens, width]."""
 
-    def advance_to_mlp(self, block: Block, weights: BlockWeights) -> None:
+    def advance_to_mlp(self, block: CalibrationBlock, weights: BlockWeights) -> None:
         """For a block with an `mlp_input`. Until `advance` takes it further, it sees nothing before that input."""
         raise NotImplementedError
 
     @abstractmethod
-    def advance(self, block: Block, weights: BlockWeights) -> None:
+    def advance(self, block: CalibrationBlock, weights: BlockWeights) -> None:
         """Runs every batch through the block, and keeps the outputs for the next."""
 
     @abstractmethod

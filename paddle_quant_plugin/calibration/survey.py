@@ -11,14 +11,14 @@ from paddle.nn import Layer
 from ..architectures.tables import BoundTable
 from ..checkpoints.float_model import FloatModel
 from ..errors import ForwardError, QuantizationError
-from ..nn.surgery import every_place, is_within, sublayer
+from ..nn.surgery import is_within, sublayer, walk_layers
 from .batches import Forward, blaming_the_batch
 from .block_lists import blocks_of_table, listed_blocks, with_the_rest
 from .inputs import FoldTrial, InputLog, digest, is_solvable
-from .replay import Call, Replay
+from .replay import BlockCall, Replay
 from .residuals import ResidualLog
 from .spill import Spill
-from .stream import BLOCK_OUTPUT, Block
+from .stream import BLOCK_OUTPUT, CalibrationBlock
 
 OUTSIDE = ""  # the name of the block that is all the rest of the model
 
@@ -26,7 +26,7 @@ Signatures = dict[str, bytes]  # what each block was given, as a digest
 
 
 @dataclass
-class Layout:
+class BlockLayout:
     """How a model streams.
 
     Attributes:
@@ -35,7 +35,7 @@ class Layout:
         last_readers: For each block, the last one whose input depends on its output.
     """
 
-    blocks: list[Block]
+    blocks: list[CalibrationBlock]
     listed: list[str]
     last_readers: dict[str, str]
     notes: list[str] = field(default_factory=list)
@@ -65,12 +65,12 @@ class _NotReplayable(Exception):
 
 def survey(
     float_model: FloatModel, tables: Sequence[BoundTable], probes: Probes, memory_budget: int, scratch: Path | None
-) -> Layout:
+) -> BlockLayout:
     """The finest layout that works. A model may read a layer's weight without calling it, which rules that one out."""
     model = float_model.model
     listed = listed_blocks(model, tables)
 
-    def layout_with(paths: list[str]) -> Layout:
+    def layout_with(paths: list[str]) -> BlockLayout:
         with contextlib.closing(Spill(memory_budget, scratch)) as spill:
             surveyor = _Surveyor(float_model, tables, probes, paths, spill)
             called_once = surveyor.first_run()
@@ -114,10 +114,10 @@ class _Surveyor:
         self._tables = {path: bound for bound in tables for path in blocks_of_table(model, bound)}
         self._loose_layers = {
             name: layer
-            for name, layer in every_place(model)
+            for name, layer in walk_layers(model)
             if is_solvable(layer) and not any(is_within(name, path) for path in paths)
         }
-        self._blocks: dict[str, Block] = {}
+        self._blocks: dict[str, CalibrationBlock] = {}
         self._signatures: Signatures = {}
         self._notes: dict[str, None] = {}
         self._called_by_others: set[str] = set()
@@ -130,14 +130,14 @@ class _Surveyor:
         log = InputLog(self._loose_layers)
         with self._resident(), log.watching():
             outputs = self._replay.run(0, self._probe, {path: partial(self._study, path) for path in self._paths})
-        self._blocks[OUTSIDE] = Block(OUTSIDE, tuple(log.inputs()))
+        self._blocks[OUTSIDE] = CalibrationBlock(OUTSIDE, tuple(log.inputs()))
         self._signatures[OUTSIDE] = log.signature() + digest(outputs)
         calls = self._replay.calls
         return [path for path in calls if calls[path] == 1 and path not in self._called_by_others]
 
-    def _study(self, path: str, call: Call) -> object:
+    def _study(self, path: str, call: BlockCall) -> object:
         block = sublayer(self._float_model.model, path)
-        log = InputLog({name: layer for name, layer in every_place(block) if is_solvable(layer)})
+        log = InputLog({name: layer for name, layer in walk_layers(block) if is_solvable(layer)})
         self._signatures[path] = digest([call.args, call.kwargs])
         unchanged_call = call.copy()
         calls_before = self._replay.calls.copy()
@@ -153,7 +153,7 @@ class _Surveyor:
                 trial = FoldTrial(self._float_model, path, self._tables[path], unchanged_call, output)
                 inputs = list(map(trial.with_producer, inputs))
                 self._note_rejected(self._tables[path], trial.rejected)
-        self._blocks[path] = Block(path, tuple(inputs))
+        self._blocks[path] = CalibrationBlock(path, tuple(inputs))
         return output
 
     def _note_rejected(self, bound: BoundTable, names: list[str]) -> None:
@@ -163,7 +163,7 @@ class _Surveyor:
                 input = f"The input {name!r} of the {bound.table.name} table"
                 self._notes[f"{input} got no scales, because they do not fold into its source."] = None
 
-    def layout(self, order: list[str], listed: list[str]) -> Layout:
+    def layout(self, order: list[str], listed: list[str]) -> BlockLayout:
         names = [*order, OUTSIDE]
         with self._resident():
             if order and self._other_probe is not None:
@@ -172,7 +172,7 @@ class _Surveyor:
                 raise _NotReplayable
             last_readers = {path: self._last_reader(path, names) for path in order}
         blocks = [self._blocks[name] for name in names]
-        return Layout(blocks, [path for path in order if path in listed], last_readers, list(self._notes))
+        return BlockLayout(blocks, [path for path in order if path in listed], last_readers, list(self._notes))
 
     def _last_reader(self, path: str, names: list[str]) -> str:
         """Found by giving the block's output other values, and seeing whose input changes."""
@@ -186,7 +186,7 @@ class _Surveyor:
     def _replayed(self, spoiled: str | None = None) -> Signatures:
         signatures: Signatures = {}
 
-        def visit(path: str, call: Call) -> object:
+        def visit(path: str, call: BlockCall) -> object:
             signatures[path] = digest([call.args, call.kwargs])
             return self._replay.answer(path, 0, ones={} if path == spoiled else None)
 

@@ -16,24 +16,22 @@ from ..nn.convolution import QuantizedConvolution
 from ..nn.fused.fusion import CACHE_STEPS
 from ..nn.layers import INPUT_STEP, ROTATED, QuantizedEmbedding, QuantizedLayer, QuantizedLinear
 from ..nn.state import state_of
-from ..nn.surgery import replace_at, replace_everywhere, sublayer
+from ..nn.surgery import replace_at, replace_everywhere, sublayer, tensor_aliases
 from ..nn.tensors import fill, to_tensor
 from ..nn.vocabulary_head import drop_replaced_weights
 from ..numerics.spec import LayerSpec
 from . import encoding
-from .activation_grids import decode_grids
-from .aliases import aliases
-from .encoding import Reader, Tensors, damaged
-from .stored import BFLOAT16, Stored
+from .encoding import TensorReader, Tensors, damaged, decode_grids
+from .lazy_tensors import BFLOAT16, LazyTensor
 
 _TABLE_BYTES = 64 << 20
 
 
-def reader_of(model: Layer, tensors: Mapping[str, Stored]) -> Reader:
+def reader_of(model: Layer, tensors: Mapping[str, LazyTensor]) -> TensorReader:
     return partial(_read, type(model).__name__, tensors)
 
 
-def _read(model_class: str, tensors: Mapping[str, Stored], name: str) -> np.ndarray:
+def _read(model_class: str, tensors: Mapping[str, LazyTensor], name: str) -> np.ndarray:
     if name not in tensors:
         raise QuantizationError(
             f"The quantized model has no tensor {name}, which a {model_class} needs. Load it for the task that it "
@@ -42,7 +40,7 @@ def _read(model_class: str, tensors: Mapping[str, Stored], name: str) -> np.ndar
     return tensors[name].read()
 
 
-def assemble(model: Layer, manifest: Manifest, tensors: Mapping[str, Stored]) -> Layer:
+def assemble(model: Layer, manifest: Manifest, tensors: Mapping[str, LazyTensor]) -> Layer:
     """Works in place. The result is another object only if the model is itself a layer to replace."""
     read = reader_of(model, tensors)
     convolutions = {name: spec for name, spec in manifest.layers.items() if spec.kind == "convolution"}
@@ -68,14 +66,14 @@ def assemble(model: Layer, manifest: Manifest, tensors: Mapping[str, Stored]) ->
     return model
 
 
-def input_step(name: str, spec: LayerSpec, read: Reader) -> float:
+def input_step(name: str, spec: LayerSpec, read: TensorReader) -> float:
     """A linear layer's static scale, or 0 if it has none."""
     if spec.activations != "static":
         return 0.0
     return float(encoding.decode_steps(encoding.input_step_name(name), (1,), read)[0])
 
 
-def cache_format(manifest: Manifest, attention: str, kv_heads: int, read: Reader) -> CacheFormat:
+def cache_format(manifest: Manifest, attention: str, kv_heads: int, read: TensorReader) -> CacheFormat:
     if manifest.kv_cache.get(attention) != "static":
         return CacheFormat(attention in manifest.kv_cache)
     return CacheFormat(True, encoding.decode_steps(encoding.cache_steps_name(attention), (2, kv_heads), read))
@@ -96,9 +94,9 @@ def _quantized_layer(model: Layer, name: str, spec: LayerSpec, qweight: paddle.T
     return embedding
 
 
-def _fill_tensors(model: Layer, tensors: Mapping[str, Stored], read: Reader, skipped: set[str]) -> None:
+def _fill_tensors(model: Layer, tensors: Mapping[str, LazyTensor], read: TensorReader, skipped: set[str]) -> None:
     state = model.state_dict()
-    for names in aliases(model):
+    for names in tensor_aliases(model):
         tensor = state[names[0]]
         stored_names = [name for name in names if name in tensors]
         is_needed = isinstance(tensor, EagerParamBase)  # a buffer that was not stored keeps its values
@@ -113,7 +111,7 @@ def _fill_tensors(model: Layer, tensors: Mapping[str, Stored], read: Reader, ski
 
 
 def _convolution_replacements(
-    model: Layer, manifest: Manifest, convolutions: Mapping[str, LayerSpec], read: Reader
+    model: Layer, manifest: Manifest, convolutions: Mapping[str, LayerSpec], read: TensorReader
 ) -> dict[Layer, Layer]:
     replacements: dict[Layer, Layer] = {}
     for name, spec in convolutions.items():
@@ -146,7 +144,7 @@ def disassemble(model: Layer) -> Iterator[Tensors]:
             yield {encoding.input_step_name(name): np.array([layer.step], np.float32)}
 
     tensors = model.state_dict()
-    for name, *_ in aliases(model):
+    for name, *_ in tensor_aliases(model):
         if name.rpartition(".")[2] not in ("qweight", INPUT_STEP, ROTATED, CACHE_STEPS):
             tensor = tensors[name].astype("float32") if tensors[name].is_floating_point() else tensors[name]
             yield {name: encoding.encode_float(tensor.numpy())}

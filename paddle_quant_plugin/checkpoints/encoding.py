@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..errors import QuantizationError
+from ..nn.convolution import ActivationGrids
+from ..numerics.activations import ByteGrid
 from ..numerics.packing import pack_codes, packed_length, unpack_codes
 from ..numerics.spec import LayerSpec
 from ..numerics.weight import Grid, QuantizedWeight
-from .stored import BFLOAT16
+from .lazy_tensors import BFLOAT16
 
 # What follows a weight's name in the names of its tensors.
 _CODES = ""
@@ -20,7 +22,9 @@ _FLOAT16 = np.dtype(np.float16)
 _SIGN_BIT = 0x80
 
 Tensors = dict[str, np.ndarray]
-Reader = Callable[[str], np.ndarray]  # of a tensor, by its name
+TensorReader = Callable[[str], np.ndarray]  # of a tensor, by its name
+
+_GRIDS = "@activation_grids"
 
 
 def weight_name(layer: str) -> str:
@@ -85,7 +89,7 @@ class _StoredWeight:
 
     layer: str
     spec: LayerSpec
-    read: Reader
+    read: TensorReader
 
     def _part(self, suffix: str, rows: int, *dtypes: type[np.number]) -> np.ndarray:
         """[rows, outputs]"""
@@ -118,13 +122,13 @@ class _StoredWeight:
         return Grid(scales, self._part(ZERO_POINTS, groups, np.uint8))
 
 
-def decode(layer: str, spec: LayerSpec, read: Reader) -> QuantizedWeight:
+def decode(layer: str, spec: LayerSpec, read: TensorReader) -> QuantizedWeight:
     """The inverse of `encode`."""
     stored = _StoredWeight(layer, spec, read)
     return QuantizedWeight(stored.codes(), stored.grid(), spec.format)
 
 
-def decode_steps(name: str, shape: tuple[int, ...], read: Reader) -> np.ndarray:
+def decode_steps(name: str, shape: tuple[int, ...], read: TensorReader) -> np.ndarray:
     """The static steps of activations or of a KV cache, from the tensor `name`, which must have this shape."""
     steps = np.array(read(name), np.float32, order="C")
     are_valid = np.isfinite(steps) & (steps > 0)
@@ -135,3 +139,13 @@ def decode_steps(name: str, shape: tuple[int, ...], read: Reader) -> np.ndarray:
 
 def damaged(cause: str) -> QuantizationError:
     return QuantizationError(f"The quantized model is damaged: {cause}. Copy it again or quantize its source again.")
+
+
+def encode_grids(layer: str, grids: ActivationGrids) -> Tensors:
+    rows = [(grid.step, grid.zero) for grid in (grids.input, grids.output)]
+    return {layer + _GRIDS: np.array(rows, np.float32)}
+
+
+def decode_grids(layer: str, read: TensorReader) -> ActivationGrids:
+    input_grid, output_grid = (ByteGrid(float(step), int(zero)) for step, zero in read(layer + _GRIDS))
+    return ActivationGrids(input_grid, output_grid)

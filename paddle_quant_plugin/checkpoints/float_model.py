@@ -13,10 +13,9 @@ import xxhash
 from paddle.nn import Layer
 
 from ..errors import QuantizationError
-from ..nn.surgery import is_within, relative_path
+from ..nn.surgery import is_within, relative_path, tensor_aliases
 from ..nn.tensors import borrowing, fill, release, share_memory, to_tensor
-from .aliases import aliases
-from .stored import BFLOAT16, Stored
+from .lazy_tensors import BFLOAT16, LazyTensor
 
 _QUANTIZED_NAME = re.compile(r"(^|\.)(qweight|quant_weight|weight_packed)$|@scales$")
 _LORA_NAME = re.compile(r"(^|\.)lora_[AB]")
@@ -38,14 +37,14 @@ class FloatModel:
     """
 
     model: Layer
-    tensors: dict[str, Stored]
+    tensors: dict[str, LazyTensor]
     is_live: bool = False
     _loaded: set[int] = field(default_factory=set)
 
     @classmethod
     def live(cls, model: Layer) -> "FloatModel":
         state = model.state_dict()
-        tensors = {name: Stored(tuple(tensor.shape), partial(_values_of, tensor)) for name, tensor in state.items()}
+        tensors = {name: LazyTensor(tuple(tensor.shape), partial(_values_of, tensor)) for name, tensor in state.items()}
         return cls(model, tensors, is_live=True)
 
     def read(self, name: str) -> np.ndarray:
@@ -68,7 +67,7 @@ class FloatModel:
     def fingerprint(self) -> str:
         """Reads every tensor once, which also finds a bad one before the long work starts."""
         digest = xxhash.xxh3_128()
-        for name, *_ in aliases(self.model):
+        for name, *_ in tensor_aliases(self.model):
             if name not in self.tensors:
                 continue
             values = self.read(name)
@@ -116,7 +115,7 @@ class FloatModel:
     def whole(self) -> Layer:
         """The skeleton, with all of its values for good."""
         state = self.model.state_dict()
-        for name, *_ in aliases(self.model):
+        for name, *_ in tensor_aliases(self.model):
             if name in self.tensors:
                 _give(state[name], self.read(name))
         return self.model

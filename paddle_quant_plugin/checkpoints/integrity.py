@@ -7,9 +7,9 @@ from pathlib import Path
 
 from ..errors import QuantizationError
 from ..manifest import BaseManifest, Manifest
-from ..marks import MANIFEST_NAME
+from ..result_files import MANIFEST_NAME
 from ..runtime.checksums import checksum, manifest_checksum
-from ..runtime.documents import read_json
+from ..runtime.json_io import read_json
 
 _log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from .lazy_tensors import BFLOAT16, LazyTensor, in_file
 from .pickles import AllowListUnpickler, Skipped
-from .stored import BFLOAT16, Stored, in_file
 
 # Under old pickle protocols Paddle saves a large tensor as flat slices, and lists them under this key.
 _SLICED_TENSORS = "UnpackBigParamInfor@@"
@@ -47,7 +47,7 @@ class _Array:
     def __setstate__(self, state: tuple) -> None:
         self.state = state
 
-    def stored(self, path: Path) -> Stored:
+    def stored(self, path: Path) -> LazyTensor:
         _version, shape, element_type, is_column_major, content = self.state
         dtype = element_type.resolve()
         if isinstance(content, str):  # as Python 2 wrote bytes
@@ -61,7 +61,7 @@ class _Array:
         def read() -> np.ndarray:
             return np.frombuffer(content, dtype).reshape(shape, order="F" if is_column_major else "C")
 
-        return Stored(shape, read)
+        return LazyTensor(shape, read)
 
 
 def _drop_scalar(*arguments: object) -> None:
@@ -96,14 +96,14 @@ _STAND_INS = {
 }
 
 
-def _joined(slices: list[Stored], shape: tuple[int, ...]) -> Stored:
+def _joined(slices: list[LazyTensor], shape: tuple[int, ...]) -> LazyTensor:
     def read() -> np.ndarray:
         return np.concatenate([each.read() for each in slices]).reshape(shape)
 
-    return Stored(shape, read)
+    return LazyTensor(shape, read)
 
 
-def open_pdparams(path: Path) -> dict[str, Stored]:
+def open_pdparams(path: Path) -> dict[str, LazyTensor]:
     """The file's tensors by name. Whatever else it holds is left out."""
     with path.open("rb") as file:
         content = AllowListUnpickler(file, _STAND_INS).load()

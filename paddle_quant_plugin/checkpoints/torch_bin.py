@@ -11,8 +11,8 @@ from typing import IO, Any
 
 import numpy as np
 
+from .lazy_tensors import BFLOAT16, LazyTensor, in_file
 from .pickles import AllowListUnpickler
-from .stored import BFLOAT16, Stored, in_file
 
 _ZIP_MAGIC = b"PK"
 _ZIP_LOCAL_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the name and extra field that follow it
@@ -119,7 +119,7 @@ class _Reader:
         return state_dict
 
 
-def open_torch(path: Path) -> dict[str, Stored]:
+def open_torch(path: Path) -> dict[str, LazyTensor]:
     """The file's tensors by name. Whatever else it holds is left out."""
     with path.open("rb") as file:
         reader = _Reader(file)

@@ -34,5 +34,5 @@ StaticActivations = Annotated[
 ]
 RecipeFile = Annotated[Path | None, Option(help="A YAML file with any of these options.")]
 Rotate = Annotated[bool, Option("--rotate", help="Less error at the same size, but the result does not export.")]
-Adapter = Annotated[str | None, Option(help="The folder of a LoRA adapter to merge into MODEL first.")]
+AdapterFolder = Annotated[str | None, Option(help="The folder of a LoRA adapter to merge into MODEL first.")]
 Subfolder = Annotated[str | None, Option(help="Where the model lies within MODEL.")]

@@ -47,7 +47,7 @@ def qat(
     static_activations: options.StaticActivations = False,
     recipe: options.RecipeFile = None,
     subfolder: options.Subfolder = None,
-    adapter: options.Adapter = None,
+    adapter: options.AdapterFolder = None,
     device: options.Device = None,
     threads: options.Threads = None,
     seed: options.Seed = None,

@@ -54,7 +54,7 @@ def quantize(
     memory_budget: Annotated[str | None, Option(help="Activations past this spill to disk. Default: 512MB.")] = None,
     recipe: options.RecipeFile = None,
     subfolder: options.Subfolder = None,
-    adapter: options.Adapter = None,
+    adapter: options.AdapterFolder = None,
     device: options.Device = None,
     threads: options.Threads = None,
     seed: options.Seed = None,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeVar
 import pydantic
 import yaml
 
-from ..datasets.text import read_text
+from ..datasets.text_files import read_text
 from ..errors import QuantizationError
 from ..host import Location
 from ..recipe import Recipe, as_recipe, describe_invalid, option_name, weight_scheme

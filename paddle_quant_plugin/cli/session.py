@@ -11,7 +11,7 @@ from typing import IO, TypeVar
 
 from ..errors import QuantizationError
 from ..hosts import startup
-from ..marks import YOUR_DATA
+from ..result_files import YOUR_DATA
 from ..runtime import progress
 from ..runtime.disks import explaining_temporary_space
 from ..runtime.shell import command_text
@@ -130,8 +130,8 @@ def session(command: Sequence[str], threads: int | None = None) -> Iterator[Sess
         _diverted(_STDERR, nowhere) as err,
         _our_messages(err, log),
     ):
-        from ..runtime.threads import computing
+        from ..runtime.threads import compute_context
 
         current = Session(command, out, err, log)
-        with progress.reporting(current.track), computing(threads):
+        with progress.reporting(current.track), compute_context(threads):
             yield current

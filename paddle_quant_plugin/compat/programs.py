@@ -14,7 +14,7 @@ from paddle.pir import Program as PirProgram
 from ..errors import QuantizationError
 from ..graphs import legacy_training, training
 from ..graphs.legacy_training import FrozenPrograms
-from ..graphs.settings import settings_of
+from ..graphs.training_config import settings_of
 from ..workflows.qat.prepare import convert_layer
 
 Config = Mapping[str, object] | None

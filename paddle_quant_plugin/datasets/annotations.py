@@ -29,7 +29,7 @@ class Annotation(NamedTuple):
     tags: tuple[object, ...] | None = None
 
 
-class MarkedTokens(NamedTuple):
+class TokenAnnotation(NamedTuple):
     """This is an annotation as the first and last token of each span. `cut_off` counts spans lost to truncation."""
 
     spans: tuple[tuple[int, int], ...]
@@ -100,7 +100,7 @@ def _split_items(value: object) -> Sequence[object] | None:
     return value if isinstance(value, list) else None
 
 
-def align_to_tokens(annotation: Annotation, offsets: Iterable[CharacterSpan | None]) -> MarkedTokens:
+def align_to_tokens(annotation: Annotation, offsets: Iterable[CharacterSpan | None]) -> TokenAnnotation:
     """Returns an annotation in token positions. `offsets` has each token's characters, or None for a special token."""
     token_at: dict[tuple[int, int], int] = {}
     for token, offset in enumerate(offsets):
@@ -115,4 +115,4 @@ def align_to_tokens(annotation: Annotation, offsets: Iterable[CharacterSpan | No
         if tokens:
             kept[index] = (tokens[0], tokens[-1])
     tags = annotation.tags and tuple(annotation.tags[index] for index in kept)
-    return MarkedTokens(tuple(kept.values()), tags, cut_off=len(annotation.spans) - len(kept))
+    return TokenAnnotation(tuple(kept.values()), tags, cut_off=len(annotation.spans) - len(kept))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from .samples import Use
+from .samples import SamplePurpose
 
 _ENGLISH_PROMPTS = ("time", "location", "person", "organization")
 _CHINESE_PROMPTS = ("时间", "地点", "人物", "组织机构")
@@ -11,7 +11,7 @@ _QUERY_CHARACTERS = 30
 _PASSAGE_CHARACTERS = 400
 
 
-def as_pairs(path: Path, use: Use, several: bool) -> Iterator[tuple[str, str]]:
+def as_pairs(path: Path, use: SamplePurpose, several: bool) -> Iterator[tuple[str, str]]:
     """Yields a pair for each line of a file, or four pairs if `several` is set.
 
     For UIE, a pair is a usual prompt and the line. For a reranker, it is the line's start as the query, and that line
@@ -23,7 +23,7 @@ def as_pairs(path: Path, use: Use, several: bool) -> Iterator[tuple[str, str]]:
         prompts = _CHINESE_PROMPTS if is_chinese else _ENGLISH_PROMPTS
         choices = range(len(prompts)) if several else [number % len(prompts)]
         for choice in choices:
-            if use is Use.EXTRACTION:
+            if use is SamplePurpose.EXTRACTION:
                 yield prompts[choice], line
             else:
                 yield line[:_QUERY_CHARACTERS], lines[(number + choice) % len(lines)]

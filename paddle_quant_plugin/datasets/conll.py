@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from .records import Row
-from .text import TextFile
+from .text_files import TextFile
 
 _CHECKED_LINES = 200
 _MAX_COLUMNS = 4

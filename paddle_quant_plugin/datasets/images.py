@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..errors import QuantizationError
 from .folders import list_files
-from .text import TextFile
+from .text_files import TextFile
 
 _log = logging.getLogger(__name__)
 
@@ -101,7 +101,7 @@ def _parse_label(line: str, entry: re.Match[str]) -> str | None:
     return label or None
 
 
-def skip(where: str, cause: object) -> str:
+def warn_skipped_image(where: str, cause: object) -> str:
     """Warns of an image or a page that cannot be read, and returns the note for the report."""
     note = f"Skipped {where}: {cause}."
     _log.warning(note)

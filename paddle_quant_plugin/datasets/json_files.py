@@ -9,7 +9,7 @@ from typing import Any
 
 from ..errors import QuantizationError
 from .records import CHAT_COLUMNS, Columns, Row, is_known_column
-from .text import MAX_CHARACTERS, TextFile
+from .text_files import MAX_CHARACTERS, TextFile
 
 _BLOCK_CHARACTERS = 1 << 20
 _COMMA = re.compile(r"\s*,\s*")

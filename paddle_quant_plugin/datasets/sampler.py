@@ -11,7 +11,7 @@ from ..errors import QuantizationError
 from .annotations import align_to_tokens
 from .batches import TokenRecord
 from .records import Columns, Message, Record
-from .samples import Span, Tokenizer, TokenSample, Use
+from .samples import SamplePurpose, TextSpan, Tokenizer, TokenSample
 from .sources import Item, RunningText, SourceReader
 from .windows import split_windows
 
@@ -44,7 +44,7 @@ class Sampler:
     columns: Columns = field(default_factory=Columns)
     takes_segments: bool = True
     encoding: str | None = None
-    use: Use | None = None
+    use: SamplePurpose | None = None
 
     def read(self, data: object, held_out: bool = False) -> Generator[TokenSample, None, None]:
         """Yields the samples of a path, a hub data set or an iterable, in order and lazily.
@@ -64,21 +64,21 @@ class Sampler:
             return self._cut_windows(item)
         if isinstance(item, TokenRecord):
             return [self._strip_padding(item)]
-        if self.use is Use.EMBEDDING and len(item.texts) > 1:
+        if self.use is SamplePurpose.EMBEDDING and len(item.texts) > 1:
             return [self._encode_record(replace(item, texts=(text,))) for text in item.texts]
         return [self._encode_record(item)]
 
     def _encode_record(self, record: Record) -> TokenSample:
         is_pair = len(record.texts) > 1
-        if self.use is Use.WRITING and is_pair:
+        if self.use is SamplePurpose.WRITING and is_pair:
             target, _ = self._encode(record.texts[-1])
             ids, segments = self._encode("\n".join(record.texts[:-1]))
             return replace(self._build_sample(ids, segments, record), target=np.array(target, np.int64))
         ids, segments = self._tokenize(record)
         sample = self._build_sample(ids, segments, record)
-        if self.use is Use.RANKING and is_pair:
+        if self.use is SamplePurpose.RANKING and is_pair:
             return replace(sample, query=record.texts[0])
-        if self.use is Use.EXTRACTION and not is_pair:
+        if self.use is SamplePurpose.EXTRACTION and not is_pair:
             return replace(sample, lacks_prompt=True)
         if record.annotation:
             offsets = self._require_tokenizer().places(*self._truncate(*record.texts), self.length)
@@ -136,7 +136,7 @@ class Sampler:
             np.array(segments[: self.length], np.int64),
             record.label,
             record.where,
-            Span(_hash_record(record), 0, len(ids)),
+            TextSpan(_hash_record(record), 0, len(ids)),
         )
 
     def _cut_windows(self, text: RunningText) -> Iterator[TokenSample]:
@@ -157,7 +157,7 @@ class Sampler:
         chunks = itertools.chain([first_chunk], text.chunks)
         for number, window in enumerate(split_windows(chunks, encode, size)):
             ids = np.array(start_token + window, np.int64)
-            span = Span(source, number * size, number * size + len(window))
+            span = TextSpan(source, number * size, number * size + len(window))
             yield TokenSample(ids, np.zeros_like(ids), where="the text", span=span)
 
 

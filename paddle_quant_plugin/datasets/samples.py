@@ -12,7 +12,7 @@ from .annotations import CharacterSpan
 from .records import Message
 
 
-class Use(enum.Enum):
+class SamplePurpose(enum.Enum):
     """These tasks each read a row in their own way."""
 
     EXTRACTION = enum.auto()  # the label is UIE's spans
@@ -44,14 +44,14 @@ class SampleKey(NamedTuple):
     content: bytes
 
 
-class Span(NamedTuple):
+class TextSpan(NamedTuple):
     """A span covers the tokens from `start` to `stop` of the text or record whose hash is `source`."""
 
     source: str
     start: int
     stop: int
 
-    def overlaps(self, other: "Span") -> bool:
+    def overlaps(self, other: "TextSpan") -> bool:
         return self.source == other.source and self.start < other.stop and other.start < self.stop
 
 
@@ -73,7 +73,7 @@ class TokenSample:
     segments: np.ndarray
     label: object = None
     where: str = ""
-    span: Span | None = None
+    span: TextSpan | None = None
     target: np.ndarray | None = None
     query: str | None = None
     lacks_prompt: bool = False
@@ -85,7 +85,7 @@ class TokenSample:
         return SampleKey(len(self.ids), self.ids.tobytes() + self.segments.tobytes() + target)
 
 
-def take(samples: Iterator[TokenSample], count: int | None, tokens: float, most: int) -> list[TokenSample]:
+def take_samples(samples: Iterator[TokenSample], count: int | None, tokens: float, most: int) -> list[TokenSample]:
     """Returns the next `count` samples. Without a count, returns enough to hold `tokens` tokens, up to `most`."""
     taken = []
     taken_tokens = 0
@@ -99,7 +99,7 @@ def take(samples: Iterator[TokenSample], count: int | None, tokens: float, most:
     return taken
 
 
-def describe(samples: Iterable[TokenSample]) -> dict[str, int | str]:
+def summarize_samples(samples: Iterable[TokenSample]) -> dict[str, int | str]:
     """Returns the counts of `samples` and `tokens`, and a `fingerprint` that does not depend on their order."""
     keys = sorted(sample.key for sample in samples)
     digest = xxhash.xxh3_128()

@@ -13,9 +13,9 @@ from .folders import list_files, warn_skipped
 from .hub import is_dataset_name, read_hub_dataset
 from .json_files import looks_like_json, read_json
 from .records import Columns, Record, Row, expand_row, parse_record, parse_tagged_record, parse_uie_record
-from .samples import Use
+from .samples import SamplePurpose
 from .tables import looks_like_tsv, read_parquet, read_table
-from .text import TextFile, get_format
+from .text_files import TextFile, get_format
 
 _JSON_FORMATS = (".json", ".jsonl", ".ndjson")
 _TABLE_FORMATS = (".csv", ".tsv")
@@ -23,9 +23,9 @@ _PLAIN_FORMATS = (".txt", ".text", ".md", ".raw", ".tokens")
 _DATA_FORMATS = (*_JSON_FORMATS, *_TABLE_FORMATS, *_PLAIN_FORMATS, ".parquet")
 _UNSUPPORTED_FORMATS = (".xlsx", ".xls", ".docx", ".pdf", ".zip", ".7z", ".rar", ".tar", ".tgz", ".xz", ".npz", ".npy")
 _COMPANION_FILES = ("readme", "license", "label", "labels")
-_RECORD_PARSERS: dict[Use | None, Callable[[Row, Columns], Record | None]] = {
-    Use.EXTRACTION: parse_uie_record,
-    Use.TAGGING: parse_tagged_record,
+_RECORD_PARSERS: dict[SamplePurpose | None, Callable[[Row, Columns], Record | None]] = {
+    SamplePurpose.EXTRACTION: parse_uie_record,
+    SamplePurpose.TAGGING: parse_tagged_record,
 }
 
 
@@ -46,7 +46,7 @@ class SourceReader:
     columns: Columns
     running_text: bool
     encoding: str | None = None
-    use: Use | None = None
+    use: SamplePurpose | None = None
 
     def read(self, data: object, held_out: bool) -> Iterator[Item]:
         """Yields the items of a path, a hub data set or an iterable. `held_out` prefers an evaluation split."""
@@ -75,7 +75,7 @@ class SourceReader:
         file = TextFile(path, self.encoding)
         if format in _JSON_FORMATS or (format not in _TABLE_FORMATS and looks_like_json(file)):
             return self._parse_rows(read_json(file, self.columns))
-        if self.use is Use.TAGGING and looks_like_conll(file):
+        if self.use is SamplePurpose.TAGGING and looks_like_conll(file):
             return self._parse_rows(read_conll(file))
         if format in _TABLE_FORMATS or (not self.running_text and looks_like_tsv(file)):
             return self._parse_rows(read_table(file, self.columns))
@@ -84,7 +84,7 @@ class SourceReader:
         return self._parse_rows(Row(file.locate(line.number), line.text) for line in file.read_lines())
 
     def _parse_rows(self, rows: Iterable[Row]) -> Iterator[Record | TokenRecord]:
-        with_passages = self.use in (Use.RANKING, Use.EMBEDDING) and not self.columns.texts
+        with_passages = self.use in (SamplePurpose.RANKING, SamplePurpose.EMBEDDING) and not self.columns.texts
         parse = _RECORD_PARSERS.get(self.use, parse_record)
         for nested_row in rows:
             for row in expand_row(nested_row, with_passages):

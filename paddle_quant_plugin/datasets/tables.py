@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 from ..errors import QuantizationError
 from .records import Columns, Row, is_known_column, is_number, normalize_name
-from .text import MAX_CHARACTERS, TextFile
+from .text_files import MAX_CHARACTERS, TextFile
 
 _log = logging.getLogger(__name__)
 

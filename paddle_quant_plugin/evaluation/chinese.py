@@ -24,7 +24,7 @@ def _patterns() -> dict[re.Pattern[str], str]:
     return patterns
 
 
-def translated(english: str) -> Text:
+def translate(english: str) -> Text:
     """A sentence that the catalogue lacks, such as a plugin's or a host's, stays in English."""
     if len(english) > _LONGEST:
         return Text.same(english)
@@ -34,6 +34,6 @@ def translated(english: str) -> Text:
             continue
         slots = match.groupdict()
         if _NESTED_SLOT in slots:
-            slots[_NESTED_SLOT] = translated(slots[_NESTED_SLOT]).chinese
+            slots[_NESTED_SLOT] = translate(slots[_NESTED_SLOT]).chinese
         return Text(english, chinese.format(**slots))
     return Text.same(english)

@@ -109,8 +109,8 @@ fused: 融合
 layer-by-layer: 逐层
 "every {family} block runs in one native call": "{family} 的所有块由 C++ 算子一次算完"
 "every block of the {family} encoder runs in one native call, and its decoder layer by layer": "{family} 编码器的所有块由 C++ 算子一次算完，解码器逐层运行"
-the tower's blocks run in one native call, and so do the decoder's: 视觉编码器和解码器各由 C++ 算子一次算完
-the decoder's blocks run in one native call, and the tower's layer by layer: 解码器由 C++ 算子一次算完，视觉编码器逐层运行
+the vision encoder's blocks run in one native call, and so do the decoder's: 视觉编码器和解码器各由 C++ 算子一次算完
+the decoder's blocks run in one native call, and the vision encoder's layer by layer: 解码器由 C++ 算子一次算完，视觉编码器逐层运行
 "{family} has no fused path": "{family} 没有融合实现"
 "{name} (the slow path: {phrase})": "{name}（慢速实现：{phrase}）"
 distillation: 蒸馏

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from . import tasks
-from .chinese import translated
+from .chinese import translate
 from .report import Fidelity, Report, Size, Speed
 from .text import NOTHING, Text, counted, set_off
 
@@ -14,7 +14,7 @@ class Metric(NamedTuple):
     meaning: Text
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     metric: Metric
     exact: str = ""
     rounded: str = ""
@@ -91,7 +91,7 @@ def size_text(count: float) -> str:
     return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:,.1f} kB"
 
 
-def comparison(report: Report) -> Iterator[Row]:
+def comparison(report: Report) -> Iterator[TableRow]:
     yield _size_row(report.size)
     if report.speed:
         yield from _speed_rows(report.speed)
@@ -99,14 +99,14 @@ def comparison(report: Report) -> Iterator[Row]:
         yield from fidelity_rows(report.fidelity)
 
 
-def _size_row(size: Size) -> Row:
+def _size_row(size: Size) -> TableRow:
     if size.float_bytes is None:
-        return Row(_WEIGHTS, rounded=size_text(size.bytes))
+        return TableRow(_WEIGHTS, rounded=size_text(size.bytes))
     change = Text(f"{size.ratio:.2f} of the size", f"原来的 {size.ratio:.0%}")
-    return Row(_WEIGHTS, size_text(size.float_bytes), size_text(size.bytes), change)
+    return TableRow(_WEIGHTS, size_text(size.float_bytes), size_text(size.bytes), change)
 
 
-def _speed_rows(speed: Speed) -> Iterator[Row]:
+def _speed_rows(speed: Speed) -> Iterator[TableRow]:
     baseline = speed.baseline or "float"
     if speed.tokens_per_second:
         tokens = speed.prompt_tokens
@@ -124,12 +124,12 @@ def _speed_rows(speed: Speed) -> Iterator[Row]:
         yield _speed_row(Metric(NOTHING, NOTHING), rate, speed.samples_per_second, engine)
 
 
-def _speed_row(metric: Metric, exact: float | None, rounded: float | None, baseline: str) -> Row:
+def _speed_row(metric: Metric, exact: float | None, rounded: float | None, baseline: str) -> TableRow:
     assert exact and rounded
-    name = translated(baseline)
+    name = translate(baseline)
     ratio = rounded / exact
     change = Text(f"{ratio:.1f} times {name.english}", f"{set_off(name.chinese).lstrip()}的 {ratio:.1f} 倍")
-    return Row(metric, _rate_text(exact), _rate_text(rounded), change)
+    return TableRow(metric, _rate_text(exact), _rate_text(rounded), change)
 
 
 def _rate_text(rate: float) -> str:
@@ -156,19 +156,19 @@ def _points(change: float) -> Text:
     return Text(f"{change:+.2f} points", f"{change:+.2f} 个百分点")
 
 
-def fidelity_rows(fidelity: Fidelity) -> Iterator[Row]:
+def fidelity_rows(fidelity: Fidelity) -> Iterator[TableRow]:
     match = _MATCHES.get(fidelity.task, _ANSWERS)
     if fidelity.perplexity is not None:
         change = Text.same(f"{fidelity.drop:+.2f}%")
-        yield Row(_PERPLEXITY, f"{fidelity.float_perplexity:,.2f}", f"{fidelity.perplexity:,.2f}", change)
+        yield TableRow(_PERPLEXITY, f"{fidelity.float_perplexity:,.2f}", f"{fidelity.perplexity:,.2f}", change)
     if fidelity.accuracy is not None and fidelity.float_accuracy is not None:
         meaning = Text(f"{match.english} your labels.", f"与你的标注相比，{match.chinese}。")
         metric = Metric(Text("Accuracy", "准确率"), meaning)
         change = _points(100 * (fidelity.accuracy - fidelity.float_accuracy))
-        yield Row(metric, f"{fidelity.float_accuracy:.2%}", f"{fidelity.accuracy:.2%}", change)
+        yield TableRow(metric, f"{fidelity.float_accuracy:.2%}", f"{fidelity.accuracy:.2%}", change)
     if fidelity.f1 is not None and fidelity.float_f1 is not None:
         change = _points(100 * (fidelity.f1 - fidelity.float_f1))
-        yield Row(_F1, f"{fidelity.float_f1:.2%}", f"{fidelity.f1:.2%}", change)
+        yield TableRow(_F1, f"{fidelity.float_f1:.2%}", f"{fidelity.f1:.2%}", change)
 
     meaning = Text(f"{match.english} float's.", f"与浮点模型相比，{match.chinese}。")
     against_float = {
@@ -184,4 +184,4 @@ def fidelity_rows(fidelity: Fidelity) -> Iterator[Row]:
     }
     for metric, (figure, style) in against_float.items():
         if figure is not None:
-            yield Row(metric, rounded=format(figure, style))
+            yield TableRow(metric, rounded=format(figure, style))

@@ -1,6 +1,6 @@
 """Keeps the user's samples, and the paths of those, out of the report that travels with a result."""
 
-from ..marks import without_data_paths
+from ..result_files import without_data_paths
 from .report import Report
 
 

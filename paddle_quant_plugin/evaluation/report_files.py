@@ -8,8 +8,8 @@ from pathlib import Path
 
 import jinja2
 
-from ..marks import LOG_NAME, PAGE_NAME, REPORT_NAME
-from ..runtime.documents import write_json
+from ..result_files import LOG_NAME, PAGE_NAME, REPORT_NAME
+from ..runtime.json_io import write_json
 from .comparison import comparison
 from .privacy import shows_users_samples
 from .report import LayerReport, Report

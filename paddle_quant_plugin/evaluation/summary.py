@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from .chinese import translated
+from .chinese import translate
 from .comparison import fidelity_rows
 from .report import Report
 from .text import Text, counted, joined
@@ -30,7 +30,7 @@ def outcome_lines(report: Report) -> Iterator[Text]:
 
 
 def _closing_lines(report: Report) -> Iterator[Text]:
-    for note in map(translated, report.notes):
+    for note in map(translate, report.notes):
         yield Text(f"Note: {note.english}", f"备注：{note.chinese}")
     if report.work_dir is not None:
         yield Text(f"Wrote {report.work_dir}", f"已写入 {report.work_dir}")
@@ -59,11 +59,11 @@ def _scheme_line(report: Report) -> Text:
     if "tokens" in report.calibration:
         count = report.calibration["tokens"]
         amount = Text(f"{count:,} tokens", f"{count} 个 token")
-        data = translated("built-in text")
+        data = translate("built-in text")
     else:
         count = report.calibration["samples"]
         amount = Text(counted(count, "sample"), f"{count} 个样本")
-        data = translated("built-in data")
+        data = translate("built-in data")
     if report.recipe.get("calib"):
         data = Text.same(report.recipe["calib"])
     return Text(
@@ -73,7 +73,7 @@ def _scheme_line(report: Report) -> Text:
 
 
 def _counted(layers: Mapping[str, int]) -> Text:
-    counts = [Text(f"{count} in {kind}", f"{count} 层为 {translated(kind).chinese}") for kind, count in layers.items()]
+    counts = [Text(f"{count} in {kind}", f"{count} 层为 {translate(kind).chinese}") for kind, count in layers.items()]
     return joined(counts, _SEMICOLON)
 
 
@@ -95,7 +95,7 @@ def _layer_lines(report: Report) -> Iterator[Text]:
     for reason, names in by_reason.items():
         listed = _listed(names)
         yield Text(
-            f"In float: {listed.english} ({reason})", f"保持浮点：{listed.chinese}（{translated(reason).chinese}）"
+            f"In float: {listed.english} ({reason})", f"保持浮点：{listed.chinese}（{translate(reason).chinese}）"
         )
 
 
@@ -109,7 +109,7 @@ def _listed(names: list[str]) -> Text:
 def _runtime_lines(report: Report) -> Iterator[Text]:
     runtime = report.runtime
     if runtime:
-        path, reason, kernels = (translated(each).chinese for each in (runtime.path, runtime.reason, runtime.kernels))
+        path, reason, kernels = (translate(each).chinese for each in (runtime.path, runtime.reason, runtime.kernels))
         yield Text(
             f"Path: {runtime.path} ({runtime.reason}); kernels: {runtime.kernels}",
             f"运行方式：{path}（{reason}）；算子库：{kernels}",
@@ -132,8 +132,8 @@ def _stage_lines(name: str, stage: Report, with_figures: bool) -> Iterator[Text]
 def _run_lines(report: Report) -> Iterator[Text]:
     if report.fidelity:
         count = report.fidelity.samples
-        data = translated(report.fidelity.data or "the data given")
-        task = translated(report.fidelity.task)
+        data = translate(report.fidelity.data or "the data given")
+        task = translate(report.fidelity.task)
         yield Text(
             f"Checked on {counted(count, 'sample')} of {data.english} ({task.english})",
             f"检验数据：{data.chinese}，{count} 个样本（{task.chinese}）",
@@ -142,7 +142,7 @@ def _run_lines(report: Report) -> Iterator[Text]:
     if training:
         yield Text(
             f"Trained for {training.steps} steps on {training.samples:,} samples, by {training.loss}",
-            f"用 {training.samples} 个样本训练了 {training.steps} 步（{translated(training.loss).chinese}）",
+            f"用 {training.samples} 个样本训练了 {training.steps} 步（{translate(training.loss).chinese}）",
         )
     if report.budget:
         outcome = Text("met", "已满足") if report.budget.met else Text("not met", "未满足")

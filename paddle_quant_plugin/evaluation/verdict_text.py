@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from . import tasks
-from .chinese import translated
+from .chinese import translate
 from .report import Aim, Doubt, Fidelity, Gauge, Loss, Report, Size, Speed, Verdict
 from .speed import NO_FASTER, SLOWER
 from .text import Text, counted, sentences, set_off
@@ -74,7 +74,7 @@ def _smaller(size: Size) -> Text:
 
 
 def _faster(speed: Speed) -> Text:
-    baseline = translated(speed.baseline or "float")
+    baseline = translate(speed.baseline or "float")
     if speed.speedup < SLOWER:
         return Text(
             f"slower than {baseline.english}, at {speed.speedup:.2f} of its speed",

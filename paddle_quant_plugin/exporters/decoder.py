@@ -9,7 +9,7 @@ import numpy as np
 
 from ..checkpoints.encoding import Tensors, encode_float
 from ..checkpoints.foreign.layers import ForeignLayer
-from ..checkpoints.shards import write_weights
+from ..checkpoints.weight_files import write_weights
 from ..errors import QuantizationError
 from ..exporter import ModelView
 from ..nn.surgery import join_path, relative_path
@@ -18,11 +18,11 @@ HEAD = "lm_head"
 EMBEDDING = "embed_tokens"
 _FLOAT16_PEAKS = (1e-2, 6e4)  # between which float16 holds an int8 table closely enough
 
-Columns = np.ndarray | slice
+ColumnSelection = np.ndarray | slice
 
 
 @dataclass
-class Decoder:
+class DecoderWeights:
     """Names lack the base model's path.
 
     Attributes:
@@ -36,7 +36,7 @@ class Decoder:
     others: Tensors = field(default_factory=dict)
 
 
-def take_apart(view: ModelView, format: str, families: Collection[str]) -> Decoder:
+def take_apart(view: ModelView, format: str, families: Collection[str]) -> DecoderWeights:
     matrices = [*view.layers, *view.float_matrices]
     if not (view.family in families and HEAD in matrices and "head_dim" in view.config):
         (model_class,) = view.config.get("architectures", [view.family])
@@ -45,7 +45,7 @@ def take_apart(view: ModelView, format: str, families: Collection[str]) -> Decod
             f"{model_class}. Another language model runs from its folder, and an encoder or a CNN exports as onnx "
             "or paddle."
         )
-    decoder = Decoder()
+    decoder = DecoderWeights()
     embedding = join_path(view.base_path, EMBEDDING)
     for name in matrices:
         if name not in (HEAD, embedding):
@@ -64,7 +64,7 @@ def take_apart(view: ModelView, format: str, families: Collection[str]) -> Decod
     return decoder
 
 
-def _add_projection(decoder: Decoder, view: ModelView, name: str) -> None:
+def _add_projection(decoder: DecoderWeights, view: ModelView, name: str) -> None:
     layer = view.layers.get(name)
     weight = layer.weight() if layer else view.float_matrices[name]
     outputs = layer.outputs if layer else weight.shape[1]  # type: ignore[union-attr]
@@ -77,7 +77,7 @@ def _add_projection(decoder: Decoder, view: ModelView, name: str) -> None:
             decoder.others[f"{part}.bias"] = view.tensors[f"{name}.bias"][columns]
 
 
-def _unpacked(config: Mapping[str, Any], name: str, outputs: int) -> Iterator[tuple[str, Columns]]:
+def _unpacked(config: Mapping[str, Any], name: str, outputs: int) -> Iterator[tuple[str, ColumnSelection]]:
     """The projections that one layer holds, and their columns in it."""
     parent, _, child = name.rpartition(".")
     if child == "qkv_proj":

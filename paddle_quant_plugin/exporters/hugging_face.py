@@ -16,13 +16,13 @@ from ..exporter import Export
 from ..host import Location
 from ..nn.surgery import join_path, sublayer
 from ..numerics.weight import PER_CHANNEL
-from ..runtime.documents import write_json
+from ..runtime.json_io import write_json
 from ..runtime.model_folders import copy_files
 from ..workflows.dynamic.adapter import adapter_of
 from ..workflows.dynamic.view import view_of
 from ..workflows.lookup import find_checkpoint
 from .check import excessive_error, measure_export
-from .decoder import EMBEDDING, HEAD, Decoder, take_apart, write_tensors
+from .decoder import EMBEDDING, HEAD, DecoderWeights, take_apart, write_tensors
 
 FAMILIES = ("llama", "qwen2", "qwen3", "ernie4_5", "mistral", "gemma")
 _NOISE_TOKENS = 32
@@ -71,7 +71,7 @@ def _write(job: Export, format: ModuleType, dtype: str) -> dict[str, Any]:
     return {"bytes": size, "fidelity": fidelity, "notes": notes, "warnings": engine_warnings(decoder, format.METHOD)}
 
 
-def _zero_padding_row(job: Export, decoder: Decoder) -> None:
+def _zero_padding_row(job: Export, decoder: DecoderWeights) -> None:
     """Paddle looks up zeros for an embedding's padding id, and other engines the stored row."""
     padding_id = sublayer(job.model, join_path(job.quantized.base_path, EMBEDDING))._padding_idx
     table = decoder.others[f"{EMBEDDING}.weight"]
@@ -83,7 +83,7 @@ def _zero_padding_row(job: Export, decoder: Decoder) -> None:
     decoder.others[f"{EMBEDDING}.weight"] = table
 
 
-def _tensors(decoder: Decoder, format: ModuleType) -> Iterator[Tensors]:
+def _tensors(decoder: DecoderWeights, format: ModuleType) -> Iterator[Tensors]:
     for name, values in decoder.others.items():
         yield {_their_name(name): values}
     for name, matrix in decoder.float_matrices.items():
@@ -100,7 +100,7 @@ def _sample(job: Export) -> TokenSample:
     return TokenSample(ids, np.zeros_like(ids))
 
 
-def _read_back(job: Export, decoder: Decoder, format: str) -> Fidelity:
+def _read_back(job: Export, decoder: DecoderWeights, format: str) -> Fidelity:
     reloaded = find_checkpoint(Location(str(job.folder))).load()
     layers = take_apart(view_of(reloaded), format, FAMILIES).layers
     has_same_integers = all(
@@ -117,7 +117,7 @@ def _read_back(job: Export, decoder: Decoder, format: str) -> Fidelity:
     return fidelity
 
 
-def engine_warnings(decoder: Decoder, method: str) -> list[str]:
+def engine_warnings(decoder: DecoderWeights, method: str) -> list[str]:
     """Each names an engine that will not load the export, and the options that would fit it."""
     return [*_lmdeploy(decoder, method), *_vllm(decoder)]
 
@@ -126,7 +126,7 @@ def _group_size(layer: ForeignLayer) -> int:
     return layer.weight.format.group_size if len(layer.weight.grid.scales) > 1 else PER_CHANNEL
 
 
-def _lmdeploy(decoder: Decoder, method: str) -> Iterator[str]:
+def _lmdeploy(decoder: DecoderWeights, method: str) -> Iterator[str]:
     taken = _LMDEPLOY_AWQ_GROUPS if method == awq.METHOD else _LMDEPLOY_GROUPS
     formats = {layer.weight.format for layer in decoder.layers.values()}
     if len(formats) == 1 and all(format.bits == 4 and format.group_size in taken for format in formats):
@@ -140,7 +140,7 @@ def _lmdeploy(decoder: Decoder, method: str) -> Iterator[str]:
     yield f"lmdeploy will not load this: in {method} it takes only 4 bits in groups of {sizes}. {remedy}"
 
 
-def _vllm(decoder: Decoder) -> Iterator[str]:
+def _vllm(decoder: DecoderWeights) -> Iterator[str]:
     split = _first_split(decoder)
     if split:
         yield (
@@ -157,7 +157,7 @@ def _vllm(decoder: Decoder) -> Iterator[str]:
         yield "vLLM will not load this: it takes groups of 32, 64 or 128. For it, quantize with such a --group-size."
 
 
-def _first_split(decoder: Decoder) -> list[str] | None:
+def _first_split(decoder: DecoderWeights) -> list[str] | None:
     """Projections that vLLM joins, and that are stored in different ways."""
     schemes = {name: (layer.weight.format, layer.activations) for name, layer in decoder.layers.items()}
     names = [*decoder.layers, *(name for name in decoder.float_matrices if name != HEAD)]

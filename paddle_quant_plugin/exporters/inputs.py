@@ -19,7 +19,7 @@ _NOISE_SIZES = ((3, 32), (5, 64))  # rows, and the length of any other free axis
 _MASK = "attention_mask"
 _SEGMENTS = "token_type_ids"
 
-Batch = list[np.ndarray]
+InputArrays = list[np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class GraphInputs:
     """Each batch has an array for each of the `specs`. They are passed `by_name`, or else in order."""
 
     specs: list[InputSpec]
-    batches: list[Batch]
+    batches: list[InputArrays]
     by_name: bool
 
 
@@ -77,7 +77,7 @@ def _dtype(spec: InputSpec) -> str:
     return paddle.base.data_feeder.convert_dtype(spec.dtype)
 
 
-def _arrays(batch: Any, specs: Sequence[InputSpec]) -> Batch:
+def _arrays(batch: Any, specs: Sequence[InputSpec]) -> InputArrays:
     if isinstance(batch, Mapping):
         batch = [_named_input(batch, spec.name) for spec in specs]
     values = batch if isinstance(batch, list | tuple) else [batch]
@@ -93,7 +93,7 @@ def _named_input(batch: Mapping[str, Any], name: str) -> Any:
     return np.ones_like(tokens) if name == _MASK else np.zeros_like(tokens)
 
 
-def _noise(specs: Sequence[InputSpec], rows: int, length: int, vocabulary: int) -> Batch:
+def _noise(specs: Sequence[InputSpec], rows: int, length: int, vocabulary: int) -> InputArrays:
     random = np.random.default_rng(rows)
 
     def values(spec: InputSpec) -> np.ndarray:

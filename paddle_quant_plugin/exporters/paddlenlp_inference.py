@@ -14,13 +14,13 @@ from ..checkpoints.encoding import Tensors
 from ..errors import QuantizationError
 from ..exporter import Export, ModelView
 from ..importers.attention import attention_layers
-from ..marks import CONFIG_NAME
 from ..nn.surgery import join_path
+from ..result_files import CONFIG_NAME
 from ..runtime.disks import scratch_folder
-from ..runtime.documents import read_json, write_json
+from ..runtime.json_io import read_json, write_json
 from ..runtime.model_folders import copy_files
 from ..workflows.dynamic.adapter import adapter_of
-from .decoder import EMBEDDING, HEAD, Decoder, take_apart, write_tensors
+from .decoder import EMBEDDING, HEAD, DecoderWeights, take_apart, write_tensors
 
 FAMILIES = ("llama", "qwen2")
 _TOP = 127
@@ -66,7 +66,7 @@ def _warnings(folder: Path) -> Iterator[str]:
         )
 
 
-def _check_fit(view: ModelView, decoder: Decoder, has_window: bool) -> None:
+def _check_fit(view: ModelView, decoder: DecoderWeights, has_window: bool) -> None:
     """A key that the host misses means float to it, without a word."""
     is_static_int8 = all(
         layer.activations == "static" and layer.weight.format.bits == 8 and len(layer.weight.grid.scales) == 1
@@ -97,13 +97,13 @@ def _check_fit(view: ModelView, decoder: Decoder, has_window: bool) -> None:
         )
 
 
-def _tensors(view: ModelView, decoder: Decoder) -> Tensors:
+def _tensors(view: ModelView, decoder: DecoderWeights) -> Tensors:
     tensors = {f"{name}.weight": (layer.weight.codes ^ 0x80).view(np.int8) for name, layer in decoder.layers.items()}
     in_base = {join_path(view.base_path, name): values for name, values in (tensors | decoder.others).items()}
     return in_base | {f"{HEAD}.weight": decoder.float_matrices.get(HEAD, decoder.others[f"{EMBEDDING}.weight"].T)}
 
 
-def _write_scales(view: ModelView, decoder: Decoder, folder: Path) -> None:
+def _write_scales(view: ModelView, decoder: DecoderWeights, folder: Path) -> None:
     weights = {}
     inputs = {}
     for name, layer in decoder.layers.items():

@@ -17,12 +17,12 @@ from scipy.sparse import csgraph
 from .gates import hard_sigmoid_terms
 from .integer_gates import reach_of
 from .network import Network
-from .steps import Kind, Step
+from .steps import IntegerOp, OpKind
 
 _SIGMOID_REACH = 9.0  # beyond it a sigmoid is within 0.0002 of 0 or 1
 
 
-class Limits(NamedTuple):
+class ClipLimits(NamedTuple):
     low: float = -np.inf
     high: float = np.inf
 
@@ -35,16 +35,16 @@ class ChannelGroup:
     size: int
 
 
-def _tied_channels(step: Step, channels: Mapping[str, int]) -> Iterator[tuple[str, np.ndarray]]:
+def _tied_channels(step: IntegerOp, channels: Mapping[str, int]) -> Iterator[tuple[str, np.ndarray]]:
     """Each input whose factors pass through the step, with the output's channel for each of its own."""
-    if step.kind in (Kind.CONVOLUTION, Kind.AFFINE):
+    if step.kind in (OpKind.CONVOLUTION, OpKind.AFFINE):
         return
-    tied_inputs = step.inputs[:1] if step.kind is Kind.PRODUCT else step.inputs
+    tied_inputs = step.inputs[:1] if step.kind is OpKind.PRODUCT else step.inputs
     start = 0
     for name in tied_inputs:
         # DepthToSpace deals its input's channels out in turn.
         yield name, (start + np.arange(channels[name])) % channels[step.output]
-        if step.kind is Kind.CONCATENATION:
+        if step.kind is OpKind.CONCATENATION:
             start += channels[name]
 
 
@@ -55,7 +55,7 @@ def _components(count: int, links: Sequence[tuple[np.ndarray, np.ndarray]]) -> n
     return csgraph.connected_components(graph, directed=False)[1]
 
 
-def channel_groups(steps: Sequence[Step], channels: Mapping[str, int]) -> list[ChannelGroup]:
+def channel_groups(steps: Sequence[IntegerOp], channels: Mapping[str, int]) -> list[ChannelGroup]:
     """`channels` counts those of each tensor that may have factors. It has every tensor of the `steps`."""
     names = list(channels)
     ends = np.cumsum([channels[name] for name in names])
@@ -73,7 +73,7 @@ def channel_groups(steps: Sequence[Step], channels: Mapping[str, int]) -> list[C
 
     # A clip has the same bounds for all channels, and a product can carry the factors of only one input.
     fixed = {step.output for step in steps if step.is_clipped}
-    fixed.update(step.inputs[1] for step in steps if step.kind is Kind.PRODUCT)
+    fixed.update(step.inputs[1] for step in steps if step.kind is OpKind.PRODUCT)
     groups = []
     for tensors in filter(fixed.isdisjoint, members.values()):
         used = np.unique(np.concatenate([factor_numbers[numbers[name]] for name in tensors]))
@@ -82,28 +82,28 @@ def channel_groups(steps: Sequence[Step], channels: Mapping[str, int]) -> list[C
     return groups
 
 
-def _unsaturated(gate: NodeProto) -> Limits:
+def _unsaturated(gate: NodeProto) -> ClipLimits:
     """The inputs for which a sigmoid, hard or soft, is neither 0 nor 1. For any other node, all."""
     if gate.op_type == "Sigmoid":
-        return Limits(-_SIGMOID_REACH, _SIGMOID_REACH)
+        return ClipLimits(-_SIGMOID_REACH, _SIGMOID_REACH)
     slope, offset = hard_sigmoid_terms(gate)
     if gate.op_type == "HardSigmoid" and slope > 0:
-        return Limits(-offset / slope, (1 - offset) / slope)
-    return Limits()
+        return ClipLimits(-offset / slope, (1 - offset) / slope)
+    return ClipLimits()
 
 
-def limits_of(network: Network, steps: Sequence[Step], tensor: str) -> Limits:
+def limits_of(network: Network, steps: Sequence[IntegerOp], tensor: str) -> ClipLimits:
     """Beyond these the tensor is clipped, or its readers saturate, so no code needs to be spent there."""
     for step in steps:
         if step.output == tensor and step.is_clipped:  # only the ends of its grid do the clipping
-            return Limits(*(network.constants[name].item() for name in step.nodes[-1].input[1:]))
+            return ClipLimits(*(network.constants[name].item() for name in step.nodes[-1].input[1:]))
     readers = {reader.output[0] for reader in network.readers[tensor]}
     if tensor in network.outputs or not readers:
-        return Limits()
+        return ClipLimits()
     for step in steps:
         if step.activation and step.inputs == (tensor,) and readers <= {node.output[0] for node in step.nodes}:
-            return Limits(low=-reach_of(step.activation.gate))
-        if step.kind is Kind.SELECTION and step.inputs == (tensor,) and len(readers) == 1:
+            return ClipLimits(low=-reach_of(step.activation.gate))
+        if step.kind is OpKind.SELECTION and step.inputs == (tensor,) and len(readers) == 1:
             return limits_of(network, steps, step.output)
     only_reader = network.only_reader(tensor)
-    return _unsaturated(only_reader) if only_reader else Limits()
+    return _unsaturated(only_reader) if only_reader else ClipLimits()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from ..errors import QuantizationError
-from ..marks import has_manifest
+from ..result_files import has_manifest
 from ..runtime.checksums import fingerprint
 from ..runtime.model_folders import is_own_file, licence_and_card, needed_files, own_file
 

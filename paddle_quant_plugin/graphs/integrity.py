@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ..checkpoints.integrity import verify
 from ..errors import QuantizationError
 from ..manifest import GraphManifest, read_manifest
-from ..marks import MANIFEST_NAME
+from ..result_files import MANIFEST_NAME
 from ..runtime.checksums import checksum
 from ..runtime.extras import missing_from, require_extra
 from .files import PADDLEX_CONFIG, GraphFiles

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from . import profit
 from .layers import WeightedNode
 from .network import Network
-from .steps import Shapes, Step, steps_of
+from .steps import IntegerOp, Shapes, steps_of
 
 
 @dataclass(frozen=True)
 class KernelPlan:
     network: Network
     shapes: Shapes
-    steps: Sequence[Step] = ()
+    steps: Sequence[IntegerOp] = ()
     matmuls: Sequence[WeightedNode] = ()
 
     @classmethod

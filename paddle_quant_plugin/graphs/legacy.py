@@ -10,7 +10,7 @@ from paddle.base.proto import framework_pb2 as proto
 
 from .files import LEGACY_SUFFIX
 from .parameters import DTYPES, TYPE_CODES
-from .program import CONVOLUTIONS, OPERATORS, SCALES, DeclaredInput, Program, Use, channel_axis, operator_kind
+from .program import CONVOLUTIONS, OPERATORS, SCALES, DeclaredInput, Program, WeightUse, channel_axis, operator_kind
 
 # The inputs that may be a weight, and which operand each is.
 _CONVOLUTION_SLOTS = {"Filter": 1}
@@ -101,7 +101,7 @@ class LegacyProgram(Program):
             inputs[name] = DeclaredInput(list(tensor.dims), DTYPES[tensor.data_type].name)
         return inputs
 
-    def uses(self) -> Iterator[Use]:
+    def uses(self) -> Iterator[WeightUse]:
         for op in self._ops():
             kind = operator_kind(op.type)
             if kind not in OPERATORS:
@@ -110,7 +110,7 @@ class LegacyProgram(Program):
             for slot in op.inputs:
                 operand = operand_of_slot.get(slot.parameter)  # Paddle calls a slot's name its "parameter"
                 if operand is not None and slot.arguments and slot.arguments[0] in self.parameters:
-                    yield Use(slot.arguments[0], kind, channel_axis(kind, operand, _is_transposed(op, operand)))
+                    yield WeightUse(slot.arguments[0], kind, channel_axis(kind, operand, _is_transposed(op, operand)))
 
     def store_integers(self, name: str, codes: np.ndarray, scales: np.ndarray) -> None:
         scales_name = name + SCALES

@@ -9,7 +9,7 @@ from paddle.base.framework import IrGraph, Program
 from paddle.static import Scope
 
 from ..errors import QuantizationError
-from .settings import LEGACY_MATMULS, TRACKING_METHODS, Settings
+from .training_config import LEGACY_MATMULS, TRACKING_METHODS, QuantAwareConfig
 
 _INITIAL_RANGE = np.float32(0.001)  # what Paddle's transform pass starts each tracked range at
 
@@ -19,7 +19,7 @@ class FrozenPrograms(NamedTuple):
     with_int8_weights: Program | None
 
 
-def with_roundings(program: Program, scope: Scope, place: Place, settings: Settings, updates: bool) -> Program:
+def with_roundings(program: Program, scope: Scope, place: Place, settings: QuantAwareConfig, updates: bool) -> Program:
     """A copy with fake quantizers. If `updates` is set, they track their ranges as it runs."""
     from paddle.static.quantization import QuantizationTransformPass
 
@@ -42,7 +42,7 @@ def with_roundings(program: Program, scope: Scope, place: Place, settings: Setti
     return graph.to_program()
 
 
-def frozen(program: Program, scope: Scope, place: Place, settings: Settings, save_int8: bool) -> FrozenPrograms:
+def frozen(program: Program, scope: Scope, place: Place, settings: QuantAwareConfig, save_int8: bool) -> FrozenPrograms:
     """Copies with rounded weights and fixed ranges. The one that stores int8 is made only for `save_int8`."""
     from paddle.static.quantization import ConvertToInt8Pass, QuantizationFreezePass
 
@@ -64,7 +64,7 @@ def frozen(program: Program, scope: Scope, place: Place, settings: Settings, sav
     return FrozenPrograms(with_float_weights, graph.to_program())
 
 
-def _method_for_freezing(program: Program, scope: Scope, settings: Settings) -> str:
+def _method_for_freezing(program: Program, scope: Scope, settings: QuantAwareConfig) -> str:
     """The pass reads each weight's range from the scope, however it was found.
 
     But it takes that range for a single number only under the name "abs_max", and fails under the tracking methods'.

@@ -21,9 +21,9 @@ from typing import Any
 
 import numpy as np
 
-from ..runtime.documents import read_json
+from ..runtime.json_io import read_json
 from .files import PIR_SUFFIX
-from .program import FREE_SIZE, OPERATORS, SCALES, DeclaredInput, Program, Use, channel_axis, operator_kind
+from .program import FREE_SIZE, OPERATORS, SCALES, DeclaredInput, Program, WeightUse, channel_axis, operator_kind
 
 JsonObject = dict[str, Any]
 Op = JsonObject
@@ -136,7 +136,7 @@ class PirProgram(Program):
                 inputs[_attribute(op, "name")] = DeclaredInput(_shape(value), _dtype(value))
         return inputs
 
-    def uses(self) -> Iterator[Use]:
+    def uses(self) -> Iterator[WeightUse]:
         parameter_of_value = {op["O"]["%"]: _parameter_name(op) for op in self._parameter_ops()}
         for op in self._ops():
             _, _, name = op["#"].partition(".")
@@ -148,7 +148,7 @@ class PirProgram(Program):
                 parameter = parameter_of_value.get(op["I"][operand]["%"])
                 if parameter:
                     transposed = _attribute(op, _TRANSPOSE_ATTRIBUTES[operand]) or _attribute(op, "transpose_weight")
-                    yield Use(parameter, kind, channel_axis(kind, operand, bool(transposed)))
+                    yield WeightUse(parameter, kind, channel_axis(kind, operand, bool(transposed)))
 
     def store_integers(self, name: str, codes: np.ndarray, scales: np.ndarray) -> None:
         self.parameters[name] = codes

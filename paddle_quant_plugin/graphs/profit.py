@@ -13,7 +13,7 @@ from scipy.sparse import csgraph
 from .gates import Gate
 from .layers import WeightedNode
 from .network import Network
-from .steps import Kind, Shapes, Step, size_of
+from .steps import IntegerOp, OpKind, Shapes, size_of
 
 # Costs are in float multiply-adds, as ONNX Runtime behaves with AVX2. VNNI only widens the gain.
 _SAVED_SHARE = 0.45  # of a dense layer's multiply-adds, when it runs in int8
@@ -22,7 +22,14 @@ _REQUANTIZING_COST = 8  # for each output of a convolution
 _CONVERSION_COST = 40  # of one element between float and uint8, with its change of layout
 _MATMUL_CONVERSION_COST = 18  # of one element, which keeps its layout
 # What each element of a step's output gains, mostly by being a quarter of the size.
-_GAINS = {Kind.AFFINE: -10, Kind.SUM: 25, Kind.PRODUCT: 15, Kind.CONCATENATION: 20, Kind.AVERAGE: 0, Kind.SELECTION: 10}
+_GAINS = {
+    OpKind.AFFINE: -10,
+    OpKind.SUM: 25,
+    OpKind.PRODUCT: 15,
+    OpKind.CONCATENATION: 20,
+    OpKind.AVERAGE: 0,
+    OpKind.SELECTION: 10,
+}
 # A float convolution applies a hard swish for nothing.
 _GATE_GAINS = {Gate.NORMAL: 50, Gate.SIGMOID: 25, Gate.HARD_SIGMOID: -30}
 _SMALLEST_MODEL_TO_JUDGE = 5e6
@@ -50,7 +57,7 @@ def matmul_pays(layer: WeightedNode, shapes: Shapes) -> bool:
     return saved_multiply_adds(layer, shapes) > _MATMUL_CONVERSION_COST * size_of(layer.input, shapes)
 
 
-def _gain(step: Step, shapes: Shapes) -> float:
+def _gain(step: IntegerOp, shapes: Shapes) -> float:
     elements = size_of(step.output, shapes)
     if step.activation:
         return _GATE_GAINS[step.activation.gate] * elements
@@ -61,7 +68,7 @@ def _gain(step: Step, shapes: Shapes) -> float:
     return saved_multiply_adds(step.layer, shapes) - _REQUANTIZING_COST * elements
 
 
-def _users(network: Network, steps: Sequence[Step]) -> dict[str, set[Step | None]]:
+def _users(network: Network, steps: Sequence[IntegerOp]) -> dict[str, set[IntegerOp | None]]:
     """For each tensor of these steps, those that write or read it. None stands for all the rest of the graph."""
     by_node = {node.output[0]: step for step in steps for node in step.nodes}
     users = {}
@@ -72,7 +79,7 @@ def _users(network: Network, steps: Sequence[Step]) -> dict[str, set[Step | None
     return users
 
 
-def gain_of_steps(network: Network, steps: Sequence[Step], shapes: Shapes) -> float:
+def gain_of_steps(network: Network, steps: Sequence[IntegerOp], shapes: Shapes) -> float:
     """The work that is saved if just these run in integers."""
     converted = sum(size_of(tensor, shapes) for tensor, users in _users(network, steps).items() if None in users)
     return sum(_gain(step, shapes) for step in steps) - _CONVERSION_COST * converted
@@ -111,7 +118,9 @@ class _FlowNetwork:
         return set(csgraph.breadth_first_order(unused > 0, _INTEGER, return_predecessors=False))
 
 
-def fastest_steps(network: Network, steps: Sequence[Step], shapes: Shapes, required: Collection[Step]) -> list[Step]:
+def fastest_steps(
+    network: Network, steps: Sequence[IntegerOp], shapes: Shapes, required: Collection[IntegerOp]
+) -> list[IntegerOp]:
     """Those of `steps` to run in integers, the `required` ones among them."""
     if not steps:
         return []
@@ -132,7 +141,7 @@ def fastest_steps(network: Network, steps: Sequence[Step], shapes: Shapes, requi
     return _following_convolutions([step for step in steps if vertices[step] in integer_side])
 
 
-def _following_convolutions(steps: Sequence[Step]) -> list[Step]:
+def _following_convolutions(steps: Sequence[IntegerOp]) -> list[IntegerOp]:
     """Without the steps that no integer convolution leads to, so that promoting every layer leaves the float graph."""
     kept = []
     produced: set[str] = set()

@@ -51,7 +51,7 @@ class DeclaredInput(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Use:
+class WeightUse:
     """An operator that reads a parameter as its weight. `axis` is the weight's `channel_axis`."""
 
     parameter: str
@@ -74,7 +74,7 @@ class Program(ABC):
         """In the program's order."""
 
     @abstractmethod
-    def uses(self) -> Iterator[Use]:
+    def uses(self) -> Iterator[WeightUse]:
         """In every block."""
 
     @abstractmethod

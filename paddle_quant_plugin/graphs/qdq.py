@@ -12,7 +12,7 @@ from .kernel_plan import KernelPlan
 from .layers import WeightedNode
 from .network import Network
 from .shielding import shield_float_layers
-from .steps import Kind, Step, affine_terms
+from .steps import IntegerOp, OpKind, affine_terms
 from .writer import DynamicCodes, Writer
 
 
@@ -26,7 +26,7 @@ class IntegerLayer:
 
 
 @dataclass(frozen=True)
-class Rounding:
+class ActivationQuantization:
     """How a tensor becomes uint8: each channel is divided by its factor, and rounded to the grid.
 
     Without a grid, one is fitted to each input as the graph runs. `factors` broadcast against the tensor.
@@ -41,8 +41,8 @@ class Calibrated:
     """`layers` are by name, `tensors` has those of the steps, and `matmul_inputs` is by the tensor that they read."""
 
     layers: dict[str, IntegerLayer] = field(default_factory=dict)
-    tensors: dict[str, Rounding] = field(default_factory=dict)
-    matmul_inputs: dict[str, Rounding] = field(default_factory=dict)
+    tensors: dict[str, ActivationQuantization] = field(default_factory=dict)
+    matmul_inputs: dict[str, ActivationQuantization] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class _Codes:
     grid: ByteGrid
 
 
-def _factors(rounding: Rounding) -> np.ndarray:
+def _factors(rounding: ActivationQuantization) -> np.ndarray:
     return np.ones(1, np.float32) if rounding.factors is None else rounding.factors.ravel()
 
 
@@ -66,7 +66,7 @@ class _Rewriter:
         self._static_rows: dict[str, _Codes] = {}
         self._dynamic_rows: dict[str, DynamicCodes] = {}
 
-    def _divided(self, tensor: str, rounding: Rounding, name: str) -> str:
+    def _divided(self, tensor: str, rounding: ActivationQuantization, name: str) -> str:
         if rounding.factors is None:
             return tensor
         return self.writer.add("Mul", [tensor], f"{name}@equalized", [1 / rounding.factors])
@@ -104,7 +104,7 @@ class _Rewriter:
         result = self.writer.add("Conv", inputs, f"{name}@exact", group=channels)
         return self._quantize(result, grid, name)
 
-    def _gate(self, step: Step) -> _Codes:
+    def _gate(self, step: IntegerOp) -> _Codes:
         assert step.activation
         (tensor,) = step.inputs
         name = f"{step.output}@gate"
@@ -125,7 +125,7 @@ class _Rewriter:
         written = self._quantize(result, sigmoid.written_on, name)
         return _Codes(written.name, sigmoid.read_on)
 
-    def _gated(self, step: Step, grid: ByteGrid) -> _Codes:
+    def _gated(self, step: IntegerOp, grid: ByteGrid) -> _Codes:
         assert step.activation
         gate = self._gate(step)
         gate = _Codes(gate.name, replace(gate.grid, step=gate.grid.step * step.activation.factor))
@@ -136,7 +136,7 @@ class _Rewriter:
         result = self.writer.add("Mul", operands, f"{step.output}@exact")
         return self._quantize(result, grid, step.output)
 
-    def _convolution(self, step: Step, grid: ByteGrid) -> _Codes:
+    def _convolution(self, step: IntegerOp, grid: ByteGrid) -> _Codes:
         layer = step.layer
         assert layer
         source = self._codes_of(layer.input)
@@ -150,25 +150,25 @@ class _Rewriter:
         result = self.writer.add_like(layer.node, inputs, f"{step.output}@exact")
         return self._quantize(result, grid, step.output)
 
-    def _output_codes(self, step: Step) -> _Codes:
+    def _output_codes(self, step: IntegerOp) -> _Codes:
         node = step.nodes[0]
         rounding = self._calibrated.tensors[step.output]
         assert rounding.grid
-        if step.kind is Kind.CONVOLUTION:
+        if step.kind is OpKind.CONVOLUTION:
             return self._convolution(step, rounding.grid)
-        if step.kind is Kind.GATED:
+        if step.kind is OpKind.GATED:
             return self._gated(step, rounding.grid)
-        if step.kind is Kind.AFFINE:
+        if step.kind is OpKind.AFFINE:
             factors, offsets = affine_terms(self.writer.network, node)
             own = _factors(rounding)
             return self._affine(step.inputs[0], factors / own, offsets / own, rounding.grid, step.output)
         inputs = [self._codes_of(name) for name in step.inputs]
-        if step.kind is Kind.SELECTION:
+        if step.kind is OpKind.SELECTION:
             name = self.writer.add_like(node, [inputs[0].name, *node.input[1:]], f"{step.output}@uint8")
             return _Codes(name, inputs[0].grid)
         return self._fused(node, inputs, rounding.grid, step.output)
 
-    def add_step(self, step: Step) -> None:
+    def add_step(self, step: IntegerOp) -> None:
         """It also gives the float tensor under its old name. That is dropped if nothing reads it."""
         codes = self._output_codes(step)
         self._codes[step.output] = codes

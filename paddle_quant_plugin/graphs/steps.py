@@ -16,7 +16,7 @@ Shapes = Mapping[str, tuple[int, ...]]  # of each float tensor, for one sample
 CHANNEL_AXIS = 1
 
 
-class Kind(enum.Enum):
+class OpKind(enum.Enum):
     CONVOLUTION = enum.auto()
     GATED = enum.auto()
     AFFINE = enum.auto()  # a factor and an offset for each channel
@@ -28,10 +28,10 @@ class Kind(enum.Enum):
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class IntegerOp:
     """`inputs` are the computed tensors that it reads. `nodes` end with any ReLU or clip, which saturation does."""
 
-    kind: Kind
+    kind: OpKind
     inputs: tuple[str, ...]
     nodes: tuple[NodeProto, ...]
     layer: WeightedNode | None = None
@@ -46,7 +46,7 @@ class Step:
         return self.nodes[-1].op_type == "Clip"
 
 
-_SATURATING = (Kind.CONVOLUTION, Kind.AFFINE, Kind.SUM)
+_SATURATING = (OpKind.CONVOLUTION, OpKind.AFFINE, OpKind.SUM)
 
 
 def size_of(tensor: str, shapes: Shapes) -> int:
@@ -63,7 +63,7 @@ def _is_clamp(network: Network, node: NodeProto) -> bool:
     return bool(low <= 0 <= high)
 
 
-def _with_clamp(network: Network, step: Step) -> Step:
+def _with_clamp(network: Network, step: IntegerOp) -> IntegerOp:
     reader = network.only_reader(step.output)
     if step.kind in _SATURATING and reader and _is_clamp(network, reader):
         return replace(step, nodes=(*step.nodes, reader))
@@ -80,32 +80,32 @@ def _selects(node: NodeProto, shapes: Shapes) -> bool:
     return node.op_type == "MaxPool"
 
 
-def _weightless_step(network: Network, node: NodeProto, shapes: Shapes) -> Step | None:
+def _weightless_step(network: Network, node: NodeProto, shapes: Shapes) -> IntegerOp | None:
     if len(node.output) != 1 or node.output[0] not in shapes or not node.input or node.input[0] not in shapes:
         return None
     first = (node.input[0],)
     if _selects(node, shapes):
-        return Step(Kind.SELECTION, first, (node,))
+        return IntegerOp(OpKind.SELECTION, first, (node,))
     if node.op_type == "GlobalAveragePool" or (node.op_type == "AveragePool" and not attribute(node, "dilations", ())):
-        return Step(Kind.AVERAGE, first, (node,))
+        return IntegerOp(OpKind.AVERAGE, first, (node,))
     if is_fixed_batch_norm(network, node):
-        return Step(Kind.AFFINE, first, (node,))
+        return IntegerOp(OpKind.AFFINE, first, (node,))
 
     shape = shapes[node.output[0]]
     inputs = tuple(node.input)
     if any(len(shapes.get(name, ())) != len(shape) for name in inputs):
         return None
     if node.op_type == "Concat" and attribute(node, "axis", 0) == CHANNEL_AXIS:
-        return Step(Kind.CONCATENATION, inputs, (node,))
+        return IntegerOp(OpKind.CONCATENATION, inputs, (node,))
     if node.op_type == "Add" and all(shapes[name][:2] == shape[:2] for name in inputs):
-        return Step(Kind.SUM, inputs, (node,))
+        return IntegerOp(OpKind.SUM, inputs, (node,))
     larger, *others = sorted(inputs, key=lambda name: -size_of(name, shapes))
     if node.op_type == "Mul" and shapes[larger] == shape:
-        return Step(Kind.PRODUCT, (larger, *others), (node,))
+        return IntegerOp(OpKind.PRODUCT, (larger, *others), (node,))
     return None
 
 
-def steps_of(network: Network, layers: Collection[WeightedNode], shapes: Shapes) -> list[Step]:
+def steps_of(network: Network, layers: Collection[WeightedNode], shapes: Shapes) -> list[IntegerOp]:
     """In the order in which they run: the convolutions among `layers`, and whatever can follow them in uint8."""
     convolutions = {layer.output: layer for layer in layers if layer.is_convolution}
     activations = {each.nodes[0].output[0]: each for each in gated_activations(network)}
@@ -114,14 +114,14 @@ def steps_of(network: Network, layers: Collection[WeightedNode], shapes: Shapes)
     taken: set[str] = set()
     for node in network.nodes:
         output = node.output[0]
-        step: Step | None
+        step: IntegerOp | None
         if output in convolutions:
-            step = Step(Kind.CONVOLUTION, (node.input[0],), (node,), layer=convolutions[output])
+            step = IntegerOp(OpKind.CONVOLUTION, (node.input[0],), (node,), layer=convolutions[output])
         elif output in taken or produced.isdisjoint(node.input):
             continue
         elif output in activations:
             activation = activations[output]
-            step = Step(Kind.GATED, (activation.input,), activation.nodes, activation=activation)
+            step = IntegerOp(OpKind.GATED, (activation.input,), activation.nodes, activation=activation)
         else:
             step = _weightless_step(network, node, shapes)
         if step is None:

@@ -11,7 +11,7 @@ from paddle.static import Scope
 from ..errors import QuantizationError
 from ..numerics.rounding import symmetric_integers
 from .program import SCALES
-from .settings import Settings
+from .training_config import QuantAwareConfig
 from .training_quantizers import Editor, input_quantizer, weight_quantizer
 from .training_sites import MARK, WEIGHT, Site, all_ops, gradient_ops, parameter_name, sites_of
 from .weight_only import Rounded
@@ -19,7 +19,7 @@ from .weight_only import Rounded
 _log = logging.getLogger(__name__)
 
 
-def _warn_of_idle_patterns(program: Program, settings: Settings) -> None:
+def _warn_of_idle_patterns(program: Program, settings: QuantAwareConfig) -> None:
     if "not_quant_pattern" not in settings.model_fields_set:
         return
     sites = sites_of(program, settings.model_copy(update={"not_quant_pattern": ()}))
@@ -33,7 +33,7 @@ def _warn_of_idle_patterns(program: Program, settings: Settings) -> None:
             )
 
 
-def insert_roundings(program: Program, scope: Scope, place: Place, settings: Settings, updates: bool) -> None:
+def insert_roundings(program: Program, scope: Scope, place: Place, settings: QuantAwareConfig, updates: bool) -> None:
     """Adds fake quantizers, in place. If `updates` is set, they track their ranges as the program runs.
 
     A backward pass that is already there reads the rounded values too, which makes it straight-through.
@@ -106,7 +106,7 @@ def _replace_weight(editor: Editor, site: Site, weight: Rounded, dtype: type[np.
     _remove_unused(fake_quantized)
 
 
-def freeze(program: Program, scope: Scope, place: Place, settings: Settings, dtype: type[np.number]) -> None:
+def freeze(program: Program, scope: Scope, place: Place, settings: QuantAwareConfig, dtype: type[np.number]) -> None:
     """In place. Each weight becomes codes of `dtype` times scales, under new names, and the ranges stop moving."""
     sites = sites_of(program, settings)
     if not sites or not all(site.is_quantized for site in sites):

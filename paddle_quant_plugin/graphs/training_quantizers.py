@@ -10,14 +10,14 @@ from paddle.pir import Program, Value
 from paddle.static import Scope
 
 from ..errors import QuantizationError
-from ..nn.fake import round_to_step
-from .settings import TRACKING_METHODS, Settings, WeightMethod
+from ..nn.fake_quant import round_to_step
+from .training_config import TRACKING_METHODS, QuantAwareConfig, WeightMethod
 from .training_sites import INPUT, WEIGHT, Site
 
 _SMALLEST_DIVISOR = 1e-12
 
 
-class Quantizer(NamedTuple):
+class FakeQuantizer(NamedTuple):
     """How one operand of every site is rounded."""
 
     operand: int
@@ -30,12 +30,12 @@ class Quantizer(NamedTuple):
         return f"{site.key}@{self.role}.{self.method}"
 
 
-def input_quantizer(settings: Settings) -> Quantizer:
-    return Quantizer(INPUT, "input", settings.activation_quantize_type, settings.activation_bits)
+def input_quantizer(settings: QuantAwareConfig) -> FakeQuantizer:
+    return FakeQuantizer(INPUT, "input", settings.activation_quantize_type, settings.activation_bits)
 
 
-def weight_quantizer(settings: Settings) -> Quantizer:
-    return Quantizer(WEIGHT, "weight", settings.weight_quantize_type, settings.weight_bits)
+def weight_quantizer(settings: QuantAwareConfig) -> FakeQuantizer:
+    return FakeQuantizer(WEIGHT, "weight", settings.weight_quantize_type, settings.weight_bits)
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Editor:
     program: Program
     scope: Scope
     place: Place
-    settings: Settings
+    settings: QuantAwareConfig
 
     def read(self, name: str) -> np.ndarray | None:
         variable = self.scope.find_var(name)
@@ -66,7 +66,7 @@ class Editor:
         paddle.pir.set_insertion_point(site.op)
         return parameter
 
-    def _add_state(self, site: Site, quantizer: Quantizer, size: int) -> Value:
+    def _add_state(self, site: Site, quantizer: FakeQuantizer, size: int) -> Value:
         """A test program shares the values that its training program has put into the scope."""
         name = quantizer.state_name(site)
         values = self.read(name)
@@ -74,7 +74,7 @@ class Editor:
             values = np.zeros(size, np.float32)
         return self.add_parameter(name, values, site)
 
-    def _window_maximum(self, site: Site, quantizer: Quantizer, batch_peak: Value, updates: bool) -> Value:
+    def _window_maximum(self, site: Site, quantizer: FakeQuantizer, batch_peak: Value, updates: bool) -> Value:
         """The state is the peaks of the latest batches."""
         state = self._add_state(site, quantizer, self.settings.window_size)
         if not updates:
@@ -83,7 +83,7 @@ class Editor:
         paddle.assign(window, state)
         return window.max(keepdim=True)
 
-    def _moving_average(self, site: Site, quantizer: Quantizer, batch_peak: Value, updates: bool) -> Value:
+    def _moving_average(self, site: Site, quantizer: FakeQuantizer, batch_peak: Value, updates: bool) -> Value:
         """The state is the decayed sum of the peaks, and their decayed count."""
         state = self._add_state(site, quantizer, 2)
         if updates:
@@ -92,7 +92,7 @@ class Editor:
             state = updated
         return state[:1] / state[1:].clip(_SMALLEST_DIVISOR)
 
-    def _peak(self, site: Site, quantizer: Quantizer, value: Value, updates: bool) -> Value:
+    def _peak(self, site: Site, quantizer: FakeQuantizer, value: Value, updates: bool) -> Value:
         """The magnitude that the largest code stands for."""
         if quantizer.method == "channel_wise_abs_max":
             rank = len(value.shape)
@@ -112,7 +112,7 @@ class Editor:
         # While the state is still empty, the batch's own peak serves.
         return paddle.where(tracked > 0, tracked, batch_peak)
 
-    def fake_quantized(self, site: Site, quantizer: Quantizer, updates: bool) -> Value:
+    def fake_quantized(self, site: Site, quantizer: FakeQuantizer, updates: bool) -> Value:
         """The site's operand, rounded. Its gradient passes straight through."""
         value = site.op.operand_source(quantizer.operand)
         largest_code = float(2 ** (quantizer.bits - 1) - 1)
@@ -124,7 +124,7 @@ class Editor:
         rounding_error.stop_gradient = True
         return value + rounding_error
 
-    def tracked_peak(self, site: Site, quantizer: Quantizer) -> float | None:
+    def tracked_peak(self, site: Site, quantizer: FakeQuantizer) -> float | None:
         """None for a method that tracks nothing. It refuses a tracking one that has seen no data."""
         if quantizer.method not in TRACKING_METHODS:
             return None

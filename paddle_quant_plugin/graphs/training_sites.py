@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from paddle.pir import Block, Operation, Program, Value
 
 from .program import channel_axis, operator_kind
-from .settings import Settings
+from .training_config import QuantAwareConfig
 
 # Positions among the operands of a convolution or a matmul, and of its gradient.
 INPUT = 0
@@ -54,7 +54,7 @@ def _unrounded_weight(op: Operation) -> Value:
     return weight
 
 
-def sites_of(program: Program, settings: Settings) -> list[Site]:
+def sites_of(program: Program, settings: QuantAwareConfig) -> list[Site]:
     sites: list[Site] = []
     kinds = settings.kinds
     for op in all_ops(program.global_block()):

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..errors import QuantizationError
 from ..numerics.rounding import symmetric_integers
-from .program import OPERATORS, Program, Use
+from .program import OPERATORS, Program, WeightUse
 
 
 @dataclass(frozen=True)
@@ -23,13 +23,13 @@ class Rounded:
 
 
 class ChosenWeights(NamedTuple):
-    uses: dict[str, Use]  # the first use of each weight to round
+    uses: dict[str, WeightUse]  # the first use of each weight to round
     float_reasons: dict[str, str]  # why each other matrix stays as it is
 
 
 def weights_of(program: Program, kinds: Collection[str] = OPERATORS) -> ChosenWeights:
     """Chooses the float32 weights of the operators of these `kinds`."""
-    uses: dict[str, Use] = {}
+    uses: dict[str, WeightUse] = {}
     for use in program.uses():
         if use.kind in kinds:
             uses.setdefault(use.parameter, use)

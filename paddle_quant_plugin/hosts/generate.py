@@ -14,17 +14,16 @@ import numpy as np
 import paddle
 from paddle.nn import Layer
 
-from ..context import holding
+from ..context import set_context
 from ..kernels.sampling import Sampling
-from ..nn.fused.batching import Continuation, Decoder, finish_together
+from ..nn.fused.batching import Decoder, DecodeRequest, run_continuous_batching
 from ..nn.fused.calls import Arguments, by_name, is_set, is_users_method, only_hides_padding
 from ..nn.fused.decoder import Tokens, positions_without_padding, require_room
 from ..nn.fused.decoder_forward import generating
 from ..nn.fused.fusion import find_fusion, fusion_of
-from ..nn.fused.prompts import entrance_reached
+from ..nn.fused.multimodal import capture_decoder_inputs
 from ..nn.fused.sampling import TokenSampler
-from ..nn.fused.text import TextTransformer
-from ..nn.fused.transformer import Entrance
+from ..nn.fused.transformer import TextTransformer, TransformerInputs
 from ..nn.layers import head_logits, is_plain_head, look_up
 from ..nn.surgery import sublayer
 from ..nn.tensors import flat_ids, to_array, to_tensor
@@ -65,7 +64,7 @@ def prompt_positions(input_ids: paddle.Tensor, options: Arguments) -> np.ndarray
     return positions_without_padding(visible)
 
 
-class Search:
+class GenerateCall:
     """A call of `generate` whose prompts are ready.
 
     A continuation stops where the context is full, so that those decoded with it go on. Only its own result raises.
@@ -73,7 +72,7 @@ class Search:
 
     def __init__(
         self,
-        prompts: list[Entrance],
+        prompts: list[TransformerInputs],
         visible: np.ndarray,
         call: Arguments,
         settings: Sampling | None,
@@ -89,7 +88,7 @@ class Search:
         for row, prompt in enumerate(prompts):
             most_tokens = min(self._wanted_tokens, context_limit + 1 - prompt.length)  # the last is never read
             prompt_ids = ids[row, visible[row]].tolist()
-            self.continuations.append(Continuation(prompt, most_tokens, end_ids, prompt_ids, self._sampler, row))
+            self.continuations.append(DecodeRequest(prompt, most_tokens, end_ids, prompt_ids, self._sampler, row))
 
     def result(self) -> IdsAndScores:
         """Returns what the host's loop would, once the continuations are finished."""
@@ -102,9 +101,9 @@ class Search:
         return to_tensor(self._sampler.ids[:, self._first_returned :]), to_tensor(self._sampler.mean_scores())
 
 
-def generate_deferred(model: Layer, *args: Any, **kwargs: Any) -> Search | IdsAndScores:
+def generate_deferred(model: Layer, *args: Any, **kwargs: Any) -> GenerateCall | IdsAndScores:
     """Calls the model's `generate`. If the fused loop can serve it, the decoding is left to the caller."""
-    with holding(_is_deferring, True):
+    with set_context(_is_deferring, True):
         return model.generate(*args, **kwargs)
 
 
@@ -119,16 +118,16 @@ def fused_decoder(model: Layer) -> Decoder | None:
     if not is_plain_head(head) or is_users_method(transformer, "adjust_logits_during_generation"):
         return None
     embed = partial(look_up, sublayer(transformer.base, transformer.table.embedding))
-    kept = getattr(transformer, "kept_cache", None)
+    kept = getattr(transformer, "prefix_cache", None)
     return Decoder(transformer, stack, fusion.cache_formats, embed, partial(head_logits, head), kept)
 
 
-def greedy_search(model: Layer, *args: Any, **kwargs: Any) -> Search | IdsAndScores:
+def greedy_search(model: Layer, *args: Any, **kwargs: Any) -> GenerateCall | IdsAndScores:
     call = by_name(model, args, kwargs, "greedy_search")
     return _search(model, call, None) or _run_hosts_loop(type(model).greedy_search, model, args, kwargs)
 
 
-def sample(model: Layer, *args: Any, **kwargs: Any) -> Search | IdsAndScores:
+def sample(model: Layer, *args: Any, **kwargs: Any) -> GenerateCall | IdsAndScores:
     call = by_name(model, args, kwargs, "sample")
     temperature = call.pop("temperature")
     top_k = call.pop("top_k")
@@ -143,7 +142,7 @@ def _run_hosts_loop(loop: Callable, model: Layer, args: tuple, kwargs: Arguments
         return loop(model, *args, **kwargs)
 
 
-def _search(model: Layer, call: Arguments, settings: Sampling | None) -> Search | IdsAndScores | None:
+def _search(model: Layer, call: Arguments, settings: Sampling | None) -> GenerateCall | IdsAndScores | None:
     """Returns None if only the host's loop can serve the call."""
     decoder = fused_decoder(model)
     visible = _visible_tokens(call)
@@ -155,12 +154,12 @@ def _search(model: Layer, call: Arguments, settings: Sampling | None) -> Search 
         return None
     fusion_of(model).note_path(None)
 
-    search = Search(prompts, visible, call, settings, decoder.transformer.dimensions.context_limit)
+    search = GenerateCall(prompts, visible, call, settings, decoder.transformer.dimensions.context_limit)
     if _is_deferring.get() and len(prompts) == 1 and call["streamer"] is None:
         return search
     if len(prompts) > 1:
         decoder = replace(decoder, kept=None)
-    list(finish_together(decoder, search.continuations, len(prompts)))
+    list(run_continuous_batching(decoder, search.continuations, len(prompts)))
     return search.result()
 
 
@@ -176,23 +175,23 @@ def _visible_tokens(call: Arguments) -> np.ndarray | None:
     return values != 0 if values.ndim == 2 and only_hides_padding(values) and values[:, -1].all() else None
 
 
-def _text_prompts(decoder: Decoder, call: Arguments, visible: np.ndarray) -> list[Entrance] | None:
+def _text_prompts(decoder: Decoder, call: Arguments, visible: np.ndarray) -> list[TransformerInputs] | None:
     if any(is_set(value) for name, value in call.items() if name not in (*_SEARCH_ARGUMENTS, *_TEXT_INPUTS)):
         return None
     ids = to_array(call["input_ids"], "input_ids", integers=True)
     tokens = Tokens(ids, 0, prompt_positions(call["input_ids"], call), visible)
     positions = tokens.checked_positions(decoder.transformer.dimensions)
     return [
-        Entrance(decoder.embed(ids[row, is_text][None]), positions[row, is_text][None])
+        TransformerInputs(decoder.embed(ids[row, is_text][None]), positions[row, is_text][None])
         for row, is_text in enumerate(visible)
     ]
 
 
-def _image_prompts(model: Layer, call: Arguments, visible: np.ndarray) -> list[Entrance] | None:
+def _image_prompts(model: Layer, call: Arguments, visible: np.ndarray) -> list[TransformerInputs] | None:
     if len(visible) > 1 or not visible.all() or any(is_set(call.get(name)) for name in _UNSUPPORTED_WITH_IMAGES):
         return None
     require_room(fusion_of(model).transformer.dimensions.context_limit, visible.size)  # before the image's long work
     inputs = {
         name: value for name, value in call.items() if name not in (*_SEARCH_ARGUMENTS, *_UNSUPPORTED_WITH_IMAGES)
     }
-    return [entrance_reached(model, inputs)]
+    return [capture_decoder_inputs(model, inputs)]

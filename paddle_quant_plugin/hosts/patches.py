@@ -30,7 +30,7 @@ class Patch(NamedTuple):
     targets: tuple[str, ...]
     wrapper: str | None
     reason: str
-    is_entrance: bool = False
+    takes_quantize: bool = False
 
 
 _NLP = "paddlenlp.transformers"
@@ -79,21 +79,21 @@ PATCHES = (
         (f"{_NLP}.model_utils:PretrainedModel.from_pretrained",),
         "paddlenlp.from_pretrained:model_loader",
         "It knows neither quantized folders nor `quantize`.",
-        is_entrance=True,
+        takes_quantize=True,
     ),
     Patch(
         PADDLENLP_MODELS,
         (f"{_NLP}.auto.modeling:_BaseAutoModelClass._from_pretrained",),
         "paddlenlp.from_pretrained:auto_loader",
         "An Auto class reads the config first, by default from Baidu's servers alone, and from no weights file.",
-        is_entrance=True,
+        takes_quantize=True,
     ),
     Patch(
         PADDLENLP_MODELS,
         (f"{_NLP}.configuration_utils:PretrainedConfig.from_pretrained",),
         None,
         "A model's loader hands it every keyword that it does not know.",
-        is_entrance=True,
+        takes_quantize=True,
     ),
     Patch(
         PADDLENLP_MODELS,
@@ -130,14 +130,14 @@ PATCHES = (
         (f"{_TASKFLOW}.task:Task.__init__",),
         "paddlenlp.taskflow:task_constructor",
         "Every task calls it before it builds its model, and it ignores a keyword that it does not know.",
-        is_entrance=True,
+        takes_quantize=True,
     ),
     Patch(
         TASKFLOW,
         (f"{_TASKFLOW}.taskflow:Taskflow.__init__",),
         "paddlenlp.taskflow:taskflow_constructor",
         "Several tasks unpickle files of their folder as they are built.",
-        is_entrance=True,
+        takes_quantize=True,
     ),
     *(
         Patch(TASKFLOW, (f"{_TASKFLOW}.task:Task.{method}",), None, "A quantized task has its own in its place.")
@@ -161,42 +161,42 @@ PATCHES = (
     Patch(
         PADDLEX_MODELS,
         tuple(f"{module}:create_predictor" for module in (_MODELS, "paddlex.inference", "paddlex.model", "paddlex")),
-        "paddlex.create:predictor_factory",
+        "paddlex.factories:predictor_factory",
         "It would ignore `quantize`, and does not choose the engine of a quantized folder.",
-        is_entrance=True,
+        takes_quantize=True,
     ),
     Patch(
         PADDLEX_MODELS,
         (f"{_MODELS}.predictors:BasePredictor.__init__",),
-        "paddlex.create:refusing_quantize",
+        "paddlex.factories:refusing_quantize",
         "It ignores `quantize`, which gets this far only in a call that has missed our patch.",
-        is_entrance=True,
+        takes_quantize=True,
     ),
     Patch(
         PADDLEX_PIPELINES,
         tuple(f"{module}:create_pipeline" for module in (_PIPELINES, "paddlex.inference", "paddlex")),
-        "paddlex.create:pipeline_factory",
+        "paddlex.factories:pipeline_factory",
         "It would ignore `quantize`, as a keyword and in a config.",
-        is_entrance=True,
+        takes_quantize=True,
     ),
     Patch(
         PADDLEX_PIPELINES,
         ("paddlex.utils.subclass_register:AutoRegisterABCMetaClass.__call__",),
-        "paddlex.create:refusing_quantize",
+        "paddlex.factories:refusing_quantize",
         "A pipeline's class ignores `quantize`, which gets this far only in a call that has missed our patch.",
-        is_entrance=True,
+        takes_quantize=True,
     ),
     Patch(
         PADDLEX_PIPELINES,
         (f"{_PIPELINES}.base:BasePipeline.create_model",),
-        "paddlex.create:module_factory",
+        "paddlex.factories:module_factory",
         "It passes on only the keys of a module's config that it knows.",
-        is_entrance=True,
+        takes_quantize=True,
     ),
     Patch(
         PADDLEX_PIPELINES,
         tuple(f"{module}:load_pipeline_config" for module in (_PIPELINES, "paddlex.inference")),
-        "paddlex.create:config_loader",
+        "paddlex.factories:config_loader",
         "A config's paths are absolute, and a quantized pipeline's folder may have moved.",
     ),
     Patch(
@@ -228,7 +228,7 @@ PATCHES = (
         (f"{_PADDLEX_PRETRAINED}:PretrainedModel.from_pretrained",),
         "paddlex.from_pretrained:model_loader",
         "PaddleX has its own copy of PaddleNLP's loader, which knows neither quantized folders nor `quantize`.",
-        is_entrance=True,
+        takes_quantize=True,
     ),
     Patch(
         PADDLEX_COMMAND,
@@ -245,13 +245,13 @@ PATCHES = (
     Patch(
         PADDLEX_FLAG,
         ("paddlex.paddlex_cli:create_pipeline",),
-        "paddlex.create:pipeline_factory",
+        "paddlex.factories:pipeline_factory",
         "The script holds the host's own function if it was imported before `activate`.",
     ),
     *(
-        Patch(feature, (f"{module}:{name}",), wrapper, reason, is_entrance)
+        Patch(feature, (f"{module}:{name}",), wrapper, reason, takes_quantize)
         for feature, module in ((PADDLEOCR_MODELS, _OCR_MODEL), (PADDLEOCR_PIPELINES, _OCR_PIPELINE))
-        for name, wrapper, reason, is_entrance in (
+        for name, wrapper, reason, takes_quantize in (
             ("parse_common_args", "paddleocr.arguments:accepting", "It rejects a keyword that it does not know.", True),
             ("prepare_common_init_args", "paddleocr.arguments:passing_on", "It chooses PaddleX's keywords.", False),
         )
@@ -259,9 +259,9 @@ PATCHES = (
     *(
         Patch(feature, (target,), wrapper, "It is PaddleX's own function if it was imported before `activate`.")
         for feature, target, wrapper in (
-            (PADDLEOCR_MODELS, f"{_OCR_MODEL}:create_predictor", "paddlex.create:predictor_factory"),
-            (PADDLEOCR_PIPELINES, f"{_OCR_PIPELINE}:create_pipeline", "paddlex.create:pipeline_factory"),
-            (PADDLEOCR_PIPELINES, f"{_OCR_PIPELINE}:load_pipeline_config", "paddlex.create:config_loader"),
+            (PADDLEOCR_MODELS, f"{_OCR_MODEL}:create_predictor", "paddlex.factories:predictor_factory"),
+            (PADDLEOCR_PIPELINES, f"{_OCR_PIPELINE}:create_pipeline", "paddlex.factories:pipeline_factory"),
+            (PADDLEOCR_PIPELINES, f"{_OCR_PIPELINE}:load_pipeline_config", "paddlex.factories:config_loader"),
         )
     ),
     Patch(
@@ -269,7 +269,7 @@ PATCHES = (
         (f"{_OCR_MODEL}:PaddleXPredictorWrapper.__init__",),
         "paddleocr.model_names:model_constructor",
         "It fills in its default model's name, and PaddleX then refuses any other model's folder.",
-        is_entrance=True,
+        takes_quantize=True,
     ),
     Patch(
         PADDLEOCR_PIPELINES,

@@ -85,7 +85,7 @@ def _install(feature: Feature) -> None:
     for patch, seam in seams:
         if not cause and patch.wrapper:
             _replace(seam, wrappers[patch.wrapper], patch.wrapper)
-        elif cause and patch.is_entrance:
+        elif cause and patch.takes_quantize:
             _replace(seam, functools.partial(_refusing, feature), feature.name)
     if cause:
         print(f"paddle-quant-plugin: {_loss(feature)}", file=sys.stderr)

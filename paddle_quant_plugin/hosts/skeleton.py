@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from paddle.nn import Layer
 
-from ..context import holding
+from ..context import set_context
 from ..errors import QuantizationError
 from ..nn.surgery import replace_everywhere
 from ..nn.tensors import release
@@ -99,7 +99,7 @@ def building_once(construct: Callable[..., None]) -> Callable[..., None]:
 
 
 def _build(construct: Callable[[], Layer], building: _Building) -> Layer:
-    with holding(_building, building):
+    with set_context(_building, building):
         model = construct()
     return replace_everywhere(model, building.repeats)
 

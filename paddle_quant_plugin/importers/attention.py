@@ -12,7 +12,7 @@ from paddlenlp.transformers.llama.modeling import LlamaAttention
 from paddlenlp.transformers.mistral.modeling import MistralAttention
 from paddlenlp.transformers.qwen2.modeling import Qwen2Attention
 
-from ..nn.tensors import TokenIds, beside, flat_ids, to_array
+from ..nn.tensors import TokenIds, flat_ids, to_array, to_tensor_like
 
 
 def attention_layers(model: PretrainedModel) -> list[Layer]:
@@ -137,4 +137,4 @@ def prepare_attention_mask_for_generation(
     """The host builds a four-axis mask here, which its own decoders then fail on."""
     ids = to_array(input_ids, "input_ids", integers=True)
     visible = ids != pad_token_id if marks_padding(pad_token_id, eos_token_id) else np.ones(ids.shape)
-    return beside(visible.astype(np.int64), input_ids)
+    return to_tensor_like(visible.astype(np.int64), input_ids)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import paddlenlp.transformers as zoo
 
-from ..checkpoints.stored import Stored
-from ..checkpoints.weights import open_weights
+from ..checkpoints.lazy_tensors import LazyTensor
+from ..checkpoints.weight_files import open_weights
 from ..errors import QuantizationError
 from .hubs import Repository
 
@@ -60,7 +60,7 @@ def download_built_in(name: str, base_name: str, cache_dir: str | None) -> Built
     return BuiltIn({"model_type": base.config_class.model_type, **settings, **head}, weights)
 
 
-def _head_settings(name: str, base_name: str, tensors: Mapping[str, Stored]) -> dict[str, Any]:
+def _head_settings(name: str, base_name: str, tensors: Mapping[str, LazyTensor]) -> dict[str, Any]:
     family = base_name.removesuffix("Model")
     if base_name in _DECODER_BASES:
         return {"architectures": [f"{family}ForCausalLM"]}

@@ -10,7 +10,7 @@ from paddle.nn import Layer
 from paddlenlp.utils import env
 
 from ..errors import QuantizationError
-from ..runtime.documents import read_json
+from ..runtime.json_io import read_json
 from ..runtime.model_folders import licence_and_card, needed_files
 from .sentence_transformers import MODULES_NAME, module_folders
 

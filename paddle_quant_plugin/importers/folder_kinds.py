@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import QuantizationError
-from ..marks import CONFIG_NAME, MANIFEST_NAME, WEIGHTS_FORMAT
+from ..result_files import CONFIG_NAME, MANIFEST_NAME, WEIGHTS_FORMAT
 
 ModelName = str | os.PathLike
 

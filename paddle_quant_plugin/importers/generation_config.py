@@ -7,7 +7,7 @@ import pydantic
 from paddlenlp.generation import GenerationConfig
 
 from ..errors import QuantizationError
-from ..runtime.documents import read_json
+from ..runtime.json_io import read_json
 
 
 class _Settings(pydantic.BaseModel, strict=True):

@@ -8,8 +8,8 @@ import numpy as np
 import paddle
 from paddle.nn import Layer
 
-from ..checkpoints.stored import Stored
-from ..checkpoints.weights import Weights
+from ..checkpoints.lazy_tensors import LazyTensor
+from ..checkpoints.weight_files import Weights
 from ..errors import QuantizationError
 from .folder_kinds import ModelConfig
 from .hugging_face.config import mark_as_in_transformers
@@ -35,7 +35,7 @@ class _Reading:
     """
 
     hugging_face: bool
-    tensors: dict[str, Stored]
+    tensors: dict[str, LazyTensor]
     missing: list[str]
     misshapen: list[str]
     unused_keys: list[str]
@@ -56,7 +56,7 @@ def _read_as(model: Layer, weights: Weights, hugging_face: bool) -> _Reading:
             if tensors[name].shape != shape:
                 misshapen.append(name)
         elif _is_unused_pooler(model, name):
-            tensors[name] = Stored(shape, partial(np.zeros, shape, np.float32))
+            tensors[name] = LazyTensor(shape, partial(np.zeros, shape, np.float32))
         elif isinstance(tensor, paddle.base.framework.EagerParamBase):  # a buffer is computed, and may be missing
             missing.append(name)
     return _Reading(hugging_face, tensors, missing, misshapen, matching.unused_keys)
@@ -98,7 +98,7 @@ def _likeliest_reading(model: Layer, weights: Weights, config: ModelConfig, sour
     return as_hugging_face
 
 
-def matched_tensors(model: Layer, weights: Weights, config: ModelConfig, source: str) -> dict[str, Stored]:
+def matched_tensors(model: Layer, weights: Weights, config: ModelConfig, source: str) -> dict[str, LazyTensor]:
     """The tensors of the skeleton `model` by name, in its own layout. It is set up to compute what their source does.
 
     Args:
@@ -155,7 +155,7 @@ def _missing(reading: _Reading, model_class: str, source: str) -> QuantizationEr
     )
 
 
-def _changes_the_output(key: str, stored: Stored) -> bool:
+def _changes_the_output(key: str, stored: LazyTensor) -> bool:
     """Of a tensor that no parameter took. One outside the blocks and embeddings is of a head that this class lacks."""
     if not _BODY_PARAMETER.search(key) or key.endswith(_NEVER_READ):
         return False

@@ -9,10 +9,10 @@ from pathlib import Path, PurePosixPath
 
 from paddlenlp.utils import env
 
-from ..checkpoints.weights import SUFFIXES
+from ..checkpoints.weight_files import SUFFIXES
 from ..errors import QuantizationError
-from ..marks import MANIFEST_NAME
-from ..runtime.documents import read_json
+from ..result_files import MANIFEST_NAME
+from ..runtime.json_io import read_json
 from ..runtime.model_folders import own_file
 from . import companions
 from .built_in_names import base_class_name, download_built_in

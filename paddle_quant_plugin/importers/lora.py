@@ -12,10 +12,10 @@ import pydantic
 from paddlenlp.utils import env
 
 from ..checkpoints.float_model import MERGE_FIRST
-from ..checkpoints.stored import Stored
-from ..checkpoints.weights import open_weights
+from ..checkpoints.lazy_tensors import LazyTensor
+from ..checkpoints.weight_files import open_weights
 from ..errors import QuantizationError
-from ..runtime.documents import read_json
+from ..runtime.json_io import read_json
 from ..runtime.model_folders import needed_files, own_file
 from ..runtime.sandbox import first_match
 
@@ -91,10 +91,10 @@ class LoRA:
             raise QuantizationError(f"{folder} has no adapter's weights. Expected one of: {', '.join(_WEIGHTS)}.")
         return cls(folder, files, configs[0].name == _PEFT_CONFIG, _read_settings(own_file(configs[0], folder)))
 
-    def merged(self, tensors: Mapping[str, Stored], names_of: Callable[[str], list[str]]) -> dict[str, Stored]:
+    def merged(self, tensors: Mapping[str, LazyTensor], names_of: Callable[[str], list[str]]) -> dict[str, LazyTensor]:
         """The base's `tensors` with the adapter's changes. `names_of` gives those that one of its names stands for."""
         merged = dict(tensors)
-        factors: dict[str, dict[str, Stored]] = {}
+        factors: dict[str, dict[str, LazyTensor]] = {}
         embeddings = set()
         for key, stored in open_weights(self.files).tensors.items():
             key = key.removeprefix("base_model.model.").replace(".base_layer.", ".")
@@ -113,10 +113,10 @@ class LoRA:
             shape = (chain[0].shape[0], chain[-1].shape[1])
             names = self._places(f"{layer}.weight", shape, tensors, names_of)
             read = partial(_with_product, merged[names[0]], chain, self.settings.scaling(layer))
-            merged |= dict.fromkeys(names, Stored(shape, read))
+            merged |= dict.fromkeys(names, LazyTensor(shape, read))
         return merged
 
-    def _chain(self, layer: str, factors: Mapping[str, Stored], inputs_first: bool) -> list[Stored]:
+    def _chain(self, layer: str, factors: Mapping[str, LazyTensor], inputs_first: bool) -> list[LazyTensor]:
         """The factors whose product has the layout of the layer's weight."""
         chain = [factors[name] for name in ("A", "AB", "B") if name in factors]
         if self.is_peft:
@@ -131,7 +131,7 @@ class LoRA:
         return chain
 
     def _places(
-        self, key: str, shape: tuple[int, ...], tensors: Mapping[str, Stored], names_of: Callable[[str], list[str]]
+        self, key: str, shape: tuple[int, ...], tensors: Mapping[str, LazyTensor], names_of: Callable[[str], list[str]]
     ) -> list[str]:
         names = names_of(key)
         if not names:
@@ -165,6 +165,6 @@ def _read_settings(path: Path) -> _Settings:
         raise QuantizationError(f"{path} is damaged at {first['loc'][0]}: {first['msg']}.") from None
 
 
-def _with_product(weight: Stored, chain: list[Stored], scaling: float) -> np.ndarray:
+def _with_product(weight: LazyTensor, chain: list[LazyTensor], scaling: float) -> np.ndarray:
     product = np.linalg.multi_dot([each.read().astype(np.float32) for each in chain])
     return weight.read().astype(np.float32) + np.float32(scaling) * product

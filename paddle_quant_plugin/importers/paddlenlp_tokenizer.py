@@ -12,7 +12,7 @@ from paddlenlp.utils import env
 
 from ..errors import QuantizationError
 from ..runtime.disks import scratch_folder
-from ..runtime.documents import read_json, write_json
+from ..runtime.json_io import read_json, write_json
 from ..runtime.unpickling import data_only_pickles
 from .companions import VOCABULARIES
 from .locate import ModelFiles

@@ -11,7 +11,7 @@ import yaml
 
 from ..errors import QuantizationError
 from ..graphs.files import PADDLEX_CONFIG, find_graph
-from ..runtime.documents import MOST_BYTES, read_json
+from ..runtime.json_io import MOST_BYTES, read_json
 from ..runtime.model_folders import is_own_file, needed_files, own_file
 from ..runtime.sandbox import try_template
 from ..runtime.unpickling import data_only_pickles

@@ -14,11 +14,10 @@ import paddle
 from paddle.nn import Layer
 
 from ..checkpoints import encoding
-from ..checkpoints.contents import Contents
 from ..checkpoints.foreign import awq, compressed_tensors
 from ..checkpoints.foreign.layers import ForeignLayer, QuantizationConfig
-from ..checkpoints.stored import Stored
-from ..checkpoints.weights import Weights
+from ..checkpoints.lazy_tensors import LazyTensor, QuantizedState
+from ..checkpoints.weight_files import Weights
 from ..errors import QuantizationError
 from ..manifest import Manifest, installed_versions
 from ..nn.layers import is_plain
@@ -50,7 +49,7 @@ class _ForeignFolder:
         mark = f".{self._format.MARK}"
         self.stored_names = [key.removesuffix(mark) for key in self._tensors if key.endswith(mark)]
 
-    def float_tensors(self) -> dict[str, Stored]:
+    def float_tensors(self) -> dict[str, LazyTensor]:
         """All but those that make up the quantized weights."""
         quantized = {f"{layer}.{part}" for layer in self.stored_names for part in self._format.OWN_TENSORS}
         return {key: stored for key, stored in self._tensors.items() if key not in quantized}
@@ -77,7 +76,7 @@ class _ForeignFolder:
             ) from None
 
 
-def translated(model: Layer, files: ModelFiles, weights: Weights) -> Contents:
+def import_quantized_folder(model: Layer, files: ModelFiles, weights: Weights) -> QuantizedState:
     """The manifest and tensors that we would have stored. `model` is a skeleton built from the folder's config."""
     folder = _ForeignFolder(files, weights)
     stored_names = _stored_names(model, folder)
@@ -99,15 +98,15 @@ def translated(model: Layer, files: ModelFiles, weights: Weights) -> Contents:
             raise QuantizationError(f"{files.name} has {stored_name} quantized, and only linear layers are read so.")
         specs[name] = _spec(folder.read_layer(stored_name), kind)
         for key, values in encoded(name).items():
-            quantized_tensors[key] = Stored(values.shape, functools.partial(read_encoded, name, key))
+            quantized_tensors[key] = LazyTensor(values.shape, functools.partial(read_encoded, name, key))
 
     # The folder must fit the model as a float one would, so each quantized weight is checked by its shape.
     shapes = {stored_names[name]: (spec.outputs, spec.inputs) for name, spec in specs.items()}
     as_if_float = folder.float_tensors()
     for stored_name in folder.stored_names:
-        as_if_float[f"{stored_name}.weight"] = Stored(shapes.get(stored_name, ()), _no_float_values)
+        as_if_float[f"{stored_name}.weight"] = LazyTensor(shapes.get(stored_name, ()), _no_float_values)
     tensors = matched_tensors(model, Weights(as_if_float, framework="pt"), files.config, files.name) | quantized_tensors
-    return Contents(_manifest(folder, specs, tensors), tensors)
+    return QuantizedState(_manifest(folder, specs, tensors), tensors)
 
 
 def _stored_names(model: Layer, folder: _ForeignFolder) -> dict[str, str]:
@@ -152,7 +151,7 @@ def _no_float_values() -> NoReturn:
     raise AssertionError("A quantized weight is read through its codes.")
 
 
-def _manifest(folder: _ForeignFolder, specs: dict[str, LayerSpec], tensors: dict[str, Stored]) -> Manifest:
+def _manifest(folder: _ForeignFolder, specs: dict[str, LayerSpec], tensors: dict[str, LazyTensor]) -> Manifest:
     manifest = Manifest(
         recipe={"scheme": folder.method, "algorithm": "another tool"}, layers=specs, versions=installed_versions()
     )

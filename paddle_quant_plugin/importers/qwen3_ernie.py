@@ -14,8 +14,8 @@ import paddle
 from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM, LlamaModel, PretrainedModel
 from paddlenlp.transformers.llama import modeling as llama
 
-from ..checkpoints.stored import Stored
-from ..checkpoints.weights import Weights
+from ..checkpoints.lazy_tensors import LazyTensor
+from ..checkpoints.weight_files import Weights
 from ..errors import QuantizationError
 from .attention import (
     attention_layers,
@@ -62,7 +62,7 @@ class Attention(llama.LlamaAttention):
     """Qwen3 normalizes each query and key. ERNIE's rotary embedding turns each even element with the next."""
 
     window: int | None = None
-    turns_neighbours = False
+    interleaved_rope = False
 
     def forward(
         self,
@@ -109,7 +109,7 @@ class Attention(llama.LlamaAttention):
         return (output, *extras) if extras else output
 
     def _turned(self, heads: paddle.Tensor, cosines: paddle.Tensor, sines: paddle.Tensor) -> paddle.Tensor:
-        if not self.turns_neighbours:
+        if not self.interleaved_rope:
             return heads * cosines + llama.rotate_half(heads) * sines
         half = self.head_dim // 2
         cosines = cosines[..., :half]
@@ -126,7 +126,7 @@ def _refit(base: LlamaModel) -> None:
     resize_heads(base)
     for attention in attention_layers(base):
         attention.__class__ = Attention
-        attention.turns_neighbours = isinstance(config, Ernie4_5Config)
+        attention.interleaved_rope = isinstance(config, Ernie4_5Config)
         if isinstance(config, Qwen3Config):
             of_a_head = copy.copy(config)
             of_a_head.hidden_size = attention.head_dim
@@ -192,7 +192,7 @@ CLASSES = {each.__name__: each for family in FAMILIES.values() for each in famil
 CLASSES |= {"Ernie4_5_Model": Ernie4_5Model, "Ernie4_5_ForCausalLM": Ernie4_5ForCausalLM}  # as Baidu names them
 
 
-def with_llamas_names(weights: Weights, config: Mapping[str, Any]) -> dict[str, Stored]:
+def with_llamas_names(weights: Weights, config: Mapping[str, Any]) -> dict[str, LazyTensor]:
     """Baidu's own editions of ERNIE 4.5 keep their tensors under `ernie.`, and some join the projections."""
     if config.get("model_type") != Ernie4_5Config.model_type:
         return weights.tensors
@@ -222,5 +222,5 @@ def no_experts(name: str) -> QuantizationError:
     )
 
 
-def is_supplied(model_class: type) -> bool:
+def is_our_class(model_class: type) -> bool:
     return issubclass(model_class, _Base | _ForCausalLM)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import QuantizationError
-from ..runtime.documents import read_json
+from ..runtime.json_io import read_json
 
 MODULES_NAME = "modules.json"
 _USUAL_POOLING = "1_Pooling"

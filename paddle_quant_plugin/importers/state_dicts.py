@@ -8,22 +8,24 @@ import numpy as np
 import paddle
 from paddle.nn import Layer
 
-from ..checkpoints.aliases import aliases
-from ..checkpoints.stored import Stored
+from ..checkpoints.lazy_tensors import LazyTensor
 from ..errors import QuantizationError
+from ..nn.surgery import tensor_aliases
 
 # PaddleOCR-VL's files hold apart what its decoder joins.
 _JOINED_FROM = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "up_gate_proj": ("gate_proj", "up_proj")}
 _OF_A_BLOCK = re.compile(r"\.\d+\..*\.(weight|bias)$")
 
 
-def match_state_dict(model: Layer, stored: Mapping[str, Stored], transposed: bool, source: str) -> dict[str, Stored]:
+def match_state_dict(
+    model: Layer, stored: Mapping[str, LazyTensor], transposed: bool, source: str
+) -> dict[str, LazyTensor]:
     """By the skeleton's names, in its layout. `transposed` files hold a linear layer's weight as [outputs, inputs]."""
     state = model.state_dict()
     linear = {f"{name}.weight" for name, layer in model.named_sublayers() if isinstance(layer, paddle.nn.Linear)}
-    tensors: dict[str, Stored] = {}
+    tensors: dict[str, LazyTensor] = {}
     taken: set[str] = set()
-    for names in aliases(model):
+    for names in tensor_aliases(model):
         # Of two names for one tensor, the host loads the later over the earlier.
         keys = next(filter(None, (_keys_of(name, stored) for name in reversed(names))), None)
         if keys is None:
@@ -44,7 +46,7 @@ def match_state_dict(model: Layer, stored: Mapping[str, Stored], transposed: boo
     return tensors
 
 
-def _keys_of(name: str, stored: Mapping[str, Stored]) -> list[str] | None:
+def _keys_of(name: str, stored: Mapping[str, LazyTensor]) -> list[str] | None:
     """Those of the tensors that make it up, side by side."""
     if name in stored:
         return [name]
@@ -55,12 +57,12 @@ def _keys_of(name: str, stored: Mapping[str, Stored]) -> list[str] | None:
     return None
 
 
-def _joined(parts: Sequence[Stored]) -> Stored:
+def _joined(parts: Sequence[LazyTensor]) -> LazyTensor:
     columns = sum(part.shape[-1] for part in parts)
-    return Stored((*parts[0].shape[:-1], columns), partial(_read_joined, parts))
+    return LazyTensor((*parts[0].shape[:-1], columns), partial(_read_joined, parts))
 
 
-def _read_joined(parts: Sequence[Stored]) -> np.ndarray:
+def _read_joined(parts: Sequence[LazyTensor]) -> np.ndarray:
     return np.concatenate([part.read() for part in parts], axis=-1)
 
 

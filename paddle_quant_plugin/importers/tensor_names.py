@@ -16,12 +16,10 @@ import paddlenlp.transformers as zoo
 from paddle.nn import Layer
 from paddlenlp.transformers.conversion_utils import StateDictNameMapping
 
-from ..checkpoints.aliases import aliases
-from ..checkpoints.contents import Contents
-from ..checkpoints.stored import Stored
-from ..checkpoints.weights import Weights
+from ..checkpoints.lazy_tensors import LazyTensor, QuantizedState
+from ..checkpoints.weight_files import Weights
 from ..manifest import Manifest
-from ..nn.surgery import sublayer
+from ..nn.surgery import sublayer, tensor_aliases
 from ..nn.vocabulary_head import HEAD, is_output_head, is_transposed_head
 
 if TYPE_CHECKING:
@@ -51,13 +49,13 @@ _MPNET_PARTS = {
 
 
 @dataclass(frozen=True)
-class Match:
+class TensorMatch:
     """Where a parameter's values come from: the tensor under `key`, through `convert` if its layout differs."""
 
     key: str
-    convert: Callable[[Stored], Stored] | None = None
+    convert: Callable[[LazyTensor], LazyTensor] | None = None
 
-    def tensor(self, weights: Weights) -> Stored:
+    def tensor(self, weights: Weights) -> LazyTensor:
         stored = weights.tensors[self.key]
         return self.convert(stored) if self.convert else stored
 
@@ -65,7 +63,7 @@ class Match:
 class Matching(NamedTuple):
     """`matches` has each parameter that was found, under every one of its names."""
 
-    matches: dict[str, Match]
+    matches: dict[str, TensorMatch]
     unused_keys: list[str]
 
 
@@ -95,9 +93,9 @@ def same_tensors(model: Layer, groups: Iterable[list[str]], hugging_face: bool) 
 def match(model: Layer, keys: Collection[str], hugging_face: bool) -> Matching:
     """Finds each parameter among a checkpoint's `keys`, which are in Hugging Face's layout or else in Paddle's."""
     matcher = _Matcher(model, keys, hugging_face)
-    matches: dict[str, Match] = {}
+    matches: dict[str, TensorMatch] = {}
     used_keys = set()
-    for names in aliases(model):
+    for names in tensor_aliases(model):
         for name in names:
             found = matcher.find(name)
             if found is None:
@@ -112,9 +110,11 @@ def match(model: Layer, keys: Collection[str], hugging_face: bool) -> Matching:
     return Matching(matches, unused_keys=[key for key in keys if bare(key) not in used])
 
 
-def _tie_bare_heads(model: Layer, matches: dict[str, Match]) -> None:
+def _tie_bare_heads(model: Layer, matches: dict[str, TensorMatch]) -> None:
     """Hugging Face leaves a tied head out of its checkpoint."""
-    heads = [names for names in aliases(model) if names[-1].endswith(f"{HEAD}.weight") and names[0] not in matches]
+    heads = [
+        names for names in tensor_aliases(model) if names[-1].endswith(f"{HEAD}.weight") and names[0] not in matches
+    ]
     if not heads:
         return
     table = model.get_input_embeddings().weight
@@ -132,11 +132,11 @@ class _Matcher:
         mappings = _host_mappings(model) if hugging_face else []
         self._mappings = {self._bare(mapping.target_name): mapping for mapping in mappings}
 
-    def find(self, name: str) -> Match | None:
+    def find(self, name: str) -> TensorMatch | None:
         mapping = self._mappings.get(self._bare(name))
         for bare_key in self._candidates(name, mapping):
             if bare_key in self._full_keys:
-                return Match(self._full_keys[bare_key], self._conversion(name, mapping))
+                return TensorMatch(self._full_keys[bare_key], self._conversion(name, mapping))
         return None
 
     def _candidates(self, name: str, mapping: StateDictNameMapping | None) -> list[str]:
@@ -156,12 +156,12 @@ class _Matcher:
             candidates.append("embed_tokens.weight")  # the host's Mistral cannot tie, and takes a copy
         return candidates
 
-    def _conversion(self, name: str, mapping: StateDictNameMapping | None) -> Callable[[Stored], Stored] | None:
+    def _conversion(self, name: str, mapping: StateDictNameMapping | None) -> Callable[[LazyTensor], LazyTensor] | None:
         if mapping:
             return partial(_converted, mapping) if mapping.action else None
         layer = sublayer(self._model, name.rpartition(".")[0])
         if self._hugging_face and _has_inputs_first(layer):
-            return Stored.transposed
+            return LazyTensor.transposed
         return None
 
 
@@ -184,15 +184,15 @@ def _has_inputs_first(layer: Layer) -> bool:
     return isinstance(layer, paddle.nn.Linear)
 
 
-def _converted(mapping: StateDictNameMapping, stored: Stored) -> Stored:
+def _converted(mapping: StateDictNameMapping, stored: LazyTensor) -> LazyTensor:
     def convert(array: np.ndarray) -> np.ndarray:
         return mapping.run({mapping.source_name: array}, mapping.source_name)
 
     zeros = np.broadcast_to(np.float32(0), stored.shape)  # they take no memory, and show the new shape
-    return Stored(convert(zeros).shape, lambda: convert(stored.read()))
+    return LazyTensor(convert(zeros).shape, lambda: convert(stored.read()))
 
 
-def rename_for_class(model: Layer, manifest: Manifest, tensors: Mapping[str, Stored]) -> Contents:
+def rename_for_class(model: Layer, manifest: Manifest, tensors: Mapping[str, LazyTensor]) -> QuantizedState:
     """Renames a result's layers for a class with or without the head of the one that was saved."""
     if type(model).__name__ == "ErnieEncoder" and "classifier.weight" not in tensors:
         del model.classifier  # a dual encoder has one that it never calls, and its checkpoints need not
@@ -214,4 +214,4 @@ def rename_for_class(model: Layer, manifest: Manifest, tensors: Mapping[str, Sto
     }
     kv_cache = {renamed(name): kind for name, kind in manifest.kv_cache.items()}
     manifest = manifest.model_copy(update={"layers": layers, "kv_cache": kv_cache})
-    return Contents(manifest, {renamed(name): stored for name, stored in tensors.items()})
+    return QuantizedState(manifest, {renamed(name): stored for name, stored in tensors.items()})

@@ -11,7 +11,7 @@ import pydantic
 from paddlenlp.utils import env
 
 from ..errors import QuantizationError
-from ..runtime.documents import read_json
+from ..runtime.json_io import read_json
 from ..runtime.sandbox import try_template
 
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")

@@ -57,7 +57,7 @@ class Block(ctypes.Structure):
         ("pre_norm", c_int64),
         ("causal", c_int64),
         ("window", c_int64),
-        ("turns_neighbours", c_int64),
+        ("interleaved_rope", c_int64),
         ("heads", c_int64),
         ("kv_heads", c_int64),
         ("head_dim", c_int64),
@@ -142,7 +142,7 @@ def by_block(of_sequences: Sequence[ctypes.Array[Cache]]) -> ctypes.Array[Cache]
     return (Cache * structs.size).from_buffer_copy(structs.tobytes())
 
 
-def of_step(step: interface.Step) -> Pass:
+def of_step(step: interface.DecodeStep) -> Pass:
     return Pass(
         hidden=_address(step.hidden),
         rotary=_address(step.rotary),
@@ -208,7 +208,7 @@ def _of_block(block: operands.Block) -> Block:
         pre_norm=block.pre_norm,
         causal=block.causal,
         window=block.window or 0,
-        turns_neighbours=block.turns_neighbours,
+        interleaved_rope=block.interleaved_rope,
         heads=block.heads,
         kv_heads=block.kv_heads,
         head_dim=block.head_dim,

@@ -55,7 +55,7 @@ class Pass:
 
 
 @dataclass(eq=False)
-class Step:
+class DecodeStep:
     """One new token for each of some sequences, which differ in length and each have a cache of their own.
 
     They share the reading of the weights, and each gets what a `Pass` of it alone would give.
@@ -141,7 +141,7 @@ class Stack:
         batch = len(job.hidden)
         return job.hidden.reshape(-1, 1, self.width)[:batch]
 
-    def step(self, step: Step) -> np.ndarray:
+    def step(self, step: DecodeStep) -> np.ndarray:
         """Returns `step.hidden`."""
         count = len(step.caches)
         if not count or len(set(step.caches)) < count:
@@ -181,7 +181,7 @@ class Stack:
         """With `only_first`, leaves the first token of each sequence in the first rows of the hidden states."""
         raise NotImplementedError
 
-    def _step(self, step: Step) -> None:
+    def _step(self, step: DecodeStep) -> None:
         for job in step.passes():
             self._run(job)
 

@@ -24,7 +24,7 @@ _LARGEST_BLOCK = 64
 
 
 @dataclass(frozen=True)
-class Layout:
+class PackedLayout:
     """The sizes of a packed weight.
 
     Attributes:
@@ -60,7 +60,7 @@ class Layout:
 def pack(weight: QuantizedWeight) -> np.ndarray:
     """The words that the kernels read."""
     inputs, outputs = weight.codes.shape
-    layout = Layout(inputs, outputs, weight.format)
+    layout = PackedLayout(inputs, outputs, weight.format)
     words = allocate(layout.shape, np.uint32)
     for chunk in column_chunks(weight.codes.shape):
         panels = words[chunk.start // PANEL : chunk.stop // PANEL]
@@ -68,7 +68,7 @@ def pack(weight: QuantizedWeight) -> np.ndarray:
     return words
 
 
-def _pack_panels(weight: QuantizedWeight, layout: Layout, panels: np.ndarray) -> None:
+def _pack_panels(weight: QuantizedWeight, layout: PackedLayout, panels: np.ndarray) -> None:
     """Fills some `panels` from the columns that they hold."""
     panel_count, groups, line_count, _ = panels.shape
     columns = weight.codes.shape[1]
@@ -116,7 +116,7 @@ def _fields(word_bytes: np.ndarray, width: int) -> np.ndarray:
     return np.concatenate([(word_bytes >> shift) & (2**width - 1) for shift in range(0, 8, width)], axis=-1)
 
 
-def unpack(words: np.ndarray, layout: Layout, columns: np.ndarray | slice = slice(None)) -> QuantizedWeight:
+def unpack(words: np.ndarray, layout: PackedLayout, columns: np.ndarray | slice = slice(None)) -> QuantizedWeight:
     """Undoes `pack` for some output `columns`, given as a slice or as indices. An embedding's rows are its columns."""
     if isinstance(columns, slice):
         columns = np.arange(*columns.indices(layout.outputs))

@@ -14,7 +14,7 @@ import numpy as np
 from . import abi
 from .build import BuildRecord
 from .cache import CacheStore
-from .interface import Kernels, Packed, Pass, Stack, Step
+from .interface import DecodeStep, Kernels, Packed, Pass, Stack
 from .operands import Block, Matrix, Norm, are_indices, check_array
 from .sampling import DRAW, Sampling
 from .threads import thread_count
@@ -167,7 +167,7 @@ class _NativeStack(Stack):
     def _encode(self, job: Packed) -> None:
         self._call(None, abi.of_packed(job))
 
-    def _step(self, step: Step) -> None:
+    def _step(self, step: DecodeStep) -> None:
         self._call(abi.by_block([self._structs_of(cache) for cache in step.caches]), abi.of_step(step))
 
     def _structs_of(self, cache: CacheStore) -> ctypes.Array[abi.Cache]:

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 from ..numerics.activations import PRECISIONS, Precision
 from ..numerics.rotation import unrotate_weight
 from ..numerics.weight import QuantizedWeight
-from .layout import Layout, pack, unpack
+from .layout import PackedLayout, pack, unpack
 
 # In the order of `Nonlinearity` in csrc/api.h.
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
@@ -49,7 +49,7 @@ class Matrix:
 
     data: NDArray[np.uint32] | NDArray[np.float32]
     bias: NDArray[np.float32] | None = None
-    layout: Layout | None = None
+    layout: PackedLayout | None = None
     precision: Precision = "int8"
     step: float = 0.0
     weight_only: bool = False
@@ -79,7 +79,7 @@ class Matrix:
     ) -> "Matrix":
         """Packs a rounded `weight`. The other arguments are the fields of their names."""
         inputs, outputs = weight.codes.shape
-        return cls(pack(weight), bias, Layout(inputs, outputs, weight.format), precision, step, rotated=rotated)
+        return cls(pack(weight), bias, PackedLayout(inputs, outputs, weight.format), precision, step, rotated=rotated)
 
     @property
     def inputs(self) -> int:
@@ -154,7 +154,7 @@ class Block:
             it has all queries, then all keys, then all values.
         head_norms: Those of a causal block, if it has any.
         window: How many tokens a causal one sees, itself included. None is all.
-        turns_neighbours: A causal block's rotary embedding turns each even element of a head with the next, and not
+        interleaved_rope: A causal block's rotary embedding turns each even element of a head with the next, and not
             each of its first half with one of its second.
     """
 
@@ -172,7 +172,7 @@ class Block:
     packed_by_head: bool = True
     head_norms: HeadNorms | None = None
     window: int | None = None
-    turns_neighbours: bool = False
+    interleaved_rope: bool = False
 
     @property
     def width(self) -> int:

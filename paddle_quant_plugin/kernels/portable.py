@@ -118,7 +118,7 @@ def _attention(block: Block, store: LayerStore, job: Pass, rows: np.ndarray, pos
         keys = normalize(block.head_norms.key, keys)
     rotary = job.rotary if positions.rotary is None else positions.rotary
     if rotary is not None:
-        rotate = _rotate_neighbours if block.turns_neighbours or positions.rotary is not None else _rotate
+        rotate = _rotate_neighbours if block.interleaved_rope or positions.rotary is not None else _rotate
         queries = rotate(queries, rotary)
         keys = rotate(keys, rotary)
     store.write(job.past, keys[:, :, :, 0].swapaxes(1, 2), values[:, :, :, 0].swapaxes(1, 2))

@@ -5,6 +5,7 @@ import paddle
 from paddle.base.core import Place
 
 from ..kernels import cuda_layout
+from ..numerics import rotation
 from ..numerics.spec import LayerSpec
 from ..numerics.weight import QuantizedWeight, grouped
 
@@ -103,3 +104,16 @@ class DeviceWeight:
             group_size=format.group_size,
         )
         return output.astype(input.dtype) * peaks
+
+
+def rotate_inputs(values: paddle.Tensor) -> paddle.Tensor:
+    inputs = values.shape[-1]
+    whole = inputs // rotation.WIDTH * rotation.WIDTH
+    matrix = paddle.to_tensor(rotation.matrix(), place=values.place)
+    runs = values[..., :whole].reshape([-1, rotation.WIDTH])
+    turned = paddle.matmul(runs, matrix).reshape([*values.shape[:-1], whole])
+    return turned if whole == inputs else paddle.concat([turned, values[..., whole:]], -1)
+
+
+def rotate_weight(weight: paddle.Tensor) -> paddle.Tensor:
+    return rotate_inputs(weight.T).T

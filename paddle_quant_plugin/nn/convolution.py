@@ -12,10 +12,11 @@ from paddle.nn import Conv2D, Conv2DTranspose, Layer
 
 from ..numerics.activations import ByteGrid
 from ..numerics.patches import Window
+from ..numerics.spec import LayerSpec
 from ..numerics.weight import GraphFormat, Grid, QuantizedWeight, WeightFormat
-from .fake import round_to_step
+from .conv_fusion import norm_terms
+from .fake_quant import round_to_step
 from .layers import is_plain
-from .wiring import norm_terms
 
 Values = TypeVar("Values", np.ndarray, paddle.Tensor)
 
@@ -34,7 +35,7 @@ def is_convolution(layer: Layer) -> bool:
     return is_plain(layer, Conv2D) or is_plain(layer, Conv2DTranspose)
 
 
-def is_dense(layer: Layer) -> bool:
+def is_ungrouped(layer: Layer) -> bool:
     """Whether every output channel multiplies the same patch of the input, as the solvers assume."""
     return isinstance(layer, Conv2D) and layer._groups == 1
 
@@ -128,7 +129,7 @@ class _KeepsIntegers(Layer):
         super()._apply(sparing, *options)
 
 
-class Rounding(_KeepsIntegers):
+class StaticFakeQuant(_KeepsIntegers):
     """A fixed grid, in operators that export. ONNX export knows them by their order."""
 
     def __init__(self, grid: ByteGrid, symmetric: bool = False) -> None:
@@ -156,8 +157,8 @@ class QuantizedConvolution(_KeepsIntegers):
     ) -> None:
         super().__init__()
         self.weight_bits = weight.format.bits
-        self.input_rounding = Rounding(grids.input) if grids else None
-        self.output_rounding = Rounding(grids.output) if grids else None
+        self.input_rounding = StaticFakeQuant(grids.input) if grids else None
+        self.output_rounding = StaticFakeQuant(grids.output) if grids else None
         self.__dict__["settings"] = _without_parameters(layer)  # not as a sublayer
 
         # A factor on an output channel commutes with that channel's rounding: only its sign reaches the codes.
@@ -215,3 +216,15 @@ def _without_parameters(layer: Layer) -> Layer:
     names = vars(layer).keys() - vars(settings).keys() - _NOT_SETTINGS
     vars(settings).update({name: copy.copy(vars(layer)[name]) for name in names})
     return settings
+
+
+def weight_to_matrix(layer: Layer, spec: LayerSpec, weight: np.ndarray) -> np.ndarray:
+    if spec.kind == "convolution":
+        return as_matrix(layer, weight)
+    return weight.T if spec.transposed else weight
+
+
+def matrix_to_weight(layer: Layer, spec: LayerSpec, matrix: np.ndarray) -> np.ndarray:
+    if spec.kind == "convolution":
+        return np.ascontiguousarray(as_weight(layer, matrix))
+    return np.ascontiguousarray(matrix.T if spec.transposed else matrix)

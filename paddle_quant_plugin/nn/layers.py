@@ -14,13 +14,12 @@ from paddle.base.core import Place
 from paddle.nn import Layer
 
 from .. import plugins
-from ..kernels.layout import Layout
+from ..kernels.layout import PackedLayout
 from ..kernels.operands import Matrix, are_indices
 from ..numerics.spec import LayerSpec
-from .accelerated import DeviceWeight
+from .accelerated import DeviceWeight, rotate_inputs
 from .float_weight import FloatCopy, WeightFacts, asks_only_for_facts, refuse_change
-from .rotation import rotate_inputs
-from .tensors import Derived, float_type_of, is_cpu, is_dense, to_array, to_tensor, uninitialized, view
+from .tensors import CachedValue, float_type_of, is_cpu, is_dense, to_array, to_tensor, uninitialized, view
 from .vocabulary_head import is_output_head, is_transposed_head
 
 INPUT_STEP = "input_step"
@@ -48,8 +47,8 @@ class QuantizedLayer(Layer):
             self.register_buffer(INPUT_STEP, paddle.to_tensor([step], "float32", place=paddle.CPUPlace()))
         if spec.rotated:
             self.register_buffer(ROTATED, paddle.to_tensor([1], "int32", place=paddle.CPUPlace()))
-        self._matrix = Derived()
-        self._on_device = Derived()
+        self._matrix = CachedValue()
+        self._on_device = CachedValue()
         self._passes_gradients = False
         self.is_accelerated = False
         self.float_type = "float32"
@@ -70,7 +69,7 @@ class QuantizedLayer(Layer):
 
     def _state_dict_impl(self, *args: Any, **kwargs: Any) -> dict[str, paddle.Tensor]:
         """`set_state_dict` takes the tensors from here and writes into them, which a device's copy would miss."""
-        self._on_device = Derived()
+        self._on_device = CachedValue()
         return super()._state_dict_impl(*args, **kwargs)
 
     def matrix(self) -> Matrix:
@@ -91,7 +90,7 @@ class QuantizedLayer(Layer):
         bias = None
         if self.bias is not None:
             bias = view(self.bias.cpu() if self.is_accelerated else self.bias)
-        layout = Layout(spec.inputs, spec.outputs, spec.format)
+        layout = PackedLayout(spec.inputs, spec.outputs, spec.format)
         return Matrix(words, bias, layout, spec.activations, self.step, spec.weight_only, spec.rotated)
 
     def on_device(self, place: Place, with_gradient: bool = False) -> DeviceWeight:

@@ -7,11 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 from paddle.nn import Layer
 
+from ..errors import QuantizationError
+from .layers import ROTATED
+from .surgery import overridden, override
+
 if TYPE_CHECKING:
     from ..manifest import Manifest
     from .fused.fusion import Fusion
 
 _ATTRIBUTE = "_paddle_quant"
+
+_NAMES = ("set_state_dict", "set_dict", "load_dict")
+_PACKED = "qweight"
 
 
 @dataclass(frozen=True)
@@ -34,14 +41,14 @@ class ModelState:
     Attributes:
         companions: The tokenizer's and other files that are saved with it, by name.
         fusion: The fused path. Without one, `why_not_fused` says why.
-        tower: The fused path of a vision tower that feeds it. `why_not_fused` also says why a known tower has none.
+        vision encoder: The fused path of a vision encoder that feeds it.
         preparation: It is there while the model is calibrated by hooks or trained with fake quantization.
     """
 
     manifest: "Manifest"
     companions: Mapping[str, Path] = field(default_factory=dict)
     fusion: "Fusion | None" = None
-    tower: "Fusion | None" = None
+    vision_encoder: "Fusion | None" = None
     why_not_fused: str = ""
     preparation: Any = None
     _given: _GivenTokenizer = _GivenTokenizer(None)
@@ -55,7 +62,7 @@ class ModelState:
         self._given = _GivenTokenizer(tokenizer)
 
     def fusions(self) -> list["Fusion"]:
-        return [fusion for fusion in (self.tower, self.fusion) if fusion]
+        return [fusion for fusion in (self.vision_encoder, self.fusion) if fusion]
 
     def attach(self, layer: Layer) -> None:
         vars(layer)[_ATTRIBUTE] = self
@@ -72,3 +79,25 @@ def state_of(layer: Layer) -> ModelState:
 def is_being_prepared(model: Layer) -> bool:
     states = map(find_state, model.sublayers(include_self=True))
     return any(state and state.preparation for state in states)
+
+
+def guard_state_dicts(model: Layer) -> None:
+    for name in _NAMES:
+        override(model, name, _set_state_dict)
+
+
+def _set_state_dict(model: Layer, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+    """Norms that arrive without the weights beside them would undo the scales that are folded into both."""
+    own = model.state_dict()
+    for name, tensor in own.items():
+        if not name.endswith(_PACKED):
+            continue
+        given = state_dict.get(name)
+        if given is None and name.removesuffix(_PACKED) + "weight" in state_dict:
+            raise QuantizationError(
+                "A quantized model takes no float weights. Load them into the float model, and quantize that."
+            )
+        mark = name.removesuffix(_PACKED) + ROTATED
+        if given is not None and (list(given.shape) != list(tensor.shape) or (mark in own) != (mark in state_dict)):
+            raise QuantizationError(f"The state dict has {name} of another size or recipe than this model.")
+    return overridden(model, "set_state_dict")(state_dict, *args, **kwargs)

@@ -12,6 +12,9 @@ from paddle.nn import Layer
 
 from .vocabulary_head import lent_name
 
+# Stored results, and the fingerprints in them, know a tied table by its name in the embedding.
+_HEADS = ("lm_head.", "cls.")
+
 
 def sublayer(layer: Layer, path: str) -> Layer:
     """Raises KeyError if there is none. The empty path names the layer itself."""
@@ -20,7 +23,7 @@ def sublayer(layer: Layer, path: str) -> Layer:
     return layer
 
 
-def every_place(layer: Layer, path: str = "", seen: set[Layer] | None = None) -> Iterator[tuple[str, Layer]]:
+def walk_layers(layer: Layer, path: str = "", seen: set[Layer] | None = None) -> Iterator[tuple[str, Layer]]:
     """The layer and all below it, by path. A layer that stands in two places comes twice, and what it holds once."""
     seen = set() if seen is None else seen
     yield path, layer
@@ -29,7 +32,7 @@ def every_place(layer: Layer, path: str = "", seen: set[Layer] | None = None) ->
     seen.add(layer)
     for name, child in layer._sub_layers.items():
         if child is not None:
-            yield from every_place(child, join_path(path, name), seen)
+            yield from walk_layers(child, join_path(path, name), seen)
 
 
 def weight_matrices(layer: Layer) -> list[paddle.Tensor]:
@@ -142,7 +145,7 @@ def remove_overrides(model: Layer) -> None:
 
 
 @contextlib.contextmanager
-def standing_in(forwards: Mapping[Layer, Callable]) -> Iterator[None]:
+def replacing_forward(forwards: Mapping[Layer, Callable]) -> Iterator[None]:
     """For a while, each function is called in place of its layer's `forward`, with the same arguments."""
     before = {layer: vars(layer).get("forward") for layer in forwards}
     for layer, forward in forwards.items():
@@ -164,7 +167,9 @@ def watching(watchers: Mapping[Layer, Callable[[paddle.Tensor], None]]) -> conte
         watcher(next(iter((*args, *kwargs.values()))))
         return forward(*args, **kwargs)
 
-    return standing_in({layer: functools.partial(watched, layer.forward, each) for layer, each in watchers.items()})
+    return replacing_forward(
+        {layer: functools.partial(watched, layer.forward, each) for layer, each in watchers.items()}
+    )
 
 
 def has_hooks(layer: Layer) -> bool:
@@ -209,3 +214,15 @@ def evaluating(model: Layer) -> Iterator[None]:
     finally:
         for layer, training in modes.items():
             layer.training = training
+
+
+def tensor_aliases(model: Layer) -> list[list[str]]:
+    """The names of each distinct tensor in the state dict. It is stored under the first."""
+    groups: dict[int, list[str]] = {}
+    for name, tensor in model.state_dict().items():
+        groups.setdefault(id(tensor), []).append(name)
+    return [sorted(names, key=lambda name: name.startswith(_HEADS)) for names in groups.values()]
+
+
+def shared_names(model: Layer) -> set[str]:
+    return {name for names in tensor_aliases(model) if len(names) > 1 for name in names}

@@ -13,7 +13,7 @@ from paddle.base.data_feeder import convert_dtype
 
 _CPU = paddle.CPUPlace()
 _Operand = TypeVar("_Operand")
-_operands: "weakref.WeakKeyDictionary[paddle.nn.Layer, Derived]" = weakref.WeakKeyDictionary()
+_operands: "weakref.WeakKeyDictionary[paddle.nn.Layer, CachedValue]" = weakref.WeakKeyDictionary()
 
 TokenIds = int | Sequence["TokenIds"] | None
 
@@ -47,7 +47,7 @@ def is_dense(tensor: object) -> bool:
     )
 
 
-def beside(array: np.ndarray, other: paddle.Tensor) -> paddle.Tensor:
+def to_tensor_like(array: np.ndarray, other: paddle.Tensor) -> paddle.Tensor:
     """A tensor on the device of the `other`."""
     tensor = to_tensor(array)
     return tensor if other.place.is_cpu_place() else tensor._copy_to(other.place, True)
@@ -96,7 +96,7 @@ def operand_of(layer: paddle.nn.Layer, build: Callable[[paddle.nn.Layer], _Opera
     It is kept until a parameter has other memory, or one of the `settings` changes.
     """
     key = [each.data_ptr() for each in layer._parameters.values() if each is not None], settings
-    kept = _operands.setdefault(layer, Derived())
+    kept = _operands.setdefault(layer, CachedValue())
     if kept.key != key:
         kept.value = build(layer)
         kept.key = key
@@ -185,7 +185,7 @@ def release(parameter: paddle.Tensor) -> None:
     parameter.get_tensor()._clear()
 
 
-class Derived:
+class CachedValue:
     """A slot for something computed from live tensors. Copies and pickles of its owner start without it.
 
     Attributes:
@@ -196,7 +196,7 @@ class Derived:
     value: Any = None
 
     def __reduce__(self) -> tuple[type, tuple]:
-        return Derived, ()
+        return CachedValue, ()
 
 
 def flat_ids(ids: TokenIds) -> list[int]:

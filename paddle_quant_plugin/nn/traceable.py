@@ -6,7 +6,7 @@ from paddle.nn import Layer
 
 from ..numerics.activations import ByteGrid
 from ..numerics.weight import QuantizedWeight, grouped
-from .convolution import Rounding
+from .convolution import StaticFakeQuant
 from .copying import copy_of
 from .layers import QuantizedLayer
 from .surgery import remove_overrides, replace_everywhere
@@ -45,7 +45,7 @@ class _Plain(Layer):
         padding_id = getattr(layer, "_padding_idx", None)
         self._padding_idx = None if padding_id is None else padding_id % layer.spec.outputs
         is_static = layer.spec.activations == "static"
-        self.rounding = Rounding(ByteGrid(layer.step, _MIDDLE_CODE), symmetric=True) if is_static else None
+        self.rounding = StaticFakeQuant(ByteGrid(layer.step, _MIDDLE_CODE), symmetric=True) if is_static else None
 
     @property
     def weight(self) -> paddle.Tensor:
@@ -81,7 +81,7 @@ def traceable(model: Layer, for_onnx: bool) -> Layer:
         replacements[layer] = _Plain(layer, integers[weight_id])
     model = replace_everywhere(model, replacements)
     for layer in model.sublayers():
-        if isinstance(layer, Rounding):
+        if isinstance(layer, StaticFakeQuant):
             layer.is_for_onnx = for_onnx
     model.eval()
     return model

@@ -6,12 +6,12 @@ from typing import Any
 import paddle
 from paddle.nn import Layer
 
-from ..kernels.layout import Layout
+from ..kernels.layout import PackedLayout
 from ..numerics.spec import LayerSpec
 from ..numerics.weight import Grid
+from .accelerated import rotate_inputs, rotate_weight
 from .convolution import ActivationGrids, WithParameters, as_matrix, as_weight, folded_terms
-from .fake import StaticRounder, WeightRounder, round_blocks
-from .rotation import rotate_inputs, rotate_weight
+from .fake_quant import StaticRounder, WeightRounder, round_blocks
 from .surgery import override
 
 _ATTRIBUTE = "_fake_quantization"
@@ -94,7 +94,7 @@ def _linear_forward(layer: Layer, input: paddle.Tensor, *args: Any, **kwargs: An
     if spec.activations == "static":
         input = layer.input_rounder(input)
     elif spec.activations == "int8":
-        input = round_blocks(input, Layout(spec.inputs, spec.outputs, spec.format))
+        input = round_blocks(input, PackedLayout(spec.inputs, spec.outputs, spec.format))
     if "weight_rounder" not in layer._sub_layers:
         return type(layer).forward(layer, input, *args, **kwargs)
     weight = rotate_weight(layer.weight) if spec.rotated else layer.weight

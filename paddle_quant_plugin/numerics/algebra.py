@@ -5,7 +5,7 @@ from contextvars import ContextVar
 
 import numpy as np
 
-from ..context import holding
+from ..context import set_context
 
 
 class Algebra:
@@ -60,4 +60,4 @@ def algebra() -> Algebra:
 
 def using_algebra(chosen: Algebra) -> contextlib.AbstractContextManager[None]:
     """Makes `algebra()` return `chosen` meanwhile, in this thread."""
-    return holding(_current, chosen)
+    return set_context(_current, chosen)

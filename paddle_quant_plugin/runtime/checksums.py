@@ -6,7 +6,7 @@ from pathlib import Path
 
 import xxhash
 
-from ..marks import MANIFEST_NAME, REPORT_FILES
+from ..result_files import MANIFEST_NAME, REPORT_FILES
 
 _CHUNK_BYTES = 1 << 18  # it stays in the cache from being read to being hashed
 _MEANING_KEYS = ("layers", "kv_cache", "settings")  # of a manifest. Its other keys only tell how it came about.

@@ -76,7 +76,7 @@ class PaddleAlgebra(Algebra):
         return paddle.to_tensor(np.ascontiguousarray(values), place=self._place)
 
     def matmul(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
-        with placed(self.device):
+        with default_device(self.device):
             if not left.size:
                 return left @ right
             return paddle.matmul(self._sent(left), self._sent(right)).numpy()
@@ -85,18 +85,18 @@ class PaddleAlgebra(Algebra):
         total += self.matmul(left.T, right)
 
     def add_gram(self, gram: np.ndarray, rows: np.ndarray) -> None:
-        with placed(self.device):
+        with default_device(self.device):
             sent = self._sent(rows)
             gram += paddle.matmul(sent, sent, transpose_x=True).tril().numpy()
 
     def cholesky(self, matrix: np.ndarray) -> np.ndarray | None:
-        with placed(self.device), contextlib.suppress(RuntimeError, ValueError):
+        with default_device(self.device), contextlib.suppress(RuntimeError, ValueError):
             return paddle.linalg.cholesky(self._sent(matrix)).numpy()
         return super().cholesky(matrix)  # not every accelerator has that operator
 
 
 @contextlib.contextmanager
-def placed(device: str) -> Iterator[None]:
+def default_device(device: str) -> Iterator[None]:
     """Makes `device` Paddle's default for a while. The caller's is restored, also after an error."""
     before = paddle.get_device()
     if before == device:  # the default is shared by all threads
@@ -112,7 +112,7 @@ def placed(device: str) -> Iterator[None]:
 @contextlib.contextmanager
 def solving_on(device: str) -> Iterator[None]:
     """Models are built on the CPU meanwhile, and the heavy algebra goes to `device`, or to one chosen further out."""
-    with placed("cpu"):
+    with default_device("cpu"):
         chosen = algebra() if device == "cpu" else PaddleAlgebra(device)
         with using_algebra(chosen):
             yield

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Protocol, TypeVar
 
-from ..context import holding
+from ..context import set_context
 
 T = TypeVar("T", covariant=True)
 
@@ -21,7 +21,7 @@ _reporter: ContextVar[Reporter | None] = ContextVar("reporter", default=None)
 
 
 def reporting(reporter: Reporter | None) -> contextlib.AbstractContextManager[None]:
-    return holding(_reporter, reporter)
+    return set_context(_reporter, reporter)
 
 
 def track(items: Steps[T], description: str) -> Iterable[T]:

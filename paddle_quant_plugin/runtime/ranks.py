@@ -13,7 +13,7 @@ import paddle
 import paddle.distributed as dist
 
 from ..errors import UnfinishedError
-from .devices import placed
+from .devices import default_device
 
 T = TypeVar("T")
 _ARRIVALS = "paddle-quant/arrivals"
@@ -67,7 +67,7 @@ class Ranks:
     def _collective(self) -> Iterator[None]:
         try:
             self._wait_for_all()
-            with placed("cpu"):  # gloo takes no other tensors
+            with default_device("cpu"):  # gloo takes no other tensors
                 yield
         except Exception as error:  # gloo's errors arrive under several types
             cause = " ".join(str(error).split())[-_CAUSE_LENGTH:]

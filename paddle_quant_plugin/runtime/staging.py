@@ -11,10 +11,10 @@ from pathlib import Path
 import filelock
 
 from ..errors import QuantizationError, UnfinishedError
-from ..marks import MANIFEST_NAME
+from ..result_files import MANIFEST_NAME
 from .checksums import checksums_of, manifest_checksum, nested_files
 from .disks import explaining_disk_errors
-from .documents import read_json, write_json
+from .json_io import read_json, write_json
 
 # Nothing loads without its entry file, so that is removed first and written last.
 _ENTRY = re.compile(r"config\.json|pipeline\.yaml|(inference|model)\.(json|pdmodel|onnx)")

@@ -12,7 +12,7 @@ from ..kernels.threads import thread_count, using_threads
 
 
 @contextlib.contextmanager
-def computing(threads: int | None = None) -> Iterator[None]:
+def compute_context(threads: int | None = None) -> Iterator[None]:
     """Turns gradients off, and gives `threads` to the kernels and to BLAS, which importing Paddle leaves with one."""
     with using_threads(threads), threadpool_limits(thread_count(), "blas"), paddle.no_grad():
         yield

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-from ..context import holding
+from ..context import set_context
 from ..errors import QuantizationError
 
 _DATA_GLOBALS = {
@@ -48,7 +48,7 @@ def data_only_pickles(source: object) -> Iterator[None]:
     _install_hook()
     refused: list[str] = []
     try:
-        with holding(_refused, refused):
+        with set_context(_refused, refused):
             yield
     finally:
         if refused:  # whatever the host has made of the error

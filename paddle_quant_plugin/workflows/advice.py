@@ -11,8 +11,8 @@ from .. import plugins
 from ..evaluation.report import Aim, Report, Verdict
 from ..evaluation.speed import NO_FASTER, SLOWER
 from ..host import Location
-from ..marks import YOUR_DATA
-from ..recipe import KV_INT8, Recipe, for_the_record
+from ..recipe import KV_INT8, Recipe, recipe_record
+from ..result_files import YOUR_DATA
 from ..runtime.shell import command_text
 from .backend import Invocation
 
@@ -68,7 +68,7 @@ class Keyword(Invocation):
 
 
 def _defaults_of(names: Sequence[str]) -> dict[str, Any]:
-    usual = for_the_record(Recipe())
+    usual = recipe_record(Recipe())
     return {name: usual[name] for name in names}
 
 
@@ -81,7 +81,7 @@ def _literal(value: object) -> str:
 
 
 def _unusual(options: Options) -> dict[str, Any]:
-    usual = for_the_record(Recipe()) | {"subfolder": "", "source": "auto"}
+    usual = recipe_record(Recipe()) | {"subfolder": "", "source": "auto"}
     return {name: value for name, value in options.items() if name not in _WITHOUT_FLAG and value != usual.get(name)}
 
 
@@ -96,7 +96,7 @@ def _flags(options: Options) -> Iterator[str]:
             yield f"{each:g}" if isinstance(each, float) else str(each)
 
 
-class Step(NamedTuple):
+class Suggestion(NamedTuple):
     aim: Aim
     command: str
 
@@ -110,21 +110,21 @@ def advise(report: Report, invocation: Invocation) -> None:
         verdict.aim, verdict.next_command = step
 
 
-def _next_step(report: Report, verdict: Verdict, invocation: Invocation) -> Step | None:
+def _next_step(report: Report, verdict: Verdict, invocation: Invocation) -> Suggestion | None:
     if verdict.loss == "unknown" or _UNFIT_DATA.intersection(verdict.doubts):
-        return Step("check", invocation.to_check(report))
+        return Suggestion("check", invocation.to_check(report))
     if verdict.loss in ("noticeable", "serious"):
         changes = _for_graph(report, verdict) if _is_graph(report) else _for_dynamic_model(report, verdict)
         if changes is None:
             return None
         wider_check = _defaults_of(_LIMITS_OF_CHECK) if "little data" in verdict.doubts else {}
-        return Step("fidelity", invocation.to_quantize(report.recipe, {**changes, **wider_check}))
+        return Suggestion("fidelity", invocation.to_quantize(report.recipe, {**changes, **wider_check}))
     if report.runtime and plugins.has_slow_kernels():
-        return Step("speed", f"{PROGRAM} doctor")
+        return Suggestion("speed", f"{PROGRAM} doctor")
     changes = _for_speed(report)
     if changes:
-        return Step("speed", invocation.to_quantize(report.recipe, changes))
-    return Step("check", invocation.to_check(report)) if verdict.doubts else None
+        return Suggestion("speed", invocation.to_quantize(report.recipe, changes))
+    return Suggestion("check", invocation.to_check(report)) if verdict.doubts else None
 
 
 def _is_graph(report: Report) -> bool:

@@ -16,7 +16,7 @@ from ..manifest import BaseManifest, CalibrationFacts
 from ..recipe import Recipe
 from ..runtime.checksums import digest_of
 from ..runtime.ranks import Ranks
-from .data import Data, Keyed, Purpose, Sample, SampleReader
+from .data import DataSplits, Keyed, Purpose, Sample, SampleReader
 
 _log = logging.getLogger(__name__)
 
@@ -124,7 +124,7 @@ class Timing:
     examples: list[Example] | None = None
 
 
-class Result(ABC, Generic[Sample]):
+class ReloadedModel(ABC, Generic[Sample]):
     """A written result, opened as its users will open it. Every figure of the report comes from it."""
 
     @abstractmethod
@@ -190,17 +190,17 @@ class Backend(ABC, Generic[Sample]):
         return inputs
 
     @abstractmethod
-    def solve(self, data: Data[Sample], workspace: Workspace) -> Solution: ...
+    def solve(self, data: DataSplits[Sample], workspace: Workspace) -> Solution: ...
 
-    def assist(self, data: Data[Sample], job: Job) -> None:
+    def assist(self, data: DataSplits[Sample], job: Job) -> None:
         """What every rank but the first does in place of `solve`."""
 
-    def store(self, solution: Solution, workspace: Workspace) -> Result[Sample]:
+    def store(self, solution: Solution, workspace: Workspace) -> ReloadedModel[Sample]:
         solution.write(workspace.output)
         return self.reload(workspace.output)
 
     @abstractmethod
-    def reload(self, folder: Path) -> Result[Sample]: ...
+    def reload(self, folder: Path) -> ReloadedModel[Sample]: ...
 
     @abstractmethod
     def reference(self, samples: Sequence[Sample], scratch: Path | None) -> Reference[Sample]:

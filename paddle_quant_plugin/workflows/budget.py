@@ -11,7 +11,7 @@ from ..evaluation.report import Budget, Report
 from ..evaluation.text import counted
 from ..recipe import Recipe, has_budget
 from .backend import Promotable, Promoted, Solution
-from .data import Data
+from .data import DataSplits
 
 _log = logging.getLogger(__name__)
 _AIM = 0.8  # of the budget, since the verdict comes from other data than the search
@@ -19,7 +19,7 @@ _FIRST_STRIDE = 1 / 32  # of all promotions
 _PRECISION = 1 / 16  # of the count that is found
 
 
-def spend_budget(solution: Solution, recipe: Recipe, data: Data) -> Promoted:
+def spend_budget(solution: Solution, recipe: Recipe, data: DataSplits) -> Promoted:
     """Leaves the solution with the promotions that it returns."""
     if not isinstance(solution, Promotable):
         return []
@@ -28,7 +28,7 @@ def spend_budget(solution: Solution, recipe: Recipe, data: Data) -> Promoted:
     return promoted
 
 
-def _search(solution: Promotable, recipe: Recipe, data: Data) -> Promoted:
+def _search(solution: Promotable, recipe: Recipe, data: DataSplits) -> Promoted:
     has_aim = recipe.max_drop is not None or solution.tolerance is not None
     if not (has_aim and data.search and (solution.tries_none_first or len(solution.counts) > 1)):
         return solution.promote(solution.counts[0 if recipe.max_size is None else -1])
@@ -87,7 +87,7 @@ def fewest(counts: range, holds: Callable[[int], bool]) -> int:
     return holding
 
 
-def judge(report: Report, recipe: Recipe, promoted: Promoted, measured: Measurement | None, data: Data) -> None:
+def judge(report: Report, recipe: Recipe, promoted: Promoted, measured: Measurement | None, data: DataSplits) -> None:
     """Adds the budget's verdict to the report. Raises BudgetError if it is not met, or if the result is nonsense."""
     failure = _over_budget(report, recipe, promoted, measured, data)
     if has_budget(recipe):
@@ -112,7 +112,7 @@ def is_too_large(report: Report, recipe: Recipe) -> bool:
 
 
 def _over_budget(
-    report: Report, recipe: Recipe, promoted: Promoted, measured: Measurement | None, data: Data
+    report: Report, recipe: Recipe, promoted: Promoted, measured: Measurement | None, data: DataSplits
 ) -> str | None:
     size = size_text(report.size.bytes)
     if recipe.max_size is not None and is_too_large(report, recipe):
@@ -129,7 +129,7 @@ def _over_budget(
     return None
 
 
-def _remedy(data: Data) -> str:
+def _remedy(data: DataSplits) -> str:
     if data.is_built_in:
         return "That says little about your own data, so give some as --eval."
     if "no prompts" in data.doubts:

@@ -9,12 +9,12 @@ from ..errors import QuantizationError
 from ..evaluation.verdict_text import opening_lines
 from ..graphs.sessions import collect_garbage_before_forks
 from ..manifest import BaseManifest, read_manifest
-from ..marks import MANIFEST_NAME, without_data_paths
-from ..recipe import for_the_record, run_key
+from ..recipe import recipe_record, run_key
+from ..result_files import MANIFEST_NAME, without_data_paths
 from ..runtime import result_cache
 from ..runtime.checksums import checksums_of, manifest_checksum
-from ..runtime.documents import read_json
-from ..runtime.threads import computing
+from ..runtime.json_io import read_json
+from ..runtime.threads import compute_context
 from .advice import Keyword
 from .backend import Backend, Job
 from .data import Purpose
@@ -44,7 +44,7 @@ def cached_result(backend: Backend) -> Path:
         held = result_cache.lock_of(folder).acquire()
     except OSError as error:
         raise QuantizationError(f"Cannot write to {folder.parent}: {error}. Set PADDLE_QUANT_CACHE.") from None
-    with held, computing():
+    with held, compute_context():
         if not _is_intact(folder):
             _build(backend, folder)
         result_cache.mark_used(folder)
@@ -56,7 +56,7 @@ def _build(backend: Backend, folder: Path) -> None:
     _log.warning("Quantizing to %s, once. The result and its report go to %s.", backend.recipe.scheme, folder)
     collect_garbage_before_forks()
     shutil.rmtree(folder, ignore_errors=True)
-    request = f"{KEY}: {json.dumps(without_data_paths(for_the_record(backend.recipe)), ensure_ascii=False)}"
+    request = f"{KEY}: {json.dumps(without_data_paths(recipe_record(backend.recipe)), ensure_ascii=False)}"
     job = Job(folder, log=lambda: request, announce=_log.warning, invocation=Keyword())
     report = quantize_into_work_dir(backend, job)
     assert report

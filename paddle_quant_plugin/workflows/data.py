@@ -11,8 +11,8 @@ from typing import Generic, Protocol, TypeVar
 
 from ..errors import QuantizationError
 from ..evaluation.report import Doubt
-from ..marks import YOUR_DATA
 from ..recipe import Recipe
+from ..result_files import YOUR_DATA
 
 OVERLAP_NOTE = "evaluation samples also calibrated the model, so the figures may flatter it. Evaluate on other data."
 _EVERY = 4  # where samples must be set aside, every fourth is
@@ -38,7 +38,7 @@ class Purpose(enum.Enum):
 
 
 @dataclass
-class Data(Generic[Sample]):
+class DataSplits(Generic[Sample]):
     """`source` names the evaluation data, and the two flags say if that is not the user's own.
 
     `wording` has a slot for that name, and says how the data was used. `doubts` say why the user's own is unfit to
@@ -138,9 +138,9 @@ def data_name(data: object) -> str:
     return os.fspath(data) if isinstance(data, str | os.PathLike) else "the data given"
 
 
-def choose_data(reader: SampleReader[Sample], verify: bool, calibrate: bool = True) -> Data[Sample]:
+def choose_data(reader: SampleReader[Sample], verify: bool, calibrate: bool = True) -> DataSplits[Sample]:
     """With `max_drop`, nothing that judges the result also shapes it."""
-    data: Data[Sample] = Data(notes=reader.notes, private_notes=reader.private_notes)
+    data: DataSplits[Sample] = DataSplits(notes=reader.notes, private_notes=reader.private_notes)
     judges = verify or reader.recipe.max_drop is not None
     if judges and reader.data(Purpose.EVALUATION) is not None:
         data.evaluation = read_samples(reader, Purpose.EVALUATION, reader.recipe.eval_samples)
@@ -175,7 +175,7 @@ def _with_held_out(count: int) -> int:
     return count + count // (_EVERY - 1)
 
 
-def _add_calibration(reader: SampleReader[Sample], data: Data[Sample], holds_out: bool) -> None:
+def _add_calibration(reader: SampleReader[Sample], data: DataSplits[Sample], holds_out: bool) -> None:
     has_max_drop = reader.recipe.max_drop is not None
     count = reader.recipe.calib_samples or reader.usual_counts.get(Purpose.CALIBRATION)
     if holds_out and count:
@@ -207,7 +207,7 @@ def _add_calibration(reader: SampleReader[Sample], data: Data[Sample], holds_out
         data.search = [*data.search, *borrowed] or samples  # there may be too few to set any aside
 
 
-def _hold_out(reader: SampleReader[Sample], data: Data[Sample], samples: list[Sample]) -> list[Sample]:
+def _hold_out(reader: SampleReader[Sample], data: DataSplits[Sample], samples: list[Sample]) -> list[Sample]:
     """Returns the samples that are left to calibrate on."""
     kept, held_out = _set_aside(samples)
     data.evaluation = held_out or samples
@@ -219,7 +219,7 @@ def _hold_out(reader: SampleReader[Sample], data: Data[Sample], samples: list[Sa
     return list(itertools.filterfalse(reader.seen_in(data.evaluation), kept))
 
 
-def _note_overlap(reader: SampleReader[Sample], data: Data[Sample], calibration: list[Sample]) -> None:
+def _note_overlap(reader: SampleReader[Sample], data: DataSplits[Sample], calibration: list[Sample]) -> None:
     """A few repeated rows are in most data sets, and change no figure."""
     count = sum(map(reader.seen_in(calibration), data.evaluation))
     if count > len(data.evaluation) / _EVERY:

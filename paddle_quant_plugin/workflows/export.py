@@ -15,18 +15,18 @@ from ..errors import QuantizationError
 from ..evaluation.report import ExportReport, LayerReport, Size
 from ..exporter import Export, ModelView
 from ..host import Location
-from ..marks import without_data_paths
 from ..nn.copying import copy_of
 from ..nn.layers import QuantizedLayer
 from ..nn.state import find_state, is_being_prepared
 from ..recipe import Recipe, describe_invalid
-from ..runtime.devices import placed
+from ..result_files import without_data_paths
+from ..runtime.devices import default_device
 from ..runtime.staging import Staging
-from ..runtime.threads import computing
+from ..runtime.threads import compute_context
 from .data import Purpose, read_samples
 from .dynamic.adapter import adapter_of
 from .dynamic.source import Checkpoint
-from .dynamic.text import TextRunner
+from .dynamic.text_runner import TextRunner
 from .dynamic.view import view_of
 from .lookup import find_checkpoint
 
@@ -58,7 +58,7 @@ def export(
     if not isinstance(model, Layer | str | os.PathLike):
         raise QuantizationError(f"Expected a quantized layer or folder, not a {type(model).__name__}.")
     source = _to_cpu_float32(model) if isinstance(model, Layer) else Location(os.fspath(model))
-    with computing():
+    with compute_context():
         report = export_to_folder(source, Staging(Path(work_dir), overwrite), format, input_spec, examples)
     for warning in report.warnings:
         _log.warning(warning)
@@ -91,7 +91,7 @@ def export_to_folder(
     """For a folder, `recipe` names the text to check the export on."""
     exporter = plugins.lookup("exporters", format)
     staging.check()
-    with placed("cpu"):
+    with default_device("cpu"):
         model: Layer = source
         if isinstance(source, Location):
             checkpoint = find_checkpoint(

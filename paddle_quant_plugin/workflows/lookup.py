@@ -8,7 +8,7 @@ from .. import plugins
 from ..errors import QuantizationError
 from ..host import Location
 from .backend import StoredModel
-from .dynamic.building import built_for_caller
+from .dynamic.building import build_on_current_device
 from .dynamic.source import Checkpoint
 
 
@@ -36,4 +36,4 @@ def find_checkpoint(location: Location, refusal: str = ".") -> Checkpoint:
 
 def load(folder: str | os.PathLike) -> Layer:
     """Returns the dynamic model in a folder that `quantize` wrote, whichever host it belongs to."""
-    return built_for_caller(find_checkpoint(Location(os.fspath(folder)), ". Load it in its engine.").load)
+    return build_on_current_device(find_checkpoint(Location(os.fspath(folder)), ". Load it in its engine.").load)

@@ -10,14 +10,14 @@ from ..evaluation.privacy import for_result_folder
 from ..evaluation.report import Report, Verdict
 from ..evaluation.report_files import write_report
 from ..evaluation.verdict import grade, ungraded
-from ..marks import DATA_FIELDS, REPORT_FILES
-from ..recipe import for_the_record
+from ..recipe import recipe_record
+from ..result_files import DATA_FIELDS, REPORT_FILES
 from ..runtime.progress import working
 from ..runtime.staging import Staging
 from .advice import advise
-from .backend import Backend, Job, NotComparable, Result, Workspace
+from .backend import Backend, Job, NotComparable, ReloadedModel, Workspace
 from .budget import is_too_large, judge, spend_budget
-from .data import Data, Sample, SampleReader, choose_data
+from .data import DataSplits, Sample, SampleReader, choose_data
 
 
 def run_sequence(
@@ -84,9 +84,9 @@ def _write_report(report: Report, workspace: Workspace) -> None:
     write_report(workspace.output, stored, job.log())
 
 
-def _add_private_facts(report: Report, backend: Backend, data: Data) -> None:
+def _add_private_facts(report: Report, backend: Backend, data: DataSplits) -> None:
     """Adds what the user is told, and the result's files are not."""
-    paths = for_the_record(backend.recipe)
+    paths = recipe_record(backend.recipe)
     report.recipe = report.recipe | {
         name: paths[name] for name in DATA_FIELDS if report.recipe.get(name) and paths[name]
     }
@@ -98,8 +98,8 @@ def _add_private_facts(report: Report, backend: Backend, data: Data) -> None:
 
 def prove(
     backend: Backend[Sample],
-    result: Result[Sample],
-    data: Data[Sample],
+    result: ReloadedModel[Sample],
+    data: DataSplits[Sample],
     report: Report,
     timed: bool = True,
     scratch: Path | None = None,
@@ -138,7 +138,7 @@ def prove(
     return None if data.is_noise else measured
 
 
-def _add_fidelity(report: Report, measured: Measurement, data: Data) -> None:
+def _add_fidelity(report: Report, measured: Measurement, data: DataSplits) -> None:
     report.fidelity = measured.fidelity.model_copy(update={"data": data.judged_on, "stored_data": data.stored_name})
     verdict = grade(measured, ["built-in data"] if data.is_built_in else data.doubts)
     report.verdict = Verdict(loss="unknown", doubts=["noise"]) if data.is_noise else verdict

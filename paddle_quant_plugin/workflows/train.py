@@ -8,23 +8,23 @@ from pathlib import Path
 
 from paddle.nn import Layer
 
-from ..datasets.samples import TokenSample, describe
+from ..datasets.samples import TokenSample, summarize_samples
 from ..errors import QuantizationError
 from ..evaluation import tasks
 from ..evaluation.report import Report, TrainingSummary
 from ..host import Location
 from ..nn.tensors import fill, move
 from ..recipe import Recipe, as_recipe, run_key
-from ..runtime.devices import placed
+from ..runtime.devices import default_device
 from ..runtime.threads import paddle_threads
 from .backend import Job, Solution, StoredModel, Workspace
-from .data import Data, Purpose, read_samples
+from .data import DataSplits, Purpose, read_samples
 from .dynamic.adapter import adapter_of
 from .dynamic.backend import DynamicBackend
 from .dynamic.source import Checkpoint, ModelSource
-from .dynamic.text import TextRunner
 from .dynamic.text_reader import BUILT_IN_CALIBRATION
-from .qat.finishing import QATBackend, Trained, record_training
+from .dynamic.text_runner import TextRunner
+from .qat.checkpoints import QATBackend, Trained, record_training
 from .qat.gradients import gradient_moments
 from .qat.loop import Trainer, Training
 from .qat.preparation import Preparation, trainable_recipe
@@ -82,13 +82,13 @@ class _TrainingBackend(QATBackend):
             raise QuantizationError(f"qat trains classifiers and language models, and this is a {model_class}.")
         self.origin.fetch_tokenizer(self._scratch)
 
-    def solve(self, data: Data, workspace: Workspace) -> Solution:
+    def solve(self, data: DataSplits, workspace: Workspace) -> Solution:
         preparation = self._train(workspace.job, workspace.resume / "training.safetensors")
         move(preparation.model, "cpu")
         record_training(preparation.manifest)
         return Trained(preparation.convert(), self.origin)
 
-    def assist(self, data: Data, job: Job) -> None:
+    def assist(self, data: DataSplits, job: Job) -> None:
         self._train(job, None)
 
     def annotate(self, report: Report) -> None:
@@ -120,7 +120,7 @@ class _TrainingBackend(QATBackend):
         move(model, job.device)
         if teacher is not None:
             move(teacher, job.device)
-        with paddle_threads(), placed(job.device):
+        with paddle_threads(), default_device(job.device):
             trainer = Trainer(runner, teacher, job.ranks)
             self._summary = trainer.run(samples, self._settings, self.recipe.seed, resume_point, identity)
         return preparation
@@ -147,7 +147,7 @@ class _TrainingBackend(QATBackend):
         """A run that diverged resumes at another learning rate."""
         facts = [
             fingerprint,
-            describe(samples),
+            summarize_samples(samples),
             [str(sample.label) for sample in samples],
             asdict(self._settings) | {"learning_rate": None, "save_steps": None},
             preparation.manifest.calibration,

@@ -11,8 +11,8 @@ from ..evaluation.report_files import write_samples_page
 from ..evaluation.verdict import ungraded
 from ..host import Location
 from ..manifest import BaseManifest, read_manifest
-from ..recipe import Recipe, for_the_record, with_chosen_options
-from ..runtime.devices import choose_device, placed, solving_on
+from ..recipe import Recipe, recipe_record, with_chosen_options
+from ..runtime.devices import choose_device, default_device, solving_on
 from ..runtime.disks import scratch_folder
 from ..runtime.ranks import Ranks
 from ..runtime.staging import Staging
@@ -70,7 +70,7 @@ def evaluate(
         report.verdict = ungraded(report.stages)
         prove(backend, result, data, report)
 
-    checking = {name: value for name, value in for_the_record(recipe).items() if name in _CHECK_OPTIONS}
+    checking = {name: value for name, value in recipe_record(recipe).items() if name in _CHECK_OPTIONS}
     advise(report, CommandLine(source, Path(location.model), checking))
     return report
 
@@ -105,12 +105,12 @@ def _open_source(stored: StoredModel, location: Location, recipe: Recipe, scratc
 
 
 def inspect_result(location: Location) -> Report:
-    with placed("cpu"):
+    with default_device("cpu"):
         return find_model(location).inspect()
 
 
 def generate_text(
     location: Location, request: ChatRequest, device: str, write: Callable[[str], object]
 ) -> Iterator[Generated]:
-    with placed(choose_device(device)):
+    with default_device(choose_device(device)):
         yield from chat(find_checkpoint(location, ", which generates no text."), request, write)

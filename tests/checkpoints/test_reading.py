@@ -12,8 +12,8 @@ from internals import stored
 from safetensors.numpy import save_file
 
 import paddle_quant_plugin as pq
-from paddle_quant_plugin.checkpoints.stored import BFLOAT16
-from paddle_quant_plugin.checkpoints.weights import open_weights
+from paddle_quant_plugin.checkpoints.lazy_tensors import BFLOAT16
+from paddle_quant_plugin.checkpoints.weight_files import open_weights
 
 HUGGING_FACE = tiny.FIXTURES / "hugging_face"
 OUTPUTS = np.load(HUGGING_FACE / "outputs.npz")

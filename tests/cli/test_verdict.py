@@ -211,5 +211,5 @@ def test_the_catalogue_has_only_sentences_that_the_code_writes():
 
 def test_users_words_in_a_note_stay_as_they_are():
     note = "ranking stays in float: no sample page reached it."
-    assert chinese.translated(note).chinese == "ranking 保持浮点：样例页面都没有经过该模块。"
-    assert chinese.translated("A plugin's {own} note.").chinese == "A plugin's {own} note."
+    assert chinese.translate(note).chinese == "ranking 保持浮点：样例页面都没有经过该模块。"
+    assert chinese.translate("A plugin's {own} note.").chinese == "A plugin's {own} note."

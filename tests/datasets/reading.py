@@ -4,7 +4,7 @@ import numpy as np
 
 from paddle_quant_plugin.datasets.records import Columns
 from paddle_quant_plugin.datasets.sampler import Sampler
-from paddle_quant_plugin.datasets.samples import take
+from paddle_quant_plugin.datasets.samples import take_samples
 
 
 class Characters:
@@ -21,7 +21,7 @@ class Characters:
 
 def samples(data, causal=False, length=100, count=None, encoding=None, **columns):
     sampler = Sampler(Characters(), causal, 0x110000, length, 0, Columns(**columns), encoding=encoding)
-    return take(sampler.read(data), count, np.inf, 1000)
+    return take_samples(sampler.read(data), count, np.inf, 1000)
 
 
 def text_of(sample):

@@ -7,7 +7,7 @@ from reading import read, samples, text_of, write
 from paddle_quant_plugin import QuantizationError
 from paddle_quant_plugin.datasets import json_files
 from paddle_quant_plugin.datasets.records import Columns
-from paddle_quant_plugin.datasets.text import TextFile
+from paddle_quant_plugin.datasets.text_files import TextFile
 
 LAYOUTS = {
     "lines": lambda records: "\n".join(map(json.dumps, records)),

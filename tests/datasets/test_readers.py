@@ -11,7 +11,7 @@ import pytest
 from reading import read, samples
 
 from paddle_quant_plugin import QuantizationError
-from paddle_quant_plugin.datasets.samples import TokenSample, describe
+from paddle_quant_plugin.datasets.samples import TokenSample, summarize_samples
 
 ROWS = [("a fine, warm film", 1), ('he said "no"; twice', 0), ("这部电影很好看", 1), ("two\nlines", 0)]
 OBJECTS = [{"text": text, "label": label} for text, label in ROWS]
@@ -170,4 +170,4 @@ def test_the_fingerprint_is_the_one_that_stored_results_hold():
     long = TokenSample(np.array([1, 2, 3]), np.array([0, 0, 1]))
     short = TokenSample(np.array([9]), np.array([0]))
     expected = {"samples": 2, "tokens": 4, "fingerprint": "57f615143f18716450308b678df93c7a"}
-    assert describe([long, short]) == describe([short, long]) == expected
+    assert summarize_samples([long, short]) == summarize_samples([short, long]) == expected

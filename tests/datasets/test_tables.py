@@ -4,7 +4,7 @@ from reading import read, write
 from paddle_quant_plugin import QuantizationError
 from paddle_quant_plugin.datasets.records import Columns
 from paddle_quant_plugin.datasets.tables import read_table
-from paddle_quant_plugin.datasets.text import TextFile
+from paddle_quant_plugin.datasets.text_files import TextFile
 
 
 def joined(rows, delimiter="\t"):

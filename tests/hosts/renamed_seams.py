@@ -63,7 +63,7 @@ def outcome(feature, target):
         each: patching.find_seam(each)
         for patch in patches.PATCHES
         for each in patch.targets
-        if patch.feature is feature and not patch.is_entrance and each != target
+        if patch.feature is feature and not patch.takes_quantize and each != target
     }
     rename(target)
     pq.activate()

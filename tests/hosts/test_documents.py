@@ -372,8 +372,12 @@ def test_the_decoder_and_the_tower_are_fused_on_their_own(vl, monkeypatch):
     run = Stack.run
     monkeypatch.setattr(Stack, "run", lambda self, job: passes.append(len(self.blocks)) or run(self, job))
     config.vision_config.vision_use_head = False
-    tower = SiglipVisionModel(config.vision_config)
-    for model, inputs in ((Ernie4_5Model(config), text), (tower, image), (tower, image | {"use_rope": True})):
+    vision_encoder = SiglipVisionModel(config.vision_config)
+    for model, inputs in (
+        (Ernie4_5Model(config), text),
+        (vision_encoder, image),
+        (vision_encoder, image | {"use_rope": True}),
+    ):
         tiny_documents.randomize(model)
         model.eval()
         quantized = pq.quantize(model, "w8a16")
@@ -406,7 +410,7 @@ def test_calib_may_be_what_the_predictor_takes(vl, tmp_path):
 
 
 def test_a_result_in_several_files_loads(cli, vl, result, tmp_path, monkeypatch):
-    from paddle_quant_plugin.workflows.dynamic.folder import write_folder
+    from paddle_quant_plugin.workflows.dynamic.building import write_folder
 
     monkeypatch.setattr(write_folder, "__defaults__", (200_000,))
     cli("quantize", vl, "--scheme", "w8a16", *UNCHECKED, "--work-dir", tmp_path / "shards")

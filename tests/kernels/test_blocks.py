@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from paddle_quant_plugin.kernels.cache import CacheFormat
-from paddle_quant_plugin.kernels.interface import Packed, Pass, Step, Tap
+from paddle_quant_plugin.kernels.interface import DecodeStep, Packed, Pass, Tap
 from paddle_quant_plugin.kernels.operands import ACTIVATIONS, Block, HeadNorms, Norm
 from paddle_quant_plugin.kernels.portable import PortableStack
 from paddle_quant_plugin.kernels.threads import using_threads
@@ -28,7 +28,7 @@ def with_other_attention(random, block):
         causal=True,
         head_norms=pick(random, [None, head_norms]),
         window=pick(random, [None, 1, 7, 40, 100]),
-        turns_neighbours=random.random() < 0.5,
+        interleaved_rope=random.random() < 0.5,
     )
 
 
@@ -181,8 +181,8 @@ def test_a_step_of_several_sequences_gives_each_the_bits_that_it_gets_alone(kern
     hidden = random.standard_normal((len(pasts), 1, stack.width), np.float32)
     rotary = random.random((len(pasts), 1, stack.head_dim), np.float32) if seed % 3 else None
 
-    expected = [stack.run(job) for job in Step(hidden.copy(), alone, pasts, rotary).passes()]
-    np.testing.assert_array_equal(stack.step(Step(hidden, together, pasts, rotary)), np.concatenate(expected))
+    expected = [stack.run(job) for job in DecodeStep(hidden.copy(), alone, pasts, rotary).passes()]
+    np.testing.assert_array_equal(stack.step(DecodeStep(hidden, together, pasts, rotary)), np.concatenate(expected))
     for one, other, past in zip(together, alone, pasts, strict=True):
         np.testing.assert_array_equal(one.layers[0].read(past + 1), other.layers[0].read(past + 1))
 
@@ -193,14 +193,14 @@ def test_a_step_that_does_not_fit_raises(kernels, random_matrix):
     hidden = np.zeros((2, 1, stack.width), np.float32)
     pasts = np.array([3, 5])
     for step in (
-        Step(hidden, [one, other], np.array([3, 64])),
-        Step(hidden, [one, other], np.array([-1, 5])),
-        Step(hidden, [one, other], pasts.astype(np.int32)),
-        Step(hidden, [one, one], pasts),
-        Step(hidden, [one, of_two], pasts),
-        Step(hidden, [one], pasts[:1]),
-        Step(hidden[:0], [], pasts[:0]),
-        Step(hidden, [one, other], pasts, np.ones((1, 1, stack.head_dim), np.float32)),
+        DecodeStep(hidden, [one, other], np.array([3, 64])),
+        DecodeStep(hidden, [one, other], np.array([-1, 5])),
+        DecodeStep(hidden, [one, other], pasts.astype(np.int32)),
+        DecodeStep(hidden, [one, one], pasts),
+        DecodeStep(hidden, [one, of_two], pasts),
+        DecodeStep(hidden, [one], pasts[:1]),
+        DecodeStep(hidden[:0], [], pasts[:0]),
+        DecodeStep(hidden, [one, other], pasts, np.ones((1, 1, stack.head_dim), np.float32)),
     ):
         with pytest.raises((TypeError, ValueError)):
             stack.step(step)

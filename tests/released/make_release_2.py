@@ -43,9 +43,9 @@ def make_pipeline():
 
 
 def make_document_model(scratch):
-    tower = {"hidden_size": 48, "intermediate_size": 32, "num_hidden_layers": 1}
-    tower = tiny_documents.CONFIGS[tiny_documents.VL]["vision_config"] | tower
-    tiny_documents.write(scratch / "vl", tiny_documents.VL, {"vision_config": tower})
+    vision_encoder = {"hidden_size": 48, "intermediate_size": 32, "num_hidden_layers": 1}
+    vision_encoder = tiny_documents.CONFIGS[tiny_documents.VL]["vision_config"] | vision_encoder
+    tiny_documents.write(scratch / "vl", tiny_documents.VL, {"vision_config": vision_encoder})
     counts = "--calib-samples 4 --eval-samples 2 --calib-seqlen 48 --eval-seqlen 48"
     run(f"quantize {scratch}/vl --scheme w8a8 --calib sources/ocr/pages {counts} --work-dir results/document")
     np.savez("results/document.npz", logits=release_2.document_logits("results/document"))

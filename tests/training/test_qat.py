@@ -9,7 +9,7 @@ from paddle.static import InputSpec
 from pictures import error, run_onnx, run_paddle
 
 import paddle_quant_plugin as pq
-from paddle_quant_plugin.nn.fake import WeightRounder
+from paddle_quant_plugin.nn.fake_quant import WeightRounder
 from paddle_quant_plugin.numerics.weight import Grid
 
 X, LABELS = pictures.colour_images(32, 0)

@@ -73,9 +73,9 @@ def test_a_missing_device_is_an_error(refused, llama, device, message):
 @pytest.mark.skipif(not paddle.device.cuda.device_count(), reason="needs a CUDA card")
 @pytest.mark.parametrize("recipe", ["w8a16", "w4a16", {"scheme": "w4a16", "symmetric": True}])
 def test_on_a_card(recipe, llama):
-    with devices.placed("cpu"):
+    with devices.default_device("cpu"):
         expected = tiny.output(zoo.AutoModelForCausalLM.from_pretrained(str(llama), quantize=recipe))
-    with devices.placed("gpu:0"):
+    with devices.default_device("gpu:0"):
         with pytest.raises(pq.QuantizationError):
             zoo.AutoModelForCausalLM.from_pretrained(str(llama), quantize={"exclude": "nothing"})
         assert paddle.get_device() == "gpu:0"

@@ -5,7 +5,7 @@ import pytest
 import tiny
 
 from paddle_quant_plugin.calibration import block_solver
-from paddle_quant_plugin.checkpoints import shards
+from paddle_quant_plugin.checkpoints import weight_files
 from paddle_quant_plugin.workflows import sequence
 
 QUICK = ("--scheme", "w4a16", "--calib-samples", 4, "--no-verify")
@@ -72,7 +72,7 @@ def test_the_old_result_survives_a_failed_overwrite(cli, refused, llama, tmp_pat
     arguments = ["quantize", llama, "--algorithm", "rtn", "--work-dir", tmp_path / "out", "--overwrite"]
     cli(*arguments, "--no-verify")
     before = tiny.snapshot(tmp_path)
-    monkeypatch.setattr(shards, "save_file", raising(OSError(errno.ENOSPC, "No space left on device")))
+    monkeypatch.setattr(weight_files, "save_file", raising(OSError(errno.ENOSPC, "No space left on device")))
     assert "No space is left" in refused(*arguments, "--scheme", "w4a16")
     assert tiny.snapshot(tmp_path) == before
     monkeypatch.undo()

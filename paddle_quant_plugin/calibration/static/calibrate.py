@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ... import plugins
-from ...graphs.equalization import Limits, channel_groups, limits_of
+from ...graphs.equalization import ClipLimits, channel_groups, limits_of
 from ...graphs.kernel_plan import KernelPlan
 from ...graphs.layers import WeightedNode
-from ...graphs.qdq import Calibrated, Rounding
+from ...graphs.qdq import ActivationQuantization, Calibrated
 from ...graphs.steps import CHANNEL_AXIS, size_of
 from ...recipe import Recipe, algorithms
 from ..moments import gram_bytes
@@ -35,7 +35,7 @@ class _Activation:
     tensor: str
     shape: tuple[int, ...]
     axis: int
-    limits: Limits
+    limits: ClipLimits
     is_dynamic: bool = False
     factors: np.ndarray | None = None
 
@@ -69,7 +69,7 @@ def _of_matmuls(plan: KernelPlan, recipe: Recipe) -> Activations:
         shape = shapes[layer.input]
         reads_sequence = size_of(layer.input, shapes) > batch_size * shape[-1]
         is_dynamic = reads_sequence and not recipe.static_activations
-        activations[layer.input] = _Activation(layer.input, shape, len(shape) - 1, Limits(), is_dynamic)
+        activations[layer.input] = _Activation(layer.input, shape, len(shape) - 1, ClipLimits(), is_dynamic)
     return activations
 
 
@@ -121,10 +121,12 @@ class _Calibrator:
         static = [each for each in activations.values() if not each.is_dynamic]
         return {each.tensor: Range(each.tensor, each.limits, each.broadcast_factors, drawn) for each in static}
 
-    def _roundings(self, activations: Activations, ranges: Mapping[str, Range]) -> dict[str, Rounding]:
+    def _roundings(self, activations: Activations, ranges: Mapping[str, Range]) -> dict[str, ActivationQuantization]:
         observer = plugins.lookup("observers", self._recipe.observer)
         return {
-            name: Rounding(None if each.is_dynamic else ranges[name].grid(observer), each.broadcast_factors)
+            name: ActivationQuantization(
+                None if each.is_dynamic else ranges[name].grid(observer), each.broadcast_factors
+            )
             for name, each in activations.items()
         }
 

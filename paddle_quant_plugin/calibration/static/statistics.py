@@ -7,7 +7,7 @@ from onnx import helper
 
 from ...engines.onnx_runtime import load_onnx
 from ...errors import QuantizationError
-from ...graphs.equalization import Limits
+from ...graphs.equalization import ClipLimits
 from ...graphs.layers import WeightedNode, layers_of
 from ...graphs.network import Network
 from ...graphs.sessions import Feed
@@ -63,7 +63,7 @@ def shapes_of(network: Network, feed: Feed) -> Shapes:
 class ChannelSizes:
     """The largest magnitude and the mean square of each channel, within the `limits` that its readers notice."""
 
-    def __init__(self, channels: int, axis: int, limits: Limits = Limits()) -> None:  # noqa: B008
+    def __init__(self, channels: int, axis: int, limits: ClipLimits = ClipLimits()) -> None:  # noqa: B008
         self.peaks = np.zeros(channels, np.float32)
         self.rows = 0
         self._squares = np.zeros(channels)

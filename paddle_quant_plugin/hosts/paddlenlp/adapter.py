@@ -19,14 +19,13 @@ from ...importers.generation_config import read_generation_config
 from ...importers.hugging_face.config import AS_IN_TRANSFORMERS, has_invented_pad_id, portable_config
 from ...importers.hugging_face.validation import decides_computation
 from ...nn.copying import copy_of
+from ...nn.fused.change_detection import is_users
 from ...nn.fused.decoder_forward import decoder_forward, install_decoder
 from ...nn.fused.fusion import Fusion
-from ...nn.fused.text import TextTransformer
-from ...nn.fused.transformer import NotFusable, Transformer, bind
-from ...nn.fused.users_code import is_users
+from ...nn.fused.transformer import NotFusable, TextTransformer, Transformer, bind
 from ...nn.state import state_of
 from ...nn.surgery import override, own_method, sublayer
-from ...runtime.documents import write_json
+from ...runtime.json_io import write_json
 from ...workflows.dynamic.adapter import Adapter
 from ...workflows.dynamic.runner import Runner
 from ...workflows.dynamic.text_model import TextModel

@@ -14,7 +14,7 @@ import paddle
 from paddle.base.framework import EagerParamBase
 from paddle.nn import Layer
 
-from ...nn.fused.users_code import is_users
+from ...nn.fused.change_detection import is_users
 from ...nn.layers import QuantizedLayer
 from ...nn.surgery import has_override, override, own_method, sublayer
 from ...nn.tensors import to_tensor

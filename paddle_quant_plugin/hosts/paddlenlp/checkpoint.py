@@ -12,11 +12,9 @@ from paddle.nn import Layer
 from paddlenlp.transformers import PretrainedModel
 from paddlenlp.utils import env
 
-from ...checkpoints.aliases import aliases
-from ...checkpoints.contents import Contents
 from ...checkpoints.float_model import FloatModel, already_quantized
-from ...checkpoints.stored import Stored
-from ...checkpoints.weights import Weights, open_weights
+from ...checkpoints.lazy_tensors import LazyTensor, QuantizedState
+from ...checkpoints.weight_files import Weights, open_weights
 from ...errors import QuantizationError
 from ...host import Location
 from ...importers.companions import ESSENTIAL
@@ -27,25 +25,26 @@ from ...importers.hugging_face.validation import require_understood
 from ...importers.layouts import matched_tensors
 from ...importers.locate import ModelFiles, locate
 from ...importers.lora import LoRA
-from ...importers.quantized_folders import translated
+from ...importers.quantized_folders import import_quantized_folder
 from ...importers.qwen3_ernie import with_llamas_names
 from ...importers.sentence_transformers import MODULES_NAME, pooling_of
 from ...importers.tensor_names import rename_for_class, same_tensors
 from ...importers.tokenizer import Tokenizer, fetch_built_in, has_tokenizer
 from ...manifest import Manifest, read_manifest
-from ...marks import TRAINING_PLAN_NAME
+from ...nn.surgery import tensor_aliases
 from ...nn.tensors import move
 from ...nn.trainable import is_training_state
 from ...recipe import Recipe
-from ...runtime.devices import placed
+from ...result_files import TRAINING_PLAN_NAME
+from ...runtime.devices import default_device
 from ...runtime.model_folders import own_file
 from ...workflows.backend import Backend
-from ...workflows.dynamic.building import build
+from ...workflows.dynamic.building import build_model
 from ...workflows.dynamic.source import Checkpoint
 from .skeleton import build_paddlenlp_skeleton, model_class
 
 if TYPE_CHECKING:
-    from ...workflows.qat.finishing import LearnedScales
+    from ...workflows.qat.checkpoints import LearnedScales
 
 _QUANTIZATION_KEYS = ("quant_method", "weight_quantize_algo", "quant_type")
 
@@ -86,7 +85,7 @@ class PaddleNLPCheckpoint(Checkpoint):
         tensors = {name: each for name, each in open_weights(self.weights).tensors.items() if is_training_state(name)}
         if not tensors:
             return None
-        from ...workflows.qat.finishing import LearnedScales
+        from ...workflows.qat.checkpoints import LearnedScales
 
         path = self.weights[0].with_name(TRAINING_PLAN_NAME)
         plan = read_manifest(own_file(path, path.parent), Manifest) if path.is_file() else None
@@ -105,7 +104,7 @@ class PaddleNLPCheckpoint(Checkpoint):
             )
 
             return DynamicBackend(self, recipe, scratch)
-        from ...workflows.qat.finishing import FinishingBackend
+        from ...workflows.qat.checkpoints import FinishingBackend
 
         return FinishingBackend(self, recipe, scratch, self.learned_scales)
 
@@ -172,7 +171,7 @@ class PaddleNLPCheckpoint(Checkpoint):
                 raise already_quantized(f"its config names {self._quantization_config[key]}")
         return super().open_float()
 
-    def match_tensors(self, model: Layer, weights: Weights) -> dict[str, Stored]:
+    def match_tensors(self, model: Layer, weights: Weights) -> dict[str, LazyTensor]:
         config = {**self.files.config, **self._construction.overrides}
         lora = self._lora
         if lora and lora.is_peft:  # it has the file's names and layout, and PaddleNLP's own adapter the model's
@@ -180,7 +179,7 @@ class PaddleNLPCheckpoint(Checkpoint):
             weights.tensors = lora.merged(weights.tensors, keys_of)
         tensors = matched_tensors(model, weights, config, self.name)
         if lora and not lora.is_peft:
-            tensors = lora.merged(tensors, same_tensors(model, aliases(model), hugging_face=False))
+            tensors = lora.merged(tensors, same_tensors(model, tensor_aliases(model), hugging_face=False))
         self._correct_pad_id(model)
         return tensors
 
@@ -197,7 +196,7 @@ class PaddleNLPCheckpoint(Checkpoint):
         return bool(self.manifest) or is_marked(self._quantization_config) or is_foreign(self._quantization_config)
 
     def load_float(self) -> Layer:
-        with placed("cpu"):
+        with default_device("cpu"):
             model = self.open_float().whole()
         if env.GENERATION_CONFIG_NAME in self.companions and model.can_generate():
             model.generation_config = read_generation_config(self.companions[env.GENERATION_CONFIG_NAME])
@@ -208,9 +207,9 @@ class PaddleNLPCheckpoint(Checkpoint):
         if self.manifest is None and is_foreign(self._quantization_config):
             weights = open_weights(self.weights)
             model = self.build_skeleton(weights)
-            return build(model, translated(model, self.files, weights), self.companions)
+            return build_model(model, import_quantized_folder(model, self.files, weights), self.companions)
         refuse_second_model(self.manifest_path().parent)
         return super().load()
 
-    def contents_for(self, model: Layer, contents: Contents) -> Contents:
+    def contents_for(self, model: Layer, contents: QuantizedState) -> QuantizedState:
         return rename_for_class(model, contents.manifest, contents.tensors)

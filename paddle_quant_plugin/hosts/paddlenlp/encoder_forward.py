@@ -11,7 +11,7 @@ from paddlenlp.transformers.model_outputs import BaseModelOutputWithPastAndCross
 from ...nn.fused.calls import by_name, has_users_forward, only_hides_padding, route_of
 from ...nn.fused.encoder import Packing, encode
 from ...nn.fused.fusion import fusion_of
-from ...nn.fused.lazy_tuple import UnreadCache
+from ...nn.fused.lazy_tuple import LazyTuple
 from ...nn.tensors import to_array, to_tensor
 
 _MASKED = -1e4  # what the host adds to the scores of padding, or more
@@ -63,10 +63,10 @@ class EncoderCall:
         """What the host returns if its blocks end in this `output`. It computes any other part once that is read."""
         kind = type(self._encoder).__name__
         if kind == "MPNetEncoder":
-            return _EveryLayer.ending_in(output, lambda: self._by_host()[0]), UnreadCache(lambda: self._by_host()[1])
+            return _EveryLayer.ending_in(output, lambda: self._by_host()[0]), LazyTuple(lambda: self._by_host()[1])
         present = None
         if getattr(self._encoder, "_use_cache", False):  # the host passes this argument as an attribute
-            present = UnreadCache(self._host_cache)
+            present = LazyTuple(self._host_cache)
         if self.options.get("return_dict"):
             return BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=output, past_key_values=present)
         if present is not None:
@@ -82,7 +82,7 @@ class EncoderCall:
         return cache
 
 
-class _EveryLayer(UnreadCache):
+class _EveryLayer(LazyTuple):
     """MPNet lists the output of every layer, and reads the last."""
 
     _last: paddle.Tensor

@@ -13,17 +13,17 @@ from ...nn.fused.calls import Arguments, is_set
 from ...nn.fused.encoder import Packing
 from ...nn.fused.encoder_model import (
     ArrayForward,
-    Head,
-    Output,
+    EncoderHead,
+    HeadOutput,
     config_options,
     embed,
     has_plain_layers,
     tokens_of,
     visible_tokens,
 )
-from ...nn.fused.lazy_tuple import UnreadCache
+from ...nn.fused.lazy_tuple import LazyTuple
 from ...nn.fused.transformer import NotFusable, Transformer
-from ...nn.surgery import evaluating, standing_in, without_hooks
+from ...nn.surgery import evaluating, replacing_forward, without_hooks
 from ...nn.tensors import to_tensor
 from .encoder_forward import EncoderCall
 
@@ -51,7 +51,7 @@ def proven_forward(transformer: Transformer, owner: Layer) -> ArrayForward | Non
         hidden_ids = tuple(set(ids[~np.asarray(runs[0].visible)].tolist()))
         if not all(_enters_alike(transformer, run, hidden_ids) for run in runs):
             return None
-        gives_cache = isinstance(runs[0].outputs[-1], UnreadCache)
+        gives_cache = isinstance(runs[0].outputs[-1], LazyTuple)
         head = next((head for head in heads if _ends_alike(owner, head, runs[0], gives_cache)), None)
     except Exception:  # a family with other inputs or other embeddings may raise anything
         return None
@@ -87,7 +87,7 @@ def _run_host(transformer: Transformer, owner: Layer, call: Arguments) -> _HostR
 
     base = transformer.base
     forwards: dict[Layer, Callable] = {transformer.stack_owner: skip_blocks, base: partial(type(base).forward, base)}
-    with evaluating(owner), without_hooks(owner), standing_in(forwards):
+    with evaluating(owner), without_hooks(owner), replacing_forward(forwards):
         output = type(owner).forward(owner, **{name: tensor.clone() for name, tensor in call.items()})
     return _HostRun(call, **seen, outputs=output if isinstance(output, tuple) else (output,))
 
@@ -107,7 +107,7 @@ def _enters_alike(transformer: Transformer, run: _HostRun, hidden_ids: tuple[int
     return has_same_mask and _is_close(entering, run.entering)
 
 
-def _ends_alike(owner: Layer, head: Head, run: _HostRun, gives_cache: bool) -> bool:
+def _ends_alike(owner: Layer, head: EncoderHead, run: _HostRun, gives_cache: bool) -> bool:
     expected = run.outputs[:-1] if gives_cache else run.outputs
     if [output is None for output in head] != [tensor is None for tensor in expected]:
         return False
@@ -140,23 +140,23 @@ def _second_column(rows: np.ndarray) -> np.ndarray:
     return rows[:, 1]
 
 
-def possible_heads(transformer: Transformer, owner: Layer) -> Iterator[Head]:
+def possible_heads(transformer: Transformer, owner: Layer) -> Iterator[EncoderHead]:
     """What the forward pass of the model, or of its base model, may compute. Only a trial tells."""
     kind = type(owner).__name__
     if owner is transformer.base:
-        yield Output(), Output(("pooler.dense", np.tanh), is_pooled=True)
-        yield Output(), Output(("pooler.dense",), is_pooled=True)
-        yield Output(), None
-        yield (Output(),)
+        yield HeadOutput(), HeadOutput(("pooler.dense", np.tanh), is_pooled=True)
+        yield HeadOutput(), HeadOutput(("pooler.dense",), is_pooled=True)
+        yield HeadOutput(), None
+        yield (HeadOutput(),)
     elif kind.endswith("ForSequenceClassification"):
-        yield (Output((f"{transformer.base_path}.pooler.dense", np.tanh, "classifier"), is_pooled=True),)
-        yield (Output(("pre_classifier", _relu, "classifier"), is_pooled=True),)
+        yield (HeadOutput((f"{transformer.base_path}.pooler.dense", np.tanh, "classifier"), is_pooled=True),)
+        yield (HeadOutput(("pre_classifier", _relu, "classifier"), is_pooled=True),)
         for activation in (np.tanh, _gelu):
-            yield (Output(("classifier.dense", activation, "classifier.out_proj"), is_pooled=True),)
+            yield (HeadOutput(("classifier.dense", activation, "classifier.out_proj"), is_pooled=True),)
     elif kind.endswith("ForTokenClassification"):
-        yield (Output(("classifier",)),)
+        yield (HeadOutput(("classifier",)),)
     elif kind.endswith("ForQuestionAnswering"):
         for layer in ("classifier", "qa_outputs"):
-            yield Output((layer, _first_column)), Output((layer, _second_column))
+            yield HeadOutput((layer, _first_column)), HeadOutput((layer, _second_column))
     elif kind in ("UIE", "UIEM"):
-        yield Output(("linear_start", _sigmoid, _first_column)), Output(("linear_end", _sigmoid, _first_column))
+        yield HeadOutput(("linear_start", _sigmoid, _first_column)), HeadOutput(("linear_end", _sigmoid, _first_column))

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from paddlenlp.transformers import AutoConfig, PretrainedModel
 
-from ...context import holding
+from ...context import set_context
 from ...errors import QuantizationError
 from ...importers import qwen3_ernie
 from ...importers.folder_kinds import ModelName, config_setting, is_foreign, is_fused_export, is_marked, is_quantized
@@ -51,9 +51,9 @@ def model_loader(original: Callable) -> Callable:
                 f"{name} is for PaddleNLP's fused GPU inference. Load the folder that it came from."
             )
         recipe = recipe_asked_for(quantize) or recipe_of_task.get()
-        if recipe is None and not is_quantized(name, subfolder) and not qwen3_ernie.is_supplied(cls):
+        if recipe is None and not is_quantized(name, subfolder) and not qwen3_ernie.is_our_class(cls):
             # A model on a hub is known to be quantized only once its config is downloaded.
-            with holding(_host_is_loading, True), contextlib.suppress(_FoundQuantized):
+            with set_context(_host_is_loading, True), contextlib.suppress(_FoundQuantized):
                 return original(cls, name, *args, **kwargs)
         return load_model(cls, name, args, kwargs, recipe)
 

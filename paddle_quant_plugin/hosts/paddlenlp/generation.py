@@ -14,13 +14,13 @@ from paddlenlp.generation import (
 )
 from paddlenlp.generation.logits_process import NoRepeatNGramLogitsProcessor
 
-from ...context import holding
+from ...context import set_context
 from ...importers.attention import marks_padding
 from ...nn.fused.calls import Arguments
 from ...nn.fused.fusion import fusion_of
 from ...nn.fused.kv_cache import HostCache, KVCache
 from ...nn.surgery import overridden
-from ...nn.tensors import beside, flat_ids, to_array
+from ...nn.tensors import flat_ids, to_array, to_tensor_like
 from ..generate import prompt_positions
 
 _PER_TOKEN = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids")
@@ -41,11 +41,11 @@ def generate(model: Layer, input_ids: paddle.Tensor | None = None, *args: Any, *
         return host_generate(input_ids, *args, **options)
 
     if options.get("attention_mask") is None:
-        inputs["attention_mask"] = beside(visible.astype(np.int64), input_ids)
+        inputs["attention_mask"] = to_tensor_like(visible.astype(np.int64), input_ids)
     trailing_pads = visible[:, ::-1].argmax(1)
     order = (np.arange(visible.shape[1]) - trailing_pads[:, None]) % visible.shape[1]
     moved = {name: _in_order(inputs[name], order) for name in _PER_TOKEN if _is_per_token(inputs.get(name), order)}
-    with holding(prompt_mask, None if input_ids is None else np.take_along_axis(visible, order, 1)):
+    with set_context(prompt_mask, None if input_ids is None else np.take_along_axis(visible, order, 1)):
         ids, *others = host_generate(moved.pop("input_ids", None), *args, **options | moved)
     if input_ids is not None and _setting("trunc_input", model, config, options) is False:
         prompts = input_ids.repeat_interleave(len(ids) // len(input_ids), axis=0)
@@ -96,7 +96,7 @@ def _is_per_token(tensor: object, order: np.ndarray) -> bool:
 
 def _in_order(tensor: paddle.Tensor, order: np.ndarray) -> paddle.Tensor:
     rows = np.arange(len(order))[:, None]
-    return tensor[beside(rows, tensor), beside(order, tensor)]
+    return tensor[to_tensor_like(rows, tensor), to_tensor_like(order, tensor)]
 
 
 class WithoutPadding(LogitsProcessor):
@@ -112,7 +112,9 @@ class WithoutPadding(LogitsProcessor):
         # Beams and several sequences for one prompt lie in neighbouring rows.
         is_text[:, : self._mask.shape[1]] = self._mask.repeat(len(ids) // len(self._mask), axis=0)
         rows = [
-            self.unpadded_processor(beside(ids[row, is_text[row]][None], input_ids), logits[row : row + 1].clone())
+            self.unpadded_processor(
+                to_tensor_like(ids[row, is_text[row]][None], input_ids), logits[row : row + 1].clone()
+            )
             for row in range(len(ids))
         ]
         return paddle.concat(rows)
@@ -146,7 +148,7 @@ def prepare_inputs_for_generation(
     if use_cache and not past_key_values and fusion.may_skip_surroundings() and fusion.route().stack:
         past_key_values = KVCache.empty(fusion, input_ids.shape[0], 0, generating=True)
     return inputs | {
-        "position_ids": beside(positions, input_ids),
+        "position_ids": to_tensor_like(positions, input_ids),
         "attention_mask": options.get("attention_mask"),
         "use_cache": use_cache,
         "past_key_values": past_key_values,

@@ -10,12 +10,12 @@ import numpy as np
 import paddle
 from paddle.nn import Layer
 
-from ...context import holding
+from ...context import set_context
 from ...errors import QuantizationError
 from ...importers.hugging_face.config import has_invented_pad_id
 from ...nn.fused.calls import positional_by_name
 from ...nn.surgery import has_override, overridden, override
-from ...nn.tensors import beside, to_array
+from ...nn.tensors import to_array, to_tensor_like
 
 _last_tokens: ContextVar[np.ndarray | None] = ContextVar("last_tokens", default=None)
 
@@ -38,7 +38,7 @@ def _forward(model: Layer, *args: Any, **options: Any) -> Any:
     input_ids = args[0] if args else options.get("input_ids")
     arguments = positional_by_name(model, args) | options
     positions = _positions(model, input_ids, arguments.get("attention_mask"))
-    with holding(_last_tokens, positions):
+    with set_context(_last_tokens, positions):
         return overridden(model, "forward")(*args, **options)
 
 
@@ -61,5 +61,5 @@ def _score(layer: Layer, hidden: paddle.Tensor) -> paddle.Tensor:
     positions = _last_tokens.get()
     if positions is None:
         return score(hidden)
-    last = hidden[beside(np.arange(len(positions)), hidden), beside(positions, hidden)]
+    last = hidden[to_tensor_like(np.arange(len(positions)), hidden), to_tensor_like(positions, hidden)]
     return score(last.unsqueeze(1)).tile([1, hidden.shape[1], 1])

@@ -71,8 +71,8 @@ def load_model(
 
     The other arguments are as `from_pretrained` got them.
     """
-    from ...importers.qwen3_ernie import is_supplied
-    from ...workflows.dynamic.building import built_for_caller
+    from ...importers.qwen3_ernie import is_our_class
+    from ...workflows.dynamic.building import build_on_current_device
     from .checkpoint import Construction, PaddleNLPCheckpoint
 
     _refuse_float_only(options)
@@ -87,10 +87,10 @@ def load_model(
     files = _files_with_config(name, options, config) if config else find_files(name, options)
     overrides = {key: value for key, value in options.items() if key not in _NOT_FOR_THE_MODEL}
     checkpoint = PaddleNLPCheckpoint(files, construction=Construction(model_class, args, overrides))
-    if recipe is None and is_supplied(model_class) and not checkpoint.is_quantized:
+    if recipe is None and is_our_class(model_class) and not checkpoint.is_quantized:
         return checkpoint.load_float()
     if recipe is None:
-        return built_for_caller(checkpoint.load)
+        return build_on_current_device(checkpoint.load)
     if checkpoint.learned_scales:
         from ...recipe import with_chosen_options
 
@@ -131,7 +131,7 @@ def load_tokenizer(name: ModelName, options: Options, by_host: Callable) -> Pret
     from ...importers import companions
     from ...importers.paddlenlp_tokenizer import tokenizer_from_vocabulary
     from ...importers.tokenizer_settings import paths_in, try_templates
-    from ...runtime.documents import read_json
+    from ...runtime.json_io import read_json
     from ...runtime.unpickling import data_only_pickles
 
     folder = Path(name, options.get("subfolder") or "")

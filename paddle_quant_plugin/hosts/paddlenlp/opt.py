@@ -10,7 +10,7 @@ from ...nn.fused.decoder import Tokens, positions_without_padding
 from ...nn.fused.decoder_forward import run_decoder
 from ...nn.fused.fusion import Fusion, fusion_of
 from ...nn.fused.kv_cache import KVCache
-from ...nn.tensors import beside, to_array
+from ...nn.tensors import to_array, to_tensor_like
 
 
 def opt_forward(base: Layer, *args: Any, **kwargs: Any) -> object:
@@ -24,7 +24,7 @@ def opt_forward(base: Layer, *args: Any, **kwargs: Any) -> object:
     mask = call["attention_mask"]
     if mask is not None and given is not None and mask.ndim == 2:
         positions = positions_without_padding(to_array(mask, "attention_mask") != 0)
-        call["position_ids"] = beside(positions[:, -given.shape[1] :], mask)
+        call["position_ids"] = to_tensor_like(positions[:, -given.shape[1] :], mask)
     return run_decoder(base, call, _layer_by_layer)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from paddle.nn import Layer
 
-from ...calibration.batches import Batch
+from ...calibration.batches import SampleBatch
 from ...datasets.samples import TokenSample
 from ...evaluation import tasks
 from ...evaluation.tasks import Task
@@ -17,9 +17,9 @@ from ...importers.sentence_transformers import pooling_of
 from ...importers.tokenizer import Tokenizer
 from ...nn.fused.transformer import Transformer
 from ...nn.tensors import to_tensor
-from ...workflows.dynamic.text import TextRunner
 from ...workflows.dynamic.text_answers import marks_entities
 from ...workflows.dynamic.text_model import TextModel
+from ...workflows.dynamic.text_runner import TextRunner
 from .inputs import call_on_tokens, generation_inputs, has_decoder, padded, reads_end_token
 
 _TASKS = {
@@ -102,9 +102,9 @@ class PaddleNLPRunner(TextRunner):
     def call(self, samples: Sequence[TokenSample]) -> object:
         return call_on_tokens(self.model, samples, self._takes_plain_mask)
 
-    def batches(self, samples: Sequence[TokenSample]) -> list[Batch]:
+    def batches(self, samples: Sequence[TokenSample]) -> list[SampleBatch]:
         if reads_end_token(self.model):
-            return [Batch([place], partial(self.run, [sample])) for place, sample in enumerate(samples)]
+            return [SampleBatch([place], partial(self.run, [sample])) for place, sample in enumerate(samples)]
         return super().batches(samples)
 
     def padded(self, samples: Sequence[TokenSample]) -> dict[str, np.ndarray]:

@@ -9,15 +9,15 @@ from paddlenlp.transformers.utils import convert_file_size_to_int
 from paddlenlp.utils import env
 
 from ...checkpoints.assemble import disassemble
-from ...checkpoints.shards import SHARD_BYTES
+from ...checkpoints.weight_files import SHARD_BYTES
 from ...errors import QuantizationError
-from ...marks import TRAINING_PLAN_NAME, YOUR_DATA
 from ...nn.state import find_state
+from ...result_files import TRAINING_PLAN_NAME, YOUR_DATA
 from ...runtime.disks import scratch_folder
-from ...runtime.documents import write_json
+from ...runtime.json_io import write_json
 from ...runtime.staging import Staging
 from ...workflows.dynamic.adapter import adapter_of
-from ...workflows.dynamic.folder import write_folder
+from ...workflows.dynamic.building import write_folder
 
 
 def save_pretrained(

@@ -9,7 +9,7 @@ from paddlenlp.transformers.t5.modeling import T5LayerNorm
 
 from ... import plugins
 from ...kernels.operands import Norm
-from ...nn.fused.users_code import is_users
+from ...nn.fused.change_detection import is_users
 from ...nn.surgery import override, own_method
 from ...nn.tensors import is_dense, operand_of, to_tensor, view
 from .transformer import HOST_PACKAGES

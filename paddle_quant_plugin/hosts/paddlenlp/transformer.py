@@ -17,12 +17,11 @@ from ...datasets.samples import TokenSample
 from ...importers.attention import WindowedMistralAttention, WindowedQwen2Attention
 from ...importers.qwen3_ernie import Attention
 from ...kernels.operands import Block, HeadNorms, Matrix
-from ...nn.fused.kept_cache import KeptCache
-from ...nn.fused.text import TextTransformer
-from ...nn.fused.transformer import Dimensions, NotFusable, fused_activation
+from ...nn.fused.prefix_cache import PrefixCache
+from ...nn.fused.transformer import Dimensions, NotFusable, TextTransformer, fused_activation
 from ...nn.layers import head_logits, look_up
-from ...nn.surgery import join_path, standing_in, sublayer
-from ...nn.tensors import Derived, to_array, to_tensor, view
+from ...nn.surgery import join_path, replacing_forward, sublayer
+from ...nn.tensors import CachedValue, to_array, to_tensor, view
 from ...nn.vocabulary_head import is_output_head
 from .encoder_forward import EncoderCall
 from .inputs import call_on_tokens, chooses, has_decoder, masks_itself
@@ -108,8 +107,8 @@ class PaddleNLPTransformer(TextTransformer):
         first_block = sublayer(model.base_model, table.blocks)[0]
         super().__init__(model, base_path, table, _dimensions(model.config, table, first_block))
         self.table_packages = (*HOST_PACKAGES, _package_of_family(model.config))
-        self._cached_rotary = Derived()
-        self.kept_cache = KeptCache()
+        self._cached_rotary = CachedValue()
+        self.prefix_cache = PrefixCache()
         if table.causal and table.rotary:
             self.rotary_follows_length = _is_dynamic(sublayer(self.blocks[0], table.rotary))
 
@@ -130,7 +129,7 @@ class PaddleNLPTransformer(TextTransformer):
         if isinstance(attention, WindowedMistralAttention | WindowedQwen2Attention | Attention):
             block = replace(block, window=attention.window)
         if isinstance(attention, Attention):
-            block = replace(block, turns_neighbours=attention.turns_neighbours)
+            block = replace(block, interleaved_rope=attention.interleaved_rope)
             if "q_norm" in attention._sub_layers:
                 names = (f"{self.table.attention}.{name}" for name in ("q_norm", "k_norm"))
                 block = replace(block, head_norms=HeadNorms(*(self.block_norm(index, name, array) for name in names)))
@@ -187,7 +186,7 @@ class PaddleNLPTransformer(TextTransformer):
             entering.append(EncoderCall(self.stack_owner, *args, **kwargs).hidden.numpy())
             raise _Entered
 
-        with standing_in({self.stack_owner: stop}), contextlib.suppress(_Entered):
+        with replacing_forward({self.stack_owner: stop}), contextlib.suppress(_Entered):
             call_on_tokens(self.base, samples, with_mask=True)
         return entering[0]
 
@@ -207,5 +206,5 @@ class PaddleNLPTransformer(TextTransformer):
                 return EncoderCall(self.stack_owner, *args, **kwargs).result(output)
             return output if self.table.bare_output else (output,)
 
-        with standing_in({self.stack_owner: skip_blocks}):
+        with replacing_forward({self.stack_owner: skip_blocks}):
             return call_on_tokens(self.model, [sample], with_mask=True)

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ...importers.paddlex_config import name_in
-from ...marks import has_manifest
+from ...result_files import has_manifest
 from ...workflows.keyword import KEY, is_asked_for
-from ...workflows.pipeline.config import Config, plain, walk
+from ...workflows.pipeline.config import PipelineConfig, to_plain, walk
 from ..paddlex.catalog import can_stand_for
 
 _TAKES_DEFAULT_NAMES = "_paddle_quant_takes_default_names"
@@ -40,7 +40,7 @@ def default_names(original: Callable) -> Callable:
     return _get_ocr_model_names
 
 
-def _ready_float_stage(module: Config) -> None:
+def _ready_float_stage(module: PipelineConfig) -> None:
     """Beside a quantized stage, it must not bring the pipeline down."""
     module.setdefault(KEY, False)
     folder = module.get("model_dir")
@@ -49,9 +49,9 @@ def _ready_float_stage(module: Config) -> None:
 
 
 def merged_config(original: Callable) -> Callable:
-    def _get_merged_paddlex_config(self: Any) -> Config:
+    def _get_merged_paddlex_config(self: Any) -> PipelineConfig:
         merged = original(self)
-        config = plain(merged)
+        config = to_plain(merged)
         modules = {path: part for path, part in walk(config) if "model_name" in part}
         quantized = [
             path for path, part in modules.items() if part.get("model_dir") and has_manifest(part["model_dir"])

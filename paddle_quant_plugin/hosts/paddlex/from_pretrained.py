@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...context import holding
+from ...context import set_context
 from ...errors import QuantizationError
-from ...marks import has_manifest
+from ...result_files import has_manifest
 from ...runtime.unpickling import data_only_pickles
 from ...workflows.keyword import recipe_asked_for
 from ..patches import PADDLEX_DYNAMIC_MODELS
@@ -41,7 +41,7 @@ def quantizing(recipe: Recipe, model_name: str) -> Iterator[None]:
     """Models that are loaded meanwhile are quantized. If there is none, the error names `model_name`."""
     apply_on_first_use(PADDLEX_DYNAMIC_MODELS)
     request = _Request(recipe)
-    with holding(_pending, request):
+    with set_context(_pending, request):
         yield
     if not request.was_applied:
         raise QuantizationError(f"{model_name} runs on an engine that cannot be quantized. Use a Paddle engine for it.")

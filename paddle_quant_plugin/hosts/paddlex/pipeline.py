@@ -24,11 +24,11 @@ from ...workflows.pipeline.answers import Prediction
 from ...workflows.pipeline.backend import PipelineBackend
 from ...workflows.pipeline.config import (
     STAND_IN,
-    Config,
+    PipelineConfig,
     StagePath,
     checked,
-    plain,
     recipe_of,
+    to_plain,
     walk,
     whole_pipeline,
 )
@@ -52,7 +52,7 @@ _DYNAMIC_ENGINES = (None, "paddle", "paddle_dynamic")
 _ASKED = "doc_understanding"  # the pipeline that takes a question with each page
 
 
-def build_deferred(pipeline: Any, is_wanted: Callable[[Config], bool] = lambda config: True) -> None:
+def build_deferred(pipeline: Any, is_wanted: Callable[[PipelineConfig], bool] = lambda config: True) -> None:
     """Builds those whose config `is_wanted`, in the sub-pipelines too."""
     state = vars(pipeline)
     # PP-DocTranslation and PP-ChatOCR. The method's name is spelt so in the host.
@@ -117,14 +117,14 @@ class PaddleXStage(Stage):
 
 
 class PaddleXPipeline(Pipeline):
-    def __init__(self, config: Config, root: StagePath | None = None) -> None:
+    def __init__(self, config: PipelineConfig, root: StagePath | None = None) -> None:
         super().__init__(config, root)
         self._name = config.get("pipeline_name")
         if root is None:
             self._build(config)
             return
 
-        config = plain(config)
+        config = to_plain(config)
         for path, part in walk(config, root):
             part.pop(KEY, None)
             if "model_name" in part:
@@ -137,7 +137,7 @@ class PaddleXPipeline(Pipeline):
         for path in self.stages.keys() - built:
             self.stages[path].is_deferred = True
 
-    def _build(self, config: Config) -> None:
+    def _build(self, config: PipelineConfig) -> None:
         try:
             # PP-ChatOCR and PP-DocTranslation read pages in this method. Their language models are not needed for it.
             self._is_visual = hasattr(BasePipeline.get(self._name), "visual_predict")

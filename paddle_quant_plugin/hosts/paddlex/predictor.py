@@ -14,7 +14,7 @@ from ...graphs.files import GraphFiles
 from ...graphs.sessions import Feed, LoadedGraph
 from ...importers.paddlex_config import opening_as_data
 from ...manifest import EngineName
-from ...workflows.pipeline.answers import Prediction, answer_of
+from ...workflows.pipeline.answers import Prediction, prediction_answer
 from ...workflows.static.runner import GraphRunner
 from ...workflows.static.samples import GraphSample
 from .catalog import bind_onnx_runtime
@@ -100,7 +100,7 @@ class PredictorRunner(GraphRunner):
             outputs[:] = runtime(feed)
             return [output.copy() for output in outputs]  # postprocessing may work in place
 
-        return answer_of(self._predict(sample, remembering), sample) or Answer(OUTPUT_ERROR, outputs)
+        return prediction_answer(self._predict(sample, remembering), sample) or Answer(OUTPUT_ERROR, outputs)
 
     def reference(
         self, samples: Sequence[GraphSample], open_float: Callable[[], LoadedGraph]

@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from ...graphs.sessions import ForkSafeSession
-from ...marks import has_manifest
+from ...result_files import has_manifest
 
 if TYPE_CHECKING:
     from onnxruntime import SessionOptions

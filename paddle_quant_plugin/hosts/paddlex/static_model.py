@@ -16,7 +16,7 @@ from ...runtime.extras import missing_from, require_extra
 from ...runtime.model_folders import copy_files
 from ...workflows.data import Purpose
 from ...workflows.static.backend import StaticBackend, StaticModel, needs_data
-from ...workflows.static.bare_ocr import DICTIONARY_KEY, Config, recognized_config
+from ...workflows.static.bare_ocr import DICTIONARY_KEY, InferenceConfig, recognized_config
 from ...workflows.static.images import ImageReader, turned, wants_built_in_pages
 from ...workflows.static.runner import GraphRunner
 from ...workflows.static.samples import GraphReader, GraphSample, has_images
@@ -48,7 +48,7 @@ class PaddleXBackend(StaticBackend):
         if self._name:
             self.graph.allows_onednn = catalog.allows_onednn(self._name)
 
-    def _recognized_config(self) -> Config | None:
+    def _recognized_config(self) -> InferenceConfig | None:
         """Only a user who gives images shows that a bare graph is meant to read them."""
         if not has_images(self.recipe):
             return None

@@ -7,8 +7,8 @@ from collections.abc import Collection
 
 from paddlenlp.transformers import PretrainedConfig, PretrainedModel
 
-from ...checkpoints.aliases import aliases
 from ...errors import QuantizationError
+from ...nn.surgery import tensor_aliases
 from ...nn.vocabulary_head import HEAD
 from ..folder_kinds import ModelConfig
 from .config import LARGEST_EPSILON, epsilon_setting, rope_section
@@ -138,7 +138,7 @@ def _require_same_ties(config: ModelConfig, model: PretrainedModel) -> None:
     if config.get("tie_word_embeddings") is not False or model.base_model is model:
         return
     base = f"{model.base_model_prefix}."
-    for names in aliases(model):
+    for names in tensor_aliases(model):
         is_only_lent = len(names) == 2 and f"{HEAD}." in names[1] and not names[0].startswith(base)
         reaches_outside_base = not all(name.startswith(base) for name in names)
         if len(names) > 1 and reaches_outside_base and not is_only_lent:

@@ -60,7 +60,7 @@ struct Block {
   int64_t pre_norm;  // each norm comes before its sublayer if set, else after the residual sum
   int64_t causal;
   int64_t window;            // unless 0, a causal token sees only so many, itself included
-  int64_t turns_neighbours;  // the rotary embedding turns each even element with the next, and not half with half
+  int64_t interleaved_rope;  // the rotary embedding turns each even element with the next, and not half with half
   int64_t heads;
   int64_t kv_heads;
   int64_t head_dim;

@@ -82,7 +82,7 @@ inline void append_as_floats(const Cache& cache, const Heads& heads, int64_t slo
 inline void prepare_head(const Block& block, const Norm& norm, const float* rotary, float* head) {
   if (norm.weight) normalize(norm, head, block.head_dim, head);
   if (!rotary) return;
-  if (block.turns_neighbours) {
+  if (block.interleaved_rope) {
     rotate_neighbours(head, rotary, block.head_dim);
   } else {
     rotate(head, rotary, block.head_dim);

@@ -12,15 +12,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ...context import holding
+from ...context import set_context
 from ...kernels.cache import CacheFormat
-from ...kernels.interface import Stack, Step
+from ...kernels.interface import DecodeStep, Stack
 from . import decoder
 from .decoder import Tokens
-from .drafting import Drafter
-from .kept_cache import KeptCache
 from .kv_cache import KVCache
-from .transformer import Entrance, Transformer
+from .prefix_cache import PrefixCache
+from .prompt_lookup import PromptLookup
+from .transformer import Transformer, TransformerInputs
 
 _FIRST_ROOM = 32  # new tokens. A cache that is full doubles.
 _CHAT_ROOM = 2048  # in a cache that is kept, which spares the next turns a copy. Untouched room takes no memory.
@@ -29,7 +29,7 @@ _takes_shortcuts = ContextVar("takes_shortcuts", default=True)
 
 def plain_decoding() -> contextlib.AbstractContextManager[None]:
     """Meanwhile nothing is drafted or kept, so that a timing does not depend on the text."""
-    return holding(_takes_shortcuts, False)
+    return set_context(_takes_shortcuts, False)
 
 
 @dataclass(frozen=True)
@@ -47,40 +47,40 @@ class Decoder:
     cache_formats: Sequence[CacheFormat]
     embed: Callable[[np.ndarray], np.ndarray]
     head: Callable[[np.ndarray], np.ndarray]
-    kept: KeptCache | None = None
+    kept: PrefixCache | None = None
 
     @property
     def takes_shortcuts(self) -> bool:
         return _takes_shortcuts.get() and not self.transformer.rotary_follows_length
 
-    def read(self, prompt: Entrance, room: int = 0, last_only: bool = False) -> tuple[np.ndarray, KVCache]:
+    def read(self, prompt: TransformerInputs, room: int = 0, last_only: bool = False) -> tuple[np.ndarray, KVCache]:
         """The final hidden states of one prompt, [tokens, width], and its cache, with `room` for more tokens."""
         capacity = min(prompt.length + room, self.transformer.dimensions.context_limit)
         store = self.stack.new_cache(self.cache_formats, 1, capacity)
         return self.read_on(prompt, KVCache(store, 0, self.transformer.table.cache_token_axis, generating=last_only))
 
-    def read_on(self, prompt: Entrance, cache: KVCache) -> tuple[np.ndarray, KVCache]:
+    def read_on(self, prompt: TransformerInputs, cache: KVCache) -> tuple[np.ndarray, KVCache]:
         """The same for the rest of a prompt whose start is in the cache."""
         rest = slice(cache.length, None)
         tokens = Tokens(prompt.hidden[:, rest].copy(), cache.length, prompt.positions[..., rest])
         hidden, cache = decoder.run(self.transformer, self.stack, tokens, cache)
         return hidden[0], cache
 
-    def with_its_tokens(self, continuation: "Continuation") -> Entrance:
+    def with_its_tokens(self, continuation: "DecodeRequest") -> TransformerInputs:
         return continuation.prompt.followed_by(self.embed(np.array([continuation.tokens])))
 
 
 # Adds a token to each continuation, given a row of logits for each. It may write into those.
-Chooser = Callable[[Sequence["Continuation"], np.ndarray], None]
+Chooser = Callable[[Sequence["DecodeRequest"], np.ndarray], None]
 
 
-def choose_greedily(continuations: Sequence["Continuation"], logits: np.ndarray) -> None:
+def choose_greedily(continuations: Sequence["DecodeRequest"], logits: np.ndarray) -> None:
     for continuation, token in zip(continuations, logits.argmax(1).tolist(), strict=True):
         continuation.tokens.append(token)
 
 
 @dataclass(eq=False)
-class Continuation:
+class DecodeRequest:
     """One prompt, and the tokens that have been chosen for it so far.
 
     Attributes:
@@ -88,7 +88,7 @@ class Continuation:
         choose: Adds the next token. The continuations of one batch share it, and `row` is their place in that batch.
     """
 
-    prompt: Entrance
+    prompt: TransformerInputs
     most_tokens: int
     end_ids: Collection[int]
     prompt_ids: Sequence[int] = ()
@@ -104,11 +104,11 @@ class Continuation:
 class _Running:
     """Its latest token is not yet in the cache."""
 
-    def __init__(self, continuation: Continuation, cache: KVCache) -> None:
+    def __init__(self, continuation: DecodeRequest, cache: KVCache) -> None:
         self.continuation = continuation
         self.cache = cache
         self._highest_position = int(continuation.prompt.positions.max())
-        self._drafter: Drafter | None = None
+        self._drafter: PromptLookup | None = None
 
     @property
     def position(self) -> int:
@@ -117,13 +117,15 @@ class _Running:
 
     def draft(self, context_limit: int) -> list[int]:
         continuation = self.continuation
-        self._drafter = self._drafter or Drafter(continuation.prompt_ids)
+        self._drafter = self._drafter or PromptLookup(continuation.prompt_ids)
         wanted = continuation.most_tokens - len(continuation.tokens)
         room = context_limit - max(self.cache.length, self.position)
         return self._drafter.draft(continuation.tokens)[: max(0, min(wanted, room) - 1)]
 
 
-def finish_together(model: Decoder, continuations: Iterable[Continuation], most: int) -> Iterator[Continuation]:
+def run_continuous_batching(
+    model: Decoder, continuations: Iterable[DecodeRequest], most: int
+) -> Iterator[DecodeRequest]:
     """Gives each continuation as it finishes, with the logits that it would get alone.
 
     Up to `most` run at a time, and the next takes the place of one that ends.
@@ -146,7 +148,7 @@ def finish_together(model: Decoder, continuations: Iterable[Continuation], most:
             yield each.continuation
 
 
-def _choose(continuations: Sequence[Continuation], logits: np.ndarray) -> None:
+def _choose(continuations: Sequence[DecodeRequest], logits: np.ndarray) -> None:
     start = 0
     for choose, group in itertools.groupby(continuations, lambda each: each.choose):
         batch = list(group)
@@ -154,7 +156,7 @@ def _choose(continuations: Sequence[Continuation], logits: np.ndarray) -> None:
         start += len(batch)
 
 
-def _start(model: Decoder, continuations: Sequence[Continuation]) -> list[_Running]:
+def _start(model: Decoder, continuations: Sequence[DecodeRequest]) -> list[_Running]:
     last_states = []
     started = []
     for continuation in continuations:
@@ -165,7 +167,7 @@ def _start(model: Decoder, continuations: Sequence[Continuation]) -> list[_Runni
     return started
 
 
-def _read_prompt(model: Decoder, continuation: Continuation) -> tuple[np.ndarray, KVCache]:
+def _read_prompt(model: Decoder, continuation: DecodeRequest) -> tuple[np.ndarray, KVCache]:
     prompt = continuation.prompt
     if model.kept is None or not model.takes_shortcuts:
         return model.read(prompt, min(_FIRST_ROOM, continuation.most_tokens), last_only=True)
@@ -200,7 +202,7 @@ def _step(model: Decoder, running: Sequence[_Running]) -> np.ndarray:
     positions = _positions(transformer, np.array([[each.position] for each in running]))
     hidden = transformer.embed_tokens(model.embed(ids), positions)
     stores = [each.cache.store for each in running]
-    step = Step(hidden, stores, np.array(pasts, np.int64), transformer.rotary(positions, length))
+    step = DecodeStep(hidden, stores, np.array(pasts, np.int64), transformer.rotary(positions, length))
     return model.head(transformer.final_norm(model.stack.step(step))[:, 0])
 
 

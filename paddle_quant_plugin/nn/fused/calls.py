@@ -10,9 +10,9 @@ import paddle
 from paddle.nn import Layer
 
 from ..surgery import own_method
+from .change_detection import is_users
 from .fusion import Fusion, Route
 from .transformer import Transformer
-from .users_code import is_users
 
 Arguments = dict[str, Any]
 

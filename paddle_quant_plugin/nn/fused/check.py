@@ -15,11 +15,10 @@ from ...kernels.interface import Pass, Stack
 from ...kernels.operands import Block, Matrix
 from ...kernels.portable import PortableStack
 from ..layers import QuantizedLinear, matrix_of, multiply
-from ..surgery import evaluating, standing_in, sublayer, without_hooks
+from ..surgery import evaluating, replacing_forward, sublayer, without_hooks
 from ..tensors import flat_outputs, view
 from .encoder import Packing, encode
-from .text import TextTransformer
-from .transformer import Entrance, NotFusable, Transformer
+from .transformer import NotFusable, TextTransformer, Transformer, TransformerInputs
 
 _TOLERANCE = 5e-3  # of what the block adds to its input, which can be small beside the input
 _FLOAT_NOISE = 1e-5  # of the whole output
@@ -53,7 +52,7 @@ def check_against_host(transformer: Transformer) -> None:
         matrices = _precise_matrices(transformer)
         host = _run_host(transformer, matrices)
         trial = transformer.trial()
-        leaving = _run_fused(transformer, Entrance(host.entering, trial.positions), matrices)
+        leaving = _run_fused(transformer, TransformerInputs(host.entering, trial.positions), matrices)
         agreements = {
             "block": _is_close(leaving, host.leaving, host.leaving - host.entering),
             "final norm": _is_close(transformer.final_norm(host.leaving), host.final, host.final),
@@ -102,12 +101,12 @@ def _run_host(transformer: Transformer, matrices: Mapping[Layer, Matrix]) -> _Ho
         if isinstance(layer, QuantizedLinear):
             forwards[layer] = partial(multiply, matrix)
     base = transformer.base
-    with evaluating(base), without_hooks(base), standing_in(forwards), contextlib.suppress(_StackFinished):
+    with evaluating(base), without_hooks(base), replacing_forward(forwards), contextlib.suppress(_StackFinished):
         transformer.run_trial()
     return _HostRun(seen["entering"], flat_outputs(seen["leaving"])[0], seen["final"])
 
 
-def _run_fused(transformer: Transformer, entrance: Entrance, matrices: Mapping[Layer, Matrix]) -> np.ndarray:
+def _run_fused(transformer: Transformer, entrance: TransformerInputs, matrices: Mapping[Layer, Matrix]) -> np.ndarray:
     layer = transformer.blocks[0]
     arrays = {name: view(parameter) for name, parameter in layer.named_parameters()}
     stack = stack_of(transformer.block(0, lambda name: matrices[sublayer(layer, name)], arrays.get))

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from paddle.nn import Layer
 
-from ...context import holding
+from ...context import set_context
 from ..surgery import override, sublayer
-from ..tensors import beside, to_array, to_tensor
+from ..tensors import to_array, to_tensor, to_tensor_like
 from . import decoder
 from .calls import (
     Arguments,
@@ -58,7 +58,7 @@ def install_decoder(fusion: Fusion, forward: Callable, generate_methods: Iterabl
 
 def generating() -> contextlib.AbstractContextManager[None]:
     """Meanwhile, a fused decoder gives the last position of a prompt alone, and so spares the head the others."""
-    return holding(_is_generating, True)
+    return set_context(_is_generating, True)
 
 
 def decoder_forward(base: Layer, *args: Any, **kwargs: Any) -> object:
@@ -151,7 +151,7 @@ def _layer_by_layer(base: Layer, fusion: Fusion, call: Arguments, tokens: Tokens
     positions = tokens.checked_positions(fusion.transformer.dimensions)
     given = call["input_ids"] if call["inputs_embeds"] is None else call["inputs_embeds"]
     # Left alone, most families restart the positions at zero after a cache.
-    call["position_ids"] = beside(np.array(positions, np.int64, order="C"), given)
+    call["position_ids"] = to_tensor_like(np.array(positions, np.int64, order="C"), given)
     if not (fusion.has_int8_cache and call["use_cache"]):
         if isinstance(past, KVCache):
             call["past_key_values"] = tuple(map(tuple, past)) if past.length else None

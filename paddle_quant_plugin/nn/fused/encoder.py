@@ -8,7 +8,7 @@ from itertools import pairwise, starmap
 
 import numpy as np
 
-from ...context import holding
+from ...context import set_context
 from ...kernels.interface import Packed, Stack
 from .transformer import Transformer
 
@@ -18,7 +18,7 @@ _skips_padding = ContextVar("skips_padding", default=True)
 
 def computing_padding() -> contextlib.AbstractContextManager[None]:
     """Meanwhile every position holds what the host's own layers, and so an exported graph, give it."""
-    return holding(_skips_padding, False)
+    return set_context(_skips_padding, False)
 
 
 def _ends_of(visible: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from ..tensors import operand_of, to_array, to_tensor
 from .calls import Arguments, by_name, only_hides_padding, route_of
 from .encoder import Packing, encode
 from .fusion import fusion_of
-from .lazy_tuple import UnreadCache
+from .lazy_tuple import LazyTuple
 from .transformer import Transformer
 
 _PER_TOKEN = ("input_ids", "token_type_ids", "position_ids", "attention_mask")
@@ -76,7 +76,7 @@ def _multiply(layer: Layer, rows: np.ndarray) -> np.ndarray:
     return plugins.kernels()._product(matrix, np.ascontiguousarray(rows))
 
 
-class Output(NamedTuple):
+class HeadOutput(NamedTuple):
     """One of a model's outputs.
 
     Attributes:
@@ -100,10 +100,10 @@ class Output(NamedTuple):
         return rows if self.is_pooled else packing.unpack(rows)
 
 
-Head = tuple[Output | None, ...]
+EncoderHead = tuple[HeadOutput | None, ...]
 
 
-def has_plain_layers(owner: Layer, head: Head) -> bool:
+def has_plain_layers(owner: Layer, head: EncoderHead) -> bool:
     try:
         layers = [layer for output in head if output for layer in output.layers(owner)]
     except KeyError:
@@ -121,7 +121,7 @@ class ArrayForward:
         options: The config's, as they were.
     """
 
-    head: Head
+    head: EncoderHead
     hidden_ids: tuple[int, ...]
     gives_cache: bool
     options: tuple[object, ...]
@@ -153,7 +153,7 @@ def _forward(form: ArrayForward, owner: Layer, args: tuple, kwargs: Arguments) -
     if form.gives_cache:
         inputs = {name: call[name].clone() for name in _PER_TOKEN if call.get(name) is not None}
         base = fusion.transformer.base
-        outputs.append(UnreadCache(lambda: type(base).forward(base, **inputs)[-1]))
+        outputs.append(LazyTuple(lambda: type(base).forward(base, **inputs)[-1]))
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 

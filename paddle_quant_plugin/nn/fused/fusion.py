@@ -14,9 +14,9 @@ from ...kernels.interface import Stack
 from ...kernels.operands import Block
 from ..layers import matrix_of
 from ..surgery import override, sublayer
-from ..tensors import Derived, view
+from ..tensors import CachedValue, view
+from .change_detection import IN_TRAINING, Snapshot, difference
 from .transformer import Transformer
-from .watch import IN_TRAINING, Snapshot, difference
 
 _log = logging.getLogger(__name__)
 _ATTRIBUTE = "_paddle_quant_fusion"
@@ -71,9 +71,9 @@ class Fusion:
         """The fused path computes the layers as they are now. Any later change is an obstacle."""
         self._original = self.transformer.describe(self.transformer.bypassed_layers())
         self._original_surroundings = self.transformer.describe(self.transformer.surroundings())
-        self._built = Derived()
-        self._surroundings = Derived()
-        self._base_surroundings = Derived()
+        self._built = CachedValue()
+        self._surroundings = CachedValue()
+        self._base_surroundings = CachedValue()
 
     def _attentions(self) -> list[Layer]:
         return [sublayer(block, self.transformer.table.attention) for block in self.transformer.blocks]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 
-class UnreadCache(tuple):
+class LazyTuple(tuple):
     """Stands for the host's tuple, and has the host's own layers compute it when it is first read."""
 
     _compute: Callable[[], tuple]

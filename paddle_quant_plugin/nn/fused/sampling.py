@@ -11,7 +11,7 @@ from ... import plugins
 from ...kernels import sampling
 from ...kernels.sampling import Sampling
 from ..tensors import to_tensor
-from .batching import Continuation
+from .batching import DecodeRequest
 from .calls import Arguments
 
 
@@ -46,7 +46,7 @@ class TokenSampler:
         """Returns [batch, 1]: the mean of each sequence's chosen logits or, when sampling, of its log-probabilities."""
         return np.array([[sum(scores) / len(scores)] for scores in self._scores], np.float32)
 
-    def __call__(self, continuations: Sequence[Continuation], logits: np.ndarray) -> None:
+    def __call__(self, continuations: Sequence[DecodeRequest], logits: np.ndarray) -> None:
         rows = [each.row for each in continuations]
         logits = self._process(continuations, rows, logits)
         tokens, scores = self._draw(rows, logits) if self._settings else _likeliest(logits)
@@ -67,7 +67,7 @@ class TokenSampler:
         self._ids[rows, self._length] = tokens
         self._length += 1
 
-    def _process(self, continuations: Sequence[Continuation], rows: list[int], logits: np.ndarray) -> np.ndarray:
+    def _process(self, continuations: Sequence[DecodeRequest], rows: list[int], logits: np.ndarray) -> np.ndarray:
         if self._penalty is not None:
             return _penalize(logits, continuations, self._penalty)
         if not _list_processors(self._processors):
@@ -112,7 +112,7 @@ def _likeliest(logits: np.ndarray) -> tuple[list[int], list[float]]:
     return tokens, [logits.item(row, token) for row, token in enumerate(tokens)]
 
 
-def _penalize(logits: np.ndarray, continuations: Sequence[Continuation], penalty: np.float32) -> np.ndarray:
+def _penalize(logits: np.ndarray, continuations: Sequence[DecodeRequest], penalty: np.float32) -> np.ndarray:
     """Works in place, where the hosts' own processor copies all of the logits twice."""
     for row, continuation in zip(logits, continuations, strict=True):
         ids = np.array([*continuation.prompt_ids, *continuation.tokens])

@@ -11,13 +11,13 @@ from paddle.nn import Layer, LayerList
 
 from ... import plugins
 from ...architectures.tables import Architecture, BoundTable
+from ...datasets.samples import TokenSample
 from ...kernels import portable
 from ...kernels.operands import Block, Matrix, Norm
 from ..layers import QuantizedLinear, is_plain, look_up
 from ..surgery import join_path, own_method, sublayer
 from ..tensors import flat_outputs, operand_of, view
-from .users_code import is_users
-from .watch import Description, Snapshot, describe, difference
+from .change_detection import Description, Snapshot, describe, difference, is_users
 
 _TRIAL_TOKENS = 8
 _ACTIVATIONS = {
@@ -35,7 +35,7 @@ class NotFusable(Exception):
     """The fused block does not compute this model. The message says why."""
 
 
-class Entrance(NamedTuple):
+class TransformerInputs(NamedTuple):
     """What the first block is given.
 
     Attributes:
@@ -55,10 +55,10 @@ class Entrance(NamedTuple):
         following = self.positions.max() + 1 + np.arange(count)
         return np.broadcast_to(following, (*self.positions.shape[:-1], count))
 
-    def followed_by(self, embedded: np.ndarray) -> "Entrance":
+    def followed_by(self, embedded: np.ndarray) -> "TransformerInputs":
         """One sequence, with further tokens [1, tokens, width]."""
         positions = np.concatenate([self.positions, self.positions_after(embedded.shape[1])], axis=-1)
-        return Entrance(np.concatenate([self.hidden, embedded], axis=1), positions)
+        return TransformerInputs(np.concatenate([self.hidden, embedded], axis=1), positions)
 
 
 class Projections(NamedTuple):
@@ -267,7 +267,7 @@ class Transformer(ABC):
         """Cosines then sines at `positions`, in a context of `length` tokens. None if the model has no rotary."""
 
     @abstractmethod
-    def trial(self) -> Entrance:
+    def trial(self) -> TransformerInputs:
         """A few tokens to try the blocks on, always the same ones."""
 
     @abstractmethod
@@ -290,3 +290,38 @@ def fused_activation(name: str | None) -> str:
     if name not in _ACTIVATIONS:
         raise NotFusable(f"the fused block has no {name} activation")
     return _ACTIVATIONS[name]
+
+
+class TextTransformer(Transformer):
+    @property
+    def can_stream(self) -> bool:
+        """Whether its blocks are all of the model's, and need nothing but their own weights and their input."""
+        return not self.table.position_bias and (self.table.causal or not self.table.rotary)
+
+    def trial_tokens(self) -> TokenSample:
+        ids = self.trial_ids()
+        return TokenSample(ids, np.zeros_like(ids))
+
+    def trial(self) -> TransformerInputs:
+        return self.enter([self.trial_tokens()])
+
+    def run_trial(self) -> None:
+        self.run_base(self.trial_tokens())
+
+    def enter(self, samples: Sequence[TokenSample]) -> TransformerInputs:
+        """For samples of one length."""
+        hidden = self.embed(samples)
+        batch, tokens, _ = hidden.shape
+        return TransformerInputs(hidden, np.broadcast_to(np.arange(tokens), (batch, tokens)))
+
+    @abstractmethod
+    def embed(self, samples: Sequence[TokenSample]) -> np.ndarray:
+        """The input of the first block, for samples of one length."""
+
+    @abstractmethod
+    def run_base(self, sample: TokenSample) -> None:
+        """Calls the host's own forward pass of the base model."""
+
+    @abstractmethod
+    def finish(self, sample: TokenSample, hidden: np.ndarray) -> object:
+        """The model's output, given what its last block made of the sample."""

@@ -67,7 +67,7 @@ class _DocumentResult(DynamicResult):
         return [Example(input=each.sample.where, float=each.exact, quantized=each.rounded) for each in comparisons]
 
     def time(self, samples: Sequence[GraphSample]) -> Timing:
-        """On the smallest crop. The prompt's time includes the tower's."""
+        """On the smallest crop. The prompt's time includes the vision encoder's."""
         crop = min(samples, key=pixels_of)
         rates = _rates(self._runner, crop)
         self._free_model()

@@ -17,7 +17,7 @@ from ..static.images import ImageReader, spread
 from ..static.samples import GraphSample, digest
 
 USUAL_COUNTS = {Purpose.CALIBRATION: 12, Purpose.EVALUATION: 4}
-_BAND_PIXELS = 200_000  # about 1,000 patches. The tower's attention grows with their square.
+_BAND_PIXELS = 200_000  # about 1,000 patches. The vision encoder's attention grows with their square.
 _WIDEST_BAND = 8  # times its height
 _PIXELS_PER_CROP = 300_000  # on average, of those that are taken unless the recipe gives a count
 _AS_IN_THE_PIPELINE = {"min_pixels": 112_896, "max_pixels": 1_003_520}

@@ -9,14 +9,14 @@ import numpy as np
 import paddle
 from paddle.nn import Layer
 
-from ...calibration.batches import Batch
+from ...calibration.batches import SampleBatch
 from ...errors import QuantizationError
 from ...evaluation.metrics import Reading
 from ...evaluation.tasks import DOCUMENT_READING, Answer
 from ...nn.fused.calls import Arguments
-from ...nn.fused.prompts import entrance_reached, stop_at_decoder
-from ...nn.fused.transformer import Entrance
-from ...nn.surgery import standing_in, sublayer
+from ...nn.fused.multimodal import capture_decoder_inputs, stop_at_decoder
+from ...nn.fused.transformer import TransformerInputs
+from ...nn.surgery import replacing_forward, sublayer
 from ...nn.tensors import flat_ids, flat_outputs, to_tensor
 from ...recipe import Recipe
 from ..dynamic.adapter import adapter_of
@@ -90,15 +90,15 @@ class CropRunner(Runner):
         inputs = self.model.prepare_inputs_for_generation(**self.processor.inputs(crop))
         return flat_outputs(self.model(**inputs))[:1]
 
-    def batches(self, samples: Sequence[GraphSample]) -> list[Batch]:
-        return [Batch([place], partial(self.run, [crop])) for place, crop in enumerate(samples)]
+    def batches(self, samples: Sequence[GraphSample]) -> list[SampleBatch]:
+        return [SampleBatch([place], partial(self.run, [crop])) for place, crop in enumerate(samples)]
 
-    def prompt(self, crop: GraphSample) -> Entrance:
+    def prompt(self, crop: GraphSample) -> TransformerInputs:
         """The decoder's, unless a layer before it raises `Reached` with its own."""
         inputs = self.processor.inputs(crop)
         try:
-            with standing_in({self._decoder: partial(stop_at_decoder, self._decoder)}):
-                return entrance_reached(self.model, inputs)
+            with replacing_forward({self._decoder: partial(stop_at_decoder, self._decoder)}):
+                return capture_decoder_inputs(self.model, inputs)
         except ValueError as error:
             raise QuantizationError(f"The model cannot read {crop.where}: {error}.") from None
 

@@ -78,8 +78,8 @@ class Adapter:
         """The model as the fused block sees it, not yet checked. Raises NotFusable."""
         raise NotFusable(f"{self.family} has no fused path" if self.tables() else self.why_no_table())
 
-    def tower(self) -> Transformer | None:
-        """The same, of a vision tower. None if it has none that a table describes."""
+    def vision_encoder(self) -> Transformer | None:
+        """The same, of a vision encoder. None if it has none that a table describes."""
         return None
 
     def install(self, fusion: Fusion) -> None:

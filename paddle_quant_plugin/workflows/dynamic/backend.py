@@ -8,27 +8,27 @@ from typing import cast
 from ... import plugins
 from ...calibration.moments import Moments
 from ...calibration.parts import Parts
-from ...checkpoints.contents import Contents
-from ...datasets.samples import TokenSample, describe
+from ...checkpoints.lazy_tensors import QuantizedState
+from ...datasets.samples import TokenSample, summarize_samples
 from ...evaluation.fidelity import Reference
 from ...kernels.memory import release_unused
 from ...manifest import CalibrationFacts, Manifest
-from ...marks import CONFIG_NAME
 from ...recipe import Recipe, as_recipe, has_budget, needs_calibration, run_key
+from ...result_files import CONFIG_NAME
 from ...runtime.ranks import Ranks
 from ..backend import Backend, Job, Solution, Workspace
-from ..data import Data, SampleReader
-from .building import build
+from ..data import DataSplits, SampleReader
+from .building import build_model
 from .plan import no_int8_cache, plan
 from .promotions import promoted_contents
 from .reference import open_reference
 from .result import DynamicResult
 from .sensitivity import effects_on_kl
 from .solution import DynamicSolution
-from .solve import Solver, aims, streams_fused
+from .solve import Solver, streams_fused, uses_asymmetric_calibration
 from .source import Checkpoint, ModelSource
 from .streams import Streams
-from .text import TextRunner
+from .text_runner import TextRunner
 
 # These change what is read, checked or chosen afterwards, and no finished block.
 _NOT_IDENTITY = (
@@ -90,7 +90,7 @@ class DynamicBackend(Backend):
         origin = self._checkpoint_at(result_folder) if result_folder else self.origin
         return self.streams.runner.reader(self.recipe, origin.tokenizer())
 
-    def solve(self, data: Data, workspace: Workspace) -> Solution:
+    def solve(self, data: DataSplits, workspace: Workspace) -> Solution:
         """Keeps the finished blocks in the workspace, where a later run can resume from them."""
         # In memory there is nothing to resume, but a budget keeps a float copy of each layer.
         folder = workspace.resume if self.writes_files or has_budget(self.recipe) else None
@@ -105,12 +105,12 @@ class DynamicBackend(Backend):
         reference = partial(self.reference, scratch=workspace.scratch)
         return DynamicSolution(self.origin, self.streams, self.recipe, self.manifest, parts, reference, solve_again)
 
-    def assist(self, data: Data, job: Job) -> None:
+    def assist(self, data: DataSplits, job: Job) -> None:
         self._run_solver(None, data, job.ranks, self._scratch)
         if self._solves_twice:
             self._solve_again(None, data, job.ranks, self._scratch, [], None)
 
-    def _run_solver(self, folder: Path | None, data: Data, ranks: Ranks, scratch: Path) -> Parts:
+    def _run_solver(self, folder: Path | None, data: DataSplits, ranks: Ranks, scratch: Path) -> Parts:
         release_unused()  # tokenizing leaves over 100 bytes a character in the heap
         self.manifest.source = self.origin.provenance() | {"fingerprint": self.fingerprint()}
         self.manifest.notes += data.notes
@@ -129,15 +129,21 @@ class DynamicBackend(Backend):
         return parts
 
     def _solve_again(
-        self, folder: Path | None, data: Data, ranks: Ranks, scratch: Path, notes: list[str], promoted: Manifest | None
-    ) -> Contents:
+        self,
+        folder: Path | None,
+        data: DataSplits,
+        ranks: Ranks,
+        scratch: Path,
+        notes: list[str],
+        promoted: Manifest | None,
+    ) -> QuantizedState:
         """Solves in the formats that a budget has chosen. Only the first rank is given those, as `promoted`."""
         manifest = cast(Manifest, ranks.broadcast(promoted)).model_copy(update={"notes": list(notes), "errors": {}})
         parts = Parts(folder and folder / "final", self._resume_key(data, manifest.layers))
         Solver(self.streams, self.recipe, manifest, parts, ranks, scratch, self.gradients).run(data.calibration)
-        return Contents(manifest, parts.tensors)
+        return QuantizedState(manifest, parts.tensors)
 
-    def _resume_key(self, data: Data, formats: object = None) -> str:
+    def _resume_key(self, data: DataSplits, formats: object = None) -> str:
         """Returns a key that is equal for two runs only if their finished blocks are interchangeable."""
         manifest = self.manifest
         adapter = self.streams.adapter
@@ -157,16 +163,16 @@ class DynamicBackend(Backend):
 
     @property
     def _solves_twice(self) -> bool:
-        return has_budget(self.recipe) and aims(self.recipe, self.manifest)
+        return has_budget(self.recipe) and uses_asymmetric_calibration(self.recipe, self.manifest)
 
-    def _effects_on_kl(self, parts: Parts, data: Data) -> dict[str, float]:
-        draft = build(self.origin.spare_model(), promoted_contents(self.manifest, parts.tensors, []))
+    def _effects_on_kl(self, parts: Parts, data: DataSplits) -> dict[str, float]:
+        draft = build_model(self.origin.spare_model(), promoted_contents(self.manifest, parts.tensors, []))
         runner = cast(TextRunner, self.streams.runner_of(draft))
         return effects_on_kl(runner, parts.tensors, data.calibration, self.recipe.seed)
 
     def _describe(self, samples: Sequence) -> CalibrationFacts | None:
         """Of a caller's own batches, nothing is known."""
-        return cast(CalibrationFacts, describe(samples)) if isinstance(samples[0], TokenSample) else None
+        return cast(CalibrationFacts, summarize_samples(samples)) if isinstance(samples[0], TokenSample) else None
 
     def reload(self, folder: Path) -> DynamicResult:
         return DynamicResult(self._checkpoint_at(folder), self.streams, self.origin.weight_bytes)

@@ -1,14 +1,15 @@
 """Builds the model that users get: assembled from its tensors, fused if that checks out, and on their device."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import paddle
 from paddle.nn import Layer
 
 from ...checkpoints.assemble import assemble, cache_format, reader_of
-from ...checkpoints.contents import Contents
-from ...checkpoints.encoding import Reader
+from ...checkpoints.encoding import TensorReader, Tensors
+from ...checkpoints.lazy_tensors import QuantizedState
+from ...checkpoints.weight_files import SHARD_BYTES, write_weights
 from ...errors import QuantizationError
 from ...kernels.memory import release_unused
 from ...manifest import Manifest
@@ -16,16 +17,16 @@ from ...nn.fused.check import check_against_host
 from ...nn.fused.fusion import Fusion, warn_of_slow_path
 from ...nn.fused.transformer import NotFusable, Transformer
 from ...nn.layers import QuantizedLayer
-from ...nn.state import ModelState, state_of
-from ...nn.state_dicts import guard_state_dicts
+from ...nn.state import ModelState, guard_state_dicts, state_of
 from ...nn.tensors import move
 from ...recipe import KV_INT8
 from ...runtime.devices import solving_on
+from ...runtime.model_folders import copy_files
 from .adapter import Adapter, adapter_of
 from .plan import no_int8_cache
 
 
-def build(model: Layer, contents: Contents, companions: Mapping[str, Path] | None = None) -> Layer:
+def build_model(model: Layer, contents: QuantizedState, companions: Mapping[str, Path] | None = None) -> Layer:
     """Every entrance ends here. It works in place, on a skeleton or a float model."""
     manifest = contents.manifest
     adapter_of(model).expose_heads()
@@ -40,7 +41,7 @@ def build(model: Layer, contents: Contents, companions: Mapping[str, Path] | Non
     return model
 
 
-def _fuse(adapter: Adapter, state: ModelState, read: Reader) -> None:
+def _fuse(adapter: Adapter, state: ModelState, read: TensorReader) -> None:
     try:
         state.fusion = _checked_fusion(adapter.transformer(), state.manifest, read)
     except NotFusable as reason:
@@ -48,8 +49,8 @@ def _fuse(adapter: Adapter, state: ModelState, read: Reader) -> None:
             raise no_int8_cache(str(reason)) from None
         state.why_not_fused = str(reason)
     try:
-        tower = adapter.tower()
-        state.tower = _checked_fusion(tower, state.manifest, read) if tower else None
+        vision_encoder = adapter.vision_encoder()
+        state.vision_encoder = _checked_fusion(vision_encoder, state.manifest, read) if vision_encoder else None
     except NotFusable as reason:
         state.why_not_fused = str(reason)
 
@@ -59,7 +60,7 @@ def _fuse(adapter: Adapter, state: ModelState, read: Reader) -> None:
         adapter.install(fusion)
 
 
-def _checked_fusion(transformer: Transformer, manifest: Manifest, read: Reader) -> Fusion:
+def _checked_fusion(transformer: Transformer, manifest: Manifest, read: TensorReader) -> Fusion:
     users_code = transformer.snapshot().users_code()
     if users_code and manifest.kv_cache and transformer.table.causal:
         raise NotFusable(users_code)
@@ -72,11 +73,11 @@ def _checked_fusion(transformer: Transformer, manifest: Manifest, read: Reader) 
     return Fusion(transformer, [cache_format(manifest, name, kv_heads, read) for name in transformer.attention_names()])
 
 
-def built_for_caller(build_model: Callable[[], Layer]) -> Layer:
+def build_on_current_device(construct: Callable[[], Layer]) -> Layer:
     """Builds a quantized model on the CPU, and puts it on the caller's device."""
     device = paddle.get_device()
     with solving_on(device):
-        model = build_model()
+        model = construct()
     return model if device == "cpu" else accelerate(model, device)
 
 
@@ -91,3 +92,17 @@ def accelerate(model: Layer, device: str) -> Layer:
         layer.is_accelerated = True
     move(model, device, staying={id(buffer) for layer in quantized for buffer in layer.buffers()})
     return model
+
+
+def write_folder(
+    folder: Path,
+    adapter: Adapter,
+    manifest: Manifest,
+    tensors: Iterable[Tensors],
+    companions: Mapping[str, Path],
+    shard_bytes: int = SHARD_BYTES,
+) -> None:
+    write_weights(folder, tensors, shard_bytes, plain_first=adapter.needs_plain_weights_name)
+    copy_files(companions, folder)
+    settings = adapter.write_config(folder)
+    manifest.model_copy(update={"settings": settings}).write(folder)

@@ -14,10 +14,10 @@ from ...datasets.records import Message
 from ...errors import QuantizationError
 from ...evaluation.tasks import LANGUAGE_MODEL, TEXT_TO_TEXT
 from .adapter import adapter_of
-from .building import built_for_caller
+from .building import build_on_current_device
 from .source import Checkpoint
-from .text import TextRunner
 from .text_model import TextModel
+from .text_runner import TextRunner
 
 if TYPE_CHECKING:
     from ...importers.tokenizer import Tokenizer
@@ -100,7 +100,7 @@ def _message(role: str, text: str) -> Message:
 def chat(checkpoint: Checkpoint, request: ChatRequest, write: Callable[[str], object]) -> Iterator[Generated]:
     """Answers each prompt on the current device. `write` gets the text of an answer as it comes."""
     checkpoint.require_text_model()
-    model = built_for_caller(checkpoint.load)
+    model = build_on_current_device(checkpoint.load)
     runner = adapter_of(model).runner()
     if not isinstance(runner, TextRunner) or runner.task not in (LANGUAGE_MODEL, TEXT_TO_TEXT):
         raise QuantizationError(

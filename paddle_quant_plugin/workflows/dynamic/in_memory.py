@@ -9,19 +9,19 @@ from typing import Any
 from paddle.nn import Layer
 from paddle.nn.utils.weight_norm_hook import WeightNorm, remove_weight_norm
 
-from ...checkpoints.contents import Contents
+from ...checkpoints.lazy_tensors import QuantizedState
 from ...evaluation.report import Report, Size
 from ...evaluation.tasks import Answer
 from ...nn.state import state_of
 from ...nn.tensors import move
 from ...recipe import Recipe, needs_calibration, recipe_of_call
 from ...runtime.disks import scratch_folder
-from ...runtime.threads import computing
-from ..backend import Job, Result, Solution, Workspace
+from ...runtime.threads import compute_context
+from ..backend import Job, ReloadedModel, Solution, Workspace
 from ..data import SampleReader
 from ..sequence import run_sequence
 from .backend import DynamicBackend, without_data
-from .building import build, built_for_caller
+from .building import build_model, build_on_current_device
 from .facts import dynamic_facts
 from .plan import warn_of_float_layers
 from .solution import DynamicSolution
@@ -72,7 +72,7 @@ def _fold_weight_norms(model: Layer) -> None:
                 remove_weight_norm(layer, hook.name)
 
 
-class _UnwrittenResult(Result):
+class _UnwrittenResult(ReloadedModel):
     """It is judged on a trial copy, so that a budget that fails leaves the caller's model as it was."""
 
     def __init__(self, solution: DynamicSolution, float_bytes: int) -> None:
@@ -94,18 +94,18 @@ class InMemoryBackend(DynamicBackend):
     """Once the sequence has run, `contents` hold the result. Its tensors may lie in the scratch folder."""
 
     writes_files = False
-    contents: Contents
+    contents: QuantizedState
 
     def reader(self, result_folder: Path | None = None) -> SampleReader:
         tokenizer = self.origin.tokenizer() if needs_calibration(self.recipe) else None  # it is slow to load
         return self.streams.runner.reader(self.recipe, tokenizer)
 
-    def store(self, solution: Solution, workspace: Workspace) -> Result:
+    def store(self, solution: Solution, workspace: Workspace) -> ReloadedModel:
         assert isinstance(solution, DynamicSolution)
         self.contents = solution.contents
         return _UnwrittenResult(solution, self.origin.weight_bytes)
 
-    def run(self) -> Contents:
+    def run(self) -> QuantizedState:
         scratch = self._scratch
         job = Job(scratch, verify=False)
         run_sequence(self, job, contextlib.nullcontext(Workspace(job, scratch, scratch, scratch / "parts", scratch)))
@@ -115,14 +115,14 @@ class InMemoryBackend(DynamicBackend):
 def quantize_in_memory(source: ModelSource, recipe: Recipe) -> Layer:
     if recipe.eval is not None and recipe.max_drop is None:
         _log.warning("`eval` goes unused without `max_drop`. For a report on that data, use the command.")
-    return built_for_caller(lambda: _quantize_on_cpu(source, without_data(recipe)))
+    return build_on_current_device(lambda: _quantize_on_cpu(source, without_data(recipe)))
 
 
 def _quantize_on_cpu(source: ModelSource, recipe: Recipe) -> Layer:
-    with computing(), scratch_folder() as scratch:
+    with compute_context(), scratch_folder() as scratch:
         backend = InMemoryBackend(source, recipe, scratch)
         contents = backend.run()
-        model = build(backend.float_model.model, contents, source.companions)
+        model = build_model(backend.float_model.model, contents, source.companions)
     for note in contents.manifest.notes:
         _log.warning(note)
     warn_of_float_layers(contents.manifest)

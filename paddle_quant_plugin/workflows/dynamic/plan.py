@@ -14,14 +14,14 @@ from ...manifest import CacheKind, Manifest, installed_versions
 from ...nn.convolution import convolution_format, is_convolution, matrix_shape
 from ...nn.fused.transformer import NotFusable
 from ...nn.layers import is_plain
-from ...nn.surgery import every_place, is_within, own_method, weight_matrices
+from ...nn.surgery import is_within, own_method, walk_layers, weight_matrices
 from ...nn.vocabulary_head import is_output_head, is_transposed_head
 from ...numerics import rotation
 from ...numerics.activations import Precision
 from ...numerics.schemes import Scheme
 from ...numerics.spec import LayerKind, LayerSpec
 from ...numerics.weight import GraphFormat, WeightFormat
-from ...recipe import KV_INT8, Recipe, for_the_record, has_int8_cache, needs_calibration, weight_scheme
+from ...recipe import KV_INT8, Recipe, has_int8_cache, needs_calibration, recipe_record, weight_scheme
 from ..patterns import check_patterns, matches, why_left_out
 from .adapter import Adapter
 
@@ -217,11 +217,11 @@ def _with_precise_head(specs: Mapping[str, LayerSpec]) -> dict[str, LayerSpec]:
 def plan(
     adapter: Adapter, recipe: Recipe, convolutions: ConvolutionPolicy | None = None, is_language_model: bool = False
 ) -> Manifest:
-    layers = {name: layer for name, layer in every_place(adapter.model) if weight_matrices(layer)}
+    layers = {name: layer for name, layer in walk_layers(adapter.model) if weight_matrices(layer)}
     caches = _cache_names(adapter) if has_int8_cache(recipe) else {}
     check_patterns([*layers, *caches.values()], recipe)
     manifest = Manifest(
-        recipe=for_the_record(recipe), layers={}, kv_cache=_cache_plan(caches, recipe), versions=installed_versions()
+        recipe=recipe_record(recipe), layers={}, kv_cache=_cache_plan(caches, recipe), versions=installed_versions()
     )
 
     scheme = weight_scheme(recipe)

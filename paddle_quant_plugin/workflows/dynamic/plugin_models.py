@@ -5,14 +5,14 @@ from pathlib import Path
 
 from paddle.nn import Layer
 
-from ...checkpoints.stored import Stored
-from ...checkpoints.weights import Weights
+from ...checkpoints.lazy_tensors import LazyTensor
+from ...checkpoints.weight_files import Weights
 from ...errors import QuantizationError
 from ...host import Host
 from ...importers.state_dicts import match_state_dict
-from ...marks import MANIFEST_NAME, has_manifest
 from ...nn.tensors import release
 from ...recipe import Recipe
+from ...result_files import MANIFEST_NAME, has_manifest
 from ...runtime.model_folders import licence_and_card, needed_files
 from ..backend import Backend
 from .backend import DynamicBackend, without_data
@@ -55,5 +55,5 @@ class PluginCheckpoint(Checkpoint):
             release(parameter)
         return model
 
-    def match_tensors(self, model: Layer, weights: Weights) -> dict[str, Stored]:
+    def match_tensors(self, model: Layer, weights: Weights) -> dict[str, LazyTensor]:
         return match_state_dict(model, weights.tensors, transposed=False, source=self.name)

@@ -11,8 +11,7 @@ from ...architectures.tables import BoundTable, inputs_of
 from ...calibration.parts import Parts, in_memory
 from ...calibration.solving import FLOAT_COPY, nearest
 from ...checkpoints import encoding
-from ...checkpoints.contents import Contents
-from ...checkpoints.stored import Stored
+from ...checkpoints.lazy_tensors import LazyTensor, QuantizedState
 from ...manifest import Manifest
 from ...numerics.weight import MIDDLE_GROUP_MULTIPLE, PER_CHANNEL, WeightFormat
 
@@ -108,9 +107,11 @@ def promoted_bits(promotions: Sequence[Promotion]) -> dict[str, int | None]:
     return {layer: promotion.bits for promotion in promotions for layer in promotion.layers}
 
 
-def promoted_contents(manifest: Manifest, solved: Mapping[str, Stored], promotions: Sequence[Promotion]) -> Contents:
+def promoted_contents(
+    manifest: Manifest, solved: Mapping[str, LazyTensor], promotions: Sequence[Promotion]
+) -> QuantizedState:
     tensors = {name: stored for name, stored in solved.items() if not name.endswith(FLOAT_COPY)}
-    contents = Contents(manifest.model_copy(deep=True), tensors)
+    contents = QuantizedState(manifest.model_copy(deep=True), tensors)
     for layer, bits in promoted_bits(promotions).items():
         weight = encoding.weight_name(layer)
         del tensors[weight + encoding.SCALES]
@@ -124,7 +125,7 @@ def promoted_contents(manifest: Manifest, solved: Mapping[str, Stored], promotio
     return contents
 
 
-def _to_float(contents: Contents, layer: str, sharers: list[str], float_copy: Stored) -> None:
+def _to_float(contents: QuantizedState, layer: str, sharers: list[str], float_copy: LazyTensor) -> None:
     contents.tensors[encoding.weight_name(layer)] = float_copy
     for name in sharers:
         del contents.manifest.layers[name]
@@ -133,7 +134,7 @@ def _to_float(contents: Contents, layer: str, sharers: list[str], float_copy: St
         contents.tensors.pop(encoding.input_step_name(name), None)
 
 
-def _widen(contents: Contents, layer: str, sharers: list[str], float_copy: Stored, bits: int) -> None:
+def _widen(contents: QuantizedState, layer: str, sharers: list[str], float_copy: LazyTensor, bits: int) -> None:
     specs = contents.manifest.layers
     for name in sharers:
         specs[name] = replace(specs[name], format=_widened(specs[name].format, bits))

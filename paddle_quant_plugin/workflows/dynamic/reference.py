@@ -6,16 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from ...calibration.stream import Block, BlockWeights, Stream
+from ...calibration.stream import BlockWeights, CalibrationBlock, Stream
 from ...datasets.samples import TokenSample
 from ...evaluation.fidelity import Reference
 from ...evaluation.tasks import TEXT_TO_TEXT, Answer
-from ...nn.fused.text import TextTransformer
-from ...nn.fused.watch import Snapshot
+from ...nn.fused.change_detection import Snapshot
+from ...nn.fused.transformer import TextTransformer
 from ...runtime.progress import track
 from ...runtime.threads import paddle_threads
 from .streams import Streams
-from .text import TextRunner
+from .text_runner import TextRunner
 
 WHOLE_FLOAT_BYTES = 1_000_000_000  # a larger float model is never in memory at once
 
@@ -35,7 +35,7 @@ def _has_users_surroundings(streams: Streams) -> bool:
     return Snapshot(streams.transformer.surroundings(), streams.transformer.table_packages).obstacle() is not None
 
 
-def run_blocks(stream: Stream, blocks: Sequence[Block]) -> None:
+def run_blocks(stream: Stream, blocks: Sequence[CalibrationBlock]) -> None:
     for block in track(blocks, "Running the float model"):
         stream.advance(block, BlockWeights())
 

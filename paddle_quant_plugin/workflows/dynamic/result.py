@@ -10,16 +10,16 @@ from ...evaluation.report import Example, Report, Runtime, Size
 from ...evaluation.tasks import Answer
 from ...kernels.memory import release_unused
 from ...manifest import Manifest, read_manifest
-from ..backend import Result, Timing
+from ..backend import ReloadedModel, Timing
 from . import timing
 from .facts import dynamic_facts, runtime_of
 from .runner import Runner
 from .source import Checkpoint
 from .streams import Streams
-from .text import TextRunner, decode
+from .text_runner import TextRunner, decode
 
 
-class DynamicResult(Result):
+class DynamicResult(ReloadedModel):
     """The two models are never both whole in memory."""
 
     _runner: Runner

@@ -12,7 +12,7 @@ import numpy as np
 import paddle
 from paddle.nn import Layer
 
-from ...calibration.batches import Batch
+from ...calibration.batches import SampleBatch
 from ...calibration.survey import Probes
 from ...errors import QuantizationError
 from ...evaluation.tasks import FEATURES, Answer, Task
@@ -59,7 +59,7 @@ class Runner(ABC, Generic[Sample]):
         """The outputs that count, for the samples of one of the `batches`."""
 
     @abstractmethod
-    def batches(self, samples: Sequence[Sample]) -> list[Batch]: ...
+    def batches(self, samples: Sequence[Sample]) -> list[SampleBatch]: ...
 
     def quick_sample(self, samples: Sequence[Sample]) -> Sample:
         """One that is quick to run, and still shows how the model's layers are connected."""
@@ -135,8 +135,10 @@ class BatchRunner(Runner[GivenBatch]):
             )
         return super().answer_from(sample, outputs)
 
-    def batches(self, samples: Sequence[GivenBatch]) -> list[Batch]:
-        return [Batch([place], partial(self.run, [batch]), _visible(batch)) for place, batch in enumerate(samples)]
+    def batches(self, samples: Sequence[GivenBatch]) -> list[SampleBatch]:
+        return [
+            SampleBatch([place], partial(self.run, [batch]), _visible(batch)) for place, batch in enumerate(samples)
+        ]
 
 
 def _visible(batch: GivenBatch) -> np.ndarray | None:

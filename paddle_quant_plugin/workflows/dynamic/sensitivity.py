@@ -18,15 +18,15 @@ from paddle.nn import Layer
 
 from ...calibration.solving import FLOAT_COPY
 from ...checkpoints import encoding
-from ...checkpoints.stored import Stored
+from ...checkpoints.lazy_tensors import LazyTensor
 from ...datasets.samples import TokenSample
 from ...nn.layers import QuantizedLayer
-from ...nn.surgery import remove_overrides, standing_in
+from ...nn.surgery import remove_overrides, replacing_forward
 from ...nn.tensors import to_tensor
 from ...runtime.progress import track
 from ...runtime.threads import paddle_threads
 from .runner import call
-from .text import TextRunner
+from .text_runner import TextRunner
 
 _WINDOW = 256  # tokens in a pass, whose activations are all in memory at once
 _TOKENS = 2048
@@ -34,7 +34,7 @@ _MOST_PASSES = 16
 
 
 def effects_on_kl(
-    runner: TextRunner, tensors: Mapping[str, Stored], samples: Sequence[TokenSample], seed: int
+    runner: TextRunner, tensors: Mapping[str, LazyTensor], samples: Sequence[TokenSample], seed: int
 ) -> dict[str, float]:
     """In nats a token, by the layer that owns the weight.
 
@@ -61,7 +61,7 @@ def effects_on_kl(
         for name, layer in layers.items():
             exact = tensors[encoding.weight_name(layer.spec.tied_to or name) + FLOAT_COPY]
             forwards[layer] = partial(_gated, layer, layer.forward, exact, gates[name])
-        with standing_in(forwards), paddle.enable_grad(), paddle_threads():
+        with replacing_forward(forwards), paddle.enable_grad(), paddle_threads():
             _drawn_loss(call(model, runner.padded([window])), random).backward()
         for name, gate in gates.items():
             squares = 0.0 if gate.grad is None else float(gate.grad.square().sum())
@@ -87,7 +87,7 @@ def _width(layer: QuantizedLayer) -> int:
 def _gated(
     layer: QuantizedLayer,
     forward: Callable,
-    exact: Stored,
+    exact: LazyTensor,
     gate: paddle.Tensor,
     input: paddle.Tensor,
     *args: Any,

@@ -4,15 +4,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ...calibration.parts import Parts
-from ...checkpoints.contents import Contents
+from ...checkpoints.lazy_tensors import QuantizedState
 from ...evaluation.fidelity import Reference
 from ...evaluation.tasks import Answer
 from ...manifest import Manifest
 from ...numerics.weight import MIDDLE_BITS
 from ...recipe import Recipe, has_budget
 from ..backend import Promotable
-from .building import build
-from .folder import write_folder
+from .building import build_model, write_folder
 from .promotions import Promotion, affordable, promoted_bits, promoted_contents, promoted_together, ranked_promotions
 from .source import ModelSource
 from .streams import Streams
@@ -29,7 +28,7 @@ class DynamicSolution(Promotable):
         manifest: Manifest,
         parts: Parts,
         open_reference: Callable[[Sequence], Reference],
-        solve_again: Callable[[Manifest], Contents] | None,
+        solve_again: Callable[[Manifest], QuantizedState] | None,
     ) -> None:
         self._origin = origin
         self._streams = streams
@@ -60,7 +59,7 @@ class DynamicSolution(Promotable):
             self.contents = self._solve_again(self.contents.manifest)
 
     def trial(self) -> Callable[[object], Answer]:
-        model = build(self._origin.spare_model(), self.contents)
+        model = build_model(self._origin.spare_model(), self.contents)
         return self._streams.runner_of(model).answer
 
     def reference(self, samples: Sequence) -> Reference:

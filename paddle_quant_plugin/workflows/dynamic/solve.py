@@ -22,12 +22,11 @@ from ...calibration.parts import Part, Parts
 from ...calibration.stream import Stream
 from ...calibration.survey import OUTSIDE
 from ...checkpoints import encoding
-from ...checkpoints.aliases import aliases
 from ...datasets.samples import TokenSample
 from ...kernels.memory import release_unused
 from ...manifest import Manifest
-from ...nn.surgery import is_within, sublayer
-from ...nn.weights import weight_to_matrix
+from ...nn.convolution import weight_to_matrix
+from ...nn.surgery import is_within, sublayer, tensor_aliases
 from ...recipe import Recipe, algorithms
 from ...runtime.progress import track
 from ...runtime.ranks import Ranks
@@ -111,11 +110,11 @@ class Solver:
             finds_sensitivities=self.is_draft and not self.streams.is_language_model,
             gradients=self.gradients,
         )
-        head = head_to_solve(calibration) if aims(self.recipe, self.manifest) else None
+        head = head_to_solve(calibration) if uses_asymmetric_calibration(self.recipe, self.manifest) else None
         solvers = [BlockSolver(calibration, block) for block in stream.blocks]
         if not head:
             solvers = _needed(solvers)
-        is_aimed = aims(self.recipe, self.manifest) and not self.is_draft
+        is_aimed = uses_asymmetric_calibration(self.recipe, self.manifest) and not self.is_draft
         aiming = [place for place, solver in enumerate(solvers) if is_aimed and solver.can_aim]
         for place, solver in track(list(enumerate(solvers)), "Quantizing blocks"):
             key = f"block-{stream.blocks.index(solver.block)}"
@@ -151,7 +150,7 @@ class Solver:
         float_model = self.streams.float_model
         missing = [
             names
-            for names in aliases(float_model.model)
+            for names in tensor_aliases(float_model.model)
             if names[0] in float_model.tensors and self.parts.tensors.keys().isdisjoint(names)
         ]
         owners = {encoding.weight_name(name): name for name, spec in self.manifest.layers.items() if not spec.tied_to}
@@ -174,7 +173,7 @@ class Solver:
         solving.record(part, layer, spec, solved, weight if self.is_draft else None)
 
 
-def aims(recipe: Recipe, manifest: Manifest) -> bool:
+def uses_asymmetric_calibration(recipe: Recipe, manifest: Manifest) -> bool:
     """Aiming takes half as long again, and 8-bit weights leave it little to make up for."""
     return GPTQ in algorithms(recipe) and any(spec.format.bits < 8 for spec in manifest.layers.values())
 

@@ -8,24 +8,23 @@ from typing import Any
 import paddle
 from paddle.nn import Layer
 
-from ...checkpoints.contents import Contents
 from ...checkpoints.float_model import FloatModel, already_quantized, require_plain_float_tensors
 from ...checkpoints.integrity import require_same_settings, verify
-from ...checkpoints.stored import Stored
-from ...checkpoints.weights import Weights, open_weights
+from ...checkpoints.lazy_tensors import LazyTensor, QuantizedState
+from ...checkpoints.weight_files import Weights, open_weights
 from ...errors import QuantizationError
 from ...evaluation.report import LayerReport, Report, Size
 from ...manifest import Manifest, read_manifest
-from ...marks import CONFIG_NAME, MANIFEST_NAME, TRAINING_PLAN_NAME
 from ...nn.copying import copy_of
 from ...nn.state import is_being_prepared, state_of
 from ...nn.tensors import fill
+from ...result_files import CONFIG_NAME, MANIFEST_NAME, TRAINING_PLAN_NAME
 from ...runtime.checksums import checksum
-from ...runtime.documents import read_json
+from ...runtime.json_io import read_json
 from ...runtime.model_folders import names_left_out
 from ..backend import StoredModel
 from .adapter import adapter_of
-from .building import build
+from .building import build_model
 from .facts import dynamic_facts, runtime_of
 
 _LEGACY_CONFIG_NAME = "model_config.json"
@@ -141,13 +140,13 @@ class Checkpoint(StoredModel, ModelSource):
         """Builds the model in float32 and eval mode, without allocating its parameters."""
 
     @abstractmethod
-    def match_tensors(self, model: Layer, weights: Weights) -> dict[str, Stored]:
+    def match_tensors(self, model: Layer, weights: Weights) -> dict[str, LazyTensor]:
         """Returns the float tensors under the skeleton's names, and in its layout."""
 
     def read_weights(self) -> Weights:
         return open_weights(self.weights)
 
-    def contents_for(self, model: Layer, contents: Contents) -> Contents:
+    def contents_for(self, model: Layer, contents: QuantizedState) -> QuantizedState:
         """Returns a result's contents under the skeleton's names."""
         return contents
 
@@ -195,7 +194,7 @@ class Checkpoint(StoredModel, ModelSource):
             others.add(config)
         verify(folder, manifest, self.weights, sorted(others))
         model = self.build_skeleton(weights)
-        return build(model, self.contents_for(model, Contents(manifest, weights.tensors)), self.companions)
+        return build_model(model, self.contents_for(model, QuantizedState(manifest, weights.tensors)), self.companions)
 
     def inspect(self) -> Report:
         model = self.load()

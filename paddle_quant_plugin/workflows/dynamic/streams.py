@@ -9,16 +9,15 @@ from paddle.nn import Layer
 from ...calibration.fused_stream import FusedStream, can_stream_fused, token_batches
 from ...calibration.host_stream import HostStream
 from ...calibration.stream import Stream
-from ...calibration.survey import Layout, survey
+from ...calibration.survey import BlockLayout, survey
 from ...checkpoints.float_model import FloatModel
 from ...errors import QuantizationError
 from ...evaluation.tasks import LANGUAGE_MODEL
 from ...nn.fused.check import check_against_host
-from ...nn.fused.text import TextTransformer
-from ...nn.fused.transformer import NotFusable, Transformer
+from ...nn.fused.transformer import NotFusable, TextTransformer, Transformer
 from .adapter import adapter_of
 from .runner import Runner
-from .text import TextRunner
+from .text_runner import TextRunner
 
 
 class Streams:
@@ -80,9 +79,9 @@ class Streams:
     def can_calibrate_fused(self) -> bool:
         return self.transformer is not None and self.can_run_fused() and can_stream_fused(self.transformer)
 
-    def survey(self, samples: Sequence, scratch: Path | None) -> Layout:
+    def survey(self, samples: Sequence, scratch: Path | None) -> BlockLayout:
         probes = self.runner.probes(samples)
         return survey(self.float_model, self.adapter.tables(), probes, self._memory_budget, scratch)
 
-    def through_host(self, layout: Layout, samples: Sequence, scratch: Path | None) -> HostStream:
+    def through_host(self, layout: BlockLayout, samples: Sequence, scratch: Path | None) -> HostStream:
         return HostStream(self.float_model, layout, self.runner.batches(samples), self._memory_budget, scratch)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ...datasets.annotations import MarkedTokens
+from ...datasets.annotations import TokenAnnotation
 from ...datasets.samples import TokenSample
 from ...evaluation import tasks
 from ...evaluation.tasks import Answer
@@ -20,7 +20,7 @@ _TAG = re.compile(r"(?P<role>[BIMESLU])([-_](?P<kind>.+))?|(?P<first_kind>.+)-(?
 TokenSpan = tuple[int, int]  # its first and its last token
 
 
-def answer_of(model: TextModel, sample: TokenSample, outputs: list[np.ndarray]) -> Answer:
+def text_answer(model: TextModel, sample: TokenSample, outputs: list[np.ndarray]) -> Answer:
     task = model.task
     if task is tasks.FEATURES:
         return Answer(task, outputs)
@@ -59,7 +59,7 @@ def _labels(model: TextModel, sample: TokenSample, logits: np.ndarray) -> Answer
 def _extraction(sample: TokenSample, probabilities: np.ndarray) -> Answer:
     starts, ends = (np.flatnonzero(row > _LEAST_PROBABILITY) for row in probabilities)
     spans = frozenset(_paired(starts, ends))
-    truth = frozenset(sample.label.spans) if isinstance(sample.label, MarkedTokens) else None
+    truth = frozenset(sample.label.spans) if isinstance(sample.label, TokenAnnotation) else None
     return Answer(tasks.INFORMATION_EXTRACTION, Found(spans, probabilities), truth, brief=tuple(sorted(spans)))
 
 
@@ -84,7 +84,7 @@ def _entities(model: TextModel, sample: TokenSample, tags: np.ndarray) -> tuple[
     """Those in the model's `tags`, and those in the data's. Each word of the data has the tag of its first token."""
     words = [(token, token) for token in range(len(tags))]
     truth = None
-    if isinstance(sample.label, MarkedTokens):
+    if isinstance(sample.label, TokenAnnotation):
         words = list(sample.label.spans)
         true_tags = [_name(model, model.number_of(tag, sample.where)) for tag in sample.label.tags or ()]
         truth = entities_in(true_tags, words)

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from ...datasets import samples as token_samples
-from ...datasets.annotations import MarkedTokens
+from ...datasets.annotations import TokenAnnotation
 from ...datasets.records import Columns
-from ...datasets.samples import Span, Tokenizer, TokenSample, Use
+from ...datasets.samples import SamplePurpose, TextSpan, Tokenizer, TokenSample
 from ...errors import QuantizationError
 from ...evaluation import tasks
 from ...evaluation.report import Doubt
@@ -32,12 +32,12 @@ _MOST_WRITTEN = 16  # of the samples that both models write a text for
 _NOISE_SAMPLES = 8
 _TOLERATED_SHARE = 0.1  # of the samples that lack a prompt, or of the labels that are cut off
 _USES = {
-    tasks.INFORMATION_EXTRACTION: Use.EXTRACTION,
-    tasks.ENTITIES: Use.TAGGING,
-    tasks.TOKEN_CLASSIFICATION: Use.TAGGING,
-    tasks.TEXT_EMBEDDING: Use.EMBEDDING,
-    tasks.RANKING: Use.RANKING,
-    tasks.TEXT_TO_TEXT: Use.WRITING,
+    tasks.INFORMATION_EXTRACTION: SamplePurpose.EXTRACTION,
+    tasks.ENTITIES: SamplePurpose.TAGGING,
+    tasks.TOKEN_CLASSIFICATION: SamplePurpose.TAGGING,
+    tasks.TEXT_EMBEDDING: SamplePurpose.EMBEDDING,
+    tasks.RANKING: SamplePurpose.RANKING,
+    tasks.TEXT_TO_TEXT: SamplePurpose.WRITING,
 }
 
 
@@ -96,7 +96,7 @@ class TextReader(SampleReader[TokenSample]):
             use=_USES.get(model.task),
         )
         data = self.data(purpose)
-        if is_built_in and isinstance(data, Path) and sampler.use in (Use.EXTRACTION, Use.RANKING):
+        if is_built_in and isinstance(data, Path) and sampler.use in (SamplePurpose.EXTRACTION, SamplePurpose.RANKING):
             data = as_pairs(data, sampler.use, several=judges)
         for sample in sampler.read(data, held_out=judges):
             if judges:
@@ -108,7 +108,7 @@ class TextReader(SampleReader[TokenSample]):
         model = self._model
         if model.is_classifier:
             model.classes_of(sample)
-        elif model.task is tasks.ENTITIES and isinstance(sample.label, MarkedTokens):
+        elif model.task is tasks.ENTITIES and isinstance(sample.label, TokenAnnotation):
             for tag in set(map(str, sample.label.tags or ())):
                 model.number_of(tag, sample.where)
 
@@ -116,7 +116,7 @@ class TextReader(SampleReader[TokenSample]):
         model = self._model
         tokens = _CAUSAL_TOKENS if model.causal else _ENCODER_TOKENS
         writes = model.task is tasks.TEXT_TO_TEXT and purpose is not Purpose.CALIBRATION
-        taken = token_samples.take(samples, count, tokens[purpose], _MOST_WRITTEN if writes else _MOST_SAMPLES)
+        taken = token_samples.take_samples(samples, count, tokens[purpose], _MOST_WRITTEN if writes else _MOST_SAMPLES)
         if self._are_multi_label(taken):
             return [replace(sample, label=LabelList(sample.label)) for sample in taken]
         return taken
@@ -130,7 +130,7 @@ class TextReader(SampleReader[TokenSample]):
 
     def seen_in(self, samples: Sequence[TokenSample]) -> Callable[[TokenSample], bool]:
         has_same_tokens = super().seen_in(samples)
-        spans: dict[str, list[Span]] = defaultdict(list)
+        spans: dict[str, list[TextSpan]] = defaultdict(list)
         for sample in samples:
             if sample.span:
                 spans[sample.span.source].append(sample.span)
@@ -145,7 +145,7 @@ class TextReader(SampleReader[TokenSample]):
         doubts: list[Doubt] = []
         if sum(sample.lacks_prompt for sample in evaluation) > _TOLERATED_SHARE * len(evaluation):
             doubts.append("no prompts")
-        labels = [sample.label for sample in evaluation if isinstance(sample.label, MarkedTokens)]
+        labels = [sample.label for sample in evaluation if isinstance(sample.label, TokenAnnotation)]
         kept = sum(len(label.spans) for label in labels)
         cut_off = sum(label.cut_off for label in labels)
         if cut_off > _TOLERATED_SHARE * (kept + cut_off):

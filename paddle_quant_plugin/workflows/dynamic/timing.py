@@ -22,8 +22,8 @@ from ..backend import Timing
 from . import reference
 from .runner import Runner
 from .streams import Streams
-from .text import TextRunner
 from .text_answers import PROMPT_TOKENS
+from .text_runner import TextRunner
 
 Rates = TokenRates | float  # tokens a second for a model that generates, else samples a second
 

@@ -15,7 +15,7 @@ from ...nn.convolution import QuantizedConvolution
 from ...nn.fused.fusion import CACHE_STEPS
 from ...nn.layers import INPUT_STEP, QuantizedLayer, is_plain
 from ...nn.state import find_state
-from ...nn.surgery import every_place
+from ...nn.surgery import walk_layers
 from ...nn.vocabulary_head import is_output_head, is_transposed_head
 from ...numerics.weight import in_standard_format, standard_format
 from .adapter import adapter_of
@@ -43,7 +43,7 @@ class _Arrays(Mapping[str, np.ndarray]):
 def view_of(model: Layer) -> ModelView:
     layers = {}
     float_matrices: dict[str, Callable[[], np.ndarray]] = {}
-    for name, layer in every_place(model):
+    for name, layer in walk_layers(model):
         is_embedding = is_plain(layer, paddle.nn.Embedding)
         if isinstance(layer, QuantizedLayer):
             layers[name] = _matrix_view(layer)

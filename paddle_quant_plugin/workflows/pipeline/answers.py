@@ -127,7 +127,7 @@ def _key_of(result: Prediction) -> str | None:
     return next((key for key in _BY_KEY if key in result and key != "class_ids"), None)
 
 
-def answer_of(result: Prediction, sample: GraphSample) -> Answer | None:
+def prediction_answer(result: Prediction, sample: GraphSample) -> Answer | None:
     """None for a kind of result that has no task."""
     if any(key in result for key in _OCR_KEYS):
         return _lines(result, sample)

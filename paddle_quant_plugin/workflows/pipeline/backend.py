@@ -14,13 +14,13 @@ from ...evaluation.tasks import LINES
 from ...graphs.files import GraphFiles, find_graph
 from ...graphs.integrity import graph_identity
 from ...manifest import PipelineManifest, read_manifest
-from ...marks import MANIFEST_NAME
 from ...recipe import Recipe, as_recipe
+from ...result_files import MANIFEST_NAME
 from ...runtime.checksums import digest_of
-from ...runtime.documents import read_json
-from ..backend import Backend, Result, Solution, Workspace
+from ...runtime.json_io import read_json
+from ..backend import Backend, ReloadedModel, Solution, Workspace
 from ..cache import cache_key, cached_result
-from ..data import Data, Purpose, choose_data
+from ..data import DataSplits, Purpose, choose_data
 from ..dynamic.source import Checkpoint
 from ..keyword import KEY
 from ..static.backend import StaticBackend, require_data
@@ -29,14 +29,14 @@ from ..static.images import PageReader, wants_built_in_pages
 from ..static.samples import CALIBRATION_SAMPLES, GraphSample, is_arrays
 from .config import (
     PIPELINE_CONFIG,
-    Config,
+    PipelineConfig,
     StagePath,
     folder_name,
     names_data,
-    plain,
     ready_config,
     set_engine,
     stage_name,
+    to_plain,
     walk,
     without_running_keys,
 )
@@ -57,11 +57,16 @@ class PipelineBackend(Backend[GraphSample]):
     _solved: QuantizedStages
 
     def __init__(
-        self, config: Config, recipe: Recipe, scratch: Path, pipeline_class: type[Pipeline], root: StagePath = ()
+        self,
+        config: PipelineConfig,
+        recipe: Recipe,
+        scratch: Path,
+        pipeline_class: type[Pipeline],
+        root: StagePath = (),
     ) -> None:
         self.recipe = recipe
         self._root = root
-        self._config = plain(config)
+        self._config = to_plain(config)
         self._scratch = scratch
         if is_arrays(recipe.calib) or is_arrays(recipe.eval):
             raise QuantizationError("A pipeline calibrates on sample pages. Give images or a PDF, not an .npz file.")
@@ -72,9 +77,9 @@ class PipelineBackend(Backend[GraphSample]):
     def documents(self) -> dict[StagePath, Checkpoint]:
         return {path: self._pipeline.stages[path].checkpoint for path in self.stages.documents}
 
-    def config_with_keys(self) -> Config:
+    def config_with_keys(self) -> PipelineConfig:
         """Without the pipeline's own key. Each static model has its folder, so that no host swaps it for a default."""
-        config = plain(self._config)
+        config = to_plain(self._config)
         config.pop(KEY, None)
         models = self.models()
         for path, part in walk(config):
@@ -102,7 +107,7 @@ class PipelineBackend(Backend[GraphSample]):
                     backends[path] = backend
         return backends
 
-    def _open_part(self, path: StagePath, part: Config) -> Backend[GraphSample] | None:
+    def _open_part(self, path: StagePath, part: PipelineConfig) -> Backend[GraphSample] | None:
         recipe = as_recipe(part[KEY])
         scratch = Path(tempfile.mkdtemp(dir=self._scratch))
         stage = self._pipeline.stages.get(path)
@@ -162,7 +167,7 @@ class PipelineBackend(Backend[GraphSample]):
         uses_built_in_pages = bool(self.stages.static) and wants_built_in_pages(self.recipe)
         return PageReader(self.recipe, {}, uses_built_in_pages=uses_built_in_pages)
 
-    def solve(self, data: Data[GraphSample], workspace: Workspace) -> Solution:
+    def solve(self, data: DataSplits[GraphSample], workspace: Workspace) -> Solution:
         parts = self.parts_with_own_data  # a mistake in one shows before the long work
         reports = self._solve_stages(data, workspace)
         for path, backend in parts.items():
@@ -177,7 +182,7 @@ class PipelineBackend(Backend[GraphSample]):
         self._solved = QuantizedStages(self.config_with_keys(), self.recipe, workspace.target, reports, notes)
         return self._solved
 
-    def _solve_stages(self, pages: Data[GraphSample], workspace: Workspace) -> dict[StagePath, Report]:
+    def _solve_stages(self, pages: DataSplits[GraphSample], workspace: Workspace) -> dict[StagePath, Report]:
         backends = {path: self._open_stage(path) for path in self.stages.static}
         paths = [*backends, *self.documents]
         count = max(self.recipe.calib_samples or 0, CALIBRATION_SAMPLES)  # few pages still give many lines
@@ -237,7 +242,7 @@ class PipelineBackend(Backend[GraphSample]):
         answer = self._pipeline.float_answer(pages[0]) if pages else None
         return answer is not None and answer.task is LINES
 
-    def reload(self, folder: Path) -> Result[GraphSample]:
+    def reload(self, folder: Path) -> ReloadedModel[GraphSample]:
         return PipelineResult(self._solved, folder, self._pipeline)
 
     def reference(self, samples: Sequence[GraphSample], scratch: Path | None) -> Reference[GraphSample]:
@@ -259,7 +264,7 @@ class PipelineBackend(Backend[GraphSample]):
         return workspace.target / PIPELINE_CONFIG
 
 
-def cached_config(backend: PipelineBackend, check_device: Callable[[], None]) -> Config:
+def cached_config(backend: PipelineBackend, check_device: Callable[[], None]) -> PipelineConfig:
     """Returns a config whose stages come from the cache. `check_device` is called if a static model is quantized."""
     stages = backend.stages
     recipe = backend.recipe

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...errors import QuantizationError
-from ...marks import DATA_FIELDS, has_manifest
-from ...recipe import Recipe, for_the_record
+from ...recipe import Recipe, recipe_record
+from ...result_files import DATA_FIELDS, has_manifest
 from ..keyword import KEY, recipe_asked_for
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ PIPELINE_CONFIG = "pipeline.yaml"
 _SECTIONS = ("SubPipelines", "SubModules")
 _NEAR_MISSES = (KEY, "quantization", "quant")
 
-Config = dict[str, Any]
+PipelineConfig = dict[str, Any]
 StagePath = tuple[str, ...]  # the names that lead to a part of a config
 
 # A module's config may hold a function of its model's name and options, which gives the pipeline its predictor.
@@ -33,14 +33,14 @@ STAND_IN = "_paddle_quant_stand_in"
 _RUNNING_KEYS = ("batch_size", "score_thresh", "return_word_box", "model_dir", "engine", "engine_config", "Serving")
 
 
-def plain(config: Any) -> Any:
+def to_plain(config: Any) -> Any:
     """A copy in ordinary dicts and lists. PaddleX's own dicts deep-copy wrongly, and YAML cannot write them."""
     if isinstance(config, Mapping):
-        return {key: plain(value) for key, value in config.items()}
-    return list(map(plain, config)) if isinstance(config, list | tuple) else config
+        return {key: to_plain(value) for key, value in config.items()}
+    return list(map(to_plain, config)) if isinstance(config, list | tuple) else config
 
 
-def walk(config: Config, path: StagePath = ()) -> Iterator[tuple[StagePath, Config]]:
+def walk(config: PipelineConfig, path: StagePath = ()) -> Iterator[tuple[StagePath, PipelineConfig]]:
     """The pipeline, then all of its sub-pipelines and modules."""
     yield path, config
     for section in _SECTIONS:
@@ -61,9 +61,9 @@ def names_data(part: Mapping[str, Any]) -> bool:
     return recipe is not None and any(getattr(recipe, name) is not None for name in DATA_FIELDS)
 
 
-def ready_config(config: Config, folder: Path, engines: Mapping[str, str | None]) -> Config:
+def ready_config(config: PipelineConfig, folder: Path, engines: Mapping[str, str | None]) -> PipelineConfig:
     """Returns the config in which the quantized stages come from `folder`. `engines` has each by its folder's name."""
-    config = plain(config)
+    config = to_plain(config)
     for path, part in walk(config):
         if folder_name(path) in engines:
             part["model_dir"] = str(folder / folder_name(path))
@@ -79,7 +79,7 @@ def as_written(value: Any) -> object:
     if isinstance(value, str | bool):
         return value
     recipe = as_recipe(value)
-    record = for_the_record(recipe)
+    record = recipe_record(recipe)
     for name in DATA_FIELDS:
         if getattr(recipe, name) is not None and record[name] is None:
             _log.warning("A config cannot hold %s that is in memory. Give it a path in the file.", name)
@@ -88,11 +88,11 @@ def as_written(value: Any) -> object:
     return {"scheme": recipe.scheme} | chosen | paths
 
 
-def checked(config: Mapping[str, Any], file: str | None) -> Config:
+def checked(config: Mapping[str, Any], file: str | None) -> PipelineConfig:
     """A copy whose recipes all hold, and whose data paths may have been relative to its file."""
     if file and os.path.isfile(file):
         _refuse_repeated_keys(Path(file))
-    copy = plain(config)
+    copy = to_plain(config)
     for _, part in walk(copy):
         recipe_of(part)
         if file and isinstance(part.get(KEY), dict):
@@ -100,7 +100,7 @@ def checked(config: Mapping[str, Any], file: str | None) -> Config:
     return copy
 
 
-def set_engine(module: Config, engine: str | None) -> None:
+def set_engine(module: PipelineConfig, engine: str | None) -> None:
     """Names any engine but PaddleX's default, and drops the former engine's settings, which it would reject."""
     if engine not in (None, "paddle_static"):
         module |= {"engine": engine, "engine_config": {}}
@@ -111,7 +111,7 @@ def whole_pipeline(name: str) -> QuantizationError:
     return QuantizationError(f"{name} holds a whole pipeline. Give the folder of one of its stages.")
 
 
-def follow_move(config: Config, file: str) -> None:
+def follow_move(config: PipelineConfig, file: str) -> None:
     """A ready config's paths are absolute. Wherever its folder now lies, its stages are the ones beside it."""
     folder = Path(file).absolute().parent
     if Path(file).name != PIPELINE_CONFIG or not has_manifest(folder):
@@ -162,8 +162,8 @@ def _resolve_data_paths(options: dict[str, Any], folder: Path) -> None:
             options[name] = str(folder / path)
 
 
-def without_running_keys(config: Config) -> Config:
-    config = plain(config)
+def without_running_keys(config: PipelineConfig) -> PipelineConfig:
+    config = to_plain(config)
     for path, part in walk(config):
         for key in (*_RUNNING_KEYS, *[KEY] * (not path or names_data(part))):
             part.pop(key, None)

@@ -10,7 +10,7 @@ from ...recipe import Recipe
 from ..keyword import KEY
 from ..static.backend import static_scheme
 from ..static.images import wants_built_in_pages
-from .config import Config, StagePath, recipe_of, stage_name, walk
+from .config import PipelineConfig, StagePath, recipe_of, stage_name, walk
 from .recording import Stage
 
 _OPTIONS_WITHOUT_DATA = ("scheme", "algorithm", "group_size", "symmetric")
@@ -42,7 +42,7 @@ def options_without_data(recipe: Recipe) -> dict[str, Any]:
     return recipe.model_dump(mode="json", include=set(_OPTIONS_WITHOUT_DATA))
 
 
-def _has_own_key(config: Config, root: StagePath, stage: StagePath) -> bool:
+def _has_own_key(config: PipelineConfig, root: StagePath, stage: StagePath) -> bool:
     parts_above = [part for path, part in walk(config, root) if path != root and stage[: len(path)] == path]
     return any(part.get(KEY) is False or recipe_of(part) for part in parts_above)
 
@@ -65,7 +65,9 @@ def _refusal_of_static_models(recipe: Recipe) -> QuantizationError | None:
     return None
 
 
-def plan_stages(config: Config, root: StagePath, stages: Mapping[StagePath, Stage], recipe: Recipe) -> StagePlan:
+def plan_stages(
+    config: PipelineConfig, root: StagePath, stages: Mapping[StagePath, Stage], recipe: Recipe
+) -> StagePlan:
     """A module with a `quantize:` key of its own, false included, is left to that key."""
     plan = StagePlan()
     refusal = _refusal_of_static_models(recipe)

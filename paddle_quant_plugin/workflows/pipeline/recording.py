@@ -20,8 +20,8 @@ from ...runtime.progress import track
 from ..dynamic.source import Checkpoint
 from ..static.backend import StaticBackend
 from ..static.samples import GraphSample
-from .answers import Prediction, answer_of
-from .config import Config, StagePath
+from .answers import Prediction, prediction_answer
+from .config import PipelineConfig, StagePath
 
 
 class Stage(ABC):
@@ -73,7 +73,7 @@ class Pipeline(ABC):
             is in float, and its models are `stages` that load only once they are called.
     """
 
-    def __init__(self, config: Config, root: StagePath | None = None) -> None:
+    def __init__(self, config: PipelineConfig, root: StagePath | None = None) -> None:
         self.stages: dict[StagePath, Stage] = {}
         self._recorded: dict[str, Answer | None] = {}
 
@@ -82,7 +82,7 @@ class Pipeline(ABC):
 
     def answer(self, page: GraphSample) -> Answer | None:
         """Returns None if there is no measure for the pipeline's results."""
-        return answer_of(self.predict(page), page)
+        return prediction_answer(self.predict(page), page)
 
     def float_answer(self, page: GraphSample) -> Answer | None:
         return self._recorded[page.key] if page.key in self._recorded else self.answer(page)

@@ -12,10 +12,10 @@ from ...evaluation.speed import ONCE_MORE, samples_per_second
 from ...evaluation.tasks import Answer
 from ...kernels.threads import thread_count
 from ...manifest import PipelineManifest, installed_versions
-from ...recipe import Recipe, for_the_record
-from ..backend import NotComparable, Result, Solution, Timing
+from ...recipe import Recipe, recipe_record
+from ..backend import NotComparable, ReloadedModel, Solution, Timing
 from ..static.samples import GraphSample
-from .config import PIPELINE_CONFIG, Config, StagePath, folder_name, ready_config, stage_name
+from .config import PIPELINE_CONFIG, PipelineConfig, StagePath, folder_name, ready_config, stage_name
 from .recording import Pipeline
 
 _TIMED_PAGES = 8
@@ -34,13 +34,13 @@ def measurable(answer: Answer | None) -> Answer:
 class QuantizedStages(Solution):
     """The stages that were quantized, each into a folder that will lie in `target`."""
 
-    config: Config
+    config: PipelineConfig
     recipe: Recipe
     target: Path
     reports: dict[StagePath, Report]
     notes: list[str]
 
-    def ready_config(self, folder: Path) -> Config:
+    def ready_config(self, folder: Path) -> PipelineConfig:
         engines = {folder_name(path): report.engine for path, report in self.reports.items()}
         return ready_config(self.config, folder, engines)
 
@@ -50,10 +50,10 @@ class QuantizedStages(Solution):
             self.notes.append(f"{PIPELINE_CONFIG} holds none of your keys. Put them back where it says {_YOUR_KEY}.")
         (folder / PIPELINE_CONFIG).write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), "utf-8")
         stages = list(map(folder_name, self.reports))
-        PipelineManifest(recipe=for_the_record(self.recipe), stages=stages, versions=installed_versions()).write(folder)
+        PipelineManifest(recipe=recipe_record(self.recipe), stages=stages, versions=installed_versions()).write(folder)
 
 
-def _hide_secrets(config: Config) -> int:
+def _hide_secrets(config: PipelineConfig) -> int:
     """Returns how many it has replaced. PaddleX's own configs have a key's name in place of its value."""
     secrets = [name for name in _SECRETS if config.get(name) not in (None, "", name)]
     config |= dict.fromkeys(secrets, _YOUR_KEY)
@@ -70,7 +70,7 @@ def _notes_of(stage: Report) -> list[str]:
     return notes + stage.notes
 
 
-class PipelineResult(Result[GraphSample]):
+class PipelineResult(ReloadedModel[GraphSample]):
     _pipeline: Pipeline
 
     def __init__(self, stages: QuantizedStages, folder: Path, float_pipeline: Pipeline) -> None:
@@ -100,7 +100,7 @@ class PipelineResult(Result[GraphSample]):
         """As a stage records it, at best a calibrated one. One that could not be converted has another scheme."""
         reports = sorted(self._stages.reports.values(), key=lambda report: not report.calibration)
         records = [report.recipe for report in reports]
-        scheme = for_the_record(self._stages.recipe)["scheme"]
+        scheme = recipe_record(self._stages.recipe)["scheme"]
         return next((record for record in records if record["scheme"] == scheme), records[0])
 
     def load(self) -> None:

@@ -15,7 +15,7 @@ from ...graphs.sessions import LoadedGraph
 from ...recipe import as_recipe
 from ...runtime.ranks import Ranks
 from ..backend import Backend, Workspace
-from ..data import Data, Purpose, SampleReader, read_samples
+from ..data import DataSplits, Purpose, SampleReader, read_samples
 from ..sequence import run_sequence
 from ..static.backend import StaticBackend
 from ..static.runner import Judge
@@ -31,7 +31,7 @@ _NOT_REACHED = "No sample page reached it, so it was quantized on the built-in p
 class Recording(NamedTuple):
     """The `inputs` that reached one stage as the pipeline read its `pages`."""
 
-    pages: Data[GraphSample]
+    pages: DataSplits[GraphSample]
     inputs: dict[Purpose, list[GraphSample]]
 
 
@@ -105,7 +105,9 @@ class _RecordedReader(SampleReader[GraphSample]):
     holds_out = False
     searches_apart = False
 
-    def __init__(self, backend: Backend, inputs: dict[Purpose, list[GraphSample]], pages: Data[GraphSample]) -> None:
+    def __init__(
+        self, backend: Backend, inputs: dict[Purpose, list[GraphSample]], pages: DataSplits[GraphSample]
+    ) -> None:
         super().__init__(backend.recipe)
         self._own = backend.reader()
         self._inputs = inputs

@@ -9,12 +9,12 @@ from paddle.nn import Layer
 from paddle.nn.functional import log_softmax
 
 from ...calibration.moments import Moments
-from ...datasets.samples import TokenSample, take
+from ...datasets.samples import TokenSample, take_samples
 from ...nn.layers import is_plain
 from ...runtime.progress import track
 from ...runtime.ranks import Ranks
 from ...runtime.threads import paddle_threads
-from ..dynamic.text import TextRunner
+from ..dynamic.text_runner import TextRunner
 from .distillation import CLASSIFIER_TEMPERATURE, logits_of
 
 _TOKENS = 32_768
@@ -49,7 +49,7 @@ def _batches(samples: Sequence[TokenSample], random: np.random.Generator) -> lis
     """Some of the samples, with those of like length together."""
     shuffled = (samples[place] for place in random.permutation(len(samples)))
     batches: list[list[TokenSample]] = [[]]
-    for sample in sorted(take(shuffled, None, _TOKENS, len(samples)), key=lambda sample: len(sample.ids)):
+    for sample in sorted(take_samples(shuffled, None, _TOKENS, len(samples)), key=lambda sample: len(sample.ids)):
         if len(batches[-1]) * len(sample.ids) >= _BATCH_TOKENS:
             batches.append([])
         batches[-1].append(sample)

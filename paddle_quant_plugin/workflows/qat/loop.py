@@ -15,10 +15,10 @@ from ...datasets.samples import TokenSample
 from ...errors import UnfinishedError
 from ...evaluation.report import TrainingSummary
 from ...evaluation.tasks import LANGUAGE_MODEL
-from ...nn.fake import is_learned_scale
+from ...nn.fake_quant import is_learned_scale
 from ...runtime.progress import track
 from ...runtime.ranks import Ranks
-from ..dynamic.text import TextRunner
+from ..dynamic.text_runner import TextRunner
 from .distillation import CLASSIFIER_TEMPERATURE, distillation_loss, logits_of
 from .resume_point import ResumePoint
 

@@ -13,22 +13,22 @@ from ...calibration.layer_ranges import LayerRanges
 from ...calibration.parts import in_memory
 from ...calibration.static_steps import unreached
 from ...checkpoints import encoding
-from ...checkpoints.activation_grids import encode_grids
-from ...checkpoints.contents import Contents
+from ...checkpoints.encoding import encode_grids
+from ...checkpoints.lazy_tensors import QuantizedState
 from ...errors import QuantizationError
 from ...manifest import Manifest
 from ...nn import trainable
+from ...nn.conv_fusion import ConvFusion, find_conv_fusions, is_norm
+from ...nn.convolution import matrix_to_weight, weight_to_matrix
 from ...nn.state import ModelState, find_state, state_of
 from ...nn.surgery import evaluating, remove_overrides, sublayer
-from ...nn.weights import matrix_to_weight, weight_to_matrix
-from ...nn.wiring import Wire, is_norm, trace
 from ...numerics.activations import ByteGrid
 from ...numerics.rotation import rotate_weight
 from ...numerics.rounding import min_max_grid, round_to_nearest
 from ...numerics.weight import Grid, WeightFormat
 from ...recipe import Recipe, as_recipe, has_budget, weight_scheme
 from ..dynamic.adapter import adapter_of
-from ..dynamic.building import build
+from ..dynamic.building import build_model
 from ..dynamic.plan import ConvolutionPolicy, plan
 
 SYMMETRIC_ZERO = 128
@@ -74,7 +74,7 @@ class Preparation:
         self.convolutions = [name for name, spec in manifest.layers.items() if spec.kind == "convolution"]
         self.static = [name for name, spec in manifest.layers.items() if spec.activations == "static"]
         self.norms = [name for name, layer in model.named_sublayers() if is_norm(layer)]
-        self.wires: dict[str, Wire] | None = None
+        self.wires: dict[str, ConvFusion] | None = None
         self.ranges: LayerRanges | None = None
         self.teacher: Layer | None = None
         self.first_grid: Callable[[np.ndarray, WeightFormat], Grid] = min_max_grid
@@ -94,7 +94,7 @@ class Preparation:
         self.ranges.is_paused = True
         try:
             with evaluating(self.model):
-                self.wires = trace(self.model, run, self.convolutions) if self.convolutions else {}
+                self.wires = find_conv_fusions(self.model, run, self.convolutions) if self.convolutions else {}
         finally:
             self.ranges.is_paused = False
         self.ranges.follow(self.wires, dict(self.model.named_sublayers()))
@@ -196,7 +196,7 @@ class Preparation:
         tensors = {name: tensor.numpy() for name, tensor in model.state_dict().items()} | quantized
         tokenizer = state_of(model).tokenizer
         ModelState(self.manifest).attach(model)  # ends the preparation, also for a lone layer that is replaced
-        model = build(model, Contents(self.manifest, in_memory(tensors)))
+        model = build_model(model, QuantizedState(self.manifest, in_memory(tensors)))
         state_of(model).keep_tokenizer(tokenizer)
         for name in self.manifest.layers.keys() - self.convolutions:
             sublayer(model, name).output_step = self._output_steps.get(name)

@@ -11,34 +11,33 @@ from paddle.nn import Layer
 from ...calibration.moments import Moments
 from ...checkpoints import encoding
 from ...checkpoints.assemble import input_step, reader_of
-from ...checkpoints.contents import Contents
 from ...checkpoints.float_model import FloatModel
+from ...checkpoints.lazy_tensors import QuantizedState
 from ...errors import QuantizationError
-from ...nn.convolution import is_convolution
+from ...nn.convolution import is_convolution, matrix_to_weight
 from ...nn.copying import copy_of
-from ...nn.fake import StaticRounder, is_learned_scale
+from ...nn.fake_quant import StaticRounder, is_learned_scale
 from ...nn.state import state_of
-from ...nn.surgery import evaluating, has_override, overridden, override, standing_in
+from ...nn.surgery import evaluating, has_override, overridden, override, replacing_forward
 from ...nn.tensors import move
-from ...nn.weights import matrix_to_weight
 from ...numerics.activations import ByteGrid
 from ...numerics.rotation import unrotate_weight
 from ...recipe import Recipe, as_recipe, recipe_of_call
 from ...runtime.devices import solving_on
 from ...runtime.disks import scratch_folder
-from ...runtime.threads import computing
+from ...runtime.threads import compute_context
 from ..data import Purpose, read_samples
 from ..dynamic.adapter import adapter_of
-from ..dynamic.building import built_for_caller
+from ..dynamic.building import build_on_current_device
 from ..dynamic.in_memory import InMemoryBackend
 from ..dynamic.plan import warn_of_float_layers
 from ..dynamic.runner import BatchReader, call
-from ..dynamic.solve import aims
+from ..dynamic.solve import uses_asymmetric_calibration
 from ..dynamic.source import LiveModel, float32_model
-from ..dynamic.text import TextRunner
+from ..dynamic.text_runner import TextRunner
 from .distillation import with_distillation
+from .fusion_table import FusionTable
 from .preparation import SYMMETRIC_ZERO, Preparation, plan_for_training, preparation_of, trainable_recipe
-from .stored_wires import StoredWires
 
 GradientFinder = Callable[[Collection[str]], Mapping[str, Moments]]  # of the layers that it is given
 
@@ -113,10 +112,10 @@ def _start_from_solution(
 ) -> Preparation:
     device = paddle.get_device()
     move(model, "cpu")
-    with evaluating(model), computing(), solving_on(device), scratch_folder() as scratch:
+    with evaluating(model), compute_context(), solving_on(device), scratch_folder() as scratch:
         backend = InMemoryBackend(LiveModel(model, tokenizer), recipe, scratch)
         planned = plan_for_training(model, recipe)
-        if find_gradients is not None and aims(recipe, planned):
+        if find_gradients is not None and uses_asymmetric_calibration(recipe, planned):
             backend.gradients = find_gradients([name for name, spec in planned.layers.items() if spec.format.bits < 8])
         contents = backend.run()
     move(model, device)
@@ -126,7 +125,7 @@ def _start_from_solution(
     return preparation
 
 
-def _take_over(preparation: Preparation, contents: Contents) -> None:
+def _take_over(preparation: Preparation, contents: QuantizedState) -> None:
     """The calibrated solution gives the weights, the scales, and whatever its scale search folded elsewhere."""
     read = reader_of(preparation.model, contents.tensors)
     grids = {}
@@ -147,8 +146,8 @@ def _take_over(preparation: Preparation, contents: Contents) -> None:
         preparation.layer(name).input_rounder.start_at(ByteGrid(step, SYMMETRIC_ZERO))
 
 
-def _stored_wires(preparation: Preparation) -> StoredWires:
-    return StoredWires(preparation.model, preparation.convolutions, preparation.norms)
+def _stored_wires(preparation: Preparation) -> FusionTable:
+    return FusionTable(preparation.model, preparation.convolutions, preparation.norms)
 
 
 def _restore_wires(preparation: Preparation) -> bool:
@@ -164,7 +163,7 @@ def _calibrate(preparation: Preparation, runs: Sequence[Callable[[], object]]) -
     """On the float arithmetic. Every rank takes the first rank's ranges."""
     model = preparation.model
     faked = [layer for layer in model.sublayers(include_self=True) if has_override(layer, "forward")]
-    with standing_in({layer: overridden(layer, "forward") for layer in faked}), evaluating(model):
+    with replacing_forward({layer: overridden(layer, "forward") for layer in faked}), evaluating(model):
         preparation.watch()
         try:
             preparation.find_wires(runs[0])
@@ -206,4 +205,4 @@ def convert_layer(model: Layer) -> Layer:
     elif not _restore_wires(preparation) and preparation.static:
         raise QuantizationError("No data has run through the model, so it has no scales. Train it first.")
     move(preparation.model, "cpu")
-    return built_for_caller(preparation.convert)
+    return build_on_current_device(preparation.convert)

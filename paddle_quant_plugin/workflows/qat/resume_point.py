@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file
 
 from ...checkpoints.encoding import Tensors
-from ...checkpoints.shards import save_atomically
+from ...checkpoints.weight_files import save_atomically
 from ...runtime.ranks import Ranks
 
 _log = logging.getLogger(__name__)

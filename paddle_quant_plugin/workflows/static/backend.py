@@ -18,13 +18,13 @@ from ...graphs.files import GraphFiles, UnfitGraph, find_graph, in_onnx
 from ...graphs.integrity import graph_identity, manifest_of, manifest_path, verify_graph
 from ...manifest import BaseManifest, installed_versions
 from ...numerics.schemes import Scheme
-from ...recipe import Recipe, for_the_record, has_int8_cache, weight_scheme
+from ...recipe import Recipe, has_int8_cache, recipe_record, weight_scheme
 from ...runtime.extras import why_no_converter
 from ...runtime.model_folders import names_left_out
 from ..backend import Backend, NotComparable, StoredModel, Workspace, describe_calibration
-from ..data import Data
+from ..data import DataSplits
 from .graph import open_float_graph
-from .quantizer import Quantizer
+from .quantizer import GraphQuantizer
 from .result import StaticResult, static_facts
 from .runner import GraphRunner, Judge
 from .samples import GraphReader, GraphSample, has_images
@@ -120,7 +120,7 @@ class StaticBackend(Backend[GraphSample]):
     def runner(self) -> GraphRunner:
         return self.open_runner()
 
-    def solve(self, data: Data[GraphSample], workspace: Workspace) -> StaticSolution:
+    def solve(self, data: DataSplits[GraphSample], workspace: Workspace) -> StaticSolution:
         if data.calibration and not self.is_stage:  # a pipeline has run its stages already
             self.runner.try_on(data.calibration[0])
         trials = self._trials(data, workspace)
@@ -148,7 +148,7 @@ class StaticBackend(Backend[GraphSample]):
         """The engine that the result is for."""
         return ONNX_RUNTIME if needs_data(self.recipe) else self.graph.engine
 
-    def _trials(self, data: Data[GraphSample], workspace: Workspace) -> Trials | None:
+    def _trials(self, data: DataSplits[GraphSample], workspace: Workspace) -> Trials | None:
         if not (isinstance(self.engine, IntegerEngine) or workspace.job.verify):
             return None
         samples = data.calibration or data.evaluation or GraphReader(self.recipe, self.graph.inputs).noise()
@@ -160,7 +160,7 @@ class StaticBackend(Backend[GraphSample]):
         """What a result in ONNX should say about itself, besides all that its source says."""
         return {}
 
-    def quantizer(self, samples: Sequence[GraphSample]) -> Quantizer:
+    def quantizer(self, samples: Sequence[GraphSample]) -> GraphQuantizer:
         scheme = static_scheme(self.recipe)
         if not isinstance(self.engine, IntegerEngine):
             return WeightQuantizer(self.graph, self.recipe, WeightOptions(scheme.weights.bits))
@@ -172,7 +172,7 @@ class StaticBackend(Backend[GraphSample]):
         return IntegerQuantizer(self.engine, network, self.recipe, scheme.weights.bits, feeds, self.is_stage)
 
     def recorded_recipe(self) -> dict[str, Any]:
-        record = for_the_record(self.recipe)
+        record = recipe_record(self.recipe)
         return record if _has_integer_kernels(static_scheme(self.recipe)) else record | {"algorithm": "rtn"}
 
     def reload(self, folder: Path) -> StaticResult:

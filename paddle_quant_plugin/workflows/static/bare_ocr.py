@@ -11,7 +11,7 @@ from ...errors import QuantizationError
 from ...graphs.sessions import LoadedGraph
 from .samples import DeclaredInputs
 
-Config = dict[str, Any]
+InferenceConfig = dict[str, Any]
 DICTIONARY_KEY = "character"  # in an ONNX file's metadata, where RapidOCR looks for it
 
 _DECODE = {"DecodeImage": {"channel_first": False, "img_mode": "BGR"}}
@@ -26,7 +26,7 @@ _FIRST_STAND_IN = 0x20000  # a run of ideographs that is longer than any diction
 _CLASSES_BESIDE_DICTIONARY = 2  # the blank and the space
 
 
-def _config(name: str, steps: Sequence[object], after: Mapping[str, Any]) -> Config:
+def _config(name: str, steps: Sequence[object], after: Mapping[str, Any]) -> InferenceConfig:
     return {"Global": {"model_name": name}, "PreProcess": {"transform_ops": list(steps)}, "PostProcess": after}
 
 
@@ -39,7 +39,9 @@ def _probabilities(runtime: LoadedGraph, size: Sequence[int]) -> np.ndarray:
     return np.empty(0)
 
 
-def recognized_config(inputs: DeclaredInputs, runtime: LoadedGraph, metadata: Mapping[str, str]) -> Config | None:
+def recognized_config(
+    inputs: DeclaredInputs, runtime: LoadedGraph, metadata: Mapping[str, str]
+) -> InferenceConfig | None:
     """Returns the inference.yml of a text detector, recognizer or line classifier. Each name stands for its kind."""
     shapes = [shape for shape, _ in inputs.values()]
     if len(shapes) != 1 or len(shapes[0]) != 4:

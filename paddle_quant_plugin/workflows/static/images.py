@@ -12,7 +12,7 @@ import numpy as np
 from ...architectures.ocr import Role
 from ...datasets import built_in_pages
 from ...datasets.image_files import Unreadable, image_file
-from ...datasets.images import PDF_SUFFIX, ListedImage, list_images, skip
+from ...datasets.images import PDF_SUFFIX, ListedImage, list_images, warn_skipped_image
 from ...errors import QuantizationError
 from ...recipe import Recipe
 from ...runtime.checksums import checksum, fingerprint
@@ -140,7 +140,7 @@ class ImageReader(GraphReader):
             try:
                 samples.append(source.sample(page))
             except Unreadable as fault:
-                self.private_notes.append(skip(source.where(page), fault))
+                self.private_notes.append(warn_skipped_image(source.where(page), fault))
         return samples, len(chosen)
 
 

@@ -24,7 +24,7 @@ from ...graphs.writer import Writer
 from ...manifest import GraphLayer
 from ...recipe import Recipe
 from ..patterns import select
-from .quantizer import Quantizer, Ranking
+from .quantizer import GraphQuantizer, Ranking
 
 _KERNEL_BITS = 8
 _FEWEST_STORED_WEIGHTS = 256
@@ -70,7 +70,7 @@ def _least_worth_first(harm: Mapping[str, float], worth: Mapping[str, float]) ->
     return sorted(harm, key=lambda name: -harm[name] / worth[name])
 
 
-class IntegerQuantizer(Quantizer):
+class IntegerQuantizer(GraphQuantizer):
     """Without `feeds` it only stores weights as integers. A pipeline's stage promotes layers to 16 bits."""
 
     def __init__(

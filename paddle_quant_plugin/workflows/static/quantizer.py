@@ -17,7 +17,7 @@ class Ranking(NamedTuple):
     harmful: int = 0
 
 
-class Quantizer(ABC):
+class GraphQuantizer(ABC):
     """A solved graph, of which any `layers` can be written in integers. `is_much_faster` is by a count of its work."""
 
     layers: dict[str, GraphLayer]

@@ -10,7 +10,7 @@ from ...graphs.files import GraphFiles
 from ...graphs.integrity import manifest_of, verify_graph
 from ...graphs.sessions import LoadedGraph
 from ...kernels.threads import thread_count
-from ..backend import Result, Timing, facts_of
+from ..backend import ReloadedModel, Timing, facts_of
 from .graph import FloatGraph, simplified_title
 from .runner import GraphRunner
 from .samples import GraphSample
@@ -33,7 +33,7 @@ def static_facts(files: GraphFiles, float_bytes: int | None = None) -> Report:
     return report
 
 
-class StaticResult(Result[GraphSample]):
+class StaticResult(ReloadedModel[GraphSample]):
     _runtime: LoadedGraph
 
     def __init__(self, files: GraphFiles, source: FloatGraph, runner: GraphRunner, rounds: Rounds = SEVERAL) -> None:

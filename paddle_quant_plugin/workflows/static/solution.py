@@ -12,7 +12,7 @@ from ...graphs.files import NotConvertible
 from ...manifest import BaseManifest, GraphManifest
 from ...runtime.model_folders import copy_files
 from ..backend import Promotable
-from .quantizer import Quantizer, Ranking
+from .quantizer import GraphQuantizer, Ranking
 from .runner import Judge
 from .samples import GraphSample
 from .trials import Trials
@@ -25,7 +25,7 @@ class StaticSolution(Promotable[GraphSample]):
 
     def __init__(
         self,
-        quantizer: Quantizer,
+        quantizer: GraphQuantizer,
         judge: Judge,
         record: BaseManifest,
         companions: Mapping[str, Path],

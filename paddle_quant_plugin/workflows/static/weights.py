@@ -16,7 +16,7 @@ from ...manifest import GraphLayer
 from ...recipe import Recipe
 from ..patterns import select
 from .graph import FloatGraph
-from .quantizer import Quantizer, Ranking
+from .quantizer import GraphQuantizer, Ranking
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class WeightOptions:
     stem: str = STEM
 
 
-class WeightQuantizer(Quantizer):
+class WeightQuantizer(GraphQuantizer):
     def __init__(self, graph: FloatGraph, recipe: Recipe, options: WeightOptions) -> None:
         self._graph = graph
         self._options = options

@@ -33,7 +33,7 @@ def task_constructor(original: Callable) -> Callable:
         original(self, *args, **options)
         has_quantized_folder = _is_quantized_folder(options.get("task_path"))
         if has_quantized_folder or is_asked_for(quantize):
-            from .building import take_over
+            from .builder import take_over
 
             take_over(self, quantize, has_quantized_folder)
             _locks[self] = threading.RLock()

@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from paddlex.inference.models.doc_vlm.predictor import DocVLMLocalPredictor as Predictor
 
-    from ....nn.fused.batching import Continuation, Decoder
-    from ...generate import Search
+    from ....nn.fused.batching import Decoder, DecodeRequest
+    from ...generate import GenerateCall
 
 Prediction = dict[str, Any]
 
@@ -30,7 +30,7 @@ UNCHOSEN_BATCH_SIZE = {"decode_batch_size": 8}
 class _Unwritten:
     """Stands in a result for its text."""
 
-    search: Search
+    search: GenerateCall
     postprocess: Callable[[object], list[str]]
 
     def text(self) -> str:
@@ -46,12 +46,12 @@ def _decoder_of(model: Any) -> Decoder | None:
 
 
 def _twin_of(predictor: Predictor) -> Predictor:
-    from ...generate import Search, generate_deferred
+    from ...generate import GenerateCall, generate_deferred
 
     processor = predictor.processor
 
     def postprocess(generated: object, **options: object) -> list:
-        if isinstance(generated, Search):
+        if isinstance(generated, GenerateCall):
             return [_Unwritten(generated, partial(processor.postprocess, **options))]
         return processor.postprocess(generated, **options)
 
@@ -72,15 +72,15 @@ class _Results:
         self._failure: Exception | None = None
 
     def decoded_by(self, decoder: Decoder, crops: int) -> Iterator[Prediction]:
-        from ....nn.fused.batching import finish_together
+        from ....nn.fused.batching import run_continuous_batching
 
-        for _ in finish_together(decoder, self._continuations(), crops):
+        for _ in run_continuous_batching(decoder, self._continuations(), crops):
             yield from self._finished()
         yield from self._finished()
         if self._failure:
             raise self._failure
 
-    def _continuations(self) -> Iterator[Continuation]:
+    def _continuations(self) -> Iterator[DecodeRequest]:
         try:
             for result in self._unwritten:
                 self._started.append(result)

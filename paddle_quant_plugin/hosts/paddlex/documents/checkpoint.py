@@ -9,17 +9,17 @@ from paddlex.inference.models.common.transformers.generation import GenerationCo
 from paddlex.inference.models.common.transformers.transformers import PretrainedModel
 
 from ....checkpoints.float_model import FloatModel, already_quantized
-from ....checkpoints.stored import Stored
-from ....checkpoints.weights import Weights
+from ....checkpoints.lazy_tensors import LazyTensor
+from ....checkpoints.weight_files import Weights
 from ....errors import QuantizationError
 from ....graphs.files import PADDLEX_CONFIG
 from ....importers.paddlex_config import require_data_folder
 from ....importers.state_dicts import match_state_dict
-from ....marks import CONFIG_NAME, MANIFEST_NAME, has_manifest
 from ....nn.surgery import sublayer
 from ....recipe import Recipe
-from ....runtime.documents import read_json, write_json
+from ....result_files import CONFIG_NAME, MANIFEST_NAME, has_manifest
 from ....runtime.extras import require_extra
+from ....runtime.json_io import read_json, write_json
 from ....runtime.model_folders import licence_and_card, needed_files, own_file
 from ....workflows.backend import Backend
 from ....workflows.dynamic.source import Checkpoint
@@ -108,7 +108,7 @@ class DocumentCheckpoint(Checkpoint):
             delattr(sublayer(model, parent), name)
         return model
 
-    def match_tensors(self, model: Layer, weights: Weights) -> dict[str, Stored]:
+    def match_tensors(self, model: Layer, weights: Weights) -> dict[str, LazyTensor]:
         transposed = self._series.in_hugging_face_layout and self.weights[0].suffix == ".safetensors"
         used = {name: stored for name, stored in weights.tensors.items() if not name.startswith(_UNUSED_LAYERS)}
         return match_state_dict(model, used, transposed, self.name)

@@ -12,7 +12,7 @@ from ....importers.paddlex_config import name_in
 from ....recipe import Recipe
 from ....runtime.disks import scratch_folder
 from ....workflows.documents.crops import is_pictures
-from ....workflows.dynamic.building import built_for_caller
+from ....workflows.dynamic.building import build_on_current_device
 from .checkpoint import DocumentCheckpoint
 from .models import series_of
 
@@ -37,7 +37,7 @@ def load_result(model_class: type[Layer], folder: Path, options: Mapping[str, An
     for option in _FLOAT_ONLY:
         if options.get(option):
             raise QuantizationError(f"A quantized model cannot be loaded with {option}. Leave it out.")
-    return built_for_caller(DocumentCheckpoint(folder, name, model_class, _overrides(options)).load)
+    return build_on_current_device(DocumentCheckpoint(folder, name, model_class, _overrides(options)).load)
 
 
 def load_cached(model_class: type[Layer], folder: Path, options: Mapping[str, Any], recipe: Recipe) -> Layer | None:
@@ -60,4 +60,4 @@ def load_cached(model_class: type[Layer], folder: Path, options: Mapping[str, An
             folder = cached_result(checkpoint.open(recipe, scratch))
         return checkpoint.at(folder).load()
 
-    return built_for_caller(load)
+    return build_on_current_device(load)

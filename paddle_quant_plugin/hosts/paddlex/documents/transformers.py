@@ -1,4 +1,4 @@
-"""Reads from a document model what the tables of its decoder and its tower do not say."""
+"""Reads from a document model what the tables of its decoder and its vision encoder do not say."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -16,18 +16,18 @@ from ....architectures.tables import Architecture
 from ....kernels.interface import Pass
 from ....nn.fused.calls import Arguments, by_name, fill_from_config, has_users_forward, route_of
 from ....nn.fused.fusion import Fusion, fusion_of
-from ....nn.fused.prompts import VisionEncoder
-from ....nn.fused.transformer import Dimensions, Entrance, Transformer, fused_activation
+from ....nn.fused.multimodal import VisionEncoder
+from ....nn.fused.transformer import Dimensions, Transformer, TransformerInputs, fused_activation
 from ....nn.surgery import sublayer
 from ....nn.tensors import to_array, to_tensor
 
-MOST_PATCHES = 32768  # the rows of the tower's own table of positions
+MOST_PATCHES = 32768  # the rows of the vision encoder's own table of positions
 _TIME_ROW_COLUMN = (3,)
 _ROW_COLUMN = (2,)
 _TRIAL_POSITIONS = 1000
 _TRIAL_GRID = (1, 2, 4)
 
-Grid = tuple[int, int, int]  # the frames, rows and columns of an image's patches
+PatchGrid = tuple[int, int, int]  # the frames, rows and columns of an image's patches
 
 # The host itself ignores the last two.
 _SUPPORTED = {"inputs_embeds", "image_grid_thw", "use_rope", "cu_seqlens", "vision_or_text"}
@@ -66,7 +66,7 @@ class DecoderTransformer(_DocumentTransformer):
         super().__init__(model, base_path, table, dimensions)
 
     def surroundings(self, owner: Layer | None = None) -> list[Layer]:
-        """Those that the host calls for each new token. The tower and the projector run as ever, for the prompt."""
+        """Returns the layers that the host calls for each new token. The others make the prompt, and run as ever."""
         parts = self.base_path.split(".")
         enclosing = [sublayer(self.model, ".".join(parts[:depth])) for depth in range(len(parts) + 1)]
         return [*enclosing, *filter(None, [self.model._sub_layers.get(HEAD)])]
@@ -90,16 +90,16 @@ class DecoderTransformer(_DocumentTransformer):
         highest = min(_TRIAL_POSITIONS, self.dimensions.context_limit)
         return np.random.default_rng(0).integers(highest, size=(*_TIME_ROW_COLUMN, 1, count))
 
-    def trial(self) -> Entrance:
+    def trial(self) -> TransformerInputs:
         positions = self._trial_positions()
-        return Entrance(self.embed_tokens(self.trial_ids()[None], positions), positions)
+        return TransformerInputs(self.embed_tokens(self.trial_ids()[None], positions), positions)
 
     def run_trial(self) -> None:
         ids = to_tensor(self.trial_ids()[None])
         self.base(input_ids=ids, position_ids=to_tensor(self._trial_positions()), attention_mask=paddle.ones_like(ids))
 
 
-class TowerTransformer(_DocumentTransformer, VisionEncoder):
+class SiglipEncoder(_DocumentTransformer, VisionEncoder):
     """Half of its rotary's angles turn by a patch's row, and the others by its column."""
 
     def __init__(self, model: Layer, base_path: str, table: Architecture) -> None:
@@ -121,29 +121,31 @@ class TowerTransformer(_DocumentTransformer, VisionEncoder):
         by_row, by_column = positions.astype(np.float32)[..., None] * frequencies
         return _cosines_then_sines(np.concatenate([by_row, by_column], axis=-1))
 
-    def read_call(self, args: tuple, kwargs: Arguments) -> Entrance:
+    def read_call(self, args: tuple, kwargs: Arguments) -> TransformerInputs:
         call = by_name(self.stack_owner, args, kwargs)
         require_few_patches(call["inputs_embeds"].shape[1])
-        return Entrance(call["inputs_embeds"].numpy(), _positions(self.stack_owner, call))
+        return TransformerInputs(call["inputs_embeds"].numpy(), _positions(self.stack_owner, call))
 
     def wrap_output(self, hidden: np.ndarray) -> BaseModelOutput:
         return BaseModelOutput(last_hidden_state=to_tensor(hidden))
 
-    def trial(self) -> Entrance:
+    def trial(self) -> TransformerInputs:
         shape = (1, np.prod(_TRIAL_GRID), self.base.config.hidden_size)
-        return Entrance(np.random.default_rng(0).standard_normal(shape, np.float32), patch_positions([_TRIAL_GRID]))
+        return TransformerInputs(
+            np.random.default_rng(0).standard_normal(shape, np.float32), patch_positions([_TRIAL_GRID])
+        )
 
     def run_trial(self) -> None:
         self.stack_owner(to_tensor(self.trial().hidden), image_grid_thw=[_TRIAL_GRID], use_rope=True)
 
 
-def patch_positions(grids: Iterable[Grid]) -> np.ndarray:
+def patch_positions(grids: Iterable[PatchGrid]) -> np.ndarray:
     """The row and the column of each patch of these images, which follow one another, as [2, 1, patches]."""
     by_image = [np.indices(tuple(map(int, grid))).reshape(3, 1, -1)[1:] for grid in grids]
     return np.concatenate(by_image, axis=-1)
 
 
-def tower_forward(encoder: Layer, *args: Any, **kwargs: Any) -> object:
+def vision_encoder_forward(encoder: Layer, *args: Any, **kwargs: Any) -> object:
     fusion = fusion_of(encoder)
     if has_users_forward(fusion, encoder):
         return type(encoder).forward(encoder, *args, **kwargs)
@@ -154,7 +156,7 @@ def tower_forward(encoder: Layer, *args: Any, **kwargs: Any) -> object:
     if route.stack is None:
         return type(encoder).forward(encoder, *args, **kwargs)
 
-    hidden = to_array(call["inputs_embeds"], "the tower's input", integers=False)
+    hidden = to_array(call["inputs_embeds"], "the vision encoder's input", integers=False)
     batch, patches = hidden.shape[:2]
     cache = route.stack.new_cache(fusion.cache_formats, batch, patches, transient=True)
     output = route.stack.run(Pass(hidden, cache, rotary=_rotary(fusion, encoder, call)))

@@ -9,7 +9,7 @@ from ....errors import QuantizationError
 
 
 @dataclass(frozen=True)
-class Kind:
+class TaskTraits:
     """By default a task's model is what one call of `from_pretrained` returns, which quantizes it as it loads.
 
     Attributes:
@@ -25,9 +25,9 @@ class Kind:
     has_named_tokenizer: bool = False
 
 
-_LOADS_ITS_FOLDER = Kind()
-_LOADS_BY_NAME = Kind(goes_by_name=True, has_named_tokenizer=True)
-_LOADS_A_STATE_DICT = Kind(builds_in_float=True, takes_folder=False)
+_LOADS_ITS_FOLDER = TaskTraits()
+_LOADS_BY_NAME = TaskTraits(goes_by_name=True, has_named_tokenizer=True)
+_LOADS_A_STATE_DICT = TaskTraits(builds_in_float=True, takes_folder=False)
 
 # By the task's class, or one that it derives from.
 _KINDS = {
@@ -46,9 +46,9 @@ _KINDS = {
     "ChatGLMTask": _LOADS_BY_NAME,
     "CodeGenerationTask": _LOADS_BY_NAME,
     "SentenceFeatureExtractionTask": _LOADS_BY_NAME,
-    "TextFeatureExtractionTask": Kind(builds_in_float=True, goes_by_name=True, has_named_tokenizer=True),
-    "TextSimilarityTask": Kind(builds_in_float=True, has_named_tokenizer=True),
-    "MultimodalFeatureExtractionTask": Kind(builds_in_float=True),
+    "TextFeatureExtractionTask": TaskTraits(builds_in_float=True, goes_by_name=True, has_named_tokenizer=True),
+    "TextSimilarityTask": TaskTraits(builds_in_float=True, has_named_tokenizer=True),
+    "MultimodalFeatureExtractionTask": TaskTraits(builds_in_float=True),
     "GPTask": _LOADS_A_STATE_DICT,
     "CSCTask": _LOADS_A_STATE_DICT,
     "SentaTask": _LOADS_A_STATE_DICT,
@@ -64,7 +64,7 @@ def name_of(task: Task) -> str:
     return f"Taskflow's {task.task} with {task.model}"
 
 
-def kind_of(task: Task) -> Kind:
+def kind_of(task: Task) -> TaskTraits:
     if task.model == "prompt":
         return _LOADS_A_STATE_DICT
     kind = next((kind for class_name, kind in _KINDS.items() if is_a(task, class_name)), None)

@@ -19,7 +19,7 @@ _TOLERANCE = 1e-4  # as a share of an output's largest magnitude
 
 
 @dataclass(frozen=True)
-class Wire:
+class ConvFusion:
     """`norm` folds into the convolution. `reader` takes the result through a ReLU, so one grid serves both."""
 
     norm: str | None = None
@@ -60,7 +60,7 @@ def along_channels(convolution: Layer, values: paddle.Tensor) -> paddle.Tensor:
     return values.reshape([-1, 1, 1]) if convolution._data_format == "NCHW" else values
 
 
-def trace(model: Layer, run: Callable[[], object], names: list[str]) -> dict[str, Wire]:
+def find_conv_fusions(model: Layer, run: Callable[[], object], names: list[str]) -> dict[str, ConvFusion]:
     """The wire of each convolution that is called exactly once.
 
     Hooks cannot see a tensor's other readers. So a wire is kept only if the model's outputs stay the same with it.
@@ -73,18 +73,18 @@ def trace(model: Layer, run: Callable[[], object], names: list[str]) -> dict[str
     layers = dict(model.named_sublayers(include_self=True))
     expected = flat_outputs(run())
 
-    def keeps_outputs(wires: Mapping[str, Wire]) -> bool:
+    def keeps_outputs(wires: Mapping[str, ConvFusion]) -> bool:
         with hooked(_hooks_that_fold(layers, wires)):
             outputs = flat_outputs(run())
         if not expected:
             return False
         return all(_is_close(output, exact) for output, exact in zip(outputs, expected, strict=True))
 
-    def safe_part(name: str, wire: Wire) -> Wire:
+    def safe_part(name: str, wire: ConvFusion) -> ConvFusion:
         if keeps_outputs({name: wire}):
             return wire
         norm_alone = replace(wire, reader=None)
-        return norm_alone if keeps_outputs({name: norm_alone}) else Wire()
+        return norm_alone if keeps_outputs({name: norm_alone}) else ConvFusion()
 
     guesses = _guess_wires(run, layers, names)
     if keeps_outputs(guesses):
@@ -98,7 +98,7 @@ def _is_close(output: np.ndarray, exact: np.ndarray) -> bool:
     return np.allclose(output, exact, rtol=0, atol=_TOLERANCE * np.abs(exact).max(initial=0))
 
 
-def _guess_wires(run: Callable[[], object], layers: Mapping[str, Layer], names: list[str]) -> dict[str, Wire]:
+def _guess_wires(run: Callable[[], object], layers: Mapping[str, Layer], names: list[str]) -> dict[str, ConvFusion]:
     watched = {name: layer for name, layer in layers.items() if name in names or is_norm(layer)}
     calls = _single_calls(run, watched)
     convolutions = [call for call in calls if call.name in names]
@@ -108,7 +108,7 @@ def _guess_wires(run: Callable[[], object], layers: Mapping[str, Layer], names: 
     for convolution in convolutions:
         norm = next((call for call in norms if call.input is convolution.output), None)
         reader = _reader_through_relu(norm or convolution, convolutions)
-        wires[convolution.name] = Wire(norm.name if norm else None, reader)
+        wires[convolution.name] = ConvFusion(norm.name if norm else None, reader)
     return wires
 
 
@@ -139,10 +139,10 @@ def _reader_through_relu(producer: _Call, candidates: Sequence[_Call]) -> str | 
     return None
 
 
-def _hooks_that_fold(layers: Mapping[str, Layer], wires: Mapping[str, Wire]) -> list[tuple[Layer, Callable]]:
+def _hooks_that_fold(layers: Mapping[str, Layer], wires: Mapping[str, ConvFusion]) -> list[tuple[Layer, Callable]]:
     """With these, each convolution does the work of its norm and its ReLU, and the norm does nothing."""
 
-    def fold(wire: Wire, layer: Layer, inputs: Sequence[paddle.Tensor], output: paddle.Tensor) -> paddle.Tensor:
+    def fold(wire: ConvFusion, layer: Layer, inputs: Sequence[paddle.Tensor], output: paddle.Tensor) -> paddle.Tensor:
         if wire.norm:
             terms = norm_terms(layers[wire.norm])
             output = output * along_channels(layer, terms.factor) + along_channels(layer, terms.shift)

@@ -8,7 +8,7 @@ _DRAFT_LENGTHS = ((16, 11), (8, 7), (5, 3), (_KEY_TOKENS, 1))
 _LONGEST_MATCH = _DRAFT_LENGTHS[0][0]
 
 
-class Drafter:
+class PromptLookup:
     """It follows one text as that grows."""
 
     def __init__(self, prompt_ids: Sequence[int]) -> None:

@@ -7,25 +7,25 @@ from typing import Any, NoReturn
 import numpy as np
 from paddle.nn import Layer
 
-from ...context import holding
+from ...context import set_context
 from .calls import Arguments, by_name
 from .decoder_forward import decoder_forward
-from .transformer import Entrance, Transformer
+from .transformer import Transformer, TransformerInputs
 
 # A model may serve several threads, so nothing on it can say that a call is to stop at the decoder.
 _wants_prompt: ContextVar[bool] = ContextVar("wants_prompt", default=False)
 
 
-class Reached(BaseException):
+class InputsCaptured(BaseException):
     """Leaves the host's forward pass where some blocks begin."""
 
-    def __init__(self, entrance: Entrance) -> None:
+    def __init__(self, entrance: TransformerInputs) -> None:
         self.entrance = entrance
 
 
 def stop_at_decoder(decoder: Layer, *args: Any, **kwargs: Any) -> NoReturn:
     call = by_name(decoder, args, kwargs)
-    raise Reached(Entrance(call["inputs_embeds"].numpy(), call["position_ids"].numpy()))
+    raise InputsCaptured(TransformerInputs(call["inputs_embeds"].numpy(), call["position_ids"].numpy()))
 
 
 def document_decoder_forward(decoder: Layer, *args: Any, **kwargs: Any) -> object:
@@ -33,12 +33,12 @@ def document_decoder_forward(decoder: Layer, *args: Any, **kwargs: Any) -> objec
     return forward(decoder, *args, **kwargs)
 
 
-def entrance_reached(model: Layer, inputs: Arguments) -> Entrance:
-    """Starts the first step of generation. The model's decoder is fused, or some layer raises `Reached`."""
+def capture_decoder_inputs(model: Layer, inputs: Arguments) -> TransformerInputs:
+    """Starts the first step of generation. The model's decoder is fused, or some layer raises `InputsCaptured`."""
     try:
-        with holding(_wants_prompt, True):
+        with set_context(_wants_prompt, True):
             model(**model.prepare_inputs_for_generation(**inputs))
-    except Reached as reached:
+    except InputsCaptured as reached:
         return reached.entrance
     raise RuntimeError(f"the forward pass of this {type(model).__name__} does not reach its decoder")
 
@@ -47,7 +47,7 @@ class VisionEncoder(Transformer):
     """The blocks that turn an image's patches into a part of the prompt."""
 
     @abstractmethod
-    def read_call(self, args: tuple, kwargs: Arguments) -> Entrance:
+    def read_call(self, args: tuple, kwargs: Arguments) -> TransformerInputs:
         """Returns what the whole model gives the `stack_owner` in these arguments."""
 
     @abstractmethod

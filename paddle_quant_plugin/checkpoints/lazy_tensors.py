@@ -10,26 +10,30 @@ import ml_dtypes
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from ..manifest import Manifest
+
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+_HEADER_BYTES = 80  # of a tensor's entry in a file, besides its name
 
 
 @dataclass(frozen=True)
-class Stored:
+class LazyTensor:
     """Each call of `read` fetches the values anew, so nothing stays in memory that a caller does not keep."""
 
     shape: tuple[int, ...]
     read: Callable[[], np.ndarray]
 
-    def transposed(self) -> "Stored":
-        return Stored(self.shape[::-1], lambda: self.read().T)
+    def transposed(self) -> "LazyTensor":
+        return LazyTensor(self.shape[::-1], lambda: self.read().T)
 
-    def split(self, shares: Sequence[int], axis: int) -> list["Stored"]:
+    def split(self, shares: Sequence[int], axis: int) -> list["LazyTensor"]:
         """Returns the parts along an axis, whose sizes are in proportion to the `shares`."""
         ends = np.cumsum([0, *shares]) * self.shape[axis] // sum(shares)
 
-        def part(indices: range) -> Stored:
+        def part(indices: range) -> LazyTensor:
             shape = (*self.shape[:axis], len(indices), *self.shape[axis + 1 :])
-            return Stored(shape, lambda: self.read().take(indices, axis))
+            return LazyTensor(shape, lambda: self.read().take(indices, axis))
 
         return [part(range(start, end)) for start, end in itertools.pairwise(ends)]
 
@@ -42,7 +46,7 @@ def _elements_spanned(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     return last + 1
 
 
-def in_file(path: Path, offset: int, dtype: np.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> Stored:
+def in_file(path: Path, offset: int, dtype: np.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> LazyTensor:
     """A tensor that starts `offset` bytes into a file. `strides` count elements.
 
     The numbers come from the file, so they are checked here: `as_strided` would read wherever they point.
@@ -63,4 +67,14 @@ def in_file(path: Path, offset: int, dtype: np.dtype, shape: tuple[int, ...], st
         byte_strides = [stride * dtype.itemsize for stride in strides]
         return as_strided(words, shape, byte_strides).view(dtype)
 
-    return Stored(shape, read)
+    return LazyTensor(shape, read)
+
+
+@dataclass
+class QuantizedState:
+    manifest: Manifest
+    tensors: dict[str, LazyTensor]
+
+    def file_bytes(self) -> int:
+        """Never less than its files will take."""
+        return sum(stored.read().nbytes + len(name) + _HEADER_BYTES for name, stored in self.tensors.items())

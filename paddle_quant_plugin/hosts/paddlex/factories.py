@@ -12,9 +12,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...context import holding
+from ...context import set_context
 from ...errors import QuantizationError
-from ...marks import has_manifest
+from ...result_files import has_manifest
 from ...workflows.keyword import KEY, is_asked_for
 from ...workflows.pipeline.config import STAND_IN
 from .documents import batching
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from paddlex.inference.pipelines.base import BasePipeline
 
     from ...recipe import Recipe
-    from ...workflows.pipeline.config import Config
+    from ...workflows.pipeline.config import PipelineConfig
 # Whether the keyword has chosen the folders that are being opened. Else the user has named them.
 _is_from_cache: ContextVar[bool] = ContextVar("is_from_cache", default=False)
 
@@ -122,7 +122,7 @@ def predictor_factory(original: Callable) -> Callable:
 
 
 def module_factory(original: Callable) -> Callable:
-    def create_model(self: BasePipeline, config: Config, **options: object) -> BasePredictor:
+    def create_model(self: BasePipeline, config: PipelineConfig, **options: object) -> BasePredictor:
         ours = {key: config[key] for key in ("quantize", STAND_IN) if key in config}
         if series_of(config.get("model_name")) and "batch_size" not in config:
             ours |= batching.UNCHOSEN_BATCH_SIZE
@@ -138,7 +138,7 @@ def _may_ask_to_quantize(config: object) -> bool:
     return any(str(key).lower().startswith("q") or _may_ask_to_quantize(value) for key, value in config.items())
 
 
-def _quantized_pipeline(original: Callable, config: Config, options: Mapping[str, object]) -> BasePipeline:
+def _quantized_pipeline(original: Callable, config: PipelineConfig, options: Mapping[str, object]) -> BasePipeline:
     from ...workflows.pipeline.config import recipe_of, walk
 
     recipe = recipe_of(config)
@@ -153,7 +153,7 @@ def _quantized_pipeline(original: Callable, config: Config, options: Mapping[str
     with scratch_folder() as scratch:
         backend = PipelineBackend(config, recipe, scratch, PaddleXPipeline)
         ready = cached_config(backend, partial(_require_device, recipe, options.get("device")))
-    with holding(_is_from_cache, True):
+    with set_context(_is_from_cache, True):
         pipeline = original(config=ready, **options)
         # By the time of their first use, another process might have dropped the result from the cache.
         build_deferred(pipeline, lambda part: any(has_manifest(each.get("model_dir") or "-") for _, each in walk(part)))
@@ -162,7 +162,7 @@ def _quantized_pipeline(original: Callable, config: Config, options: Mapping[str
 
 def pipeline_factory(original: Callable) -> Callable:
     def create_pipeline(
-        pipeline: str | None = None, *, config: Config | None = None, quantize: object = None, **options: object
+        pipeline: str | None = None, *, config: PipelineConfig | None = None, quantize: object = None, **options: object
     ) -> BasePipeline:
         from paddlex.inference.pipelines import load_pipeline_config
 
@@ -180,7 +180,7 @@ def pipeline_factory(original: Callable) -> Callable:
 
 
 def config_loader(original: Callable) -> Callable:
-    def load_pipeline_config(pipeline: str) -> Config:
+    def load_pipeline_config(pipeline: str) -> PipelineConfig:
         from ...workflows.pipeline.config import follow_move
 
         config = original(pipeline)

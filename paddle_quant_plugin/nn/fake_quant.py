@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 from paddle.autograd import PyLayer
 
-from ..kernels.layout import Layout
+from ..kernels.layout import PackedLayout
 from ..numerics.activations import ByteGrid
 from ..numerics.rounding import round_to_nearest, storable
 from ..numerics.weight import Grid, QuantizedWeight, WeightFormat
@@ -129,7 +129,7 @@ class StaticRounder(paddle.nn.Layer):
         return _LearnedRounding.apply(values, self.log_step, -zero, 255 - zero)
 
 
-def round_blocks(values: paddle.Tensor, layout: Layout) -> paddle.Tensor:
+def round_blocks(values: paddle.Tensor, layout: PackedLayout) -> paddle.Tensor:
     """What `numerics.activations.round_activations` does for int8, on any device."""
     with paddle.no_grad():
         rows = values.reshape([-1, layout.inputs])

@@ -20,13 +20,13 @@ from ..algorithms.gptq import damping_for
 from ..numerics.algebra import algebra
 from ..runtime.ranks import Ranks
 from .moments import Moments
-from .stream import Block, Input, Observation, Stream
+from .stream import CalibrationBlock, Observation, SharedInput, Stream
 
 _SMALLEST_SIZE = 1e-6
 _UNRELATED = 1.0  # the mean relative squared miss past which the two streams no longer hold the same tokens
 
 
-def _aimed_at(input: Input, observation: Observation) -> np.ndarray:
+def _aimed_at(input: SharedInput, observation: Observation) -> np.ndarray:
     """[tokens, width]: the residual sums, or else the input itself."""
     calls = (observation.inputs if input.sum_reader is None else observation.sums)[input.readers[0]]
     return np.concatenate([values.reshape(-1, values.shape[-1]) for values in calls] or [np.empty((0, 0), np.float32)])
@@ -35,13 +35,13 @@ def _aimed_at(input: Input, observation: Observation) -> np.ndarray:
 class Targets:
     """What the float model computed within one block. Making them takes the float stream past that block."""
 
-    def __init__(self, stream: Stream, block: Block, inputs: Sequence[Input]) -> None:
+    def __init__(self, stream: Stream, block: CalibrationBlock, inputs: Sequence[SharedInput]) -> None:
         self._spill = stream.spill
         for batch, observation in enumerate(stream.advance_float(block, inputs)):
             for input in inputs:
                 self._spill[input.readers, batch] = _aimed_at(input, observation)
 
-    def take(self, input: Input, batch: int) -> np.ndarray:
+    def take(self, input: SharedInput, batch: int) -> np.ndarray:
         """Each is given once."""
         target = self._spill[input.readers, batch]
         self._spill.discard((input.readers, batch))
@@ -51,7 +51,7 @@ class Targets:
 class Miss:
     """Sums X̃ᵀM for the readers of one input, beside its `moments`."""
 
-    def __init__(self, input: Input, moments: Moments, targets: Targets, width: int) -> None:
+    def __init__(self, input: SharedInput, moments: Moments, targets: Targets, width: int) -> None:
         self._input = input
         self._moments = moments
         self._targets = targets

@@ -19,7 +19,7 @@ LEGACY_MATMULS = ("mul", "matmul", "matmul_v2")
 _SUPPORTED_KINDS = {*CONVOLUTIONS, "matmul"}
 
 
-class Settings(pydantic.BaseModel):
+class QuantAwareConfig(pydantic.BaseModel):
     """Under PaddleSlim's keys.
 
     Attributes:
@@ -45,9 +45,9 @@ class Settings(pydantic.BaseModel):
         return {operator_kind(name) for name in self.quantize_op_types}
 
 
-def settings_of(config: Mapping[str, object] | None) -> Settings:
+def settings_of(config: Mapping[str, object] | None) -> QuantAwareConfig:
     try:
-        settings = Settings.model_validate(config or {})
+        settings = QuantAwareConfig.model_validate(config or {})
     except pydantic.ValidationError as error:
         raise QuantizationError(describe_invalid(error, "config")) from None
     unsupported = sorted(settings.kinds - _SUPPORTED_KINDS)

@@ -11,19 +11,19 @@ from paddlenlp.taskflow.task import Task
 from paddlenlp.transformers import PretrainedModel
 from paddlenlp.utils import env
 
-from ....context import holding
+from ....context import set_context
 from ....errors import QuantizationError
 from ....importers import companions
 from ....importers.paddlenlp_tokenizer import copy_for_host
-from ....marks import MANIFEST_NAME
 from ....nn.state import find_state
 from ....recipe import Recipe, as_recipe
+from ....result_files import MANIFEST_NAME
 from ....runtime.model_folders import needed_files
 from ....workflows.dynamic.in_memory import quantize
 from ..loading import recipe_of_task
 from ..skeleton import switch_off
-from .kinds import is_a, kind_of, name_of, traced_method
 from .predictor import Predictor
+from .tasks import is_a, kind_of, name_of, traced_method
 
 
 def take_over(task: Task, wanted: object, has_quantized_folder: bool) -> None:
@@ -89,7 +89,7 @@ class _Builder:
         task = self._task
         name = task._task_path if self.kind.goes_by_name and task._custom_model else None
         recipe = None if self.kind.builds_in_float else self._recipe
-        with holding(recipe_of_task, recipe), _setting(task, model=name or task.model):
+        with set_context(recipe_of_task, recipe), _setting(task, model=name or task.model):
             type(task)._construct_model(task, name or model)
 
         for part in _parts(task._model):

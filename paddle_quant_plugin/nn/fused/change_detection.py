@@ -1,7 +1,8 @@
 """Notices whatever would make some layers compute something else than the fused path that stands in for them."""
 
 import operator
-from collections.abc import Collection, Iterator, Sequence
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from types import FunctionType
 from typing import NamedTuple
@@ -11,9 +12,8 @@ import paddle
 from paddle.nn import Layer
 
 from ..layers import INPUT_STEP, QuantizedLayer, is_plain
-from ..surgery import has_hooks
+from ..surgery import has_hooks, own_method
 from ..tensors import view
-from . import users_code
 
 IN_TRAINING = "the model is in training mode"
 ON_ACCELERATOR = "it is on an accelerator"
@@ -21,6 +21,10 @@ ON_ACCELERATOR = "it is on an accelerator"
 _SLOTS = ("_sub_layers", "_parameters", "_buffers", "_forward_pre_hooks", "_forward_post_hooks")
 _SETTING_TYPES = (bool, int, float, str, FunctionType, type(None))
 _BOOKKEEPING = set(vars(Layer()))
+
+# The hosts' modules import functions from these, and decorate their own with them.
+_LIBRARIES = {*sys.stdlib_module_names, "numpy", "decorator", "typing_extensions", __name__.partition(".")[0]}
+_NOT_COMPUTING = ("__init__", "extra_repr")  # one host patches the latter on Paddle's own layers, for all
 
 
 class Description(NamedTuple):
@@ -68,7 +72,7 @@ class Snapshot:
         self._packages = packages
         self._instances = (*layers, *callers)
         classes = dict.fromkeys(map(type, self._instances))
-        self._code = users_code.namespaces(classes) | users_code.modules(classes, packages)
+        self._code = namespaces(classes) | modules(classes, packages)
 
         slots = [getattr(layer, slot) for layer in layers for slot in _SLOTS]
         spaces = [*slots, *self._code.values()]
@@ -106,7 +110,7 @@ class Snapshot:
 
     def users_code(self) -> str | None:
         """As an obstacle."""
-        places = chain(users_code.on_instances(self.layers), users_code.in_namespaces(self._code, self._packages))
+        places = chain(on_instances(self.layers), in_namespaces(self._code, self._packages))
         place = next(places, None)
         return place and f"{place} is not the host's own code"
 
@@ -130,3 +134,43 @@ def _watched_attributes(layer: Layer) -> list[str]:
     if isinstance(layer, QuantizedLayer):
         return ["is_accelerated", "float_type"]
     return ["training", "forward", *describe(layer, ()).settings]
+
+
+def is_users(member: object, packages: Collection[str]) -> bool:
+    """Whether it is a function that was written outside these `packages`. `functools.wraps` does not hide that."""
+    function = getattr(member, "__func__", member)
+    if not isinstance(function, FunctionType):
+        return False
+    package = function.__globals__.get("__name__", "").partition(".")[0]
+    if package not in packages and package not in _LIBRARIES:
+        return True
+    return is_users(getattr(function, "__wrapped__", None), packages)  # PaddleNLP wraps a patch on its `forward`
+
+
+def namespaces(classes: Iterable[type]) -> dict[str, Mapping[str, object]]:
+    """Those of these layers' classes and of their bases."""
+    found: dict[str, Mapping[str, object]] = {}
+    for base in dict.fromkeys(base for each in classes for base in each.__mro__):
+        if base not in Layer.__mro__:
+            found[f"{base.__module__}.{base.__qualname__}"] = vars(base)
+    return found
+
+
+def modules(classes: Iterable[type], packages: Collection[str]) -> dict[str, Mapping[str, object]]:
+    """The host's modules of these classes, whose functions they call."""
+    names = {each.__module__ for each in classes if each.__module__.partition(".")[0] in packages}
+    return {name: vars(sys.modules[name]) for name in names & sys.modules.keys()}
+
+
+def in_namespaces(spaces: Mapping[str, Mapping[str, object]], packages: Collection[str]) -> Iterator[str]:
+    for space, members in spaces.items():
+        for name, member in members.items():
+            if name not in _NOT_COMPUTING and is_users(member, packages):
+                yield f"{space}.{name}"
+
+
+def on_instances(layers: Iterable[Layer]) -> Iterator[str]:
+    for layer in layers:
+        for name in vars(layer):
+            if callable(getattr(type(layer), name, None)) and own_method(layer, name):
+                yield f"the {name} of a {type(layer).__name__}"

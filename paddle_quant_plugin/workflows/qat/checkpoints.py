@@ -8,23 +8,23 @@ import numpy as np
 from paddle.nn import Layer
 
 from ...checkpoints.assemble import disassemble
-from ...checkpoints.stored import Stored
+from ...checkpoints.lazy_tensors import LazyTensor
 from ...errors import QuantizationError
 from ...evaluation.report import Report
 from ...manifest import Manifest, installed_versions
 from ...nn.state import state_of
 from ...nn.trainable import FROZEN_ROUNDER, is_training_state
 from ...numerics.weight import Grid
-from ...recipe import Recipe, as_recipe, for_the_record, has_budget
+from ...recipe import Recipe, as_recipe, has_budget, recipe_record
 from ..backend import Job, Solution, Workspace
-from ..data import Data, SampleReader
+from ..data import DataSplits, SampleReader
 from ..dynamic.adapter import adapter_of
 from ..dynamic.backend import DynamicBackend
-from ..dynamic.folder import write_folder
+from ..dynamic.building import write_folder
 from ..dynamic.source import ModelSource
+from .fusion_table import FusionTable
 from .preparation import Preparation, plan_for_training, trainable_recipe
 from .prepare import convert_layer
-from .stored_wires import StoredWires
 
 # These decide what the learned scales mean. The other options only chose where training began.
 _FORMAT_OPTIONS = ("scheme", "group_size", "symmetric", "rotate", "include", "exclude", "bits", "static_activations")
@@ -61,7 +61,7 @@ class LearnedScales:
     """What a checkpoint holds besides the float model. `plan` is None unless it was saved with the checkpoint."""
 
     source: str
-    tensors: Mapping[str, Stored]
+    tensors: Mapping[str, LazyTensor]
     plan: Manifest | None
 
     def recipe(self) -> Recipe | None:
@@ -75,7 +75,7 @@ class LearnedScales:
             raise QuantizationError(f"{self.source} is a QAT checkpoint, whose bits are fixed. Leave the budget out.")
         if self.plan is None:
             return plan_for_training(model, as_recipe(trainable_recipe(recipe, static=False), algorithm="rtn"))
-        asked = for_the_record(recipe)
+        asked = recipe_record(recipe)
         for name in _FORMAT_OPTIONS:
             if asked.get(name) != self.plan.recipe.get(name):
                 raise QuantizationError(
@@ -90,7 +90,7 @@ class LearnedScales:
         preparation = Preparation(model, recipe, manifest)
         frozen = [name for name in manifest.layers if f"{name}.{FROZEN_ROUNDER}.log_scales" in self.tensors]
         preparation.make_trainable({name: self._grid(f"{name}.{FROZEN_ROUNDER}") for name in frozen})
-        StoredWires(model, preparation.convolutions, preparation.norms).create()
+        FusionTable(model, preparation.convolutions, preparation.norms).create()
         self._load_into(model)
         record_training(manifest)
         finished = convert_layer(model)
@@ -130,12 +130,12 @@ class FinishingBackend(QATBackend):
     def plan(self) -> None:
         self._learned.planned_for(self.float_model.model, self.recipe)
 
-    def solve(self, data: Data, workspace: Workspace) -> Solution:
+    def solve(self, data: DataSplits, workspace: Workspace) -> Solution:
         model = self._learned.finish(self.origin, self.recipe)
         state_of(model).manifest.source = self.origin.provenance() | {"fingerprint": self.fingerprint()}
         return Trained(model, self.origin)
 
-    def assist(self, data: Data, job: Job) -> None:
+    def assist(self, data: DataSplits, job: Job) -> None:
         """One rank does it all."""
 
     def annotate(self, report: Report) -> None:

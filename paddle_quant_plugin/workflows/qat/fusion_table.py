@@ -11,15 +11,15 @@ import numpy as np
 import paddle
 from paddle.nn import Layer
 
+from ...nn.conv_fusion import ConvFusion
 from ...nn.trainable import WIRES_BUFFER
-from ...nn.wiring import Wire
 
 _NONE = -1
 _FOUND = (1, 1)
 
 
 @dataclass(frozen=True)
-class StoredWires:
+class FusionTable:
     model: Layer
     convolutions: Sequence[str]
     norms: Sequence[str]
@@ -31,18 +31,18 @@ class StoredWires:
     def create(self) -> None:
         self.model.register_buffer(WIRES_BUFFER, paddle.zeros([len(self.convolutions) + 1, 2]))
 
-    def write(self, wires: Mapping[str, Wire]) -> None:
-        in_order = [wires.get(name, Wire()) for name in self.convolutions]
+    def write(self, wires: Mapping[str, ConvFusion]) -> None:
+        in_order = [wires.get(name, ConvFusion()) for name in self.convolutions]
         rows = [(_place(wire.norm, self.norms), _place(wire.reader, self.convolutions)) for wire in in_order]
         self.table.set_value(np.array([*rows, _FOUND], np.float32))
 
-    def read(self) -> dict[str, Wire] | None:
+    def read(self) -> dict[str, ConvFusion] | None:
         """None if the model has seen neither data nor a checkpoint."""
         *rows, last_row = self.table.numpy().astype(int).tolist()
         if tuple(last_row) != _FOUND:
             return None
         return {
-            name: Wire(_name(norm, self.norms), _name(reader, self.convolutions))
+            name: ConvFusion(_name(norm, self.norms), _name(reader, self.convolutions))
             for name, (norm, reader) in zip(self.convolutions, rows, strict=True)
         }
 

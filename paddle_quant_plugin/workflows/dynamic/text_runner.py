@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 from paddle.nn import Layer
 
-from ...calibration.batches import Batch, batches_of_equal_length
+from ...calibration.batches import SampleBatch, batches_of_equal_length
 from ...datasets import samples as token_samples
 from ...datasets.samples import TokenSample
 from ...errors import ForwardError, QuantizationError
@@ -19,7 +19,7 @@ from ...evaluation.text_metrics import Written
 from ...nn.tensors import flat_outputs
 from ...recipe import Recipe
 from .runner import NO_TOKEN, Runner, TokenNotifier
-from .text_answers import PROMPT_TOKENS, SHOWN_TOKENS, answer_of
+from .text_answers import PROMPT_TOKENS, SHOWN_TOKENS, text_answer
 from .text_model import SHORT, TextModel
 from .text_reader import TextReader
 
@@ -88,9 +88,9 @@ class TextRunner(Runner[TokenSample]):
         count = 2 if self.task in (tasks.SPAN_EXTRACTION, tasks.INFORMATION_EXTRACTION) else 1
         return flat_outputs(parts[:count] if isinstance(parts, list | tuple) else parts)
 
-    def batches(self, samples: Sequence[TokenSample]) -> list[Batch]:
+    def batches(self, samples: Sequence[TokenSample]) -> list[SampleBatch]:
         return [
-            Batch(places, partial(self.run, [samples[place] for place in places]))
+            SampleBatch(places, partial(self.run, [samples[place] for place in places]))
             for places in batches_of_equal_length(samples)
         ]
 
@@ -99,7 +99,7 @@ class TextRunner(Runner[TokenSample]):
         return TokenSample(longest.ids[:SHORT], longest.segments[:SHORT])
 
     def answer_from(self, sample: TokenSample, outputs: list[np.ndarray]) -> Answer:
-        return answer_of(self.text_model, sample, outputs)
+        return text_answer(self.text_model, sample, outputs)
 
     def answer(self, sample: TokenSample) -> Answer:
         """An encoder-decoder's sample has what the float model wrote as its target."""
