@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
 from paddle.nn import Layer
 
 from ..checkpoints.float_model import FloatModel
@@ -16,13 +17,14 @@ from ..graphs.files import PIR_SUFFIX, STEM
 from ..graphs.pir import PirProgram
 from ..nn.state import is_being_prepared
 from ..nn.surgery import overridden, override, sublayer
+from ..numerics.rounding import fit_range
+from ..numerics.weight import Grid, WeightFormat
 from ..recipe import Recipe, as_recipe
 from ..workflows.dynamic.plan import warn_of_float_layers
 from ..workflows.dynamic.source import float32_model
 from ..workflows.export import export
 from ..workflows.qat.preparation import Preparation, plan_for_training, preparation_of, trainable_recipe
 from ..workflows.qat.prepare import convert_layer
-from .stock_config import observer_of, weight_quantizer_of
 
 if TYPE_CHECKING:
     from paddle.quantization import PTQConfig
@@ -30,7 +32,38 @@ if TYPE_CHECKING:
     Config: TypeAlias = str | Mapping[str, Any] | Recipe | PTQConfig | None
 
 
+_OBSERVERS = {"AbsmaxQuantizer": "abs_max", "KLQuantizer": "kl", "HistQuantizer": "percentile"}
+_STORED_BITS = 8
+
+
+def _translate_config(config: "PTQConfig") -> dict[str, str]:
+    """Returns the recipe for one of Paddle's own configs, and refuses bits that are not supported."""
+    if config.wt_quantizer.quant_bits > _STORED_BITS:
+        raise QuantizationError(f"The PTQConfig asks for {config.wt_quantizer.quant_bits}-bit weights. Use at most 8.")
+    quantizer = config.in_act_quantizer
+    if quantizer.quant_bits != _STORED_BITS:
+        raise QuantizationError(
+            f"The PTQConfig asks for {quantizer.quant_bits}-bit activations, and only 8-bit ones are supported. "
+            'For activations in float, use ImperativePTQ("w8a16").'
+        )
+    name = type(quantizer).__name__
+    return {"observer": _OBSERVERS.get(name, name)}
+
+
+def _fit_stock_grid(quantizer: Any, weight: np.ndarray, format: WeightFormat) -> Grid:
+    """Returns the scales of one of Paddle's weight quantizers. Fewer bits than `format` leave outer codes unused."""
+    from paddle.quantization import PerChannelAbsmaxQuantizer
+
+    peaks = np.abs(weight).max(axis=0, keepdims=True)
+    if not isinstance(quantizer, PerChannelAbsmaxQuantizer):
+        peaks = np.full_like(peaks, peaks.max())
+    max_code = 2 ** (min(quantizer.quant_bits, format.bits) - 1) - 1
+    spans = peaks * np.float32((2 ** (format.bits - 1) - 1) / max_code)
+    return fit_range(-spans, spans, format)
+
+
 def _calibrating_forward(model: Layer, *args: Any, **kwargs: Any) -> object:
+    """Runs the model's own forward pass. Its first call also finds the conv fusions."""
     run = partial(overridden(model, "forward"), *args, **kwargs)
     preparation = preparation_of(model)
     if preparation.wires is None:
@@ -39,7 +72,7 @@ def _calibrating_forward(model: Layer, *args: Any, **kwargs: Any) -> object:
 
 
 def _skipped_layers(model: Layer) -> list[str]:
-    """Patterns for the layers that are marked in Paddle's own way."""
+    """Returns patterns for the layers that are marked with `skip_quant`, as Paddle's own tools expect."""
     marked = [name for name, layer in model.named_sublayers() if getattr(layer, "skip_quant", False) is True]
     return [f"re:^{re.escape(name)}$" for name in marked if "weight" in sublayer(model, name)._parameters]
 
@@ -64,10 +97,9 @@ class ImperativePTQ:
 
     def __init__(self, config: "Config" = "w8a8", *, quant_config: "Config" = None) -> None:
         config = config if quant_config is None else quant_config
-        self._weight_quantizer = None
-        if hasattr(config, "in_act_quantizer"):
-            self._weight_quantizer = weight_quantizer_of(config)
-            config = {"observer": observer_of(config)}
+        self._weight_quantizer = getattr(config, "wt_quantizer", None)  # only a PTQConfig has one
+        if self._weight_quantizer:
+            config = _translate_config(config)
         recipe = trainable_recipe(as_recipe("w8a8" if config is None else config), static=True)
         if recipe.algorithm not in ("auto", "rtn") or recipe.calib is not None:
             raise QuantizationError(
@@ -84,14 +116,14 @@ class ImperativePTQ:
             model: Any dynamic model.
             inplace: Hooks into `model` itself, and not into a copy.
             fuse: Has no effect, since each batch norm that follows a convolution is folded into it in any case.
-            fuse_list: Likewise.
+            fuse_list: Has no effect either.
         """
         model = float32_model(model, inplace)
         FloatModel.live(model).fingerprint()  # refuses a diverged model
         recipe = as_recipe(self._recipe, exclude=(*self._recipe.exclude, *_skipped_layers(model)))
         preparation = Preparation(model, recipe, plan_for_training(model, recipe))
         if self._weight_quantizer:
-            preparation.first_grid = self._weight_quantizer.grid
+            preparation.first_grid = partial(_fit_stock_grid, self._weight_quantizer)
         warn_of_float_layers(preparation.manifest)
         preparation.watch()
         override(model, "forward", _calibrating_forward)

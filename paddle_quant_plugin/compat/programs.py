@@ -1,41 +1,28 @@
 """Quantization of live static programs, and `convert`, which also serves layers."""
 
-from collections.abc import Mapping
-from typing import NamedTuple, TypeAlias
-
 import numpy as np
 import paddle
-from paddle.base.core import Place
+from paddle.base.core import Graph, Place
 from paddle.base.core import _Scope as Scope  # paddle.static.Scope is a function that makes one
-from paddle.base.framework import Program as LegacyProgram
+from paddle.base.framework import IrGraph
 from paddle.nn import Layer
-from paddle.pir import Program as PirProgram
 
 from ..errors import QuantizationError
-from ..graphs import legacy_training, training
-from ..graphs.legacy_training import FrozenPrograms
-from ..graphs.training_config import settings_of
 from ..workflows.qat.prepare import convert_layer
+from .pir_programs import PirEditor
+from .program_config import LEGACY_MATMULS, TRACKING_METHODS, Config, FrozenPrograms, LiveProgram, ProgramEditor
 
-Config = Mapping[str, object] | None
-Program: TypeAlias = PirProgram | LegacyProgram
-
-
-class _Storage(NamedTuple):
-    """Where a program's parameters are."""
-
-    scope: Scope
-    place: Place
+_INITIAL_RANGE = np.float32(0.001)  # what Paddle's transform pass starts each tracked range at
 
 
 def quant_aware(
-    program: Program,
+    program: LiveProgram,
     scope: Scope | None = None,
     place: Place | str | None = None,
     config: Config = None,
     for_test: bool = False,
     loss_name: str = "",
-) -> Program:
+) -> LiveProgram:
     """Returns the program with fake quantization, for training.
 
     Args:
@@ -47,12 +34,12 @@ def quant_aware(
         for_test: The program tracks no ranges, and reads those that the training program has tracked.
         loss_name: Ignored, since Paddle 3 needs none.
     """
-    return _with_roundings(program, scope, place, config, updates=not for_test)
+    return _open_editor(program, scope, place, config).insert_fake_quantizers(tracks=not for_test)
 
 
 def quant_post(
-    program: Program, scope: Scope | None = None, place: Place | str | None = None, config: Config = None
-) -> Program:
+    program: LiveProgram, scope: Scope | None = None, place: Place | str | None = None, config: Config = None
+) -> LiveProgram:
     """Returns an inference program with fake quantization, which tracks its ranges as calibration data runs.
 
     Args:
@@ -61,17 +48,17 @@ def quant_post(
         place: Where those ranges are made. By default, the CPU.
         config: As for `quant_aware`.
     """
-    return _with_roundings(program, scope, place, config, updates=True)
+    return _open_editor(program, scope, place, config).insert_fake_quantizers(tracks=True)
 
 
 def convert(
-    model: Layer | Program | None = None,
+    model: Layer | LiveProgram | None = None,
     scope: Scope | None = None,
     place: Place | str | None = None,
     config: Config = None,
     save_int8: bool = False,
     *,
-    program: Program | None = None,
+    program: LiveProgram | None = None,
 ) -> Layer | FrozenPrograms:
     """Turns fake quantization into integer weights and fixed ranges.
 
@@ -92,33 +79,68 @@ def convert(
         program = model
     if isinstance(program, Layer):
         return convert_layer(program)
-
-    storage = _storage_of(program, scope, place)
-    settings = settings_of(config)
-    if not isinstance(program, PirProgram):
-        return legacy_training.frozen(program, storage.scope, storage.place, settings, save_int8)
-    # PIR values have no names, so a caller could neither fetch from a copy nor save it. One program serves as both.
-    training.freeze(program, storage.scope, storage.place, settings, np.int8 if save_int8 else np.float32)
-    return FrozenPrograms(program, program if save_int8 else None)
+    return _open_editor(program, scope, place, config).freeze(save_int8)
 
 
-def _with_roundings(
-    program: Program, scope: Scope | None, place: Place | str | None, config: Config, updates: bool
-) -> Program:
-    storage = _storage_of(program, scope, place)
-    settings = settings_of(config)
-    if not isinstance(program, PirProgram):
-        return legacy_training.with_roundings(program, storage.scope, storage.place, settings, updates)
-    training.insert_roundings(program, storage.scope, storage.place, settings, updates)
-    return program
+def _open_editor(
+    program: LiveProgram, scope: Scope | None, place: Place | str | None, config: Config
+) -> "PirEditor | _LegacyEditor":
+    editor = PirEditor if isinstance(program, paddle.pir.Program) else _LegacyEditor
+    return editor(program, scope, place, config)
 
 
-def _storage_of(program: object, scope: Scope | None, place: Place | str | None) -> _Storage:
-    """Checks the arguments that all three functions share, and fills in their defaults."""
-    if not isinstance(program, PirProgram | LegacyProgram):
-        raise QuantizationError(f"Expected a paddle.static.Program, not a {type(program).__name__}.")
-    if scope is not None and not hasattr(scope, "find_var"):
-        raise QuantizationError("The arguments are program, scope, place and config, in that order.")
-    if paddle.in_dynamic_mode():
-        raise QuantizationError("Static programs need static mode. Call paddle.enable_static() first.")
-    return _Storage(scope or paddle.static.global_scope(), paddle.base.framework._get_paddle_place(place or "cpu"))
+class _LegacyEditor(ProgramEditor):
+    """Edits copies of a legacy program, through Paddle's own passes."""
+
+    def insert_fake_quantizers(self, tracks: bool) -> LiveProgram:
+        """Returns a copy with fake quantizers. If `tracks` is set, they track their ranges as it runs."""
+        from paddle.static.quantization import QuantizationTransformPass
+
+        graph = IrGraph(Graph(self.program.desc), for_test=not tracks)
+        op_types = set(self.config.quantize_op_types)
+        if "matmul" in self.config.kinds:
+            op_types.update(LEGACY_MATMULS)
+        options = self.config.model_dump(exclude={"quantize_op_types", "dtype", "not_quant_pattern"})
+        with paddle.utils.unique_name.guard("quantized_"):  # so that the test program's state has the same names
+            transform = QuantizationTransformPass(
+                self.scope,
+                self.place,
+                quantizable_op_type=sorted(op_types),
+                is_test=not tracks,
+                skip_pattern=list(self.config.not_quant_pattern),
+                **options,
+            )
+            for sub_graph in graph.all_sub_graphs():
+                transform.apply(sub_graph)
+        return graph.to_program()
+
+    def freeze(self, save_int8: bool) -> FrozenPrograms:
+        """Returns copies with quantized weights and fixed ranges. The one that stores int8 needs `save_int8`."""
+        from paddle.static.quantization import ConvertToInt8Pass, QuantizationFreezePass
+
+        method = self.config.weight_quantize_type
+        if method in TRACKING_METHODS:
+            self._require_tracked_ranges(f"fake_quantize_{method}")
+            # The pass reads each weight's range from the scope, however it was found. But it takes that range for a
+            # single number only under this name, and fails under the tracking methods'.
+            method = "abs_max"
+        graph = IrGraph(Graph(self.program.clone(for_test=True).desc), for_test=True)
+        bits = self.config.model_dump(include={"weight_bits", "activation_bits"})
+        freeze = QuantizationFreezePass(self.scope, self.place, weight_quantize_type=method, **bits)
+        for sub_graph in graph.all_sub_graphs():
+            freeze.apply(sub_graph)
+        with_float_weights = graph.to_program()
+        if not save_int8:
+            return FrozenPrograms(with_float_weights, None)
+        for sub_graph in graph.all_sub_graphs():
+            ConvertToInt8Pass(self.scope, self.place).apply(sub_graph)
+        return FrozenPrograms(with_float_weights, graph.to_program())
+
+    def _require_tracked_ranges(self, quantizer_type: str) -> None:
+        """Refuses a weight whose range is still the initial one, to which freezing would clip it for good."""
+        weights = {variable.name for variable in self.program.list_vars() if variable.persistable}
+        quantizers = [op for block in self.program.blocks for op in block.ops if op.type == quantizer_type]
+        for quantizer in quantizers:
+            (name,) = quantizer.input("X")
+            if name in weights and self._read(*quantizer.input("InScale")) == _INITIAL_RANGE:
+                raise QuantizationError(f"No data has reached {name}, so it has no range. Run the program first.")

@@ -6,20 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..engines.engine import PADDLE_INFERENCE, engine_for
-from ..engines.paddle_inference import load_program
+from ..engines.engine import load_graph
 from ..errors import QuantizationError
 from ..graphs.files import STEM, GraphFiles, find_graph
 from ..graphs.program import OPERATORS, operator_kind
-from ..graphs.storage import check_source, open_program
 from ..recipe import Recipe
 from ..runtime.disks import scratch_folder
 from ..workflows.backend import Job
 from ..workflows.sequence import quantize_into_work_dir
-from ..workflows.static.backend import StaticBackend
-from ..workflows.static.result import StaticResult
+from ..workflows.static.backend import StaticBackend, StaticResult
 from ..workflows.static.samples import GraphSample
-from ..workflows.static.weights import WeightOptions, WeightQuantizer
+from ..workflows.static.solution import ProgramWeightQuantizer, WeightOptions
 
 _PER_CHANNEL = "channel_wise_abs_max"
 _PER_TENSOR = "abs_max"
@@ -27,7 +24,9 @@ _SCHEMES = {8: "w8a16", 16: "w16"}
 _PROGRAM_SUFFIXES = (".json", ".pdmodel")
 
 
-class _Backend(StaticBackend):
+class _WeightOnlyBackend(StaticBackend):
+    """The static backend, with the options that only Paddle's old interface has."""
+
     def __init__(self, files: GraphFiles, options: WeightOptions, scratch: Path) -> None:
         super().__init__(files, Recipe(_SCHEMES[options.bits]), scratch)
         self._options = options
@@ -35,10 +34,8 @@ class _Backend(StaticBackend):
     def output_names(self) -> Iterable[str]:
         return [*super().output_names(), *(self._options.stem + each for each in (*_PROGRAM_SUFFIXES, ".pdiparams"))]
 
-    def quantizer(self, samples: Sequence[GraphSample]) -> WeightQuantizer:
-        program = open_program(self.files)
-        check_source(program.parameters, program.operators())
-        quantizer = WeightQuantizer(self.graph, self.recipe, self._options)
+    def quantizer(self, samples: Sequence[GraphSample]) -> ProgramWeightQuantizer:
+        quantizer = ProgramWeightQuantizer(self.graph, self.recipe, self._options)
         if not quantizer.layers:
             raise QuantizationError(
                 f"The model has no weight of {sorted(self._options.operators)}. Choose from {OPERATORS}."
@@ -53,7 +50,7 @@ class _Backend(StaticBackend):
 
     def reload(self, folder: Path) -> StaticResult:
         result = super().reload(folder)
-        load_program(result.files)  # there is no data to prove more with
+        load_graph(result.files)  # there is no data to verify more with
         return result
 
 
@@ -89,7 +86,7 @@ class WeightQuantization:
             save_model_dir: The folder to write into.
             save_model_filename: The name of the program's file.
             save_params_filename: Paddle 3 finds the parameters only under the program's name, so it takes no other.
-            quantizable_op_type: The operators whose weights are rounded.
+            quantizable_op_type: The operators whose weights are quantized.
             weight_bits: 8 or 16.
             weight_quantize_type: "channel_wise_abs_max" for a scale per output channel, or "abs_max" for one in all.
             generate_test_model: Also writes `test_model`, which has the same values as floats.
@@ -105,7 +102,7 @@ class WeightQuantization:
             raise QuantizationError(f"threshold_rate is a share from 0 to under 1, not {threshold_rate!r}.")
         options = WeightOptions(
             bits=weight_bits,
-            operators=_operators(quantizable_op_type),
+            operators=_operator_kinds(quantizable_op_type),
             per_channel=weight_quantize_type == _PER_CHANNEL,
             clipped_share=threshold_rate,
             stem=self._stem(save_model_filename, save_params_filename),
@@ -117,8 +114,9 @@ class WeightQuantization:
         return folder
 
     def _stem(self, model_filename: str | None, params_filename: str | None) -> str:
-        usual = STEM if self._files.program.stem == STEM else "model"
-        stem = Path(model_filename or usual).name.removesuffix(".pdmodel").removesuffix(".json")
+        """Returns the name that the program's and the parameters' files share."""
+        default = STEM if self._files.program.stem == STEM else "model"
+        stem = Path(model_filename or default).name.removesuffix(".pdmodel").removesuffix(".json")
         if params_filename not in (None, stem, f"{stem}.pdiparams", "__params__", "params"):
             raise QuantizationError(
                 f"Paddle 3 looks for the parameters in {stem}.pdiparams. Leave save_params_filename out."
@@ -127,7 +125,8 @@ class WeightQuantization:
 
     def _write(self, folder: Path, options: WeightOptions) -> None:
         with scratch_folder() as scratch:
-            quantize_into_work_dir(_Backend(self._files, options, scratch), Job(folder, overwrite=True, verify=False))
+            backend = _WeightOnlyBackend(self._files, options, scratch)
+            quantize_into_work_dir(backend, Job(folder, overwrite=True, verify=False))
 
 
 def _find_program(path: Path) -> GraphFiles:
@@ -135,12 +134,12 @@ def _find_program(path: Path) -> GraphFiles:
     files = next(filter(None, map(find_graph, candidates)), None)
     if files is None and path.is_file():
         files = GraphFiles(path)
-    if files is None or engine_for(files) is not PADDLE_INFERENCE:
+    if files is None or files.format == "onnx":
         raise QuantizationError(f"{path} holds no Paddle program. Give a folder with inference.json or .pdmodel.")
     return files
 
 
-def _operators(names: Sequence[str]) -> set[str]:
+def _operator_kinds(names: Sequence[str]) -> set[str]:
     kinds = set(map(operator_kind, [names] if isinstance(names, str) else names))
     unknown = kinds.difference(OPERATORS)
     if unknown:

@@ -16,14 +16,13 @@ from .paddle_inference import PaddleInference
 if TYPE_CHECKING:
     import onnx
 
-    from ..graphs.kernel_plan import KernelPlan
+    from ..graphs.kernel_plan import KernelPlan, Shapes
     from ..graphs.layers import WeightedNode
     from ..graphs.network import Network
-    from ..graphs.steps import Shapes
 
 
 class Engine(Protocol):
-    """An engine has a `name` for manifests and PaddleX's configs, and a `title` for reports."""
+    """What runs static graphs. Its `name` is for manifests and PaddleX's configs, and its `title` for reports."""
 
     name: EngineName
     title: str

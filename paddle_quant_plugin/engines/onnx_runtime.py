@@ -1,5 +1,7 @@
 """ONNX Runtime, which has integer kernels for convolutions and matmuls."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,14 +15,13 @@ from ..manifest import EngineName
 if TYPE_CHECKING:
     import onnx
 
-    from ..graphs.kernel_plan import KernelPlan
+    from ..graphs.kernel_plan import KernelPlan, Shapes
     from ..graphs.layers import WeightedNode
     from ..graphs.network import Network
-    from ..graphs.steps import Shapes
 
 
-def load_onnx(model: "Path | onnx.ModelProto") -> LoadedGraph:
-    """The model in ONNX Runtime, on the CPU."""
+def load_onnx(model: Path | onnx.ModelProto) -> LoadedGraph:
+    """Loads a model in ONNX Runtime, on the CPU."""
     session = onnx_session(model)
     input_names = [each.name for each in session.get_inputs()]
     output_names = [each.name for each in session.get_outputs()]
@@ -36,6 +37,8 @@ def load_onnx(model: "Path | onnx.ModelProto") -> LoadedGraph:
 
 
 class OnnxRuntime:
+    """ONNX Runtime, which has integer kernels for convolutions and matmuls."""
+
     name: EngineName = "onnxruntime"
     title = "ONNX Runtime"
 
@@ -48,12 +51,12 @@ class OnnxRuntime:
     def check_default_settings(self, result: GraphFiles, source: GraphFiles, feed: Feed) -> list[str]:
         return []  # `load` uses the default optimizations
 
-    def load_model(self, model: "onnx.ModelProto") -> LoadedGraph:
+    def load_model(self, model: onnx.ModelProto) -> LoadedGraph:
         return load_onnx(model)
 
     def plan_kernels(
-        self, network: "Network", layers: "Sequence[WeightedNode]", shapes: "Shapes", takes_all: bool
-    ) -> "KernelPlan":
+        self, network: Network, layers: Sequence[WeightedNode], shapes: Shapes, takes_all: bool
+    ) -> KernelPlan:
         from ..graphs.kernel_plan import KernelPlan  # it needs the extra `onnx`
 
         return KernelPlan.fastest(network, layers, shapes, takes_all)

@@ -2,68 +2,46 @@
 
 import contextlib
 import os
-from collections.abc import Callable
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..errors import QuantizationError
 from ..evaluation.metrics import squared_error
 from ..graphs.files import GraphFiles, UnfitGraph
-from ..graphs.sessions import (
-    Feed,
-    LoadedGraph,
-    explaining_bad_input,
-    explaining_failure,
-    inputs_by_name,
-)
+from ..graphs.sessions import Feed, LoadedGraph, explaining_bad_input, explaining_failure, inputs_by_name
 from ..kernels.threads import thread_count
 from ..manifest import EngineName
 
-if TYPE_CHECKING:
-    from paddle import inference
 _PADDLEX_OPTIMIZATION_LEVEL = 3
 _ONEDNN_TOLERANCE = 0.01
 _WRONG = "computes wrongly"
+_ASCII_ONLY = "On Windows it opens only paths in ASCII. Use folders, and a TEMP, whose paths have no other characters."
 
 
-def load_program(files: GraphFiles, onednn: bool = False) -> LoadedGraph:
-    """The program in Paddle Inference as PaddleX sets it up, with oneDNN's kernels or with Paddle's own."""
+def load_program(files: GraphFiles, onednn: bool = False, default_config: bool = False) -> LoadedGraph:
+    """Loads a program in Paddle Inference as PaddleX sets it up, with oneDNN's kernels or with Paddle's own.
 
-    def set_up(config: "inference.Config") -> None:
-        if onednn:
-            config.enable_onednn()
-        else:
-            config.disable_onednn()
-        # In the new IR, oneDNN fails on an interpolation's scale, so a legacy program stays in the old one for it.
-        config.enable_new_ir(files.format == "pir" or not onednn)
-        config.enable_new_executor()
-        config.set_optimization_level(_PADDLEX_OPTIMIZATION_LEVEL)
-
-    return _load(files, set_up)
-
-
-def load_with_default_config(files: GraphFiles) -> LoadedGraph:
-    """The program as a new `Config` runs it, which is with oneDNN where Paddle has it."""
-    return _load(files, lambda config: None)
-
-
-def _remedy_for_loading(program: Path) -> str:
-    if os.name == "nt" and not str(program).isascii():
-        return "On Windows it opens only paths in ASCII. Use folders, and a TEMP, whose paths have no other characters."
-    return "Export the model again."
-
-
-def _load(files: GraphFiles, set_up: Callable[["inference.Config"], None]) -> LoadedGraph:
+    With `default_config`, it runs as under a new `Config` instead, which is with oneDNN where Paddle has it.
+    """
     from paddle import inference
 
-    with explaining_failure(f"Paddle Inference cannot load {files.program}", _remedy_for_loading(files.program)):
+    remedy = "Export the model again."
+    if os.name == "nt" and not str(files.program).isascii():
+        remedy = _ASCII_ONLY
+    with explaining_failure(f"Paddle Inference cannot load {files.program}", remedy):
         config = inference.Config(str(files.program), str(files.parameters))
         config.disable_gpu()
         config.disable_glog_info()
         config.set_cpu_math_library_num_threads(thread_count())
-        set_up(config)
+        if not default_config:
+            if onednn:
+                config.enable_onednn()
+            else:
+                config.disable_onednn()
+            # In the new IR, oneDNN fails on an interpolation's scale, so a legacy program stays in the old one for it.
+            config.enable_new_ir(files.format == "pir" or not onednn)
+            config.enable_new_executor()
+            config.set_optimization_level(_PADDLEX_OPTIMIZATION_LEVEL)
         predictor = inference.create_predictor(config)
 
     def run(feed: Feed) -> list[np.ndarray]:
@@ -77,8 +55,9 @@ def _load(files: GraphFiles, set_up: Callable[["inference.Config"], None]) -> Lo
 
 
 def _fault_with_default_config(files: GraphFiles, feed: Feed) -> str | None:
+    """Says whether a program fails or computes wrongly under Paddle Inference's default settings, if it does."""
     try:
-        outputs = load_with_default_config(files)(feed)
+        outputs = load_program(files, default_config=True)(feed)
     except QuantizationError:
         return "fails"
     error = squared_error(load_program(files)(feed), outputs).value ** 0.5
@@ -86,6 +65,8 @@ def _fault_with_default_config(files: GraphFiles, feed: Feed) -> str | None:
 
 
 class PaddleInference:
+    """Paddle Inference, which runs Paddle programs in float32, whatever their weights are stored in."""
+
     name: EngineName = "paddle_static"
     title = "Paddle Inference"
 

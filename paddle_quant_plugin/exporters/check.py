@@ -10,11 +10,11 @@ from ..evaluation.metrics import squared_error
 from ..evaluation.report import Fidelity
 from ..evaluation.tasks import Answer
 
-# With 8-bit activations, two right results differ by the roundings that fall the other way.
-_TOLERANCE_WITH_ROUNDING = 0.1
+# With 8-bit activations, two right results differ by the values that round the other way.
+_INT8_TOLERANCE = 0.1
 _TOLERANCE = 0.02
 _SCALE_TOLERANCE = 0.02
-_CHANCE_SHARE = 0.5  # of the roundings' noise, which in a small output may happen to lie along the output itself
+_CHANCE_SHARE = 0.5  # of the quantization noise, which in a small output may happen to lie along the output itself
 
 Outputs = Sequence[list[np.ndarray]]  # all outputs of each batch
 
@@ -27,18 +27,18 @@ def measure_export(expected: Outputs, actual: Outputs) -> Fidelity:
     return measure(reference, lambda batch: Answer(task, actual[batch])).fidelity
 
 
-def excessive_error(expected: Outputs, actual: Outputs, has_roundings: bool) -> float | None:
+def excessive_error(expected: Outputs, actual: Outputs, has_int8_activations: bool) -> float | None:
     """Returns the relative error of the first output that is too far off, if any is.
 
     Args:
-        has_roundings: Either side may round its activations to 8 bits.
+        has_int8_activations: Either side may quantize its activations to 8 bits.
     """
     for wanted, found in zip(zip(*expected, strict=True), zip(*actual, strict=True), strict=True):
         squared = squared_error(wanted, found)
         error = squared.value**0.5
-        if error > (_TOLERANCE_WITH_ROUNDING if has_roundings else _TOLERANCE):
+        if error > (_INT8_TOLERANCE if has_int8_activations else _TOLERANCE):
             return error
-        # A wrong scale shows as the same factor on every value, which rounding hardly causes.
+        # A wrong scale shows as the same factor on every value, which quantization noise hardly causes.
         pairs = [(one, other) for one, other in zip(wanted, found, strict=True) if one.shape == other.shape]
         product = sum(np.vdot(one.astype(np.float64), other) for one, other in pairs)
         scale_error = abs(product / squared.denominator - 1) if squared.denominator else 0.0

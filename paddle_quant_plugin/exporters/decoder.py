@@ -23,7 +23,7 @@ ColumnSelection = np.ndarray | slice
 
 @dataclass
 class DecoderWeights:
-    """Names lack the base model's path.
+    """A language model's tensors, with a matrix for each projection. Their names lack the base model's path.
 
     Attributes:
         layers: The quantized projections.
@@ -36,7 +36,8 @@ class DecoderWeights:
     others: Tensors = field(default_factory=dict)
 
 
-def take_apart(view: ModelView, format: str, families: Collection[str]) -> DecoderWeights:
+def split_decoder(view: ModelView, format: str, families: Collection[str]) -> DecoderWeights:
+    """Returns a language model's tensors. It refuses one that is not of the `families` that the `format` holds."""
     matrices = [*view.layers, *view.float_matrices]
     if not (view.family in families and HEAD in matrices and "head_dim" in view.config):
         (model_class,) = view.config.get("architectures", [view.family])
@@ -58,9 +59,9 @@ def take_apart(view: ModelView, format: str, families: Collection[str]) -> Decod
     decoder.others[f"{EMBEDDING}.weight"] = table.T
     if not np.array_equal(table, head):
         decoder.float_matrices[HEAD] = head
-    decoder.others |= {
-        relative_path(name, view.base_path): view.tensors[name] for name in view.tensors if "norm" in name
-    }
+    for name in view.tensors:
+        if "norm" in name:
+            decoder.others[relative_path(name, view.base_path)] = view.tensors[name]
     return decoder
 
 
@@ -68,7 +69,7 @@ def _add_projection(decoder: DecoderWeights, view: ModelView, name: str) -> None
     layer = view.layers.get(name)
     weight = layer.weight() if layer else view.float_matrices[name]
     outputs = layer.outputs if layer else weight.shape[1]  # type: ignore[union-attr]
-    for part, columns in _unpacked(view.config, relative_path(name, view.base_path), outputs):
+    for part, columns in _split_fused(view.config, relative_path(name, view.base_path), outputs):
         if isinstance(weight, np.ndarray):
             decoder.float_matrices[part] = encode_float(weight[:, columns])
         elif layer:
@@ -77,8 +78,8 @@ def _add_projection(decoder: DecoderWeights, view: ModelView, name: str) -> None
             decoder.others[f"{part}.bias"] = view.tensors[f"{name}.bias"][columns]
 
 
-def _unpacked(config: Mapping[str, Any], name: str, outputs: int) -> Iterator[tuple[str, ColumnSelection]]:
-    """The projections that one layer holds, and their columns in it."""
+def _split_fused(config: Mapping[str, Any], name: str, outputs: int) -> Iterator[tuple[str, ColumnSelection]]:
+    """Yields the projections that one layer holds, and their columns in it."""
     parent, _, child = name.rpartition(".")
     if child == "qkv_proj":
         by_head = np.arange(outputs).reshape(config["num_key_value_heads"], -1, config["head_dim"])
@@ -93,7 +94,7 @@ def _unpacked(config: Mapping[str, Any], name: str, outputs: int) -> Iterator[tu
 
 
 def _float_table(view: ModelView, name: str) -> np.ndarray:
-    """[width, vocabulary]. The formats keep these in float."""
+    """Returns the embedding or the head as [width, vocabulary]. The formats keep both in float."""
     if name in view.float_matrices:
         return encode_float(view.float_matrices[name])
     values = view.layers[name].weight().dequantize()
@@ -102,7 +103,7 @@ def _float_table(view: ModelView, name: str) -> np.ndarray:
 
 
 def write_tensors(folder: Path, groups: Iterable[Tensors], framework: str) -> int:
-    """Returns the bytes of the files."""
+    """Writes the tensors as safetensors files, and returns their size in bytes."""
     contiguous = ({name: np.ascontiguousarray(array) for name, array in group.items()} for group in groups)
     write_weights(folder, contiguous, framework=framework)
     return sum(path.stat().st_size for path in folder.glob("*.safetensors"))

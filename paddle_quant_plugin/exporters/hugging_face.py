@@ -8,28 +8,26 @@ import numpy as np
 
 from ..checkpoints.encoding import Tensors
 from ..checkpoints.foreign import awq, compressed_tensors
-from ..checkpoints.foreign.layers import ForeignLayer
 from ..datasets.samples import TokenSample
 from ..errors import QuantizationError
 from ..evaluation.report import Fidelity
 from ..exporter import Export
 from ..host import Location
 from ..nn.surgery import join_path, sublayer
-from ..numerics.weight import PER_CHANNEL
 from ..runtime.json_io import write_json
 from ..runtime.model_folders import copy_files
 from ..workflows.dynamic.adapter import adapter_of
 from ..workflows.dynamic.view import view_of
 from ..workflows.lookup import find_checkpoint
 from .check import excessive_error, measure_export
-from .decoder import EMBEDDING, HEAD, DecoderWeights, take_apart, write_tensors
+from .decoder import EMBEDDING, HEAD, DecoderWeights, split_decoder, write_tensors
 
 FAMILIES = ("llama", "qwen2", "qwen3", "ernie4_5", "mistral", "gemma")
 _NOISE_TOKENS = 32
 
 _LMDEPLOY_AWQ_GROUPS = (128,)
 _LMDEPLOY_GROUPS = (128, 32)
-_MARLIN_GROUPS = (PER_CHANNEL, 32, 64, 128)  # of vLLM's weight-only kernel
+_MARLIN_GROUPS = (32, 64, 128)  # of vLLM's weight-only kernel
 _JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))  # vLLM makes one matrix of each
 
 
@@ -41,17 +39,17 @@ def write_awq(job: Export) -> dict[str, Any]:
     return _write(job, awq, dtype="float16")
 
 
-def _their_name(name: str) -> str:
+def _hugging_face_name(name: str) -> str:
     return name if name.startswith(HEAD) else f"model.{name}"
 
 
 def _write(job: Export, format: ModuleType, dtype: str) -> dict[str, Any]:
-    decoder = take_apart(job.quantized, format.METHOD, FAMILIES)
+    decoder = split_decoder(job.quantized, format.METHOD, FAMILIES)
     if job.quantized.kv_cache:
         raise QuantizationError(f"{format.METHOD} cannot hold an int8 KV cache. Quantize again without +kvint8.")
     _zero_padding_row(job, decoder)
-    layers = {_their_name(name): layer for name, layer in decoder.layers.items()}
-    in_float = map(_their_name, dict.fromkeys([*decoder.float_matrices, HEAD]))
+    layers = {_hugging_face_name(name): layer for name, layer in decoder.layers.items()}
+    in_float = map(_hugging_face_name, dict.fromkeys([*decoder.float_matrices, HEAD]))
     config = {
         **job.quantized.config,
         "tie_word_embeddings": HEAD not in decoder.float_matrices,
@@ -68,11 +66,12 @@ def _write(job: Export, format: ModuleType, dtype: str) -> dict[str, Any]:
             "Other engines scale activations by the token, not by 64 values, and lose more. Evaluate it there."
         )
     fidelity = _read_back(job, decoder, format.METHOD)
-    return {"bytes": size, "fidelity": fidelity, "notes": notes, "warnings": engine_warnings(decoder, format.METHOD)}
+    warnings = [*_lmdeploy_warnings(decoder, format.METHOD), *_vllm_warnings(decoder)]
+    return {"bytes": size, "fidelity": fidelity, "notes": notes, "warnings": warnings}
 
 
 def _zero_padding_row(job: Export, decoder: DecoderWeights) -> None:
-    """Paddle looks up zeros for an embedding's padding id, and other engines the stored row."""
+    """Zeroes the embedding's row for the padding id. Paddle looks up zeros there, and other engines the stored row."""
     padding_id = sublayer(job.model, join_path(job.quantized.base_path, EMBEDDING))._padding_idx
     table = decoder.others[f"{EMBEDDING}.weight"]
     if padding_id is None or not table[padding_id].any():
@@ -85,31 +84,29 @@ def _zero_padding_row(job: Export, decoder: DecoderWeights) -> None:
 
 def _tensors(decoder: DecoderWeights, format: ModuleType) -> Iterator[Tensors]:
     for name, values in decoder.others.items():
-        yield {_their_name(name): values}
+        yield {_hugging_face_name(name): values}
     for name, matrix in decoder.float_matrices.items():
-        yield {f"{_their_name(name)}.weight": matrix.T}
+        yield {f"{_hugging_face_name(name)}.weight": matrix.T}
     for name, layer in decoder.layers.items():
-        yield {f"{_their_name(name)}.{suffix}": values for suffix, values in format.write(layer).items()}
+        yield {f"{_hugging_face_name(name)}.{suffix}": values for suffix, values in format.write(layer).items()}
 
 
-def _sample(job: Export) -> TokenSample:
+def _read_back(job: Export, decoder: DecoderWeights, format: str) -> Fidelity:
+    """Loads the export, and compares its integers and its outputs with the model's."""
     if job.examples:
         ids = np.asarray(job.examples[0]["input_ids"][0])
     else:
         ids = np.random.default_rng(0).integers(job.quantized.config["vocab_size"], size=_NOISE_TOKENS)
-    return TokenSample(ids, np.zeros_like(ids))
-
-
-def _read_back(job: Export, decoder: DecoderWeights, format: str) -> Fidelity:
+    sample = TokenSample(ids, np.zeros_like(ids))
     reloaded = find_checkpoint(Location(str(job.folder))).load()
-    layers = take_apart(view_of(reloaded), format, FAMILIES).layers
+    layers = split_decoder(view_of(reloaded), format, FAMILIES).layers
     has_same_integers = all(
         np.array_equal(layer.weight.codes, layers[name].weight.codes) for name, layer in decoder.layers.items()
     )
-    expected, actual = ([adapter_of(model).runner().run([_sample(job)])] for model in (job.model, reloaded))
+    expected, actual = ([adapter_of(model).runner().run([sample])] for model in (job.model, reloaded))
     fidelity = measure_export(expected, actual)
-    # The format does not say how a weight-only layer runs, so the reloaded one may round its activations.
-    if not has_same_integers or excessive_error(expected, actual, has_roundings=True) is not None:
+    # The format does not say how a weight-only layer runs, so the reloaded one may quantize its activations.
+    if not has_same_integers or excessive_error(expected, actual, has_int8_activations=True) is not None:
         raise QuantizationError(
             f"The export reads back {fidelity.relative_error:.0%} away from the model, so it was not written. "
             "Please report its config."
@@ -117,16 +114,8 @@ def _read_back(job: Export, decoder: DecoderWeights, format: str) -> Fidelity:
     return fidelity
 
 
-def engine_warnings(decoder: DecoderWeights, method: str) -> list[str]:
-    """Each names an engine that will not load the export, and the options that would fit it."""
-    return [*_lmdeploy(decoder, method), *_vllm(decoder)]
-
-
-def _group_size(layer: ForeignLayer) -> int:
-    return layer.weight.format.group_size if len(layer.weight.grid.scales) > 1 else PER_CHANNEL
-
-
-def _lmdeploy(decoder: DecoderWeights, method: str) -> Iterator[str]:
+def _lmdeploy_warnings(decoder: DecoderWeights, method: str) -> Iterator[str]:
+    """Yields why lmdeploy will not load the export, if it will not, and the options that would fit it."""
     taken = _LMDEPLOY_AWQ_GROUPS if method == awq.METHOD else _LMDEPLOY_GROUPS
     formats = {layer.weight.format for layer in decoder.layers.values()}
     if len(formats) == 1 and all(format.bits == 4 and format.group_size in taken for format in formats):
@@ -140,25 +129,25 @@ def _lmdeploy(decoder: DecoderWeights, method: str) -> Iterator[str]:
     yield f"lmdeploy will not load this: in {method} it takes only 4 bits in groups of {sizes}. {remedy}"
 
 
-def _vllm(decoder: DecoderWeights) -> Iterator[str]:
-    split = _first_split(decoder)
-    if split:
+def _vllm_warnings(decoder: DecoderWeights) -> Iterator[str]:
+    """Yields why vLLM will not load the export, if it will not, and the options that would fit it."""
+    if split := _find_mixed_projections(decoder):
         yield (
             f"vLLM will not load this: it needs one format for {', '.join(split)}. "
             "Give them the same `bits`, and exclude all of them or none."
         )
-    grouped = [layer for layer in decoder.layers.values() if _group_size(layer) != PER_CHANNEL]
+    grouped = [layer for layer in decoder.layers.values() if len(layer.weight.grid.scales) > 1]
     if any(layer.activations != "float" for layer in grouped):
         yield (
             "vLLM will not load this: it has no int8 activations with weights in groups. "
             "For it, quantize with --group-size -1 and no `bits`, or with --scheme w8a16."
         )
-    elif any(_group_size(layer) not in _MARLIN_GROUPS for layer in grouped):
+    elif any(layer.weight.format.group_size not in _MARLIN_GROUPS for layer in grouped):
         yield "vLLM will not load this: it takes groups of 32, 64 or 128. For it, quantize with such a --group-size."
 
 
-def _first_split(decoder: DecoderWeights) -> list[str] | None:
-    """Projections that vLLM joins, and that are stored in different ways."""
+def _find_mixed_projections(decoder: DecoderWeights) -> list[str] | None:
+    """Returns the first projections that vLLM joins into one matrix, and that are stored in different formats."""
     schemes = {name: (layer.weight.format, layer.activations) for name, layer in decoder.layers.items()}
     names = [*decoder.layers, *(name for name in decoder.float_matrices if name != HEAD)]
     for name in names:

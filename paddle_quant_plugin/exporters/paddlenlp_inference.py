@@ -1,4 +1,4 @@
-"""The format paddlenlp: the folder of its fused GPU inference, a8w8 and a8w8c8. Scale files hold ranges, not steps."""
+"""The format paddlenlp: the folder of its fused GPU inference, a8w8 and a8w8c8. Scale files hold 127 × scale."""
 
 import shutil
 from collections.abc import Iterator
@@ -15,15 +15,15 @@ from ..errors import QuantizationError
 from ..exporter import Export, ModelView
 from ..importers.attention import attention_layers
 from ..nn.surgery import join_path
+from ..numerics.activations import INT8_MAX
 from ..result_files import CONFIG_NAME
 from ..runtime.disks import scratch_folder
 from ..runtime.json_io import read_json, write_json
 from ..runtime.model_folders import copy_files
 from ..workflows.dynamic.adapter import adapter_of
-from .decoder import EMBEDDING, HEAD, DecoderWeights, take_apart, write_tensors
+from .decoder import EMBEDDING, HEAD, DecoderWeights, split_decoder, write_tensors
 
 FAMILIES = ("llama", "qwen2")
-_TOP = 127
 _FIRST_READERS = ("q_proj", "o_proj", "gate_proj", "down_proj")  # the host takes each input's scale from these
 _WEIGHT_SCALES = "weight_scales.json"
 _INPUT_SCALES = "act_scales.json"
@@ -38,8 +38,8 @@ _CONFIG_CHANGES = {
 
 def write(job: Export) -> dict[str, Any]:
     view = job.quantized
-    decoder = take_apart(view, "paddlenlp", FAMILIES)
-    _check_fit(view, decoder, any(getattr(layer, "window", None) for layer in attention_layers(job.model)))
+    decoder = split_decoder(view, "paddlenlp", FAMILIES)
+    _check_supported(view, decoder, any(getattr(layer, "window", None) for layer in attention_layers(job.model)))
     tensors = _tensors(view, decoder)
     size = write_tensors(job.folder, ({name: array} for name, array in tensors.items()), framework="np")
     _write_scales(view, decoder, job.folder)
@@ -66,8 +66,8 @@ def _warnings(folder: Path) -> Iterator[str]:
         )
 
 
-def _check_fit(view: ModelView, decoder: DecoderWeights, has_window: bool) -> None:
-    """A key that the host misses means float to it, without a word."""
+def _check_supported(view: ModelView, decoder: DecoderWeights, has_window: bool) -> None:
+    """Refuses a model that the fused inference would run wrongly. To it, a missing scale silently means float."""
     is_static_int8 = all(
         layer.activations == "static" and layer.weight.format.bits == 8 and len(layer.weight.grid.scales) == 1
         for layer in decoder.layers.values()
@@ -83,14 +83,14 @@ def _check_fit(view: ModelView, decoder: DecoderWeights, has_window: bool) -> No
             "PaddleNLP's fused inference has no sliding window, and takes head_dim to be hidden_size / "
             "num_attention_heads, so it would run this model wrong. Export it as compressed-tensors."
         )
-    scaling = view.config.get("rope_scaling") or {}
+    scaling = config.get("rope_scaling") or {}
     if scaling.get("rope_type") in ("linear", "dynamic", "ntk") and scaling.get("factor") != 1:
         raise QuantizationError(
             f"PaddleNLP's fused inference ignores this model's {scaling['rope_type']} rotary scaling, and would run "
             "it wrong. Export it as compressed-tensors."
         )
     static_caches = sum(steps is not None for steps in view.kv_cache.values())
-    if view.kv_cache and static_caches < view.config["num_hidden_layers"]:
+    if view.kv_cache and static_caches < config["num_hidden_layers"]:
         raise QuantizationError(
             "PaddleNLP's fused inference takes static KV scales in every layer. "
             "Quantize again with --scheme w8a8+kvint8 --static-activations --static-kv."
@@ -108,9 +108,9 @@ def _write_scales(view: ModelView, decoder: DecoderWeights, folder: Path) -> Non
     inputs = {}
     for name, layer in decoder.layers.items():
         path = join_path(view.base_path, name)
-        weights[f"{path}.weight_quanter"] = (_TOP * layer.weight.grid.scales[0]).tolist()
+        weights[f"{path}.weight_quanter"] = (INT8_MAX * layer.weight.grid.scales[0]).tolist()
         if name.endswith(_FIRST_READERS):
-            inputs[f"{path}.activation_quanter"] = _TOP * layer.step
+            inputs[f"{path}.activation_quanter"] = INT8_MAX * layer.step
     write_json(folder / _WEIGHT_SCALES, weights)
     write_json(folder / _INPUT_SCALES, inputs)
 
@@ -118,7 +118,7 @@ def _write_scales(view: ModelView, decoder: DecoderWeights, folder: Path) -> Non
     queries_per_key = view.config["num_attention_heads"] // view.config["num_key_value_heads"]
     for attention, steps in view.kv_cache.items():
         assert steps is not None
-        key_ranges, value_ranges = (_TOP * steps).repeat(queries_per_key, axis=1).tolist()
+        key_ranges, value_ranges = (INT8_MAX * steps).repeat(queries_per_key, axis=1).tolist()
         caches[f"{attention}.cachek_matmul.activation_quanter"] = key_ranges
         caches[f"{attention}.cachev_matmul.activation_quanter"] = value_ranges
     if caches:
@@ -126,7 +126,7 @@ def _write_scales(view: ModelView, decoder: DecoderWeights, folder: Path) -> Non
 
 
 def _check_scales(view: ModelView, folder: Path) -> None:
-    """With the host's own loaders and key tables, which mark a key that they miss with -1."""
+    """Reads the scales back with PaddleNLP's own loaders and key tables, which give -1 for a key that they miss."""
     from paddlenlp.experimental import model_utils as host
 
     blocks = view.config["num_hidden_layers"]

@@ -1,22 +1,27 @@
-"""Runs paddle2onnx. It can abort, so this is a process of its own: converter PROGRAM PARAMETERS OUTPUT."""
+"""Runs paddle2onnx, and works around its faults.
+
+It can abort, so this module runs as a process of its own, with the arguments PROGRAM PARAMETERS OUTPUT.
+"""
 
 import sys
 from pathlib import Path
 
 import onnx
 import paddle
+from onnx import NodeProto, TensorProto, helper
 
-from .batched_nms import batch_nms
 from .conversion import UNSUPPORTED_HEADING
 from .files import PARAMETERS_SUFFIX, PIR_SUFFIX, GraphFiles
+from .network import Network, attribute, tensors_read_by
 from .pir import PirProgram
 
 OPSET = 17
 _NEED_NO_CONVERTER = {"data", "feed", "fetch", "if", "while"}
+_NMS_ROW_WIDTH = 6  # a class, a score and a box
 
 
-def _translated_to_pir(legacy: GraphFiles, prefix: Path) -> GraphFiles:
-    """paddle2onnx translates a legacy program too, but leaves no moment to mend the result."""
+def _translate_to_pir(legacy: GraphFiles, prefix: Path) -> GraphFiles:
+    """Saves a legacy program as PIR. paddle2onnx would do so itself, but leave no moment to mend the result."""
     from paddle2onnx.convert import load_parameter, save_program
 
     paddle.enable_static()
@@ -31,7 +36,7 @@ def _translated_to_pir(legacy: GraphFiles, prefix: Path) -> GraphFiles:
 
 
 def _unsupported_operators(program: PirProgram) -> list[str]:
-    """paddle2onnx aborts on such an operator without naming it."""
+    """Lists the operators that paddle2onnx cannot convert. It aborts on such an operator without naming it."""
     from paddle2onnx.paddle2onnx_cpp2py_export import get_all_supported_operators_pir
 
     supported = set(_NEED_NO_CONVERTER)
@@ -42,12 +47,87 @@ def _unsupported_operators(program: PirProgram) -> list[str]:
     return sorted(used - supported)
 
 
+def _find_nms_end(nodes: list[NodeProto], start: int) -> int | None:
+    """Returns the index of a multiclass NMS's last node, which casts its row count to int32. Its nodes lie together."""
+    for end in range(start + 1, len(nodes)):
+        if nodes[end].op_type == "NonMaxSuppression":
+            return None
+        is_count = nodes[end].op_type == "Cast" and attribute(nodes[end], "to", 0) == TensorProto.INT32
+        if is_count and nodes[end - 1].op_type == "Slice":
+            return end
+    return None
+
+
+def _constant(name: str, element_type: int, shape: list[int], values: list[int]) -> NodeProto:
+    return helper.make_node("Constant", [], [name], value=helper.make_tensor(name, element_type, shape, values))
+
+
+def _loop_over_images(block: list[NodeProto], results: dict[str, tuple[int, list[int]]]) -> list[NodeProto]:
+    """Returns nodes that run the `block` of an NMS on each image, and concatenate its `results`.
+
+    `results` has the element type and the shape of a row for each of those tensors.
+    """
+    nms = block[0]
+    boxes, scores = nms.input[:2]
+    prefix = nms.output[0]
+    image, going_on, index = f"{prefix}.image", f"{prefix}.going_on", f"{prefix}.index"
+    own = {name: f"{name}.of_image" for name in (boxes, scores, *results)}
+    nodes = [
+        _constant(f"{prefix}.axis", TensorProto.INT64, [1], [0]),
+        helper.make_node("Unsqueeze", [image, f"{prefix}.axis"], [index]),
+        helper.make_node("Gather", [boxes, index], [own[boxes]]),
+        helper.make_node("Gather", [scores, index], [own[scores]]),
+        helper.make_node("Identity", [going_on], [f"{going_on}.next"]),
+    ]
+    for node in block:
+        node.input[:] = [own.get(name, name) for name in node.input]
+        node.output[:] = [own.get(name, name) for name in node.output]
+        nodes.append(node)
+    inputs = [helper.make_tensor_value_info(image, TensorProto.INT64, [])]
+    inputs.append(helper.make_tensor_value_info(going_on, TensorProto.BOOL, []))
+    outputs = [helper.make_tensor_value_info(f"{going_on}.next", TensorProto.BOOL, [])]
+    before = []
+    for name, (element_type, row) in results.items():
+        before.append(_constant(f"{name}.empty", element_type, [0, *row], []))
+        nodes.append(helper.make_node("Concat", [f"{name}.so_far", own[name]], [f"{name}.joined"], axis=0))
+        inputs.append(helper.make_tensor_value_info(f"{name}.so_far", element_type, [None, *row]))
+        outputs.append(helper.make_tensor_value_info(f"{name}.joined", element_type, [None, *row]))
+    body = helper.make_graph(nodes, f"{prefix}.each_image", inputs, outputs)
+    starts = [f"{prefix}.images", "", *(f"{name}.empty" for name in results)]
+    return [
+        *before,
+        helper.make_node("Shape", [boxes], [f"{prefix}.batch"], end=1),
+        helper.make_node("Squeeze", [f"{prefix}.batch"], [f"{prefix}.images"]),
+        helper.make_node("Loop", starts, list(results), body=body),
+    ]
+
+
+def _batch_nms(model: onnx.ModelProto) -> None:
+    """Lets each multiclass NMS take a batch, as Paddle's operator does. paddle2onnx writes it for a single image."""
+    network = Network(model)
+    nodes = network.nodes
+    starts = [index for index, node in enumerate(nodes) if node.op_type == "NonMaxSuppression"]
+    for start in reversed(starts):
+        end = _find_nms_end(nodes, start)
+        if end is None:
+            continue
+        block = nodes[start : end + 1]
+        read_later = {*network.outputs, *(name for node in nodes[end + 1 :] for name in tensors_read_by(node))}
+        used = [name for node in block for name in node.output if name in read_later]
+        rows = next((node.output[0] for node in reversed(block) if node.op_type == "Squeeze"), None)
+        results = {rows: (TensorProto.FLOAT, [_NMS_ROW_WIDTH]), block[-1].output[0]: (TensorProto.INT32, [])}
+        if used and results.keys() >= set(used):  # the boxes' indices, which few models read, would need offsets
+            nodes[start : end + 1] = _loop_over_images(block, {name: results[name] for name in used})
+    model.graph.ClearField("node")
+    model.graph.node.extend(nodes)
+
+
 def main(program: Path, parameters: Path, output: Path) -> None:
     import paddle2onnx
 
     files = GraphFiles(program, parameters)
     if files.format != "pir":
-        files = _translated_to_pir(files, output.with_name("translated"))
+        files = _translate_to_pir(files, output.with_name("translated"))
     mended = PirProgram(files.program)
     mended.retag_doubles()
     print(UNSUPPORTED_HEADING, *_unsupported_operators(mended), flush=True)
@@ -57,7 +137,7 @@ def main(program: Path, parameters: Path, output: Path) -> None:
     paddle2onnx.export(str(mended_path), str(files.parameters), str(output), opset_version=OPSET, optimize_tool="None")
     if any(name.startswith("multiclass_nms") for name in mended.operators()):
         model = onnx.load(output)
-        batch_nms(model)
+        _batch_nms(model)
         onnx.save(model, output)
 
 

@@ -1,6 +1,7 @@
 """Finds a static model's files. It imports little, since every run of `quantize` asks it first."""
 
 import glob
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -17,10 +18,12 @@ LEGACY_SUFFIX = ".pdmodel"
 ONNX_SUFFIX = ".onnx"
 PARAMETERS_SUFFIX = ".pdiparams"
 
+# By name, the shape and NumPy's name for the type of each of a graph's inputs. A free axis has the size -1.
+DeclaredInputs = Mapping[str, tuple[list[int], str]]
 FileFormat = Literal["onnx", "pir", "legacy"]
 _FORMAT_OF_SUFFIX: dict[str, FileFormat] = {ONNX_SUFFIX: "onnx", PIR_SUFFIX: "pir"}
 _OLDEST_PROGRAM_NAME = "__model__"
-_USUAL_PROGRAM_NAMES = (_OLDEST_PROGRAM_NAME, "model.pdmodel", "model.json")
+_STANDARD_PROGRAM_NAMES = (_OLDEST_PROGRAM_NAME, "model.pdmodel", "model.json")
 _OLDEST_PARAMETERS_NAMES = ("__params__", "params")
 _SUFFIXES_BY_PREFERENCE = (PIR_SUFFIX, LEGACY_SUFFIX, ONNX_SUFFIX, "")  # the last is that of the oldest name
 _DYNAMIC_WEIGHTS_SUFFIXES = (".safetensors", ".pdparams", ".bin")
@@ -39,7 +42,7 @@ _COMPANIONS = (*_SETTINGS, *_TOKENIZER, *(f"tokenizer/{name}" for name in _TOKEN
 
 
 class UnfitGraph(QuantizationError):
-    """A sound model cannot be quantized as asked, and a pipeline goes on without that. `cause` has no remedy."""
+    """A valid model cannot be quantized as asked. A pipeline then reports the `cause`, and goes on without it."""
 
     def __init__(self, cause: str, remedy: str) -> None:
         super().__init__(f"{cause}. {remedy}")
@@ -47,14 +50,16 @@ class UnfitGraph(QuantizationError):
 
 
 class NotConvertible(UnfitGraph):
-    """A graph has no sound ONNX form."""
+    """A model cannot be converted to an ONNX graph that computes the same."""
 
 
 @dataclass(frozen=True)
 class GraphFiles:
-    """`parameters` is None for ONNX, and where each parameter has a file of its own.
+    """The files of a static model: a Paddle program or an ONNX graph.
 
-    A program that `is_loose` merely lies in its folder, among files that have nothing to do with it.
+    Attributes:
+        parameters: It is None for ONNX, and where each parameter has a file of its own.
+        is_loose: The program merely lies in its folder, among files that have nothing to do with it.
     """
 
     program: Path
@@ -75,7 +80,7 @@ class GraphFiles:
 
     @property
     def companions(self) -> dict[str, Path]:
-        """The preprocessing settings, dictionaries, licence and model card, by their names in the folder."""
+        """Returns the preprocessing settings, dictionaries, licence and model card, by their names in the folder."""
         return {} if self.is_loose else needed_files(self.folder, _COMPANIONS) | licence_and_card(self.folder)
 
     @property
@@ -101,7 +106,7 @@ def _files_in(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if path.is_file())
 
 
-def _with_parameters(program: Path) -> GraphFiles:
+def _find_parameters(program: Path) -> GraphFiles:
     if program.suffix == ONNX_SUFFIX:
         return GraphFiles(program)
     for name in (program.stem + PARAMETERS_SUFFIX, *_OLDEST_PARAMETERS_NAMES):
@@ -117,23 +122,10 @@ def _is_program(path: Path) -> bool:
     return path.suffix in (LEGACY_SUFFIX, ONNX_SUFFIX) or path.name == _OLDEST_PROGRAM_NAME
 
 
-def _program_of_file(path: Path) -> Path | None:
-    """The file itself, or the program whose parameters it holds."""
-    candidates = [path]
-    if path.suffix == PARAMETERS_SUFFIX:
-        candidates = [path.with_suffix(PIR_SUFFIX), path.with_suffix(LEGACY_SUFFIX)]
-    return next((each for each in candidates if each.is_file() and _is_program(each)), None)
-
-
-def _holds_dynamic_model(folder: Path) -> bool:
-    names = [path.name for path in folder.iterdir()]
-    if PADDLEX_CONFIG in names:
-        return False
-    return "config.json" in names and any(name.endswith(_DYNAMIC_WEIGHTS_SUFFIXES) for name in names)
-
-
 def _program_in_folder(folder: Path) -> Path | None:
-    if _holds_dynamic_model(folder):
+    names = [path.name for path in folder.iterdir()]
+    is_dynamic = "config.json" in names and any(name.endswith(_DYNAMIC_WEIGHTS_SUFFIXES) for name in names)
+    if is_dynamic and PADDLEX_CONFIG not in names:
         return None
     programs = [path for path in _files_in(folder) if _is_program(path)]
     stems = {path.stem for path in programs}
@@ -146,27 +138,28 @@ def _program_in_folder(folder: Path) -> Path | None:
 
 
 def _preference(program: Path) -> tuple[bool, int]:
-    """PaddleX's ONNX editions hold the Paddle program too, without its parameters."""
-    is_whole = program.suffix == ONNX_SUFFIX or _with_parameters(program).parameters is not None
+    """Returns a sort key that puts whole models first. PaddleX's ONNX editions hold a program without parameters."""
+    is_whole = program.suffix == ONNX_SUFFIX or _find_parameters(program).parameters is not None
     return not is_whole, _SUFFIXES_BY_PREFERENCE.index(program.suffix)
 
 
 def _is_loose(program: Path) -> bool:
-    """A file under a name of its own shares a folder's settings only if no other program does."""
-    if program.stem == STEM or program.name in _USUAL_PROGRAM_NAMES:
+    """Says whether a file is unrelated to its folder. Under an unusual name, it must be alone with an inference.yml."""
+    if program.stem == STEM or program.name in _STANDARD_PROGRAM_NAMES:
         return False
     stems = {path.stem for path in _files_in(program.parent) if _is_program(path)}
     return len(stems) > 1 or not (program.parent / PADDLEX_CONFIG).exists()
 
 
 def find_graph(path: Path) -> GraphFiles | None:
-    """The static model at a folder or one of its files. A folder with a dynamic checkpoint counts as that."""
+    """Finds the static model at a folder or at one of its files. A folder with a dynamic checkpoint counts as none."""
     path = path.expanduser().absolute()
     if path.is_file():
-        program = _program_of_file(path)
-        return replace(_with_parameters(program), is_loose=_is_loose(program)) if program else None
+        suffixes = (PIR_SUFFIX, LEGACY_SUFFIX) if path.suffix == PARAMETERS_SUFFIX else (path.suffix,)
+        program = next((each for each in map(path.with_suffix, suffixes) if each.is_file() and _is_program(each)), None)
+        return replace(_find_parameters(program), is_loose=_is_loose(program)) if program else None
     program = _program_in_folder(path) if path.is_dir() else None
-    return _with_parameters(program) if program else None
+    return _find_parameters(program) if program else None
 
 
 def in_onnx(files: GraphFiles) -> GraphFiles:

@@ -1,11 +1,18 @@
-"""Finds the activations x × gate(x) in an ONNX graph: GELU, swish and hard swish.
+"""Finds the activations x × gate(x) in an ONNX graph (GELU, swish and hard swish), and gives their gates in uint8.
 
-Each exporter spells them with other operators, so they are known by the values that they compute.
+Each exporter spells them with other operators, so they are recognized by the values that they compute.
+
+ONNX Runtime has a uint8 table for the sigmoid, and for nothing like GELU. The normal distribution's tails are thinner
+than a sigmoid's. A sigmoid whose outermost codes are cut off, and the rest stretched over 0 to 1, gives GELU to within
+0.016, and to within 0.004 from -2 to 2. Its constants are a least-squares fit for inputs of mean -0.5 and deviation 1,
+since most of a trained network's lie in the negative dip. The fit with the least largest error moves the outputs of the
+PP-OCRv6 models almost four times as far.
 """
 
-import enum
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from onnx import NodeProto
@@ -13,9 +20,10 @@ from scipy import special
 
 from .network import Network, attribute
 
+MAX_CODE = 255
 _PROBE = np.r_[-1e4, np.linspace(-8, 8, 129), 1e4]  # the far ends show a clip
 _TOLERANCE = 2e-3  # GELU's tanh form is within it of the exact one
-_MOST_NODES = 10
+_MAX_NODES = 10
 
 
 def _hard_sigmoid(values: np.ndarray, slope: float = 1 / 6, offset: float = 0.5) -> np.ndarray:
@@ -23,21 +31,29 @@ def _hard_sigmoid(values: np.ndarray, slope: float = 1 / 6, offset: float = 0.5)
 
 
 def hard_sigmoid_terms(node: NodeProto) -> tuple[float, float]:
-    """The slope and the offset of a HardSigmoid, with ONNX's defaults."""
+    """Returns the slope and the offset of a HardSigmoid, with ONNX's defaults."""
     return attribute(node, "alpha", 0.2), attribute(node, "beta", 0.5)
 
 
-class Gate(enum.Enum):
-    NORMAL = "GELU"
-    SIGMOID = "swish"
-    HARD_SIGMOID = "hard swish"
+class Gate(NamedTuple):
+    """A function that rises from 0 to 1, and its form in uint8.
+
+    Attributes:
+        reach: The gate is shut up to -reach, and open from reach on.
+        sigmoid_slope: In uint8 it is the sigmoid of this × x. Without a slope, it is a line that is clipped.
+        trimmed: The number of that sigmoid's codes that are cut off at each end.
+    """
+
+    function: Callable[[np.ndarray], np.ndarray]
+    reach: float
+    sigmoid_slope: float | None = None
+    trimmed: int = 0
 
 
-_GATES: dict[Gate, Callable[[np.ndarray], np.ndarray]] = {
-    Gate.NORMAL: special.ndtr,
-    Gate.SIGMOID: special.expit,
-    Gate.HARD_SIGMOID: _hard_sigmoid,
-}
+GELU = Gate(special.ndtr, reach=math.log(MAX_CODE / 5) / 1.578, sigmoid_slope=1.578, trimmed=5)
+SWISH = Gate(special.expit, reach=math.log(MAX_CODE / 0.25), sigmoid_slope=1.0)  # shut at a quarter of a code
+HARD_SWISH = Gate(_hard_sigmoid, reach=3.0)
+
 _ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
     "Add": np.add,
     "Mul": np.multiply,
@@ -55,30 +71,21 @@ _ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
 
 @dataclass(frozen=True, eq=False)
 class GatedActivation:
-    """`nodes` compute `factor` × x × gate(x), and nothing else reads what lies between them."""
+    """A run of `nodes` that computes `factor` × x × gate(x). No other node reads the tensors between them."""
 
     gate: Gate
     factor: float
     input: str
     nodes: tuple[NodeProto, ...]
 
-    @property
-    def output(self) -> str:
-        return self.nodes[-1].output[0]
-
 
 def _evaluate(network: Network, node: NodeProto, known: dict[str, np.ndarray]) -> np.ndarray | None:
-    """None unless the node is an elementwise function of `known` tensors and of scalars."""
+    """Computes a node's output, if it is an elementwise function of `known` tensors and of scalars."""
     if node.op_type not in _ELEMENTWISE or (node.op_type == "Clip" and len(node.input) != 3):
         return None
-    operands: list = []
-    for name in node.input:
-        if name in known:
-            operands.append(known[name])
-        elif name in network.constants and network.constants[name].size == 1:
-            operands.append(network.constants[name].item())
-        else:
-            return None
+    operands = [known.get(name, network.scalar(name)) for name in node.input]
+    if any(operand is None for operand in operands):
+        return None
     if node.op_type == "HardSigmoid":
         operands.extend(hard_sigmoid_terms(node))
     with np.errstate(all="ignore"):
@@ -86,20 +93,19 @@ def _evaluate(network: Network, node: NodeProto, known: dict[str, np.ndarray]) -
 
 
 def _is_closed(network: Network, nodes: list[NodeProto]) -> bool:
-    own = {node.output[0] for node in nodes}
-    for node in nodes[:-1]:
-        readers = network.readers[node.output[0]]
-        if node.output[0] in network.outputs or any(reader.output[0] not in own for reader in readers):
-            return False
-    return True
+    """Says whether the rest of the graph uses no output of these nodes but the last one's."""
+    outputs = [node.output[0] for node in nodes]
+    readers = {reader.output[0] for tensor in outputs[:-1] for reader in network.readers[tensor]}
+    return readers.issubset(outputs) and set(network.outputs).isdisjoint(outputs[:-1])
 
 
-def _longest_from(network: Network, tensor: str) -> GatedActivation | None:
+def _match_activation(network: Network, tensor: str) -> GatedActivation | None:
+    """Returns the longest run of nodes that computes a gated activation of a tensor."""
     known = {tensor: _PROBE}
     nodes: list[NodeProto] = []
     found = None
     pending = list(network.readers[tensor])
-    while pending and len(nodes) < _MOST_NODES:
+    while pending and len(nodes) < _MAX_NODES:
         node = pending.pop(0)
         values = None if node.output[0] in known else _evaluate(network, node, known)
         if values is None:
@@ -111,19 +117,17 @@ def _longest_from(network: Network, tensor: str) -> GatedActivation | None:
         factor = float(values[-1] / _PROBE[-1])  # every gate is open there
         if not 0 < factor < np.inf or not _is_closed(network, nodes):
             continue
-        for gate, function in _GATES.items():
-            expected = _PROBE * function(_PROBE)
-            if np.allclose(values / factor, expected, atol=_TOLERANCE):
+        for gate in (GELU, SWISH, HARD_SWISH):
+            if np.allclose(values / factor, _PROBE * gate.function(_PROBE), atol=_TOLERANCE):
                 found = GatedActivation(gate, factor, tensor, tuple(nodes))
     return found
 
 
-def gated_activations(network: Network) -> Iterator[GatedActivation]:
-    """In the order in which they run. Each takes in the constant factors that follow it."""
+def find_gated_activations(network: Network) -> Iterator[GatedActivation]:
+    """Yields the activations in the order in which they run, each with the constant factors that follow it."""
     taken: set[str] = set()
     for node in network.nodes:
-        tensor = node.output[0]
-        found = None if tensor in taken else _longest_from(network, tensor)
+        found = None if node.output[0] in taken else _match_activation(network, node.output[0])
         if found:
             taken.update(each.output[0] for each in found.nodes)
             yield found

@@ -1,8 +1,7 @@
-"""The manifest of a static result, and the verification of its files."""
+"""Checks the files of a static model: that a result is undamaged, and that a graph reads nothing outside its folder."""
 
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..checkpoints.integrity import verify
 from ..errors import QuantizationError
@@ -11,10 +10,7 @@ from ..result_files import MANIFEST_NAME
 from ..runtime.checksums import checksum
 from ..runtime.extras import missing_from, require_extra
 from .files import PADDLEX_CONFIG, GraphFiles
-from .storage import read_operators
-
-if TYPE_CHECKING:
-    pass
+from .storage import parse_program
 
 _log = logging.getLogger(__name__)
 
@@ -25,27 +21,33 @@ def manifest_path(files: GraphFiles) -> Path:
     return files.folder / MANIFEST_NAME
 
 
-def manifest_of(files: GraphFiles) -> GraphManifest:
+def read_graph_manifest(files: GraphFiles) -> GraphManifest:
     return read_manifest(manifest_path(files), GraphManifest)
+
+
+def _external_files(files: GraphFiles) -> list[Path]:
+    require_extra("onnx")
+    from .conversion import find_external_files
+
+    return find_external_files(files.program)
 
 
 def require_self_contained(files: GraphFiles) -> None:
     """Refuses a graph that would make its engine touch files outside the model."""
     if files.format != "onnx":
-        read_operators(files)
+        parse_program(files)
     elif not missing_from("onnx"):  # without it, nothing can load the graph
-        from .conversion import external_files
-
-        external_files(files.program)
+        _external_files(files)
 
 
 def verify_graph(files: GraphFiles) -> None:
-    manifest = manifest_of(files)
+    """Checks a result's files against its manifest."""
+    manifest = read_graph_manifest(files)
     if files.format != "onnx" and not files.parameters:
         raise QuantizationError(f"{files.program} has lost its parameters file. Copy or download the result again.")
     verify(files.folder, manifest, {files.program, *files.weights}, files.companions.values())
     if not manifest.checksums and manifest.fingerprint != files.fingerprint():
-        # That one digest also covers the settings, which users edit, so it cannot tell damage from a change.
+        # The fingerprint also covers the settings, which users edit, so it cannot tell damage from a change.
         _log.warning("%s has changed since it was quantized. Unless you changed it, it is damaged.", files.folder)
 
 
@@ -53,8 +55,5 @@ def graph_identity(files: GraphFiles) -> str:
     """Digests every file that the model reads, or that its result has a copy of."""
     further = {name: path for name, path in files.companions.items() if name != PADDLEX_CONFIG}
     if files.format == "onnx":
-        require_extra("onnx")
-        from .conversion import external_files
-
-        further |= {path.name: path for path in external_files(files.program) if path not in files.weights}
+        further |= {path.name: path for path in _external_files(files) if path not in files.weights}
     return files.fingerprint() + "".join(f" {name} {checksum(path)}" for name, path in further.items())

@@ -1,58 +1,279 @@
-"""The parts of a graph that are to run on integer kernels, and what each of its layers adds to the gain."""
+"""Chooses the parts of an ONNX graph that run on ONNX Runtime's integer kernels.
 
-from collections.abc import Collection, Sequence
+Work is counted, not timed, so that a result is reproducible. An op gains or loses in uint8, and each tensor between an
+integer op and a float one must be converted. So the fastest choice is a minimum cut between the two kinds.
+"""
+
+import enum
+import itertools
+import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from . import profit
+import numpy as np
+from onnx import NodeProto
+from scipy import sparse
+from scipy.sparse import csgraph
+
+from .gates import GELU, HARD_SWISH, SWISH, GatedActivation, find_gated_activations
 from .layers import WeightedNode
-from .network import Network
-from .steps import IntegerOp, Shapes, steps_of
+from .network import Network, attribute
+
+Shapes = Mapping[str, tuple[int, ...]]  # of each float tensor, for one sample
+CHANNEL_AXIS = 1
+
+
+class OpKind(enum.Enum):
+    CONVOLUTION = enum.auto()
+    GATED = enum.auto()
+    AFFINE = enum.auto()  # a factor and an offset for each channel
+    SUM = enum.auto()
+    PRODUCT = enum.auto()  # of a tensor, and of a second input that may be broadcast to it
+    CONCATENATION = enum.auto()
+    AVERAGE = enum.auto()
+    SELECTION = enum.auto()  # it only picks or moves values, so they keep their scale and zero point
+
+
+# Costs are in float multiply-adds, as ONNX Runtime behaves with AVX2. VNNI only widens the gain.
+_SAVED_SHARE = 0.45  # of a dense layer's multiply-adds, when it runs in int8
+_DEPTHWISE_LOSS = 1.5  # for each multiply-add
+_REQUANTIZING_COST = 8  # for each output of a convolution
+_CONVERSION_COST = 40  # of one element between float and uint8, with its change of layout
+_MATMUL_CONVERSION_COST = 18  # of one element, which keeps its layout
+# What each element of an op's output gains, mostly by being a quarter of the size.
+_GAINS = {
+    OpKind.AFFINE: -10,
+    OpKind.SUM: 25,
+    OpKind.PRODUCT: 15,
+    OpKind.CONCATENATION: 20,
+    OpKind.AVERAGE: 0,
+    OpKind.SELECTION: 10,
+}
+_GATE_GAINS = {GELU: 50, SWISH: 25, HARD_SWISH: -30}  # a float convolution applies a hard swish for free
+
+_INTEGER = 0  # the source and the sink of the cut
+_FLOAT = 1
+_TOTAL_CAPACITY = 2**27  # of all finite edges, since SciPy counts flow in int32
+_UNCUTTABLE = 2**29
+
+
+@dataclass(frozen=True, eq=False)
+class IntegerOp:
+    """A run of nodes that ONNX Runtime can compute from uint8 to uint8.
+
+    `inputs` are the computed tensors that it reads. `nodes` end with any ReLU or clip, which saturation then does.
+    """
+
+    kind: OpKind
+    inputs: tuple[str, ...]
+    nodes: tuple[NodeProto, ...]
+    layer: WeightedNode | None = None
+    activation: GatedActivation | None = None
+
+    @property
+    def output(self) -> str:
+        return self.nodes[-1].output[0]
+
+    @property
+    def is_clipped(self) -> bool:
+        return self.nodes[-1].op_type == "Clip"
+
+
+def batch_norm_terms(network: Network, node: NodeProto) -> tuple[np.ndarray, np.ndarray] | None:
+    """Returns the factor and the offset of each channel, if the node is a batch norm with constant statistics."""
+    if node.op_type != "BatchNormalization" or not all(name in network.constants for name in node.input[1:]):
+        return None
+    scale, shift, mean, variance = (network.constants[name] for name in node.input[1:])
+    factors = scale / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
+    return factors, shift - mean * factors
+
+
+def _only_moves_values(node: NodeProto, shapes: Shapes) -> bool:
+    if node.op_type == "Resize":
+        keeps_channels = shapes[node.input[0]][:2] == shapes[node.output[0]][:2]
+        is_cropping = attribute(node, "coordinate_transformation_mode", b"") == b"tf_crop_and_resize"
+        return attribute(node, "mode", b"nearest") == b"nearest" and keeps_channels and not is_cropping
+    if node.op_type == "DepthToSpace":
+        return attribute(node, "mode", b"DCR") == b"DCR"
+    return node.op_type == "MaxPool"
+
+
+def _match_weightless_op(network: Network, node: NodeProto, shapes: Shapes) -> IntegerOp | None:
+    if len(node.output) != 1 or node.output[0] not in shapes or node.input[0] not in shapes:
+        return None
+    first = (node.input[0],)
+    if _only_moves_values(node, shapes):
+        return IntegerOp(OpKind.SELECTION, first, (node,))
+    if node.op_type == "GlobalAveragePool" or (node.op_type == "AveragePool" and not attribute(node, "dilations", ())):
+        return IntegerOp(OpKind.AVERAGE, first, (node,))
+    if batch_norm_terms(network, node):
+        return IntegerOp(OpKind.AFFINE, first, (node,))
+
+    shape = shapes[node.output[0]]
+    inputs = tuple(node.input)
+    if any(len(shapes.get(name, ())) != len(shape) for name in inputs):
+        return None
+    if node.op_type == "Concat" and attribute(node, "axis", 0) == CHANNEL_AXIS:
+        return IntegerOp(OpKind.CONCATENATION, inputs, (node,))
+    if node.op_type == "Add" and all(shapes[name][:2] == shape[:2] for name in inputs):
+        return IntegerOp(OpKind.SUM, inputs, (node,))
+    larger, *others = sorted(inputs, key=lambda name: -math.prod(shapes[name]))
+    if node.op_type == "Mul" and shapes[larger] == shape:
+        return IntegerOp(OpKind.PRODUCT, (larger, *others), (node,))
+    return None
+
+
+def _absorb_clamp(network: Network, op: IntegerOp) -> IntegerOp:
+    """Extends an op over the ReLU or clip after it, if the bounds hold zero, as every quantized range does."""
+    reader = network.only_reader(op.output)
+    bounds = network.clamp_bounds(reader) if reader else None
+    if op.kind in (OpKind.CONVOLUTION, OpKind.AFFINE, OpKind.SUM) and reader and bounds and bounds[0] <= 0 <= bounds[1]:
+        return replace(op, nodes=(*op.nodes, reader))
+    return op
+
+
+def find_integer_ops(network: Network, layers: Collection[WeightedNode], shapes: Shapes) -> list[IntegerOp]:
+    """Returns the convolutions among `layers`, and whatever can follow them in uint8, in the order that they run."""
+    convolutions = {layer.output: layer for layer in layers if layer.is_convolution}
+    activations = {each.nodes[0].output[0]: each for each in find_gated_activations(network)}
+    ops: dict[str, IntegerOp] = {}  # by their outputs
+    taken: set[str] = set()
+    for node in network.nodes:
+        output = node.output[0]
+        op: IntegerOp | None
+        if output in convolutions:
+            op = IntegerOp(OpKind.CONVOLUTION, (node.input[0],), (node,), layer=convolutions[output])
+        elif output in taken or ops.keys().isdisjoint(node.input):
+            continue
+        elif output in activations:
+            activation = activations[output]
+            op = IntegerOp(OpKind.GATED, (activation.input,), activation.nodes, activation=activation)
+        else:
+            op = _match_weightless_op(network, node, shapes)
+        if op:
+            op = _absorb_clamp(network, op)
+            ops[op.output] = op
+            taken.update(each.output[0] for each in op.nodes)
+    return list(ops.values())
+
+
+def count_multiply_adds(layer: WeightedNode, shapes: Shapes) -> int:
+    return math.prod(shapes[layer.output]) * len(layer.matrix)
+
+
+def _minimum_cut(capacities: Mapping[tuple[int, int], float], vertex_count: int) -> set[int]:
+    """Returns the vertices on the integer side of a minimum cut. A tie goes to float."""
+    values = np.array(list(capacities.values()), float)
+    unit = max(1, values[np.isfinite(values)].sum() / _TOTAL_CAPACITY)
+    counted = np.minimum(values / unit, _UNCUTTABLE).astype(np.int32)
+    starts, ends = np.array(list(capacities), np.int32).T
+    graph = sparse.csr_matrix((counted, (starts, ends)), shape=(vertex_count, vertex_count))
+    residual = graph - csgraph.maximum_flow(graph, _INTEGER, _FLOAT).flow
+    return set(csgraph.breadth_first_order(residual > 0, _INTEGER, return_predecessors=False))
 
 
 @dataclass(frozen=True)
 class KernelPlan:
+    """The `ops` that are to run from uint8 to uint8, and the `matmuls` that are to run from uint8 to float."""
+
     network: Network
     shapes: Shapes
-    steps: Sequence[IntegerOp] = ()
+    ops: Sequence[IntegerOp] = ()
     matmuls: Sequence[WeightedNode] = ()
 
     @classmethod
     def fastest(cls, network: Network, layers: Sequence[WeightedNode], shapes: Shapes, takes_all: bool) -> "KernelPlan":
-        """With those of the `layers` that pay, or with all of them."""
-        possible = steps_of(network, layers, shapes)
-        required = [step for step in possible if step.layer and takes_all]
-        matmuls = [layer for layer in layers if not layer.is_convolution]
-        paying = [layer for layer in matmuls if takes_all or profit.matmul_pays(layer, shapes)]
-        return cls(network, shapes, profit.fastest_steps(network, possible, shapes, required), paying)
-
-    @property
-    def convolutions(self) -> list[WeightedNode]:
-        return [step.layer for step in self.steps if step.layer]
+        """Plans kernels for those of the `layers` that run faster with one, or for all if `takes_all` is set."""
+        plan = cls(network, shapes, find_integer_ops(network, layers, shapes))
+        # A matmul's output stays float at no cost, so its gain does not depend on its neighbours.
+        matmuls = [
+            layer
+            for layer in layers
+            if not layer.is_convolution
+            and (takes_all or plan._saving(layer) > _MATMUL_CONVERSION_COST * math.prod(shapes[layer.input]))
+        ]
+        return replace(plan, ops=plan._fastest_ops(keeps_layers=takes_all), matmuls=matmuls)
 
     @property
     def layers(self) -> list[WeightedNode]:
-        return [*self.convolutions, *self.matmuls]
+        return [*(op.layer for op in self.ops if op.layer), *self.matmuls]
+
+    @property
+    def tensors(self) -> list[str]:
+        """Returns the tensors that the `ops` read and write."""
+        return list(dict.fromkeys(name for op in self.ops for name in (*op.inputs, op.output)))
 
     def only(self, names: Collection[str]) -> "KernelPlan":
-        """With just these layers. The steps between them are chosen anew, since some may no longer pay."""
-        allowed = [step for step in self.steps if step.layer is None or step.layer.name in names]
-        required = [step for step in allowed if step.layer]
-        steps = profit.fastest_steps(self.network, allowed, self.shapes, required)
-        return replace(self, steps=steps, matmuls=[layer for layer in self.matmuls if layer.name in names])
+        """Returns a plan with just these layers. The ops between them are chosen anew, since some may no longer pay."""
+        plan = replace(self, ops=[op for op in self.ops if op.layer is None or op.layer.name in names])
+        matmuls = [layer for layer in self.matmuls if layer.name in names]
+        return replace(plan, ops=plan._fastest_ops(keeps_layers=True), matmuls=matmuls)
 
     def without(self, names: Collection[str]) -> "KernelPlan":
         return self.only({layer.name for layer in self.layers} - set(names))
 
     def gain(self) -> float:
-        """In float multiply-adds."""
-        of_matmuls = sum(profit.saved_multiply_adds(layer, self.shapes) for layer in self.matmuls)
-        return of_matmuls + profit.gain_of_steps(self.network, self.steps, self.shapes)
+        """Returns the work that the plan saves, in float multiply-adds."""
+        converted = sum(math.prod(self.shapes[tensor]) for tensor, users in self._users().items() if None in users)
+        gain_of_ops = sum(map(self._op_gain, self.ops)) - _CONVERSION_COST * converted
+        return sum(map(self._saving, self.matmuls)) + gain_of_ops
 
     def shares_of_gain(self) -> dict[str, float]:
-        """What is lost without each layer. Amid others it costs two conversions too, so the shares add up to over 1."""
+        """Returns the share of the gain that is lost without each layer.
+
+        A float layer amid integer ones also costs two conversions, so the shares may add up to over 1.
+        """
         gain = self.gain()
-        losses = {layer.name: profit.saved_multiply_adds(layer, self.shapes) for layer in self.layers}
-        for layer in self.convolutions:
-            losses[layer.name] = max(losses[layer.name], gain - self.without([layer.name]).gain())
+        losses = {layer.name: self._saving(layer) for layer in self.layers}
+        for name in (op.layer.name for op in self.ops if op.layer):
+            losses[name] = max(losses[name], gain - self.without([name]).gain())
         whole = gain if gain > 0 else sum(losses.values())  # a tiny model gains nothing
         return {name: min(1, loss / max(whole, 1)) for name, loss in losses.items()}
+
+    def _saving(self, layer: WeightedNode) -> float:
+        return _SAVED_SHARE * count_multiply_adds(layer, self.shapes)
+
+    def _op_gain(self, op: IntegerOp) -> float:
+        elements = math.prod(self.shapes[op.output])
+        if op.layer is None:
+            return elements * (_GATE_GAINS[op.activation.gate] if op.activation else _GAINS[op.kind])
+        if op.layer.is_depthwise:
+            return -_DEPTHWISE_LOSS * count_multiply_adds(op.layer, self.shapes)
+        return self._saving(op.layer) - _REQUANTIZING_COST * elements
+
+    def _users(self) -> dict[str, set[IntegerOp | None]]:
+        """Maps each of the `tensors` to the ops that write or read it. None stands for all the rest of the graph."""
+        by_node = {node.output[0]: op for op in self.ops for node in op.nodes}
+        users = {}
+        for tensor in self.tensors:
+            readers = [node.output[0] for node in self.network.readers[tensor]]
+            users[tensor] = set(map(by_node.get, [tensor, *readers]))
+            if tensor in self.network.outputs:
+                users[tensor].add(None)
+        return users
+
+    def _fastest_ops(self, keeps_layers: bool) -> list[IntegerOp]:
+        """Returns the subset of the `ops` with the largest gain. With `keeps_layers`, it has every convolution."""
+        if not self.ops:
+            return []
+        new_vertices = itertools.count(_FLOAT + 1)
+        vertices = {op: next(new_vertices) for op in self.ops}
+        capacities = {}
+        for op, vertex in vertices.items():
+            gain = np.inf if op.layer and keeps_layers else self._op_gain(op)
+            edge = (_INTEGER, vertex) if gain > 0 else (vertex, _FLOAT)
+            capacities[edge] = abs(gain)
+        # Each tensor has an edge that is cut, once, if its users lie on both sides.
+        for tensor, users in self._users().items():
+            start, end = next(new_vertices), next(new_vertices)
+            capacities[start, end] = _CONVERSION_COST * math.prod(self.shapes[tensor])
+            for vertex in sorted(vertices[op] if op else _FLOAT for op in users):
+                capacities[vertex, start] = capacities[end, vertex] = np.inf
+        integer_side = _minimum_cut(capacities, next(new_vertices))
+
+        # An op stays only if an integer convolution leads to it, so that promoting every layer leaves the float graph.
+        kept: dict[str, IntegerOp] = {}
+        for op in self.ops:
+            if vertices[op] in integer_side and (op.layer or not kept.keys().isdisjoint(op.inputs)):
+                kept[op.output] = op
+        return list(kept.values())

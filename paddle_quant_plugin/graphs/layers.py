@@ -1,27 +1,28 @@
-"""The weighted nodes of an ONNX graph, each seen as a matrix [inputs, outputs]."""
+"""Finds the weights of an ONNX graph. Those of convolutions and matmuls are seen as matrices [inputs, outputs]."""
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 from onnx import NodeProto
 
-from ..numerics.patches import Window, sample_patches, sample_rows
-from .network import Network, attribute
+from ..numerics.patches import Window
+from .network import Network, attribute, subgraphs
 
 # Positions among the inputs of a Conv, Gemm or MatMul.
 WEIGHT = 1
 BIAS = 2
-_BYTES_OF_FLOAT = 4
-# What the converter and the constant folder wrap a parameter's name in.
-_WRAPPING = re.compile(r"^((Conv|MatMul)\w*Fusion_[A-Z]_)+|(_deepcopy_\d+|_transposed|')+$")
+_STATE_WEIGHT = 2  # among the inputs of a recurrent layer
+_BYTES_PER_FLOAT = 4
+# What paddle2onnx and the constant folder wrap a parameter's name in.
+_NAME_WRAPPING = re.compile(r"^((Conv|MatMul)\w*Fusion_[A-Z]_)+|(_deepcopy_\d+|_transposed|')+$")
 
 
 @dataclass(frozen=True, eq=False)
 class WeightedNode:
-    """A Conv, Gemm or MatMul whose weight is a float constant. It is a view, so it follows the network's edits."""
+    """A layer: a Conv, Gemm or MatMul whose weight is a float constant. It follows the network's edits."""
 
     name: str
     node: NodeProto
@@ -37,7 +38,6 @@ class WeightedNode:
 
     @property
     def weight(self) -> np.ndarray:
-        """In the shape that the node takes."""
         return self.network.constants[self.node.input[WEIGHT]]
 
     @property
@@ -50,12 +50,11 @@ class WeightedNode:
 
     @property
     def input_channels(self) -> int:
-        """Of a convolution, in all its groups."""
         return self.groups * self.weight.shape[1]
 
     @property
-    def taps(self) -> int:
-        """The kernel's area, which is the number of the matrix's rows for each input channel."""
+    def kernel_area(self) -> int:
+        """Returns the number of rows that `matrix` has for each input channel."""
         return math.prod(self.weight.shape[2:])
 
     @property
@@ -64,8 +63,8 @@ class WeightedNode:
 
     @property
     def is_widely_shared(self) -> bool:
-        """Whether so many nodes read its weight that integers fitted to each would take as much room as the floats."""
-        return len(self.network.readers[self.node.input[WEIGHT]]) >= _BYTES_OF_FLOAT
+        """Says whether so many nodes read the weight that an int8 copy for each would be no smaller than the floats."""
+        return len(self.network.readers[self.node.input[WEIGHT]]) >= _BYTES_PER_FLOAT
 
     @property
     def is_padded(self) -> bool:
@@ -73,107 +72,121 @@ class WeightedNode:
 
     @property
     def window(self) -> Window:
-        """Of a convolution. Automatic padding counts as half the kernel on each side."""
+        """Returns how a convolution slides over its input. Automatic padding counts as half the kernel on each side."""
         kernel = self.weight.shape[2:]
         rank = len(kernel)
-        pads: list[int] = attribute(self.node, "pads", [])
-        if pads:
-            pads_before = tuple(pads[:rank])
-            pads_after = tuple(pads[rank:])
-        elif self.is_padded:
-            pads_before = pads_after = tuple(size // 2 for size in kernel)
-        else:
-            pads_before = pads_after = (0,) * rank
+        automatic = tuple(size // 2 if self.is_padded else 0 for size in kernel)
+        pads = tuple(attribute(self.node, "pads", ())) or automatic + automatic
         strides = tuple(attribute(self.node, "strides", [1] * rank))
         dilations = tuple(attribute(self.node, "dilations", [1] * rank))
-        return Window(kernel, strides, dilations, pads_before, pads_after)
+        return Window(kernel, strides, dilations, pads[:rank], pads[rank:])
 
     @property
     def output_axis(self) -> int:
-        """Of the weight."""
+        """Returns the axis of the weight along which the output channels lie."""
         return 0 if self.is_convolution or attribute(self.node, "transB", 0) else 1
 
     @property
     def matrix(self) -> np.ndarray:
-        """The weight as [inputs, outputs]. A grouped convolution's has the inputs of one group."""
-        if self.output_axis == 1:
-            return self.weight
-        return self.weight.reshape(len(self.weight), -1).T
+        """Returns the weight as [inputs, outputs]. A grouped convolution's has the inputs of one group."""
+        return self.weight if self.output_axis == 1 else self.weight.reshape(len(self.weight), -1).T
 
-    def as_weight(self, matrix: np.ndarray) -> np.ndarray:
-        """The inverse of `matrix`."""
-        if self.output_axis == 1:
-            return np.ascontiguousarray(matrix)
-        return np.ascontiguousarray(matrix.T.reshape(self.weight.shape))
+    def reshape_to_weight(self, matrix: np.ndarray) -> np.ndarray:
+        """Lays out a matrix [inputs, outputs] as the node takes its weight."""
+        return np.ascontiguousarray(matrix if self.output_axis == 1 else matrix.T.reshape(self.weight.shape))
 
     @property
     def bias(self) -> np.ndarray:
-        """One for each output; zeros where the node has none."""
-        outputs = self.matrix.shape[1]
-        if len(self.node.input) <= BIAS or not self.node.input[BIAS]:
-            return np.broadcast_to(np.float32(0), outputs)
-        return np.broadcast_to(self.network.constants[self.node.input[BIAS]].ravel(), outputs)
+        """Returns a bias for each output, or zeros if the node has none."""
+        has_bias = any(self.node.input[BIAS:])
+        bias = self.network.constants[self.node.input[BIAS]].ravel() if has_bias else np.float32(0)
+        return np.broadcast_to(bias, self.matrix.shape[1])
 
-    def set(self, matrix: np.ndarray | None = None, bias: np.ndarray | None = None) -> None:
-        if matrix is not None:
-            self.network.set_operand(self.node, WEIGHT, self.as_weight(matrix))
-        if bias is not None:
-            self.network.set_operand(self.node, BIAS, bias)
+    def set_matrix(self, matrix: np.ndarray) -> None:
+        self.network.set_operand(self.node, WEIGHT, self.reshape_to_weight(matrix))
+
+    def set_bias(self, bias: np.ndarray) -> None:
+        self.network.set_operand(self.node, BIAS, bias)
 
     def broadcast_to_matrix(self, by_channel: np.ndarray) -> np.ndarray:
-        """For each element of a convolution's matrix, the value of the input channel that it multiplies."""
+        """Returns, for each element of a convolution's matrix, the value of the input channel that it multiplies."""
         by_group = np.broadcast_to(by_channel, self.input_channels).reshape(self.groups, -1)
-        by_row = by_group.repeat(self.taps, axis=1)
+        by_row = by_group.repeat(self.kernel_area, axis=1)
         outputs_per_group = len(self.weight) // self.groups
         return by_row.repeat(outputs_per_group, axis=0).T
 
-    def along_channels(self, by_channel: np.ndarray) -> np.ndarray:
-        """A value for each input channel, in the shape that broadcasts against the node's input."""
-        spatial_rank = self.weight.ndim - 2
-        return by_channel.reshape(-1, *[1] * spatial_rank)
 
-    def rows(self, values: np.ndarray, most: int, random: np.random.Generator) -> np.ndarray:
-        """Up to `most` of the vectors that the matrix multiplies; for a convolution, patches of every group."""
-        if self.is_convolution:
-            return sample_patches(values, self.window, most, random)
-        return sample_rows(values, most, random)
+@dataclass(frozen=True)
+class GraphWeight:
+    """A float constant that can be stored as integers, with a scale for each index along `axis`.
 
+    Only the weight of a `layer` can get an integer kernel. The others belong to loops, tables and recurrent layers.
+    """
 
-def _is_plain_gemm(node: NodeProto, constants: dict[str, np.ndarray]) -> bool:
-    """Whether it computes input × weight + bias, with the same bias for each row."""
-    if attribute(node, "alpha", 1.0) != 1 or attribute(node, "beta", 1.0) != 1:
-        return False
-    if attribute(node, "transA", 0):
-        return False
-    return all(constants[name].ndim <= 1 for name in node.input[BIAS:] if name)
+    constant: str
+    values: np.ndarray
+    operator: str
+    axis: int
+    layer: WeightedNode | None
 
 
-def _is_weighted(node: NodeProto, constants: dict[str, np.ndarray]) -> bool:
+def _is_layer(node: NodeProto, constants: dict[str, np.ndarray]) -> bool:
+    """Says whether a node computes input × weight + bias, with float constants and the same bias for each row."""
     if node.op_type not in ("Conv", "Gemm", "MatMul") or node.input[0] in constants:
         return False
     parameters = [name for name in node.input[WEIGHT:] if name]
     if not all(name in constants and constants[name].dtype == np.float32 for name in parameters):
         return False
-    if node.op_type == "Gemm":
-        return _is_plain_gemm(node, constants)
     if node.op_type == "MatMul":
         return constants[node.input[WEIGHT]].ndim == 2
-    return True
+    if attribute(node, "alpha", 1.0) != 1 or attribute(node, "beta", 1.0) != 1 or attribute(node, "transA", 0):
+        return False
+    return all(constants[name].ndim <= 1 for name in parameters[1:])
 
 
-def source_name(constant: str) -> str:
-    """The name that a weight had in the source model."""
-    return _WRAPPING.sub("", constant)
+def _unique_name(constant: str, taken: Collection[str]) -> str:
+    """Returns the name that a weight had in the source model, with a number if that name is taken."""
+    name = _NAME_WRAPPING.sub("", constant)
+    return f"{name}#{len(taken)}" if name in taken else name
 
 
-def layers_of(network: Network) -> Iterator[WeightedNode]:
-    """In the order in which they run, each under its weight's name. A weight's later readers get a number too."""
-    taken: set[str] = set()
+def find_layers(network: Network) -> list[WeightedNode]:
+    """Returns the layers in the order in which they run, each named after its weight."""
+    layers: dict[str, WeightedNode] = {}
     for node in network.nodes:
-        if not _is_weighted(node, network.constants):
-            continue
-        name = source_name(node.input[WEIGHT])
-        if name in taken:
-            name = f"{name}#{len(taken)}"
-        taken.add(name)
-        yield WeightedNode(name, node, network)
+        if _is_layer(node, network.constants):
+            name = _unique_name(node.input[WEIGHT], layers)
+            layers[name] = WeightedNode(name, node, network)
+    return list(layers.values())
+
+
+def _weight_axes(node: NodeProto) -> dict[int, int]:
+    """Maps the position of each weight among a node's inputs to the axis of its output channels."""
+    if node.op_type in ("LSTM", "GRU", "RNN"):
+        return {WEIGHT: 1, _STATE_WEIGHT: 1}
+    if node.op_type == "Gather":
+        return {0: attribute(node, "axis", 0)}
+    axes = {"Conv": 0, "ConvTranspose": 1, "MatMul": -1, "Gemm": 0 if attribute(node, "transB", 0) else 1}
+    return {WEIGHT: axes[node.op_type]} if node.op_type in axes else {}
+
+
+def find_weights(network: Network) -> dict[str, GraphWeight]:
+    """Returns the weights by name: first the layers', and then those of all other nodes, in subgraphs too."""
+    layers = find_layers(network)
+    weights = {
+        layer.name: GraphWeight(layer.node.input[WEIGHT], layer.weight, layer.node.op_type, layer.output_axis, layer)
+        for layer in layers
+    }
+    layer_outputs = {layer.output for layer in layers}
+    inner_nodes = [node for graph in subgraphs(network.nodes) for node in graph.node]
+    seen = set()
+    for node in (*network.nodes, *inner_nodes):
+        for position, axis in _weight_axes(node).items():
+            constant = node.input[position]
+            values = network.constants.get(constant)
+            if values is None or node.output[0] in layer_outputs or constant in seen:
+                continue
+            if values.ndim > 1 and np.issubdtype(values.dtype, np.floating):
+                seen.add(constant)
+                weights[_unique_name(constant, weights)] = GraphWeight(constant, values, node.op_type, axis, None)
+    return weights

@@ -8,13 +8,11 @@ import numpy as np
 from paddle.base import core
 from paddle.base.proto import framework_pb2 as proto
 
-from .files import LEGACY_SUFFIX
-from .parameters import DTYPES, TYPE_CODES
-from .program import CONVOLUTIONS, OPERATORS, SCALES, DeclaredInput, Program, WeightUse, channel_axis, operator_kind
+from .files import LEGACY_SUFFIX, DeclaredInputs
+from .program import DTYPES, OPERATORS, SCALES, TYPE_CODES, Program, WeightUse, channel_axis, operator_kind
 
-# The inputs that may be a weight, and which operand each is.
-_CONVOLUTION_SLOTS = {"Filter": 1}
-_MATRIX_SLOTS = {"X": 0, "Y": 1, "W": 1}
+# The inputs that may be a weight, and which operand each is. Only a convolution has the first, and no other.
+_WEIGHT_SLOTS = {"Filter": 1, "X": 0, "Y": 1, "W": 1}
 _TRANSPOSE_ATTRIBUTES = (("trans_x", "transpose_X"), ("trans_y", "transpose_Y"))  # by operand
 _FIELD_OF_TYPE = {
     proto.INT: "i",
@@ -32,10 +30,6 @@ def _tensor(variable: proto.VarDesc) -> proto.VarType.TensorDesc:
     return variable.type.dense_tensor.tensor
 
 
-def _is_transposed(op: proto.OpDesc, operand: int) -> bool:
-    return any(each.b for each in op.attrs if each.name in _TRANSPOSE_ATTRIBUTES[operand])
-
-
 def _new_op(op_type: str, inputs: dict[str, str], output: str, **attributes: int) -> proto.OpDesc:
     return proto.OpDesc(
         type=op_type,
@@ -47,18 +41,18 @@ def _new_op(op_type: str, inputs: dict[str, str], output: str, **attributes: int
 
 def _add_later_attributes(op: proto.OpDesc) -> None:
     """Gives an operator the defaults of attributes that are younger than it. Only Paddle's old executor does that."""
-    if op.type not in _attribute_types():
+    types = _attribute_types().get(op.type)
+    if types is None:
         return
     present = {each.name for each in op.attrs}
     for name, value in core.get_op_attrs_default_value(op.type.encode()).items():
-        attribute_type = _attribute_types()[op.type].get(name)
-        if name not in present and attribute_type in _FIELD_OF_TYPE:
-            op.attrs.add(name=name, type=attribute_type, **{_FIELD_OF_TYPE[attribute_type]: value})
+        if name not in present and types.get(name) in _FIELD_OF_TYPE:
+            op.attrs.add(name=name, type=types[name], **{_FIELD_OF_TYPE[types[name]]: value})
 
 
 @functools.cache
 def _attribute_types() -> dict[str, dict[str, int]]:
-    """By operator and name, for those that are neither generated nor extra."""
+    """Returns the type of each attribute that is neither generated nor extra, by operator and name."""
     operators = map(proto.OpProto.FromString, core.get_all_op_protos())
     return {
         op.type: {each.name: each.type for each in op.attrs if not (each.generated or each.extra)} for op in operators
@@ -66,51 +60,44 @@ def _attribute_types() -> dict[str, dict[str, int]]:
 
 
 class LegacyProgram(Program):
+    """A program that is edited as the protobuf message that it is."""
+
     suffix = LEGACY_SUFFIX
 
     def __init__(self, path: Path) -> None:
+        self.parameters = {}
         self._description = proto.ProgramDesc.FromString(path.read_bytes())
         self._main_block = self._description.blocks[0]
+        self._feeds = [op for op in self._main_block.ops if op.type == "feed"]
         for op in self._ops():
             _add_later_attributes(op)
 
     def _ops(self) -> Iterator[proto.OpDesc]:
-        for block in self._description.blocks:
-            yield from block.ops
-
-    def _feed_ops(self) -> list[proto.OpDesc]:
-        return [op for op in self._main_block.ops if op.type == "feed"]
+        return (op for block in self._description.blocks for op in block.ops)
 
     def operators(self) -> set[str]:
         return {op.type for op in self._ops()}
 
     def parameter_shapes(self) -> dict[str, list[int]]:
-        shapes = {}
-        for block in self._description.blocks:
-            for variable in block.vars:
-                if variable.persistable and variable.type.type == proto.VarType.DENSE_TENSOR:
-                    shapes[variable.name] = list(_tensor(variable).dims)
-        return shapes
+        variables = [each for block in self._description.blocks for each in block.vars if each.persistable]
+        tensors = [each for each in variables if each.type.type == proto.VarType.DENSE_TENSOR]
+        return {each.name: list(_tensor(each).dims) for each in tensors}
 
-    def inputs(self) -> dict[str, DeclaredInput]:
-        variables = {variable.name: variable for variable in self._main_block.vars}
-        inputs = {}
-        for op in self._feed_ops():
-            name = op.outputs[0].arguments[0]
-            tensor = _tensor(variables[name])
-            inputs[name] = DeclaredInput(list(tensor.dims), DTYPES[tensor.data_type].name)
-        return inputs
+    def inputs(self) -> DeclaredInputs:
+        tensors = {variable.name: _tensor(variable) for variable in self._main_block.vars}
+        names = [op.outputs[0].arguments[0] for op in self._feeds]
+        return {name: (list(tensors[name].dims), DTYPES[tensors[name].data_type].name) for name in names}
 
-    def uses(self) -> Iterator[WeightUse]:
+    def weight_uses(self) -> Iterator[WeightUse]:
         for op in self._ops():
             kind = operator_kind(op.type)
             if kind not in OPERATORS:
                 continue
-            operand_of_slot = _CONVOLUTION_SLOTS if kind in CONVOLUTIONS else _MATRIX_SLOTS
             for slot in op.inputs:
-                operand = operand_of_slot.get(slot.parameter)  # Paddle calls a slot's name its "parameter"
+                operand = _WEIGHT_SLOTS.get(slot.parameter)  # Paddle calls a slot's name its "parameter"
                 if operand is not None and slot.arguments and slot.arguments[0] in self.parameters:
-                    yield WeightUse(slot.arguments[0], kind, channel_axis(kind, operand, _is_transposed(op, operand)))
+                    transposed = any(each.b for each in op.attrs if each.name in _TRANSPOSE_ATTRIBUTES[operand])
+                    yield WeightUse(slot.arguments[0], kind, channel_axis(kind, operand, transposed))
 
     def store_integers(self, name: str, codes: np.ndarray, scales: np.ndarray) -> None:
         scales_name = name + SCALES
@@ -119,8 +106,12 @@ class LegacyProgram(Program):
         self.parameters[name] = codes
         self.parameters[scales_name] = scales
 
-        self._redirect_readers(name, float_name)
-        self._remove_declarations(name)
+        for op in self._ops():
+            for slot in op.inputs:
+                slot.arguments[:] = [float_name if each == name else each for each in slot.arguments]
+        for block in self._description.blocks:
+            for variable in [each for each in block.vars if each.name == name]:
+                block.vars.remove(variable)
         self._declare(name, codes.dtype, codes.shape, is_parameter=True)
         self._declare(scales_name, scales.dtype, scales.shape, is_parameter=True)
         self._declare(cast_name, scales.dtype, codes.shape, is_parameter=False)
@@ -128,20 +119,8 @@ class LegacyProgram(Program):
 
         cast = _new_op("cast", {"X": name}, cast_name, in_dtype=TYPE_CODES[codes.dtype], out_dtype=proto.VarType.FP32)
         multiply = _new_op("elementwise_mul", {"X": cast_name, "Y": scales_name}, float_name, axis=-1)
-        after_feeds = len(self._feed_ops())
-        self._main_block.ops.insert(after_feeds, cast)
-        self._main_block.ops.insert(after_feeds + 1, multiply)
-
-    def _redirect_readers(self, old: str, new: str) -> None:
-        for op in self._ops():
-            for slot in op.inputs:
-                slot.arguments[:] = [new if name == old else name for name in slot.arguments]
-
-    def _remove_declarations(self, name: str) -> None:
-        for block in self._description.blocks:
-            positions = [index for index, variable in enumerate(block.vars) if variable.name == name]
-            for index in reversed(positions):
-                del block.vars[index]
+        self._main_block.ops.insert(len(self._feeds), cast)
+        self._main_block.ops.insert(len(self._feeds) + 1, multiply)
 
     def _declare(self, name: str, dtype: np.dtype, shape: tuple[int, ...], is_parameter: bool) -> None:
         tensor = {"data_type": TYPE_CODES[dtype], "dims": shape}

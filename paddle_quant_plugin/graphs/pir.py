@@ -14,6 +14,7 @@ Its keys are abbreviated:
 A parameter is an operator named "p". It has one output in place of a list, and its attributes are bare values.
 """
 
+import itertools
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -22,12 +23,11 @@ from typing import Any
 import numpy as np
 
 from ..runtime.json_io import read_json
-from .files import PIR_SUFFIX
-from .program import FREE_SIZE, OPERATORS, SCALES, DeclaredInput, Program, WeightUse, channel_axis, operator_kind
+from .files import PIR_SUFFIX, DeclaredInputs
+from .program import FREE_SIZE, OPERATORS, SCALES, Program, WeightUse, channel_axis, operator_kind
 
-JsonObject = dict[str, Any]
-Op = JsonObject
-Value = JsonObject
+Op = dict[str, Any]
+Value = dict[str, Any]
 
 _PADDLE_DIALECT = "1."
 _PARAMETER = "p"
@@ -53,8 +53,8 @@ _DOUBLE_ATTRIBUTE = "0.a_f64"
 _READ_AS_FLOATS = ("pad3d", "leaky_relu", "softplus", "logit", "group_norm", "rms_norm")
 
 
-def _blocks(owner: JsonObject) -> Iterator[list[Op]]:
-    """Of a program or of a control-flow operator, at any depth."""
+def _blocks(owner: Op) -> Iterator[list[Op]]:
+    """Yields the blocks of a program or of a control-flow operator, at any depth."""
     for region in owner.get("regions", ()):
         for block in region["blocks"]:
             yield block["ops"]
@@ -66,17 +66,8 @@ def _parameter_name(op: Op) -> str:
     return op["A"][_PARAMETER_NAME]
 
 
-def _outputs(op: Op) -> list[Value]:
-    if op["#"] == _PARAMETER:
-        return [op["O"]]
-    return op.get("O", [])
-
-
 def _attribute(op: Op, name: str) -> Any:
-    for each in op["A"]:
-        if each["N"] == name:
-            return each["AT"]["D"]
-    return None
+    return next((each["AT"]["D"] for each in op["A"] if each["N"] == name), None)
 
 
 def _set_attribute(op: Op, name: str, value: object) -> None:
@@ -94,7 +85,7 @@ def _dtype(value: Value) -> str:
     return _DTYPE_OF_TYPE.get(name, name)
 
 
-def _new_op(name: str, inputs: Sequence[Value], output: Value, attributes: Sequence[JsonObject] = ()) -> Op:
+def _new_op(name: str, inputs: Sequence[Value], output: Value, attributes: Sequence[dict] = ()) -> Op:
     stop_gradient = {"AT": {"#": "0.a_array", "D": [{"#": "0.a_bool", "D": True}]}, "N": "stop_gradient"}
     return {
         "#": _PADDLE_DIALECT + name,
@@ -110,37 +101,32 @@ def _cast(source: Value, result: Value) -> Op:
 
 
 class PirProgram(Program):
+    """A program that is edited as the JSON document that it is."""
+
     suffix = PIR_SUFFIX
 
     def __init__(self, path: Path) -> None:
+        self.parameters = {}
         self._document = read_json(path)
         self._blocks = list(_blocks(self._document["program"]))
-        self._last_value_number = max(value["%"] for op in self._ops() for value in _outputs(op))
+        outputs = [value for op in self._ops() for value in ([op["O"]] if op["#"] == _PARAMETER else op.get("O", []))]
+        self._value_numbers = itertools.count(max(value["%"] for value in outputs) + 1)
 
-    def _ops(self) -> Iterator[Op]:
-        for block in self._blocks:
-            yield from block
-
-    def _parameter_ops(self) -> Iterator[Op]:
-        return (op for op in self._ops() if op["#"] == _PARAMETER)
+    def _ops(self, *names: str) -> list[Op]:
+        """Returns the operators of all blocks, or only those with one of these `names`."""
+        return [op for block in self._blocks for op in block if not names or op["#"] in names]
 
     def parameter_shapes(self) -> dict[str, list[int]]:
-        shapes = {_parameter_name(op): _shape(op["O"]) for op in self._parameter_ops()}
+        shapes = {_parameter_name(op): _shape(op["O"]) for op in self._ops(_PARAMETER)}
         return {name: shape for name, shape in shapes.items() if _NOT_SAVED not in name}
 
-    def inputs(self) -> dict[str, DeclaredInput]:
-        inputs = {}
-        for op in self._ops():
-            if op["#"] in _FEEDS:
-                value = op["O"][0]
-                inputs[_attribute(op, "name")] = DeclaredInput(_shape(value), _dtype(value))
-        return inputs
+    def inputs(self) -> DeclaredInputs:
+        return {_attribute(op, "name"): (_shape(op["O"][0]), _dtype(op["O"][0])) for op in self._ops(*_FEEDS)}
 
-    def uses(self) -> Iterator[WeightUse]:
-        parameter_of_value = {op["O"]["%"]: _parameter_name(op) for op in self._parameter_ops()}
+    def weight_uses(self) -> Iterator[WeightUse]:
+        parameter_of_value = {op["O"]["%"]: _parameter_name(op) for op in self._ops(_PARAMETER)}
         for op in self._ops():
-            _, _, name = op["#"].partition(".")
-            kind = operator_kind(name)
+            kind = operator_kind(op["#"].partition(".")[2])
             if kind not in OPERATORS:
                 continue
             weight_operands = (0, 1) if kind == "matmul" else (1,)
@@ -154,14 +140,12 @@ class PirProgram(Program):
         self.parameters[name] = codes
         self.parameters[name + SCALES] = scales
         for block in self._blocks:
-            positions = [
-                index for index, op in enumerate(block) if op["#"] == _PARAMETER and _parameter_name(op) == name
-            ]
-            for index in reversed(positions):
-                block[index : index + 1] = self._dequantizing_ops(block[index], codes, scales)
+            for index, op in reversed(list(enumerate(block))):
+                if op["#"] == _PARAMETER and _parameter_name(op) == name:
+                    block[index : index + 1] = self._dequantizing_ops(op, codes, scales)
 
     def _dequantizing_ops(self, parameter: Op, codes: np.ndarray, scales: np.ndarray) -> list[Op]:
-        """What replaces a parameter. The last of them yields the same value, so its readers need no change."""
+        """Returns what replaces a parameter. The last operator yields the same value, so its readers need no change."""
         codes_value = self._new_value(codes.dtype.name, codes.shape)
         scales_value = self._new_value("float32", scales.shape)
         cast_value = self._new_value("float32", codes.shape)
@@ -174,21 +158,20 @@ class PirProgram(Program):
         ]
 
     def _new_value(self, dtype: str, shape: tuple[int, ...]) -> Value:
-        self._last_value_number += 1
         element_type = {"#": _TYPE_PREFIX + _TYPE_OF_DTYPE[dtype]}
         # A dense tensor's type also has a layout, sequence levels and an offset.
         tensor_type = {"#": "0.t_dtensor", "D": [element_type, list(shape), "NCHW", [], 0]}
-        return {"%": self._last_value_number, "TT": tensor_type}
+        return {"%": next(self._value_numbers), "TT": tensor_type}
 
     def operators(self) -> set[str]:
-        """The names of those in Paddle's dialect."""
+        """Returns the names of the operators in Paddle's dialect."""
         names = {op["#"] for op in self._ops()}
         return {name.removeprefix(_PADDLE_DIALECT) for name in names if name.startswith(_PADDLE_DIALECT)}
 
     def retag_doubles(self) -> None:
-        """Paddle 3.3 writes these attributes as doubles, and paddle2onnx reads only floats there.
+        """Marks as floats the attributes that Paddle 3.3 writes as doubles, where paddle2onnx reads only floats.
 
-        It refuses an interpolation. For the others it takes whatever its memory held, and says nothing.
+        paddle2onnx refuses such an interpolation. For the others it takes whatever its memory held, and says nothing.
         """
         for op in self._ops():
             kind = op["#"].rpartition(".")[2].removesuffix("_")
@@ -201,7 +184,7 @@ class PirProgram(Program):
                         each["AT"]["#"] = _FLOAT_ATTRIBUTE
 
     def interpolate_without_onednn(self) -> None:
-        """Paddle 3.3 crashes on any interpolation that goes to oneDNN. One in float64 stays on its own kernel."""
+        """Computes interpolations in float64, which keeps them from oneDNN, where Paddle 3.3 crashes on them."""
         for block in self._blocks:
             block[:] = [each for op in block for each in self._in_float64(op)]
 
@@ -218,15 +201,12 @@ class PirProgram(Program):
             _cast(wide_result, result),
         ]
 
-    def _fetches(self) -> list[Op]:
-        return [op for op in self._ops() if op["#"] == _FETCH]
-
     def output_count(self) -> int:
-        return len(self._fetches())
+        return len(self._ops(_FETCH))
 
     def keep_outputs(self, positions: Sequence[int]) -> None:
-        """In this order. Paddle Inference drops what only the others need, as it loads."""
-        fetches = self._fetches()
+        """Keeps only these outputs, in this order. Paddle Inference drops what only the others need, as it loads."""
+        fetches = self._ops(_FETCH)
         kept = [fetches[position] for position in dict.fromkeys(positions)]
         for column, op in enumerate(kept):
             _set_attribute(op, "col", column)
@@ -234,8 +214,8 @@ class PirProgram(Program):
         main_block[:] = [op for op in main_block if op["#"] != _FETCH] + kept
 
     def name_outputs(self, names: Sequence[str]) -> None:
-        """The first ones. Any others keep their names."""
-        for op, name in zip(self._fetches(), names, strict=False):
+        """Names the first outputs. Any others keep their names."""
+        for op, name in zip(self._ops(_FETCH), names, strict=False):
             _set_attribute(op, "name", name)
 
     def write(self, path: Path) -> None:

@@ -1,12 +1,20 @@
-"""What the two formats of static Paddle programs have in common."""
+"""What the two formats of static Paddle programs have in common: their interface, and their parameter files.
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
+A parameter file holds dense tensors one after another, in the order of their names.
+"""
+
+import math
+import struct
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
+from google.protobuf.message import DecodeError
+from paddle.base.proto.framework_pb2 import VarType
+
+from ..errors import QuantizationError
+from .files import DeclaredInputs
 
 SCALES = "@scales"  # ends the name of the parameter that holds a weight's scales
 FREE_SIZE = -1
@@ -22,36 +30,42 @@ _KIND_OF_ALIAS = {
     "lookup_table": "embedding",
     "lookup_table_v2": "embedding",
 }
+TYPE_CODES: dict[np.dtype, int] = {
+    np.dtype("bool"): VarType.BOOL,
+    np.dtype("int8"): VarType.INT8,
+    np.dtype("uint8"): VarType.UINT8,
+    np.dtype("int16"): VarType.INT16,
+    np.dtype("int32"): VarType.INT32,
+    np.dtype("int64"): VarType.INT64,
+    np.dtype("float16"): VarType.FP16,
+    np.dtype("uint16"): VarType.BF16,
+    np.dtype("float32"): VarType.FP32,
+    np.dtype("float64"): VarType.FP64,
+}
+DTYPES = {code: dtype for dtype, code in TYPE_CODES.items()}
+# A stored tensor is this header, a TensorDesc message, and the values. The header has a version, the number of
+# sequence levels, another version, and the length of the message. We write 0 for all but the last.
+_HEADER = struct.Struct("<IQII")
 
 
 def operator_kind(name: str) -> str:
-    """The one of OPERATORS that an operator is a form of, or else its own name."""
+    """Returns the one of OPERATORS that an operator is a form of, or else its own name."""
     return _KIND_OF_ALIAS.get(name, name)
 
 
 def channel_axis(kind: str, operand: int, transposed: bool) -> int:
-    """The axis of a weight along which the operator's outputs lie; for an embedding, its rows.
+    """Returns the axis of a weight along which its operator's outputs lie. For an embedding, that is its rows.
 
     Only for a matmul does it matter whether the weight is `operand` 0 or 1, and whether it is read `transposed`.
     """
-    if kind == "conv2d_transpose":
-        return 1
     if kind != "matmul":
-        return 0
+        return 1 if kind == "conv2d_transpose" else 0
     if operand == 1:
         return -2 if transposed else -1
     return -1 if transposed else -2
 
 
-class DeclaredInput(NamedTuple):
-    """`shape` has FREE_SIZE where any size will do. `dtype` is NumPy's name for the type, if it has one."""
-
-    shape: list[int]
-    dtype: str
-
-
-@dataclass(frozen=True)
-class WeightUse:
+class WeightUse(NamedTuple):
     """An operator that reads a parameter as its weight. `axis` is the weight's `channel_axis`."""
 
     parameter: str
@@ -59,32 +73,66 @@ class WeightUse:
     axis: int
 
 
-class Program(ABC):
-    """A program file and its parameters, edited without running Paddle."""
+class Program(Protocol):
+    """A program file and its parameters. It is edited without running Paddle, which a damaged one could crash."""
 
     suffix: str
     parameters: dict[str, np.ndarray]
 
-    @abstractmethod
     def parameter_shapes(self) -> dict[str, list[int]]:
-        """As the program declares them."""
+        """Returns the shape that the program declares for each parameter."""
 
-    @abstractmethod
-    def inputs(self) -> dict[str, DeclaredInput]:
-        """In the program's order."""
+    def inputs(self) -> DeclaredInputs:
+        """Returns the inputs, in the program's order."""
 
-    @abstractmethod
-    def uses(self) -> Iterator[WeightUse]:
-        """In every block."""
+    def weight_uses(self) -> Iterator[WeightUse]:
+        """Yields the uses of weights in every block."""
 
-    @abstractmethod
     def operators(self) -> set[str]:
-        """The names of those that it has, in every block."""
+        """Returns the names of the operators in every block."""
 
-    @abstractmethod
     def store_integers(self, name: str, codes: np.ndarray, scales: np.ndarray) -> None:
         """Replaces a parameter by codes × scales. Paddle Inference folds that product as it loads."""
 
-    @abstractmethod
     def write(self, path: Path) -> None:
-        """The program alone."""
+        """Writes the program without its parameters."""
+
+
+def _read_tensor(content: bytes, offset: int) -> tuple[np.ndarray, int]:
+    """Returns a view of the tensor that is stored at `offset`, and the offset of the next one."""
+    _, sequence_levels, _, length = _HEADER.unpack_from(content, offset)
+    if sequence_levels:
+        raise ValueError("a parameter has sequence levels")
+    start = offset + _HEADER.size + length
+    description = VarType.TensorDesc.FromString(content[offset + _HEADER.size : start])
+    shape = tuple(description.dims)
+    if any(size < 0 for size in shape):
+        raise ValueError("a parameter has a negative size")
+    values = np.frombuffer(content, DTYPES[description.data_type], count=math.prod(shape), offset=start)
+    return values.reshape(shape), start + values.nbytes
+
+
+def read_parameters(path: Path, names: Iterable[str]) -> dict[str, np.ndarray]:
+    """Reads a parameter file. It holds no names, so `names` must be all that the program declares."""
+    tensors = {}
+    offset = 0
+    try:
+        content = path.read_bytes()
+        for name in sorted(names):
+            tensors[name], offset = _read_tensor(content, offset)
+        if offset != len(content):
+            raise ValueError("it holds more than the program names")
+    except (OSError, ValueError, KeyError, OverflowError, struct.error, DecodeError) as error:
+        raise QuantizationError(
+            f"{path} is truncated, damaged or another program's ({error}). Download or export the model again."
+        ) from None
+    return tensors
+
+
+def write_parameters(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
+    with path.open("wb") as file:
+        for name in sorted(tensors):
+            tensor = tensors[name]
+            message = VarType.TensorDesc(data_type=TYPE_CODES[tensor.dtype], dims=tensor.shape).SerializeToString()
+            file.write(_HEADER.pack(0, 0, 0, len(message)) + message)
+            file.write(tensor.tobytes())

@@ -1,241 +1,342 @@
-"""Rewrites an ONNX graph so that chosen steps run from uint8 to uint8, and chosen matmuls on a uint8 input."""
+"""Rewrites a float ONNX graph in QDQ form, so that the ops and matmuls of a plan run on integer kernels.
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+The QuantizeLinear and DequantizeLinear nodes are written in the patterns that ONNX Runtime fuses.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import NodeProto, TensorProto
+from onnx import NodeProto, TensorProto, helper
 
 from ..numerics.activations import ByteGrid
-from .integer_gates import HARD_SIGMOID_REACH, SIGMOIDS, UNIT_GRID
-from .kernel_plan import KernelPlan
-from .layers import WeightedNode
-from .network import Network
-from .shielding import shield_float_layers
-from .steps import IntegerOp, OpKind, affine_terms
-from .writer import DynamicCodes, Writer
+from .gates import MAX_CODE, Gate
+from .kernel_plan import IntegerOp, KernelPlan, OpKind, batch_norm_terms
+from .layers import WEIGHT, WeightedNode
+from .network import Network, subgraphs
+
+_UINT8_ZERO = 128
+_MAX_BIAS_CODE = 2**30  # half of int32's range, which leaves the other half for the sum of products
+_MIN_SCALE = np.float32(1e-15)
+# ONNX Runtime removes these beside a QuantizeLinear or a DequantizeLinear, or moves that node across them.
+_TRANSPARENT = ("Identity", "Relu", "Clip", "MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice")
 
 
-@dataclass(frozen=True)
-class IntegerLayer:
-    """int8 `codes` [inputs, outputs], with a scale and a bias per output. They hold the factors of the input."""
-
-    codes: np.ndarray
-    scales: np.ndarray
-    bias: np.ndarray
-
-
-@dataclass(frozen=True)
-class ActivationQuantization:
-    """How a tensor becomes uint8: each channel is divided by its factor, and rounded to the grid.
-
-    Without a grid, one is fitted to each input as the graph runs. `factors` broadcast against the tensor.
-    """
-
-    grid: ByteGrid | None
-    factors: np.ndarray | None = None
-
-
-@dataclass
-class Calibrated:
-    """`layers` are by name, `tensors` has those of the steps, and `matmul_inputs` is by the tensor that they read."""
-
-    layers: dict[str, IntegerLayer] = field(default_factory=dict)
-    tensors: dict[str, ActivationQuantization] = field(default_factory=dict)
-    matmul_inputs: dict[str, ActivationQuantization] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class _Codes:
-    """A uint8 tensor of the new graph."""
+class ByteTensor(NamedTuple):
+    """A uint8 tensor of the graph, with its scale and zero point."""
 
     name: str
     grid: ByteGrid
 
 
-def _factors(rounding: ActivationQuantization) -> np.ndarray:
-    return np.ones(1, np.float32) if rounding.factors is None else rounding.factors.ravel()
+def _scale_and_zero_point(grid: ByteGrid) -> list[np.ndarray]:
+    return [np.array(grid.step, np.float32), np.array(grid.zero, np.uint8)]
 
 
-class _Rewriter:
-    def __init__(self, plan: KernelPlan, calibrated: Calibrated) -> None:
-        self.writer = Writer(plan.network.copy())
-        self._shapes = plan.shapes
-        self._calibrated = calibrated
-        self._codes: dict[str, _Codes] = {}
-        self._static_rows: dict[str, _Codes] = {}
-        self._dynamic_rows: dict[str, DynamicCodes] = {}
+class GraphWriter:
+    """Collects `nodes`, which `finish` puts in place of the network's own. The methods return their outputs' names."""
 
-    def _divided(self, tensor: str, rounding: ActivationQuantization, name: str) -> str:
-        if rounding.factors is None:
-            return tensor
-        return self.writer.add("Mul", [tensor], f"{name}@equalized", [1 / rounding.factors])
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.nodes: list[NodeProto] = []
 
-    def _quantize(self, values: str, grid: ByteGrid, name: str) -> _Codes:
-        return _Codes(self.writer.quantize(values, grid, f"{name}@uint8"), grid)
+    def finish(self) -> Network:
+        self.network.nodes = self.nodes
+        self.network.reindex()
+        return self.network
 
-    def _dequantize(self, codes: _Codes, name: str) -> str:
-        """Each reader needs a node of its own, to be fused with."""
-        return self.writer.dequantize(codes.name, codes.grid, name)
+    def add(
+        self, op_type: str, inputs: Sequence[str], output: str, constants: Sequence[np.ndarray] = (), **attributes: Any
+    ) -> str:
+        """Appends a new node that reads `inputs` and then `constants`."""
+        names = [self.network.add_constant(f"{output}.{index}", value) for index, value in enumerate(constants)]
+        self.nodes.append(helper.make_node(op_type, [*inputs, *names], [output], name=output, **attributes))
+        return output
 
-    def _codes_of(self, tensor: str) -> _Codes:
-        if tensor not in self._codes:
-            rounding = self._calibrated.tensors[tensor]
-            assert rounding.grid
-            values = self._divided(tensor, rounding, tensor)
-            self._codes[tensor] = self._quantize(values, rounding.grid, tensor)
-        return self._codes[tensor]
+    def add_like(self, node: NodeProto, inputs: Sequence[str], output: str) -> str:
+        """Appends a node's operator, with its attributes, on other tensors."""
+        self.nodes.append(helper.make_node(node.op_type, inputs, [output], name=output, domain=node.domain))
+        self.nodes[-1].attribute.extend(node.attribute)
+        return output
 
-    def _fused(self, node: NodeProto, inputs: Sequence[_Codes], grid: ByteGrid, name: str) -> _Codes:
-        """The node between a DequantizeLinear and a QuantizeLinear. Its further inputs stay."""
-        operands = [self._dequantize(codes, f"{name}@input{index}") for index, codes in enumerate(inputs)]
-        result = self.writer.add_like(node, [*operands, *node.input[len(operands) :]], f"{name}@exact")
-        return self._quantize(result, grid, name)
+    def quantize(self, values: str, grid: ByteGrid, name: str) -> ByteTensor:
+        return ByteTensor(self.add("QuantizeLinear", [values], f"{name}@uint8", _scale_and_zero_point(grid)), grid)
 
-    def _affine(self, tensor: str, factors: np.ndarray, offsets: np.ndarray, grid: ByteGrid, name: str) -> _Codes:
-        """Of the tensor's true values. A depthwise convolution with one tap does it exactly, and as fast as a sum."""
-        source = self._codes_of(tensor)
-        _, channels, *spatial = self._shapes[tensor]
-        slopes = np.broadcast_to(factors * _factors(self._calibrated.tensors[tensor]), channels).astype(np.float32)
+    def dequantize(self, codes: ByteTensor, output: str) -> str:
+        """Appends a DequantizeLinear. Each reader needs one of its own, to be fused with."""
+        return self.add("DequantizeLinear", [codes.name], output, _scale_and_zero_point(codes.grid))
+
+    def store_weight(self, name: str, codes: np.ndarray, scales: np.ndarray, output: str | None = None) -> str:
+        """Stores a float kernel's weight as `codes` × `scales`.
+
+        ONNX Runtime folds a cast and a product as it loads, and never a DequantizeLinear.
+        """
+        stored = self.network.add_constant(f"{name}@{codes.dtype}", codes)
+        cast = self.add("Cast", [stored], f"{stored}.cast", to=TensorProto.FLOAT)
+        return self.add("Mul", [cast], output or f"{stored}.float", [scales])
+
+    def add_layer_operands(
+        self,
+        layer: WeightedNode,
+        codes: np.ndarray,
+        scales: np.ndarray,
+        bias: np.ndarray,
+        input_scale: float,
+        unsigned: bool = False,
+    ) -> list[str]:
+        """Adds the weight of a layer's integer kernel, and the bias unless the layer is a MatMul.
+
+        `codes` are int8 [inputs, outputs], and are stored as uint8 if `unsigned`. `scales` and `bias` are per output.
+        """
+        codes = layer.reshape_to_weight(codes)
+        if layer.node.op_type == "MatMul":
+            return [self._add_weight(layer.name, codes, scales, layer.output_axis, unsigned)]
+        return self.add_weight_and_bias(layer.name, codes, scales, bias, input_scale, layer.output_axis, unsigned)
+
+    def add_weight_and_bias(
+        self,
+        name: str,
+        codes: np.ndarray,
+        scales: np.ndarray,
+        bias: np.ndarray,
+        input_scale: float,
+        axis: int = 0,
+        unsigned: bool = False,
+    ) -> list[str]:
+        """Adds an integer kernel's weight, with its outputs along `axis`, and its bias."""
+        # The bias is int32, with the scale input_scale × scale. A channel of zeros has no scale on which it would fit.
+        scales_to_fit_bias = np.abs(bias) / np.float32(input_scale * _MAX_BIAS_CODE)
+        new_scales = np.maximum(np.maximum(scales, scales_to_fit_bias), _MIN_SCALE)
+        shrinking = (scales / new_scales).reshape(-1, *[1] * (codes.ndim - 1 - axis))
+        weight = self._add_weight(name, np.rint(codes * shrinking).astype(np.int8), new_scales, axis, unsigned)
+
+        bias_scales = new_scales * np.float32(input_scale)
+        bias_codes = np.rint(bias / bias_scales.astype(np.float64)).astype(np.int32)
+        stored = self.network.add_constant(f"{name}.bias@int32", bias_codes)
+        return [weight, self.add("DequantizeLinear", [stored], f"{stored}.float", [bias_scales], axis=0)]
+
+    def _add_weight(self, name: str, codes: np.ndarray, scales: np.ndarray, axis: int, unsigned: bool) -> str:
+        if unsigned:
+            codes = codes.view(np.uint8) ^ _UINT8_ZERO  # flipping the sign bit adds 128
+        zeros = np.full(len(scales), _UINT8_ZERO if unsigned else 0, codes.dtype)
+        stored = self.network.add_constant(f"{name}@{codes.dtype}", codes)
+        return self.add("DequantizeLinear", [stored], f"{stored}.float", [scales, zeros], axis=axis)
+
+
+def shield_float_layers(network: Network) -> Network:
+    """Keeps ONNX Runtime from quantizing float layers by itself, in place. Returns the network.
+
+    As it loads a graph, it quantizes the weight of any layer between a DequantizeLinear and a QuantizeLinear, with one
+    scale for the whole tensor. A layer is left in float because that would harm it.
+    """
+    for node in list(network.nodes):
+        if node.op_type not in ("Conv", "ConvTranspose", "Gemm") or _is_dequantized(network, node.input[WEIGHT]):
+            continue
+        if _is_dequantized(network, node.input[0]) and _is_quantized_next(network, node):
+            _copy_input(network, node)
+    # ONNX Runtime aborts if it moves a DequantizeLinear up to a tensor that a loop or a branch takes from outside.
+    for tensor, producer in list(network.producers.items()):
+        is_read_by_subgraph = any(subgraphs(network.readers[tensor]))
+        if is_read_by_subgraph and producer.op_type in _TRANSPARENT and _is_dequantized(network, tensor):
+            _copy_input(network, producer)
+    return network
+
+
+def _copy_input(network: Network, node: NodeProto) -> None:
+    """Gives a node a copy of its first input, by a sum of one term, which no pass removes."""
+    name = f"{node.output[0]}@float input"
+    copy = helper.make_node("Sum", [node.input[0]], [name], name=name)
+    node.input[0] = name
+    network.insert_before(node, copy)
+
+
+def _is_dequantized(network: Network, tensor: str) -> bool:
+    while producer := network.producer(tensor, *_TRANSPARENT):
+        tensor = producer.input[0]
+    return network.producer(tensor, "DequantizeLinear") is not None
+
+
+def _is_quantized_next(network: Network, node: NodeProto) -> bool:
+    return any(
+        reader.op_type == "QuantizeLinear" or (reader.op_type in _TRANSPARENT and _is_quantized_next(network, reader))
+        for reader in network.readers[node.output[0]]
+    )
+
+
+@dataclass(frozen=True)
+class IntegerLayer:
+    """A layer's int8 `codes` [inputs, outputs], with a scale and a bias per output. They include the input's factors.
+
+    `error` is the relative error of the weight, and `notes` are the algorithms' remarks.
+    """
+
+    codes: np.ndarray
+    scales: np.ndarray
+    bias: np.ndarray
+    error: float
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class ActivationQuantization:
+    """How a tensor becomes uint8: each channel is divided by its factor, and quantized with the `grid`.
+
+    Without a grid, the scale and zero point are dynamic. `factors` broadcast against the tensor.
+    """
+
+    grid: ByteGrid | None
+    factors: np.ndarray | None
+
+    @property
+    def channel_factors(self) -> np.ndarray:
+        return np.ones(1, np.float32) if self.factors is None else self.factors.ravel()
+
+
+def input_key(layer: WeightedNode) -> str:
+    """Names a layer's quantized input. A matmul's has its channels last, so it is quantized apart from the ops'."""
+    return layer.input if layer.is_convolution else f"{layer.input}@rows"
+
+
+class QdqWriter(GraphWriter):
+    """Writes a plan's graph. `activations` has the plan's `tensors`, and each matmul's input under its `input_key`."""
+
+    def __init__(
+        self, plan: KernelPlan, layers: Mapping[str, IntegerLayer], activations: Mapping[str, ActivationQuantization]
+    ) -> None:
+        super().__init__(plan.network.copy())
+        self._plan = plan
+        self._layers = layers
+        self._activations = activations
+        self._codes: dict[str, ByteTensor] = {}
+        self._dynamic_inputs: set[str] = set()
+
+    def rewrite(self) -> Network:
+        ops = {op.output: op for op in self._plan.ops}
+        replaced = {node.output[0] for op in self._plan.ops for node in op.nodes}
+        matmuls = {layer.output: layer for layer in self._plan.matmuls}
+        for node in self.network.nodes:
+            output = node.output[0]
+            if output in ops:
+                self._add_op(ops[output])
+            elif output in matmuls:
+                self._add_matmul(matmuls[output])
+            elif output not in replaced:
+                self.nodes.append(node)
+        return shield_float_layers(self.finish())
+
+    def _equalize(self, tensor: str, key: str) -> str:
+        factors = self._activations[key].factors
+        return tensor if factors is None else self.add("Mul", [tensor], f"{key}@equalized", [1 / factors])
+
+    def _get_codes(self, tensor: str, key: str | None = None) -> ByteTensor:
+        """Returns a tensor in uint8. Unless an integer op gave it so, it is quantized once for all its readers."""
+        key = key or tensor
+        if key not in self._codes:
+            grid = self._activations[key].grid
+            assert grid
+            self._codes[key] = self.quantize(self._equalize(tensor, key), grid, key)
+        return self._codes[key]
+
+    def _add_op(self, op: IntegerOp) -> None:
+        """Adds an op, and its float output under the old name, which is dropped later if nothing reads it."""
+        codes = self._codes[op.output] = self._compute_codes(op)
+        factors = self._activations[op.output].factors
+        if factors is None:
+            self.dequantize(codes, op.output)
+        else:
+            self.add("Mul", [self.dequantize(codes, f"{op.output}@rounded")], op.output, [factors])
+
+    def _compute_codes(self, op: IntegerOp) -> ByteTensor:
+        """Adds an op's operator between DequantizeLinear and QuantizeLinear nodes, and returns its output."""
+        node = op.nodes[0]
+        name = op.output
+        grid = self._activations[name].grid
+        assert grid
+        output_factors = self._activations[name].channel_factors
+        inputs = [self._get_codes(tensor) for tensor in op.inputs]
+        if op.kind is OpKind.SELECTION:
+            return inputs[0]._replace(name=self.add_like(node, [inputs[0].name, *node.input[1:]], f"{name}@uint8"))
+        if terms := batch_norm_terms(self.network, node):
+            slopes, offsets = terms
+            return self._add_affine(op.inputs[0], slopes / output_factors, offsets / output_factors, grid, name)
+        if op.layer:
+            solved = self._layers[op.layer.name]
+            scales = solved.scales / output_factors
+            bias = solved.bias / output_factors
+            operands = self.add_layer_operands(op.layer, solved.codes, scales, bias, inputs[0].grid.step)
+            result = self.add_like(node, [self.dequantize(inputs[0], f"{name}@input"), *operands], f"{name}@exact")
+            return self.quantize(result, grid, name)
+
+        if op.activation:
+            gate = self._add_gate(op.activation.gate, op.inputs[0], f"{name}@gate")
+            inputs.append(_rescale(gate, op.activation.factor))
+        operands = [self.dequantize(codes, f"{name}@input{index}") for index, codes in enumerate(inputs)]
+        if op.activation:
+            return self.quantize(self.add("Mul", operands, f"{name}@exact"), grid, name)
+        return self.quantize(self.add_like(node, operands, f"{name}@exact"), grid, name)
+
+    def _add_affine(
+        self, tensor: str, slopes: np.ndarray, offsets: np.ndarray, grid: ByteGrid, name: str
+    ) -> ByteTensor:
+        """Computes slopes × tensor + offsets. A depthwise 1 × 1 convolution does that exactly, and as fast as a sum."""
+        source = self._get_codes(tensor)
+        _, channels, *spatial = self._plan.shapes[tensor]
+        slopes = np.broadcast_to(slopes * self._activations[tensor].channel_factors, channels).astype(np.float32)
         signs = np.sign(slopes).astype(np.int8).reshape(channels, 1, *[1] * len(spatial))
         bias = np.broadcast_to(offsets, channels).astype(np.float32)
-        operands = self.writer.kernel_operands(name, signs, np.abs(slopes), bias, source.grid.step, axis=0)
-        inputs = [self._dequantize(source, f"{name}@input"), *operands]
-        result = self.writer.add("Conv", inputs, f"{name}@exact", group=channels)
-        return self._quantize(result, grid, name)
+        operands = self.add_weight_and_bias(name, signs, np.abs(slopes), bias, source.grid.step)
+        values = self.dequantize(source, f"{name}@input")
+        result = self.add("Conv", [values, *operands], f"{name}@exact", group=channels)
+        return self.quantize(result, grid, name)
 
-    def _gate(self, step: IntegerOp) -> _Codes:
-        assert step.activation
-        (tensor,) = step.inputs
-        name = f"{step.output}@gate"
-        sigmoid = SIGMOIDS.get(step.activation.gate)
-        if sigmoid is None:  # a hard sigmoid is a line, which the ends of the grid clip
-            slope = np.array([1 / (2 * HARD_SIGMOID_REACH)])
-            return self._affine(tensor, slope, np.array([0.5]), UNIT_GRID, name)
+    def _add_gate(self, gate: Gate, tensor: str, name: str) -> ByteTensor:
+        if gate.sigmoid_slope is None:  # a hard sigmoid is a line, which saturation clips
+            slope = np.array([1 / (2 * gate.reach)])
+            return self._add_affine(tensor, slope, np.array([0.5]), ByteGrid.spanning(0, 1), name)
 
-        source = self._codes_of(tensor)
+        source = self._get_codes(tensor)
         lowest = -source.grid.zero * source.grid.step
-        passes_reach = sigmoid.trimmed > 0 and lowest < -sigmoid.reach - source.grid.step
-        if passes_reach or self._calibrated.tensors[tensor].factors is not None:
-            within_reach = ByteGrid.spanning(-sigmoid.reach, sigmoid.reach)
-            source = self._affine(tensor, np.ones(1), np.zeros(1), within_reach, f"{name}.x")
-        steeper = replace(source.grid, step=source.grid.step * sigmoid.slope)
-        values = self._dequantize(_Codes(source.name, steeper), f"{name}@input")
-        result = self.writer.add("Sigmoid", [values], f"{name}@exact")
-        written = self._quantize(result, sigmoid.written_on, name)
-        return _Codes(written.name, sigmoid.read_on)
+        passes_reach = gate.trimmed > 0 and lowest < -gate.reach - source.grid.step
+        if passes_reach or self._activations[tensor].factors is not None:
+            within_reach = ByteGrid.spanning(-gate.reach, gate.reach)
+            source = self._add_affine(tensor, np.ones(1), np.zeros(1), within_reach, f"{name}.x")
+        values = self.dequantize(_rescale(source, gate.sigmoid_slope), f"{name}@input")
+        # Saturation trims the sigmoid's upper end as it is written, and a zero point its lower end as it is read.
+        written_grid = ByteGrid(1 / (MAX_CODE + gate.trimmed), 0)
+        written = self.quantize(self.add("Sigmoid", [values], f"{name}@exact"), written_grid, name)
+        return ByteTensor(written.name, ByteGrid(1 / (MAX_CODE - gate.trimmed), gate.trimmed))
 
-    def _gated(self, step: IntegerOp, grid: ByteGrid) -> _Codes:
-        assert step.activation
-        gate = self._gate(step)
-        gate = _Codes(gate.name, replace(gate.grid, step=gate.grid.step * step.activation.factor))
-        operands = [
-            self._dequantize(self._codes_of(step.inputs[0]), f"{step.output}@input0"),
-            self._dequantize(gate, f"{step.output}@input1"),
-        ]
-        result = self.writer.add("Mul", operands, f"{step.output}@exact")
-        return self._quantize(result, grid, step.output)
-
-    def _convolution(self, step: IntegerOp, grid: ByteGrid) -> _Codes:
-        layer = step.layer
-        assert layer
-        source = self._codes_of(layer.input)
-        solved = self._calibrated.layers[layer.name]
-        output_factors = _factors(self._calibrated.tensors[step.output])
-        scales = solved.scales / output_factors
-        bias = solved.bias / output_factors
-        codes = layer.as_weight(solved.codes)
-        operands = self.writer.kernel_operands(layer.name, codes, scales, bias, source.grid.step, axis=0)
-        inputs = [self._dequantize(source, f"{step.output}@input"), *operands]
-        result = self.writer.add_like(layer.node, inputs, f"{step.output}@exact")
-        return self._quantize(result, grid, step.output)
-
-    def _output_codes(self, step: IntegerOp) -> _Codes:
-        node = step.nodes[0]
-        rounding = self._calibrated.tensors[step.output]
-        assert rounding.grid
-        if step.kind is OpKind.CONVOLUTION:
-            return self._convolution(step, rounding.grid)
-        if step.kind is OpKind.GATED:
-            return self._gated(step, rounding.grid)
-        if step.kind is OpKind.AFFINE:
-            factors, offsets = affine_terms(self.writer.network, node)
-            own = _factors(rounding)
-            return self._affine(step.inputs[0], factors / own, offsets / own, rounding.grid, step.output)
-        inputs = [self._codes_of(name) for name in step.inputs]
-        if step.kind is OpKind.SELECTION:
-            name = self.writer.add_like(node, [inputs[0].name, *node.input[1:]], f"{step.output}@uint8")
-            return _Codes(name, inputs[0].grid)
-        return self._fused(node, inputs, rounding.grid, step.output)
-
-    def add_step(self, step: IntegerOp) -> None:
-        """It also gives the float tensor under its old name. That is dropped if nothing reads it."""
-        codes = self._output_codes(step)
-        self._codes[step.output] = codes
-        factors = self._calibrated.tensors[step.output].factors
-        if factors is None:
-            self._dequantize(codes, step.output)
-        else:
-            rounded = self._dequantize(codes, f"{step.output}@rounded")
-            self.writer.add("Mul", [rounded], step.output, [factors])
-
-    def _round_rows(self, tensor: str) -> None:
-        """A matmul's input is rounded once, for all the matmuls that read it."""
-        if tensor in self._static_rows or tensor in self._dynamic_rows:
+    def _add_matmul(self, layer: WeightedNode) -> None:
+        solved = self._layers[layer.name]
+        if self._activations[input_key(layer)].grid is None:
+            self._add_dynamic_matmul(layer, solved)
             return
-        rounding = self._calibrated.matmul_inputs[tensor]
-        name = f"{tensor}@rows"
-        values = self._divided(tensor, rounding, name)
-        if rounding.grid:
-            self._static_rows[tensor] = self._quantize(values, rounding.grid, name)
-        else:
-            self._dynamic_rows[tensor] = self.writer.quantize_dynamically(values, name)
+        rows = self._get_codes(layer.input, input_key(layer))
+        operands = self.add_layer_operands(layer, solved.codes, solved.scales, solved.bias, rows.grid.step)
+        self.add_like(layer.node, [self.dequantize(rows, f"{layer.output}@input"), *operands], layer.output)
 
-    def add_matmul(self, layer: WeightedNode) -> None:
-        self._round_rows(layer.input)
-        if layer.input in self._static_rows:
-            self._static_matmul(layer, self._static_rows[layer.input])
-        else:
-            self._dynamic_matmul(layer, self._dynamic_rows[layer.input])
+    def _add_dynamic_matmul(self, layer: WeightedNode, solved: IntegerLayer) -> None:
+        """Adds the standard operators that ONNX Runtime fuses into one DynamicQuantizeMatMul, with any bias."""
+        key = input_key(layer)
+        codes, scale, zero = f"{key}@uint8", f"{key}@step", f"{key}@zero"
+        if key not in self._dynamic_inputs:
+            self._dynamic_inputs.add(key)
+            values = self._equalize(layer.input, key)
+            self.nodes.append(helper.make_node("DynamicQuantizeLinear", [values], [codes, scale, zero], name=codes))
 
-    def _static_matmul(self, layer: WeightedNode, rows: _Codes) -> None:
-        solved = self._calibrated.layers[layer.name]
-        step = rows.grid.step
-        bias = None if layer.node.op_type == "MatMul" else solved.bias
-        weight = layer.as_weight(solved.codes)
-        operands = self.writer.kernel_operands(layer.name, weight, solved.scales, bias, step, layer.output_axis)
-        values = self._dequantize(rows, f"{layer.output}@input")
-        self.writer.add_like(layer.node, [values, *operands], layer.output)
-
-    def _dynamic_matmul(self, layer: WeightedNode, rows: DynamicCodes) -> None:
-        """In the standard operators that ONNX Runtime fuses into one kernel, with any bias."""
-        writer = self.writer
         name = layer.output
-        solved = self._calibrated.layers[layer.name]
-        weight = writer.network.add_constant(f"{layer.name}@int8", np.ascontiguousarray(solved.codes))
+        weight = self.network.add_constant(f"{layer.name}@int8", np.ascontiguousarray(solved.codes))
         weight_zeros = np.zeros(len(solved.scales), np.int8)
-        sums = writer.add("MatMulInteger", [rows.codes, weight, rows.zero], f"{name}@int32", [weight_zeros])
-        cast = writer.add("Cast", [sums], f"{name}@cast", to=TensorProto.FLOAT)
-        steps = writer.add("Mul", [rows.step], f"{name}@steps", [solved.scales])
+        sums = self.add("MatMulInteger", [codes, weight, zero], f"{name}@int32", [weight_zeros])
+        cast = self.add("Cast", [sums], f"{name}@cast", to=TensorProto.FLOAT)
+        scales = self.add("Mul", [scale], f"{name}@steps", [solved.scales])
         if layer.node.op_type == "MatMul":
-            writer.add("Mul", [cast, steps], name)
+            self.add("Mul", [cast, scales], name)
         else:
-            product = writer.add("Mul", [cast, steps], f"{name}@product")
-            writer.add("Add", [product], name, [solved.bias])
+            self.add("Add", [self.add("Mul", [cast, scales], f"{name}@product")], name, [solved.bias])
 
 
-def with_integers(plan: KernelPlan, calibrated: Calibrated) -> Network:
-    """A copy of the plan's network, in which its steps and matmuls run on integer kernels."""
-    rewriter = _Rewriter(plan, calibrated)
-    by_last_node = {step.output: step for step in plan.steps}
-    replaced = {node.output[0] for step in plan.steps for node in step.nodes}
-    by_output = {layer.output: layer for layer in plan.matmuls}
-    for node in rewriter.writer.network.nodes:
-        output = node.output[0]
-        if output in by_last_node:
-            rewriter.add_step(by_last_node[output])
-        elif output in by_output:
-            rewriter.add_matmul(by_output[output])
-        elif output not in replaced:
-            rewriter.writer.keep(node)
-    return shield_float_layers(rewriter.writer.finish())
+def _rescale(codes: ByteTensor, factor: float) -> ByteTensor:
+    """Multiplies a uint8 tensor by a factor for free, by reading it with another scale."""
+    return ByteTensor(codes.name, replace(codes.grid, step=codes.grid.step * factor))

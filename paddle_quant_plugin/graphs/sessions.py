@@ -7,7 +7,6 @@ import gc
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,16 +24,16 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ["KMP_INIT_AT_FORK"] = "TRUE"
 _CAN_FORK = hasattr(os, "register_at_fork")
 
-Inputs = dict[str, np.ndarray]  # by name, as an engine's own session takes them
-Feed = Sequence[np.ndarray]  # in the order of their names, as a Runtime takes them
+Feed = Sequence[np.ndarray]  # a graph's inputs, in the order of their names
+Feeds = Sequence[Callable[[], Feed]]  # each loads one sample
 LoadedGraph = Callable[[Feed], list[np.ndarray]]
 
-_LONGEST_CAUSE = 400
+_MAX_CAUSE_LENGTH = 400
 _LOG_ONLY_FATAL_ERRORS = 4
 
 
 class ForkSafeSession:
-    """Stands for the session that `open_session` gives. A forked process opens its own when it first needs one."""
+    """A proxy for the session that `open_session` returns. A forked process opens its own when it first needs one."""
 
     def __init__(self, open_session: Callable[[], Any]) -> None:
         self._open_session = open_session
@@ -48,23 +47,20 @@ class ForkSafeSession:
             self._session = self._open_session()
         return getattr(self._session, name)
 
-    def abandon(self) -> None:
-        """Freeing the parent's session would wait for threads that this process lacks, so it is never freed."""
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._session))
-        self._session = None
-
 
 _sessions: weakref.WeakSet[ForkSafeSession] = weakref.WeakSet()
 
 
 def _abandon_sessions() -> None:
-    for session in _sessions:
-        session.abandon()
+    """Leaks the parent's sessions in a fork. Freeing one would wait for threads that this process lacks."""
+    for proxy in _sessions:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(proxy._session))
+        proxy._session = None
 
 
 @functools.cache
 def collect_garbage_before_forks() -> None:
-    """A used Paddle predictor that only a cycle keeps alive would crash the fork that frees it."""
+    """Runs the garbage collector before each fork. A fork crashes if it frees a Paddle predictor that has been used."""
     if _CAN_FORK:
         os.register_at_fork(before=gc.collect)
 
@@ -75,25 +71,31 @@ if _CAN_FORK:
 
 @contextlib.contextmanager
 def explaining_failure(what: str, remedy: str) -> Iterator[None]:
+    """Turns an engine's exception into a QuantizationError that says `what` failed, why, and the `remedy`."""
     try:
         yield
     except Exception as error:  # both engines raise types of their own
         cause = " ".join(str(error).split())
-        raise QuantizationError(f"{what}: {cause[:_LONGEST_CAUSE]} {remedy}") from None
+        raise QuantizationError(f"{what}: {cause[:_MAX_CAUSE_LENGTH]} {remedy}") from None
 
 
 def explaining_bad_input() -> contextlib.AbstractContextManager[None]:
     return explaining_failure("The model fails on its input", "Give data that it accepts.")
 
 
-def inputs_by_name(names: list[str], feed: Feed) -> Inputs:
+def inputs_by_name(names: list[str], feed: Feed) -> dict[str, np.ndarray]:
     return {name: np.require(value, requirements="C") for name, value in zip(sorted(names), feed, strict=True)}
 
 
 def onnx_session(
     model: "Path | onnx.ModelProto", fold_into: Path | None = None, without: Sequence[str] = ()
 ) -> ForkSafeSession:
-    """`fold_into` receives the graph with its constants and batch norms folded. `without` names passes to skip."""
+    """Opens a model in ONNX Runtime, on the CPU.
+
+    Args:
+        fold_into: A file that receives the graph with its constants and batch norms folded.
+        without: The names of the optimization passes to skip.
+    """
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -103,7 +105,7 @@ def onnx_session(
     if fold_into:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
         options.optimized_model_filepath = str(fold_into)
-    with explaining_failure("ONNX LoadedGraph cannot load the model", "Use --scheme w8a16 on the Paddle program."):
+    with explaining_failure("ONNX Runtime cannot load the model", "Use --scheme w8a16 on the Paddle program."):
         content = str(model) if isinstance(model, Path) else model.SerializeToString()
         settings = {"providers": ["CPUExecutionProvider"], "disabled_optimizers": list(without)}
-        return ForkSafeSession(partial(onnxruntime.InferenceSession, content, options, **settings))
+        return ForkSafeSession(functools.partial(onnxruntime.InferenceSession, content, options, **settings))

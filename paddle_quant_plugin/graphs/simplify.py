@@ -1,122 +1,54 @@
-"""Exact rewrites that leave fewer float operators between the layers."""
+"""Exact rewrites of a float ONNX graph, which leave fewer operators between its layers."""
 
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import NodeProto, compose, helper, numpy_helper
 
-from .gates import Gate, gated_activations
-from .layers import WEIGHT, WeightedNode, layers_of
-from .network import STANDARD_DOMAIN, Network, Operands, attribute, copy_description
-from .other_weights import hoist_weights
+from .gates import GELU, find_gated_activations
+from .kernel_plan import batch_norm_terms
+from .layers import BIAS, WEIGHT, WeightedNode, find_layers
+from .network import STANDARD_DOMAIN, Network, Operands, attribute, copy_description, replace_op, subgraphs
 from .sessions import onnx_session
-from .transposed import rewrite_transposed_convolutions
 
 _PASSES_THAT_CHANGE_WEIGHTS = ("ConvBNFusion", "ConvMulFusion", "MatMul_BatchNormalization_Fusion")
-_SMALLEST_DIVISOR = 1e-6
+_MIN_DIVISOR = 1e-6
 _LARGE_BYTES = 1 << 15
-_MOST_GROWTH = 8  # by folding. A cast from 16 bits doubles a weight, and it must stay a constant.
+_MAX_GROWTH = 8  # by folding. A cast from 16 bits doubles a weight, and it must stay a constant.
 _VANISHING = 2.0**-40  # of the largest weight, and so far below what float32 can add to it
+_MAX_NARROW_OUTPUTS = 4  # before a DepthToSpace, a layer multiplies by mostly zeros, so it must be small
 
 
-def _per_channel(layer: WeightedNode, node: NodeProto | None, op_type: str) -> Operands | None:
-    """The operands of a Mul or Add beside a convolution, if the constant has one value, or one for each channel."""
-    if node is None or node.op_type != op_type:
-        return None
-    operands = layer.network.constant_operand(node)
-    if operands is None:
-        return None
-    constant = operands.constant
-    missing_axes = layer.weight.ndim - constant.ndim
-    if missing_axes < 0:
-        return None
-    broadcast_shape = (1,) * missing_axes + constant.shape
-    if broadcast_shape[1] != constant.size:
-        return None
-    return Operands(operands.variable, constant.ravel())
+def simplify_graph(model: onnx.ModelProto, scratch: Path) -> Network:
+    """Folds a model's constants, and moves the constant factors and offsets around each layer into its weights."""
+    network = fold_constants(model, scratch)
+    _hoist_weights(network)
+    _rewrite_transposed_convolutions(network)
+    convolutions = [layer for layer in find_layers(network) if layer.is_convolution]
+    # ONNX Runtime fuses GELU's operators into one only if it finds them all, the last factor of a half too.
+    gelu_outputs = {each.nodes[-1].output[0] for each in find_gated_activations(network) if each.gate is GELU}
+    for layer in convolutions:
+        while _fold_following(layer):
+            pass
+    for layer in convolutions:
+        while layer.input not in gelu_outputs and _fold_preceding(layer):
+            pass
+    for layer in convolutions:
+        _rewrite_as_batch_norm(layer)
+    for layer in find_layers(network):
+        _fold_matmul_factor(layer)
+    _rewrite_spatial_means(network, convolutions)
+    for node in network.nodes:
+        if node.op_type == "Add":
+            _fold_residual_gate(network, node)
+    _flush_vanishing(network)
+    return Network(network.model())  # without the nodes that nothing reads any more
 
 
-def _fold_following(layer: WeightedNode) -> bool:
-    """Folds the Mul or Add after a convolution into it. Returns whether there was one."""
-    reader = layer.network.only_reader(layer.output)
-    if reader is None:
-        return False
-    scale = _per_channel(layer, reader, "Mul")
-    shift = _per_channel(layer, reader, "Add")
-    if scale:
-        layer.set(layer.matrix * scale.constant, layer.bias * scale.constant)
-    elif shift:
-        layer.set(bias=layer.bias + shift.constant)
-    else:
-        return False
-    layer.node.output[0] = reader.output[0]
-    layer.network.remove(reader)
-    return True
-
-
-def _fold_scale_past_shift(layer: WeightedNode, add: NodeProto, shift: Operands) -> bool:
-    """Rewrites conv(x × a + b) as conv'(x + b / a). Returns whether the Add had such a Mul before it."""
-    network = layer.network
-    multiply = network.producers.get(shift.variable)
-    scale = _per_channel(layer, multiply, "Mul")
-    if multiply is None or scale is None or not network.only_reader(shift.variable):
-        return False
-    if not (np.abs(scale.constant) > _SMALLEST_DIVISOR).all():
-        return False
-    layer.set(layer.matrix * layer.broadcast_to_matrix(scale.constant))
-    offset = layer.along_channels(shift.constant / scale.constant)
-    add.input[:] = [scale.variable, network.add_constant(f"{layer.input}.offset", offset)]
-    network.remove(multiply)
-    return True
-
-
-def _fold_preceding(layer: WeightedNode) -> bool:
-    """Folds the Mul or Add before a convolution into it. Returns whether there was one."""
-    network = layer.network
-    producer = network.producers.get(layer.input)
-    if producer is None or not network.only_reader(layer.input):
-        return False
-    scale = _per_channel(layer, producer, "Mul")
-    shift = _per_channel(layer, producer, "Add")
-    if scale:
-        layer.set(layer.matrix * layer.broadcast_to_matrix(scale.constant))
-        layer.node.input[0] = scale.variable
-    elif shift and layer.is_padded:
-        # The padding is not shifted, so no bias can stand in for the Add.
-        return _fold_scale_past_shift(layer, producer, shift)
-    elif shift:
-        output_shift = (layer.matrix * layer.broadcast_to_matrix(shift.constant)).sum(0)
-        layer.set(bias=layer.bias + output_shift)
-        layer.node.input[0] = shift.variable
-    else:
-        return False
-    network.remove(producer)
-    return True
-
-
-def _rewrite_as_batch_norm(layer: WeightedNode) -> None:
-    """An Add left before a convolution, and any Mul before that. ONNX Runtime keeps its fast layout across a norm."""
-    network = layer.network
-    add = network.producers.get(layer.input)
-    shift = _per_channel(layer, add, "Add")
-    if add is None or shift is None:
-        return
-    scale = _per_channel(layer, network.producers.get(shift.variable), "Mul")
-    if scale is None:
-        scale = Operands(shift.variable, np.ones(1))
-    mean = np.zeros(1)
-    variance = np.ones(1)
-    inputs = [scale.variable]
-    for term in (scale.constant, shift.constant, mean, variance):
-        by_channel = np.broadcast_to(term, layer.input_channels).astype(np.float32)
-        inputs.append(network.add_constant(f"{layer.input}.term", by_channel))
-    add.CopyFrom(helper.make_node("BatchNormalization", inputs, [layer.input], name=add.name, epsilon=0.0))
-    network.reindex()
-
-
-def folded(model: onnx.ModelProto, scratch: Path, into_weights: bool = True) -> Network:
-    """With its constants folded by ONNX Runtime's own passes, as its quantizer prepares a graph.
+def fold_constants(model: onnx.ModelProto, scratch: Path, into_weights: bool = True) -> Network:
+    """Folds a model's constants with ONNX Runtime's own passes, as its quantizer prepares a graph.
 
     `scratch` is a folder to write in. Without `into_weights`, every weight keeps its values.
     """
@@ -129,10 +61,8 @@ def folded(model: onnx.ModelProto, scratch: Path, into_weights: bool = True) -> 
         getattr(result.graph, declarations).extend(getattr(model.graph, declarations))
 
     # ONNX Runtime imports every domain that it knows, used or not.
-    domains = {STANDARD_DOMAIN}
-    domains.update(node.domain for node in result.graph.node)
-    domains.update(each.domain for each in model.opset_import)
-    opsets = [each for each in result.opset_import if each.domain in domains]
+    domains = {node.domain for node in result.graph.node} | {each.domain for each in model.opset_import}
+    opsets = [each for each in result.opset_import if each.domain in (STANDARD_DOMAIN, *domains)]
     result.ClearField("opset_import")
     result.opset_import.extend(opsets)
     network = Network(result)
@@ -141,104 +71,248 @@ def folded(model: onnx.ModelProto, scratch: Path, into_weights: bool = True) -> 
 
 
 def _unfold_generated(network: Network, source: Network) -> None:
-    """Gives a large constant back the nodes that made it from little, as a causal mask is made."""
+    """Gives a large constant back the nodes that generated it from little, as a causal mask is generated."""
+    inputs = {each.name for each in source.inputs}
     for name, value in list(network.constants.items()):
         if name not in source.producers or value.nbytes < _LARGE_BYTES:
             continue
-        recipe = source.model([name]).graph
-        is_closed = {each.name for each in source.inputs}.isdisjoint(
-            name for node in recipe.node for name in node.input
-        )
-        if is_closed and recipe.ByteSize() * _MOST_GROWTH < value.nbytes:
-            recipe = compose.add_prefix_graph(recipe, f"{name}.")
+        generator = source.model([name]).graph
+        is_constant = all(inputs.isdisjoint(node.input) for node in generator.node)
+        if is_constant and generator.ByteSize() * _MAX_GROWTH < value.nbytes:
+            generator = compose.add_prefix_graph(generator, f"{name}.")
             del network.constants[name]
-            network.constants |= {each.name: numpy_helper.to_array(each) for each in recipe.initializer}
-            network.nodes[:0] = [*recipe.node, helper.make_node("Identity", [recipe.output[0].name], [name])]
+            network.constants |= {each.name: numpy_helper.to_array(each) for each in generator.initializer}
+            network.nodes[:0] = [*generator.node, helper.make_node("Identity", [generator.output[0].name], [name])]
     network.reindex()
 
 
-def _flush_vanishing(network: Network) -> None:
-    """Weight decay leaves dead channels at values so small that Intel's CPUs take a slow path to multiply them."""
-    for layer in layers_of(network):
-        for name in filter(None, layer.node.input[WEIGHT:]):
-            values = network.constants[name]
-            magnitudes = np.abs(values)
-            is_vanishing = magnitudes < _VANISHING * min(1, magnitudes.max(initial=0))
-            if values[is_vanishing].any():
-                network.constants[name] = np.where(is_vanishing, np.float32(0), values)
+def _hoist_weights(network: Network) -> None:
+    """Moves the matrices that subgraphs hold into the network's constants, which they can read as well."""
+    graphs = list(subgraphs(network.nodes))
+    uses = Counter([*network.constants, *network.producers, *(each.name for each in network.inputs)])
+    for graph in graphs:
+        uses.update(each.name for each in (*graph.initializer, *graph.input, *graph.output))
+        uses.update(name for node in graph.node for name in node.output)
+    for graph in graphs:
+        for tensor in list(graph.initializer):
+            if len(tensor.dims) > 1 and uses[tensor.name] == 1:
+                network.constants[tensor.name] = numpy_helper.to_array(tensor)
+                graph.initializer.remove(tensor)
+
+
+def _rewrite_transposed_convolutions(network: Network) -> None:
+    """Rewrites each transposed convolution whose taps do not overlap, since ONNX Runtime has no integer kernel for one.
+
+    Each input position then fills a block of the output alone. That is a pointwise convolution with a set of channels
+    for each pixel of the block, and a DepthToSpace that lays them out.
+    """
+    nodes = [node for node in network.nodes if _fills_separate_blocks(network, node)]
+    for node in nodes:
+        _rewrite_as_pointwise(network, node)
+    for node in nodes:
+        while _postpone_depth_to_space(network, node):
+            pass
+
+
+def _fills_separate_blocks(network: Network, node: NodeProto) -> bool:
+    """Says whether a node is a plain transposed convolution whose strides equal its square kernel."""
+    parameters = [network.constants.get(name) for name in node.input[WEIGHT:] if name]
+    if node.op_type != "ConvTranspose" or any(each is None or each.dtype != np.float32 for each in parameters):
+        return False
+    kernel = list(network.constants[node.input[WEIGHT]].shape[2:])
+    is_square = len(kernel) == 2 and kernel[0] == kernel[1]
+    is_padded = any(attribute(node, "pads", ())) or any(attribute(node, "output_padding", ()))
+    is_dilated = set(attribute(node, "dilations", [1])) != {1}
+    is_plain = attribute(node, "group", 1) == 1 and not attribute(node, "output_shape", ())
+    return is_square and is_plain and not (is_padded or is_dilated) and attribute(node, "strides", [1, 1]) == kernel
+
+
+def _rewrite_as_pointwise(network: Network, node: NodeProto) -> None:
+    """Turns the node into a DepthToSpace after a new convolution, which takes in any bias and batch norm after it."""
+    weight = network.constants[node.input[WEIGHT]]
+    inputs, outputs, block, _ = weight.shape
+    bias = network.constants[node.input[BIAS]] if any(node.input[BIAS:]) else np.zeros(outputs)
+    while reader := network.only_reader(node.output[0]):
+        terms = batch_norm_terms(network, reader)
+        shift = network.split_operands(reader) if reader.op_type == "Add" else None
+        if shift and shift.constant.shape in ((1, outputs, 1, 1), (outputs, 1, 1)):
+            terms = np.ones(outputs), shift.constant.ravel()
+        if terms is None:
+            break
+        factors, offsets = terms
+        weight = weight * factors[:, None, None]
+        bias = bias * factors + offsets
+        _absorb_reader(network, node, reader)
+
+    squares = f"{node.output[0]}@squares"
+    pointwise = helper.make_node("Conv", node.input, [squares], name=node.name)
+    network.set_operand(pointwise, WEIGHT, weight.transpose(2, 3, 1, 0).reshape(-1, inputs, 1, 1))
+    network.set_operand(pointwise, BIAS, np.tile(bias, block**2))
+    node.CopyFrom(helper.make_node("DepthToSpace", [squares], list(node.output), name=squares, blocksize=block))
+    network.insert_before(node, pointwise)
+
+
+def _is_narrowing_pointwise(layer: WeightedNode) -> bool:
+    if layer.kernel_area > 1 or layer.groups > 1 or layer.is_padded or set(layer.window.strides) != {1}:
+        return False
+    inputs, outputs = layer.matrix.shape
+    return outputs < inputs and outputs <= _MAX_NARROW_OUTPUTS
+
+
+def _postpone_depth_to_space(network: Network, layout: NodeProto) -> bool:
+    """Moves a DepthToSpace past a ReLU or a narrowing layer, so that it has less to move. Returns whether it did."""
+    reader = network.only_reader(layout.output[0], "Conv", "Relu")
+    if reader is None:
+        return False
+    if reader.op_type == "Conv":
+        layer = next((each for each in find_layers(network) if each.node is reader), None)
+        if layer is None or not _is_narrowing_pointwise(layer):
+            return False
+        pixels = attribute(layout, "blocksize", 1) ** 2
+        bias = np.tile(layer.bias, pixels)
+        network.set_operand(reader, WEIGHT, np.kron(np.eye(pixels), layer.matrix).T[:, :, None, None])
+        layer.set_bias(bias)
+    layout.output[0] = reader.output[0]
+    reader.input[0] = layout.input[0]
+    reader.output[0] = layout.input[0] = f"{layout.output[0]}@places"
+    network.remove(reader)
+    network.insert_before(layout, reader)
+    return True
+
+
+def _absorb_reader(network: Network, node: NodeProto, reader: NodeProto) -> None:
+    """Removes a reader whose work has been folded into the node before it."""
+    node.output[0] = reader.output[0]
+    network.remove(reader)
+
+
+def _channel_operands(layer: WeightedNode, node: NodeProto | None) -> Operands | None:
+    """Returns the operands of a node beside a convolution, if its constant is a scalar or has a value per channel."""
+    operands = layer.network.split_operands(node) if node else None
+    if operands is None or operands.constant.ndim > layer.weight.ndim:
+        return None
+    variable, constant = operands
+    broadcast_shape = (1,) * (layer.weight.ndim - constant.ndim) + constant.shape
+    return Operands(variable, constant.ravel()) if broadcast_shape[1] == constant.size else None
+
+
+def _fold_following(layer: WeightedNode) -> bool:
+    """Folds the Mul or Add after a convolution into it. Returns whether there was one."""
+    reader = layer.network.only_reader(layer.output, "Mul", "Add")
+    operands = _channel_operands(layer, reader)
+    if reader is None or operands is None:
+        return False
+    if reader.op_type == "Mul":
+        layer.set_matrix(layer.matrix * operands.constant)
+        layer.set_bias(layer.bias * operands.constant)
+    else:
+        layer.set_bias(layer.bias + operands.constant)
+    _absorb_reader(layer.network, layer.node, reader)
+    return True
+
+
+def _fold_preceding(layer: WeightedNode) -> bool:
+    """Folds the Mul or Add before a convolution into it. Returns whether there was one."""
+    network = layer.network
+    producer = network.producer(layer.input, "Mul", "Add")
+    operands = _channel_operands(layer, producer)
+    if producer is None or operands is None or not network.only_reader(layer.input):
+        return False
+    if producer.op_type == "Mul":
+        layer.set_matrix(layer.matrix * layer.broadcast_to_matrix(operands.constant))
+    elif layer.is_padded:  # the padding is not shifted, so no bias can stand in for the Add
+        return _fold_scale_past_shift(layer, producer, operands)
+    else:
+        layer.set_bias(layer.bias + (layer.matrix * layer.broadcast_to_matrix(operands.constant)).sum(0))
+    layer.node.input[0] = operands.variable
+    network.remove(producer)
+    return True
+
+
+def _fold_scale_past_shift(layer: WeightedNode, add: NodeProto, shift: Operands) -> bool:
+    """Rewrites conv(x × a + b) as conv'(x + b / a). Returns whether the Add had such a Mul before it."""
+    network = layer.network
+    multiply = network.producer(shift.variable, "Mul")
+    scale = _channel_operands(layer, multiply)
+    if multiply is None or scale is None or not network.only_reader(shift.variable):
+        return False
+    if not (np.abs(scale.constant) > _MIN_DIVISOR).all():
+        return False
+    layer.set_matrix(layer.matrix * layer.broadcast_to_matrix(scale.constant))
+    offset = (shift.constant / scale.constant).reshape(-1, *[1] * (layer.weight.ndim - 2))
+    add.input[:] = [scale.variable, network.add_constant(f"{layer.input}.offset", offset)]
+    network.remove(multiply)
+    return True
+
+
+def _rewrite_as_batch_norm(layer: WeightedNode) -> None:
+    """Turns an Add that is left before a convolution, with any Mul before it, into a batch norm.
+
+    ONNX Runtime keeps its fast layout across a batch norm.
+    """
+    network = layer.network
+    add = network.producer(layer.input, "Add")
+    shift = _channel_operands(layer, add)
+    if add is None or shift is None:
+        return
+    scale = _channel_operands(layer, network.producer(shift.variable, "Mul")) or Operands(shift.variable, np.ones(1))
+    inputs = [scale.variable]
+    for term in (scale.constant, shift.constant, np.zeros(1), np.ones(1)):  # the last two are the mean and the variance
+        by_channel = np.broadcast_to(term, layer.input_channels).astype(np.float32)
+        inputs.append(network.add_constant(f"{layer.input}.term", by_channel))
+    replace_op(add, "BatchNormalization", inputs, epsilon=0.0)
+    network.reindex()
+
+
+def _fold_matmul_factor(layer: WeightedNode) -> None:
+    """Folds the factor for each output that follows a MatMul and its bias, as a transformer's layer scale does."""
+    network = layer.network
+    add = network.only_reader(layer.output, "Add")
+    multiply = network.only_reader(add.output[0], "Mul") if add else None
+    if layer.node.op_type != "MatMul" or add is None or multiply is None:
+        return
+    shift = network.split_operands(add)
+    scale = network.split_operands(multiply)
+    if shift and scale and scale.constant.shape == layer.matrix.shape[1:]:
+        layer.set_matrix(layer.matrix * scale.constant)
+        add.input[:] = [shift.variable, network.add_constant(f"{layer.output}.bias", shift.constant * scale.constant)]
+        _absorb_reader(network, add, multiply)
 
 
 def _rewrite_spatial_means(network: Network, convolutions: list[WeightedNode]) -> None:
-    """As pools, which have an integer kernel, and keep ONNX Runtime's fast layout in float."""
-    ranks = {layer.input: layer.weight.ndim for layer in convolutions}
-    for node in network.nodes:
-        if node.op_type != "ReduceMean" or node.output[0] not in ranks or not attribute(node, "keepdims", 1):
+    """Turns spatial means into pools, which have an integer kernel, and keep ONNX Runtime's fast layout in float."""
+    for layer in convolutions:
+        node = network.producer(layer.input, "ReduceMean")
+        if node is None or not attribute(node, "keepdims", 1):
             continue
-        rank = ranks[node.output[0]]
+        rank = layer.weight.ndim
         has_axes_input = len(node.input) > 1  # from opset 18 on
         axes = network.constants.get(node.input[1], ()) if has_axes_input else attribute(node, "axes", ())
         if sorted(axis % rank for axis in axes) == list(range(2, rank)):
-            node.CopyFrom(helper.make_node("GlobalAveragePool", node.input[:1], list(node.output), name=node.name))
+            replace_op(node, "GlobalAveragePool", node.input[:1])
     network.reindex()
 
 
 def _fold_residual_gate(network: Network, add: NodeProto) -> None:
     """Rewrites x + x × gate as x × (gate + 1), where the gate is a squeeze-and-excitation's, and so is small."""
     for skipped, gated in (add.input, add.input[::-1]):
-        product = network.producers.get(gated)
-        if product is None or product.op_type != "Mul" or skipped not in product.input:
+        product = network.producer(gated, "Mul")
+        if product is None or skipped not in product.input:
             continue
         gate = product.input[1] if product.input[0] == skipped else product.input[0]
-        is_gate = gate in network.producers and network.producers[gate].op_type in ("HardSigmoid", "Sigmoid")
-        if is_gate and network.only_reader(gated):
-            one = network.add_constant(f"{gated}.one", np.ones((), np.float32))
-            product.CopyFrom(helper.make_node("Add", [gate, one], [gated], name=product.name))
-            add.CopyFrom(helper.make_node("Mul", [skipped, gated], list(add.output), name=add.name))
+        if network.producer(gate, "HardSigmoid", "Sigmoid") and network.only_reader(gated):
+            replace_op(product, "Add", [gate, network.add_constant(f"{gated}.one", np.ones((), np.float32))])
+            replace_op(add, "Mul", [skipped, gated])
             network.reindex()
             return
 
 
-def _fold_matmul_factor(layer: WeightedNode) -> None:
-    """Folds the factor for each output that follows a matmul and its bias, as a transformer's layer scale does."""
-    network = layer.network
-    add = network.only_reader(layer.output)
-    if add is None or add.op_type != "Add":
-        return
-    multiply = network.only_reader(add.output[0])
-    if multiply is None or multiply.op_type != "Mul":
-        return
-    shift = network.constant_operand(add)
-    scale = network.constant_operand(multiply)
-    if shift is None or scale is None or scale.constant.shape != layer.matrix.shape[1:]:
-        return
-    layer.set(layer.matrix * scale.constant)
-    add.input[:] = [shift.variable, network.add_constant(f"{layer.output}.bias", shift.constant * scale.constant)]
-    add.output[0] = multiply.output[0]
-    network.remove(multiply)
-
-
-def simplified(model: onnx.ModelProto, scratch: Path) -> Network:
-    """Folded, and with the constant factors and offsets around each layer moved into its weights."""
-    network = folded(model, scratch)
-    hoist_weights(network)
-    rewrite_transposed_convolutions(network)
-    convolutions = [layer for layer in layers_of(network) if layer.is_convolution]
-    # ONNX Runtime fuses GELU's operators into one only if it finds them all, the last factor of a half too.
-    gelu_outputs = {each.output for each in gated_activations(network) if each.gate is Gate.NORMAL}
-    for layer in convolutions:
-        while _fold_following(layer):
-            pass
-    for layer in convolutions:
-        while layer.input not in gelu_outputs and _fold_preceding(layer):
-            pass
-    for layer in convolutions:
-        _rewrite_as_batch_norm(layer)
-    for layer in list(layers_of(network)):
-        if layer.node.op_type == "MatMul":
-            _fold_matmul_factor(layer)
-    _rewrite_spatial_means(network, convolutions)
-    for node in network.nodes:
-        if node.op_type == "Add":
-            _fold_residual_gate(network, node)
-    _flush_vanishing(network)
-    return Network(network.model())  # without the nodes that nothing reads any more
+def _flush_vanishing(network: Network) -> None:
+    """Zeroes the tiny weights that weight decay leaves in dead channels. Intel's CPUs multiply them slowly."""
+    for layer in find_layers(network):
+        for name in filter(None, layer.node.input[WEIGHT:]):
+            values = network.constants[name]
+            magnitudes = np.abs(values)
+            is_vanishing = magnitudes < _VANISHING * min(1, magnitudes.max(initial=0))
+            if values[is_vanishing].any():
+                network.constants[name] = np.where(is_vanishing, np.float32(0), values)

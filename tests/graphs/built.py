@@ -10,7 +10,7 @@ from pictures import error, run_onnx
 
 from paddle_quant_plugin import Recipe
 from paddle_quant_plugin.engines.engine import ONNX_RUNTIME
-from paddle_quant_plugin.graphs.simplify import simplified
+from paddle_quant_plugin.graphs.simplify import simplify_graph
 from paddle_quant_plugin.workflows.static.integers import IntegerQuantizer
 
 
@@ -72,7 +72,7 @@ def _outcome(source, out, held_out, report):
 
 def with_every_layer(source, calibration, held_out, **options):
     """As the command writes it, but before any layer is promoted."""
-    network = simplified(onnx.load(source / "inference.onnx"), source.parent)
+    network = simplify_graph(onnx.load(source / "inference.onnx"), source.parent)
     feeds = [[row[None]].copy for row in calibration]
     quantizer = IntegerQuantizer(ONNX_RUNTIME, network, Recipe(include="Conv", **options), 8, feeds, is_stage=False)
     (out := source.with_name("out")).mkdir(exist_ok=True)

@@ -166,11 +166,13 @@ def test_a_slim_export_is_named_as_quantized(quantize, tmp_path, scheme):
 def test_a_result_that_only_the_default_engine_gets_wrong_is_not_written(refused, tmp_path, monkeypatch):
     from paddle_quant_plugin.engines import paddle_inference
 
-    def wrong_on_results(files):
-        runtime = paddle_inference.load_program(files, onednn=False)
-        return lambda feed: [each * (2 if files.is_quantized else 1) for each in runtime(feed)]
+    load_program = paddle_inference.load_program
 
-    monkeypatch.setattr(paddle_inference, "load_with_default_config", wrong_on_results)
+    def wrong_on_results(files, onednn=False, default_config=False):
+        runtime = load_program(files, onednn)
+        return lambda feed: [each * (2 if default_config and files.is_quantized else 1) for each in runtime(feed)]
+
+    monkeypatch.setattr(paddle_inference, "load_program", wrong_on_results)
     source = pictures.save(pictures.cnn(), tmp_path / "source")
     assert "computes wrongly on the result" in refused(
         "quantize", source, "--scheme", "w8", "--work-dir", tmp_path / "o"

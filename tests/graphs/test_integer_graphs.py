@@ -14,7 +14,8 @@ from pictures import error, noise, run_onnx, run_paddle
 from PIL import Image
 
 from paddle_quant_plugin.graphs import conversion, files, simplify
-from paddle_quant_plugin.graphs.layers import layers_of
+from paddle_quant_plugin.graphs.layers import find_layers
+from paddle_quant_plugin.numerics.patches import sample_patches
 
 
 @pytest.fixture(scope="module")
@@ -68,16 +69,16 @@ def test_simplifying_keeps_the_function_and_patches_match_each_convolution(tmp_p
         nn.Conv2D(12, 5, (3, 2), (1, 2), (2, 0), dilation=2),
     )
     folder, x = pictures.save(pictures.randomized(model), tmp_path / "source"), noise(2, 3, 32, 32)
-    network = simplify.simplified(onnx.load(conversion.convert(files.find_graph(folder), tmp_path)), tmp_path)
+    network = simplify.simplify_graph(onnx.load(conversion.convert(files.find_graph(folder), tmp_path)), tmp_path)
 
     def values(*names):
         return onnxruntime.InferenceSession(network.model(names).SerializeToString()).run(None, {"x": x})
 
     assert error(values(*network.outputs)[0], run_paddle(folder / "inference.json", x, onednn=False)) < 1e-5
-    assert not any(node.op_type in ("Mul", "Add") and network.constant_operand(node) for node in network.nodes)
-    for layer in layers_of(network):
+    assert not any(node.op_type in ("Mul", "Add") and network.split_operands(node) for node in network.nodes)
+    for layer in find_layers(network):
         before, after = values(layer.input, layer.output)
-        rows = np.split(layer.rows(before, 10**6, np.random.default_rng(0)), layer.groups, 1)
+        rows = np.split(sample_patches(before, layer.window, 10**6, np.random.default_rng(0)), layer.groups, 1)
         product = np.hstack([a @ b for a, b in zip(rows, np.split(layer.matrix, layer.groups, 1), strict=True)])
         assert error(product + layer.bias, after.transpose(0, 2, 3, 1).reshape(len(product), -1)) < 1e-5
 

@@ -13,8 +13,9 @@ from pictures import error, noise, run_onnx
 from scipy import special
 
 from paddle_quant_plugin import Observer
-from paddle_quant_plugin.graphs import profit, simplify, steps
-from paddle_quant_plugin.graphs.layers import layers_of
+from paddle_quant_plugin.graphs import simplify
+from paddle_quant_plugin.graphs.kernel_plan import KernelPlan, find_integer_ops
+from paddle_quant_plugin.graphs.layers import find_layers
 
 WIDTH = 48
 SHAPE = (WIDTH, 12, 12)
@@ -132,7 +133,7 @@ def text_detector(g):
 def test_simplifying_a_text_detector_keeps_its_function(tmp_path):
     g = Graph()
     source = g.save(tmp_path / "source", text_detector(g), SHAPE) / "inference.onnx"
-    network = simplify.simplified(onnx.load(source), tmp_path)
+    network = simplify.simplify_graph(onnx.load(source), tmp_path)
     onnx.save(network.model(), source.with_name("simple.onnx"))
     assert error(run_onnx(source.with_name("simple.onnx"), HELD_OUT)[0], run_onnx(source, HELD_OUT)[0]) < 1e-5
     assert not {"ConvTranspose", "ReduceMean"} & {node.op_type for node in network.nodes}
@@ -173,7 +174,7 @@ def test_a_layer_left_in_float_between_two_kernels_runs_in_float(cli, tmp_path, 
 def test_vanishing_weights_become_zeros(tmp_path):
     g = Graph()
     source = g.save(tmp_path / "source", g.conv("x", WIDTH, 4, rows=np.array([1, 1e-6, 1e-25, 1e-40])), SHAPE)
-    (layer,) = layers_of(simplify.simplified(onnx.load(source / "inference.onnx"), tmp_path))
+    (layer,) = find_layers(simplify.simplify_graph(onnx.load(source / "inference.onnx"), tmp_path))
     assert layer.matrix.any(0).tolist() == layer.bias.astype(bool).tolist() == [True, True, False, False]
 
 
@@ -182,17 +183,18 @@ def test_the_cut_is_the_best_of_all_choices(tmp_path):
     wide = g.conv(g.conv("x", WIDTH, 256, 3), 256, 256, 3, group=256)
     narrow = g.conv(g.conv(wide, 256, 256), 256, 4, 3)
     last = g.conv(g.Add(g.conv(g.Tanh(narrow), 4, 8), g.conv(narrow, 4, 8)), 8, 8, 7, group=8)
-    network = simplify.simplified(onnx.load(g.save(tmp_path / "source", last, SHAPE) / "inference.onnx"), tmp_path)
+    network = simplify.simplify_graph(onnx.load(g.save(tmp_path / "source", last, SHAPE) / "inference.onnx"), tmp_path)
     inferred = onnx.shape_inference.infer_shapes(network.model()).graph
     shapes = {
         each.name: tuple(size.dim_value or 1 for size in each.type.tensor_type.shape.dim)
         for each in (*inferred.input, *inferred.value_info, *inferred.output)
     }
-    possible = steps.steps_of(network, list(layers_of(network)), shapes)
+    possible = find_integer_ops(network, find_layers(network), shapes)
     choices = [list(itertools.compress(possible, mask)) for mask in itertools.product((0, 1), repeat=len(possible))]
-    best = max(choices, key=lambda choice: profit.gain_of_steps(network, choice, shapes))
-    assert 0 < len(best) < len(possible) and any(step.layer.is_depthwise for step in best if step.layer)
-    assert profit.fastest_steps(network, possible, shapes, ()) == best
+    best = max(choices, key=lambda choice: KernelPlan(network, shapes, choice).gain())
+    assert 0 < len(best) < len(possible) and any(op.layer.is_depthwise for op in best if op.layer)
+    fastest = KernelPlan.fastest(network, find_layers(network), shapes, takes_all=False)
+    assert [op.nodes for op in fastest.ops] == [op.nodes for op in best]
 
 
 def test_a_sequence_gets_dynamic_activations(cli, tmp_path):

@@ -1,80 +1,188 @@
-"""Calibrates the integer parts of a graph. One pass over the samples finds the factors, and the next all the rest."""
+"""Calibrates the integer parts of an ONNX graph.
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+One pass over the samples finds the factors that equalize channels. The next finds the activations' ranges, and the
+moments from which each layer's weight is quantized and its bias corrected.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
+from onnx import helper
 
 from ... import plugins
-from ...graphs.equalization import ClipLimits, channel_groups, limits_of
-from ...graphs.kernel_plan import KernelPlan
-from ...graphs.layers import WeightedNode
-from ...graphs.qdq import ActivationQuantization, Calibrated
-from ...graphs.steps import CHANNEL_AXIS, size_of
+from ...algorithms.chain import solve
+from ...algorithms.error import relative_error, some_columns
+from ...algorithms.interface import Algorithm, Problem
+from ...engines.onnx_runtime import load_onnx
+from ...graphs.kernel_plan import CHANNEL_AXIS, KernelPlan, Shapes
+from ...graphs.layers import WeightedNode, find_layers
+from ...graphs.network import Network
+from ...graphs.qdq import ActivationQuantization, IntegerLayer, input_key
+from ...graphs.sessions import Feed, Feeds
+from ...numerics.patches import sample_patches, sample_rows
+from ...numerics.rounding import round_to_nearest
+from ...numerics.weight import WeightFormat
 from ...recipe import Recipe, algorithms
-from ..moments import gram_bytes
+from ...runtime.progress import track
+from ...runtime.ranks import Ranks
+from ..moments import Moments, gram_bytes, patches_per_batch
 from ..ranges import Range
-from .equalizing import group_factors, matmul_factors
-from .solving import SolvedLayer, solve_layer
-from .statistics import ChannelSizes, Feeds, LayerInput, gram_width, watch
+from . import equalization
+from .equalization import NO_LIMITS, UNSATURATED, Activation
 
 _DRAWN_PER_TENSOR = 1 << 18  # over all samples
-_FEWEST_DRAWN = 1 << 12
+_MIN_DRAWN_PER_SAMPLE = 1 << 12
+_DEPTHWISE = WeightFormat(8)  # its kernel widens each product
+_MIN_VARIANCE = 1e-4  # of a channel's mean square
+
+_PENDING_BYTES = 2 << 20  # for each layer, and all are observed at once
+# A 9 × 9 kernel on 256 channels has more inputs than patches are drawn, and its Gram matrix would take 1.7 GB.
+_MAX_PATCH_WIDTH = 4608
+_VALUES_FOR_MEANS = 1 << 21  # of each sample
+# These operators may give a sequence of tensors, which has no shape.
+_NOT_TENSORS = (
+    "If",
+    "Loop",
+    "Identity",
+    "SplitToSequence",
+    "SequenceConstruct",
+    "SequenceEmpty",
+    "SequenceInsert",
+    "SequenceErase",
+    "SequenceMap",
+    "Optional",
+    "ZipMap",
+)
 
 
-class GraphCalibration(NamedTuple):
-    calibrated: Calibrated
-    solved: list[SolvedLayer]
+def observe(network: Network, tensors: Iterable[str], feeds: Feeds, title: str) -> Iterator[dict[str, np.ndarray]]:
+    """Yields the values of these tensors for each sample. Each dict is emptied before the next sample runs."""
+    names = list(dict.fromkeys(tensors))
+    run = load_onnx(network.model(names))
+    for feed in track(feeds, title):
+        values = dict(zip(names, run(feed()), strict=True))
+        yield values
+        values.clear()
 
 
-@dataclass
-class _Activation:
-    """A tensor that is to be rounded, and what is known of it so far. A dynamic one needs no range."""
-
-    tensor: str
-    shape: tuple[int, ...]
-    axis: int
-    limits: ClipLimits
-    is_dynamic: bool = False
-    factors: np.ndarray | None = None
-
-    @property
-    def channels(self) -> int:
-        return self.shape[self.axis]
-
-    @property
-    def broadcast_factors(self) -> np.ndarray | None:
-        axes_after = len(self.shape) - 1 - self.axis
-        return None if self.factors is None else self.factors.reshape(-1, *[1] * axes_after)
+def measure_shapes(network: Network, feed: Feed) -> Shapes:
+    """Returns the shapes of a graph's tensors for one input."""
+    probe = network.copy()
+    tensors = [each.name for each in network.inputs]
+    tensors += [name for node in network.nodes if node.op_type not in _NOT_TENSORS for name in node.output if name]
+    # A layer shows that its input is a tensor, whatever made it.
+    tensors = list(dict.fromkeys([*tensors, *(layer.input for layer in find_layers(network))]))
+    probe.nodes += [helper.make_node("Shape", [name], [f"{name}@shape"]) for name in tensors]
+    shapes = load_onnx(probe.model(f"{name}@shape" for name in tensors))(feed)
+    return {name: tuple(shape.tolist()) for name, shape in zip(tensors, shapes, strict=True)}
 
 
-Activations = Mapping[str, _Activation]
+def gram_width(layer: WeightedNode) -> int:
+    """Returns the side of a layer's Gram matrix. It is 0 for a grouped or very wide convolution, which gets none."""
+    is_too_wide = layer.is_convolution and len(layer.matrix) > _MAX_PATCH_WIDTH
+    return 0 if layer.groups > 1 or is_too_wide else len(layer.matrix)
 
 
-def _of_steps(plan: KernelPlan) -> Activations:
-    activations = {}
-    for name in dict.fromkeys(name for step in plan.steps for name in (*step.inputs, step.output)):
-        limits = limits_of(plan.network, plan.steps, name)
-        activations[name] = _Activation(name, plan.shapes[name], CHANNEL_AXIS, limits)
-    return activations
+class LayerInput:
+    """The means, and any Gram matrix, of the vectors that a layer's matrix multiplies."""
+
+    def __init__(self, layer: WeightedNode, sample_count: int, seed: int) -> None:
+        self.layer = layer
+        self.moments = Moments(layer.name, gram_width(layer), _PENDING_BYTES)
+        self.row_count = 0
+        self._sum = np.zeros(layer.groups * len(layer.matrix))
+        self._rows_per_sample = patches_per_batch(sample_count)
+        if not gram_width(layer):
+            self._rows_per_sample = min(self._rows_per_sample, max(1, _VALUES_FOR_MEANS // len(self._sum)))
+        self._random = np.random.default_rng(seed)
+
+    def add(self, values: np.ndarray) -> None:
+        if self.layer.is_convolution:
+            rows = sample_patches(values, self.layer.window, self._rows_per_sample, self._random)
+        else:
+            rows = sample_rows(values, self._rows_per_sample, self._random)
+        self._sum += rows.sum(0, np.float64)
+        self.row_count += len(rows)
+        if gram_width(self.layer) and len(rows):
+            self.moments.add(rows)
+
+    def means(self) -> np.ndarray:
+        """Returns the mean of each input, as [inputs, groups]."""
+        means = (self._sum / max(self.row_count, 1)).astype(np.float32)
+        return means.reshape(self.layer.groups, -1).T
 
 
-def _of_matmuls(plan: KernelPlan, recipe: Recipe) -> Activations:
-    """A sequence's few outlying tokens carry much of its meaning, and no fixed range suits both them and the rest."""
+def calibrate(
+    plan: KernelPlan, feeds: Feeds, recipe: Recipe
+) -> tuple[dict[str, IntegerLayer], dict[str, ActivationQuantization]]:
+    """Returns the plan's layers in integers, and how to quantize its activations. Both hold for any part of it too."""
+    chain = algorithms(recipe)
+    activations = _list_activations(plan, recipe)
+    if any(algorithm.rescale for algorithm in chain):
+        _equalize(plan, activations, feeds, chain)
+
+    drawn = max(_MIN_DRAWN_PER_SAMPLE, _DRAWN_PER_TENSOR // len(feeds))
+    static = {key: each for key, each in activations.items() if not each.is_dynamic}
+    ranges = {key: Range(each.tensor, each.limits, each.broadcast_factors, drawn) for key, each in static.items()}
+    layers = {}
+    for chosen in _split_into_passes(plan.layers, recipe.memory_budget):
+        inputs = [LayerInput(layer, len(feeds), recipe.seed) for layer in chosen]
+        tensors = [*(layer.input for layer in chosen), *(each.tensor for each in static.values())]
+        for values in observe(plan.network, tensors, feeds, "Calibrating"):
+            for key, activation in static.items():
+                ranges[key].add(values[activation.tensor])
+            for input in inputs:
+                input.add(values[input.layer.input])
+        static = {}  # the first pass has measured every range
+        for layer in chosen:  # each Gram matrix is freed once it has been used
+            layers[layer.name] = _solve_layer(inputs.pop(0), activations[input_key(layer)].factors, chain)
+
+    observer = plugins.lookup("observers", recipe.observer)
+    quantizations = {
+        key: ActivationQuantization(None if each.is_dynamic else ranges[key].grid(observer), each.broadcast_factors)
+        for key, each in activations.items()
+    }
+    return layers, quantizations
+
+
+def _list_activations(plan: KernelPlan, recipe: Recipe) -> dict[str, Activation]:
+    """Returns the tensors of the plan's ops by name, and its matmuls' inputs by their `input_key`."""
     shapes = plan.shapes
-    batch_size = max((shapes[each.name][0] for each in plan.network.inputs if shapes.get(each.name)), default=1)
     activations = {}
+    for name in plan.tensors:
+        limits = equalization.find_limits(plan.network, plan.ops, name)
+        activations[name] = Activation(name, shapes[name], CHANNEL_AXIS, limits)
+    batch_size = max((shapes[each.name][0] for each in plan.network.inputs if shapes.get(each.name)), default=1)
     for layer in plan.matmuls:
         shape = shapes[layer.input]
-        reads_sequence = size_of(layer.input, shapes) > batch_size * shape[-1]
-        is_dynamic = reads_sequence and not recipe.static_activations
-        activations[layer.input] = _Activation(layer.input, shape, len(shape) - 1, ClipLimits(), is_dynamic)
+        # A sequence's few outlying tokens carry much of its meaning, and no fixed range suits both them and the rest.
+        is_dynamic = math.prod(shape) > batch_size * shape[-1] and not recipe.static_activations
+        activations[input_key(layer)] = Activation(layer.input, shape, len(shape) - 1, NO_LIMITS, is_dynamic)
     return activations
 
 
-def _passes(layers: Sequence[WeightedNode], budget: int) -> Iterator[list[WeightedNode]]:
-    """As many layers at a time as have room for their Gram matrices."""
+def _equalize(
+    plan: KernelPlan, activations: Mapping[str, Activation], feeds: Feeds, chain: Sequence[Algorithm]
+) -> None:
+    """Measures the channels of the activations, and sets their factors."""
+    for values in observe(plan.network, [each.tensor for each in activations.values()], feeds, "Comparing channels"):
+        for activation in activations.values():
+            activation.add(values[activation.tensor])
+
+    # A shared weight must get the same integers for each of its inputs.
+    unscaled = {layer.input for layer in plan.layers if layer.is_widely_shared}
+    channels = {name: len(activations[name].peaks) for name in plan.tensors}
+    for group in filter(unscaled.isdisjoint, equalization.find_channel_groups(plan.ops, channels)):
+        equalization.equalize_group(group, activations)
+    for key, activation in activations.items():
+        readers = [layer for layer in plan.matmuls if input_key(layer) == key]
+        if readers and activation.tensor not in unscaled:
+            equalization.equalize_matmul_input(activation, readers, chain)
+
+
+def _split_into_passes(layers: Sequence[WeightedNode], budget: int) -> Iterator[list[WeightedNode]]:
+    """Yields as many layers at a time as have room for their Gram matrices in `budget` bytes."""
     chosen: list[WeightedNode] = []
     for layer in layers:
         if chosen and sum(gram_bytes(gram_width(each)) for each in (*chosen, layer)) > budget:
@@ -84,81 +192,38 @@ def _passes(layers: Sequence[WeightedNode], budget: int) -> Iterator[list[Weight
     yield chosen
 
 
-class _Calibrator:
-    def __init__(self, plan: KernelPlan, feeds: Feeds, recipe: Recipe) -> None:
-        self._plan = plan
-        self._feeds = feeds
-        self._recipe = recipe
-        self._chain = algorithms(recipe)
-        self._of_steps = _of_steps(plan)
-        self._of_matmuls = _of_matmuls(plan, recipe)
+def _solve_layer(input: LayerInput, factors: np.ndarray | None, chain: Sequence[Algorithm]) -> IntegerLayer:
+    """Quantizes a layer's weight and corrects its bias, for an input whose channels are divided by `factors`."""
+    layer = input.layer
+    matrix = layer.matrix
+    means = input.means()
+    if factors is not None:
+        by_row = factors.repeat(layer.kernel_area).reshape(layer.groups, -1).T  # [inputs, groups], as the means are
+        matrix = matrix * by_row.repeat(matrix.shape[1] // layer.groups, 1)
+        means = means / by_row
 
-    def _input_of(self, layer: WeightedNode) -> _Activation:
-        return (self._of_steps if layer.is_convolution else self._of_matmuls)[layer.input]
+    gram = None
+    notes: list[str] = []
+    if layer.is_widely_shared or not gram_width(layer) or not input.row_count:
+        weight = round_to_nearest(matrix, _DEPTHWISE if layer.is_depthwise else UNSATURATED)
+    else:
+        moments = input.moments
+        moments.finish(Ranks())
+        if factors is not None:
+            moments.divide_input(factors.repeat(layer.kernel_area))
+        gram = moments.gram
+        if layer.node.op_type != "MatMul":  # the bias takes up the mean error, so only the covariance counts
+            floor = _MIN_VARIANCE * gram.diagonal()
+            gram -= means * means.T
+            np.fill_diagonal(gram, np.maximum(gram.diagonal(), floor))
+        channels = np.arange(len(matrix)) // layer.kernel_area
+        problem = Problem(matrix, UNSATURATED, gram, moments.peaks, moments.tokens, "static", channels, notes=notes)
+        weight = solve(chain, problem)
 
-    def equalize(self) -> None:
-        if not any(algorithm.rescale for algorithm in self._chain):
-            return
-        of_steps = {name: ChannelSizes(each.channels, each.axis, each.limits) for name, each in self._of_steps.items()}
-        of_matmuls = {name: ChannelSizes(each.channels, each.axis) for name, each in self._of_matmuls.items()}
-        for values in watch(self._plan.network, [*of_steps, *of_matmuls], self._feeds, "Comparing channels"):
-            for name, sizes in (*of_steps.items(), *of_matmuls.items()):
-                sizes.add(name, values[name])
-            values.clear()
-
-        # A shared weight must get the same integers for each of its inputs.
-        unscaled = {layer.input for layer in self._plan.layers if layer.is_widely_shared}
-        for group in channel_groups(self._plan.steps, {name: each.channels for name, each in self._of_steps.items()}):
-            by_tensor = group_factors(group, of_steps)
-            for name, factors in by_tensor.items() if unscaled.isdisjoint(by_tensor) else ():
-                self._of_steps[name].factors = factors
-        for name, each in self._of_matmuls.items():
-            readers = [layer for layer in self._plan.matmuls if layer.input == name]
-            each.factors = None if name in unscaled else matmul_factors(readers, of_matmuls[name], self._chain)
-
-    def _ranges(self, activations: Activations) -> dict[str, Range]:
-        drawn = max(_FEWEST_DRAWN, _DRAWN_PER_TENSOR // len(self._feeds))
-        static = [each for each in activations.values() if not each.is_dynamic]
-        return {each.tensor: Range(each.tensor, each.limits, each.broadcast_factors, drawn) for each in static}
-
-    def _roundings(self, activations: Activations, ranges: Mapping[str, Range]) -> dict[str, ActivationQuantization]:
-        observer = plugins.lookup("observers", self._recipe.observer)
-        return {
-            name: ActivationQuantization(
-                None if each.is_dynamic else ranges[name].grid(observer), each.broadcast_factors
-            )
-            for name, each in activations.items()
-        }
-
-    def solve(self) -> GraphCalibration:
-        step_ranges = self._ranges(self._of_steps)
-        matmul_ranges = self._ranges(self._of_matmuls)
-        unmeasured = [*step_ranges.items(), *matmul_ranges.items()]
-        solved = []
-        for chosen in _passes(self._plan.layers, self._recipe.memory_budget):
-            inputs = [LayerInput(layer, len(self._feeds), self._recipe.seed) for layer in chosen]
-            tensors = [*(layer.input for layer in chosen), *(name for name, _ in unmeasured)]
-            for values in watch(self._plan.network, tensors, self._feeds, "Calibrating"):
-                for name, tensor_range in unmeasured:
-                    tensor_range.add(values[name])
-                for input in inputs:
-                    input.add(values[input.layer.input])
-                values.clear()
-            unmeasured = []
-            while inputs:  # each Gram matrix is freed once it has been used
-                input = inputs.pop(0)
-                solved.append(solve_layer(input, self._input_of(input.layer).factors, self._chain))
-
-        calibrated = Calibrated(
-            layers={each.layer.name: each.integers for each in solved},
-            tensors=self._roundings(self._of_steps, step_ranges),
-            matmul_inputs=self._roundings(self._of_matmuls, matmul_ranges),
-        )
-        return GraphCalibration(calibrated, solved)
-
-
-def calibrate(plan: KernelPlan, feeds: Feeds, recipe: Recipe) -> GraphCalibration:
-    """It holds for any part of the plan too."""
-    calibrator = _Calibrator(plan, feeds, recipe)
-    calibrator.equalize()
-    return calibrator.solve()
+    values = weight.dequantize()
+    means_by_output = means.repeat(values.shape[1] // layer.groups, 1)
+    bias = layer.bias + ((matrix - values) * means_by_output).sum(0)
+    codes = (weight.codes.astype(np.int16) - weight.grid.zeros).astype(np.int8)
+    columns = some_columns(matrix.shape[1])
+    error = relative_error(matrix[:, columns], values[:, columns], gram)
+    return IntegerLayer(codes, weight.grid.scales[0], bias, error, notes)

@@ -1,60 +1,73 @@
 """The backend of static models: Paddle programs and ONNX graphs."""
 
-import functools
 import glob
 import logging
 from collections.abc import Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from ...engines.engine import ONNX_RUNTIME, Engine, IntegerEngine
+from ...engines.engine import ONNX_RUNTIME, Engine, FastestGraph, IntegerEngine, engine_for
 from ...errors import QuantizationError
 from ...evaluation.fidelity import Reference
 from ...evaluation.metrics import require_finite
-from ...evaluation.report import Report
-from ...evaluation.speed import BRIEFLY, SEVERAL
+from ...evaluation.report import Report, Size, Speed
+from ...evaluation.speed import BRIEFLY, NO_FASTER, SEVERAL, samples_per_second, slowness
+from ...evaluation.tasks import Answer
 from ...graphs.files import GraphFiles, UnfitGraph, find_graph, in_onnx
-from ...graphs.integrity import graph_identity, manifest_of, manifest_path, verify_graph
+from ...graphs.integrity import graph_identity, manifest_path, read_graph_manifest, verify_graph
+from ...graphs.sessions import Feed, LoadedGraph
+from ...kernels.threads import thread_count
 from ...manifest import BaseManifest, installed_versions
 from ...numerics.schemes import Scheme
 from ...recipe import Recipe, has_int8_cache, recipe_record, weight_scheme
 from ...runtime.extras import why_no_converter
 from ...runtime.model_folders import names_left_out
-from ..backend import Backend, NotComparable, StoredModel, Workspace, describe_calibration
+from ..backend import (
+    Backend,
+    NotComparable,
+    ReloadedModel,
+    StoredModel,
+    Timing,
+    Workspace,
+    describe_calibration,
+    facts_of,
+)
 from ..data import DataSplits
-from .graph import open_float_graph
-from .quantizer import GraphQuantizer
-from .result import StaticResult, static_facts
+from .graph import FloatGraph, SourceOutputs
 from .runner import GraphRunner, Judge
 from .samples import GraphReader, GraphSample, has_images
-from .solution import StaticSolution
-from .trials import Trials
-from .weights import WeightOptions, WeightQuantizer
+from .solution import GraphQuantizer, ProgramWeightQuantizer, StaticSolution, WeightOptions
 
 _log = logging.getLogger(__name__)
+_TIMED_SAMPLES = 8
+_TIMED_VALUES = 1_000_000
+_ACTIVATIONS = {"float": "float", "static": "uint8", "dynamic": "dynamic uint8"}
+_RESULT = "the result"
+_SIMPLIFIED = "float32, simplified as the result is"
 
 
 def static_scheme(recipe: Recipe) -> Scheme:
-    """Refuses what only a dynamic graph can do."""
+    """Returns the recipe's scheme, and refuses the options that only a dynamic model takes."""
     scheme = weight_scheme(recipe)
     if not scheme or has_int8_cache(recipe) or scheme.weights.bits == 4:
         raise QuantizationError(f"A static model takes the scheme w8a8, w8a16 or w16, not {recipe.scheme}.")
     for name in ("group_size", "bits", "max_size", "rotate"):
         if getattr(recipe, name) not in (None, {}, -1, False):
             raise QuantizationError(f"The option {name} does not apply to a static model. Leave it out.")
-    if not _has_integer_kernels(scheme) and recipe.algorithm not in ("auto", "rtn"):
+    if not needs_data(recipe) and recipe.algorithm not in ("auto", "rtn"):
         raise QuantizationError(f"On a static model, {scheme.name} rounds to nearest. Leave the algorithm out.")
     return scheme
 
 
 def needs_data(recipe: Recipe) -> bool:
+    """Says whether a recipe quantizes activations, which a static model then needs calibration data for."""
     scheme = weight_scheme(recipe)
-    return scheme is not None and _has_integer_kernels(scheme)
+    return scheme is not None and scheme.activations == "int8"
 
 
 def require_data(recipe: Recipe, has_own_data: bool) -> None:
-    """A host may have data of its own for a model. That can calibrate it, but cannot vouch for a budget."""
+    """Refuses a recipe that lacks data. A host's built-in data can calibrate a model, but cannot vouch for a budget."""
     if recipe.calib is None and needs_data(recipe) and not has_own_data:
         raise QuantizationError(
             f"{static_scheme(recipe).name} needs calibration data for a static model. Give calib: a folder of images, "
@@ -64,20 +77,19 @@ def require_data(recipe: Recipe, has_own_data: bool) -> None:
         raise QuantizationError("max_drop needs data to search on. Give calib too.")
 
 
-def _has_integer_kernels(scheme: Scheme) -> bool:
-    return scheme.activations == "int8"
-
-
 class StaticBackend(Backend[GraphSample]):
-    """It reads arrays. A host that knows the model's preprocessing overrides `reader` and `open_runner`."""
+    """The backend of a static model that reads arrays.
+
+    A host that knows the model's preprocessing overrides `reader` and `open_runner`.
+    """
 
     is_stage = False
-    page_judge: Judge | None = None  # a pipeline may have a stage judged by what is read from whole pages
+    page_judge: Judge | None = None  # a pipeline may evaluate a stage by what is read from whole pages
 
     def __init__(self, files: GraphFiles, recipe: Recipe, scratch: Path) -> None:
         self.files = in_onnx(files) if needs_data(recipe) and why_no_converter() else files
         self.recipe = recipe
-        self.graph = open_float_graph(self.files, scratch)
+        self.graph = FloatGraph(self.files, scratch)
 
     def source_files(self) -> Iterable[Path]:
         return [self.files.program]
@@ -86,17 +98,17 @@ class StaticBackend(Backend[GraphSample]):
         return not self.files.is_loose
 
     def files_left_out(self) -> list[str]:
-        if self.files.is_loose:
+        files = self.files
+        if files.is_loose:
             return []
-        own = self.files.folder.glob(f"{glob.escape(self.files.program.stem)}.*")
-        return names_left_out(
-            self.files.folder, [self.files.program, *own, *self.files.weights, *self.files.companions.values()]
-        )
+        own = files.folder.glob(f"{glob.escape(files.program.stem)}.*")
+        return names_left_out(files.folder, [files.program, *own, *files.weights, *files.companions.values()])
 
     def output_names(self) -> Iterable[str]:
         return [name.partition("/")[0] for name in self.files.companions]
 
     def has_own_data(self) -> bool:
+        """Says whether the host has built-in calibration data for this model."""
         return False
 
     def plan(self) -> None:
@@ -116,22 +128,22 @@ class StaticBackend(Backend[GraphSample]):
     def open_runner(self) -> GraphRunner:
         return GraphRunner()
 
-    @functools.cached_property
+    @cached_property
     def runner(self) -> GraphRunner:
         return self.open_runner()
 
     def solve(self, data: DataSplits[GraphSample], workspace: Workspace) -> StaticSolution:
         if data.calibration and not self.is_stage:  # a pipeline has run its stages already
             self.runner.try_on(data.calibration[0])
-        trials = self._trials(data, workspace)
-        if trials and isinstance(self.engine, IntegerEngine):
-            self.graph.check_network(trials)
+        is_rewritten = isinstance(self.engine, IntegerEngine)
+        source = self._run_source(data) if is_rewritten or workspace.job.verify else None
+        if source and is_rewritten:
+            self.graph.check_network(source)
         quantizer = self.quantizer(data.calibration)
         if not quantizer.layers:
             reason = next(iter(quantizer.float_layers.values()), "it has no convolution, matmul or embedding weight")
-            raise UnfitGraph(
-                f"{self.files.program} has nothing to quantize ({reason})", "Check the model and the patterns."
-            )
+            cause = f"{self.files.program} has nothing to quantize ({reason})"
+            raise UnfitGraph(cause, "Check the model and the patterns.")
         record = BaseManifest(
             recipe=self.recorded_recipe(),
             notes=data.notes,
@@ -140,48 +152,47 @@ class StaticBackend(Backend[GraphSample]):
             versions=installed_versions(),
         )
         # A few pages cannot show that no line will ever change. Only a good gain in speed is worth that risk.
-        judge = self.page_judge if self.page_judge and quantizer.is_much_faster else self.runner
-        return StaticSolution(quantizer, judge, record, self.files.companions, self.is_stage, trials)
+        evaluator = self.page_judge if self.page_judge and quantizer.is_much_faster else self.runner
+        return StaticSolution(quantizer, evaluator, record, self.files.companions, self.is_stage, source)
 
     @property
     def engine(self) -> Engine:
-        """The engine that the result is for."""
+        """Returns the engine that the result is for."""
         return ONNX_RUNTIME if needs_data(self.recipe) else self.graph.engine
 
-    def _trials(self, data: DataSplits[GraphSample], workspace: Workspace) -> Trials | None:
-        if not (isinstance(self.engine, IntegerEngine) or workspace.job.verify):
-            return None
+    def _run_source(self, data: DataSplits[GraphSample]) -> SourceOutputs | None:
         samples = data.calibration or data.evaluation or GraphReader(self.recipe, self.graph.inputs).noise()
         if not samples:
             return None
-        return self.graph.trials(samples[0].load() if samples[0].is_noise else self.runner.calibration_feed(samples[0]))
+        feed = samples[0].load() if samples[0].is_noise else self.runner.calibration_feed(samples[0])
+        return SourceOutputs(self.graph, feed)
 
     def metadata(self) -> dict[str, str]:
-        """What a result in ONNX should say about itself, besides all that its source says."""
+        """Returns the metadata that a result in ONNX gets, besides its source's."""
         return {}
 
     def quantizer(self, samples: Sequence[GraphSample]) -> GraphQuantizer:
-        scheme = static_scheme(self.recipe)
+        bits = static_scheme(self.recipe).weights.bits
         if not isinstance(self.engine, IntegerEngine):
-            return WeightQuantizer(self.graph, self.recipe, WeightOptions(scheme.weights.bits))
+            return ProgramWeightQuantizer(self.graph, self.recipe, WeightOptions(bits))
         network = self.graph.network
         network.add_metadata(self.metadata())
         from .integers import IntegerQuantizer  # needs the extra that `network` has just asked for
 
-        feeds = [partial(self.runner.calibration_feed, sample) for sample in samples if _has_integer_kernels(scheme)]
-        return IntegerQuantizer(self.engine, network, self.recipe, scheme.weights.bits, feeds, self.is_stage)
+        feeds = [partial(self.runner.calibration_feed, sample) for sample in samples if needs_data(self.recipe)]
+        return IntegerQuantizer(self.engine, network, self.recipe, bits, feeds, self.is_stage)
 
     def recorded_recipe(self) -> dict[str, Any]:
         record = recipe_record(self.recipe)
-        return record if _has_integer_kernels(static_scheme(self.recipe)) else record | {"algorithm": "rtn"}
+        return record if needs_data(self.recipe) else record | {"algorithm": "rtn"}
 
-    def reload(self, folder: Path) -> StaticResult:
+    def reload(self, folder: Path) -> "StaticResult":
         files = find_graph(folder)
         assert files
-        return StaticResult(files, self.graph, self.runner, BRIEFLY if self.is_stage else SEVERAL)
+        return StaticResult(files, self)
 
     def reference(self, samples: Sequence[GraphSample], scratch: Path | None) -> Reference[GraphSample]:
-        runtime = self.graph.load()
+        runtime = FastestGraph(self.graph.runnable, self.graph.allows_onednn)
         if samples[0].is_noise:
             try:
                 require_finite(runtime(self.runner.feed(samples[0])))
@@ -199,7 +210,90 @@ class StaticBackend(Backend[GraphSample]):
         return graph_identity(self.files)
 
 
+def _describe_result(files: GraphFiles, float_bytes: int | None = None) -> Report:
+    """Returns the part of the report that a result's files give."""
+    manifest = read_graph_manifest(files)
+    kinds = {
+        name: f"int{layer.bits} weights, {_ACTIVATIONS[layer.activations]} activations"
+        for name, layer in manifest.layers.items()
+    }
+    bits = {name: layer.bits for name, layer in manifest.layers.items()}
+    report = facts_of(manifest, Size.of(files.weight_bytes, float_bytes), kinds, bits)
+    report.engine = manifest.engine
+    return report
+
+
+class StaticResult(ReloadedModel[GraphSample]):
+    """A quantized static model, reloaded in its stock engine to be evaluated."""
+
+    def __init__(self, files: GraphFiles, backend: StaticBackend) -> None:
+        self.files = files
+        self._engine = engine_for(files)
+        self._source = backend.graph
+        self._runner = backend.runner
+        self._rounds = BRIEFLY if backend.is_stage else SEVERAL
+
+    def facts(self) -> Report:
+        return _describe_result(self.files, self._source.files.weight_bytes)
+
+    def load(self) -> None:
+        verify_graph(self.files)
+        self._runner.check_opens(self.files)
+        self._engine.load(self.files)  # the fastest settings are chosen only once there is an input
+        self._runtime = FastestGraph(self.files, self._source.allows_onednn)
+
+    def answer(self, sample: GraphSample) -> Answer:
+        return self._runner.answer(self._runtime, sample)
+
+    def time(self, samples: Sequence[GraphSample]) -> Timing:
+        """Times the result against the float model on the same engine, and on the source's if that is another."""
+        del self._runtime
+        values_per_sample = sum(array.size for array in self._runner.feed(samples[0]))
+        count = min(_TIMED_SAMPLES, max(1, _TIMED_VALUES // max(1, values_per_sample)))
+        feeds = [self._runner.feed(sample) for sample in samples[:count]]
+        source = self._source
+        graphs = self._load_baselines(self._engine, feeds[0])
+        _, graphs[_RESULT] = self._engine.load_fastest(self.files, feeds[0], source.allows_onednn)
+        baselines = samples_per_second(graphs, feeds, self._rounds)
+        del graphs
+        if source.engine is not self._engine:
+            baselines |= samples_per_second(self._load_baselines(source.engine, feeds[0]), feeds, self._rounds)
+        rate = baselines.pop(_RESULT)
+        baseline = next(iter(baselines))
+        speed = Speed.of_samples(thread_count(), baseline, rate, baselines[baseline])
+        speed.sample_shape = list(max(feeds[0], key=lambda array: array.size).shape)
+        speed.baselines = baselines
+        notes = self._speed_notes(speed, rate)
+        notes += self._engine.check_default_settings(self.files, source.runnable, feeds[0])
+        return Timing(speed, notes)
+
+    def _load_baselines(self, engine: Engine, feed: Feed) -> dict[str, LoadedGraph]:
+        """Returns the float graphs to time on an engine, by their titles."""
+        source = self._source
+        graphs = {}
+        if engine is source.engine:
+            title, graph = engine.load_fastest(source.runnable, feed, source.allows_onednn)
+            graphs[title] = graph
+        if isinstance(engine, IntegerEngine):
+            graphs = graphs or {f"{engine.title} float32": engine.load_model(source.converted)}
+            graphs[f"{engine.title} {_SIMPLIFIED}"] = engine.load_model(source.network.model())
+        return graphs
+
+    def _speed_notes(self, speed: Speed, rate: float) -> list[str]:
+        if all(layer.activations == "float" for layer in read_graph_manifest(self.files).layers.values()):
+            return [
+                "Weight-only storage makes the file smaller, and the model no faster: it still computes in float32."
+            ]
+        if slow := slowness(speed.speedup, f"{self._engine.title} float32"):
+            return [slow]
+        if rate < NO_FASTER * speed.baselines[f"{self._engine.title} {_SIMPLIFIED}"]:
+            return ["int8 itself makes the model no faster on this machine: the gain comes from simplifying the graph."]
+        return []
+
+
 class StaticModel(StoredModel):
+    """A static model that a host has found, float or quantized."""
+
     def __init__(self, files: GraphFiles) -> None:
         self.files = files
         self.name = str(files.folder)
@@ -212,6 +306,6 @@ class StaticModel(StoredModel):
 
     def inspect(self) -> Report:
         verify_graph(self.files)
-        report = static_facts(self.files)
-        report.format_version = manifest_of(self.files).format_version
+        report = _describe_result(self.files)
+        report.format_version = read_graph_manifest(self.files).format_version
         return report

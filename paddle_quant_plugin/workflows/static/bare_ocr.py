@@ -8,8 +8,8 @@ import numpy as np
 
 from ...datasets import built_in_pages
 from ...errors import QuantizationError
+from ...graphs.files import DeclaredInputs
 from ...graphs.sessions import LoadedGraph
-from .samples import DeclaredInputs
 
 InferenceConfig = dict[str, Any]
 DICTIONARY_KEY = "character"  # in an ONNX file's metadata, where RapidOCR looks for it
@@ -20,18 +20,18 @@ _LINE = (48, 320)
 _IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225], "scale": 1 / 255}
 _HALVES = {"mean": [0.5] * 3, "std": [0.5] * 3, "scale": 1 / 255}
 _LINE_CLASSIFIERS = {(48, 192): _HALVES, (80, 160): _IMAGENET}  # by their input's size
-_EVERY_LINE = 4
-_LEAST_ACCURACY = 0.75
+_LINE_STRIDE = 4
+_MIN_ACCURACY = 0.75
 _FIRST_STAND_IN = 0x20000  # a run of ideographs that is longer than any dictionary
 _CLASSES_BESIDE_DICTIONARY = 2  # the blank and the space
 
 
-def _config(name: str, steps: Sequence[object], after: Mapping[str, Any]) -> InferenceConfig:
-    return {"Global": {"model_name": name}, "PreProcess": {"transform_ops": list(steps)}, "PostProcess": after}
+def _config(name: str, steps: Sequence[object], postprocess: Mapping[str, Any]) -> InferenceConfig:
+    return {"Global": {"model_name": name}, "PreProcess": {"transform_ops": list(steps)}, "PostProcess": postprocess}
 
 
 def _probabilities(runtime: LoadedGraph, size: Sequence[int]) -> np.ndarray:
-    """Returns the lone output for a blank image, or an empty array if there is none such."""
+    """Returns the output for a blank image, or an empty array unless the model gives one array of probabilities."""
     with contextlib.suppress(QuantizationError):
         outputs = runtime([np.zeros((1, 3, *size), np.float32)])
         if len(outputs) == 1 and np.all((outputs[0] >= 0) & (outputs[0] <= 1)):
@@ -42,7 +42,7 @@ def _probabilities(runtime: LoadedGraph, size: Sequence[int]) -> np.ndarray:
 def recognized_config(
     inputs: DeclaredInputs, runtime: LoadedGraph, metadata: Mapping[str, str]
 ) -> InferenceConfig | None:
-    """Returns the inference.yml of a text detector, recognizer or line classifier. Each name stands for its kind."""
+    """Returns the inference.yml of a text detector, recognizer or line classifier. Its model name is a stand-in."""
     shapes = [shape for shape, _ in inputs.values()]
     if len(shapes) != 1 or len(shapes[0]) != 4:
         return None
@@ -63,23 +63,23 @@ def recognized_config(
         return _config("PP-OCRv5_mobile_rec", steps, {"name": "CTCLabelDecode", "character_dict": characters})
     for (rows, columns), normalize in _LINE_CLASSIFIERS.items():
         fits = max(height, width) < 0 or (height, width) == (rows, columns)
-        if fits and _tells_turned_lines(runtime, rows, columns):
+        if fits and _detects_upside_down_lines(runtime, rows, columns):
             steps = [{"ResizeImage": {"size": [columns, rows]}}, {"NormalizeImage": normalize}, {"ToCHWImage": None}]
             return _config("PP-LCNet_x0_25_textline_ori", steps, {"Topk": {"topk": 1, "label_list": ["0", "180"]}})
     return None
 
 
-def _tells_turned_lines(runtime: LoadedGraph, rows: int, columns: int) -> bool:
-    """Many other models have two classes too."""
+def _detects_upside_down_lines(runtime: LoadedGraph, rows: int, columns: int) -> bool:
+    """Says whether a model tells upright lines from upside-down ones. Many other models have two classes too."""
     import cv2
 
     if _probabilities(runtime, (rows, columns)).shape != (1, 2):
         return False
     normalize = _LINE_CLASSIFIERS[rows, columns]
     right = []
-    for line in built_in_pages.lines()[::_EVERY_LINE]:
+    for line in built_in_pages.lines()[::_LINE_STRIDE]:
         image = (cv2.resize(line[..., ::-1], (columns, rows)) / 255 - normalize["mean"]) / normalize["std"]
         upright = image.transpose(2, 0, 1)[None].astype(np.float32)
         for turn, batch in enumerate((upright, upright[..., ::-1, ::-1].copy())):
             right.append(runtime([batch])[0].argmax() == turn)
-    return bool(np.mean(right) >= _LEAST_ACCURACY)
+    return bool(np.mean(right) >= _MIN_ACCURACY)

@@ -1,200 +1,216 @@
-"""A float static model, opened once for everything that a run needs of it."""
+"""A float static model, opened once for all that a run needs of it, and the check of a rewritten graph against it."""
 
 import functools
-from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from ...checkpoints.float_model import already_quantized
-from ...engines.engine import Engine, FastestGraph, IntegerEngine, engine_for
+from ...engines.engine import engine_for
 from ...engines.onnx_runtime import load_onnx
 from ...errors import QuantizationError
-from ...graphs.files import ONNX_SUFFIX, STEM, GraphFiles, NotConvertible
+from ...evaluation.metrics import squared_error
+from ...graphs.files import ONNX_SUFFIX, STEM, DeclaredInputs, GraphFiles, NotConvertible
 from ...graphs.sessions import Feed, LoadedGraph
-from ...graphs.storage import check_source, open_program, save_program
-from ...runtime.extras import require_extra
-from .samples import DeclaredInputs
-from .trials import Trials
+from ...graphs.storage import check_float_source, open_program, save_program
+from ...runtime.extras import require_extra, why_no_converter
 
 if TYPE_CHECKING:
     import onnx
 
     from ...graphs.network import Network
+
 _WITHOUT_CONVERTER = (
     "Give the model in ONNX, or use the scheme w8a16. Or quantize it on Linux with Python 3.12, and copy the result."
 )
+_GROWTH = 32  # of each free axis, which keeps a size a multiple of a detector's stride
+_MAX_ERROR = 0.01
+# A graph that selects may choose or order near ties otherwise, so there a share of its values may differ.
+_MAX_DIFFERING = 0.25
+_SPARE_ROWS = 2
 
 
-def _too_large(files: GraphFiles) -> QuantizationError:
-    return QuantizationError(
-        f"{files.program} has over 2 GB of weights, and paddle-quant-plugin handles ONNX graphs only up to that size. "
-        "Use --scheme w8a16 on its Paddle program, or quantize its dynamic model."
-    )
-
-
-def require_convertible() -> None:
+def require_convertible(remedy: str = _WITHOUT_CONVERTER) -> None:
+    """Refuses to go on without the packages that convert a Paddle program to ONNX."""
     require_extra("onnx")
-    from ...graphs.conversion import require_converter
+    if absent := why_no_converter():
+        raise QuantizationError(f"Converting a Paddle model to ONNX needs {absent}. {remedy}")
 
-    require_converter(_WITHOUT_CONVERTER)
+
+def _vary_feed(feed: Feed, inputs: DeclaredInputs) -> Iterator[tuple[str, Feed]]:
+    """Yields a sample as it is, in a larger batch, and at a larger size, as far as the graph's inputs allow."""
+    yield "on a sample", feed
+    shapes = [shape for _, (shape, _) in sorted(inputs.items())]
+    if any(shape and shape[0] < 0 for shape in shapes):
+        yield "in a larger batch", list(map(_double_batch, feed, shapes))
+    if any(size < 0 for shape in shapes for size in shape[1:]):
+        yield "on a larger input", list(map(_grow_free_axes, feed, shapes))
 
 
-class FloatGraph(ABC):
-    """The float model. ONNX is an extra, so the modules that need it are imported on first use.
+def _double_batch(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    second = array[..., ::-1] if array.ndim > 2 else array  # images are mirrored, while ids and sizes must stay valid
+    return np.concatenate([array, second]) if shape and shape[0] < 0 else array
+
+
+def _grow_free_axes(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    if len(shape) != array.ndim or array.ndim < 2 or not array.size:
+        return array
+    return np.pad(array, [(0, _GROWTH if axis and size < 0 else 0) for axis, size in enumerate(shape)], "wrap")
+
+
+def _selections_differ(expected: np.ndarray, actual: np.ndarray) -> bool:
+    """Says whether two outputs of a graph that selects, such as lists of boxes, differ by more than near ties do."""
+    if expected.shape != actual.shape:
+        allowed = _MAX_DIFFERING * expected.size + _SPARE_ROWS * max(actual.shape, default=1)
+        return abs(expected.size - actual.size) > allowed
+    if expected.dtype.kind == "f" and expected.ndim > 1:
+        expected, actual = (np.sort(values, axis=-2) for values in (expected, actual))
+    is_close = np.isclose(actual, expected, rtol=_MAX_ERROR, atol=_MAX_ERROR)
+    if expected.dtype.kind == "i" and expected.ndim == 1:  # such as each image's count of boxes
+        is_close = np.isclose(actual, expected, rtol=_MAX_DIFFERING, atol=_SPARE_ROWS)
+    return bool(expected.size) and is_close.mean() < 1 - _MAX_DIFFERING
+
+
+class SourceOutputs:
+    """The outputs of a model as it was given, at two batch sizes and in two shapes, to compare a rewritten graph with.
+
+    An input on which the source itself fails shows nothing, and is left out.
+    """
+
+    def __init__(self, graph: "FloatGraph", feed: Feed) -> None:
+        source = graph.engine.load(graph.runnable)
+        self._cases = []
+        for setting, variant in _vary_feed(feed, graph.inputs):
+            try:
+                expected = source(variant)
+            except QuantizationError:
+                continue
+            if all(np.isfinite(output).all() for output in expected):
+                self._cases.append((setting, variant, expected))
+
+    def find_mismatch(self, graph: LoadedGraph, has_selection: bool, is_float: bool = True) -> str | None:
+        """Describes how a graph departs from the source, if it does.
+
+        The values are compared only if it `is_float`, and the shapes only if it has no selection, such as NMS.
+        """
+        for setting, feed, expected in self._cases:
+            try:
+                actual = graph(feed)
+            except QuantizationError as error:
+                return f"{setting} it fails, where the source does not ({str(error).partition(': ')[2][:200]})"
+            has_same_shapes = [each.shape for each in expected] == [each.shape for each in actual]
+            if len(actual) != len(expected) or not (has_selection or has_same_shapes):
+                return f"{setting} its outputs have other shapes"
+            if not is_float:
+                continue
+            if has_selection and any(map(_selections_differ, expected, actual)):
+                return f"{setting} it selects other values, even in float"
+            distance = 0 if has_selection else squared_error(expected, actual).value ** 0.5
+            if not distance <= _MAX_ERROR:
+                return f"{setting} it is {distance:.0%} off, even in float"
+        return None
+
+
+class FloatGraph:
+    """A float static model. ONNX is an extra, so the modules that need it are imported on first use.
 
     Attributes:
         allows_onednn: A host clears it for a model that oneDNN computes wrongly.
     """
 
     allows_onednn = True
-    _converter: str
-    _remedy_for_converter: str
-    _remedy_for_simplifier: str
 
     def __init__(self, files: GraphFiles, scratch: Path) -> None:
         self.files = files
         self.scratch = scratch
         self.engine = engine_for(files)
+        self._is_program = files.format != "onnx"
 
     @functools.cached_property
     def inputs(self) -> DeclaredInputs:
-        """Reading the inputs also checks the whole model."""
+        """Returns the model's inputs. Reading them also checks that the model is whole, and not yet quantized."""
         if self.files.is_quantized:
             raise already_quantized(f"{self.files.folder} is an output of paddle-quant-plugin")
-        return self._read_inputs()
-
-    @abstractmethod
-    def _read_inputs(self) -> DeclaredInputs: ...
-
-    @abstractmethod
-    def _onnx_path(self) -> Path: ...
-
-    @functools.cached_property
-    def runnable(self) -> GraphFiles:
-        """The files in a form that its engine loads."""
-        return self.files
-
-    def metadata(self) -> dict[str, str]:
-        return {}
-
-    @abstractmethod
-    def save(self, folder: Path) -> GraphFiles:
-        """Writes the model under the usual file names."""
-
-    @functools.cached_property
-    def converted(self) -> "onnx.ModelProto":
-        require_extra("onnx")
-        from ...graphs import conversion
-
-        if self.files.weight_bytes > conversion.LARGEST_BYTES:
-            raise _too_large(self.files)
-        model = conversion.open_onnx(self._onnx_path())
-        if sum(len(tensor.raw_data) for tensor in model.graph.initializer) > conversion.LARGEST_BYTES:
-            raise _too_large(self.files)  # its weights lay in files under other names
-        return model
-
-    @functools.cached_property
-    def network(self) -> "Network":
-        """The ONNX form, simplified."""
-        network = self._simplify(self.converted)
-        check_source(network.constants)
-        return network
-
-    def _simplify(self, model: "onnx.ModelProto") -> "Network":
-        from ...graphs.simplify import simplified
-
-        return simplified(model, self.scratch)
-
-    def load(self) -> LoadedGraph:
-        """Loads the model as it was given, in the engine that its users get."""
-        return FastestGraph(self.runnable, self.allows_onednn)
-
-    def baselines(self, engine: Engine, feed: Feed) -> dict[str, LoadedGraph]:
-        """Returns the float graphs to time on an engine, by their titles."""
-        graphs = {}
-        if engine is self.engine:
-            title, graph = engine.load_fastest(self.runnable, feed, self.allows_onednn)
-            graphs[title] = graph
-        if isinstance(engine, IntegerEngine):
-            graphs = graphs or {f"{engine.title} float32": engine.load_model(self.converted)}
-            graphs[simplified_title(engine)] = engine.load_model(self.network.model())
-        return graphs
-
-    def trials(self, feed: Feed) -> Trials:
-        return Trials(self.engine.load(self.runnable), feed, self.inputs)
-
-    def check_network(self, trials: Trials) -> None:
-        """Compares the simplified ONNX form with the source, since converters get some operators wrong in silence."""
-        from ...calibration.static.sensitivity import selects
-
-        is_selecting = selects(self.network)
-        fault = trials.fault_of(load_onnx(self.network.model()), is_selecting)
-        if fault is None:
-            return
-        program = self.files.program
-        if trials.fault_of(load_onnx(self.converted), is_selecting) is None:
-            cause = f"paddle-quant-plugin simplifies {program} wrongly: {fault}"
-            raise NotConvertible(cause, self._remedy_for_simplifier)
-        raise NotConvertible(f"{self._converter} converts {program} wrongly: {fault}", self._remedy_for_converter)
-
-
-class _OnnxGraph(FloatGraph):
-    _converter = "ONNX's upgrade of the opset"
-    _remedy_for_converter = "Export it again, with opset 13 or later."
-    _remedy_for_simplifier = "Give its Paddle program, with --scheme w8a16."
-
-    def _read_inputs(self) -> DeclaredInputs:
+        if self._is_program:
+            program = open_program(self.files)
+            check_float_source(program.parameters, sorted(program.operators()))
+            return program.inputs()
         model = self.converted
-        from ...graphs.network import declared_inputs
+        from ...graphs.conversion import read_onnx_inputs
 
-        return declared_inputs(model)
-
-    def _onnx_path(self) -> Path:
-        return self.files.program
+        return read_onnx_inputs(model)
 
     def metadata(self) -> dict[str, str]:
-        return {entry.key: entry.value for entry in self.converted.metadata_props}
+        return {} if self._is_program else {entry.key: entry.value for entry in self.converted.metadata_props}
 
     def save(self, folder: Path) -> GraphFiles:
+        """Writes the model under the standard file names."""
+        if self._is_program:
+            return save_program(open_program(self.files), folder)
         path = folder / f"{STEM}{ONNX_SUFFIX}"
         path.write_bytes(self.converted.SerializeToString())
         return GraphFiles(path)
 
-
-class _PaddleProgram(FloatGraph):
-    _converter = "paddle2onnx"
-    _remedy_for_converter = _remedy_for_simplifier = "Use --scheme w8a16, which needs no conversion."
-
-    def _read_inputs(self) -> DeclaredInputs:
-        program = open_program(self.files)
-        check_source(program.parameters, program.operators())
-        return program.inputs()
-
-    def _onnx_path(self) -> Path:
-        from ...graphs.conversion import convert
-
-        require_convertible()
-        return convert(self.files, self.scratch)
-
-    def _simplify(self, model: "onnx.ModelProto") -> "Network":
-        try:
-            return super()._simplify(model)
-        except QuantizationError as error:
-            cause = f"paddle2onnx converts {self.files.program} to a graph that does not load"
-            raise NotConvertible(cause, str(error)) from None
-
     @functools.cached_property
     def runnable(self) -> GraphFiles:
-        """A legacy program may lack later attributes, or keep its parameters in separate files, as Paddle 3 cannot."""
-        return self.files if self.files.format == "pir" and self.files.parameters else self.save(self.scratch)
+        """Returns the files in a form that the engine loads.
 
-    def save(self, folder: Path) -> GraphFiles:
-        return save_program(open_program(self.files), folder)
+        A legacy program may lack later attributes, or keep its parameters in separate files, so it is saved anew.
+        """
+        is_loadable = not self._is_program or (self.files.format == "pir" and self.files.parameters)
+        return self.files if is_loadable else self.save(self.scratch)
 
+    @functools.cached_property
+    def converted(self) -> "onnx.ModelProto":
+        """Returns the model in ONNX."""
+        require_extra("onnx")
+        from ...graphs import conversion
 
-def open_float_graph(files: GraphFiles, scratch: Path) -> FloatGraph:
-    return (_OnnxGraph if files.format == "onnx" else _PaddleProgram)(files, scratch)
+        too_large = QuantizationError(
+            f"{self.files.program} has over 2 GB of weights, and paddle-quant-plugin handles ONNX graphs only up to "
+            "that size. Use --scheme w8a16 on its Paddle program, or quantize its dynamic model."
+        )
+        if self.files.weight_bytes > conversion.MAX_WEIGHT_BYTES:
+            raise too_large
+        path = self.files.program
+        if self._is_program:
+            require_convertible()
+            path = conversion.convert(self.files, self.scratch)
+        model = conversion.open_onnx(path)
+        if sum(len(tensor.raw_data) for tensor in model.graph.initializer) > conversion.MAX_WEIGHT_BYTES:
+            raise too_large  # its weights lay in files under other names
+        return model
 
+    @functools.cached_property
+    def network(self) -> "Network":
+        """Returns the model in ONNX, simplified."""
+        model = self.converted
+        from ...graphs.simplify import simplify_graph
 
-def simplified_title(engine: Engine) -> str:
-    return f"{engine.title} float32, simplified as the result is"
+        try:
+            network = simplify_graph(model, self.scratch)
+        except QuantizationError as error:
+            if not self._is_program:
+                raise
+            cause = f"paddle2onnx converts {self.files.program} to a graph that does not load"
+            raise NotConvertible(cause, str(error)) from None
+        check_float_source(network.constants)
+        return network
+
+    def check_network(self, source: SourceOutputs) -> None:
+        """Compares the simplified ONNX graph with the source, since converters get some operators wrong in silence."""
+        has_selection = self.network.has_selection
+        mismatch = source.find_mismatch(load_onnx(self.network.model()), has_selection)
+        if mismatch is None:
+            return
+        path = self.files.program
+        remedy = "Use --scheme w8a16, which needs no conversion."
+        if source.find_mismatch(load_onnx(self.converted), has_selection) is None:
+            remedy = remedy if self._is_program else "Give its Paddle program, with --scheme w8a16."
+            raise NotConvertible(f"paddle-quant-plugin simplifies {path} wrongly: {mismatch}", remedy)
+        if self._is_program:
+            raise NotConvertible(f"paddle2onnx converts {path} wrongly: {mismatch}", remedy)
+        cause = f"ONNX's upgrade of the opset converts {path} wrongly: {mismatch}"
+        raise NotConvertible(cause, "Export it again, with opset 13 or later.")

@@ -1,4 +1,4 @@
-"""Images, and the pages of PDFs and TIFFs, as samples."""
+"""Reads images, and the pages of PDFs and TIFFs, as samples."""
 
 import functools
 import os
@@ -14,24 +14,25 @@ from ...datasets import built_in_pages
 from ...datasets.image_files import Unreadable, image_file
 from ...datasets.images import PDF_SUFFIX, ListedImage, list_images, warn_skipped_image
 from ...errors import QuantizationError
+from ...graphs.files import DeclaredInputs
 from ...recipe import Recipe
 from ...runtime.checksums import checksum, fingerprint
 from ..data import Purpose
 from .backend import needs_data
-from .samples import DeclaredInputs, GraphReader, GraphSample, digest, is_arrays
+from .samples import GraphReader, GraphSample, digest, is_arrays
 
-_FEWEST_IMAGES = 4
+_MIN_IMAGES = 4
 _NO_PAGES_FOR_LINES = "this model reads single lines, so pages suit only its whole pipeline"
 
 Image = ListedImage | np.ndarray
 
 
-class _Source:
-    """An image in memory, or a file with its pages. A file that cannot be opened counts as one, with a `fault`."""
+class _ImageSource:
+    """An image in memory, or a file with its pages. A file that cannot be opened counts as one unreadable page."""
 
-    def __init__(self, image: Image, number: int, takes_pages: bool) -> None:
+    def __init__(self, image: Image, index: int, takes_pages: bool) -> None:
         self._image = image
-        self._number = number
+        self._index = index
         self._fault: Unreadable | None = None
         self.page_count = 1
         if isinstance(image, np.ndarray):
@@ -47,7 +48,7 @@ class _Source:
 
     def where(self, page: int) -> str:
         if isinstance(self._image, np.ndarray):
-            return f"image {self._number}"
+            return f"image {self._index + 1}"
         return str(self._image.path) + (f", page {page + 1}" if self.page_count > 1 else "")
 
     @functools.cached_property
@@ -55,7 +56,7 @@ class _Source:
         return fingerprint([self._file.path])
 
     def sample(self, page: int) -> GraphSample:
-        """Raises Unreadable."""
+        """Returns a page as a sample, or raises Unreadable."""
         if isinstance(self._image, np.ndarray):
             return GraphSample(self._image.copy, digest(self._image), self.where(page))
         if self._fault:
@@ -66,7 +67,7 @@ class _Source:
 
 
 class ImageReader(GraphReader):
-    """It skips an image or a page that cannot be read, and says so. `role` is that of the model that reads them."""
+    """Reads images for a model with a given `role`. It skips an image or a page that cannot be read, and says so."""
 
     def __init__(
         self, recipe: Recipe, inputs: DeclaredInputs, role: Role = Role.OTHER, uses_built_in_pages: bool = False
@@ -94,7 +95,7 @@ class ImageReader(GraphReader):
         samples, wanted = self._samples(self._images(self.data(purpose)), count)
         if wanted == 1 and not samples:
             raise QuantizationError(f"Cannot use {self.private_notes[-1].removeprefix('Skipped ')} Give other data.")
-        if len(samples) < max(1, min(_FEWEST_IMAGES, wanted), wanted / 2):
+        if len(samples) < max(1, min(_MIN_IMAGES, wanted), wanted / 2):
             raise QuantizationError(
                 f"Only {len(samples)} of {wanted} images in {self.name(purpose)} can be read, which is too few. "
                 f"Mend the paths or the files. {' '.join(self.private_notes[-1:])}"
@@ -102,13 +103,13 @@ class ImageReader(GraphReader):
         yield from samples
 
     def identity(self, purpose: Purpose) -> list[object]:
-        """No page is decoded for it."""
+        """Returns values that change with the chosen files, without decoding any page."""
         data = self.data(purpose)
         if data is None or self.is_built_in(purpose):
             return []
         images = self._images(data)
-        places = sorted({place for count in self.counts(purpose) for place in spread(len(images), count)})
-        return [len(images), *(_identity_of(images[place]) for place in places)]
+        indices = sorted({index for count in self.counts(purpose) for index in spread(len(images), count)})
+        return [len(images), *(_identify(images[index]) for index in indices)]
 
     def _built_in_samples(self, count: int) -> list[GraphSample]:
         unit = "line" if self._role.reads_lines else "page"
@@ -127,42 +128,39 @@ class ImageReader(GraphReader):
         )
 
     def _samples(self, images: Sequence[Image], count: int) -> tuple[list[GraphSample], int]:
-        """Those that can be read, and how many were chosen. No more than `count` files are opened."""
+        """Chooses up to `count` pages, and opens no more files. Returns the readable ones, and how many were chosen."""
         takes_pages = not self._role.reads_lines
-        sources = [_Source(images[place], place + 1, takes_pages) for place in spread(len(images), count)]
-        chosen = [
-            (source, page)
-            for source, share in zip(sources, _shares([each.page_count for each in sources], count), strict=True)
-            for page in spread(source.page_count, share)
-        ]
+        sources = [_ImageSource(images[index], index, takes_pages) for index in spread(len(images), count)]
+        shares = _share_pages([source.page_count for source in sources], count)
         samples = []
-        for source, page in chosen:
-            try:
-                samples.append(source.sample(page))
-            except Unreadable as fault:
-                self.private_notes.append(warn_skipped_image(source.where(page), fault))
-        return samples, len(chosen)
+        for source, share in zip(sources, shares, strict=True):
+            for page in spread(source.page_count, share):
+                try:
+                    samples.append(source.sample(page))
+                except Unreadable as fault:
+                    self.private_notes.append(warn_skipped_image(source.where(page), fault))
+        return samples, sum(shares)
 
 
-def _identity_of(image: Image) -> object:
+def _identify(image: Image) -> object:
     if isinstance(image, np.ndarray):
         return digest(image)
     return image.label, checksum(image.path) if os.path.isfile(image.path) and os.access(image.path, os.R_OK) else None
 
 
 class PageReader(ImageReader):
-    """For a pipeline. Each page gives its later models many samples."""
+    """Reads the pages for a pipeline. It takes fewer, since each gives the later models many samples."""
 
     usual_counts: Mapping[Purpose, int] = {**ImageReader.usual_counts, Purpose.CALIBRATION: 18}
 
 
 def spread(length: int, count: int) -> list[int]:
-    """Up to `count` places, evenly, since lists are often sorted by class."""
+    """Returns up to `count` evenly spaced indices, since lists are often sorted by class."""
     return np.linspace(0, length - 1, min(count, length)).round().astype(int).tolist()
 
 
-def _shares(page_counts: Sequence[int], count: int) -> list[int]:
-    """How many pages to take of each file: as many as of the others, so that no long one crowds them out."""
+def _share_pages(page_counts: Sequence[int], count: int) -> list[int]:
+    """Returns how many pages to take of each file: as many as of the others, so that no long one crowds them out."""
     shares = [0] * len(page_counts)
     shortest_first = sorted(range(len(page_counts)), key=page_counts.__getitem__)
     for done, index in enumerate(shortest_first):
@@ -172,17 +170,17 @@ def _shares(page_counts: Sequence[int], count: int) -> list[int]:
 
 
 def turned(samples: Sequence[GraphSample], role: Role) -> list[GraphSample]:
-    """Sample pages are upright, and a model that sets pages or lines upright must also know the others."""
+    """Rotates the samples for an orientation classifier, which must see more than upright pages and lines."""
     turns = role.quarter_turns
     if len(turns) == 1:
         return list(samples)
     copies = len(turns) if role is Role.PAGE_ORIENTATION else 1  # pages are few, and lines many
     chosen = [sample for sample in samples for _ in range(copies)]
     # The shift keeps every fourth sample, which is held out, from always getting the same turn.
-    return [_turned(sample, turns[(index + index // 4) % len(turns)]) for index, sample in enumerate(chosen)]
+    return [_rotate(sample, turns[(index + index // 4) % len(turns)]) for index, sample in enumerate(chosen)]
 
 
-def _turned(sample: GraphSample, quarters: int) -> GraphSample:
+def _rotate(sample: GraphSample, quarters: int) -> GraphSample:
     if not quarters:
         return sample
 
@@ -193,4 +191,5 @@ def _turned(sample: GraphSample, quarters: int) -> GraphSample:
 
 
 def wants_built_in_pages(recipe: Recipe) -> bool:
+    """Says whether a recipe needs images to calibrate on, and names none."""
     return recipe.calib is None and needs_data(recipe) and not is_arrays(recipe.eval)

@@ -15,7 +15,7 @@ from .samples import GraphSample
 
 
 class Judge(ABC):
-    """Tells what comes of a sample when the graph runs in some runtime."""
+    """Turns a sample into the answer by which a quantized graph is compared with the float one."""
 
     @abstractmethod
     def answer(self, runtime: LoadedGraph, sample: GraphSample) -> Answer: ...
@@ -23,17 +23,18 @@ class Judge(ABC):
     def reference(
         self, samples: Sequence[GraphSample], open_float: Callable[[], LoadedGraph]
     ) -> Reference[GraphSample]:
+        """Returns the answers to compare with, by default those of the graph that `open_float` loads."""
         return Reference(samples, partial(self.answer, open_float()))
 
 
 class GraphRunner(Judge):
-    """For a bare graph, a sample is its input. A host puts its own preprocessing and postprocessing around it."""
+    """Runs a graph on samples that are its inputs. A host puts its own preprocessing and postprocessing around it."""
 
     def feed(self, sample: GraphSample) -> Feed:
         return sample.load()
 
     def calibration_feed(self, sample: GraphSample) -> Feed:
-        """Calibration holds all of a graph's tensors at once, so a host may give it only a part of a large input."""
+        """Returns the input to calibrate on. Calibration holds all tensors at once, so a host may crop a large one."""
         return self.feed(sample)
 
     def answer(self, runtime: LoadedGraph, sample: GraphSample) -> Answer:
@@ -50,7 +51,7 @@ class GraphRunner(Judge):
         return Answer(TOP_1, top_class, truth=int(sample.label), brief=top_class)
 
     def try_on(self, sample: GraphSample) -> None:
-        """Raises, before the long work, if what surrounds the graph fails."""
+        """Raises, before the long work, if the host's preprocessing or postprocessing fails on a sample."""
 
     def check_opens(self, files: GraphFiles) -> None:
         """Raises unless a result opens in the way that users open its source."""

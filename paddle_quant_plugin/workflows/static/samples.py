@@ -12,6 +12,7 @@ import xxhash
 
 from ...datasets.arrays import read_arrays
 from ...errors import QuantizationError
+from ...graphs.files import DeclaredInputs
 from ...recipe import Recipe
 from ..data import Purpose, SampleReader
 
@@ -21,17 +22,15 @@ _NOISE_IMAGE = (1, 3, 64, 320)
 _NOISE_LENGTH = 32
 _LABELS = ("label", "labels", "y")
 
-# By name, the shape and the dtype of each of a graph's inputs. A free axis has the size -1.
-DeclaredInputs = Mapping[str, tuple[list[int], str]]
-
 
 @dataclass(frozen=True)
 class GraphSample:
-    """It is loaded anew for each use, so that memory does not grow with the samples.
+    """A sample for a static model. It is loaded anew for each use, so that memory does not grow with the samples.
 
     Attributes:
-        key: Digests its content.
-        options: Those that a host's predictor was called with.
+        key: A digest of its content.
+        where: Its file and its row or page, for messages.
+        options: The options that a host's predictor was called with.
     """
 
     load: Callable[[], Any]
@@ -43,6 +42,7 @@ class GraphSample:
 
 
 def is_arrays(data: object) -> bool:
+    """Says whether a recipe's data is a graph's inputs as arrays, and not images."""
     if isinstance(data, str | os.PathLike):
         return os.fspath(data).lower().endswith((".npz", ".npy"))
     return isinstance(data, Mapping)
@@ -57,20 +57,21 @@ def digest(*arrays: np.ndarray) -> str:
 
 
 def _fits(given: Sequence[int], declared: Sequence[int]) -> bool:
-    return len(given) == len(declared) and all(
-        want < 0 or want == size for size, want in zip(given, declared, strict=True)
-    )
+    """Says whether a shape matches a declared one, in which a free axis is negative."""
+    if len(given) != len(declared):
+        return False
+    return all(wanted < 0 or wanted == size for size, wanted in zip(given, declared, strict=True))
 
 
 def _shared_inputs(arrays: Mapping[str, Any], shapes: Mapping[str, Sequence[int]]) -> set[str]:
     """Returns the scalars and the vectors of settings that are given once, for all samples."""
-    most_rows = max(np.shape(array)[:1] for array in arrays.values())
+    max_rows = max(np.shape(array)[:1] for array in arrays.values())
     given_once = (name for name, shape in shapes.items() if len(shape) <= 1 and np.shape(arrays[name]) == tuple(shape))
-    return {name for name in given_once if np.shape(arrays[name]) != most_rows or not shapes[name]}
+    return {name for name in given_once if np.shape(arrays[name]) != max_rows or not shapes[name]}
 
 
 class GraphReader(SampleReader[GraphSample]):
-    """A sample is a row of each array, or as many rows as the graph's fixed batch size.
+    """Reads samples from arrays. A sample is a row of each array, or as many rows as the graph's fixed batch size.
 
     An input without a batch axis takes a whole row, or the same value for every sample.
     """
@@ -91,10 +92,10 @@ class GraphReader(SampleReader[GraphSample]):
         assert count
         data: Any = self.data(purpose)
         name = self.name(purpose)
-        most_rows = count * max([1, *(shape[0] for shape, _ in self._inputs.values() if shape)])
-        arrays = dict(data) if isinstance(data, Mapping) else read_arrays(Path(data).expanduser(), most_rows)
+        max_rows = count * max([1, *(shape[0] for shape, _ in self._inputs.values() if shape)])
+        arrays = dict(data) if isinstance(data, Mapping) else read_arrays(Path(data).expanduser(), max_rows)
         labels = self._pop_labels(arrays)
-        arrays = self._by_input(arrays, name)
+        arrays = self._match_inputs(arrays, name)
 
         shapes = {input: shape for input, (shape, _) in self._inputs.items()}
         shared = _shared_inputs(arrays, shapes)
@@ -124,7 +125,7 @@ class GraphReader(SampleReader[GraphSample]):
         return [(sample.key, sample.label) for sample in self.read(purpose, max(self.counts(purpose)))]
 
     def _pop_labels(self, arrays: dict[str, Any]) -> np.ndarray | None:
-        """A class number for each row. Other targets, such as masks or prices, have no measure here."""
+        """Takes out the array that has a class for each row. Targets such as masks or prices cannot be scored."""
         name = next((name for name in arrays if name.lower() in _LABELS and name not in self._inputs), None)
         if name is None:
             return None
@@ -137,7 +138,8 @@ class GraphReader(SampleReader[GraphSample]):
             self.notes.append(note)
         return None
 
-    def _by_input(self, arrays: dict[str, Any], data_name: str) -> dict[str, Any]:
+    def _match_inputs(self, arrays: dict[str, Any], data_name: str) -> dict[str, Any]:
+        """Returns the array for each of the graph's inputs, and checks its shape."""
         if len(arrays) == len(self._inputs) == 1:  # its name does not matter
             arrays = dict(zip(self._inputs, arrays.values(), strict=True))
         for name, (shape, _) in sorted(self._inputs.items()):
@@ -160,7 +162,7 @@ class GraphReader(SampleReader[GraphSample]):
 
 
 def _noise(random: np.random.Generator, shape: list[int], dtype: str) -> np.ndarray:
-    usual_shape = _NOISE_IMAGE if len(shape) == 4 else [1] + [_NOISE_LENGTH] * len(shape)
-    sizes = [size if size >= 0 else usual for size, usual in zip(shape, usual_shape, strict=False)]
+    default_shape = _NOISE_IMAGE if len(shape) == 4 else [1] + [_NOISE_LENGTH] * len(shape)
+    sizes = [size if size >= 0 else default for size, default in zip(shape, default_shape, strict=False)]
     values = random.uniform(-1, 1, sizes) if "float" in dtype else random.integers(0, 2, sizes)
     return values.astype(dtype)

@@ -1,49 +1,187 @@
-"""A solved static model: tried with ever more layers promoted, and then written."""
+"""A solved static model, which is tried with ever more layers promoted, and weight-only quantization of a program."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
+
+from ...algorithms.error import relative_error
 from ...engines.engine import engine_for, load_graph
+from ...errors import QuantizationError
 from ...evaluation.fidelity import Reference
 from ...evaluation.tasks import FAR_FROM_FLOAT, Answer
-from ...graphs.files import NotConvertible
-from ...manifest import BaseManifest, GraphManifest
+from ...graphs.files import STEM, GraphFiles, NotConvertible
+from ...graphs.program import OPERATORS, WeightUse
+from ...graphs.sessions import LoadedGraph
+from ...graphs.storage import open_program, save_program
+from ...manifest import BaseManifest, GraphLayer, GraphManifest
+from ...numerics.rounding import symmetric_integers
+from ...recipe import Recipe
 from ...runtime.model_folders import copy_files
 from ..backend import Promotable
-from .quantizer import GraphQuantizer, Ranking
+from ..patterns import select
+from .graph import FloatGraph, SourceOutputs
 from .runner import Judge
 from .samples import GraphSample
-from .trials import Trials
 
 _STAGE_TOLERANCE = 2.0  # the errors of a pipeline's stages compound
 
 
-class StaticSolution(Promotable[GraphSample]):
-    """`record` says how it was made. At least one layer always stays quantized."""
+class LayerRanking(NamedTuple):
+    """The layers from the least worth quantizing to the most. The first `harmful` ones are plainly not worth it."""
 
-    def __init__(
-        self,
-        quantizer: GraphQuantizer,
-        judge: Judge,
-        record: BaseManifest,
-        companions: Mapping[str, Path],
-        is_stage: bool,
-        trials: Trials | None,
+    layers: list[str]
+    harmful: int = 0
+
+
+class GraphQuantizer(ABC):
+    """A solved graph, which can be written with any of its `layers` in integers and the others promoted.
+
+    Attributes:
+        float_layers: The reason for each weight that stays in float.
+        errors: The relative error of each layer's weight.
+        stored: The codes and scales of the weights that are stored as integers, for a float kernel.
+        promoted_bits: The bits of a promoted layer's weight, unless it goes to float.
+        is_much_faster: By a count of its work, the result is much faster than float.
+        has_selection: The shapes of the graph's outputs may depend on their values.
+    """
+
+    promoted_bits: int | None = None
+    is_much_faster = False
+    has_selection = True
+
+    def __init__(self) -> None:
+        self.layers: dict[str, GraphLayer] = {}
+        self.float_layers: dict[str, str] = {}
+        self.errors: dict[str, float] = {}
+        self.notes: list[str] = []
+        self.stored: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+
+    @abstractmethod
+    def rank_layers(self) -> LayerRanking: ...
+
+    @abstractmethod
+    def write(self, folder: Path, names: Collection[str]) -> GraphFiles:
+        """Writes the graph with the named layers quantized, and the others promoted."""
+
+    @abstractmethod
+    def load(self, names: Collection[str]) -> LoadedGraph:
+        """Loads the graph that `write` would write."""
+
+    def _store(
+        self, name: str, layer: GraphLayer, weight: np.ndarray, axis: int | None, clipped_share: float = 0.0
     ) -> None:
-        self._quantizer = quantizer
-        self._judge = judge
-        self._record = record
-        self._companions = companions
-        self._trials = trials
+        """Rounds a weight to nearest, with a scale for each index along `axis`, or one for all if that is None.
+
+        The `clipped_share` of the values that are largest in magnitude is clipped first.
+        """
+        if not np.isfinite(weight).all():
+            raise QuantizationError(f"The tensor {name} holds NaN or infinity. Export a checkpoint from before that.")
+        limit = np.quantile(np.abs(weight), 1 - clipped_share, method="inverted_cdf") if clipped_share else 0
+        clipped = weight.clip(-limit, limit) if limit > 0 else weight  # or a sparse weight would lose all its values
+        codes, scales = symmetric_integers(clipped, layer.bits, axis)
+        self.stored[name] = codes, scales
+        self.layers[name] = layer
+        self.errors[name] = relative_error(weight, codes * scales, None)
+
+    def _rank_by_error(self, worth: Mapping[str, float]) -> LayerRanking:
+        """Ranks the layers without data, by their weights' errors against their `worth`."""
+        return LayerRanking(sorted(self.layers, key=lambda name: -self.errors[name] / worth[name] ** 0.5))
+
+
+@dataclass(frozen=True)
+class WeightOptions:
+    """How the weights of a Paddle program are quantized and stored.
+
+    Attributes:
+        operators: The kinds of operator whose weights are quantized.
+        clipped_share: The share of each tensor's largest weights to clip.
+        as_floats: Stores the dequantized values, and not their codes.
+        stem: The name of the program's files.
+    """
+
+    bits: int
+    operators: Collection[str] = OPERATORS
+    per_channel: bool = True
+    clipped_share: float = 0.0
+    as_floats: bool = False
+    stem: str = STEM
+
+
+class ProgramWeightQuantizer(GraphQuantizer):
+    """Weight-only quantization of a Paddle program."""
+
+    def __init__(self, graph: FloatGraph, recipe: Recipe, options: WeightOptions) -> None:
+        super().__init__()
+        self._graph = graph
+        self._options = options
+        program = open_program(graph.files)
+        uses: dict[str, WeightUse] = {}  # the first of each weight
+        for use in program.weight_uses():
+            if use.kind in options.operators:
+                uses.setdefault(use.parameter, use)
+        for name, tensor in program.parameters.items():
+            if tensor.ndim < 2 or tensor.size == 0:
+                uses.pop(name, None)
+            elif name not in uses:
+                self.float_layers[name] = "no chosen operator reads it as its weight"
+            elif tensor.dtype != np.float32:
+                del uses[name]
+                self.float_layers[name] = f"it is {tensor.dtype}, not float32"
+        self.float_layers |= select({name: (name, use.kind) for name, use in uses.items()}, recipe)
+        for name, use in uses.items():
+            if name not in self.float_layers:
+                layer = GraphLayer(operator=use.kind, bits=options.bits)
+                axis = use.axis if options.per_channel else None
+                self._store(name, layer, program.parameters[name], axis, options.clipped_share)
+
+    def rank_layers(self) -> LayerRanking:
+        return self._rank_by_error({name: codes.size for name, (codes, _) in self.stored.items()})
+
+    def write(self, folder: Path, names: Collection[str]) -> GraphFiles:
+        program = open_program(self._graph.files)
+        for name in sorted(names):
+            codes, scales = self.stored[name]
+            if self._options.as_floats:
+                program.parameters[name] = codes * scales
+            else:
+                program.store_integers(name, codes, scales)
+        return save_program(program, folder, self._options.stem)
+
+    def load(self, names: Collection[str]) -> LoadedGraph:
+        with tempfile.TemporaryDirectory(dir=self._graph.scratch) as folder:
+            return load_graph(self.write(Path(folder), names))
+
+
+@dataclass
+class StaticSolution(Promotable[GraphSample]):
+    """A solved static model and its promotions. At least one layer always stays quantized.
+
+    Attributes:
+        record: The manifest's account of how the model was made.
+        source: The float model's outputs, against which the written graph is checked.
+    """
+
+    quantizer: GraphQuantizer
+    evaluator: Judge
+    record: BaseManifest
+    companions: Mapping[str, Path]
+    is_stage: bool
+    source: SourceOutputs | None
+
+    def __post_init__(self) -> None:
         self._promoted: list[str] = []
-        self.tries_none_first = is_stage  # a pipeline has many models to rank
-        self.tolerance = _STAGE_TOLERANCE if is_stage else FAR_FROM_FLOAT
+        self.tries_none_first = self.is_stage  # a pipeline has many models to rank
+        self.tolerance = _STAGE_TOLERANCE if self.is_stage else FAR_FROM_FLOAT
 
     @functools.cached_property
-    def _ranking(self) -> Ranking:
-        return self._quantizer.ranking()
+    def _ranking(self) -> LayerRanking:
+        return self.quantizer.rank_layers()
 
     @functools.cached_property
     def counts(self) -> range:  # type: ignore[override]
@@ -53,36 +191,36 @@ class StaticSolution(Promotable[GraphSample]):
         self._promoted = self._ranking.layers[:count] if count else []
         return self._promoted
 
-    def _quantized(self) -> list[str]:
-        return [name for name in self._quantizer.layers if name not in self._promoted]
+    def _quantized_layers(self) -> list[str]:
+        return [name for name in self.quantizer.layers if name not in self._promoted]
 
     def trial(self) -> Callable[[GraphSample], Answer]:
-        return partial(self._judge.answer, self._quantizer.runtime(self._quantized()))
+        return functools.partial(self.evaluator.answer, self.quantizer.load(self._quantized_layers()))
 
     def reference(self, samples: Sequence[GraphSample]) -> Reference[GraphSample]:
-        """The graph with every layer promoted runs on the trials' own engine."""
-        return self._judge.reference(samples, partial(self._quantizer.runtime, ()))
+        """Returns the answers of the graph with every layer promoted, which runs on the same engine as a trial."""
+        return self.evaluator.reference(samples, functools.partial(self.quantizer.load, ()))
 
     def write(self, folder: Path) -> None:
-        quantizer = self._quantizer
-        files = quantizer.write(folder, self._quantized())
-        fault = self._trials and self._trials.fault_of(load_graph(files), quantizer.selects, is_rounded=True)
+        quantizer = self.quantizer
+        files = quantizer.write(folder, self._quantized_layers())
+        fault = self.source and self.source.find_mismatch(load_graph(files), quantizer.has_selection, is_float=False)
         if fault:
-            raise NotConvertible(f"{self._record.source['name']} is quantized wrongly: {fault}", "Try another scheme.")
-        copy_files(self._companions, folder)
+            raise NotConvertible(f"{self.record.source['name']} is quantized wrongly: {fault}", "Try another scheme.")
+        copy_files(self.companions, folder)
 
         manifest = GraphManifest(
-            **self._record.model_dump(),
+            **self.record.model_dump(),
             engine=engine_for(files).name,
             layers=quantizer.layers,
             fingerprint=files.fingerprint(),
         )
         manifest.float_layers = dict(quantizer.float_layers)
-        manifest.errors = {name: float(f"{quantizer.errors[name]:.4g}") for name in self._quantized()}
+        manifest.errors = {name: float(f"{quantizer.errors[name]:.4g}") for name in self._quantized_layers()}
         manifest.notes += quantizer.notes
         for name in self._promoted:
-            if wider := quantizer.promoted_form(name):
-                manifest.layers[name] = wider
+            if bits := quantizer.promoted_bits:
+                manifest.layers[name] = GraphLayer(operator=quantizer.layers[name].operator, bits=bits)
             else:
                 del manifest.layers[name]
                 manifest.float_layers[name] = "quantizing it moves the output too far"
