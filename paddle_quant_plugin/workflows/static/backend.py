@@ -70,8 +70,8 @@ def require_data(recipe: Recipe, has_own_data: bool) -> None:
     """Refuses a recipe that lacks data. A host's built-in data can calibrate a model, but cannot vouch for a budget."""
     if recipe.calib is None and needs_data(recipe) and not has_own_data:
         raise QuantizationError(
-            f"{static_scheme(recipe).name} needs calibration data for a static model. Give calib: a folder of images, "
-            "a PDF, a list file or an .npz file. Or use the scheme w8a16, which needs none."
+            f"{static_scheme(recipe).name} needs calibration data for a static model. Give calib: "
+            "a folder of images, a PDF, a list file or an .npz file. Or use the scheme w8a16, which needs none."
         )
     if recipe.calib is None and recipe.max_drop is not None:
         raise QuantizationError("max_drop needs data to search on. Give calib too.")
@@ -84,7 +84,7 @@ class StaticBackend(Backend[GraphSample]):
     """
 
     is_stage = False
-    page_judge: Judge | None = None  # a pipeline may evaluate a stage by what is read from whole pages
+    page_judge: Judge | None = None  # a pipeline may evaluate a stage on whole pages
 
     def __init__(self, files: GraphFiles, recipe: Recipe, scratch: Path) -> None:
         self.files = in_onnx(files) if needs_data(recipe) and why_no_converter() else files
