@@ -1,0 +1,1 @@
+"""The patches and workarounds for each host: PaddleNLP, PaddleX, paddleocr and PaddleSlim."""

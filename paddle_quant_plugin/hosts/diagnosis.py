@@ -1,4 +1,4 @@
-"""What `doctor` checks about the hosts. It imports them in a fresh process, to see what a user's script would."""
+"""Checks the hosts for `doctor`. They are imported in a fresh process, to see what a user's script would."""
 
 import json
 import os
@@ -11,21 +11,22 @@ from typing import NamedTuple
 from ..runtime.extras import why_absent
 from ..runtime.shell import PACKAGE_PARENT
 from . import patching, startup
-from .patches import FEATURES, PATCHES
+from .patches import FEATURES
 
-ACTIVE = "active"
 # PaddleX refuses to import after Paddle.
 _IMPORT_ORDER = ("paddleocr", "paddlex", "paddlenlp")
 _TESTED_VERSIONS = "PaddleNLP 3.0.0b4, and PaddleX and paddleocr 3.7 and 3.8"
 
 
 class FeatureState(NamedTuple):
+    """Whether a feature is "active", "lost" or patched "on first use", and what its patches replace."""
+
     state: str
     targets: list[str]
 
 
 class Diagnosis(NamedTuple):
-    """The `findings` by their titles, the `features` by their names, and each problem with its remedy."""
+    """The state of the hosts: `findings` by title, `features` by name, and each problem with its remedy."""
 
     findings: dict[str, str]
     features: dict[str, FeatureState]
@@ -33,6 +34,7 @@ class Diagnosis(NamedTuple):
 
 
 def diagnose() -> Diagnosis:
+    """Runs this module in a new process, and returns what `_probe` finds there."""
     try:
         startup.require_paddle()
     except ModuleNotFoundError as error:
@@ -67,10 +69,11 @@ def _import_hosts() -> list[str]:
 
 
 def _probe() -> Diagnosis:
+    """Imports the hosts into this process, and returns the state of the start-up hook and of each feature."""
     problems = _import_hosts()
     import paddle
 
-    findings = {"paddle built for": paddle.get_device().partition(":")[0], "start-up hook": ACTIVE}
+    findings = {"paddle built for": paddle.get_device().partition(":")[0], "start-up hook": "active"}
     absent = why_absent("paddlenlp", "paddlenlp")
     if absent:
         findings["text models"] = f"need {absent}"
@@ -86,13 +89,12 @@ def _probe() -> Diagnosis:
             state = "on first use"
         elif feature.module not in sys.modules:
             continue
-        elif cause := patching.why_lost(feature):
+        elif cause := patching.apply_patches(feature):
             state = "lost"
             problems.append(f'"{feature.name}" is lost, because {cause}. This release works with {_TESTED_VERSIONS}.')
         else:
-            state = ACTIVE
-        targets = [patch.targets[0] for patch in PATCHES if patch.feature is feature]
-        features[feature.name] = FeatureState(state, targets)
+            state = "active"
+        features[feature.name] = FeatureState(state, [patch.targets[0] for patch in feature.patches])
     return Diagnosis(findings, features, problems)
 
 

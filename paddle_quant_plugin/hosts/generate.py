@@ -1,4 +1,4 @@
-"""Replaces the loops of `generate`, which PaddleX has copied from PaddleNLP, with the fused one.
+"""Replaces the greedy and sampling loops of `generate` with the fused one, in PaddleNLP and in PaddleX's copy of it.
 
 The hosts' loops take thirty small operators a token, and sort the vocabulary to sample.
 """
@@ -41,7 +41,7 @@ _SEARCH_ARGUMENTS = (
     "streamer",
 )
 _TEXT_INPUTS = ("input_ids", "attention_mask", "position_ids", "token_type_ids", "use_cache")
-# A document model's other inputs only make its prompt. These need the host's loop.
+# A document model's call needs the host's loop if it sets one of these. Its other inputs only make the prompt.
 _UNSUPPORTED_WITH_IMAGES = (
     "fast_ptq_sampling",
     "synced_gpus",
@@ -54,7 +54,8 @@ _UNSUPPORTED_WITH_IMAGES = (
 _is_deferring: ContextVar[bool] = ContextVar("is_deferring", default=False)
 
 
-def prompt_positions(input_ids: paddle.Tensor, options: Arguments) -> np.ndarray:
+def read_positions(input_ids: paddle.Tensor, options: Arguments) -> np.ndarray:
+    """Returns the call's `position_ids`, or else positions that do not count the padding."""
     if options.get("position_ids") is not None:
         return to_array(options["position_ids"], "position_ids", integers=True)
     mask = options.get("attention_mask")
@@ -65,9 +66,9 @@ def prompt_positions(input_ids: paddle.Tensor, options: Arguments) -> np.ndarray
 
 
 class GenerateCall:
-    """A call of `generate` whose prompts are ready.
+    """One call of `generate`, as a request to the continuous batching loop for each of its prompts.
 
-    A continuation stops where the context is full, so that those decoded with it go on. Only its own result raises.
+    A request stops when its context is full, so that the others in the batch go on. The error is raised by `result`.
     """
 
     def __init__(
@@ -86,12 +87,12 @@ class GenerateCall:
         end_ids = flat_ids(call["eos_token_id"])
         self.continuations = []
         for row, prompt in enumerate(prompts):
-            most_tokens = min(self._wanted_tokens, context_limit + 1 - prompt.length)  # the last is never read
+            max_tokens = min(self._wanted_tokens, context_limit + 1 - prompt.length)  # the last is not fed back
             prompt_ids = ids[row, visible[row]].tolist()
-            self.continuations.append(DecodeRequest(prompt, most_tokens, end_ids, prompt_ids, self._sampler, row))
+            self.continuations.append(DecodeRequest(prompt, max_tokens, end_ids, prompt_ids, self._sampler, row))
 
     def result(self) -> IdsAndScores:
-        """Returns what the host's loop would, once the continuations are finished."""
+        """Returns what the host's loop would, once the requests are finished."""
         for each in self.continuations:
             is_cut_short = len(each.tokens) == each.most_tokens < self._wanted_tokens
             if is_cut_short and each.tokens[-1] not in each.end_ids:
@@ -102,13 +103,13 @@ class GenerateCall:
 
 
 def generate_deferred(model: Layer, *args: Any, **kwargs: Any) -> GenerateCall | IdsAndScores:
-    """Calls the model's `generate`. If the fused loop can serve it, the decoding is left to the caller."""
+    """Calls the model's `generate`. If the fused loop can serve it, returns a `GenerateCall` for the caller to run."""
     with set_context(_is_deferring, True):
         return model.generate(*args, **kwargs)
 
 
 def fused_decoder(model: Layer) -> Decoder | None:
-    """Returns None unless the model, as it stands, can generate without calling its layers."""
+    """Returns the model's fused decoder, or None if the model, as it is now, must generate through its own layers."""
     fusion = find_fusion(model)
     stack = fusion.route().stack if fusion else None
     if fusion is None or stack is None or not fusion.may_skip_surroundings():
@@ -118,38 +119,40 @@ def fused_decoder(model: Layer) -> Decoder | None:
     if not is_plain_head(head) or is_users_method(transformer, "adjust_logits_during_generation"):
         return None
     embed = partial(look_up, sublayer(transformer.base, transformer.table.embedding))
-    kept = getattr(transformer, "prefix_cache", None)
-    return Decoder(transformer, stack, fusion.cache_formats, embed, partial(head_logits, head), kept)
+    prefix_cache = getattr(transformer, "prefix_cache", None)
+    return Decoder(transformer, stack, fusion.cache_formats, embed, partial(head_logits, head), prefix_cache)
 
 
 def greedy_search(model: Layer, *args: Any, **kwargs: Any) -> GenerateCall | IdsAndScores:
+    """Replaces the model's method of this name. The host's loop serves the calls that the fused one cannot."""
     call = by_name(model, args, kwargs, "greedy_search")
-    return _search(model, call, None) or _run_hosts_loop(type(model).greedy_search, model, args, kwargs)
+    return _run_fused_loop(model, call, None) or _run_host_loop(type(model).greedy_search, model, args, kwargs)
 
 
 def sample(model: Layer, *args: Any, **kwargs: Any) -> GenerateCall | IdsAndScores:
+    """Replaces the model's method of this name. The host's loop serves the calls that the fused one cannot."""
     call = by_name(model, args, kwargs, "sample")
     temperature = call.pop("temperature")
     top_k = call.pop("top_k")
     top_p = call.pop("top_p")
     settings = Sampling(1 if temperature is None else temperature, top_k or 0, 1 if top_p is None else top_p)
-    generated = _search(model, call, settings) if call.pop("min_tokens_to_keep") == 1 else None
-    return generated or _run_hosts_loop(type(model).sample, model, args, kwargs)
+    generated = _run_fused_loop(model, call, settings) if call.pop("min_tokens_to_keep") == 1 else None
+    return generated or _run_host_loop(type(model).sample, model, args, kwargs)
 
 
-def _run_hosts_loop(loop: Callable, model: Layer, args: tuple, kwargs: Arguments) -> IdsAndScores:
+def _run_host_loop(loop: Callable, model: Layer, args: tuple, kwargs: Arguments) -> IdsAndScores:
     with generating() if fusion_of(model).may_skip_surroundings() else contextlib.nullcontext():
         return loop(model, *args, **kwargs)
 
 
-def _search(model: Layer, call: Arguments, settings: Sampling | None) -> GenerateCall | IdsAndScores | None:
-    """Returns None if only the host's loop can serve the call."""
+def _run_fused_loop(model: Layer, call: Arguments, settings: Sampling | None) -> GenerateCall | IdsAndScores | None:
+    """Generates, greedily if `settings` is None. Returns None if only the host's loop can serve the call."""
     decoder = fused_decoder(model)
-    visible = _visible_tokens(call)
+    visible = _read_token_mask(call)
     if decoder is None or visible is None or call["max_length"] is None:
         return None
-    is_text_model = isinstance(decoder.transformer, TextTransformer)
-    prompts = _text_prompts(decoder, call, visible) if is_text_model else _image_prompts(model, call, visible)
+    is_text = isinstance(decoder.transformer, TextTransformer)
+    prompts = _embed_text_prompts(decoder, call, visible) if is_text else _embed_image_prompt(model, call, visible)
     if prompts is None:
         return None
     fusion_of(model).note_path(None)
@@ -163,8 +166,8 @@ def _search(model: Layer, call: Arguments, settings: Sampling | None) -> Generat
     return search.result()
 
 
-def _visible_tokens(call: Arguments) -> np.ndarray | None:
-    """Returns which prompt tokens are no padding. Returns None if the mask says more, or hides a last token."""
+def _read_token_mask(call: Arguments) -> np.ndarray | None:
+    """Returns which prompt tokens are not padding, or None if the mask says more than that or hides a last token."""
     ids = call["input_ids"]
     mask = call.get("attention_mask")
     if ids.ndim != 2 or not ids.size:
@@ -175,11 +178,12 @@ def _visible_tokens(call: Arguments) -> np.ndarray | None:
     return values != 0 if values.ndim == 2 and only_hides_padding(values) and values[:, -1].all() else None
 
 
-def _text_prompts(decoder: Decoder, call: Arguments, visible: np.ndarray) -> list[TransformerInputs] | None:
+def _embed_text_prompts(decoder: Decoder, call: Arguments, visible: np.ndarray) -> list[TransformerInputs] | None:
+    """Returns each row's decoder inputs without its padding, or None if the call has an unsupported argument."""
     if any(is_set(value) for name, value in call.items() if name not in (*_SEARCH_ARGUMENTS, *_TEXT_INPUTS)):
         return None
     ids = to_array(call["input_ids"], "input_ids", integers=True)
-    tokens = Tokens(ids, 0, prompt_positions(call["input_ids"], call), visible)
+    tokens = Tokens(ids, 0, read_positions(call["input_ids"], call), visible)
     positions = tokens.checked_positions(decoder.transformer.dimensions)
     return [
         TransformerInputs(decoder.embed(ids[row, is_text][None]), positions[row, is_text][None])
@@ -187,7 +191,8 @@ def _text_prompts(decoder: Decoder, call: Arguments, visible: np.ndarray) -> lis
     ]
 
 
-def _image_prompts(model: Layer, call: Arguments, visible: np.ndarray) -> list[TransformerInputs] | None:
+def _embed_image_prompt(model: Layer, call: Arguments, visible: np.ndarray) -> list[TransformerInputs] | None:
+    """Returns the decoder inputs of a document model's one unpadded prompt, or None for any other call."""
     if len(visible) > 1 or not visible.all() or any(is_set(call.get(name)) for name in _UNSUPPORTED_WITH_IMAGES):
         return None
     require_room(fusion_of(model).transformer.dimensions.context_limit, visible.size)  # before the image's long work

@@ -1,4 +1,4 @@
-"""Paddle's distributed runtime can abort as it is torn down, which would turn a finished job into a failed one."""
+"""Works around Paddle's distributed runtime, which can abort as it is torn down and so fail a finished job."""
 
 import contextlib
 import os
@@ -6,18 +6,14 @@ import sys
 from collections.abc import Iterator
 
 
-def _is_distributed() -> bool:
-    distributed = sys.modules.get("paddle.distributed")  # not imported here, since `--help` must not load Paddle
-    return distributed is not None and distributed.is_initialized()
-
-
 @contextlib.contextmanager
 def skipping_teardown() -> Iterator[None]:
-    """In a distributed job, SystemExit ends the process at once. Only for code that owns the process."""
+    """Makes SystemExit end a distributed job's process at once. Only code that owns the process may use this."""
     try:
         yield
     except SystemExit as ended:
-        if isinstance(ended.code, int) and _is_distributed():
+        distributed = sys.modules.get("paddle.distributed")  # not imported here, since `--help` must not load Paddle
+        if isinstance(ended.code, int) and distributed is not None and distributed.is_initialized():
             sys.stdout.flush()
             sys.stderr.flush()
             os._exit(ended.code)

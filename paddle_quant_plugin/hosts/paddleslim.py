@@ -1,6 +1,5 @@
 """PaddleSlim's activation observers, under names that start with `slim_`."""
 
-from collections.abc import Iterator
 from functools import partial
 from importlib import metadata
 from importlib.util import find_spec
@@ -18,42 +17,41 @@ _CLASS_NAMES = {
     "slim_kl": "KLObserver",
     "slim_mse": "MSEObserver",
 }
-_MOST_VALUES = 1 << 17
-_MOST_SAMPLES = _MOST_VALUES // 2
+_MAX_VALUES = 1 << 17
+_MAX_SAMPLES = _MAX_VALUES // 2
 
 _PADDLEX_OPENCV = "opencv-contrib-python"
 _OTHER_OPENCVS = ("opencv-python", "opencv-python-headless", "opencv-contrib-python-headless")
 
 
-def observers() -> Iterator[Observer]:
-    """There are none unless PaddleSlim is installed. It is imported only when one of them is used."""
+def observers() -> list[Observer]:
+    """Returns the observers if PaddleSlim is installed. It is imported only when one of them is used."""
     if not find_spec("paddleslim"):
-        return
-    for name, class_name in _CLASS_NAMES.items():
-        yield Observer(name, partial(_threshold, class_name))
+        return []
+    return [Observer(name, partial(_compute_threshold, class_name)) for name, class_name in _CLASS_NAMES.items()]
 
 
-def _threshold(class_name: str, observed: Observed) -> float:
+def _compute_threshold(class_name: str, observed: Observed) -> float:
+    """Returns the magnitude at which PaddleSlim's observer of this class would clip the activations."""
     import paddle
 
     try:
-        from paddleslim.quant import observers as slim_observers
+        import paddleslim.quant.observers as slim_observers
     except ImportError as error:
         raise QuantizationError(f'PaddleSlim does not import ({error}). Run: pip install ".[slim]"') from None
-    activations = _activations_like(observed)
     with paddle.base.dygraph.guard():
         factory = getattr(slim_observers, class_name)()
         observer = factory._instance(None)  # it watches no layer
-        observer(paddle.to_tensor(activations, "float32"))
+        observer(paddle.to_tensor(_draw_activations(observed), "float32"))
         observer.cal_thresholds()
         return float(observer.scales())
 
 
-def _activations_like(observed: Observed) -> np.ndarray:
-    """The observers take a tensor, so one is drawn from the histogram: a row for each sample, ending in its peak."""
-    peaks = observed.sample_peaks[-_MOST_SAMPLES:, None]
+def _draw_activations(observed: Observed) -> np.ndarray:
+    """Draws the tensor that an observer needs from our histogram: a row for each sample, ending in its peak."""
+    peaks = observed.sample_peaks[-_MAX_SAMPLES:, None]
     row_count = len(peaks)
-    row_length = _MOST_VALUES // row_count
+    row_length = _MAX_VALUES // row_count
     value_count = row_count * row_length
 
     cumulative_counts = observed.counts.cumsum()
@@ -67,7 +65,7 @@ def _activations_like(observed: Observed) -> np.ndarray:
 
 
 def opencv_clash() -> str | None:
-    """A problem for `doctor` to report, with its remedy.
+    """Returns the problem and its remedy, for `doctor`, if two OpenCV distributions overwrite each other.
 
     PaddleSlim pins opencv-python and PaddleX opencv-contrib-python. Both own `cv2`, and the last installed wins.
     """

@@ -8,6 +8,7 @@ from ..host import Host, Location
 
 
 def graph_at(location: Location) -> GraphFiles | None:
+    """Returns the files of the static model at this location, or None if there is none."""
     return find_graph(Path(location.model, location.subfolder))
 
 

@@ -1,4 +1,4 @@
-"""Builds layers without their weights, in this thread alone.
+"""Builds a skeleton, which is a model without allocated weights, and affects no other thread.
 
 The hosts' own guards for this (`LazyGuard`, `no_init_weights` and `dtype_guard`) set globals, so a float model that
 another thread built meanwhile would be left without weights. Here the readers of those globals are wrapped once, and
@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from paddle.nn import Layer
 
@@ -18,7 +18,7 @@ from ..context import set_context
 from ..errors import QuantizationError
 from ..nn.surgery import replace_everywhere
 from ..nn.tensors import release
-from .patches import LAZY_PADDLENLP, LAZY_PADDLEX, PADDLENLP_ROTARY, PADDLEX_ROTARY, Feature
+from .patches import LAZY_PADDLENLP, LAZY_PADDLEX, PADDLENLP_ROTARY, PADDLEX_ROTARY
 from .patching import apply_on_first_use
 
 # These ask for kernels that a CPU lacks.
@@ -33,97 +33,67 @@ _ACCELERATOR_OPTIONS = (
     "use_fused_linear_cross_entropy",
     "use_fast_layer_norm",
 )
+# The largest value of each setting whose name matches the pattern.
 _LIMITS = {
     "layers?$|^depths?$|experts$|^block_(sizes|repeats)$|hidden_groups$": 4096,
     "positions?(_embeddings)?$": 1 << 24,
 }
-
-
-class _HostPatches(NamedTuple):
-    title: str
-    lazy_weights: Feature
-    shared_rotary: Feature
-
-
+# Each host's title, its patches that skip weights, and those that share rotary tables.
 _HOSTS = {
-    "paddlenlp": _HostPatches("PaddleNLP", LAZY_PADDLENLP, PADDLENLP_ROTARY),
-    "paddlex": _HostPatches("PaddleX", LAZY_PADDLEX, PADDLEX_ROTARY),
+    "paddlenlp": ("PaddleNLP", LAZY_PADDLENLP, PADDLENLP_ROTARY),
+    "paddlex": ("PaddleX", LAZY_PADDLEX, PADDLEX_ROTARY),
 }
 
 
 @dataclass
-class _Building:
-    """`rotaries` are by their class and arguments. `repeats` are empty layers, each with the one that it stands for."""
+class _BuildState:
+    """The state of one skeleton's construction.
 
-    is_lazy: bool = True
+    Attributes:
+        is_lazy: Parameters get no memory.
+        rotaries: The first rotary layer of each class and set of arguments.
+        duplicates: Each later one, which is left empty, with the first that will replace it.
+    """
+
+    is_lazy: bool
     rotaries: dict[str, Layer] = field(default_factory=dict)
-    repeats: dict[Layer, Layer] = field(default_factory=dict)
+    duplicates: dict[Layer, Layer] = field(default_factory=dict)
 
 
-_building: ContextVar[_Building | None] = ContextVar("building", default=None)
+_build_state: ContextVar[_BuildState | None] = ContextVar("build_state", default=None)
 
 
-def lazy_state(original: Callable) -> Callable:
+def wrap_lazy_state(original: Callable) -> Callable:
     def state(helper: object) -> bool:
-        building = _building.get()
-        return (building is not None and building.is_lazy) or original(helper)
+        build = _build_state.get()
+        return (build is not None and build.is_lazy) or original(helper)
 
     return state
 
 
-def default_dtype(original: Callable) -> Callable:
-    return lambda cls: "float32" if _building.get() else original(cls)
+def wrap_get_default_dtype(original: Callable) -> Callable:
+    return lambda cls: "float32" if _build_state.get() else original(cls)
 
 
-def skipping_init(original: Callable) -> Callable:
-    def init_weights(self: Layer) -> None:
-        if not _building.get():
-            original(self)
-
-    return init_weights
+def wrap_init_weights(original: Callable) -> Callable:
+    return lambda model: None if _build_state.get() else original(model)
 
 
-def building_once(construct: Callable[..., None]) -> Callable[..., None]:
+def wrap_rotary_init(original: Callable) -> Callable:
+    """Returns a constructor that leaves a skeleton's rotary layer empty if an equal one has been built."""
+
     def __init__(self: Layer, *args: object, **kwargs: object) -> None:
-        building = _building.get()
-        if building:
-            key = repr((construct, type(self), args, kwargs))
-            first = building.rotaries.setdefault(key, self)
+        build = _build_state.get()
+        if build:
+            key = repr((original, type(self), args, kwargs))
+            first = build.rotaries.setdefault(key, self)
             if first is not self:
                 Layer.__init__(self)
-                building.repeats[self] = first
+                build.duplicates[self] = first
                 return
-        construct(self, *args, **kwargs)
+        original(self, *args, **kwargs)
 
     return __init__
-
-
-def _build(construct: Callable[[], Layer], building: _Building) -> Layer:
-    with set_context(_building, building):
-        model = construct()
-    return replace_everywhere(model, building.repeats)
-
-
-def _require_buildable(settings: Mapping[str, Any]) -> None:
-    """Layers and rotary tables are built before any tensor can show that the config is absurd."""
-    for name, value in settings.items():
-        if isinstance(value, Mapping):
-            _require_buildable(value)
-        for pattern, limit in _LIMITS.items():
-            values = value if isinstance(value, list) else [value]
-            if re.search(pattern, str(name)) and any(isinstance(each, int | float) and each > limit for each in values):
-                raise QuantizationError(f"The model's config sets {name} to {value}, and the limit is {limit:,}.")
-
-
-def _set_up_for_one_cpu(config: Any) -> None:
-    config.dtype = "float32"
-    config.tensor_parallel_degree = 1
-    for option in _ACCELERATOR_OPTIONS:
-        if getattr(config, option, False):
-            setattr(config, option, False)
-    for part in vars(config).values():
-        if hasattr(part, "model_type"):  # the config of a vision encoder, for one
-            _set_up_for_one_cpu(part)
 
 
 def build_skeleton(
@@ -133,33 +103,62 @@ def build_skeleton(
 
     Args:
         settings: The content of the checkpoint's config.json.
-        overrides: Changes to the config. Those that it has no place for go to `construct`.
+        overrides: Changes to the config. Those that are no setting of the config go to `construct`.
         construct: Makes the model, given the config object and those keywords.
     """
-    host = next(filter(None, (_HOSTS.get(kind.__module__.partition(".")[0]) for kind in model_class.__mro__)))
-    apply_on_first_use(host.lazy_weights)
-    apply_on_first_use(host.shared_rotary, is_required=False)  # it only saves memory
-    _require_buildable(settings)
+    packages = (base.__module__.partition(".")[0] for base in model_class.__mro__)
+    host, lazy_weights, shared_rotary = next(_HOSTS[package] for package in packages if package in _HOSTS)
+    apply_on_first_use(lazy_weights)
+    apply_on_first_use(shared_rotary, is_required=False)  # it only saves memory
+    _check_limits(settings)
     try:
         config, keywords = model_class.config_class.from_dict(settings, return_unused_kwargs=True, **overrides)
-        _set_up_for_one_cpu(config)
-        model = _build_without_weights(partial(construct, config, **keywords))
+        _configure_for_cpu(config)
+        model = _construct_without_weights(partial(construct, config, **keywords))
     except QuantizationError:
         raise
     except Exception as error:  # whatever a config's values make the host's constructors raise
         raise QuantizationError(
-            f"{host.title} cannot build a {model_class.__name__} from this config ({error!r}). "
-            f"Either the config is damaged, or {host.title} lacks this form of the model."
+            f"{host} cannot build a {model_class.__name__} from this config ({error!r}). "
+            f"Either the config is damaged, or {host} lacks this form of the model."
         ) from None
     model.eval()
     return model
 
 
-def _build_without_weights(construct: Callable[[], Layer]) -> Layer:
+def _check_limits(settings: Mapping[str, Any]) -> None:
+    """Refuses an absurd number of layers or positions, which would be built before any tensor's shape is checked."""
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            _check_limits(value)
+        for pattern, limit in _LIMITS.items():
+            values = value if isinstance(value, list) else [value]
+            if re.search(pattern, str(name)) and any(isinstance(each, int | float) and each > limit for each in values):
+                raise QuantizationError(f"The model's config sets {name} to {value}, and the limit is {limit:,}.")
+
+
+def _configure_for_cpu(config: Any) -> None:
+    config.dtype = "float32"
+    config.tensor_parallel_degree = 1
+    for option in _ACCELERATOR_OPTIONS:
+        if getattr(config, option, False):
+            setattr(config, option, False)
+    for part in vars(config).values():
+        if hasattr(part, "model_type"):  # a nested config, such as a vision encoder's
+            _configure_for_cpu(part)
+
+
+def _construct_without_weights(construct: Callable[[], Layer]) -> Layer:
     try:
-        return _build(construct, _Building())
+        return _construct_with_state(construct, _BuildState(is_lazy=True))
     except (RuntimeError, ValueError):  # some constructors use a parameter, as Pegasus's fills its table of positions
-        model = _build(construct, _Building(is_lazy=False))
+        model = _construct_with_state(construct, _BuildState(is_lazy=False))
     for parameter in model.parameters():
         release(parameter)
     return model
+
+
+def _construct_with_state(construct: Callable[[], Layer], build: _BuildState) -> Layer:
+    with set_context(_build_state, build):
+        model = construct()
+    return replace_everywhere(model, build.duplicates)

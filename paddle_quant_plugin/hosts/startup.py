@@ -20,6 +20,7 @@ _BAD_INPUT_STATUS = 2
 
 _AISTUDIO = "aistudio_sdk"
 _HOSTS = ("paddlenlp", "paddlex", "paddleocr")
+_watched_packages: set[str] = set()
 
 
 def require_paddle() -> None:
@@ -33,35 +34,32 @@ def require_paddle() -> None:
 def _patch(module_name: str) -> None:
     from . import patching
 
-    for feature in patching.features_of(module_name):
-        patching.why_lost(feature)
-
-
-def _is_paddlenlp_script() -> bool:
-    program = os.path.basename(sys.argv[0]) if sys.argv else ""
-    return program.removesuffix(".exe") == "paddlenlp"
+    for feature in patching.find_features(module_name):
+        patching.apply_patches(feature)
 
 
 def _prepare_for_paddlenlp() -> None:
-    """PaddleNLP needs Paddle without requiring it, and its script imports it before any command of ours can speak."""
-    if not _is_paddlenlp_script():
-        require_paddle()
-        return
+    """Explains a missing Paddle, and silences the import's warnings if PaddleNLP's script is to run our command.
+
+    PaddleNLP needs Paddle without declaring it, and its script imports Paddle before any command of ours runs.
+    """
+    is_script = bool(sys.argv) and os.path.basename(sys.argv[0]).removesuffix(".exe") == "paddlenlp"
     try:
         require_paddle()
     except ModuleNotFoundError:
+        if not is_script:
+            raise
         print(NO_PADDLE, file=sys.stderr)
         raise SystemExit(_BAD_INPUT_STATUS) from None
 
-    verb = sys.argv[1] if len(sys.argv) > 1 else None
-    if verb in ("quantize", "quant"):
+    if is_script and len(sys.argv) > 1 and sys.argv[1] in ("quantize", "quant"):
         import warnings
 
         warnings.simplefilter("ignore")  # the hosts warn as they import, before our log is open
 
 
 class _PatchingLoader:
-    """Stands in for the loader of a module's `spec` until the module runs, and then patches that."""
+    """A stand-in for a module's loader, which patches the module once it has run."""
 
     def __init__(self, spec: "ModuleSpec", loader: "Loader") -> None:
         self._spec = spec
@@ -71,7 +69,7 @@ class _PatchingLoader:
         return getattr(self._loader, name)
 
     def exec_module(self, module: "ModuleType") -> None:
-        # The module gets its true loader back, since libraries find a package's data by the class of that.
+        # The module gets its true loader back, since libraries find a package's data by the loader's class.
         self._spec.loader = self._loader
         module.__loader__ = self._loader
         if self._spec.name == "paddlenlp":
@@ -80,26 +78,20 @@ class _PatchingLoader:
         _patch(self._spec.name)
 
 
-class _WatchingFinder:
-    """Lets the finders after it find a module of a `watched` package. One that has patches gets a `_PatchingLoader`."""
-
-    def __init__(self) -> None:
-        self.watched: set[str] = set()
+class _PatchingFinder:
+    """An import hook that gives each module with patches a `_PatchingLoader`. The later finders find the module."""
 
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
-        if name.partition(".")[0] not in self.watched:
+        if name.partition(".")[0] not in _watched_packages:
             return None
-        from .patching import features_of
+        from .patching import find_features
 
-        if not features_of(name):
+        if not find_features(name):
             return None
-        later_finders = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        for finder in later_finders:
-            if not hasattr(finder, "find_spec"):
-                continue
-            spec = finder.find_spec(name, path, target)
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec is None:
                 continue
             if spec.loader is not None and hasattr(spec.loader, "exec_module"):
@@ -108,16 +100,16 @@ class _WatchingFinder:
         return None
 
 
-_finder = _WatchingFinder()
+_finder = _PatchingFinder()
 
 
 def _watch(package: str) -> None:
     """Patches the package's modules: now if they are imported already, or else on their import."""
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
-    if package in _finder.watched:
+    if package in _watched_packages:
         return
-    _finder.watched.add(package)
+    _watched_packages.add(package)
     for name in sorted(name for name in list(sys.modules) if name.partition(".")[0] == package):
         _patch(name)
 
@@ -129,7 +121,8 @@ def activate() -> None:
 
 
 def is_watching() -> bool:
-    return _finder.watched.issuperset(_HOSTS)
+    """Returns whether `activate` has run in this process."""
+    return _watched_packages.issuperset(_HOSTS)
 
 
 def is_disabled() -> bool:
@@ -137,6 +130,7 @@ def is_disabled() -> bool:
 
 
 def on_start() -> None:
+    """Activates the patches unless the user has disabled them. The .pth file calls this."""
     if is_disabled():
         _watch(_AISTUDIO)  # this repair stays, because PaddleNLP does not import without it
     else:

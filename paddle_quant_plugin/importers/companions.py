@@ -1,21 +1,29 @@
-"""The files that go with a model's weights, by the names that they take in a folder."""
+"""Finds and reads a model's companion files: those of its tokenizer, of `generate` and of sentence-transformers.
 
+A mapping of companions has each file under the name that it takes in a model folder.
+"""
+
+import json
 import logging
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+import numpy as np
 import pydantic
 from paddle.nn import Layer
+from paddlenlp.generation import GenerationConfig
 from paddlenlp.utils import env
 
 from ..errors import QuantizationError
 from ..runtime.json_io import read_json
 from ..runtime.model_folders import licence_and_card, needed_files
-from .sentence_transformers import MODULES_NAME, module_folders
 
-TASKFLOWS_FILE = "id2label.json"
-# Any one of these makes a tokenizer.
+_log = logging.getLogger(__name__)
+
+MODULES_NAME = "modules.json"  # sentence-transformers' list of the modules that follow the encoder
+_LABELS_NAME = "id2label.json"  # Taskflow reads class names from it
+# Any one of these files makes a tokenizer.
 VOCABULARIES = (
     env.FULL_TOKENIZER_NAME,
     env.TIKTOKEN_VOCAB_FILE,
@@ -34,8 +42,8 @@ VOCABULARIES = (
     "spm_char.model",
     "prophetnet.tokenizer",
 )
-# A model cannot be used without those of these that it has.
-ESSENTIAL = (
+# If a model has one of these, it cannot be used without it.
+ESSENTIAL_FILES = (
     *VOCABULARIES,
     env.TOKENIZER_CONFIG_NAME,
     env.CHAT_TEMPLATE_CONFIG_NAME,
@@ -50,60 +58,123 @@ ESSENTIAL = (
     "enwiki-words-frequency.txt",
 )
 # A hub is asked for files by name, since not every one lists them.
-_ASKED_OF_HUBS = (
+_OPTIONAL_FILES = (
     MODULES_NAME,
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
     "preprocessor_config.json",
-    TASKFLOWS_FILE,
+    _LABELS_NAME,
 )
-_IN_A_MODULE = ("config.json", "model.safetensors", "pytorch_model.bin")
-_MODULE_FOLDER = re.compile(r"\d+_\w+")
-_USUAL_POOLING = "1_Pooling/config.json"
-_OF_KNOWLEDGE_MINING = ("tags.txt", "termtree_type.csv", "termtree_data", "spo_config.pkl", "name_category_map.json")
+_KNOWLEDGE_MINING_FILES = ("tags.txt", "termtree_type.csv", "termtree_data", "spo_config.pkl", "name_category_map.json")
+_DENSE_MODULE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
+_DEFAULT_POOLING = "1_Pooling/config.json"
 
-_log = logging.getLogger(__name__)
-_Names = pydantic.TypeAdapter(dict[int, str], config=pydantic.ConfigDict(coerce_numbers_to_str=True))
+Pool = Callable[[np.ndarray], np.ndarray]
 
-
-def on_a_hub(find: Callable[[str], Path | None]) -> dict[str, Path]:
-    found = {name: path for name in (*ESSENTIAL, *_ASKED_OF_HUBS) if (path := find(name))}
-    return found | {name: path for name in _module_files(found) if (path := find(name))}
-
-
-def in_folder(folder: Path) -> dict[str, Path]:
-    """Returns those of its files that a loader reads, with its licence and its model card."""
-    found = needed_files(folder, (*ESSENTIAL, *_ASKED_OF_HUBS, *_OF_KNOWLEDGE_MINING, _USUAL_POOLING))
-    return found | needed_files(folder, _module_files(found)) | licence_and_card(folder)
+# In the order in which sentence-transformers joins them, by the name of the flag and of the newer `pooling_mode`.
+_POOLS: dict[tuple[str, str], Pool] = {
+    ("cls_token", "cls"): lambda states: states[0],
+    ("max_tokens", "max"): lambda states: states.max(0),
+    ("mean_tokens", "mean"): lambda states: states.mean(0),
+    ("mean_sqrt_len_tokens", "mean_sqrt_len_tokens"): lambda states: states.sum(0) / np.sqrt(len(states)),
+    ("weightedmean_tokens", "weightedmean"): lambda states: np.average(states, 0, np.arange(1, len(states) + 1)),
+    ("lasttoken", "lasttoken"): lambda states: states[-1],
+}
+_ClassNames = pydantic.TypeAdapter(dict[int, str], config=pydantic.ConfigDict(coerce_numbers_to_str=True))
 
 
-def _module_files(found: Mapping[str, Path]) -> list[str]:
-    """Returns the names that the files of sentence-transformers' modules may have."""
-    modules = module_folders(found[MODULES_NAME]) if MODULES_NAME in found else {}
+def download_companions(download: Callable[[str], Path | None]) -> dict[str, Path]:
+    """Returns the companions of a model on a hub. `download` gives None for a file that the model lacks."""
+    found = {name: path for name in (*ESSENTIAL_FILES, *_OPTIONAL_FILES) if (path := download(name))}
+    return found | {name: path for name in _list_module_files(found) if (path := download(name))}
+
+
+def find_companions(folder: Path) -> dict[str, Path]:
+    """Returns the folder's files that a loader reads, with its licence and its model card."""
+    found = needed_files(folder, (*ESSENTIAL_FILES, *_OPTIONAL_FILES, *_KNOWLEDGE_MINING_FILES, _DEFAULT_POOLING))
+    return found | needed_files(folder, _list_module_files(found)) | licence_and_card(folder)
+
+
+def _read_modules(companions: Mapping[str, Path]) -> dict[str, str]:
+    """Returns the class name of each sentence-transformers module, by its folder."""
+    if MODULES_NAME not in companions:
+        return {}
+    path = companions[MODULES_NAME]
+    try:
+        return {module["path"]: module["type"].rpartition(".")[2] for module in json.loads(path.read_bytes())}
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise QuantizationError(f"{path} is damaged ({error!r}). Download or copy it again.") from None
+
+
+def _list_module_files(companions: Mapping[str, Path]) -> list[str]:
+    """Returns the names that the files of the sentence-transformers modules may have."""
     return [
         f"{folder}/{name}"
-        for folder, kind in modules.items()
-        if _MODULE_FOLDER.fullmatch(folder)
-        for name in (_IN_A_MODULE if kind == "Dense" else _IN_A_MODULE[:1])
+        for folder, kind in _read_modules(companions).items()
+        if re.fullmatch(r"\d+_\w+", folder)
+        for name in (_DENSE_MODULE_FILES if kind == "Dense" else ["config.json"])
     ]
 
 
-def names_in_config(model: Layer) -> dict[int, str]:
-    return {int(number): str(name) for number, name in (model.config.id2label or {}).items()}
+def read_pooling(companions: Mapping[str, Path]) -> Pool | None:
+    """Returns the function that pools a text's hidden states into its embedding, or None if the files name none."""
+    folder = next((folder for folder, kind in _read_modules(companions).items() if kind == "Pooling"), None)
+    path = companions.get(f"{folder}/config.json" if MODULES_NAME in companions else _DEFAULT_POOLING)
+    if path is None:
+        return None
+    settings = read_json(path)
+    named = np.ravel(settings.get("pooling_mode") or []).tolist()
+    pools = [pool for (flag, name), pool in _POOLS.items() if name in named or settings.get(f"pooling_mode_{flag}")]
+    if len(pools) < max(1, len(named)):
+        known = ", ".join(name for _, name in _POOLS)
+        raise QuantizationError(f"{path} names no pooling that paddle-quant-plugin knows: {known}.")
+    return lambda states: np.concatenate([pool(states) for pool in pools])
 
 
-def class_names(model: Layer, companions: Mapping[str, Path]) -> dict[int, str]:
-    """Where the config has only the host's placeholders, those of the file that Taskflow reads."""
-    names = names_in_config(model)
-    has_placeholders = all(name == f"LABEL_{number}" for number, name in names.items())
-    path = companions.get(TASKFLOWS_FILE)
+def read_class_names(model: Layer, companions: Mapping[str, Path]) -> dict[int, str]:
+    """Returns the name of each class: from the config or, if that has only placeholders, from Taskflow's file."""
+    names = {int(index): str(name) for index, name in (model.config.id2label or {}).items()}
+    has_placeholders = all(name == f"LABEL_{index}" for index, name in names.items())
+    path = companions.get(_LABELS_NAME)
     if path is None or not has_placeholders:
         return names
     try:
-        in_file = _Names.validate_python(read_json(path))
+        in_file = _ClassNames.validate_python(read_json(path))
     except (QuantizationError, pydantic.ValidationError):
         in_file = {}  # the model itself needs no names
     if in_file.keys() != names.keys():
         _log.warning("%s goes unused: it is no JSON object with a name for each of the %d classes.", path, len(names))
         return names
     return in_file
+
+
+class _GenerationSettings(pydantic.BaseModel, strict=True):
+    eos_token_id: int | list[int] | list[list[int]] | None = None
+    pad_token_id: int | None = None
+    max_new_tokens: float | None = None
+    min_new_tokens: float | None = None
+    max_length: float | None = None
+    min_length: float | None = None
+    num_beams: int | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    temperature: float | None = None
+    repetition_penalty: float | None = None
+
+
+def check_generation_settings(settings: Mapping[str, object], source: str) -> None:
+    """Refuses a setting of the wrong type. PaddleNLP would fail on it only when it generates, and not name it."""
+    try:
+        _GenerationSettings.model_validate(dict(settings))
+    except pydantic.ValidationError as error:
+        name = str(error.errors()[0]["loc"][0])
+        raise QuantizationError(f"{source} has {settings[name]!r} as its {name}, where a number belongs.") from None
+
+
+def load_generation_config(model: Layer, companions: Mapping[str, Path]) -> None:
+    """Gives a model that can generate the generation config among its companions, if there is one."""
+    path = companions.get(env.GENERATION_CONFIG_NAME)
+    if path and path.exists() and model.can_generate():
+        settings = read_json(path)
+        check_generation_settings(settings, str(path))
+        model.generation_config = GenerationConfig.from_dict(settings)

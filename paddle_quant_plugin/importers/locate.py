@@ -1,30 +1,28 @@
-"""Finds a model's files, on disk or on a hub, through PaddleNLP's own resolution."""
+"""Finds a text model's files: on disk, on a hub, or under one of PaddleNLP's built-in names."""
 
 import os
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
 
+import paddlenlp.transformers as zoo
 from paddlenlp.utils import env
 
-from ..checkpoints.weight_files import SUFFIXES
+from ..checkpoints.lazy_tensors import LazyTensor
+from ..checkpoints.weight_files import SUFFIXES, open_weights
 from ..errors import QuantizationError
 from ..result_files import MANIFEST_NAME
 from ..runtime.json_io import read_json
 from ..runtime.model_folders import own_file
-from . import companions
-from .built_in_names import base_class_name, download_built_in
+from .companions import download_companions, find_companions
 from .folder_kinds import ModelConfig, holds_our_model
-from .hubs import HUBS, Repository, Unreachable, login_advice
+from .hubs import HUBS, Repository, find_repository
 
-_Finder = Callable[[list[str]], Path | None]  # of the first of these file names that a model has
-_OptionalFinder = Callable[[str], Path | None]
+_Finder = Callable[[list[str]], Path | None]  # returns the first of these files that a model has
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_AUTO_HUBS = ("huggingface", "bos")
-
 _CONFIGS = [env.CONFIG_NAME, env.LEGACY_CONFIG_NAME]
 _WEIGHTS = [
     env.SAFE_WEIGHTS_NAME,
@@ -42,6 +40,18 @@ _ADAPTERS = [
     "adapter_model.bin",
 ]
 
+_DECODER_BASES = ("GPTModel", "LlamaModel", "Qwen2Model", "MistralModel", "GemmaModel")
+# PaddleNLP lists every built-in name under a base model, even where the weights have a head. Each row has a pattern
+# of names, a tensor that the weights must hold, and the class that they then belong to, with {} for the family.
+_BUILT_IN_HEADS = (
+    ("^uie-m", "linear_start.weight", "UIEM"),
+    ("^uie-x", "linear_start.weight", "UIEX"),
+    ("^uie-", "linear_start.weight", "UIE"),
+    ("^utc-", "linear_q.weight", "UTC"),
+    ("-finetuned-(squad|dureader)", "classifier.weight", "{}ForQuestionAnswering"),
+    ("cross-encoder|-mnli$", "classifier.weight", "{}ForSequenceClassification"),
+)
+
 
 @dataclass
 class ModelFiles:
@@ -50,19 +60,19 @@ class ModelFiles:
     Attributes:
         name: Its folder, its id on a hub, or PaddleNLP's name for it.
         companions: The tokenizer's and its other files, by the name that they take in a model folder.
-        manifest: Only a quantized model of ours has one.
+        manifest: The path of quantization.json, if the model is one of our results.
         hub: Where the files were downloaded from, if `name` is an id.
-        built_in: `name` is one of PaddleNLP's own, whose config is in its code.
+        is_built_in: `name` is one of PaddleNLP's own, whose config is in its code.
         is_offline: The hub could not be reached, so it may have more companions than the cache does.
     """
 
     name: str
     config: ModelConfig
     weights: list[Path]
-    companions: dict[str, Path] = field(default_factory=dict)
+    companions: dict[str, Path]
     manifest: Path | None = None
     hub: str | None = None
-    built_in: bool = False
+    is_built_in: bool = False
     is_offline: bool = False
 
 
@@ -82,49 +92,56 @@ def locate(
         hub: One of `HUBS`, or "auto" to try Hugging Face and then Baidu.
         cache_dir: Where downloads go, if not into the host's own cache.
         config: Stands in for the model's config file.
-        has_adapter: The caller has named one, so one that lies in the folder is not overlooked.
+        has_adapter: The caller has named a LoRA adapter, so one that lies in the folder is no mistake.
     """
     name = os.path.expanduser(model)
     if hub != "auto" and hub not in HUBS:
         raise QuantizationError(f"Unknown source {hub!r}. Choose from: auto, {', '.join(HUBS)}.")
     if os.path.exists(name):
-        return _on_disk(Path(name).absolute(), subfolder, config, has_adapter)
-    if hub in ("auto", "bos"):
-        base_name = base_class_name(name)
-        if base_name:
-            built_in = download_built_in(name, base_name, cache_dir)
-            return ModelFiles(name, built_in.config, [built_in.weights], built_in=True)
+        return _locate_on_disk(Path(name).absolute(), subfolder, config, has_adapter)
+    for names, base_name in zoo.AutoModel._pretrained_model_dict.items():
+        if hub in ("auto", "bos") and name in names:
+            return _download_built_in(name, base_name, cache_dir)
     if not _HUB_ID.fullmatch(name):
         raise QuantizationError(
             f"{name} does not exist. Give a model folder, a weights file, a PaddleNLP name or a hub id."
         )
-    repository = _repository_of(name, hub, subfolder, cache_dir)
-    files = _gather(name, repository.download, repository.download_optional, config)
-    files.companions = companions.on_a_hub(repository.download_optional)
-    files.hub = repository.hub
-    files.is_offline = repository.is_offline
-    return files
+    repository = find_repository(name, hub, subfolder, cache_dir, _CONFIGS)
+    config = _read_config(name, repository.download) if config is None else config
+    weights = _find_weights(name, repository.download)
+    manifest = _confirm_manifest(repository.download_optional(MANIFEST_NAME))
+    companions = download_companions(repository.download_optional)
+    return ModelFiles(name, config, weights, companions, manifest, repository.hub, is_offline=repository.is_offline)
 
 
-def _on_disk(path: Path, subfolder: str, config: ModelConfig | None, has_adapter: bool) -> ModelFiles:
+def _locate_on_disk(path: Path, subfolder: str, config: ModelConfig | None, has_adapter: bool) -> ModelFiles:
     folder = path / subfolder if path.is_dir() else path.parent
     find = partial(_find_in_folder, folder)
     if find(_ADAPTERS) and not has_adapter:
         raise QuantizationError(
             f"{folder} holds an adapter, which would go unused. Give the base model, and this folder as --adapter."
         )
-    if not find(_CONFIGS):
-        _refuse_trainer_output(folder)
+    checkpoints = list(folder.glob("checkpoint-*"))
+    if not find(_CONFIGS) and checkpoints:
+        latest = max(checkpoints, key=lambda path: (len(path.name), path))  # a longer number is a later step
+        raise QuantizationError(f"{folder} is a Trainer's output folder. Give one checkpoint, such as {latest}.")
 
-    weights = None
+    weights_file = None
     if path.is_file() and path.name not in _CONFIGS:
-        _require_weights_file(path)
-        weights = path
+        if not path.name.endswith((*SUFFIXES, ".index.json")):
+            raise QuantizationError(
+                f"{path} is no weights file. Give the model's folder, or a file ending in {', '.join(SUFFIXES)}, "
+                ".onnx, .pdmodel or .pdiparams, in lower case."
+            )
+        weights_file = path
     elif not find(_WEIGHTS):
-        weights = _only_weights_file(folder)
-    files = _gather(str(folder), find, lambda file_name: find([file_name]), config, weights)
-    files.companions = companions.in_folder(folder)
-    return files
+        # The weights may have a name of their own. PyTorch's suffixes do not count, since other files have them too.
+        candidates = [*folder.glob("*.safetensors"), *folder.glob("*.pdparams")]
+        weights_file = own_file(candidates[0], folder) if len(candidates) == 1 else None
+
+    config = _read_config(str(folder), find) if config is None else config
+    weights = _find_weights(str(folder), find, weights_file)
+    return ModelFiles(str(folder), config, weights, find_companions(folder), _confirm_manifest(find([MANIFEST_NAME])))
 
 
 def _find_in_folder(folder: Path, file_names: list[str]) -> Path | None:
@@ -132,65 +149,9 @@ def _find_in_folder(folder: Path, file_names: list[str]) -> Path | None:
     return path and own_file(path, folder)
 
 
-def _refuse_trainer_output(folder: Path) -> None:
-    checkpoints = list(folder.glob("checkpoint-*"))
-    if checkpoints:
-        latest = max(checkpoints, key=lambda path: (len(path.name), path))  # a longer number is a later step
-        raise QuantizationError(f"{folder} is a Trainer's output folder. Give one checkpoint, such as {latest}.")
-
-
-def _require_weights_file(path: Path) -> None:
-    if not path.name.endswith((*SUFFIXES, ".index.json")):
-        raise QuantizationError(
-            f"{path} is no weights file. Give the model's folder, or a file ending in {', '.join(SUFFIXES)}, "
-            ".onnx, .pdmodel or .pdiparams, in lower case."
-        )
-
-
-def _only_weights_file(folder: Path) -> Path | None:
-    """For weights under a name of their own. PyTorch's suffixes do not count, since other files have them too."""
-    candidates = [*folder.glob("*.safetensors"), *folder.glob("*.pdparams")]
-    return own_file(candidates[0], folder) if len(candidates) == 1 else None
-
-
-def _repository_of(name: str, hub: str, subfolder: str, cache_dir: str | None) -> Repository:
-    hubs = _AUTO_HUBS if hub == "auto" else (hub,)
-    failures = []
-    for candidate in hubs:
-        repository = Repository(name, candidate, subfolder, cache_dir)
-        try:
-            if repository.download(_CONFIGS):
-                return repository
-        except QuantizationError as failure:  # the next hub may have it
-            failures.append(failure)
-
-    refusals = [failure for failure in failures if not isinstance(failure, Unreachable)]
-    if refusals:
-        raise QuantizationError(f"{name} is no local path, so it was taken for a hub id. {refusals[0]}")
-    served = "the hubs serve" if hub == "auto" else f"{hub} serves"
-    # To a stranger, a hub shows a private model as it shows none.
-    details = failures[0] if len(failures) == len(hubs) else login_advice(hubs[0])
-    raise QuantizationError(
-        f"{name} is no local path, no PaddleNLP name, and no model that {served} to this machine. "
-        f"Check the name, or choose a hub with --source. {details}"
-    )
-
-
-def _gather(
-    name: str, find: _Finder, find_optional: _OptionalFinder, config: ModelConfig | None, weights: Path | None = None
-) -> ModelFiles:
-    """Finds whichever of the config and the weights are not given, and any manifest."""
-    if config is None:
-        config = _read_config(name, find)
-    weights = weights or find(_WEIGHTS)
-    if not weights:
-        raise QuantizationError(f"{name} has no weights. Expected one of: {', '.join(_WEIGHTS)}.")
-    shards = _shards(weights, find) if weights.suffix == ".json" else [weights]
-
-    manifest = find_optional(MANIFEST_NAME)
-    if manifest and not holds_our_model(manifest.parent):
-        manifest = None
-    return ModelFiles(name, config, shards, manifest=manifest)
+def _confirm_manifest(path: Path | None) -> Path | None:
+    """Returns the manifest's path, unless the result that it described has been replaced by a float model."""
+    return path if path and holds_our_model(path.parent) else None
 
 
 def _read_config(name: str, find: _Finder) -> ModelConfig:
@@ -202,7 +163,15 @@ def _read_config(name: str, find: _Finder) -> ModelConfig:
     return read_json(path)
 
 
-def _shards(index: Path, find: _Finder) -> list[Path]:
+def _find_weights(name: str, find: _Finder, weights_file: Path | None = None) -> list[Path]:
+    """Returns the model's one weights file or, if that is an index, the shards that it lists."""
+    path = weights_file or find(_WEIGHTS)
+    if not path:
+        raise QuantizationError(f"{name} has no weights. Expected one of: {', '.join(_WEIGHTS)}.")
+    return _find_shards(path, find) if path.suffix == ".json" else [path]
+
+
+def _find_shards(index: Path, find: _Finder) -> list[Path]:
     weight_map = read_json(index).get("weight_map")
     file_names = list(weight_map.values()) if isinstance(weight_map, dict) else []
     if not file_names or not all(isinstance(name, str) for name in file_names):
@@ -210,7 +179,9 @@ def _shards(index: Path, find: _Finder) -> list[Path]:
 
     shards = []
     for name in sorted(set(file_names)):
-        if _leaves_its_folder(name):
+        # A colon may follow a Windows drive, or start an address that the host would download.
+        path = PurePosixPath(name.replace("\\", "/"))
+        if path.is_absolute() or ".." in path.parts or ":" in name or "\0" in name:
             raise QuantizationError(
                 f"The index {index} points outside its folder, to {name!r}. Keep the shards beside the index."
             )
@@ -221,7 +192,31 @@ def _shards(index: Path, find: _Finder) -> list[Path]:
     return shards
 
 
-def _leaves_its_folder(file_name: str) -> bool:
-    """On any system. A colon may follow a Windows drive, or start an address that the host would download."""
-    path = PurePosixPath(file_name.replace("\\", "/"))
-    return path.is_absolute() or ".." in path.parts or ":" in file_name or "\0" in file_name
+def _download_built_in(name: str, base_name: str, cache_dir: str | None) -> ModelFiles:
+    """Downloads the weights of a built-in name, and takes its config from the class `base_name` that lists it."""
+    base = getattr(zoo, base_name, None)
+    settings = base.pretrained_init_configuration.get(name) if base else None
+    url = base.pretrained_resource_files_map.get("model_state", {}).get(name) if base else None
+    weights = None
+    if url and isinstance(settings, dict):
+        weights = Repository(name, "bos", cache_dir=cache_dir).download([url])
+    if not (base and settings and weights):
+        raise QuantizationError(
+            f"PaddleNLP knows the name {name}, but has no weights to download for it. "
+            "Save such a model with save_pretrained, and give that folder."
+        )
+    head = _infer_head(name, base_name, open_weights([weights]).tensors)
+    config = {"model_type": base.config_class.model_type, **settings, **head}
+    return ModelFiles(name, config, [weights], companions={}, is_built_in=True)
+
+
+def _infer_head(name: str, base_name: str, tensors: Mapping[str, LazyTensor]) -> ModelConfig:
+    """Returns the config's `architectures` for a built-in name, and `num_labels` if it has a classifier."""
+    family = base_name.removesuffix("Model")
+    if base_name in _DECODER_BASES:
+        return {"architectures": [f"{family}ForCausalLM"]}
+    for pattern, tensor, class_name in _BUILT_IN_HEADS:
+        if re.search(pattern, name) and tensor in tensors:
+            labels = {"num_labels": tensors[tensor].shape[1]} if tensor == "classifier.weight" else {}
+            return {"architectures": [class_name.format(family)], **labels}
+    return {"architectures": [base_name]}

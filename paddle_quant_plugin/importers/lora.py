@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -38,10 +37,10 @@ _OTHER_METHODS = (
     "alora_invocation_tokens",
     "layer_replication",
 )
-_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")  # the others rewrite the base's weights
+_PLAIN_INITIALIZATIONS = (True, False, None, "gaussian", "eva", "orthogonal")  # the others rewrite the base's weights
 
 
-class _Settings(pydantic.BaseModel):
+class _LoRASettings(pydantic.BaseModel):
     r: pydantic.PositiveInt
     lora_alpha: pydantic.FiniteFloat
     is_rank_stabilized: bool = pydantic.Field(False, validation_alias=pydantic.AliasChoices("rslora", "use_rslora"))
@@ -50,57 +49,50 @@ class _Settings(pydantic.BaseModel):
     rank_pattern: dict[str, pydantic.PositiveInt] | None = None
     alpha_pattern: dict[str, pydantic.FiniteFloat] | None = None
 
-    def rank(self, layer: str) -> float:
-        return _for_layer(self.rank_pattern, layer, self.r)
 
-    def scaling(self, layer: str) -> float:
-        alpha = _for_layer(self.alpha_pattern, layer, self.lora_alpha)
-        return alpha / (math.sqrt(self.rank(layer)) if self.is_rank_stabilized else self.rank(layer))
-
-
-def _for_layer(by_pattern: Mapping[str, float] | None, layer: str, usual: float) -> float:
-    if not by_pattern:
-        return usual
-    index = first_match([rf"(.*\.)?({pattern})" for pattern in by_pattern], layer)
-    return usual if index is None else list(by_pattern.values())[index]
-
-
-def weights_in(folder: Path) -> list[Path]:
-    return next(filter(None, (list(needed_files(folder, [pattern]).values()) for pattern in _WEIGHTS)), [])
-
-
-@dataclass(frozen=True)
 class LoRA:
-    """`is_peft` if its tensors have Hugging Face's names and layout, and not PaddleNLP's."""
+    """The adapter in the folder `name`. `is_peft` if its tensors have Hugging Face's names and layout."""
 
-    folder: Path
-    files: list[Path]
-    is_peft: bool
-    settings: _Settings
-
-    @classmethod
-    def at(cls, name: str) -> "LoRA":
+    def __init__(self, name: str) -> None:
         folder = Path(name).expanduser().absolute()
         configs = [path for path in (folder / env.LORA_CONFIG_NAME, folder / _PEFT_CONFIG) if path.is_file()]
         if not configs:
             raise QuantizationError(
                 f"{folder} has no {env.LORA_CONFIG_NAME} or {_PEFT_CONFIG}. Give the adapter's own folder."
             )
-        files = weights_in(folder)
+        files = next(filter(None, (needed_files(folder, [pattern]) for pattern in _WEIGHTS)), None)
         if not files:
             raise QuantizationError(f"{folder} has no adapter's weights. Expected one of: {', '.join(_WEIGHTS)}.")
-        return cls(folder, files, configs[0].name == _PEFT_CONFIG, _read_settings(own_file(configs[0], folder)))
+        self.folder = folder
+        self.files = list(files.values())
+        self.is_peft = configs[0].name == _PEFT_CONFIG
+        self._settings = _read_settings(own_file(configs[0], folder))
 
-    def merged(self, tensors: Mapping[str, LazyTensor], names_of: Callable[[str], list[str]]) -> dict[str, LazyTensor]:
-        """The base's `tensors` with the adapter's changes. `names_of` gives those that one of its names stands for."""
-        merged = dict(tensors)
+    def merge(self, base: Mapping[str, LazyTensor], find_aliases: Callable[[str], list[str]]) -> dict[str, LazyTensor]:
+        """Returns the `base` tensors with the adapter's changes. `find_aliases` maps the adapter's keys to theirs."""
+        merged = dict(base)
+
+        def find_names(key: str, shape: tuple[int, ...]) -> list[str]:
+            names = find_aliases(key)
+            if not names:
+                raise QuantizationError(
+                    f"The adapter {self.folder} changes {key}, which the base model lacks. Give the base that it was "
+                    "trained on, saved with the same head."
+                )
+            if base[names[0]].shape != shape:
+                raise QuantizationError(
+                    f"{key} has shape {list(shape)} in the adapter {self.folder}, and {list(base[names[0]].shape)} in "
+                    "the base model. Give the base that it was trained on."
+                )
+            return names
+
         factors: dict[str, dict[str, LazyTensor]] = {}
         embeddings = set()
         for key, stored in open_weights(self.files).tensors.items():
             key = key.removeprefix("base_model.model.").replace(".base_layer.", ".")
             match = _FACTOR.fullmatch(key)
             if match is None:  # a layer that was trained whole, such as a classifier
-                merged |= dict.fromkeys(self._places(key, stored.shape, tensors, names_of), stored)
+                merged |= dict.fromkeys(find_names(key, stored.shape), stored)
                 continue
             factors.setdefault(match["layer"], {})[match["factor"]] = stored
             if match["is_embedding"]:
@@ -108,63 +100,59 @@ class LoRA:
         if not factors:
             raise QuantizationError(f"{self.files[0]} holds no LoRA tensor. Save the adapter again.")
 
-        for layer, own in factors.items():
-            chain = self._chain(layer, own, inputs_first=layer in embeddings or self.settings.fan_in_fan_out)
+        for layer, layer_factors in factors.items():
+            chain, scaling = self._read_update(layer, layer_factors, is_embedding=layer in embeddings)
             shape = (chain[0].shape[0], chain[-1].shape[1])
-            names = self._places(f"{layer}.weight", shape, tensors, names_of)
-            read = partial(_with_product, merged[names[0]], chain, self.settings.scaling(layer))
-            merged |= dict.fromkeys(names, LazyTensor(shape, read))
+            names = find_names(f"{layer}.weight", shape)
+            merged |= dict.fromkeys(names, LazyTensor(shape, partial(_add_product, merged[names[0]], chain, scaling)))
         return merged
 
-    def _chain(self, layer: str, factors: Mapping[str, LazyTensor], inputs_first: bool) -> list[LazyTensor]:
-        """The factors whose product has the layout of the layer's weight."""
+    def _read_update(
+        self, layer: str, factors: Mapping[str, LazyTensor], is_embedding: bool
+    ) -> tuple[list[LazyTensor], float]:
+        """Returns the factors, so ordered that their product has the layout of the layer's weight, and its scaling."""
+        settings = self._settings
         chain = [factors[name] for name in ("A", "AB", "B") if name in factors]
         if self.is_peft:
-            chain = [each.transposed() for each in chain] if inputs_first else chain[::-1]
+            chain = [each.transposed() for each in chain] if is_embedding or settings.fan_in_fan_out else chain[::-1]
+        rank = _look_up_pattern(settings.rank_pattern, layer, settings.r)
         # LoRA-GA saves the factors that it started from beside the trained ones, to take their product out again.
-        rank = self.settings.rank(layer) * (2 if self.settings.loraga else 1)
+        stored_rank = rank * (2 if settings.loraga else 1)
         inner_sizes = [size for each in chain for size in each.shape][1:-1]
-        if not factors.keys() >= {"A", "B"} or inner_sizes != [rank] * 2 * (len(chain) - 1):
+        if not factors.keys() >= {"A", "B"} or inner_sizes != [stored_rank] * 2 * (len(chain) - 1):
             raise QuantizationError(
-                f"The adapter {self.folder} has no two factors of rank {rank:g} for {layer}. {MERGE_FIRST}"
+                f"The adapter {self.folder} has no two factors of rank {stored_rank:g} for {layer}. {MERGE_FIRST}"
             )
-        return chain
-
-    def _places(
-        self, key: str, shape: tuple[int, ...], tensors: Mapping[str, LazyTensor], names_of: Callable[[str], list[str]]
-    ) -> list[str]:
-        names = names_of(key)
-        if not names:
-            raise QuantizationError(
-                f"The adapter {self.folder} changes {key}, which the base model lacks. Give the base that it was "
-                "trained on, saved with the same head."
-            )
-        if tensors[names[0]].shape != shape:
-            raise QuantizationError(
-                f"{key} has shape {list(shape)} in the adapter {self.folder}, and {list(tensors[names[0]].shape)} in "
-                "the base model. Give the base that it was trained on."
-            )
-        return names
+        alpha = _look_up_pattern(settings.alpha_pattern, layer, settings.lora_alpha)
+        return chain, alpha / (math.sqrt(rank) if settings.is_rank_stabilized else rank)
 
 
-def _read_settings(path: Path) -> _Settings:
+def _look_up_pattern(by_pattern: Mapping[str, float] | None, layer: str, default: float) -> float:
+    """Returns the value of the first pattern that matches the end of the layer's name, or else the default."""
+    if not by_pattern:
+        return default
+    index = first_match([rf"(.*\.)?({pattern})" for pattern in by_pattern], layer)
+    return default if index is None else list(by_pattern.values())[index]
+
+
+def _read_settings(path: Path) -> _LoRASettings:
+    """Reads an adapter's config, and refuses any method but plain LoRA."""
     config = read_json(path)
     others = [name for name in _OTHER_METHODS if config.get(name)]
     if config.get("peft_type", "LORA") != "LORA":
         others.append("peft_type")
-    if config.get("init_lora_weights") not in _PLAIN_STARTS:
+    if config.get("init_lora_weights") not in _PLAIN_INITIALIZATIONS:
         others.append("init_lora_weights")
     if others:
-        raise QuantizationError(
-            f"{path} sets {others[0]} to {config[others[0]]}, which is no plain LoRA. {MERGE_FIRST}"
-        )
+        name = others[0]
+        raise QuantizationError(f"{path} sets {name} to {config[name]}, which is no plain LoRA. {MERGE_FIRST}")
     try:
-        return _Settings.model_validate(config)
+        return _LoRASettings.model_validate(config)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         raise QuantizationError(f"{path} is damaged at {first['loc'][0]}: {first['msg']}.") from None
 
 
-def _with_product(weight: LazyTensor, chain: list[LazyTensor], scaling: float) -> np.ndarray:
+def _add_product(weight: LazyTensor, chain: list[LazyTensor], scaling: float) -> np.ndarray:
     product = np.linalg.multi_dot([each.read().astype(np.float32) for each in chain])
     return weight.read().astype(np.float32) + np.float32(scaling) * product

@@ -1,29 +1,30 @@
-"""Qwen3 and dense ERNIE 4.5, which PaddleNLP has no classes for. Both are its Llama with another attention.
+"""Model classes for Qwen3 and dense ERNIE 4.5, which PaddleNLP lacks. Both are its Llama with another attention.
 
-Their weights are read by us, in float too: the host's table of names would leave Qwen3's further norms unread.
+We load their weights ourselves, in float too, because the host's table of names would skip Qwen3's q and k norms.
+This module is imported with PaddleNLP, so it must stay light.
 """
 
 import copy
 import functools
 import inspect
-import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import paddle
 from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM, LlamaModel, PretrainedModel
 from paddlenlp.transformers.llama import modeling as llama
 
-from ..checkpoints.lazy_tensors import LazyTensor
-from ..checkpoints.weight_files import Weights
 from ..errors import QuantizationError
 from .attention import (
+    add_sliding_windows,
     attention_layers,
+    mask_outside_window,
     prepare_attention_mask_for_generation,
     resize_heads,
-    slide_windows,
-    within_window,
 )
+
+if TYPE_CHECKING:
+    from ..checkpoints.weight_files import Weights
 
 # What transformers takes for a setting that a config leaves out.
 _QWEN3_DEFAULTS = {
@@ -58,8 +59,8 @@ class Ernie4_5Config(LlamaConfig):
         super().__init__(**_ERNIE_DEFAULTS | settings)
 
 
-class Attention(llama.LlamaAttention):
-    """Qwen3 normalizes each query and key. ERNIE's rotary embedding turns each even element with the next."""
+class Qwen3ErnieAttention(llama.LlamaAttention):
+    """Llama's attention with Qwen3's norms of queries and keys and its sliding window, or ERNIE's interleaved RoPE."""
 
     window: int | None = None
     interleaved_rope = False
@@ -85,8 +86,8 @@ class Attention(llama.LlamaAttention):
         past_length = 0 if past is None else past[0].shape[1]
         length = max(past_length + hidden.shape[1], int(positions.max()) + 1)
         cosines, sines = (table[0][positions] for table in self.rotary_emb(values, seq_len=length))
-        queries = self._turned(queries, cosines, sines)
-        keys = self._turned(keys, cosines, sines)
+        queries = self._apply_rope(queries, cosines, sines)
+        keys = self._apply_rope(keys, cosines, sines)
         if past is not None:
             keys = paddle.concat([past[0], keys], axis=1)
             values = paddle.concat([past[1], values], axis=1)
@@ -96,7 +97,7 @@ class Attention(llama.LlamaAttention):
             self.config,
             llama.repeat_kv(keys, self.num_key_value_groups),
             llama.repeat_kv(values, self.num_key_value_groups),
-            within_window(mask, self.window, hidden.shape[1], past_length),
+            mask_outside_window(mask, self.window, hidden.shape[1], past_length),
             output_attentions,
             attn_mask_startend_row_indices=attn_mask_startend_row_indices,
         )
@@ -108,7 +109,7 @@ class Attention(llama.LlamaAttention):
         output = self.o_proj(attended)
         return (output, *extras) if extras else output
 
-    def _turned(self, heads: paddle.Tensor, cosines: paddle.Tensor, sines: paddle.Tensor) -> paddle.Tensor:
+    def _apply_rope(self, heads: paddle.Tensor, cosines: paddle.Tensor, sines: paddle.Tensor) -> paddle.Tensor:
         if not self.interleaved_rope:
             return heads * cosines + llama.rotate_half(heads) * sines
         half = self.head_dim // 2
@@ -119,30 +120,31 @@ class Attention(llama.LlamaAttention):
         return paddle.stack([even * cosines - odd * sines, odd * cosines + even * sines], -1).reshape(heads.shape)
 
 
-def _refit(base: LlamaModel) -> None:
+def _replace_attention(base: LlamaModel) -> None:
+    """Turns the attention layers of a newly built Llama into those of its config's family."""
     config = base.config
     if config.fuse_attention_qkv:
         raise ValueError(f"fuse_attention_qkv is not supported for {config.model_type}")
     resize_heads(base)
-    for attention in attention_layers(base):
-        attention.__class__ = Attention
-        attention.interleaved_rope = isinstance(config, Ernie4_5Config)
+    for layer in attention_layers(base):
+        layer.__class__ = Qwen3ErnieAttention
+        layer.interleaved_rope = isinstance(config, Ernie4_5Config)
         if isinstance(config, Qwen3Config):
-            of_a_head = copy.copy(config)
-            of_a_head.hidden_size = attention.head_dim
-            attention.q_norm = llama.LlamaRMSNorm(of_a_head)
-            attention.k_norm = llama.LlamaRMSNorm(of_a_head)
-    slide_windows(base)
+            norm_config = copy.copy(config)
+            norm_config.hidden_size = layer.head_dim
+            layer.q_norm = llama.LlamaRMSNorm(norm_config)
+            layer.k_norm = llama.LlamaRMSNorm(norm_config)
+    add_sliding_windows(base)
 
 
-class _Base(LlamaModel):
+class _BaseModel(LlamaModel):
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__(config)
-        _refit(self)
+        _replace_attention(self)
 
     @functools.wraps(LlamaModel.forward)
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """After a cache, the host's positions would start at 0 again."""
+        """Continues the positions after a cache, where the host's would start at 0 again."""
         call = inspect.signature(super().forward).bind(*args, **kwargs)
         given = call.arguments
         past = given.get("past_key_values")
@@ -153,69 +155,65 @@ class _Base(LlamaModel):
         return super().forward(*call.args, **call.kwargs)
 
 
-class _ForCausalLM(LlamaForCausalLM):
+class _CausalLM(LlamaForCausalLM):
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__(config)
         self.llama.__class__ = self.base_model_class
-        _refit(self.llama)
+        _replace_attention(self.llama)
 
     prepare_attention_mask_for_generation = prepare_attention_mask_for_generation
 
 
-class Qwen3Model(_Base):
+class Qwen3Model(_BaseModel):
     config_class = Qwen3Config
 
 
-class Qwen3ForCausalLM(_ForCausalLM):
+class Qwen3ForCausalLM(_CausalLM):
     config_class = Qwen3Config
     base_model_class = Qwen3Model
 
 
-class Ernie4_5Model(_Base):
+class Ernie4_5Model(_BaseModel):
     config_class = Ernie4_5Config
 
 
-class Ernie4_5ForCausalLM(_ForCausalLM):
+class Ernie4_5ForCausalLM(_CausalLM):
     config_class = Ernie4_5Config
     base_model_class = Ernie4_5Model
 
 
-class _Family(NamedTuple):
-    """Its classes, under the names of the Auto classes that give them."""
-
-    AutoModel: type[PretrainedModel]
-    AutoModelForCausalLM: type[PretrainedModel]
-
-
-FAMILIES = {"qwen3": _Family(Qwen3Model, Qwen3ForCausalLM), "ernie4_5": _Family(Ernie4_5Model, Ernie4_5ForCausalLM)}
-CLASSES = {each.__name__: each for family in FAMILIES.values() for each in family}
+# Each model type's classes, by the Auto class that returns them.
+AUTO_CLASSES: dict[str, dict[str, type[PretrainedModel]]] = {
+    "qwen3": {"AutoModel": Qwen3Model, "AutoModelForCausalLM": Qwen3ForCausalLM},
+    "ernie4_5": {"AutoModel": Ernie4_5Model, "AutoModelForCausalLM": Ernie4_5ForCausalLM},
+}
+CLASSES = {each.__name__: each for classes in AUTO_CLASSES.values() for each in classes.values()}
 CLASSES |= {"Ernie4_5_Model": Ernie4_5Model, "Ernie4_5_ForCausalLM": Ernie4_5ForCausalLM}  # as Baidu names them
 
 
-def with_llamas_names(weights: Weights, config: Mapping[str, Any]) -> dict[str, LazyTensor]:
-    """Baidu's own editions of ERNIE 4.5 keep their tensors under `ernie.`, and some join the projections."""
+def rename_ernie_tensors(weights: "Weights", config: Mapping[str, Any]) -> None:
+    """Gives ERNIE 4.5's tensors Llama's names. Baidu's editions keep them under `ernie.`, and some fuse projections."""
     if config.get("model_type") != Ernie4_5Config.model_type:
-        return weights.tensors
-    settings = _ERNIE_DEFAULTS | dict(config)
-    heads = [settings.get("num_attention_heads"), *[settings["num_key_value_heads"]] * 2]
+        return
+    kv_heads = config.get("num_key_value_heads", _ERNIE_DEFAULTS["num_key_value_heads"])
     shares: dict[str, dict[str, Any]] = {
-        "qkv_proj": dict(zip("qkv", heads, strict=True)),
+        "qkv_proj": {"q": config.get("num_attention_heads"), "k": kv_heads, "v": kv_heads},
         "up_gate_proj": {"gate": 1, "up": 1},
     }
+    axis = 0 if weights.framework == "pt" else 1
     tensors = {}
     for key, stored in weights.tensors.items():
-        key = re.sub(r"^ernie\.", "", key)
-        joined = key.removesuffix(".weight").rpartition(".")[2]
-        if joined not in shares or len(stored.shape) != 2:
+        key = key.removeprefix("ernie.")
+        layer = key.removesuffix(".weight").rpartition(".")[2]
+        if layer not in shares or len(stored.shape) != 2:
             tensors[key] = stored
             continue
-        axis = 0 if weights.framework == "pt" else 1
-        for name, part in zip(shares[joined], stored.split(list(shares[joined].values()), axis), strict=True):
-            tensors[key.replace(joined, f"{name}_proj")] = part
-    return tensors
+        for name, part in zip(shares[layer], stored.split(list(shares[layer].values()), axis), strict=True):
+            tensors[key.replace(layer, f"{name}_proj")] = part
+    weights.tensors = tensors
 
 
-def no_experts(name: str) -> QuantizationError:
+def mixture_of_experts_error(name: str) -> QuantizationError:
     return QuantizationError(
         f"{name!r} is a mixture of experts, which PaddleNLP has no class for. paddle-quant-plugin supplies classes "
         "for the dense Qwen3 and ERNIE 4.5 alone."
@@ -223,4 +221,4 @@ def no_experts(name: str) -> QuantizationError:
 
 
 def is_our_class(model_class: type) -> bool:
-    return issubclass(model_class, _Base | _ForCausalLM)
+    return issubclass(model_class, _BaseModel | _CausalLM)

@@ -1,14 +1,14 @@
-"""Matches a checkpoint's tensors to a model's parameters, in Paddle's or in Hugging Face's layout.
+"""Matches a checkpoint's tensors to a PaddleNLP model's parameters, in Paddle's layout or in Hugging Face's.
 
-Here a parameter has a name, and a checkpoint's tensor has a key.
+Here a parameter has a *name*, and a checkpoint's tensor has a *key*. Both are *bare* without the base model's prefix.
 """
 
 import copy
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import paddle
@@ -18,12 +18,11 @@ from paddlenlp.transformers.conversion_utils import StateDictNameMapping
 
 from ..checkpoints.lazy_tensors import LazyTensor, QuantizedState
 from ..checkpoints.weight_files import Weights
-from ..manifest import Manifest
+from ..errors import QuantizationError
 from ..nn.surgery import sublayer, tensor_aliases
 from ..nn.vocabulary_head import HEAD, is_output_head, is_transposed_head
-
-if TYPE_CHECKING:
-    pass
+from .folder_kinds import ModelConfig
+from .hugging_face.config import check_head, check_settings, mark_as_in_transformers
 
 _HUGGING_FACE_PREFIXES = ("model", "transformer")
 # How a head's names start in PaddleNLP, and its keys in Hugging Face. The host's tables cover heads only in part.
@@ -38,135 +37,199 @@ _HEAD_PREFIXES = {
     f"lm_head.{HEAD}.": "lm_head.",
     f"{HEAD}.": "lm_head.",
 }
-# The host has no table for MPNet. Each part of a name here has another in Hugging Face's key.
-_MPNET_PARTS = {
+# The host has no table for MPNet. These substitutions turn its names into Hugging Face's keys.
+_MPNET_SUBSTITUTIONS = {
     r"attention\.([qkvo])\.": r"attention.attn.\1.",
     r"(attention|embeddings)\.layer_norm": r"\1.LayerNorm",
     r"(\d)\.layer_norm": r"\1.output.LayerNorm",
     r"\.ffn\.": ".intermediate.dense.",
     r"\.ffn_output\.": ".output.dense.",
 }
+_BODY_PARAMETER = re.compile(r"(\.\d+\.|\bembeddings\.).*\.(weight|bias)$")
+_NEVER_READ = (
+    ".attn.bias",  # GPT-2's causal mask
+    ".EncDecAttention.relative_attention_bias.weight",  # in the first T5 checkpoints; transformers drops it too
+)
 
 
-@dataclass(frozen=True)
-class TensorMatch:
-    """Where a parameter's values come from: the tensor under `key`, through `convert` if its layout differs."""
+def match_checkpoint(model: Layer, weights: Weights, config: ModelConfig, source: str) -> dict[str, LazyTensor]:
+    """Returns the checkpoint's tensors under the skeleton's names and in its layout. Raises if they do not fit it.
+
+    For a Hugging Face checkpoint, the skeleton is also set up to compute what transformers does.
+
+    Args:
+        config: The checkpoint's config, with the caller's changes.
+        source: What messages call the checkpoint.
+    """
+    layout = _detect_layout(model, weights, config, source)
+    if layout.hugging_face:
+        check_settings(config, type(model.config))
+        check_head(config, model)
+        mark_as_in_transformers(model, config)
+    _check_fit(model, layout, weights, source)
+    return layout.tensors
+
+
+class _Layout:
+    """A checkpoint as it reads in Paddle's layout or in Hugging Face's.
+
+    Attributes:
+        tensors: The checkpoint's tensors, under the model's names and in its layout.
+        missing: The parameters that have no tensor.
+        misshapen: The parameters whose tensor has another shape.
+        unused_keys: The tensors that no parameter takes.
+        misfits: The number of parameters that are missing or misshapen.
+    """
+
+    def __init__(self, model: Layer, weights: Weights, hugging_face: bool) -> None:
+        self.hugging_face = hugging_face
+        matches, self.unused_keys = match_keys(model, weights.tensors, hugging_face)
+        self.tensors = {name: convert(weights.tensors[key]) for name, (key, convert) in matches.items()}
+        self.missing = []
+        self.misshapen = []
+        # PaddleNLP gives every BERT a pooler, and Hugging Face only those that read it.
+        reads_pooler = type(model).__name__.endswith(("SequenceClassification", "MultipleChoice"))
+        for name, tensor in model.state_dict().items():
+            shape = tuple(tensor.shape)
+            if name in self.tensors:
+                if self.tensors[name].shape != shape:
+                    self.misshapen.append(name)
+            elif "pooler." in name and not reads_pooler:
+                self.tensors[name] = LazyTensor(shape, partial(np.zeros, shape, np.float32))
+            elif isinstance(tensor, paddle.base.framework.EagerParamBase):  # a buffer is computed, and may be missing
+                self.missing.append(name)
+        self.misfits = len(self.missing) + len(self.misshapen)
+
+
+def _detect_layout(model: Layer, weights: Weights, config: ModelConfig, source: str) -> _Layout:
+    """Returns the layout that fits. If both do, as with equal names and square matrices, the metadata decides."""
+    as_paddle = _Layout(model, weights, hugging_face=False)
+    by_transformers = _is_saved_by_transformers(weights, config)
+    if weights.framework == "pd" or (by_transformers is False and not as_paddle.misfits):
+        return as_paddle
+    as_hugging_face = _Layout(model, weights, hugging_face=True)
+    if as_paddle.misfits and as_hugging_face.misfits and by_transformers is not None:
+        return as_hugging_face if by_transformers else as_paddle
+    if as_paddle.misfits or as_hugging_face.misfits:
+        return min(as_paddle, as_hugging_face, key=lambda layout: layout.misfits)
+    if by_transformers is None:
+        raise QuantizationError(
+            f"The tensors of {source} fit both Paddle's layout and Hugging Face's, and no file says which it is. "
+            "Save the model again with save_pretrained."
+        )
+    return as_hugging_face
+
+
+def _is_saved_by_transformers(weights: Weights, config: ModelConfig) -> bool | None:
+    """Returns what the weights' metadata says, or else the config. Returns None if neither says."""
+    if weights.framework in ("pt", "pd"):
+        return weights.framework == "pt"
+    if "paddlenlp_version" in config:
+        return False
+    if "transformers_version" in config:
+        return True
+    return False if weights.framework == "np" else None  # PaddleNLP marks its safetensors "np"
+
+
+def _check_fit(model: Layer, layout: _Layout, weights: Weights, source: str) -> None:
+    """Raises if a parameter has no tensor of its shape, or if a tensor that matters has no parameter."""
+    model_class = type(model).__name__
+    left_over = [key for key in layout.unused_keys if _affects_output(key, weights.tensors[key])]
+    if layout.hugging_face and left_over:
+        raise QuantizationError(
+            f"paddle-quant-plugin cannot read a {model_class} from this Hugging Face checkpoint: it knows no place for "
+            f"{left_over[0]} in PaddleNLP's class. {source} itself may well be sound."
+        )
+    if layout.misshapen:
+        name = layout.misshapen[0]
+        raise QuantizationError(
+            f"{name} has shape {list(layout.tensors[name].shape)} in {source}, and {model.state_dict()[name].shape} "
+            f"in the {model_class} that PaddleNLP builds from its config. "
+            "Either the config is another model's, or PaddleNLP lacks this form of the model."
+        )
+    if layout.missing and layout.hugging_face:
+        unused = f", and no place for its {layout.unused_keys[0]}" if layout.unused_keys else ""
+        raise QuantizationError(
+            f"paddle-quant-plugin finds no tensor for {layout.missing[0]} of a {model_class} in {source}{unused}. "
+            "Either another class saved it, or we lack Hugging Face's names for this one."
+        )
+    if layout.missing:
+        raise QuantizationError(
+            f"{source} has no tensor for {layout.missing[0]}, which a {model_class} needs. "
+            "Load it with the class that saved it."
+        )
+    if left_over:
+        raise QuantizationError(
+            f"{source} holds {left_over[0]}, for which the {model_class} of its config has no place, so it would run "
+            "wrong. If a class of your own saved it, load it with that class, and call paddle_quant_plugin.quantize."
+        )
+
+
+def _affects_output(key: str, stored: LazyTensor) -> bool:
+    """Returns whether an unused tensor matters. One outside the blocks and embeddings belongs to another head."""
+    if not _BODY_PARAMETER.search(key) or key.endswith(_NEVER_READ):
+        return False
+    return not key.endswith("_proj.bias") or bool(stored.read().any())  # PaddleNLP gives a merged LoRA a zero bias
+
+
+class TensorMatch(NamedTuple):
+    """The source of a parameter: the tensor under `key`, which `convert` brings into the model's layout."""
 
     key: str
-    convert: Callable[[LazyTensor], LazyTensor] | None = None
-
-    def tensor(self, weights: Weights) -> LazyTensor:
-        stored = weights.tensors[self.key]
-        return self.convert(stored) if self.convert else stored
+    convert: Callable[[LazyTensor], LazyTensor] = lambda stored: stored
 
 
-class Matching(NamedTuple):
-    """`matches` has each parameter that was found, under every one of its names."""
+def match_keys(model: Layer, keys: Collection[str], hugging_face: bool) -> tuple[dict[str, TensorMatch], list[str]]:
+    """Finds the parameters among a checkpoint's keys. Returns each match under every alias, and the unused keys."""
+    bare = _make_prefix_stripper(model, hugging_face)
+    full_keys = {bare(key): key for key in keys}
+    mappings = {bare(mapping.target_name): mapping for mapping in _list_host_mappings(model)} if hugging_face else {}
+    matches: dict[str, TensorMatch] = {}
+    used_keys = set()
+    for names in tensor_aliases(model):
+        for name in names:
+            mapping = mappings.get(bare(name))
+            candidates = _list_candidates(model, name, bare(mapping.source_name if mapping else name), hugging_face)
+            key = next((key for key in candidates if key in full_keys), None)
+            if key is None:
+                continue
+            used_keys.add(key)
+            if name in matches:  # tied parameters all take the first tensor that is found
+                continue
+            found = TensorMatch(full_keys[key])
+            if mapping and mapping.action:
+                found = TensorMatch(found.key, partial(_convert, mapping))
+            elif hugging_face and not mapping and _has_inputs_first(sublayer(model, name.rpartition(".")[0])):
+                found = TensorMatch(found.key, LazyTensor.transposed)
+            matches |= dict.fromkeys(names, found)
+    if hugging_face and model.config.tie_word_embeddings:
+        _match_tied_heads(model, matches)
+    # Bare keys are compared, because a layer that stands in two places may be saved from both.
+    return matches, [key for key in keys if bare(key) not in used_keys]
 
-    matches: dict[str, TensorMatch]
-    unused_keys: list[str]
 
-
-def bare_names(model: Layer, hugging_face: bool = False) -> Callable[[str], str]:
-    """A function that strips the base model's prefix, so that a checkpoint fits the model with or without a head."""
-    prefixes = [re.escape(model.base_model_prefix)]
-    if hugging_face:
-        prefixes.extend(_HUGGING_FACE_PREFIXES)
+def _make_prefix_stripper(model: Layer, hugging_face: bool) -> Callable[[str], str]:
+    """Returns a function that makes a name or key bare, so that a checkpoint fits the model with or without a head."""
+    prefixes = [re.escape(model.base_model_prefix), *(_HUGGING_FACE_PREFIXES if hugging_face else ())]
     leading_prefixes = re.compile(rf"^(({'|'.join(prefixes)})\.)+")
 
     def bare(name: str) -> str:
         name = leading_prefixes.sub("", name)
         # The first BERT checkpoints keep TensorFlow's words.
-        name = name.replace("LayerNorm.gamma", "LayerNorm.weight")
-        return name.replace("LayerNorm.beta", "LayerNorm.bias")
+        return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
 
     return bare
 
 
-def same_tensors(model: Layer, groups: Iterable[list[str]], hugging_face: bool) -> Callable[[str], list[str]]:
-    """A function that finds the group which holds a name, with or without the base model's prefix."""
-    bare = bare_names(model, hugging_face)
-    group_of = {bare(name): names for names in groups for name in names}
-    return lambda name: group_of.get(bare(name), [])
+def make_alias_finder(model: Layer, groups: Iterable[list[str]], hugging_face: bool) -> Callable[[str], list[str]]:
+    """Returns a function that finds the group which holds a name, with or without the base model's prefix."""
+    bare = _make_prefix_stripper(model, hugging_face)
+    groups_by_name = {bare(name): names for names in groups for name in names}
+    return lambda name: groups_by_name.get(bare(name), [])
 
 
-def match(model: Layer, keys: Collection[str], hugging_face: bool) -> Matching:
-    """Finds each parameter among a checkpoint's `keys`, which are in Hugging Face's layout or else in Paddle's."""
-    matcher = _Matcher(model, keys, hugging_face)
-    matches: dict[str, TensorMatch] = {}
-    used_keys = set()
-    for names in tensor_aliases(model):
-        for name in names:
-            found = matcher.find(name)
-            if found is None:
-                continue
-            used_keys.add(found.key)
-            if name not in matches:  # tied parameters all take the first tensor that is found
-                matches |= dict.fromkeys(names, found)
-    if hugging_face and model.config.tie_word_embeddings:
-        _tie_bare_heads(model, matches)
-    bare = bare_names(model, hugging_face)  # a layer that stands in two places may be saved from both
-    used = set(map(bare, used_keys))
-    return Matching(matches, unused_keys=[key for key in keys if bare(key) not in used])
-
-
-def _tie_bare_heads(model: Layer, matches: dict[str, TensorMatch]) -> None:
-    """Hugging Face leaves a tied head out of its checkpoint."""
-    heads = [
-        names for names in tensor_aliases(model) if names[-1].endswith(f"{HEAD}.weight") and names[0] not in matches
-    ]
-    if not heads:
-        return
-    table = model.get_input_embeddings().weight
-    table_name = next(name for name, tensor in model.state_dict().items() if tensor is table)
-    if table_name in matches:
-        matches |= {name: matches[table_name] for names in heads for name in names}
-
-
-class _Matcher:
-    def __init__(self, model: Layer, keys: Iterable[str], hugging_face: bool) -> None:
-        self._model = model
-        self._hugging_face = hugging_face
-        self._bare = bare_names(model, hugging_face)
-        self._full_keys = {self._bare(key): key for key in keys}
-        mappings = _host_mappings(model) if hugging_face else []
-        self._mappings = {self._bare(mapping.target_name): mapping for mapping in mappings}
-
-    def find(self, name: str) -> TensorMatch | None:
-        mapping = self._mappings.get(self._bare(name))
-        for bare_key in self._candidates(name, mapping):
-            if bare_key in self._full_keys:
-                return TensorMatch(self._full_keys[bare_key], self._conversion(name, mapping))
-        return None
-
-    def _candidates(self, name: str, mapping: StateDictNameMapping | None) -> list[str]:
-        """The bare keys that the parameter may be stored under, the likeliest first."""
-        candidates = [self._bare(mapping.source_name if mapping else name)]
-        if type(self._model).__name__ in ("UIE", "UIEM", "UIEX"):  # their first checkpoints call the base `encoder`
-            candidates.append(f"encoder.{candidates[0]}")
-        if not self._hugging_face:
-            return candidates
-        if self._model.config.model_type == "mpnet":
-            for pattern, replacement in _MPNET_PARTS.items():
-                candidates[0] = re.sub(pattern, replacement, candidates[0])
-        for name_prefix, key_prefix in _HEAD_PREFIXES.items():
-            if name.startswith(name_prefix):
-                candidates.append(key_prefix + name.removeprefix(name_prefix))
-        if name == "lm_head.weight" and self._model.config.tie_word_embeddings:
-            candidates.append("embed_tokens.weight")  # the host's Mistral cannot tie, and takes a copy
-        return candidates
-
-    def _conversion(self, name: str, mapping: StateDictNameMapping | None) -> Callable[[LazyTensor], LazyTensor] | None:
-        if mapping:
-            return partial(_converted, mapping) if mapping.action else None
-        layer = sublayer(self._model, name.rpartition(".")[0])
-        if self._hugging_face and _has_inputs_first(layer):
-            return LazyTensor.transposed
-        return None
-
-
-def _host_mappings(model: Layer) -> list[StateDictNameMapping]:
-    """PaddleNLP's table from Hugging Face's keys to the names of the base model."""
+def _list_host_mappings(model: Layer) -> list[StateDictNameMapping]:
+    """Returns PaddleNLP's table from Hugging Face's keys to the names of the base model."""
     is_ernie = model.config.model_type == "ernie"  # which has no table, and the names of BERT
     base_class = zoo.BertModel if is_ernie else type(model.base_model)
     config = copy.copy(model.config)
@@ -177,26 +240,54 @@ def _host_mappings(model: Layer) -> list[StateDictNameMapping]:
         return []
 
 
+def _list_candidates(model: Layer, name: str, expected_key: str, hugging_face: bool) -> list[str]:
+    """Returns the bare keys that a parameter may be stored under, the likeliest first."""
+    candidates = [expected_key]
+    if type(model).__name__ in ("UIE", "UIEM", "UIEX"):  # their first checkpoints call the base `encoder`
+        candidates.append(f"encoder.{expected_key}")
+    if not hugging_face:
+        return candidates
+    if model.config.model_type == "mpnet":
+        for pattern, replacement in _MPNET_SUBSTITUTIONS.items():
+            candidates[0] = re.sub(pattern, replacement, candidates[0])
+    for name_prefix, key_prefix in _HEAD_PREFIXES.items():
+        if name.startswith(name_prefix):
+            candidates.append(key_prefix + name.removeprefix(name_prefix))
+    if name == "lm_head.weight" and model.config.tie_word_embeddings:
+        candidates.append("embed_tokens.weight")  # the host's Mistral cannot tie, and takes a copy
+    return candidates
+
+
 def _has_inputs_first(layer: Layer) -> bool:
-    """Whether its weight is [inputs, outputs], where PyTorch has [outputs, inputs]."""
-    if is_output_head(layer):
-        return not is_transposed_head(layer)
-    return isinstance(layer, paddle.nn.Linear)
+    """Returns whether the layer's weight is [inputs, outputs], where PyTorch has [outputs, inputs]."""
+    return not is_transposed_head(layer) if is_output_head(layer) else isinstance(layer, paddle.nn.Linear)
 
 
-def _converted(mapping: StateDictNameMapping, stored: LazyTensor) -> LazyTensor:
-    def convert(array: np.ndarray) -> np.ndarray:
+def _convert(mapping: StateDictNameMapping, stored: LazyTensor) -> LazyTensor:
+    """Applies the action of a row of the host's table, such as a transposition or a split, when the tensor is read."""
+
+    def run(array: np.ndarray) -> np.ndarray:
         return mapping.run({mapping.source_name: array}, mapping.source_name)
 
     zeros = np.broadcast_to(np.float32(0), stored.shape)  # they take no memory, and show the new shape
-    return LazyTensor(convert(zeros).shape, lambda: convert(stored.read()))
+    return LazyTensor(run(zeros).shape, lambda: run(stored.read()))
 
 
-def rename_for_class(model: Layer, manifest: Manifest, tensors: Mapping[str, LazyTensor]) -> QuantizedState:
+def _match_tied_heads(model: Layer, matches: dict[str, TensorMatch]) -> None:
+    """Gives the embedding's tensor to each vocabulary head without one. Hugging Face does not save a tied head."""
+    for names in tensor_aliases(model):
+        if names[-1].endswith(f"{HEAD}.weight") and names[0] not in matches:
+            table = model.get_input_embeddings().weight
+            table_name = next(name for name, tensor in model.state_dict().items() if tensor is table)
+            if table_name in matches:
+                matches |= dict.fromkeys(names, matches[table_name])
+
+
+def rename_for_class(model: Layer, contents: QuantizedState) -> QuantizedState:
     """Renames a result's layers for a class with or without the head of the one that was saved."""
-    if type(model).__name__ == "ErnieEncoder" and "classifier.weight" not in tensors:
-        del model.classifier  # a dual encoder has one that it never calls, and its checkpoints need not
-    bare = bare_names(model)
+    if type(model).__name__ == "ErnieEncoder" and "classifier.weight" not in contents.tensors:
+        del model.classifier  # a dual encoder never calls this layer, so its checkpoints may lack it
+    bare = _make_prefix_stripper(model, hugging_face=False)
     present = {bare(name) for name, _ in model.named_sublayers()}
     base_children = {name for name, _ in model.base_model.named_children()}
     prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
@@ -204,14 +295,14 @@ def rename_for_class(model: Layer, manifest: Manifest, tensors: Mapping[str, Laz
     def is_in_base(name: str) -> bool:
         return bare(name).partition(".")[0] in base_children
 
-    def renamed(name: str) -> str:
+    def rename(name: str) -> str:
         return prefix + bare(name) if is_in_base(name) else name
 
     layers = {
-        renamed(name): replace(spec, tied_to=spec.tied_to and renamed(spec.tied_to))
-        for name, spec in manifest.layers.items()
+        rename(name): replace(spec, tied_to=spec.tied_to and rename(spec.tied_to))
+        for name, spec in contents.manifest.layers.items()
         if bare(name) in present or is_in_base(name)
     }
-    kv_cache = {renamed(name): kind for name, kind in manifest.kv_cache.items()}
-    manifest = manifest.model_copy(update={"layers": layers, "kv_cache": kv_cache})
-    return QuantizedState(manifest, {renamed(name): stored for name, stored in tensors.items()})
+    kv_cache = {rename(name): kind for name, kind in contents.manifest.kv_cache.items()}
+    manifest = contents.manifest.model_copy(update={"layers": layers, "kv_cache": kv_cache})
+    return QuantizedState(manifest, {rename(name): stored for name, stored in contents.tensors.items()})

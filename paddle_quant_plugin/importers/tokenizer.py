@@ -1,10 +1,16 @@
-"""A model's tokenizer as the workflows use it: text to ids, ids to text, and a chat to text."""
+"""Loads a model's tokenizer, also where PaddleNLP's AutoTokenizer fails, and runs no code from the model's folder."""
 
+import contextlib
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any
 
 import paddlenlp.transformers as zoo
+import pydantic
 import tokenizers
 from jinja2 import Template
 from paddlenlp.transformers.tokenizer_utils import ChatTemplate
@@ -14,44 +20,35 @@ from paddlenlp.utils import env
 from ..datasets.annotations import CharacterSpan
 from ..datasets.records import Message
 from ..errors import QuantizationError
-from ..runtime.sandbox import render_template
-from .companions import VOCABULARIES
+from ..runtime.disks import scratch_folder
+from ..runtime.json_io import read_json, write_json
+from ..runtime.sandbox import render_template, try_template
+from ..runtime.unpickling import data_only_pickles
+from .companions import VOCABULARIES, find_companions
+from .folder_kinds import LOADER_OPTIONS
 from .locate import ModelFiles
-from .paddlenlp_tokenizer import load_host_tokenizer
-from .tokenizer_settings import StoredTemplate, read_settings
 
-
-class Encoded(NamedTuple):
-    """`segment_ids` say which text of a pair each token belongs to."""
-
-    ids: list[int]
-    segment_ids: list[int]
-
-
-def has_tokenizer(files: ModelFiles) -> bool:
-    return any(name in files.companions for name in VOCABULARIES)
-
-
-def fetch_built_in(name: str, folder: Path) -> dict[str, Path]:
-    """A PaddleNLP name has no tokenizer files until its tokenizer is saved. Saves them in `folder`, and lists them."""
-    try:
-        tokenizer = zoo.AutoTokenizer.from_pretrained(name)
-        tokenizer.save_pretrained(str(folder))
-    except Exception as error:  # the host raises whatever its download met
-        raise QuantizationError(f"Cannot fetch the tokenizer of {name}: {error}. Check the connection.") from None
-    return {path.name: path for path in folder.iterdir()}
+_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+# The older encoders on Hugging Face name no special token, since their own classes know these.
+_ENCODER_SPECIAL_TOKENS = (
+    {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]"},
+    {"pad_token": "<pad>", "unk_token": "<unk>", "cls_token": "<s>", "sep_token": "</s>", "mask_token": "<mask>"},
+)
+_CHAT_TEMPLATE_FILE = "chat_template.jinja"
 
 
 class Tokenizer:
-    """`tokenizer.json` is run as it stands, by the `tokenizers` library. Anything else goes through PaddleNLP.
+    """A model's tokenizer as the workflows use it: text to ids, ids to text, and a chat to text.
+
+    `tokenizer.json` is run as it stands, by the `tokenizers` library. Anything else goes through PaddleNLP.
 
     Args:
         files: The model whose tokenizer to load.
-        host: In their place, a PaddleNLP tokenizer that is loaded already.
+        host: A PaddleNLP tokenizer that is loaded already, to use in place of the `files`.
     """
 
     def __init__(self, files: ModelFiles | None = None, host: PretrainedTokenizerBase | None = None) -> None:
-        self._settings = read_settings(files.companions if files else {})
+        self._settings = _read_settings(files.companions if files else {})
         self._fast: tokenizers.Tokenizer = None
         self._host: PretrainedTokenizerBase = host
         self._has_files = files is not None
@@ -59,43 +56,47 @@ class Tokenizer:
             return
         try:
             if env.FULL_TOKENIZER_NAME in files.companions:
-                self._fast = _load_fast(files.companions[env.FULL_TOKENIZER_NAME])
+                text = files.companions[env.FULL_TOKENIZER_NAME].read_text(encoding="utf-8-sig")
+                self._fast = tokenizers.Tokenizer.from_str(text)
+                self._fast.no_padding()  # some files ask to pad every text to a fixed length
             else:
-                self._host = load_host_tokenizer(files)
+                self._host = _load_from_copy(files)
         except Exception as error:  # tokenizers raises bare Exceptions
             raise QuantizationError(
                 f"Cannot load the tokenizer of {files.name} ({error!r}). Save it into the model's folder again."
             ) from None
 
-    def encode(self, text: str, pair: str | None = None, special: bool = True, limit: int | None = None) -> Encoded:
-        """At most `limit` tokens, of a text or of a pair. `special` adds the model's own special tokens."""
+    def encode(
+        self, text: str, pair: str | None = None, special: bool = True, limit: int | None = None
+    ) -> tuple[list[int], list[int]]:
+        """Returns token ids and token type ids, at most `limit` of each. `special` adds the special tokens."""
         if self._fast is not None:
             encoded = self._encode_fast(text, pair, special, limit)
-            return Encoded(encoded.ids, encoded.type_ids)
+            return encoded.ids, encoded.type_ids
         fields = self._encode_by_host(text, pair, limit, add_special_tokens=special, return_token_type_ids=special)
         ids = fields["input_ids"]
-        return Encoded(ids, fields["token_type_ids"] if special else [0] * len(ids))  # the host refuses to say
+        return ids, fields["token_type_ids"] if special else [0] * len(ids)  # the host gives none without `special`
 
-    def pad_id(self) -> int | None:
-        """That of a `tokenizer.json`, if the files name one."""
+    def find_pad_id(self) -> int | None:
+        """Returns the id that `tokenizer.json` has for the pad token, or None without that file or that token."""
         token = self._settings.special_tokens["pad_token"]
         return self._fast.token_to_id(token) if token and self._fast is not None else None
 
     def places(self, text: str, pair: str | None = None, limit: int | None = None) -> list[CharacterSpan | None]:
-        """The characters of each token that `encode` gives; None for a special one."""
+        """Returns the character offsets of each token that `encode` gives, or None for a special token."""
         if self._fast is not None:
             encoded = self._encode_fast(text, pair, True, limit)
             by_token = zip(encoded.sequence_ids, encoded.offsets, strict=True)
-            return [None if number is None else CharacterSpan(number, *span) for number, span in by_token]
+            return [None if text_index is None else CharacterSpan(text_index, *span) for text_index, span in by_token]
 
-        places: list[CharacterSpan | None] = []
-        number = 0
+        spans: list[CharacterSpan | None] = []
+        text_index = 0
         for start, end in self._encode_by_host(text, pair, limit, return_offsets_mapping=True)["offset_mapping"]:
             is_special = start == end == 0
-            if is_special and any(places):
-                number = 1
-            places.append(None if is_special else CharacterSpan(number, start, end))
-        return places
+            if is_special and any(spans):
+                text_index = 1
+            spans.append(None if is_special else CharacterSpan(text_index, start, end))
+        return spans
 
     def _encode_fast(self, text: str, pair: str | None, special: bool, limit: int | None) -> tokenizers.Encoding:
         if limit:
@@ -105,8 +106,7 @@ class Tokenizer:
         return self._fast.encode(text, pair, add_special_tokens=special)
 
     def _encode_by_host(self, text: str, pair: str | None, limit: int | None, **options: bool) -> dict[str, list]:
-        """Through the base class, because DistilBERT's own method takes none of these options."""
-        encode = PretrainedTokenizerBase.__call__
+        encode = PretrainedTokenizerBase.__call__  # DistilBERT's own method takes none of these options
         return encode(self._host, text, pair, max_length=limit, truncation=bool(limit), **options)
 
     def decode(self, ids: list[int]) -> str:
@@ -116,7 +116,7 @@ class Tokenizer:
         return self._host.decode([each for each in ids if each < count], skip_special_tokens=True)
 
     @property
-    def _chat_template(self) -> StoredTemplate | Template | ChatTemplate | None:
+    def _chat_template(self) -> object:
         return self._settings.chat_template or getattr(self._host, "chat_template", None)
 
     @property
@@ -127,19 +127,16 @@ class Tokenizer:
     def takes_system_message(self) -> bool:
         return self.has_chat_template and isinstance(self._chat_template, str | Template)
 
-    def _special_tokens(self) -> dict[str, str]:
-        """For a template. A tokenizer that came loaded has no files to name them, so it is asked itself."""
-        return self._settings.special_tokens if self._has_files else self._host.special_tokens_map
-
     def render_chat(self, messages: list[Message], add_generation_prompt: bool = False) -> str:
-        """The conversation as one text. `add_generation_prompt` ends it with the opening of the model's reply."""
+        """Returns the conversation as one text. `add_generation_prompt` ends it with the opening of the reply."""
         template = self._chat_template
         try:
             if isinstance(template, dict):
-                return _SandboxedChat(**template)(_exchanges(messages), context_data={"is_training": False})
+                return _SandboxedChat(**template)(_pair_turns(messages), context_data={"is_training": False})
             if isinstance(template, ChatTemplate):
-                return self._host.apply_chat_template(_exchanges(messages), tokenize=False)
-            names = self._special_tokens() | {"messages": messages, "add_generation_prompt": add_generation_prompt}
+                return self._host.apply_chat_template(_pair_turns(messages), tokenize=False)
+            special_tokens = self._settings.special_tokens if self._has_files else self._host.special_tokens_map
+            names = special_tokens | {"messages": messages, "add_generation_prompt": add_generation_prompt}
             # A tokenizer that came loaded has only the compiled template, which its caller runs anyway.
             return template.render(names) if isinstance(template, Template) else render_template(str(template), names)
         except QuantizationError:
@@ -150,21 +147,171 @@ class Tokenizer:
             ) from None
 
 
-def _load_fast(path: Path) -> tokenizers.Tokenizer:
-    tokenizer = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-    tokenizer.no_padding()  # some files ask to pad every text to a fixed length
-    return tokenizer
-
-
 class _SandboxedChat(ChatTemplate):
-    """PaddleNLP's own form, in which each part of a conversation has a template."""
+    """PaddleNLP's form of chat template, which has a template for each part of a conversation, run in our sandbox."""
 
     @staticmethod
     def _compile_jinja_template(source: str) -> SimpleNamespace:
         return SimpleNamespace(render=lambda *args, **names: render_template(source, dict(*args, **names), True))
 
 
-def _exchanges(messages: list[Message]) -> list[list[str]]:
-    """PaddleNLP's own form of template takes each question with its answer, and no system message."""
+def _pair_turns(messages: list[Message]) -> list[list[str]]:
+    """Returns each question with its answer, and no system message, as PaddleNLP's form of template takes them."""
     turns = [message["content"] for message in messages if message["role"] != "system"]
     return [turns[start : start + 2] for start in range(0, len(turns), 2)]
+
+
+class _TokenRecord(pydantic.BaseModel):
+    """A special token that is stored with the rules for matching it, and not as plain text."""
+
+    content: str
+
+
+class _NamedTemplate(pydantic.BaseModel):
+    """One of several chat templates that a model lists, such as a second one for calling tools."""
+
+    name: str
+    template: str
+
+
+class _TokenizerSettings(pydantic.BaseModel):
+    """What the files beside a vocabulary say. A `chat_template` that is a dict is in PaddleNLP's own form."""
+
+    bos_token: str | _TokenRecord | None = None
+    eos_token: str | _TokenRecord | None = None
+    unk_token: str | _TokenRecord | None = None
+    pad_token: str | _TokenRecord | None = None
+    sep_token: str | _TokenRecord | None = None
+    cls_token: str | _TokenRecord | None = None
+    mask_token: str | _TokenRecord | None = None
+    chat_template: str | dict[str, Any] | list[_NamedTemplate] | None = None
+    model_max_length: int | float | None = None  # "no limit" is often written as 1e30
+    max_len: int | float | None = None  # its older name
+    padding_side: str | None = None
+    do_lower_case: bool | None = True
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        """Returns the text of every role, such as "eos_token". It is empty where the model has no such token."""
+        tokens = {role: getattr(self, role) or "" for role in _SPECIAL_TOKENS}
+        return {role: token if isinstance(token, str) else token.content for role, token in tokens.items()}
+
+
+def _read_settings(files: Mapping[str, Path]) -> _TokenizerSettings:
+    """Reads the settings from a model's files, all of which are optional. Of several templates, the default stays."""
+    settings = _TokenizerSettings()
+    for path in filter(None, map(files.get, (env.SPECIAL_TOKENS_MAP_NAME, env.TOKENIZER_CONFIG_NAME))):
+        try:
+            stored = _TokenizerSettings.model_validate(read_json(path))
+        except pydantic.ValidationError as error:
+            name = error.errors()[0]["loc"][0]
+            raise QuantizationError(
+                f"{path} has a bad value for {name!r}. Restore the file or download it again."
+            ) from None
+        settings = settings.model_copy(update={name: getattr(stored, name) for name in stored.model_fields_set})
+    template = settings.chat_template
+    if isinstance(template, list):
+        template = next((entry.template for entry in template if entry.name == "default"), None)
+    if _CHAT_TEMPLATE_FILE in files:
+        path = files[_CHAT_TEMPLATE_FILE]
+        try:
+            template = path.read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError:
+            raise QuantizationError(f"{path} is not UTF-8 text. Save it as UTF-8, or download it again.") from None
+    elif template is None and env.CHAT_TEMPLATE_CONFIG_NAME in files:
+        parts = read_json(files[env.CHAT_TEMPLATE_CONFIG_NAME])
+        template = parts.get("chat_template", parts)  # transformers keeps its Jinja in a file of that name too
+    return settings.model_copy(update={"chat_template": template})
+
+
+def _check_for_host(files: Mapping[str, Path]) -> dict[str, None]:
+    """Tries the chat templates in the sandbox. Returns the overrides with which the host may then load these files.
+
+    The overrides blank each setting that names a file, since the host would open that wherever it lies.
+    """
+    template = _read_settings(files).chat_template
+    for part in template.values() if isinstance(template, dict) else [template]:
+        for source in part if isinstance(part, list) else [part]:
+            if isinstance(source, str):
+                try_template(source)
+    config = read_json(files[env.TOKENIZER_CONFIG_NAME]) if env.TOKENIZER_CONFIG_NAME in files else {}
+    names = [name for name in config if name.endswith(("_file", "_path", "word_dict", "chat_template"))]
+    return {name: None for name in names if isinstance(config[name], str) and os.path.exists(config[name])}
+
+
+@contextlib.contextmanager
+def copy_for_host(files: Mapping[str, Path], source: object) -> Iterator[Path]:
+    """Yields a checked copy of a tokenizer's files for the host to load, since the host writes into that folder."""
+    overrides = _check_for_host(files)
+    with scratch_folder() as folder, data_only_pickles(source):
+        for name, path in files.items():
+            if "/" not in name:
+                shutil.copyfile(path, folder / name)
+        if env.TOKENIZER_CONFIG_NAME in files:
+            write_json(folder / env.TOKENIZER_CONFIG_NAME, read_json(folder / env.TOKENIZER_CONFIG_NAME) | overrides)
+        yield folder
+
+
+def _load_from_copy(files: ModelFiles) -> PretrainedTokenizerBase:
+    config = {name: value for name, value in files.config.items() if name != "quantization_config"}
+    with copy_for_host(files.companions, files.name) as folder:
+        write_json(folder / env.CONFIG_NAME, config)
+        try:
+            return zoo.AutoTokenizer.from_pretrained(str(folder))
+        except Exception:  # it fails in many ways on Hugging Face's folders
+            return load_from_vocabulary(folder)
+
+
+def load_in_place(folder: Path, load_by_host: Callable, options: Mapping[str, Any]) -> PretrainedTokenizerBase:
+    """Loads a folder's tokenizer with the host's function, or else from its vocabulary. `options` are the caller's."""
+    overrides = _check_for_host(find_companions(folder) if folder.is_dir() else {})
+    with data_only_pickles(folder), contextlib.suppress(Exception):  # it fails in many ways on Hugging Face's folders
+        return load_by_host(**overrides | dict(options))
+    for_tokenizer = {key: value for key, value in options.items() if key not in (*LOADER_OPTIONS, "use_fast")}
+    return load_from_vocabulary(folder, **for_tokenizer)
+
+
+def load_from_vocabulary(folder: Path, **options: object) -> PretrainedTokenizerBase:
+    """Loads a PaddleNLP tokenizer whose class follows from the vocabulary file. `options` win over stored settings."""
+    files = {path.name: path for path in folder.iterdir()}
+    if files.keys().isdisjoint(VOCABULARIES):
+        raise QuantizationError(f"{folder} has no tokenizer. Save the model's own into it, with its save_pretrained.")
+    settings = _read_settings(files)
+    max_length = int(min(sys.maxsize, settings.model_max_length or settings.max_len or 0))
+    stored = settings.special_tokens | {"model_max_length": max_length, "padding_side": settings.padding_side}
+    options = {name: value for name, value in stored.items() if value} | options
+
+    if env.FULL_TOKENIZER_NAME in files:
+        options = _infer_fast_options(folder) | options
+        tokenizer = zoo.PretrainedTokenizerFast(tokenizer_file=str(files[env.FULL_TOKENIZER_NAME]), **options)
+    elif "vocab.txt" in files:
+        options.setdefault("do_lower_case", bool(settings.do_lower_case))
+        tokenizer = zoo.BertTokenizer(str(files["vocab.txt"]), **options)
+    else:
+        tokenizer = zoo.GPTTokenizer(str(files["vocab.json"]), str(files["merges.txt"]), **options)
+
+    if settings.chat_template and not os.path.exists(str(settings.chat_template)):
+        tokenizer.init_chat_template(settings.chat_template)
+    return tokenizer
+
+
+def _infer_fast_options(folder: Path) -> dict[str, object]:
+    """Returns the options that `tokenizer.json` does not hold, and that a family's own tokenizer class would know."""
+    input_names = ["input_ids", "attention_mask"]
+    if read_json(folder / env.CONFIG_NAME).get("type_vocab_size", 0) > 1:
+        input_names.append("token_type_ids")
+    options: dict[str, object] = {"model_input_names": input_names}
+    added = {token["content"] for token in read_json(folder / env.FULL_TOKENIZER_NAME).get("added_tokens", [])}
+    for special_tokens in _ENCODER_SPECIAL_TOKENS:
+        if added.issuperset(special_tokens.values()):
+            options |= special_tokens
+    return options
+
+
+def fetch_built_in_tokenizer(name: str, folder: Path) -> dict[str, Path]:
+    """Saves the tokenizer of one of PaddleNLP's built-in names into `folder`, and returns its files."""
+    try:
+        zoo.AutoTokenizer.from_pretrained(name).save_pretrained(str(folder))
+    except Exception as error:  # the host raises whatever its download met
+        raise QuantizationError(f"Cannot fetch the tokenizer of {name}: {error}. Check the connection.") from None
+    return {path.name: path for path in folder.iterdir()}

@@ -8,8 +8,7 @@ import tiny
 import tokenizers
 from paddlenlp.trainer import Trainer, TrainingArguments
 
-from paddle_quant_plugin.importers.paddlenlp_tokenizer import tokenizer_from_vocabulary
-from paddle_quant_plugin.importers.tokenizer import Tokenizer
+from paddle_quant_plugin.importers.tokenizer import Tokenizer, load_from_vocabulary
 
 QUICK = "--scheme", "w8a16", "--algorithm", "rtn", "--no-verify"
 
@@ -76,7 +75,7 @@ def test_a_loaded_tokenizer_gives_its_chat_template_the_special_tokens(tmp_path)
 def test_a_tokenizer_without_its_class_keeps_its_length_and_its_side(tmp_path):
     (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na")
     (tmp_path / "tokenizer_config.json").write_text('{"max_len": 4, "padding_side": "left"}')
-    encoded = tokenizer_from_vocabulary(tmp_path)(["a a a a", "a"], truncation=True, padding=True)
+    encoded = load_from_vocabulary(tmp_path)(["a a a a", "a"], truncation=True, padding=True)
     assert encoded["input_ids"] == [[2, 5, 5, 3], [0, 2, 5, 3]]
 
 

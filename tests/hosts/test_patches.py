@@ -12,29 +12,29 @@ import tiny_tasks
 import yaml
 from paddlenlp.transformers import UIE
 
-from paddle_quant_plugin.hosts.patches import FEATURES, PATCHES
+from paddle_quant_plugin.hosts.patches import FEATURES
 
 
 def with_dependents(feature):
     return [feature.name, *(name for each in FEATURES if each.needs is feature for name in with_dependents(each))]
 
 
-def test_a_renamed_seam_loses_its_feature_alone_and_asking_for_that_raises(llama, tmp_path):
+def test_a_renamed_target_loses_its_feature_alone_and_asking_for_that_raises(llama, tmp_path):
     (tmp_path / "ocr.yaml").write_text(yaml.safe_dump(tiny_ocr.write(tmp_path)))
     folders = llama, tiny_tasks.save(UIE, tmp_path / "uie"), tiny_documents.write(tmp_path / "vl", tiny_documents.VL)
     result = subprocess.run(
-        [sys.executable, Path(__file__).with_name("renamed_seams.py"), *folders, tmp_path / "ocr.yaml"],
+        [sys.executable, Path(__file__).with_name("renamed_targets.py"), *folders, tmp_path / "ocr.yaml"],
         env=os.environ | {"PADDLE_QUANT_DISABLE": "1", "PADDLE_QUANT_CACHE": str(tmp_path / "cache")},
         capture_output=True,
         text=True,
     )
     outcomes = dict(json.loads(line[8:]) for line in result.stdout.splitlines() if line.startswith("OUTCOME"))
     refusals = 0
-    for patch in PATCHES[1:]:  # the first adds a name, and so has none that could move
-        for target in patch.targets:
+    for feature in FEATURES[1:]:  # the first adds a name, and so has none that could move
+        for target in (target for patch in feature.patches for target in patch.targets):
             assert target in outcomes, result.stderr[-3000:]
             outcome = outcomes[target]
-            assert sorted(outcome["lost"]) == sorted(with_dependents(patch.feature)), target
+            assert sorted(outcome["lost"]) == sorted(with_dependents(feature)), target
             assert outcome["half patched"] == [], target
             assert None not in outcome["answers"], target
             refusals += sum("is unavailable, because" in answer for answer in outcome["answers"])

@@ -1,8 +1,8 @@
-"""Gives a layer to the vocabulary heads that PaddleNLP computes as a bare product.
+"""Gives a layer to each vocabulary head that PaddleNLP computes as a bare matmul, so that it can be quantized.
 
-Most do so in the midst of a forward method, between a model and its loss. That method is called with a view of the
-model, in which the weight is a placeholder. A patch on Paddle's products turns one with a placeholder into a call of
-the new layer.
+Most such matmuls lie in the middle of the `forward` of their *owner*, between a model and its loss. That method is
+called with a view of the owner, in which the weight is a placeholder. A patch on Paddle's matmul turns a product with a
+placeholder into a call of the new layer.
 """
 
 import logging
@@ -23,38 +23,29 @@ from ..patches import VOCABULARY_HEADS
 from ..patching import apply_on_first_use
 
 _log = logging.getLogger(__name__)
-_WEIGHT_OF_CLASS = {
-    **dict.fromkeys(
-        (
-            "BartForConditionalGeneration",
-            "BlenderbotForCausalLM",
-            "BlenderbotForConditionalGeneration",
-            "BlenderbotSmallForCausalLM",
-            "BlenderbotSmallForConditionalGeneration",
-            "MBartForConditionalGeneration",
-            "PegasusForConditionalGeneration",
-        ),
-        "lm_head_weight",
-    ),
-    **dict.fromkeys(
-        (
-            "BloomLMHead",
-            "ChatGLMHead",
-            "ChineseBertLMPredictionHead",
-            "GAUAlphaLMPredictionHead",
-            "LukeLMHead",
-            "MPNetLMHead",
-            "MegatronBertLMPredictionHead",
-            "NeZhaLMPredictionHead",
-            "OPTLMHead",
-            "RoFormerLMPredictionHead",
-            "RoFormerv2LMPredictionHead",
-            "UNIMOLMHead",
-            "UnifiedTransformerLMHead",
-            "XLNetLMHeadModel",
-        ),
-        "decoder_weight",
-    ),
+# The path of the matmul's weight within each class of owner.
+_WEIGHT_PATHS = {
+    "BartForConditionalGeneration": "lm_head_weight",
+    "BlenderbotForCausalLM": "lm_head_weight",
+    "BlenderbotForConditionalGeneration": "lm_head_weight",
+    "BlenderbotSmallForCausalLM": "lm_head_weight",
+    "BlenderbotSmallForConditionalGeneration": "lm_head_weight",
+    "MBartForConditionalGeneration": "lm_head_weight",
+    "PegasusForConditionalGeneration": "lm_head_weight",
+    "BloomLMHead": "decoder_weight",
+    "ChatGLMHead": "decoder_weight",
+    "ChineseBertLMPredictionHead": "decoder_weight",
+    "GAUAlphaLMPredictionHead": "decoder_weight",
+    "LukeLMHead": "decoder_weight",
+    "MPNetLMHead": "decoder_weight",
+    "MegatronBertLMPredictionHead": "decoder_weight",
+    "NeZhaLMPredictionHead": "decoder_weight",
+    "OPTLMHead": "decoder_weight",
+    "RoFormerLMPredictionHead": "decoder_weight",
+    "RoFormerv2LMPredictionHead": "decoder_weight",
+    "UNIMOLMHead": "decoder_weight",
+    "UnifiedTransformerLMHead": "decoder_weight",
+    "XLNetLMHeadModel": "decoder_weight",
     "BigBirdLMPredictionHead": "decoder.weight",
     "Chatglmv2LMHead": "weight",
     "ConvBertGenerator": "convbert.embeddings.word_embeddings.weight",
@@ -67,81 +58,85 @@ _WEIGHT_OF_CLASS = {
     "T5ForConditionalGeneration": "t5.shared.weight",
 }
 _UNTIED_HEADS = ("lm_head", "generator_lm_head")  # a model with one of these never multiplies by its embedding
-# These keep the product in a lambda, under this name.
-_LAMBDA_OF_CLASS = {"XLMRobertaLMHead": "decoder", "XLMPredLayer": "proj", "MambaForCausalLM": "lm_head"}
+# These classes keep the matmul in a lambda, under this name.
+_LAMBDA_NAMES = {"XLMRobertaLMHead": "decoder", "XLMPredLayer": "proj", "MambaForCausalLM": "lm_head"}
 
 
-def _host_class(layer: Layer, names: Container[str]) -> type[Layer] | None:
-    """The one of these that the layer's class is, or derives from."""
-    kinds = (kind for kind in type(layer).__mro__ if kind.__module__.startswith("paddlenlp."))
-    return next((kind for kind in kinds if kind.__name__ in names), None)
+def _find_host_class(layer: Layer, names: Container[str]) -> type[Layer] | None:
+    """Returns the PaddleNLP class with one of these names that the layer is an instance of, if there is one."""
+    bases = (base for base in type(layer).__mro__ if base.__module__.startswith("paddlenlp."))
+    return next((base for base in bases if base.__name__ in names), None)
 
 
-def _weight_path(owner: Layer) -> str:
-    kind = _host_class(owner, _WEIGHT_OF_CLASS)
-    assert kind
-    return _WEIGHT_OF_CLASS[kind.__name__]
+def _find_weight_path(owner: Layer) -> str:
+    host_class = _find_host_class(owner, _WEIGHT_PATHS)
+    assert host_class
+    return _WEIGHT_PATHS[host_class.__name__]
 
 
-def _weight_place(owner: Layer) -> tuple[Layer, str]:
-    """Returns the layer that holds the weight of the owner's bare product, and its name there."""
-    path, _, name = _weight_path(owner).rpartition(".")
+def _find_weight(owner: Layer) -> tuple[Layer, str]:
+    """Returns the layer that holds the weight of the owner's bare matmul, and the weight's name there."""
+    path, _, name = _find_weight_path(owner).rpartition(".")
     return sublayer(owner, path), name
 
 
 def expose_heads(model: Layer) -> None:
-    """The model computes what it did, and its tensors keep their names. Calling this again does no harm."""
+    """Adds the heads' layers. The model's outputs and tensor names stay as they are, and a second call does nothing."""
     for layer in model.sublayers(include_self=True):
         _replace_lambda(model, layer)
         _add_head(layer)
-        if HEAD in layer._sub_layers and _has_hosts_forward(layer):
-            override(layer, "forward", _forward)
+        if HEAD in layer._sub_layers and _has_host_forward(layer):
+            override(layer, "forward", _forward_through_view)
 
 
-def _has_hosts_forward(owner: Layer) -> bool:
-    kind = _host_class(owner, _WEIGHT_OF_CLASS)
+def _has_host_forward(owner: Layer) -> bool:
+    host_class = _find_host_class(owner, _WEIGHT_PATHS)
     forward = type(owner).forward
-    is_inherited = kind is not None and forward is kind.forward
+    is_inherited = host_class is not None and forward is host_class.forward
     return is_inherited and not (own_method(owner, "forward") or is_users(forward, ("paddlenlp",)))
 
 
 def _replace_lambda(model: Layer, layer: Layer) -> None:
-    kind = _host_class(layer, _LAMBDA_OF_CLASS)
-    name = kind and _LAMBDA_OF_CLASS[kind.__name__]
+    """Replaces the lambda in which a layer keeps its matmul with a head that is tied to the embedding."""
+    host_class = _find_host_class(layer, _LAMBDA_NAMES)
+    name = host_class and _LAMBDA_NAMES[host_class.__name__]
     if name and isinstance(vars(layer).get(name), FunctionType):
         del vars(layer)[name]
         layer.add_sublayer(name, VocabularyHead(model.get_input_embeddings().weight, layer._parameters.get("bias")))
 
 
 def _add_head(owner: Layer) -> None:
-    if HEAD in owner._sub_layers or not _host_class(owner, _WEIGHT_OF_CLASS):
+    """Gives an owner of a bare matmul a head that shares its weight. Any other layer is left as it is."""
+    if HEAD in owner._sub_layers or not _find_host_class(owner, _WEIGHT_PATHS):
         return
-    holder, name = _weight_place(owner)
+    holder, name = _find_weight(owner)
     if not isinstance(holder, paddle.nn.Embedding):
         lend(holder, name)
     elif not owner._sub_layers.keys().isdisjoint(_UNTIED_HEADS):
         return
-    is_transposed = _host_class(owner, ["Chatglmv2LMHead"]) is None
+    is_transposed = _find_host_class(owner, ["Chatglmv2LMHead"]) is None
     owner.add_sublayer(HEAD, VocabularyHead(holder._parameters[name], transpose_y=is_transposed))
 
 
-def _owners(model: Layer) -> Iterator[Layer]:
+def _find_owners(model: Layer) -> Iterator[Layer]:
     return (layer for layer in model.sublayers(include_self=True) if HEAD in layer._sub_layers)
 
 
-def unused_heads(model: Layer) -> list[Layer]:
-    """Those whose owners have a forward of the user's, which ends in the host's bare product."""
-    return [owner._sub_layers[HEAD] for owner in _owners(model) if not has_override(owner, "forward")]
+def find_unused_heads(model: Layer) -> list[Layer]:
+    """Returns the heads that are never called, because their owners have a user's `forward` that ends in the host's."""
+    return [owner._sub_layers[HEAD] for owner in _find_owners(model) if not has_override(owner, "forward")]
 
 
 def restore_float_weights(model: Layer, everywhere: bool = False) -> None:
-    """Gives the host's own code a float copy of each quantized head's weight, where that code is going to run."""
-    for owner in _owners(model):
+    """Gives the host's own code a float copy of each quantized head's weight, where that code is going to run.
+
+    That is in an owner with a user's `forward`, and for an export `everywhere`.
+    """
+    for owner in _find_owners(model):
         head = owner._sub_layers[HEAD]
-        holder, name = _weight_place(owner)
-        if not isinstance(head, QuantizedLayer) or lent_name(holder) != name:
-            continue
-        if not (everywhere or head in unused_heads(model)):
+        holder, name = _find_weight(owner)
+        host_code_runs = everywhere or not has_override(owner, "forward")
+        if not (host_code_runs and isinstance(head, QuantizedLayer) and lent_name(holder) == name):
             continue
         if not everywhere:
             _log.warning("A %s has a forward of its own, so its vocabulary head runs in float.", type(owner).__name__)
@@ -152,7 +147,7 @@ def restore_float_weights(model: Layer, everywhere: bool = False) -> None:
 
 
 class _Placeholder:
-    """Stands for a head's weight, and answers what the hosts ask of that on their way to the product."""
+    """A stand-in for a head's weight, with the few members that the host uses on its way to the matmul."""
 
     is_distributed = False
 
@@ -168,7 +163,7 @@ class _Placeholder:
 
 
 class _View:
-    """Stands for a layer, but gives the `placeholder` at the end of the attributes in `path`."""
+    """A proxy for a layer, in which the chain of attributes in `path` leads to the `placeholder`."""
 
     def __init__(self, layer: Layer, path: list[str], placeholder: _Placeholder) -> None:
         vars(self).update(_layer=layer, _path=path, _placeholder=placeholder)
@@ -188,16 +183,18 @@ class _View:
         return self._layer(*args, **kwargs)
 
 
-def _forward(owner: Layer, *args: Any, **kwargs: Any) -> object:
+def _forward_through_view(owner: Layer, *args: Any, **kwargs: Any) -> object:
     forward = type(owner).forward
     if is_users(forward, ("paddlenlp",)):
         raise TypeError(f"{forward.__qualname__} was patched after the model was built; load the model again")
     apply_on_first_use(VOCABULARY_HEADS)
-    view = _View(owner, _weight_path(owner).split("."), _Placeholder(owner._sub_layers[HEAD]))
+    view = _View(owner, _find_weight_path(owner).split("."), _Placeholder(owner._sub_layers[HEAD]))
     return forward(view, *args, **kwargs)
 
 
-def calling_heads(original: Callable) -> Callable:
+def wrap_matmul(original: Callable) -> Callable:
+    """Returns a matmul that calls the head's layer if the second operand is a placeholder."""
+
     def product(*args: Any, **kwargs: Any) -> object:
         if len(args) > 1 and type(args[1]) is _Placeholder:
             return args[1].head(args[0])

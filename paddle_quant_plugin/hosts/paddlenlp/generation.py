@@ -1,4 +1,4 @@
-"""Mends what PaddleNLP's `generate` gets wrong with padded batches and with a quantized decoder's cache."""
+"""Replacements for the parts of PaddleNLP's `generate` that mishandle padded batches or our KV cache."""
 
 from contextvars import ContextVar
 from typing import Any
@@ -15,28 +15,28 @@ from paddlenlp.generation import (
 from paddlenlp.generation.logits_process import NoRepeatNGramLogitsProcessor
 
 from ...context import set_context
-from ...importers.attention import marks_padding
+from ...importers.attention import is_distinct_pad_id
 from ...nn.fused.calls import Arguments
 from ...nn.fused.fusion import fusion_of
 from ...nn.fused.kv_cache import HostCache, KVCache
 from ...nn.surgery import overridden
 from ...nn.tensors import flat_ids, to_array, to_tensor_like
-from ..generate import prompt_positions
+from ..generate import read_positions
 
-_PER_TOKEN = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids")
+_PER_TOKEN_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids")
 
 # Which tokens of the prompts are text, as bool [batch, tokens], while a batch with padding is generated.
-prompt_mask: ContextVar[np.ndarray | None] = ContextVar("prompt_mask", default=None)
+_prompt_mask: ContextVar[np.ndarray | None] = ContextVar("prompt_mask", default=None)
 
 
 def generate(model: Layer, input_ids: paddle.Tensor | None = None, *args: Any, **options: Any) -> Any:
-    """Moves the padding to the left, so that each row gives what it gives alone."""
+    """Calls the host's `generate` with all padding moved to the left, so that each row gives what it gives alone."""
     host_generate = overridden(model, "generate")
     config = args[0] if args else options.get("generation_config")
     if _is_batch(options.get("attention_mask")):
         options["attention_mask"] = options["attention_mask"].astype("int64")  # GPT's steps fail on any other type
     inputs = options | {"input_ids": input_ids}
-    visible = _visible(model, config, inputs)
+    visible = _read_token_mask(model, config, inputs)
     if visible is None or visible.all() or options.get("past_key_values"):
         return host_generate(input_ids, *args, **options)
 
@@ -44,38 +44,43 @@ def generate(model: Layer, input_ids: paddle.Tensor | None = None, *args: Any, *
         inputs["attention_mask"] = to_tensor_like(visible.astype(np.int64), input_ids)
     trailing_pads = visible[:, ::-1].argmax(1)
     order = (np.arange(visible.shape[1]) - trailing_pads[:, None]) % visible.shape[1]
-    moved = {name: _in_order(inputs[name], order) for name in _PER_TOKEN if _is_per_token(inputs.get(name), order)}
-    with set_context(prompt_mask, None if input_ids is None else np.take_along_axis(visible, order, 1)):
+    rows = np.arange(len(order))[:, None]
+    moved = {
+        name: value[to_tensor_like(rows, value), to_tensor_like(order, value)]
+        for name, value in inputs.items()
+        if name in _PER_TOKEN_INPUTS and isinstance(value, paddle.Tensor) and tuple(value.shape[:2]) == order.shape
+    }
+    with set_context(_prompt_mask, None if input_ids is None else np.take_along_axis(visible, order, 1)):
         ids, *others = host_generate(moved.pop("input_ids", None), *args, **options | moved)
-    if input_ids is not None and _setting("trunc_input", model, config, options) is False:
+    if input_ids is not None and _read_option("trunc_input", model, config, options) is False:
         prompts = input_ids.repeat_interleave(len(ids) // len(input_ids), axis=0)
         ids = paddle.concat([prompts.astype(ids.dtype), ids[:, prompts.shape[1] :]], axis=1)
     return ids, *others
 
 
-def _setting(name: str, model: Layer, config: GenerationConfig | None, options: Arguments) -> Any:
-    """From where the host takes it."""
+def _read_option(name: str, model: Layer, config: GenerationConfig | None, options: Arguments) -> Any:
+    """Returns an option of `generate` as the host finds it: in the call, a generation config, or the model's config."""
     value = options.get(name, getattr(config or model.generation_config, name, None))
     return getattr(model.config, name, None) if value is None else value
 
 
-def _visible(model: Layer, config: GenerationConfig | None, inputs: Arguments) -> np.ndarray | None:
-    """[batch, tokens], by the mask or else by the pad id. None if neither tells."""
+def _read_token_mask(model: Layer, config: GenerationConfig | None, inputs: Arguments) -> np.ndarray | None:
+    """Returns which tokens are not padding, by the mask or else by the pad id. Returns None if neither is a batch."""
     mask = inputs.get("attention_mask")
     if mask is not None:
         return to_array(mask, "attention_mask") != 0 if _is_batch(mask) else None
     if not _is_batch(inputs["input_ids"]):
         return None
     ids = to_array(inputs["input_ids"], "input_ids")
-    pad_id = _setting("pad_token_id", model, config, inputs)
-    end_ids = _setting("eos_token_id", model, config, inputs)
-    if marks_padding(pad_id, end_ids):
+    pad_id = _read_option("pad_token_id", model, config, inputs)
+    end_ids = _read_option("eos_token_id", model, config, inputs)
+    if is_distinct_pad_id(pad_id, end_ids):
         return ids != pad_id
-    return _between_end_tokens(np.isin(ids, flat_ids(end_ids)))
+    return _mask_end_token_padding(np.isin(ids, flat_ids(end_ids)))
 
 
-def _between_end_tokens(is_end: np.ndarray) -> np.ndarray:
-    """Takes the end tokens at a row's edges for padding, except one that all rows have there."""
+def _mask_end_token_padding(is_end: np.ndarray) -> np.ndarray:
+    """Returns a mask that takes the end tokens at a row's edges for padding, except one that all rows have there."""
     visible = np.ones(is_end.shape, bool)
     for step in (1, -1):
         run_lengths = is_end[:, ::step].cumprod(1).sum(1)
@@ -90,17 +95,8 @@ def _is_batch(tensor: object) -> bool:
     return isinstance(tensor, paddle.Tensor) and tensor.ndim == 2 and bool(tensor.size)
 
 
-def _is_per_token(tensor: object, order: np.ndarray) -> bool:
-    return isinstance(tensor, paddle.Tensor) and tuple(tensor.shape[:2]) == order.shape
-
-
-def _in_order(tensor: paddle.Tensor, order: np.ndarray) -> paddle.Tensor:
-    rows = np.arange(len(order))[:, None]
-    return tensor[to_tensor_like(rows, tensor), to_tensor_like(order, tensor)]
-
-
-class WithoutPadding(LogitsProcessor):
-    """Gives a processor each row alone, with only its text."""
+class _UnpaddedProcessor(LogitsProcessor):
+    """A logits processor that shows another one each row alone, without its padding."""
 
     def __init__(self, processor: LogitsProcessor, mask: np.ndarray) -> None:
         self.unpadded_processor = processor
@@ -111,21 +107,18 @@ class WithoutPadding(LogitsProcessor):
         is_text = np.ones(ids.shape, bool)
         # Beams and several sequences for one prompt lie in neighbouring rows.
         is_text[:, : self._mask.shape[1]] = self._mask.repeat(len(ids) // len(self._mask), axis=0)
-        rows = [
-            self.unpadded_processor(
-                to_tensor_like(ids[row, is_text[row]][None], input_ids), logits[row : row + 1].clone()
-            )
-            for row in range(len(ids))
-        ]
+        texts = [to_tensor_like(ids[row, is_text[row]][None], input_ids) for row in range(len(ids))]
+        rows = [self.unpadded_processor(text, logits[row : row + 1].clone()) for row, text in enumerate(texts)]
         return paddle.concat(rows)
 
 
 def get_logits_processor(model: Layer, *args: Any, **kwargs: Any) -> LogitsProcessorList:
+    """Returns the host's processors, with those that penalize repetition kept from seeing the padding."""
     processors = overridden(model, "get_logits_processor")(*args, **kwargs)
-    mask = prompt_mask.get()
+    mask = _prompt_mask.get()
     for key, processor in list(processors._processors.items()):
         if mask is not None and isinstance(processor, RepetitionPenaltyLogitsProcessor | NoRepeatNGramLogitsProcessor):
-            processors._processors[key] = WithoutPadding(processor, mask)
+            processors._processors[key] = _UnpaddedProcessor(processor, mask)
     return processors
 
 
@@ -136,7 +129,8 @@ def prepare_inputs_for_generation(
     past_key_values: HostCache | None = None,
     **options: Any,
 ) -> Arguments:
-    positions = prompt_positions(input_ids, options)
+    """Returns the inputs of one step, with positions that skip padding, and our KV cache if the fused path runs."""
+    positions = read_positions(input_ids, options)
     if past_key_values:
         inputs = {"input_ids": input_ids[:, -1:]}
         positions = positions[..., -1:]
@@ -156,6 +150,7 @@ def prepare_inputs_for_generation(
 
 
 def reorder_cache(model: Layer, cache: HostCache, beam_idx: paddle.Tensor) -> HostCache:
+    """Returns the rows of the cache that beam search keeps."""
     if isinstance(cache, KVCache):
         return cache.select(to_array(beam_idx, "beam indices", integers=True).ravel())
     return type(model).reorder_cache(model, cache, beam_idx)

@@ -1,4 +1,4 @@
-"""PaddleNLP as a host. It is imported only once one of its models turns up."""
+"""PaddleNLP as a host. PaddleNLP itself is imported only once one of its models turns up."""
 
 from typing import Any
 
@@ -27,13 +27,13 @@ class PaddleNLPHost(Host):
         from ...importers.lora import LoRA
         from .checkpoint import PaddleNLPCheckpoint
 
-        lora = LoRA.at(location.adapter) if location.adapter else None
+        lora = LoRA(location.adapter) if location.adapter else None
         files = locate(location.model, location.subfolder, location.hub, has_adapter=bool(lora))
-        return PaddleNLPCheckpoint(files, location, lora=lora)
+        return PaddleNLPCheckpoint(files, location, lora)
 
     def _adapt(self, model: Any) -> Any:
         # The module decides, because PaddleX has copies of these classes under the same names.
-        if not any(kind.__module__ == "paddlenlp.transformers.model_utils" for kind in type(model).__mro__):
+        if not any(base.__module__ == "paddlenlp.transformers.model_utils" for base in type(model).__mro__):
             return None
         from .adapter import PaddleNLPAdapter
 

@@ -1,28 +1,30 @@
-"""Runs PaddleNLP's text models. A model's class names its task."""
+"""Finds the task of a PaddleNLP text model, and calls it on token samples with the inputs that its family needs."""
 
+import inspect
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import paddle
 from paddle.nn import Layer
 
 from ...calibration.batches import SampleBatch
 from ...datasets.samples import TokenSample
 from ...evaluation import tasks
 from ...evaluation.tasks import Task
-from ...importers.companions import class_names, names_in_config
-from ...importers.sentence_transformers import pooling_of
+from ...importers.companions import read_class_names, read_pooling
 from ...importers.tokenizer import Tokenizer
 from ...nn.fused.transformer import Transformer
 from ...nn.tensors import to_tensor
+from ...workflows.dynamic.runner import call
 from ...workflows.dynamic.text_answers import marks_entities
 from ...workflows.dynamic.text_model import TextModel
 from ...workflows.dynamic.text_runner import TextRunner
-from .inputs import call_on_tokens, generation_inputs, has_decoder, padded, reads_end_token
 
-_TASKS = {
+_TASKS = {  # by the end of the class's name
     "CausalLM": tasks.LANGUAGE_MODEL,
     "LMHeadModel": tasks.LANGUAGE_MODEL,
     "SequenceClassification": tasks.SEQUENCE_CLASSIFICATION,
@@ -33,46 +35,60 @@ _TASKS = {
     "UIE": tasks.INFORMATION_EXTRACTION,
     "UIEM": tasks.INFORMATION_EXTRACTION,
 }
+# Encoders that generate under a mask which their caller builds. They fail without positions and token types, too.
+_PREFIX_MODELS = ("unimo", "unified_transformer")
+_DEFAULT_CHOICES = 2
 
 
-def task_of_class(model_class: type[Layer]) -> Task:
-    """A user's subclass has the task of the class that it derives from."""
-    names = [kind.__name__ for kind in model_class.__mro__]
+def find_class_task(model_class: type[Layer]) -> Task:
+    """Returns the task that the class's name implies. A user's subclass has the task of its base class."""
+    names = [base.__name__ for base in model_class.__mro__]
     return next((task for name in names for suffix, task in _TASKS.items() if name.endswith(suffix)), tasks.FEATURES)
 
 
-def task_of(model: Layer) -> Task:
-    task = task_of_class(type(model))
+def find_task(model: Layer) -> Task:
+    """Returns the task of the model's class, refined by its config."""
+    task = find_class_task(type(model))
     config = model.config
-    if task is tasks.SEQUENCE_CLASSIFICATION and config.num_labels == 1:
-        return tasks.RANKING
-    if task is tasks.SEQUENCE_CLASSIFICATION and config.problem_type == "multi_label_classification":
-        return tasks.MULTI_LABEL
-    if task is tasks.SEQUENCE_CLASSIFICATION and config.problem_type == "regression":
-        return tasks.FEATURES
-    is_tagger = task is tasks.TOKEN_CLASSIFICATION and not _is_masked_lm(model)
-    if is_tagger and marks_entities(names_in_config(model).values()):
+    if task is tasks.SEQUENCE_CLASSIFICATION:
+        if config.num_labels == 1:
+            return tasks.RANKING
+        by_problem = {"multi_label_classification": tasks.MULTI_LABEL, "regression": tasks.FEATURES}
+        return by_problem.get(str(config.problem_type), task)
+    is_tagger = task is tasks.TOKEN_CLASSIFICATION and not type(model).__name__.endswith("MaskedLM")
+    if is_tagger and marks_entities(read_class_names(model, {}).values()):
         return tasks.ENTITIES
-    writes = has_decoder(model) and config.is_encoder_decoder and model.can_generate()
-    if task is tasks.FEATURES and writes and model.base_model is not model:
-        return tasks.TEXT_TO_TEXT
-    return task
+    generates = has_decoder(model) and config.is_encoder_decoder and model.can_generate()
+    return tasks.TEXT_TO_TEXT if task is tasks.FEATURES and generates and model.base_model is not model else task
 
 
-def _is_masked_lm(model: Layer) -> bool:
-    return type(model).__name__.endswith("MaskedLM")
+def has_decoder(model: Layer) -> bool:
+    """Returns whether the model is an encoder-decoder."""
+    return "decoder_input_ids" in inspect.signature(type(model).forward).parameters
+
+
+def is_multiple_choice(model: Layer) -> bool:
+    return any(base.__name__.endswith("MultipleChoice") for base in type(model).__mro__)
+
+
+def masks_itself(model: Layer) -> bool:
+    """Returns whether the model must run without a mask. UIE-M is trained so, and then hides its first token."""
+    return any(base.__name__ == "UIEM" for base in type(model).__mro__)
+
+
+def _reads_end_token(model: Layer) -> bool:
+    """Returns whether the model, like BART's classifier, fails unless all rows have as many end tokens, and some."""
+    return has_decoder(model) and type(model).__name__.endswith("SequenceClassification")
 
 
 def describe_text_model(model: Layer, transformer: Transformer | None, companions: Mapping[str, Path]) -> TextModel:
     config = model.config
-    task = task_of(model)
-    pool = pooling_of(companions)
+    task = find_task(model)
+    pool = read_pooling(companions)
     if pool and task is tasks.FEATURES and model.base_model is model:
         task = tasks.TEXT_EMBEDDING
     causal = task is tasks.LANGUAGE_MODEL
     context_limit = getattr(config, "max_position_embeddings", None)
-    if context_limit == -1:  # XLNet's word for no limit
-        context_limit = None
     if transformer:
         causal = transformer.table.causal and task is not tasks.TEXT_EMBEDDING
         context_limit = transformer.dimensions.context_limit
@@ -80,39 +96,119 @@ def describe_text_model(model: Layer, transformer: Transformer | None, companion
         task=task,
         causal=causal,
         vocabulary=config.vocab_size,
-        context_limit=context_limit,
+        context_limit=None if context_limit == -1 else context_limit,  # XLNet writes -1 for no limit
         pad_id=config.pad_token_id,
         ends_with_pad=causal and config.pad_token_id == config.eos_token_id,
         takes_segments=not causal and getattr(config, "type_vocab_size", 0) > 1,
         class_count=config.num_labels,
-        class_names=class_names(model, companions),
-        predicts_tokens=task in (tasks.LANGUAGE_MODEL, tasks.TEXT_TO_TEXT) or _is_masked_lm(model),
+        class_names=read_class_names(model, companions),
+        predicts_tokens=task in (tasks.LANGUAGE_MODEL, tasks.TEXT_TO_TEXT) or type(model).__name__.endswith("MaskedLM"),
         pool=pool,
     )
 
 
 class PaddleNLPRunner(TextRunner):
-    def __init__(self, model: Layer, text_model: TextModel, takes_plain_mask: bool) -> None:
+    """The runner of a PaddleNLP text model. `takes_mask` if it is known to take a mask of ones and zeros."""
+
+    def __init__(self, model: Layer, text_model: TextModel, takes_mask: bool) -> None:
         super().__init__(model, text_model)
-        self._takes_plain_mask = takes_plain_mask
+        self._takes_mask = takes_mask
 
     def tokenizer(self, given: Any) -> Tokenizer:
         return given if isinstance(given, Tokenizer) else Tokenizer(host=given)
 
     def call(self, samples: Sequence[TokenSample]) -> object:
-        return call_on_tokens(self.model, samples, self._takes_plain_mask)
+        return call_on_tokens(self.model, samples, self._takes_mask)
 
     def batches(self, samples: Sequence[TokenSample]) -> list[SampleBatch]:
-        if reads_end_token(self.model):
-            return [SampleBatch([place], partial(self.run, [sample])) for place, sample in enumerate(samples)]
+        if _reads_end_token(self.model):
+            return [SampleBatch([index], partial(self.run, [sample])) for index, sample in enumerate(samples)]
         return super().batches(samples)
 
     def padded(self, samples: Sequence[TokenSample]) -> dict[str, np.ndarray]:
-        return padded(samples, self.text_model.pad_id or 0)
+        return _pad_samples(samples, self.text_model.pad_id or 0)
 
     def call_generate(self, prompt: np.ndarray, **options: Any) -> np.ndarray:
         ids = to_tensor(prompt[None].copy())
-        new_ids, _ = self.model.generate(
-            ids, **generation_inputs(self.model, ids), max_length=0, num_beams=1, **options
-        )
+        inputs: dict[str, Any] = {"attention_mask": paddle.ones_like(ids)}
+        if self.model.config.model_type in _PREFIX_MODELS:
+            inputs = _make_prefix_inputs(ids)
+        elif has_decoder(self.model):
+            inputs |= {"decoder_start_token_id": _find_start_id(self.model), "use_cache": True}
+        new_ids, _ = self.model.generate(ids, **inputs, max_length=0, num_beams=1, **options)
         return new_ids.numpy()[0]
+
+
+def call_on_tokens(model: Layer, samples: Sequence[TokenSample], with_mask: bool) -> object:
+    """Calls the model on samples of one length.
+
+    Without a mask, a model hides its pad token wherever it stands. But not every family takes one of ones and zeros.
+    """
+    if _reads_end_token(model):
+        samples = [_ensure_end_token(sample, model.config.eos_token_id) for sample in samples]
+    tensors = {name: to_tensor(array) for name, array in _pad_samples(samples, pad_id=0).items()}
+    if not with_mask:
+        del tensors["attention_mask"]
+    if "omask_positions" in inspect.signature(type(model).forward).parameters:
+        tensors = _make_utc_inputs(tensors["input_ids"]) | tensors
+    elif model.config.model_type in _PREFIX_MODELS:
+        tensors |= _make_prefix_inputs(tensors["input_ids"])
+    elif is_multiple_choice(model):
+        count = getattr(model, "num_choices", _DEFAULT_CHOICES)
+        tensors = {name: paddle.stack([tensor] * count, axis=1) for name, tensor in tensors.items()}
+    elif has_decoder(model):
+        # Without a target, the decoder repeats the text, as it does in BART's classifiers.
+        targets = [sample.ids if sample.target is None else sample.target for sample in samples]
+        shifted = [np.concatenate([[_find_start_id(model)], target[:-1]]) for target in targets]
+        tensors["decoder_input_ids"] = to_tensor(np.stack(shifted))
+    return call(model, tensors)
+
+
+def _pad_samples(samples: Sequence[TokenSample], pad_id: int) -> dict[str, np.ndarray]:
+    """Returns the samples as a batch that is padded on the right. It has token types only if some are not 0."""
+    shape = (len(samples), max(len(sample.ids) for sample in samples))
+    ids = np.full(shape, pad_id, np.int64)
+    segments = np.zeros(shape, np.int64)
+    mask = np.zeros(shape, np.int64)
+    for row, sample in enumerate(samples):
+        tokens = slice(len(sample.ids))
+        ids[row, tokens] = sample.ids
+        segments[row, tokens] = sample.segments
+        mask[row, tokens] = 1
+    arrays = {"input_ids": ids, "attention_mask": mask}
+    if segments.any():
+        arrays["token_type_ids"] = segments
+    return arrays
+
+
+def _ensure_end_token(sample: TokenSample, end_id: int) -> TokenSample:
+    return sample if end_id in sample.ids else replace(sample, ids=np.append(sample.ids[:-1], end_id))
+
+
+def _find_start_id(model: Layer) -> int:
+    """Returns the token that an encoder-decoder's output follows."""
+    config = model.config
+    return next((each for each in (config.decoder_start_token_id, config.bos_token_id) if each is not None), 0)
+
+
+def _make_prefix_inputs(ids: paddle.Tensor) -> dict[str, paddle.Tensor]:
+    """Returns token types, positions and a causal mask, for one of the `_PREFIX_MODELS`."""
+    batch, tokens = ids.shape
+    return {
+        "token_type_ids": paddle.zeros_like(ids),
+        "position_ids": to_tensor(np.tile(np.arange(tokens, dtype=np.int64), (batch, 1))),
+        "attention_mask": paddle.triu(paddle.full([batch, 1, tokens, tokens], -1e4), 1),
+    }
+
+
+def _make_utc_inputs(ids: paddle.Tensor) -> dict[str, paddle.Tensor]:
+    """Returns default inputs for UTC, which scores its prompt's options. The first tokens stand in for the options."""
+    batch, tokens = ids.shape
+    options = np.minimum(np.arange(1, 1 + _DEFAULT_CHOICES, dtype=np.int64), tokens - 1)
+    return {
+        "token_type_ids": paddle.zeros_like(ids),
+        "position_ids": to_tensor(np.tile(np.arange(tokens, dtype=np.int64), (batch, 1))),
+        "attention_mask": paddle.ones_like(ids),
+        "omask_positions": to_tensor(np.tile(options, (batch, 1))),
+        "cls_positions": to_tensor(np.zeros(batch, np.int64)),
+    }

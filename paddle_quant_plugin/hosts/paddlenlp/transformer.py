@@ -1,4 +1,4 @@
-"""Reads from a PaddleNLP model what its fused description does not say."""
+"""Describes a PaddleNLP model to the fused path: whatever its family's table does not say is read from the model."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from paddlenlp.transformers.model_outputs import BaseModelOutputWithPastAndCross
 from ...architectures.tables import Architecture
 from ...datasets.samples import TokenSample
 from ...importers.attention import WindowedMistralAttention, WindowedQwen2Attention
-from ...importers.qwen3_ernie import Attention
+from ...importers.qwen3_ernie import Qwen3ErnieAttention
 from ...kernels.operands import Block, HeadNorms, Matrix
 from ...nn.fused.prefix_cache import PrefixCache
 from ...nn.fused.transformer import Dimensions, NotFusable, TextTransformer, fused_activation
@@ -23,23 +23,15 @@ from ...nn.layers import head_logits, look_up
 from ...nn.surgery import join_path, replacing_forward, sublayer
 from ...nn.tensors import CachedValue, to_array, to_tensor, view
 from ...nn.vocabulary_head import is_output_head
-from .encoder_forward import EncoderCall
-from .inputs import call_on_tokens, chooses, has_decoder, masks_itself
+from .encoder import EncoderCall
+from .runner import call_on_tokens, has_decoder, is_multiple_choice, masks_itself
 
-_SHORTEST_ROTARY_TABLE = 256
+_MIN_ROTARY_LENGTH = 256
 # PaddleX's transformer models patch `paddle.nn.TransformerEncoder` with a copy of PaddleNLP's code, for every model.
 HOST_PACKAGES = ("paddle", "paddlenlp", "paddlex")
 
 
-def _require_standard_blocks(model: Layer, table: Architecture) -> None:
-    for option, value in table.unless:
-        if getattr(model.config, option, None) == value:
-            raise NotFusable(f"the config sets {option}={value}")
-    if "decoder" in model._sub_layers and has_decoder(model.base_model) and model is not model.base_model:
-        raise NotFusable(f"a {type(model).__name__} runs only its decoder")
-
-
-def _dimensions(config: PretrainedConfig, table: Architecture, block: Layer) -> Dimensions:
+def _read_dimensions(config: PretrainedConfig, table: Architecture, block: Layer) -> Dimensions:
     activation = table.activation or getattr(config, "hidden_act", None) or getattr(config, "activation_function", None)
     heads = getattr(config, "num_attention_heads", None) or sublayer(block, table.attention).num_heads
     # The families without a rotary layer ignore this setting.
@@ -49,27 +41,27 @@ def _dimensions(config: PretrainedConfig, table: Architecture, block: Layer) -> 
         kv_heads=kv_heads or heads,
         head_dim=getattr(sublayer(block, table.attention), "head_dim", None) or config.hidden_size // heads,
         activation=fused_activation(activation),
-        context_limit=_context_limit(config, table, block),
+        context_limit=_read_context_limit(config, table, block),
         vocabulary=config.vocab_size,
     )
 
 
-def _context_limit(config: PretrainedConfig, table: Architecture, block: Layer) -> int:
+def _read_context_limit(config: PretrainedConfig, table: Architecture, block: Layer) -> int:
     if table.rotary and table.causal:
         rotary = sublayer(block, table.rotary)
-        return int(rotary.max_position_embeddings * (rotary.scaling_factor if _is_dynamic(rotary) else 1))
+        return int(rotary.max_position_embeddings * (rotary.scaling_factor if _has_dynamic_scaling(rotary) else 1))
     first_position = config.pad_token_id + 1 if table.positions_follow_padding else 0
     if table.position_embedding:  # a decoder's table has further rows for its offset
         return config.max_position_embeddings
     return config.max_position_embeddings - first_position - table.position_offset
 
 
-def _is_dynamic(rotary: Layer) -> bool:
+def _has_dynamic_scaling(rotary: Layer) -> bool:
     return "Dynamic" in type(rotary).__name__
 
 
-def _rotary_table(rotary: Layer, length: int) -> np.ndarray:
-    """[positions, head_dim]. The host gives each cosine and each sine twice."""
+def _compute_rotary_table(rotary: Layer, length: int) -> np.ndarray:
+    """Returns the cosines and then the sines, as [length, head_dim]. The host's layer gives each of them twice."""
     halves = []
     for part in rotary(paddle.zeros([1], "float32"), seq_len=length):
         values = to_array(part, "the rotary table").reshape(length, -1)
@@ -77,15 +69,15 @@ def _rotary_table(rotary: Layer, length: int) -> np.ndarray:
     return np.hstack(halves)
 
 
-def _package_of_family(config: PretrainedConfig) -> str:
-    """That of the class which gave the config its `model_type`. A user's subclass only inherits or repeats it."""
+def _find_family_package(config: PretrainedConfig) -> str:
+    """Returns the package of the class that first gave the config its `model_type`, which a subclass only repeats."""
     family = type(config).model_type
-    *_, origin = (kind for kind in type(config).__mro__ if vars(kind).get("model_type") == family)
+    *_, origin = (base for base in type(config).__mro__ if vars(base).get("model_type") == family)
     return origin.__module__.partition(".")[0]
 
 
-class _Entered(BaseException):
-    """Leaves the host's forward pass where its blocks begin."""
+class _ReachedBlocks(BaseException):
+    """The signal that leaves the host's forward pass where its blocks begin."""
 
 
 class PaddleNLPTransformer(TextTransformer):
@@ -103,18 +95,23 @@ class PaddleNLPTransformer(TextTransformer):
     )
 
     def __init__(self, model: Layer, base_path: str, table: Architecture) -> None:
-        _require_standard_blocks(model, table)
+        for option, value in table.unless:
+            if getattr(model.config, option, None) == value:
+                raise NotFusable(f"the config sets {option}={value}")
+        if "decoder" in model._sub_layers and has_decoder(model.base_model) and model is not model.base_model:
+            raise NotFusable(f"a {type(model).__name__} runs only its decoder")
         first_block = sublayer(model.base_model, table.blocks)[0]
-        super().__init__(model, base_path, table, _dimensions(model.config, table, first_block))
-        self.table_packages = (*HOST_PACKAGES, _package_of_family(model.config))
+        super().__init__(model, base_path, table, _read_dimensions(model.config, table, first_block))
+        self.table_packages = (*HOST_PACKAGES, _find_family_package(model.config))
         self._cached_rotary = CachedValue()
         self.prefix_cache = PrefixCache()
         if table.causal and table.rotary:
-            self.rotary_follows_length = _is_dynamic(sublayer(self.blocks[0], table.rotary))
+            self.rotary_follows_length = _has_dynamic_scaling(sublayer(self.blocks[0], table.rotary))
 
     @property
     def can_stream(self) -> bool:
-        return super().can_stream and not (has_decoder(self.base) or chooses(self.model) or masks_itself(self.model))
+        has_other_inputs = has_decoder(self.base) or is_multiple_choice(self.model) or masks_itself(self.model)
+        return super().can_stream and not has_other_inputs
 
     def embedding_paths(self) -> list[str]:
         if self.table.causal:
@@ -123,12 +120,12 @@ class PaddleNLPTransformer(TextTransformer):
         return [join_path(self.base_path, name) for name in others]
 
     def block(self, index: int, matrix: Callable[[str], Matrix], array: Callable[[str], np.ndarray | None]) -> Block:
-        """With what the classes of `attention` and `supplied` add to the host's."""
+        """Returns the block, with the sliding window, interleaved RoPE and head norms of our attention classes."""
         block = super().block(index, matrix, array)
         attention = sublayer(self.blocks[index], self.table.attention)
-        if isinstance(attention, WindowedMistralAttention | WindowedQwen2Attention | Attention):
+        if isinstance(attention, WindowedMistralAttention | WindowedQwen2Attention | Qwen3ErnieAttention):
             block = replace(block, window=attention.window)
-        if isinstance(attention, Attention):
+        if isinstance(attention, Qwen3ErnieAttention):
             block = replace(block, interleaved_rope=attention.interleaved_rope)
             if "q_norm" in attention._sub_layers:
                 names = (f"{self.table.attention}.{name}" for name in ("q_norm", "k_norm"))
@@ -159,36 +156,34 @@ class PaddleNLPTransformer(TextTransformer):
         layer = sublayer(self.blocks[0], self.table.rotary)
         needed = max(length, int(positions.max()) + 1)
         limit = self.dimensions.context_limit
-        if _is_dynamic(layer):
+        if _has_dynamic_scaling(layer):
             limit = layer.max_position_embeddings
             if needed > limit:  # past the trained length, each token changes the whole table
-                return _rotary_table(layer, needed)[positions]
+                return _compute_rotary_table(layer, needed)[positions]
 
         cached = self._cached_rotary
         table = cached.value  # read once, since another thread may put a shorter one there
         if table is None or cached.key is not layer or len(table) < needed:
             next_power_of_two = 1 << (needed - 1).bit_length()
-            table = _rotary_table(layer, min(max(_SHORTEST_ROTARY_TABLE, next_power_of_two), limit))
+            table = _compute_rotary_table(layer, min(max(_MIN_ROTARY_LENGTH, next_power_of_two), limit))
             cached.value = table
             cached.key = layer
         return table[positions]
 
     def embed(self, samples: Sequence[TokenSample]) -> np.ndarray:
-        if not self.table.causal:
-            return self._embedded_by_host(samples)
-        ids = np.stack([sample.ids for sample in samples])
-        return self.embed_tokens(ids, np.broadcast_to(np.arange(ids.shape[1]), ids.shape))
-
-    def _embedded_by_host(self, samples: Sequence[TokenSample]) -> np.ndarray:
-        entering = []
+        """Returns the first block's input. An encoder's comes from the host's own forward pass."""
+        if self.table.causal:
+            ids = np.stack([sample.ids for sample in samples])
+            return self.embed_tokens(ids, np.broadcast_to(np.arange(ids.shape[1]), ids.shape))
+        captured = []
 
         def stop(*args: Any, **kwargs: Any) -> None:
-            entering.append(EncoderCall(self.stack_owner, *args, **kwargs).hidden.numpy())
-            raise _Entered
+            captured.append(EncoderCall(self.stack_owner, *args, **kwargs).hidden.numpy())
+            raise _ReachedBlocks
 
-        with replacing_forward({self.stack_owner: stop}), contextlib.suppress(_Entered):
+        with replacing_forward({self.stack_owner: stop}), contextlib.suppress(_ReachedBlocks):
             call_on_tokens(self.base, samples, with_mask=True)
-        return entering[0]
+        return captured[0]
 
     def run_base(self, sample: TokenSample) -> None:
         call_on_tokens(self.base, [sample], with_mask=True)
@@ -203,7 +198,7 @@ class PaddleNLPTransformer(TextTransformer):
 
         def skip_blocks(*args: Any, **kwargs: Any) -> object:
             if not self.table.causal:
-                return EncoderCall(self.stack_owner, *args, **kwargs).result(output)
+                return EncoderCall(self.stack_owner, *args, **kwargs).make_result(output)
             return output if self.table.bare_output else (output,)
 
         with replacing_forward({self.stack_owner: skip_blocks}):

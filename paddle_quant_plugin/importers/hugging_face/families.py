@@ -1,4 +1,4 @@
-"""The families whose Hugging Face checkpoints are read, and every setting of their configs that is understood.
+"""The families whose Hugging Face checkpoints we read, and every setting of their configs that we understand.
 
 A test changes each setting in turn, and compares what we then compute with transformers.
 """
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Family:
-    """`free` settings are honoured at any value. Of the `limited` ones, PaddleNLP computes only these values."""
+    """The settings of one model type. The `free` ones work at any value, and the `limited` ones at those listed."""
 
     free: frozenset[str]
     limited: Mapping[str, tuple[object, ...]] = field(default_factory=dict)
@@ -19,8 +19,8 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# These bear on training, on speed or on a head that PaddleNLP lacks, and never on a result.
-IDLE_SETTINGS = _names(
+# These bear on training, on speed or on a head that PaddleNLP lacks, and never on the model's output.
+IRRELEVANT_SETTINGS = _names(
     """
     architectures model_type dtype torch_dtype transformers_version task_specific_params finetuning_task
     quantization_config attn_implementation chunk_size_feed_forward gradient_checkpointing pretraining_tp

@@ -60,27 +60,33 @@ def answer_to(request):
 
 def outcome(feature, target):
     others = {
-        each: patching.find_seam(each)
-        for patch in patches.PATCHES
+        each: patching.find_target(each)
+        for patch in feature.patches
         for each in patch.targets
-        if patch.feature is feature and not patch.takes_quantize and each != target
+        if not patch.takes_quantize and each != target
     }
     rename(target)
     pq.activate()
-    lost = [each for each in patches.FEATURES if patching.why_lost(each)]
+    lost = [each for each in patches.FEATURES if patching.apply_patches(each)]
     return {
         "lost": [each.name for each in lost],
         "half patched": [
-            each for each, seam in others.items() if vars(seam.owner).get(seam.name, seam.value) is not seam.value
+            each for each, found in others.items() if vars(found.owner).get(found.name, found.value) is not found.value
         ],
         "answers": [answer_to(REQUESTS[each]) for each in lost if each in REQUESTS],
     }
 
 
 sys.modules["paddlenlp.taskflow.task"].download_check = lambda task: None
-TABLE = [(patch.feature, target) for patch in patches.PATCHES for target in patch.targets if "__dict__" not in target]
+TABLE = [
+    (feature, target)
+    for feature in patches.FEATURES
+    for patch in feature.patches
+    for target in patch.targets
+    if "__dict__" not in target
+]
 for _, target in TABLE:
-    patching.find_seam(target)
+    patching.find_target(target)
 for feature, target in TABLE:
     if not os.fork():
         print("OUTCOME", json.dumps([target, outcome(feature, target)]), flush=True)

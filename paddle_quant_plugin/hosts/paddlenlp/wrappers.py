@@ -1,0 +1,195 @@
+"""The wrappers that teach `from_pretrained`, `save_pretrained` and Taskflow quantized folders and `quantize=`.
+
+Every other call goes to the host untouched. This module is imported with PaddleNLP, so heavy imports wait for the first
+call that needs them. `hosts/patches.py` gives each wrapper's target and reason.
+"""
+
+import contextlib
+import functools
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Container
+from contextvars import ContextVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from paddlenlp.transformers import AutoConfig, PretrainedModel
+
+from ...context import set_context
+from ...errors import QuantizationError
+from ...importers import qwen3_ernie
+from ...importers.folder_kinds import ModelName, has_our_marker, is_foreign, is_fused_export, is_quantized, read_setting
+from ...runtime.unpickling import data_only_pickles
+from ...workflows.keyword import KEY, is_asked_for, recipe_asked_for
+
+if TYPE_CHECKING:
+    from ...recipe import Recipe
+
+_LAYERS_MODULE = "paddle_quant_plugin.nn.layers"  # until this is imported, no model can be quantized
+
+# A task of Taskflow calls `from_pretrained` itself, and has no way to pass `quantize=`.
+task_recipe: ContextVar["Recipe | None"] = ContextVar("task_recipe", default=None)
+_host_is_loading: ContextVar[bool] = ContextVar("host_is_loading", default=False)
+_task_locks: weakref.WeakKeyDictionary[object, contextlib.AbstractContextManager] = weakref.WeakKeyDictionary()
+
+
+class _FoundQuantized(BaseException):
+    """The signal that leaves the host's loader when it reads a quantized config. A float model pays no extra request.
+
+    It is no Exception, so that no handler of the host's stops it on the way.
+    """
+
+
+def wrap_from_pretrained(original: Callable) -> Callable:
+    """Returns a model class's loader, which hands us quantized folders, `quantize=` and the classes that we add."""
+
+    def from_pretrained(cls: Any, pretrained_model_name_or_path: ModelName, *args: object, **kwargs: Any) -> object:
+        name = pretrained_model_name_or_path
+        subfolder = kwargs.get("subfolder")
+        if is_fused_export(name, subfolder) and "Inference" not in cls.__name__:
+            raise QuantizationError(
+                f"{name} is for PaddleNLP's fused GPU inference. Load the folder that it came from."
+            )
+        recipe = recipe_asked_for(kwargs.pop(KEY, None)) or task_recipe.get()
+        if recipe is None and not is_quantized(name, subfolder) and not qwen3_ernie.is_our_class(cls):
+            # A model on a hub is known to be quantized only once its config is downloaded.
+            with set_context(_host_is_loading, True), contextlib.suppress(_FoundQuantized):
+                return original(cls, name, *args, **kwargs)
+        from .checkpoint import load_model
+
+        return load_model(cls, name, args, kwargs, recipe)
+
+    return from_pretrained
+
+
+def wrap_auto_from_pretrained(original: Callable) -> Callable:
+    """Returns an Auto class's loader, which finds the config our way if the model is or will be quantized."""
+
+    def _from_pretrained(
+        cls: Any, pretrained_model_name_or_path: ModelName, task: str | None = None, *args: object, **kwargs: Any
+    ) -> object:
+        name = pretrained_model_name_or_path
+        quantize = kwargs.get(KEY) or task_recipe.get()
+        if task or not (quantize or is_quantized(name, kwargs.get("subfolder"))):
+            return original(cls, name, task, *args, **kwargs)
+        from .checkpoint import find_files
+
+        if quantize:
+            recipe_asked_for(quantize)  # a typo should not wait for a download
+        files = find_files(name, kwargs)
+        if files.is_built_in:  # the host knows the classes of its own names
+            return original(cls, name, task, *args, **kwargs)
+        kwargs["from_hf_hub"] = files.hub == "huggingface"
+        model_class = cls._get_model_class_from_config(files.name, config_file_path=None, config=dict(files.config))
+        return model_class.from_pretrained(name, *args, **kwargs)
+
+    return _from_pretrained
+
+
+def wrap_get_model_class(original: Callable) -> Callable:
+    """Returns an Auto class's search for the model class, which also knows Qwen3 and ERNIE 4.5."""
+
+    def get_model_class(
+        cls: type, pretrained_model_name_or_path: Any, config_file_path: Any, config: Any = None
+    ) -> type:
+        model_type = read_setting(Path(config_file_path), "model_type") if config is None else config.get("model_type")
+        if str(model_type).removesuffix("_moe") not in qwen3_ernie.AUTO_CLASSES:
+            return original(cls, pretrained_model_name_or_path, config_file_path, config)
+        if model_type not in qwen3_ernie.AUTO_CLASSES:
+            raise qwen3_ernie.mixture_of_experts_error(model_type)
+        classes = qwen3_ernie.AUTO_CLASSES[model_type]
+        if cls.__name__ not in classes:
+            raise QuantizationError(f"A {model_type} model loads with {' or '.join(classes)}, not {cls.__name__}.")
+        return classes[cls.__name__]
+
+    return get_model_class
+
+
+def register_configs(known: Container[str]) -> Container[str]:
+    """Registers the configs of Qwen3 and ERNIE 4.5 with AutoConfig, whose table `known` is returned as it is."""
+    for model_type, classes in qwen3_ernie.AUTO_CLASSES.items():
+        if model_type not in known:
+            AutoConfig.register(model_type, classes["AutoModel"].config_class)
+    return known
+
+
+def wrap_config_from_dict(original: Callable) -> Callable:
+    """Returns a reader of `quantization_config` that accepts our marker, and stops the host from loading the model."""
+
+    def from_dict(cls: type, config_dict: object, *args: object, **kwargs: object) -> object:
+        if _host_is_loading.get() and (has_our_marker(config_dict) or is_foreign(config_dict)):
+            raise _FoundQuantized
+        return original(cls, {} if has_our_marker(config_dict) else config_dict, *args, **kwargs)
+
+    return from_dict
+
+
+def wrap_tokenizer_from_pretrained(original: Callable) -> Callable:
+    """Returns AutoTokenizer's loader, which hands us the local folders of quantized, Qwen3 and ERNIE 4.5 models."""
+
+    def from_pretrained(cls: type, pretrained_model_name_or_path: ModelName, *args: object, **kwargs: Any) -> object:
+        name = pretrained_model_name_or_path
+        folder = Path(str(name), kwargs.get("subfolder") or "")
+        model_type = read_setting(folder / "config.json", "model_type")
+        if not (is_quantized(name, kwargs.get("subfolder")) or str(model_type) in qwen3_ernie.AUTO_CLASSES):
+            return original(cls, name, *args, **kwargs)
+        from ...importers.tokenizer import load_in_place
+
+        return load_in_place(folder, functools.partial(original, cls, name, *args), kwargs)
+
+    return from_pretrained
+
+
+def wrap_save_pretrained(original: Callable) -> Callable:
+    """Returns a `save_pretrained` that saves a quantized model as a result, and a model in QAT with its plan."""
+
+    def save_pretrained(self: PretrainedModel, save_dir: ModelName, *args: Any, **kwargs: Any) -> None:
+        if _LAYERS_MODULE not in sys.modules:
+            original(self, save_dir, *args, **kwargs)
+            return
+        from .adapter import save_quantized, save_training_plan
+
+        has_quantized_layers = any(type(layer).__module__ == _LAYERS_MODULE for layer in self.sublayers())
+        save = save_quantized if has_quantized_layers else original
+        save(self, save_dir, *args, **kwargs)
+        save_training_plan(self, save_dir)
+
+    return save_pretrained
+
+
+def wrap_taskflow_init(original: Callable) -> Callable:
+    """Returns Taskflow's constructor, which lets a quantized task unpickle only data."""
+
+    def __init__(self: Any, *args: object, **options: Any) -> None:
+        folder = options.get("task_path")
+        is_ours = is_asked_for(options.get(KEY)) or is_quantized(folder)
+        with data_only_pickles(folder or "the task's folder") if is_ours else contextlib.nullcontext():
+            original(self, *args, **options)
+
+    return __init__
+
+
+def wrap_task_init(original: Callable) -> Callable:
+    """Returns the constructor of every task's base class, which prepares the task to build a quantized model."""
+
+    def __init__(self: Any, *args: object, quantize: object = None, **options: Any) -> None:
+        original(self, *args, **options)
+        has_quantized_folder = is_quantized(options.get("task_path"))
+        if has_quantized_folder or is_asked_for(quantize):
+            from .taskflow import TaskBuilder
+
+            TaskBuilder(self, recipe_asked_for(quantize), task_recipe).install(has_quantized_folder)
+            _task_locks[self] = threading.RLock()
+
+    return __init__
+
+
+def wrap_taskflow_method(original: Callable) -> Callable:
+    """Returns a method whose callers take turns on a quantized task. That costs little, as each uses every thread."""
+
+    def method(self: Any, *args: object, **kwargs: object) -> object:
+        with _task_locks.get(self.task_instance, contextlib.nullcontext()):
+            return original(self, *args, **kwargs)
+
+    return method
