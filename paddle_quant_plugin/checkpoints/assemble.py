@@ -1,7 +1,6 @@
 """Turns a skeleton or a float model into the quantized model that stored tensors describe, and back."""
 
 from collections.abc import Iterator, Mapping
-from functools import partial
 
 import numpy as np
 import paddle
@@ -28,58 +27,59 @@ _TABLE_BYTES = 64 << 20
 
 
 def reader_of(model: Layer, tensors: Mapping[str, LazyTensor]) -> TensorReader:
-    return partial(_read, type(model).__name__, tensors)
+    """Returns a function that reads a tensor by its name, and tells the user if one that the model needs is missing."""
+    model_class = type(model).__name__
 
+    def read(name: str) -> np.ndarray:
+        if name not in tensors:
+            raise QuantizationError(
+                f"The quantized model has no tensor {name}, which a {model_class} needs. Load it for the task that it "
+                "was trained for. If this is that task, the model is damaged: copy it again."
+            )
+        return tensors[name].read()
 
-def _read(model_class: str, tensors: Mapping[str, LazyTensor], name: str) -> np.ndarray:
-    if name not in tensors:
-        raise QuantizationError(
-            f"The quantized model has no tensor {name}, which a {model_class} needs. Load it for the task that it "
-            "was trained for. If this is that task, the model is damaged: copy it again."
-        )
-    return tensors[name].read()
+    return read
 
 
 def assemble(model: Layer, manifest: Manifest, tensors: Mapping[str, LazyTensor]) -> Layer:
-    """Works in place. The result is another object only if the model is itself a layer to replace."""
+    """Turns the model into the quantized one in place, and returns it, or its replacement if it is a lone layer."""
     read = reader_of(model, tensors)
     convolutions = {name: spec for name, spec in manifest.layers.items() if spec.kind == "convolution"}
     packed: dict[str, paddle.Tensor] = {}
     # Packing a table takes its memory twice, so tables come while little else is in memory.
-    tables_first = sorted(manifest.layers, key=lambda name: manifest.layers[name].stored_bytes < _TABLE_BYTES)
-    for name in tables_first:
-        if name in convolutions:
-            continue
-        spec = manifest.layers[name]
+    others = [(name, spec) for name, spec in manifest.layers.items() if name not in convolutions]
+    for name, spec in sorted(others, key=lambda item: item[1].stored_bytes < _TABLE_BYTES):
         owner = spec.tied_to or name
         if owner not in packed:
             weight = encoding.decode(owner, manifest.layers.get(owner, spec), read)
             packed[owner] = to_tensor(pack(weight).view(np.int32))
-        layer = _quantized_layer(model, name, spec, packed[owner], input_step(name, spec, read))
+        layer = _build_layer(model, name, spec, packed[owner], input_step(name, spec, read))
         model = replace_at(model, name, layer)
     drop_replaced_weights(model)
 
     # A convolution takes in its bias and its batch norm, so those get their values first.
     _fill_tensors(model, tensors, read, skipped=set(map(encoding.weight_name, convolutions)))
-    model = replace_everywhere(model, _convolution_replacements(model, manifest, convolutions, read))
+    model = replace_everywhere(model, _build_convolutions(model, manifest, convolutions, read))
     model.eval()
     return model
 
 
 def input_step(name: str, spec: LayerSpec, read: TensorReader) -> float:
-    """A linear layer's static scale, or 0 if it has none."""
+    """Returns the static scale of a linear layer's input, or 0 if it has none."""
     if spec.activations != "static":
         return 0.0
-    return float(encoding.decode_steps(encoding.input_step_name(name), (1,), read)[0])
+    return float(encoding.decode_scales(encoding.input_step_name(name), (1,), read)[0])
 
 
 def cache_format(manifest: Manifest, attention: str, kv_heads: int, read: TensorReader) -> CacheFormat:
+    """Returns the format of one attention layer's KV cache, with any static scales."""
     if manifest.kv_cache.get(attention) != "static":
         return CacheFormat(attention in manifest.kv_cache)
-    return CacheFormat(True, encoding.decode_steps(encoding.cache_steps_name(attention), (2, kv_heads), read))
+    return CacheFormat(True, encoding.decode_scales(encoding.cache_steps_name(attention), (2, kv_heads), read))
 
 
-def _quantized_layer(model: Layer, name: str, spec: LayerSpec, qweight: paddle.Tensor, step: float) -> QuantizedLayer:
+def _build_layer(model: Layer, name: str, spec: LayerSpec, qweight: paddle.Tensor, scale: float) -> QuantizedLayer:
+    """Returns the quantized replacement of the linear layer or embedding at `name`."""
     try:
         original = sublayer(model, name)
         shape = list(original._parameters["weight"].shape)
@@ -88,13 +88,14 @@ def _quantized_layer(model: Layer, name: str, spec: LayerSpec, qweight: paddle.T
     if shape != ([spec.outputs, spec.inputs] if spec.transposed else [spec.inputs, spec.outputs]):
         raise damaged(f"{name} has shape {shape} by the config, and another in the files")
     if spec.kind != "embedding":
-        return QuantizedLinear(spec, qweight, original._parameters.get("bias"), step)
+        return QuantizedLinear(spec, qweight, original._parameters.get("bias"), scale)
     embedding = QuantizedEmbedding(spec, qweight)
     embedding._padding_idx = original._padding_idx
     return embedding
 
 
 def _fill_tensors(model: Layer, tensors: Mapping[str, LazyTensor], read: TensorReader, skipped: set[str]) -> None:
+    """Gives the model's unquantized parameters and buffers their stored values, except for the `skipped` ones."""
     state = model.state_dict()
     for names in tensor_aliases(model):
         tensor = state[names[0]]
@@ -110,9 +111,10 @@ def _fill_tensors(model: Layer, tensors: Mapping[str, LazyTensor], read: TensorR
         fill(tensor, values.astype(np.float32) if values.dtype in (np.float16, BFLOAT16) else values)
 
 
-def _convolution_replacements(
+def _build_convolutions(
     model: Layer, manifest: Manifest, convolutions: Mapping[str, LayerSpec], read: TensorReader
 ) -> dict[Layer, Layer]:
+    """Returns the replacement of each convolution, and an identity for each batch norm that is folded into one."""
     replacements: dict[Layer, Layer] = {}
     for name, spec in convolutions.items():
         layer = sublayer(model, name)
@@ -129,7 +131,7 @@ def _convolution_replacements(
 
 
 def disassemble(model: Layer) -> Iterator[Tensors]:
-    """The tensors that `assemble` takes, a layer at a time, for a model without quantized convolutions."""
+    """Yields the tensors that `assemble` takes, a layer at a time, for a model without quantized convolutions."""
     model_state = state_of(model)
     for name, spec in model_state.manifest.layers.items():
         try:
@@ -150,5 +152,5 @@ def disassemble(model: Layer) -> Iterator[Tensors]:
             yield {name: encoding.encode_float(tensor.numpy())}
 
     if model_state.fusion:
-        for attention, steps in model_state.fusion.static_cache_steps().items():
-            yield {encoding.cache_steps_name(attention): steps}
+        for attention, scales in model_state.fusion.static_cache_steps().items():
+            yield {encoding.cache_steps_name(attention): scales}

@@ -1,9 +1,9 @@
-"""Between weights and the tensors that store them. docs/format.md describes the result."""
+"""Converts between quantized weights and the tensors that store them. docs/format.md describes the result."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..errors import QuantizationError
 from ..nn.convolution import ActivationGrids
@@ -18,11 +18,10 @@ _CODES = ""
 SCALES = "@scales"
 ZERO_POINTS = "@zero_points"
 
-_FLOAT16 = np.dtype(np.float16)
 _SIGN_BIT = 0x80
 
 Tensors = dict[str, np.ndarray]
-TensorReader = Callable[[str], np.ndarray]  # of a tensor, by its name
+TensorReader = Callable[[str], np.ndarray]  # reads a tensor by its name
 
 _GRIDS = "@activation_grids"
 
@@ -39,18 +38,13 @@ def cache_steps_name(attention: str) -> str:
     return f"{attention}.kv_cache{SCALES}"
 
 
-def signed_codes(codes: np.ndarray) -> np.ndarray:
-    """uint8 codes less 128, as int8."""
-    return (codes ^ _SIGN_BIT).view(np.int8)
-
-
 def unsigned_codes(codes: np.ndarray) -> np.ndarray:
-    """int8 codes plus 128, as uint8."""
+    """Returns int8 codes plus 128, as uint8."""
     return codes.view(np.uint8) ^ _SIGN_BIT
 
 
-def _narrowed(values: np.ndarray, *dtypes: np.dtype) -> np.ndarray:
-    """In the first of `dtypes` that holds them exactly, or else as they are."""
+def _narrow(values: np.ndarray, *dtypes: DTypeLike) -> np.ndarray:
+    """Returns the values in the first of `dtypes` that holds them exactly, or else as they are."""
     for dtype in dtypes:
         with np.errstate(over="ignore"):
             narrow = values.astype(dtype)
@@ -60,81 +54,62 @@ def _narrowed(values: np.ndarray, *dtypes: np.dtype) -> np.ndarray:
 
 
 def encode_float(values: np.ndarray) -> np.ndarray:
-    """A matrix stays as narrow as its source, as long as that loses nothing."""
+    """Returns an unquantized tensor as it is stored. A matrix takes 16 bits if that loses nothing."""
     if values.dtype == np.float32 and values.ndim > 1:
-        values = _narrowed(values, _FLOAT16, BFLOAT16)
+        values = _narrow(values, np.float16, BFLOAT16)
     return np.require(values, requirements="C")
 
 
 def encode(layer: str, spec: LayerSpec, weight: QuantizedWeight) -> Tensors:
-    """The tensors that store the weight of the layer of this name."""
+    """Returns the tensors that store the weight of the layer of this name."""
     if spec.format.bits < 8:
         codes = pack_codes(weight.codes, spec.format.bits)
     elif spec.format.symmetric:
-        codes = signed_codes(weight.codes)
+        codes = (weight.codes ^ _SIGN_BIT).view(np.int8)  # the codes less 128
     else:
         codes = weight.codes
-    parts = {_CODES: codes, SCALES: _narrowed(weight.grid.scales, _FLOAT16)}
+    parts = {_CODES: codes, SCALES: _narrow(weight.grid.scales, np.float16)}
     if not spec.format.symmetric:
         parts[ZERO_POINTS] = weight.grid.zeros
-    tensors = {}
-    for suffix, part in parts.items():
-        tensors[weight_name(layer) + suffix] = np.ascontiguousarray(part.T if spec.transposed else part)
-    return tensors
-
-
-@dataclass(frozen=True)
-class _StoredWeight:
-    """Reads the parts of one layer's weight, and checks each against the layer."""
-
-    layer: str
-    spec: LayerSpec
-    read: TensorReader
-
-    def _part(self, suffix: str, rows: int, *dtypes: type[np.number]) -> np.ndarray:
-        """[rows, outputs]"""
-        name = weight_name(self.layer) + suffix
-        tensor = self.read(name)
-        if self.spec.transposed:
-            tensor = tensor.T
-        if tensor.shape != (rows, self.spec.outputs) or tensor.dtype not in dtypes:
-            raise damaged(f"{name} is {tensor.dtype} {list(tensor.shape)}, which does not fit its layer")
-        return tensor
-
-    def codes(self) -> np.ndarray:
-        inputs = self.spec.inputs
-        bits = self.spec.format.bits
-        if bits < 8:
-            return unpack_codes(self._part(_CODES, packed_length(inputs, bits), np.uint8), inputs, bits)
-        if self.spec.format.symmetric:
-            return unsigned_codes(self._part(_CODES, inputs, np.int8))
-        return self._part(_CODES, inputs, np.uint8)
-
-    def grid(self) -> Grid:
-        format = self.spec.format
-        groups = format.group_count(self.spec.inputs)
-        scales = self._part(SCALES, groups, np.float16, np.float32).astype(np.float32)
-        if not np.isfinite(scales).all():
-            raise damaged(f"{self.layer}.weight{SCALES} is not finite")
-        if format.symmetric:
-            middle_code = 2 ** (format.bits - 1)
-            return Grid(scales, np.full(scales.shape, middle_code, np.uint8))
-        return Grid(scales, self._part(ZERO_POINTS, groups, np.uint8))
+    name = weight_name(layer)
+    return {name + suffix: np.ascontiguousarray(part.T if spec.transposed else part) for suffix, part in parts.items()}
 
 
 def decode(layer: str, spec: LayerSpec, read: TensorReader) -> QuantizedWeight:
-    """The inverse of `encode`."""
-    stored = _StoredWeight(layer, spec, read)
-    return QuantizedWeight(stored.codes(), stored.grid(), spec.format)
+    """Undoes `encode`, and checks each tensor against the layer."""
+
+    def read_part(suffix: str, rows: int, *dtypes: type[np.number]) -> np.ndarray:
+        name = weight_name(layer) + suffix
+        tensor = read(name).T if spec.transposed else read(name)
+        if tensor.shape != (rows, spec.outputs) or tensor.dtype not in dtypes:
+            raise damaged(f"{name} is {tensor.dtype} {list(tensor.shape)}, which does not fit its layer")
+        return tensor
+
+    format = spec.format
+    bits = format.bits
+    if bits < 8:
+        codes = unpack_codes(read_part(_CODES, packed_length(spec.inputs, bits), np.uint8), spec.inputs, bits)
+    elif format.symmetric:
+        codes = unsigned_codes(read_part(_CODES, spec.inputs, np.int8))
+    else:
+        codes = read_part(_CODES, spec.inputs, np.uint8)
+
+    groups = format.group_count(spec.inputs)
+    scales = read_part(SCALES, groups, np.float16, np.float32).astype(np.float32)
+    if not np.isfinite(scales).all():
+        raise damaged(f"{layer}.weight{SCALES} is not finite")
+    if format.symmetric:
+        return QuantizedWeight(codes, Grid(scales, np.full(scales.shape, 2 ** (bits - 1), np.uint8)), format)
+    return QuantizedWeight(codes, Grid(scales, read_part(ZERO_POINTS, groups, np.uint8)), format)
 
 
-def decode_steps(name: str, shape: tuple[int, ...], read: TensorReader) -> np.ndarray:
-    """The static steps of activations or of a KV cache, from the tensor `name`, which must have this shape."""
-    steps = np.array(read(name), np.float32, order="C")
-    are_valid = np.isfinite(steps) & (steps > 0)
-    if steps.shape != shape or not are_valid.all():
+def decode_scales(name: str, shape: tuple[int, ...], read: TensorReader) -> np.ndarray:
+    """Reads the static scales of activations or of a KV cache from the tensor `name`, which must have this shape."""
+    scales = np.array(read(name), np.float32, order="C")
+    are_valid = np.isfinite(scales) & (scales > 0)
+    if scales.shape != shape or not are_valid.all():
         raise damaged(f"{name} must hold positive scales of shape {list(shape)}")
-    return steps
+    return scales
 
 
 def damaged(cause: str) -> QuantizationError:
@@ -142,10 +117,12 @@ def damaged(cause: str) -> QuantizationError:
 
 
 def encode_grids(layer: str, grids: ActivationGrids) -> Tensors:
+    """Returns the tensor that stores the scales and zero points of a convolution's input and output."""
     rows = [(grid.step, grid.zero) for grid in (grids.input, grids.output)]
     return {layer + _GRIDS: np.array(rows, np.float32)}
 
 
 def decode_grids(layer: str, read: TensorReader) -> ActivationGrids:
-    input_grid, output_grid = (ByteGrid(float(step), int(zero)) for step, zero in read(layer + _GRIDS))
+    """Undoes `encode_grids`."""
+    input_grid, output_grid = (ByteGrid(float(scale), int(zero)) for scale, zero in read(layer + _GRIDS))
     return ActivationGrids(input_grid, output_grid)

@@ -31,7 +31,7 @@ MERGE_FIRST = (
 
 @dataclass
 class FloatModel:
-    """`tensors` has an entry for each name in the model's state dict.
+    """A float model, with an entry in `tensors` for each name in its state dict.
 
     Unless the model `is_live`, it is a skeleton, whose parameters have values only while they are `loaded`.
     """
@@ -43,29 +43,32 @@ class FloatModel:
 
     @classmethod
     def live(cls, model: Layer) -> "FloatModel":
+        """Wraps a model whose parameters already hold their values."""
         state = model.state_dict()
-        tensors = {name: LazyTensor(tuple(tensor.shape), partial(_values_of, tensor)) for name, tensor in state.items()}
+        tensors = {
+            name: LazyTensor(tuple(tensor.shape), partial(_read_live_tensor, tensor)) for name, tensor in state.items()
+        }
         return cls(model, tensors, is_live=True)
 
     def read(self, name: str) -> np.ndarray:
-        """A copy. Floats of any width come as float32."""
+        """Returns a copy of a tensor's values. Floats of any width come as float32."""
         try:
             values = self.tensors[name].read()
         except Exception as error:  # from any of the three file formats
             raise QuantizationError(
                 f"Cannot read the tensor {name}: {error}. Download or copy the model again."
             ) from None
-        if not is_float(values):
+        if values.dtype.kind != "f" and values.dtype != BFLOAT16:
             if name.endswith(".weight"):
                 raise already_quantized(f"{name} holds {values.dtype} values")
             return values
         with np.errstate(over="ignore"):
             if values.ndim == 2 and not values.flags.c_contiguous:
-                return _reordered(values)
+                return _to_row_major(values)
             return values.astype(np.float32, order="C", copy=not values.flags.writeable)
 
     def fingerprint(self) -> str:
-        """Reads every tensor once, which also finds a bad one before the long work starts."""
+        """Returns a digest of all tensors. Reading them also finds a bad one before the long work starts."""
         digest = xxhash.xxh3_128()
         for name, *_ in tensor_aliases(self.model):
             if name not in self.tensors:
@@ -80,7 +83,7 @@ class FloatModel:
         return digest.hexdigest()
 
     def names_within(self, *paths: str) -> list[str]:
-        """The tensors of the layers at these paths."""
+        """Returns the names of the tensors of the layers at these paths."""
         return [name for name in self.tensors if any(is_within(name, path) for path in paths)]
 
     def names_outside(self, *paths: str) -> list[str]:
@@ -88,7 +91,7 @@ class FloatModel:
         return [name for name in self.tensors if name not in within]
 
     def shapes_within(self, path: str) -> dict[str, tuple[int, ...]]:
-        """The shapes of one layer's tensors, by their paths in it."""
+        """Returns the shapes of one layer's tensors, by their paths in it."""
         return {relative_path(name, path): self.tensors[name].shape for name in self.names_within(path)}
 
     @property
@@ -97,7 +100,7 @@ class FloatModel:
 
     @contextlib.contextmanager
     def loaded(self, names: Iterable[str]) -> Iterator[None]:
-        """Gives these tensors of a skeleton their values for a while. Calls may nest."""
+        """Temporarily gives these tensors of a skeleton their values. Calls may nest."""
         if self.is_live:
             yield
             return
@@ -109,20 +112,20 @@ class FloatModel:
                     self._loaded.add(id(tensor))
                     undo.callback(self._loaded.remove, id(tensor))
                     undo.callback(release, tensor)
-                    _give(tensor, self.read(name))
+                    _assign(tensor, self.read(name))
             yield
 
     def whole(self) -> Layer:
-        """The skeleton, with all of its values for good."""
+        """Gives all of the skeleton's tensors their values for good, and returns the model."""
         state = self.model.state_dict()
         for name, *_ in tensor_aliases(self.model):
             if name in self.tensors:
-                _give(state[name], self.read(name))
+                _assign(state[name], self.read(name))
         return self.model
 
     @contextlib.contextmanager
     def holding(self, arrays: Mapping[str, np.ndarray]) -> Iterator[None]:
-        """For a while, these tensors have other values, and their own stay as they are."""
+        """Temporarily gives these tensors other values, and leaves their own as they are."""
         state = self.model.state_dict() if arrays else {}
         added = {id(state[name]) for name in arrays} - self._loaded
         self._loaded |= added
@@ -133,25 +136,27 @@ class FloatModel:
             self._loaded -= added
 
 
-def _give(tensor: paddle.Tensor, values: np.ndarray) -> None:
-    """A copy is aligned as Paddle's own tensors are, but that of an embedding would set the run's peak memory."""
+def _assign(tensor: paddle.Tensor, values: np.ndarray) -> None:
+    """Gives a tensor these values.
+
+    A copy is aligned as Paddle's own tensors are. A large array is shared, as its copy would set the peak memory.
+    """
     if values.nbytes < _SHARED_BYTES:
         fill(tensor, values)
     else:
         share_memory(tensor, to_tensor(values))
 
 
-def is_float(values: np.ndarray) -> bool:
-    return values.dtype.kind == "f" or values.dtype == BFLOAT16
-
-
-def _values_of(tensor: paddle.Tensor) -> np.ndarray:
+def _read_live_tensor(tensor: paddle.Tensor) -> np.ndarray:
     values = tensor.numpy()
     return values.view(BFLOAT16) if tensor.dtype == paddle.bfloat16 else values
 
 
-def _reordered(transposed: np.ndarray) -> np.ndarray:
-    """In padded strips: NumPy's own copy of a transposed matrix misses the cache on every value of a wide one."""
+def _to_row_major(transposed: np.ndarray) -> np.ndarray:
+    """Returns a transposed matrix as contiguous float32.
+
+    It copies in padded strips, since NumPy's own copy misses the cache on every value of a wide matrix.
+    """
     rows, columns = transposed.shape
     result = np.empty((rows, columns), np.float32)
     buffer = np.empty((_STRIP_COLUMNS, rows + _STRIP_PADDING), np.float32)
@@ -167,6 +172,7 @@ def already_quantized(evidence: str) -> QuantizationError:
 
 
 def require_plain_float_tensors(names: Iterable[str]) -> None:
+    """Refuses a checkpoint whose tensors' names show it to be quantized, or to hold a LoRA adapter."""
     for name in names:
         if _QUANTIZED_NAME.search(name):
             raise already_quantized(f"it holds {name}")

@@ -17,13 +17,13 @@ _REMEDY = "Copy or download the result again, or quantize the model again."
 
 
 def verify(folder: Path, manifest: BaseManifest, weights: Collection[Path], others: Collection[Path]) -> None:
-    """A result without checksums passes.
+    """Compares a result's files with the checksums in its manifest. A result without checksums passes.
 
     Args:
         folder: Where the manifest lies.
-        manifest: As it was read from there.
+        manifest: The manifest, as it was read from there.
         weights: The files that hold the model. A change in one is an error.
-        others: Such as a tokenizer's. Users edit those on purpose, so a change is a warning.
+        others: The companion files, such as a tokenizer's. Users edit those on purpose, so a change is a warning.
     """
     written = manifest.checksums
     if not written:
@@ -48,6 +48,7 @@ def verify(folder: Path, manifest: BaseManifest, weights: Collection[Path], othe
 
 
 def require_same_settings(path: Path, config: dict[str, object], manifest: Manifest) -> None:
+    """Refuses the config from `path` if it differs in a setting that the model was quantized with."""
     for name, value in manifest.settings.items():
         if config.get(name) != value:
             raise QuantizationError(

@@ -1,7 +1,6 @@
-"""A tensor in a file, not yet read."""
+"""Tensors that are read from their files only on demand."""
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +18,7 @@ _HEADER_BYTES = 80  # of a tensor's entry in a file, besides its name
 
 @dataclass(frozen=True)
 class LazyTensor:
-    """Each call of `read` fetches the values anew, so nothing stays in memory that a caller does not keep."""
+    """A tensor's shape, and a function that reads its values anew each time, so that none linger in memory."""
 
     shape: tuple[int, ...]
     read: Callable[[], np.ndarray]
@@ -38,23 +37,18 @@ class LazyTensor:
         return [part(range(start, end)) for start, end in itertools.pairwise(ends)]
 
 
-def _elements_spanned(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    """From a tensor's first element to its last, with any gaps between."""
-    if math.prod(shape) == 0:
-        return 0
-    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    return last + 1
-
-
-def in_file(path: Path, offset: int, dtype: np.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> LazyTensor:
-    """A tensor that starts `offset` bytes into a file. `strides` count elements.
+def tensor_in_file(
+    path: Path, offset: int, dtype: np.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> LazyTensor:
+    """Returns the tensor that starts `offset` bytes into a file. `strides` count elements.
 
     The numbers come from the file, so they are checked here: `as_strided` would read wherever they point.
     """
     are_counts = all(isinstance(number, int) and number >= 0 for number in (offset, *shape, *strides))
     if len(shape) != len(strides) or not are_counts:
         raise ValueError("a tensor has a malformed shape")
-    byte_count = _elements_spanned(shape, strides) * dtype.itemsize
+    last_element = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    byte_count = 0 if 0 in shape else (last_element + 1) * dtype.itemsize
     if offset + byte_count > path.stat().st_size:
         raise ValueError("a tensor runs past the end of the file")
 
@@ -72,9 +66,11 @@ def in_file(path: Path, offset: int, dtype: np.dtype, shape: tuple[int, ...], st
 
 @dataclass
 class QuantizedState:
+    """All that describes a quantized model: its manifest, and its tensors as they are stored."""
+
     manifest: Manifest
     tensors: dict[str, LazyTensor]
 
     def file_bytes(self) -> int:
-        """Never less than its files will take."""
+        """Returns an upper bound on the size of its weight files."""
         return sum(stored.read().nbytes + len(name) + _HEADER_BYTES for name, stored in self.tensors.items())

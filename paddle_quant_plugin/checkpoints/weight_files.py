@@ -1,4 +1,4 @@
-"""Opens the weight files of a model, in any of the three formats."""
+"""Opens weight files in safetensors, Paddle's or PyTorch's format, and writes them as safetensors."""
 
 import math
 from collections.abc import Iterable
@@ -16,9 +16,7 @@ from ..runtime.json_io import write_json
 from ..runtime.staging import flush_to_disk
 from .encoding import Tensors
 from .lazy_tensors import BFLOAT16, LazyTensor
-from .pdparams import open_pdparams
-from .pickles import ForbiddenGlobal
-from .torch_bin import open_torch
+from .pickles import ForbiddenGlobal, open_pdparams, open_torch
 
 SUFFIXES = (".safetensors", ".pdparams", ".bin", ".pt", ".pth")
 _PIECE_VALUES = 1 << 22
@@ -30,7 +28,7 @@ _INDEX_NAME = f"{WEIGHTS_NAME}.index.json"
 
 @dataclass
 class Weights:
-    """`framework` is the files' own word on who wrote them, such as "pt" for PyTorch."""
+    """The tensors of some files. `framework` is the files' own word on who wrote them, such as "pt" for PyTorch."""
 
     tensors: dict[str, LazyTensor]
     framework: str | None = None
@@ -40,13 +38,11 @@ def _read_rows(path: Path, name: str, rows: slice | None) -> np.ndarray:
     # Opened each time: the pages of a mapping that stayed open would count as this process's memory.
     with safe_open(path, "np") as file:
         tensor = file.get_tensor(name) if rows is None else file.get_slice(name)[rows]
-    if tensor.dtype == np.uint16:  # as Paddle saves bfloat16
-        return tensor.view(BFLOAT16)
-    return tensor
+    return tensor.view(BFLOAT16) if tensor.dtype == np.uint16 else tensor  # as Paddle saves bfloat16
 
 
 def _read_safetensor(path: Path, name: str, shape: tuple[int, ...]) -> np.ndarray:
-    """A large tensor is read in pieces, or its mapped pages would double its memory."""
+    """Reads one tensor. A large one is read in pieces, or its mapped pages would double its memory."""
     if math.prod(shape) <= _PIECE_VALUES:
         return _read_rows(path, name, None)
     tensor = np.empty(shape, _read_rows(path, name, slice(1)).dtype)
@@ -57,27 +53,21 @@ def _read_safetensor(path: Path, name: str, shape: tuple[int, ...]) -> np.ndarra
     return tensor
 
 
-def _open_safetensors(path: Path) -> Weights:
+def _open_file(path: Path) -> Weights:
+    if path.suffix == ".pdparams":
+        return Weights(open_pdparams(path), framework="pd")
+    if path.suffix != ".safetensors":
+        return Weights(open_torch(path), framework="pt")
     with safe_open(path, "np") as file:
         names = file.keys()
-        tensors = {}
-        for name in names:
-            shape = tuple(file.get_slice(name).get_shape())
-            tensors[name] = LazyTensor(shape, partial(_read_safetensor, path, name, shape))
+        shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
         metadata = file.metadata() or {}
+    tensors = {name: LazyTensor(shape, partial(_read_safetensor, path, name, shape)) for name, shape in shapes.items()}
     return Weights(tensors, framework=metadata.get("format"))
 
 
-def _open_file(path: Path) -> Weights:
-    if path.suffix == ".safetensors":
-        return _open_safetensors(path)
-    if path.suffix == ".pdparams":
-        return Weights(open_pdparams(path), framework="pd")
-    return Weights(open_torch(path), framework="pt")
-
-
 def open_weights(paths: Iterable[Path]) -> Weights:
-    """The tensors of all these shards, of which only the shapes are read so far."""
+    """Returns the tensors of all these shards, of which only the shapes are read so far."""
     weights = Weights({})
     for path in paths:
         try:
@@ -102,7 +92,7 @@ def write_weights(
     framework: str = WEIGHTS_FORMAT,
     plain_first: bool = False,
 ) -> None:
-    """The tensors of one group stay in one file. Only one shard is in memory at a time.
+    """Writes tensors as shards of safetensors, one shard in memory at a time. Each group stays in one file.
 
     With `plain_first`, the first of several shards has the name that a lone file has.
     """
@@ -127,24 +117,19 @@ def write_weights(
         pending_bytes += group_bytes
         total_bytes += group_bytes
     flush()
-    _name_shards(folder, shards, total_bytes, plain_first)
 
-
-def _name_shards(folder: Path, shards: dict[Path, list[str]], total_bytes: int, plain_first: bool) -> None:
-    if len(shards) == 1:
-        next(iter(shards)).rename(folder / WEIGHTS_NAME)
-        return
     weight_map: dict[str, str] = {}
-    for number, (path, tensor_names) in enumerate(shards.items(), 1):
-        numbered = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        file_name = WEIGHTS_NAME if plain_first and number == 1 else numbered
+    for index, (path, tensor_names) in enumerate(shards.items(), 1):
+        is_plain = len(shards) == 1 or (plain_first and index == 1)
+        file_name = WEIGHTS_NAME if is_plain else f"model-{index:05}-of-{len(shards):05}.safetensors"
         path.rename(folder / file_name)
         weight_map |= dict.fromkeys(tensor_names, file_name)
-    write_json(folder / _INDEX_NAME, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})
+    if len(shards) > 1:
+        write_json(folder / _INDEX_NAME, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})
 
 
 def save_atomically(tensors: Tensors, path: Path, metadata: dict[str, str]) -> None:
-    """After a crash, the file is whole or absent."""
+    """Writes a safetensors file, so that after a crash it is whole or absent."""
     unfinished = path.with_suffix(".tmp")
     save_file(tensors, unfinished, metadata)
     flush_to_disk(unfinished)

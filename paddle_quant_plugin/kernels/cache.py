@@ -1,9 +1,9 @@
-"""Preallocated keys and values, in the layout that attention reads."""
+"""The KV cache's preallocated memory, in the layout that the attention kernels read."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cache, partial
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,9 +14,9 @@ from .operands import check_array
 
 KEY_TILE = 64
 VALUE_PAD = 16
-_PAGED_FROM_BYTES = 1 << 20
+_MIN_PAGED_BYTES = 1 << 20
 
-# Indices of the first axis of steps and scales.
+# Indices of the first axis of the scales.
 _KEYS = 0
 _VALUES = 1
 
@@ -26,20 +26,13 @@ class CacheFormat:
     """How one layer's keys and values are stored.
 
     Attributes:
-        int8: As int8 if true, and else as float32.
-        steps: The static scales of an int8 cache, float32 [2, heads]: the keys', then the values'. Without them,
+        int8: Whether they are int8, and not float32.
+        static_scales: The scales of an int8 cache, float32 [2, heads]: the keys', then the values'. Without them,
             each token of each head has its own.
     """
 
     int8: bool = False
-    steps: np.ndarray | None = None
-
-
-class KeysAndValues(NamedTuple):
-    """Both float32 [batch, heads, tokens, head_dim]."""
-
-    keys: np.ndarray
-    values: np.ndarray
+    static_scales: np.ndarray | None = None
 
 
 class LayerStore:
@@ -52,23 +45,15 @@ class LayerStore:
     """
 
     def __init__(self, format: CacheFormat, batch: int, heads: int, head_dim: int, capacity: int) -> None:
-        if format.steps is not None:
-            check_array("static cache steps", format.steps, (2, heads))
-        self.steps = format.steps
+        if format.static_scales is not None:
+            check_array("static cache scales", format.static_scales, (2, heads))
+        self.static_scales = format.static_scales
         self.head_dim = head_dim
         dtype = np.int8 if format.int8 else np.float32
         padded_dim = math.ceil(head_dim / VALUE_PAD) * VALUE_PAD
         self.keys = _zeros((batch, heads, capacity // KEY_TILE, head_dim, KEY_TILE), dtype)
         self.values = _zeros((batch, heads, capacity, padded_dim), dtype)
         self.scales = _zeros((2, batch, heads, capacity), np.float32) if format.int8 else None
-
-    @property
-    def key_scales(self) -> np.ndarray | None:
-        return None if self.scales is None else self.scales[_KEYS]
-
-    @property
-    def value_scales(self) -> np.ndarray | None:
-        return None if self.scales is None else self.scales[_VALUES]
 
     @property
     def nbytes(self) -> int:
@@ -84,39 +69,39 @@ class LayerStore:
         self.keys[:, :, positions // KEY_TILE, :, positions % KEY_TILE] = keys.transpose(2, 0, 1, 3)
         self.values[:, :, positions, : self.head_dim] = values
 
-    def read(self, length: int) -> KeysAndValues:
-        """The first `length` tokens."""
+    def read(self, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the keys and values of the first `length` tokens, as float32 [batch, heads, tokens, head_dim]."""
         batch, heads = self.keys.shape[:2]
-        tiles = _tile_count(length)
+        tiles = math.ceil(length / KEY_TILE)
         keys_by_token = self.keys[:, :, :tiles].swapaxes(3, 4)
         keys = keys_by_token.reshape(batch, heads, keys_by_token.shape[2] * KEY_TILE, self.head_dim)[:, :, :length]
         values = self.values[:, :, :length, : self.head_dim]
         if self.scales is not None:
             keys = keys * self.scales[_KEYS, :, :, :length, None]
             values = values * self.scales[_VALUES, :, :, :length, None]
-        return KeysAndValues(keys, values)
+        return keys, values
 
     def bytes_at(self, position: int) -> bytes:
-        """All that is stored of one token."""
+        """Returns all that is stored for the token at this position."""
         arrays = [self.keys[:, :, position // KEY_TILE, :, position % KEY_TILE], self.values[:, :, position]]
         if self.scales is not None:
             arrays.append(self.scales[..., position])
         return b"".join(array.tobytes() for array in arrays)
 
     def copy_from(self, other: "LayerStore", sequences: np.ndarray | slice, length: int) -> None:
-        """Takes the first `length` tokens of some `sequences` of a store in the same format."""
-        tiles = _tile_count(length)
+        """Copies the first `length` tokens of some `sequences` from a store in the same format."""
+        tiles = math.ceil(length / KEY_TILE)
         self.keys[:, :, :tiles] = other.keys[sequences, :, :tiles]
         self.values[:, :, :length] = other.values[sequences, :, :length]
         if self.scales is not None and other.scales is not None:
             self.scales[..., :length] = other.scales[:, sequences, :, :length]
 
     def _encode(self, which: int, heads: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        """The keys or the values as they are stored. An int8 cache records their scales."""
+        """Returns the keys or the values as they are stored. An int8 cache quantizes them and records their scales."""
         if self.scales is None:
             return heads
-        static_steps = None if self.steps is None else self.steps[which, :, None]
-        rounded = round_heads(heads, static_steps)
+        static_scales = None if self.static_scales is None else self.static_scales[which, :, None]
+        rounded = round_heads(heads, static_scales)
         self.scales[which][:, :, positions] = rounded.steps
         return rounded.integers
 
@@ -146,21 +131,17 @@ class CacheStore:
         self.batch = batch
         self.heads = heads
         self.head_dim = head_dim
-        self.capacity = max(1, _tile_count(tokens)) * KEY_TILE
+        self.capacity = max(1, math.ceil(tokens / KEY_TILE)) * KEY_TILE
 
-        shared_by_int8: dict[bool, LayerStore] = {}
-        layers = []
-        for format in self.formats:
-            if transient and format.steps is None:
-                if format.int8 not in shared_by_int8:
-                    shared_by_int8[format.int8] = self._new_layer(format)
-                layers.append(shared_by_int8[format.int8])
-            else:
-                layers.append(self._new_layer(format))
-        self.layers = tuple(layers)
+        new_layer = partial(LayerStore, batch=batch, heads=heads, head_dim=head_dim, capacity=self.capacity)
+        shared_layer = cache(lambda int8: new_layer(CacheFormat(int8)))
+        self.layers = tuple(
+            shared_layer(each.int8) if transient and each.static_scales is None else new_layer(each)
+            for each in self.formats
+        )
 
     def copy(self, length: int, tokens: int, sequences: np.ndarray | None = None) -> "CacheStore":
-        """The first `length` tokens of the chosen sequences, or of all, in a new store with room for `tokens`."""
+        """Copies the first `length` tokens of some sequences, or of all, into a new store with room for `tokens`."""
         batch = self.batch if sequences is None else len(sequences)
         chosen = slice(None) if sequences is None else sequences
         copied = CacheStore(self.formats, batch, self.heads, self.head_dim, tokens)
@@ -168,17 +149,10 @@ class CacheStore:
             target.copy_from(source, chosen, length)
         return copied
 
-    def _new_layer(self, format: CacheFormat) -> LayerStore:
-        return LayerStore(format, self.batch, self.heads, self.head_dim, self.capacity)
-
-
-def _tile_count(tokens: int) -> int:
-    return math.ceil(tokens / KEY_TILE)
-
 
 def _zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """Room for tokens that never come should cost nothing, so a large array gets pages of its own."""
+    """Returns zeros. A large array gets pages of its own, so that room for tokens that never come costs nothing."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    if size < _PAGED_FROM_BYTES:
+    if size < _MIN_PAGED_BYTES:
         return np.zeros(shape, dtype)
     return zero_pages(size).view(dtype).reshape(shape)

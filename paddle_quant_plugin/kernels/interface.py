@@ -1,4 +1,4 @@
-"""What a set of kernels provides."""
+"""The interface of a set of kernels, and the jobs that a stack of fused transformer blocks takes."""
 
 import enum
 import functools
@@ -72,7 +72,7 @@ class DecodeStep:
     rotary: np.ndarray | None = None
 
     def passes(self) -> Iterator[Pass]:
-        """That of each sequence alone, over the same memory."""
+        """Yields the pass of each sequence alone, over the same memory."""
         for index, cache in enumerate(self.caches):
             own = slice(index, index + 1)
             rotary = None if self.rotary is None else self.rotary[own]
@@ -80,18 +80,18 @@ class DecodeStep:
 
 
 @dataclass(frozen=True, eq=False)
-class Packed:
+class PackedBatch:
     """Sequences of any lengths for an encoder's blocks, one after the other and without padding.
 
     Attributes:
         hidden: float32 [rows, width], updated in place.
-        lengths: Of each sequence. They add up to the rows.
+        lengths: The length of each sequence. They add up to the rows.
         mask: bool [rows], false for a token that no other attends to; None without any.
-        bias: What attention's scores gain, float32 [sequences, heads, longest, longest], or None. It may be any view
-            whose last axis, the keys, is consecutive.
+        bias: What is added to attention's scores, float32 [sequences, heads, longest, longest], or None. It may be any
+            view whose last axis, the keys, is consecutive.
         only_first: The last block finishes each first token alone, and only `Stack.encode`'s result is meaningful.
-        rotary: float32 [longest, head_dim], cosines then sines by position, or None. Unlike in a `Pass`, each even
-            element turns with the next, as in RoFormer.
+        rotary: float32 [longest, head_dim], cosines then sines by position, or None. Unlike in a `Pass`, it is applied
+            as interleaved RoPE, as in RoFormer.
     """
 
     hidden: np.ndarray
@@ -103,7 +103,7 @@ class Packed:
 
     @functools.cached_property
     def offsets(self) -> np.ndarray:
-        """Each sequence's first row, and then the count of rows."""
+        """Returns each sequence's first row, and then the count of rows."""
         return np.array([0, *itertools.accumulate(self.lengths)], np.int64)
 
     @property
@@ -112,7 +112,10 @@ class Packed:
 
 
 class Stack:
-    """Blocks of one shape, ready to run. A subclass supplies `_run` and `_encode`, which only get jobs that fit."""
+    """Transformer blocks of one shape, ready to run.
+
+    The public methods check every array. A subclass supplies `_run` and `_encode`, which only get jobs that fit.
+    """
 
     def __init__(self, blocks: Sequence[Block]) -> None:
         shapes = {(block.width, block.kv_heads, block.head_dim) for block in blocks}
@@ -124,7 +127,7 @@ class Stack:
         self.head_dim = blocks[0].head_dim
 
     def new_cache(self, formats: Sequence[CacheFormat], batch: int, tokens: int, transient: bool = False) -> CacheStore:
-        """An empty cache for these blocks. The arguments are those of `CacheStore`."""
+        """Returns an empty cache for these blocks. The arguments are those of `CacheStore`."""
         return CacheStore(formats, batch, self.kv_heads, self.head_dim, tokens, transient)
 
     def tap_width(self, tap: Tap) -> int:
@@ -132,17 +135,28 @@ class Stack:
         return {Tap.OUTPUT: block.output.inputs, Tap.DOWN: block.down.inputs}.get(tap, self.width)
 
     def run(self, job: Pass) -> np.ndarray:
-        """Returns the new hidden states: `job.hidden` itself, or with `only_token` a view [batch, 1, width] of it."""
-        self._check_inputs(job)
-        self._check_outputs(job)
+        """Runs a pass, and returns `job.hidden` itself, or with `only_token` a view [batch, 1, width] of it."""
+        if job.hidden.ndim != 3 or not job.hidden.size or not job.hidden.flags.writeable:
+            raise ValueError(f"hidden states must be writable [batch, tokens, width], not {list(job.hidden.shape)}")
+        batch, tokens, _ = job.hidden.shape
+        check_array("hidden states", job.hidden, (batch, tokens, self.width))
+        self._check_cache(job.cache, batch, job.past, tokens)
+        if job.rotary is not None:
+            check_array("the rotary table", job.rotary, (batch, tokens, self.head_dim))
+        if job.mask is not None:
+            check_array("the attention mask", job.mask, (batch, job.past + tokens), np.bool_)
+        if job.taps and len(self.blocks) > 1:
+            raise ValueError("taps need a stack of one block")
+        for tap, array in job.taps.items():
+            check_array("a tap", array, (batch * tokens, self.tap_width(tap)))
+        if job.only_token is not None and (job.taps or not 0 <= job.only_token < tokens):
+            raise ValueError(f"cannot finish token {job.only_token} alone")
+
         self._run(job)
-        if job.only_token is None:
-            return job.hidden
-        batch = len(job.hidden)
-        return job.hidden.reshape(-1, 1, self.width)[:batch]
+        return job.hidden if job.only_token is None else job.hidden.reshape(-1, 1, self.width)[:batch]
 
     def step(self, step: DecodeStep) -> np.ndarray:
-        """Returns `step.hidden`."""
+        """Decodes one token of each sequence, and returns `step.hidden`."""
         count = len(step.caches)
         if not count or len(set(step.caches)) < count:
             raise ValueError("a step needs one or more sequences, each with a cache of its own")
@@ -157,8 +171,8 @@ class Stack:
         self._step(step)
         return step.hidden
 
-    def encode(self, job: Packed) -> np.ndarray:
-        """Returns the new hidden states: `job.hidden` itself, or with `only_first` a view [sequences, width] of it."""
+    def encode(self, job: PackedBatch) -> np.ndarray:
+        """Runs a packed batch, and returns `job.hidden` itself, or with `only_first` a view [sequences, width]."""
         if any(block.causal for block in self.blocks):
             raise ValueError("only an encoder's blocks take packed sequences")
         if min(job.lengths, default=0) < 1 or not job.hidden.flags.writeable:
@@ -177,8 +191,8 @@ class Stack:
         self._encode(job)
         return job.hidden[: len(job.lengths)] if job.only_first else job.hidden
 
-    def _encode(self, job: Packed) -> None:
-        """With `only_first`, leaves the first token of each sequence in the first rows of the hidden states."""
+    def _encode(self, job: PackedBatch) -> None:
+        """Runs a checked batch. With `only_first`, each sequence's first token ends up in the first rows."""
         raise NotImplementedError
 
     def _step(self, step: DecodeStep) -> None:
@@ -186,20 +200,8 @@ class Stack:
             self._run(job)
 
     def _run(self, job: Pass) -> None:
-        """With `only_token`, leaves that token of each sequence in the first `batch` rows of the hidden states."""
+        """Runs a checked pass. With `only_token`, that token of each sequence ends up in the first `batch` rows."""
         raise NotImplementedError
-
-    def _check_inputs(self, job: Pass) -> None:
-        if job.hidden.ndim != 3 or not job.hidden.size or not job.hidden.flags.writeable:
-            raise ValueError(f"hidden states must be writable [batch, tokens, width], not {list(job.hidden.shape)}")
-        batch, tokens, _ = job.hidden.shape
-        check_array("hidden states", job.hidden, (batch, tokens, self.width))
-
-        self._check_cache(job.cache, batch, job.past, tokens)
-        if job.rotary is not None:
-            check_array("the rotary table", job.rotary, (batch, tokens, self.head_dim))
-        if job.mask is not None:
-            check_array("the attention mask", job.mask, (batch, job.past + tokens), np.bool_)
 
     def _check_cache(self, cache: CacheStore, batch: int, past: int, tokens: int) -> None:
         cache_shape = (len(cache.layers), cache.batch, cache.heads, cache.head_dim)
@@ -207,16 +209,6 @@ class Stack:
             raise ValueError("the cache was made for another model or batch size")
         if not 0 <= past <= cache.capacity - tokens:
             raise ValueError(f"{past} + {tokens} tokens do not fit a cache of {cache.capacity}")
-
-    def _check_outputs(self, job: Pass) -> None:
-        batch, tokens, _ = job.hidden.shape
-        if job.taps:
-            if len(self.blocks) > 1:
-                raise ValueError("taps need a stack of one block")
-            for tap, array in job.taps.items():
-                check_array("a tap", array, (batch * tokens, self.tap_width(tap)))
-        if job.only_token is not None and (job.taps or not 0 <= job.only_token < tokens):
-            raise ValueError(f"cannot finish token {job.only_token} alone")
 
 
 @dataclass(frozen=True)
@@ -241,10 +233,11 @@ class Kernels:
     _normalize: Callable[[Norm, np.ndarray], np.ndarray] | None = field(default=None, repr=False)
     # `matmul` on the addresses of the input and the output, with the count of rows between them. It checks nothing.
     _matmul_at: Callable[[Matrix, int, int, int], None] | None = field(default=None, repr=False)
-    # What `sampling.sample` does.
+    # Draws a token from each row of logits. Without it, `portable.sample` does.
     _sample: Callable[[Sampling, np.ndarray, np.ndarray], None] | None = field(default=None, repr=False)
+    # Whether `matmul` itself rotates the input of a rotated matrix.
     _rotates: bool = field(default=False, repr=False)
 
     def _product(self, matrix: Matrix, rows: np.ndarray) -> np.ndarray:
-        """`matmul` for any layer. A plugin's kernels know no rotation, so they are given the rotated input."""
+        """Calls `matmul` for any layer. A plugin's kernels know no rotation, so they are given the rotated input."""
         return self.matmul(matrix, rotate_inputs(rows) if matrix.rotated and not self._rotates else rows)

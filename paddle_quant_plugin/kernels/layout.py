@@ -20,7 +20,7 @@ from .memory import allocate
 
 PANEL = 32
 _WORD_BITS = 32
-_LARGEST_BLOCK = 64
+_MAX_BLOCK = 64
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class PackedLayout:
 
     Attributes:
         inputs: The weight's rows, without padding.
-        outputs: Its columns, without padding.
-        format: How it was rounded.
+        outputs: The weight's columns, without padding.
+        format: Its bits and groups.
     """
 
     inputs: int
@@ -39,26 +39,26 @@ class PackedLayout:
 
     @property
     def group(self) -> int:
-        """The group length, padded to whole activation blocks."""
+        """Returns the group length, padded to whole activation blocks."""
         if self.format.group_count(self.inputs) > 1:
             return self.format.group_size
-        return math.ceil(self.inputs / _LARGEST_BLOCK) * _LARGEST_BLOCK
+        return math.ceil(self.inputs / _MAX_BLOCK) * _MAX_BLOCK
 
     @property
     def block(self) -> int:
-        """How many activations share a dynamic scale: 16, 32 or 64, so that no block straddles two groups."""
-        return math.gcd(self.group, _LARGEST_BLOCK)
+        """Returns how many activations share a dynamic scale: 16, 32 or 64, so that no block straddles two groups."""
+        return math.gcd(self.group, _MAX_BLOCK)
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
-        """That of the packed words."""
+        """Returns the shape of the packed words."""
         panels = math.ceil(self.outputs / PANEL)
         code_lines = self.group * self.format.bits // _WORD_BITS
         return panels, self.format.group_count(self.inputs), 1 + code_lines, PANEL
 
 
 def pack(weight: QuantizedWeight) -> np.ndarray:
-    """The words that the kernels read."""
+    """Returns the weight as the words that the kernels read."""
     inputs, outputs = weight.codes.shape
     layout = PackedLayout(inputs, outputs, weight.format)
     words = allocate(layout.shape, np.uint32)
@@ -79,41 +79,33 @@ def _pack_panels(weight: QuantizedWeight, layout: PackedLayout, panels: np.ndarr
 
     lines = np.zeros((groups, line_count, padded_columns), np.uint32)
     lines[:, 0, :columns] = scale_words(weight.grid.scales) | weight.grid.zeros
-    lines[:, 1:] = _code_lines(codes, weight.format.bits).reshape(groups, -1, padded_columns)
+    lines[:, 1:] = _pack_codes(codes, weight.format.bits).reshape(groups, -1, padded_columns)
     panels[...] = lines.reshape(groups, line_count, panel_count, PANEL).transpose(2, 0, 1, 3)
 
 
-def _code_lines(codes: np.ndarray, bits: int) -> np.ndarray:
-    if bits not in MIDDLE_BITS:
-        return _words(codes, bits)
-    rests = _words(codes >> 4, bits - 4)[:, None]
-    nibbles = _words(codes & LOW_NIBBLE, 4).reshape(len(rests), -1, codes.shape[1])
-    return np.concatenate([nibbles, rests], axis=1)
-
-
-def _words(fields: np.ndarray, width: int) -> np.ndarray:
-    """[lines, columns], from fields [inputs, columns] of so many bits."""
-    by_word = fields.reshape(-1, _WORD_BITS // width, fields.shape[1])
-    words = np.zeros((len(by_word), fields.shape[1]), np.uint32)
+def _pack_codes(codes: np.ndarray, bits: int) -> np.ndarray:
+    """Returns the lines of words that hold codes [inputs, columns]."""
+    if bits in MIDDLE_BITS:
+        rests = _pack_codes(codes >> 4, bits - 4)[:, None]
+        nibbles = _pack_codes(codes & LOW_NIBBLE, 4).reshape(len(rests), -1, codes.shape[1])
+        return np.concatenate([nibbles, rests], axis=1)
+    by_word = codes.reshape(-1, _WORD_BITS // bits, codes.shape[1])
+    words = np.zeros((len(by_word), codes.shape[1]), np.uint32)
     for index in range(by_word.shape[1]):
-        words |= np.left_shift(by_word[:, index], index % 4 * 8 + index // 4 * width, dtype=np.uint32)
+        words |= np.left_shift(by_word[:, index], index % 4 * 8 + index // 4 * bits, dtype=np.uint32)
     return words
 
 
-def _codes(lines: np.ndarray, bits: int) -> np.ndarray:
-    """Undoes `_code_lines` for each column, from the bytes [columns, lines, 4] of its words."""
-    if bits not in MIDDLE_BITS:
-        return _fields(lines, bits)
-    run_lines = bits // (bits - 4)
-    runs = lines.reshape(len(lines), lines.shape[1] // run_lines, run_lines, 4)
-    rests = _fields(runs[:, :, -1], bits - 4)
-    return _fields(runs[:, :, :-1], 4).reshape(rests.shape) | (rests << 4)
-
-
-def _fields(word_bytes: np.ndarray, width: int) -> np.ndarray:
-    if width == 8:
-        return word_bytes
-    return np.concatenate([(word_bytes >> shift) & (2**width - 1) for shift in range(0, 8, width)], axis=-1)
+def _unpack_codes(lines: np.ndarray, bits: int) -> np.ndarray:
+    """Undoes `_pack_codes` for each column, from the bytes [columns, lines, 4] of its words."""
+    if bits == 8:
+        return lines
+    if bits in MIDDLE_BITS:
+        run_lines = bits // (bits - 4)
+        runs = lines.reshape(len(lines), lines.shape[1] // run_lines, run_lines, 4)
+        rests = _unpack_codes(runs[:, :, -1], bits - 4)
+        return _unpack_codes(runs[:, :, :-1], 4).reshape(rests.shape) | (rests << 4)
+    return np.concatenate([(lines >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], axis=-1)
 
 
 def unpack(words: np.ndarray, layout: PackedLayout, columns: np.ndarray | slice = slice(None)) -> QuantizedWeight:
@@ -127,5 +119,5 @@ def unpack(words: np.ndarray, layout: PackedLayout, columns: np.ndarray | slice 
 
     _, groups, line_count = lines.shape
     word_bytes = np.ascontiguousarray(lines[:, :, 1:]).view(np.uint8).reshape(-1, groups * (line_count - 1), 4)
-    codes = _codes(word_bytes, layout.format.bits).reshape(len(columns), groups * layout.group)
+    codes = _unpack_codes(word_bytes, layout.format.bits).reshape(len(columns), groups * layout.group)
     return QuantizedWeight(codes[:, : layout.inputs].T, grid, layout.format)

@@ -27,7 +27,7 @@ def check_array(name: str, array: np.ndarray, shape: tuple[int, ...], dtype: DTy
 
 
 def are_indices(values: NDArray[np.int64], count: int) -> bool:
-    """Whether all of them, at least one, lie in `range(count)`. Read without its sign, a negative one is huge."""
+    """Returns whether all values, at least one, lie in `range(count)`. Read as unsigned, a negative one is huge."""
     return int(np.maximum.reduce(values.view(np.uint64))) < count
 
 
@@ -40,7 +40,7 @@ class Matrix:
             weight [inputs, outputs].
         bias: float32 [outputs], or None.
         layout: The sizes and format of a quantized weight; None for a float one.
-        precision: How the input of a quantized weight is rounded: "int8" or "int16", with a dynamic scale for each
+        precision: How the input of a quantized weight is quantized: "int8" or "int16", with a dynamic scale for each
             `layout.block` values, or "static", to int8 with the scale `step`.
         step: The scale of a "static" input.
         weight_only: If true, a matmul may leave the input as it is.
@@ -77,28 +77,28 @@ class Matrix:
         step: float = 0.0,
         rotated: bool = False,
     ) -> "Matrix":
-        """Packs a rounded `weight`. The other arguments are the fields of their names."""
+        """Returns the matrix of a quantized `weight`. The other arguments are the fields of their names."""
         inputs, outputs = weight.codes.shape
         return cls(pack(weight), bias, PackedLayout(inputs, outputs, weight.format), precision, step, rotated=rotated)
 
     @property
     def inputs(self) -> int:
-        """The width of a row of the input."""
+        """Returns the width of a row of the input."""
         return self.layout.inputs if self.layout else self.data.shape[0]
 
     @property
     def outputs(self) -> int:
-        """The width of a row of the output."""
+        """Returns the width of a row of the output."""
         return self.layout.outputs if self.layout else self.data.shape[-1]
 
     def unpack(self, columns: NDArray[np.integer] | slice = slice(None)) -> QuantizedWeight:
-        """The codes and grid of some output `columns`, by default all. A float matrix raises TypeError."""
+        """Returns the codes and grid of some output `columns`, by default all. A float matrix raises TypeError."""
         if not self.layout:
             raise TypeError("a float matrix has no integer codes")
         return unpack(self.data, self.layout, columns)
 
     def _float_weight(self) -> NDArray[np.float32]:
-        """That of a quantized matrix, [inputs, outputs], for the layer's own input."""
+        """Returns the dequantized weight [inputs, outputs], with any rotation undone."""
         values = self.unpack().dequantize()
         return unrotate_weight(values) if self.rotated else values
 
@@ -111,8 +111,8 @@ class Norm:
         weight: float32 [width], which multiplies the normalized row.
         bias: float32 [width], or None.
         centered: Whether the row's mean is subtracted first, as a layer norm does.
-        epsilon: What the mean square gains before its root is taken.
-        weight_offset: What every weight gains. Gemma's norm multiplies by 1 + weight.
+        epsilon: What is added to the mean square before its root is taken.
+        weight_offset: What is added to every weight. Gemma's norm multiplies by 1 + weight.
     """
 
     weight: np.ndarray
@@ -122,13 +122,14 @@ class Norm:
     weight_offset: float = 0.0
 
     def check(self, width: int) -> None:
+        """Raises unless the kernels can apply this norm to rows of this width."""
         check_array("a norm's weight", self.weight, (width,))
         if self.bias is not None:
             check_array("a norm's bias", self.bias, (width,))
 
 
 class HeadNorms(NamedTuple):
-    """Of each query and each key, before the rotary embedding."""
+    """The norms of each query head and each key head, which come before the rotary embedding."""
 
     query: Norm
     key: Norm
@@ -142,9 +143,9 @@ class Block:
         attention_norm: The norm of the attention sublayer.
         mlp_norm: The norm of the MLP.
         qkv: The query, key and value matrices, or one that holds them all.
-        output: From attention's result to the hidden states.
-        up: Into the MLP. A gated one has the gate and then the values, as two matrices or side by side in one.
-        down: From the MLP to the hidden states.
+        output: The projection of attention's result.
+        up: The MLP's first projection. A gated MLP has the gate and then the values, as two matrices or joined in one.
+        down: The MLP's second projection.
         heads: The count of query heads.
         kv_heads: The count of key heads, which divides it.
         activation: One of `ACTIVATIONS`.
@@ -152,10 +153,10 @@ class Block:
         causal: Whether a token sees only itself and those before it.
         packed_by_head: Whether a lone `qkv` matrix has the queries, key and value of each key head in turn. If not,
             it has all queries, then all keys, then all values.
-        head_norms: Those of a causal block, if it has any.
+        head_norms: The query and key norms of a causal block, if it has any.
         window: How many tokens a causal one sees, itself included. None is all.
-        interleaved_rope: A causal block's rotary embedding turns each even element of a head with the next, and not
-            each of its first half with one of its second.
+        interleaved_rope: Whether a causal block's RoPE pairs each even element of a head with the next, and not the
+            head's first half with its second.
     """
 
     attention_norm: Norm
@@ -189,7 +190,7 @@ class Block:
     def __post_init__(self) -> None:
         if not 0 < self.kv_heads <= self.heads or self.heads % self.kv_heads or self.output.inputs % self.heads:
             raise ValueError(f"{self.heads} heads and {self.kv_heads} key heads do not fit this block")
-        if not (self._attention_fits() and self._mlp_fits() and self.activation in ACTIVATIONS):
+        if not (self._shapes_fit() and self.activation in ACTIVATIONS):
             raise ValueError("the layers' shapes and activation do not form a transformer block")
         self.attention_norm.check(self.width)
         self.mlp_norm.check(self.width)
@@ -200,21 +201,15 @@ class Block:
         if self.window is not None and not 0 < self.window < 2**31:
             raise ValueError(f"no token can see a window of {self.window}")
 
-    def _attention_fits(self) -> bool:
+    def _shapes_fit(self) -> bool:
         queries = self.output.inputs
         keys = self.kv_heads * self.head_dim
-        separate = [queries, keys, keys]
-        joined = [queries + 2 * keys]
+        inner = self.down.inputs
+        qkv_outputs = [matrix.outputs for matrix in self.qkv]
+        up_outputs = [matrix.outputs for matrix in self.up]
         return (
-            [matrix.outputs for matrix in self.qkv] in (separate, joined)
-            and all(matrix.inputs == self.width for matrix in self.qkv)
+            qkv_outputs in ([queries, keys, keys], [queries + 2 * keys])  # separate or joined
+            and up_outputs in ([inner], [inner, inner], [2 * inner])  # plain, gated, or gated and joined
+            and all(matrix.inputs == self.width for matrix in (*self.qkv, *self.up))
             and self.output.outputs == self.width
         )
-
-    def _mlp_fits(self) -> bool:
-        inner = self.down.inputs
-        plain = [inner]
-        gated = [inner, inner]
-        gated_and_joined = [2 * inner]
-        outputs_fit = [matrix.outputs for matrix in self.up] in (plain, gated, gated_and_joined)
-        return outputs_fit and all(matrix.inputs == self.width for matrix in self.up)

@@ -1,8 +1,8 @@
 """The kernels in NumPy: the slow path, and the oracle of the native ones."""
 
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,32 +11,17 @@ from ..numerics.algebra import algebra
 from ..numerics.rotation import rotate_inputs
 from ..numerics.weight import column_chunks
 from .cache import CacheFormat, LayerStore
-from .interface import Kernels, Packed, Pass, Stack, Tap
+from .interface import Kernels, PackedBatch, Pass, Stack, Tap
 from .operands import Block, Matrix, Norm, check_array
 
 _TWICE_SQRT_2_OVER_PI = 1.59576912
 _GELU_CUBIC = 0.044715
 _MASKED_SCORE = np.float32(-1e30)  # finite, so that a query that sees only padding gives no NaN
-_SMALLEST_TOTAL_WEIGHT = 1e-30
-
-
-class _Heads(NamedTuple):
-    """Each is [batch, tokens, kv_heads, heads of the group, head_dim]. A group has one key and one value."""
-
-    queries: np.ndarray
-    keys: np.ndarray
-    values: np.ndarray
-
-
-class _Positions(NamedTuple):
-    """What only packed sequences have: a `bias` [heads, tokens, keys], and a rotary table that turns neighbours."""
-
-    bias: np.ndarray | None = None
-    rotary: np.ndarray | None = None
+_MIN_TOTAL_WEIGHT = 1e-30
 
 
 def matmul(matrix: Matrix, rows: np.ndarray) -> np.ndarray:
-    """float32 [rows, inputs] times the matrix, plus its bias."""
+    """Returns float32 `rows` [rows, inputs] times the matrix, plus its bias."""
     check_array("a matmul's input", rows, (len(rows), matrix.inputs))
     if matrix.layout is None:
         output = algebra().matmul(rows, matrix.data)
@@ -56,29 +41,31 @@ def normalize(norm: Norm, rows: np.ndarray) -> np.ndarray:
 
 
 class PortableStack(Stack):
+    """A stack whose blocks run in NumPy."""
+
     def _run(self, job: Pass) -> None:
         hidden = job.hidden.reshape(-1, self.width)
         for block, store in zip(self.blocks, job.cache.layers, strict=True):
-            _run_block(block, store, job, hidden, _Positions())
+            _run_block(block, store, job, hidden)
         if job.only_token is not None:
-            batch = len(job.hidden)
-            hidden[:batch] = job.hidden[:, job.only_token].copy()
+            hidden[: len(job.hidden)] = job.hidden[:, job.only_token].copy()
 
-    def _encode(self, job: Packed) -> None:
+    def _encode(self, job: PackedBatch) -> None:
+        blocks = [replace(block, interleaved_rope=True) for block in self.blocks]
         for sequence, (start, end) in enumerate(pairwise(job.offsets)):
             hidden = job.hidden[start:end]
             mask = None if job.mask is None else job.mask[None, start:end]
-            alone = Pass(hidden[None], self.new_cache([CacheFormat()], 1, len(hidden)), mask=mask)
+            rotary = None if job.rotary is None else job.rotary[None, : len(hidden)]
             bias = None if job.bias is None else job.bias[sequence, :, : len(hidden), : len(hidden)]
-            positions = _Positions(bias, None if job.rotary is None else job.rotary[None, : len(hidden)])
-            for block in self.blocks:
-                _run_block(block, alone.cache.layers[0], alone, hidden, positions)
+            alone = Pass(hidden[None], self.new_cache([CacheFormat()], 1, len(hidden)), rotary=rotary, mask=mask)
+            for block in blocks:
+                _run_block(block, alone.cache.layers[0], alone, hidden, bias)
         if job.only_first:
             job.hidden[: len(job.lengths)] = job.hidden[job.offsets[:-1]]
 
 
 def _quantized_matmul(matrix: Matrix, rows: np.ndarray, block: int) -> np.ndarray:
-    """Dequantizes a few columns at a time, so that the float weight never exists whole."""
+    """Multiplies by a few dequantized columns at a time, so that the float weight never exists whole."""
     output = np.empty((len(rows), matrix.outputs), np.float32)
     if not len(rows):
         return output
@@ -91,11 +78,10 @@ def _quantized_matmul(matrix: Matrix, rows: np.ndarray, block: int) -> np.ndarra
     return output
 
 
-def _run_block(block: Block, store: LayerStore, job: Pass, hidden: np.ndarray, positions: _Positions) -> None:
-    """Updates `hidden`, [batch × tokens, width], in place."""
-    attention = partial(_attention, block, store, job, positions=positions)
+def _run_block(block: Block, store: LayerStore, job: Pass, hidden: np.ndarray, bias: np.ndarray | None = None) -> None:
+    """Runs one block on `hidden`, [batch × tokens, width], in place. `bias` is added to attention's scores."""
     sublayers = (
-        (block.attention_norm, attention, Tap.QKV, Tap.ATTENTION_SUM),
+        (block.attention_norm, partial(_attention, block, store, job, bias), Tap.QKV, Tap.ATTENTION_SUM),
         (block.mlp_norm, partial(_mlp, block, job), Tap.UP, Tap.MLP_SUM),
     )
     for norm, sublayer, input_tap, sum_tap in sublayers[1:] if job.starts_at_mlp else sublayers:
@@ -111,76 +97,61 @@ def _run_block(block: Block, store: LayerStore, job: Pass, hidden: np.ndarray, p
             hidden[...] = normalize(norm, hidden)
 
 
-def _attention(block: Block, store: LayerStore, job: Pass, rows: np.ndarray, positions: _Positions) -> np.ndarray:
+def _attention(block: Block, store: LayerStore, job: Pass, bias: np.ndarray | None, rows: np.ndarray) -> np.ndarray:
     queries, keys, values = _project_heads(block, job, rows)
     if block.head_norms:
         queries = normalize(block.head_norms.query, queries)
         keys = normalize(block.head_norms.key, keys)
-    rotary = job.rotary if positions.rotary is None else positions.rotary
-    if rotary is not None:
-        rotate = _rotate_neighbours if block.interleaved_rope or positions.rotary is not None else _rotate
-        queries = rotate(queries, rotary)
-        keys = rotate(keys, rotary)
+    if job.rotary is not None:
+        queries = _apply_rope(queries, job.rotary, block.interleaved_rope)
+        keys = _apply_rope(keys, job.rotary, block.interleaved_rope)
     store.write(job.past, keys[:, :, :, 0].swapaxes(1, 2), values[:, :, :, 0].swapaxes(1, 2))
-    context = _attend(queries, store, job.past, _visible_keys(block, job), positions.bias)
+    context = _attend(block, store, job, bias, queries)
     _tap(job, Tap.OUTPUT, context)
     return matmul(block.output, context)
 
 
-def _project_heads(block: Block, job: Pass, rows: np.ndarray) -> _Heads:
+def _project_heads(block: Block, job: Pass, rows: np.ndarray) -> list[np.ndarray]:
+    """Returns the queries, keys and values, each as [batch, tokens, kv_heads, heads that share a key, head_dim]."""
     batch, tokens, _ = job.hidden.shape
     shape = (batch, tokens, block.kv_heads, -1, block.head_dim)
     joined = np.hstack([matmul(matrix, rows) for matrix in block.qkv])
     if len(block.qkv) == 1 and block.packed_by_head:
-        joined = joined.reshape(shape)
-        return _Heads(queries=joined[:, :, :, :-2], keys=joined[:, :, :, -2:-1], values=joined[:, :, :, -1:])
+        return np.split(joined.reshape(shape), [-2, -1], axis=3)
     first_key = block.heads * block.head_dim
     first_value = first_key + block.kv_heads * block.head_dim
-    return _Heads(*(section.reshape(shape) for section in np.split(joined, [first_key, first_value], axis=1)))
+    return [section.reshape(shape) for section in np.split(joined, [first_key, first_value], axis=1)]
 
 
-def _rotate(heads: np.ndarray, rotary: np.ndarray) -> np.ndarray:
+def _apply_rope(heads: np.ndarray, rotary: np.ndarray, interleaved: bool) -> np.ndarray:
+    if interleaved:
+        evens_then_odds = np.r_[0 : heads.shape[-1] : 2, 1 : heads.shape[-1] : 2]
+        return _apply_rope(heads[..., evens_then_odds], rotary, interleaved=False)[..., evens_then_odds.argsort()]
     x, y = np.split(heads, 2, axis=-1)
     cosine, sine = np.split(rotary[:, :, None, None], 2, axis=-1)
     return np.concatenate([x * cosine - y * sine, y * cosine + x * sine], axis=-1)
 
 
-def _rotate_neighbours(heads: np.ndarray, rotary: np.ndarray) -> np.ndarray:
-    evens_then_odds = np.r_[0 : heads.shape[-1] : 2, 1 : heads.shape[-1] : 2]
-    return _rotate(heads[..., evens_then_odds], rotary)[..., evens_then_odds.argsort()]
-
-
-def _visible_keys(block: Block, job: Pass) -> np.ndarray:
-    """Booleans that broadcast to [batch, kv_heads, group, tokens, keys]."""
-    tokens = job.hidden.shape[1]
-    keys = job.past + tokens
-    visible = np.tri(tokens, keys, job.past, dtype=bool) if block.causal else np.ones((tokens, keys), bool)
+def _attend(block: Block, store: LayerStore, job: Pass, bias: np.ndarray | None, queries: np.ndarray) -> np.ndarray:
+    """Returns each query's weighted mean of the cached values, as [batch × tokens, heads × head_dim]."""
+    batch, tokens, _ = job.hidden.shape
+    length = job.past + tokens
+    visible = np.tri(tokens, length, job.past, dtype=bool) if block.causal else np.ones((tokens, length), bool)
     if block.window:
-        visible &= ~np.tri(tokens, keys, job.past - block.window, dtype=bool)
-    if job.mask is None:
-        return visible
-    return visible & job.mask[:, None, None, None]
+        visible &= ~np.tri(tokens, length, job.past - block.window, dtype=bool)
+    if job.mask is not None:
+        visible = visible & job.mask[:, None, None, None]
 
-
-def _attend(
-    queries: np.ndarray, store: LayerStore, past: int, visible: np.ndarray, bias: np.ndarray | None
-) -> np.ndarray:
-    """Each query's weighted mean of the cached values, as [batch × tokens, heads × head_dim]."""
-    batch, tokens, _, _, head_dim = queries.shape
-    keys, values = store.read(past + tokens)
+    keys, values = store.read(length)
     queries = queries.transpose(0, 2, 3, 1, 4)  # [batch, kv_heads, group, tokens, head_dim]
-    scores = queries @ keys[:, :, None].swapaxes(3, 4) / np.float32(head_dim**0.5)
+    scores = queries @ keys[:, :, None].swapaxes(3, 4) / np.float32(block.head_dim**0.5)
     if bias is not None:
         scores += bias.reshape(scores.shape[1:])
-    context = _masked_softmax(scores, visible) @ values[:, :, None]
-    return np.ascontiguousarray(context.transpose(0, 3, 1, 2, 4)).reshape(batch * tokens, -1)
-
-
-def _masked_softmax(scores: np.ndarray, visible: np.ndarray) -> np.ndarray:
     scores = np.where(visible, scores, _MASKED_SCORE)
     weights = np.exp(scores - scores.max(axis=-1, keepdims=True)) * visible
-    weights /= np.maximum(weights.sum(axis=-1, keepdims=True), _SMALLEST_TOTAL_WEIGHT)
-    return weights
+    weights /= np.maximum(weights.sum(axis=-1, keepdims=True), _MIN_TOTAL_WEIGHT)
+    context = weights @ values[:, :, None]
+    return np.ascontiguousarray(context.transpose(0, 3, 1, 2, 4)).reshape(batch * tokens, -1)
 
 
 def _mlp(block: Block, job: Pass, rows: np.ndarray) -> np.ndarray:
@@ -205,6 +176,7 @@ def _activate(activation: str, x: np.ndarray) -> np.ndarray:
 
 
 def _tap(job: Pass, tap: Tap, rows: np.ndarray) -> None:
+    """Copies the rows into the job's array for this tap, if it has one."""
     if tap in job.taps:
         job.taps[tap][...] = rows
 

@@ -12,7 +12,7 @@ DRAW = np.dtype([("uniform", np.float64), ("token", np.int64), ("log_probability
 
 @dataclass(frozen=True)
 class Sampling:
-    """The settings as PaddleNLP reads them. A token that is exactly as likely as one that is kept is kept too.
+    """The settings of sampling, as PaddleNLP reads them. A token exactly as likely as a kept one is kept too.
 
     Attributes:
         top_k: Only so many of the likeliest tokens are kept. 0 keeps all.
@@ -31,7 +31,7 @@ class Sampling:
 
 
 def sample(sampling: Sampling, logits: np.ndarray, draws: np.ndarray) -> None:
-    """Completes the `draws`, one for each row of the float32 `logits`."""
+    """Draws a token from each row of the float32 `logits`, and writes it into that row's entry of `draws`."""
     for row, draw in zip(logits.astype(np.float64), draws, strict=True):
         if not np.isfinite(row.max()):
             draw["token"] = -1

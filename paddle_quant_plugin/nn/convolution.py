@@ -14,7 +14,7 @@ from ..numerics.activations import ByteGrid
 from ..numerics.patches import Window
 from ..numerics.spec import LayerSpec
 from ..numerics.weight import GraphFormat, Grid, QuantizedWeight, WeightFormat
-from .conv_fusion import norm_terms
+from .conv_fusion import batch_norm_terms
 from .fake_quant import round_to_step
 from .layers import is_plain
 
@@ -25,7 +25,7 @@ _NOT_SETTINGS = {"forward", "weight", "bias", "_param_attr", "_bias_attr"}
 
 @dataclass(frozen=True)
 class ActivationGrids:
-    """How a convolution with integer activations rounds its input and its output."""
+    """The scales and zero points of the input and the output of a convolution with integer activations."""
 
     input: ByteGrid
     output: ByteGrid
@@ -36,19 +36,22 @@ def is_convolution(layer: Layer) -> bool:
 
 
 def is_ungrouped(layer: Layer) -> bool:
-    """Whether every output channel multiplies the same patch of the input, as the solvers assume."""
+    """Returns whether every output channel multiplies the same patch of the input, as the solvers assume."""
     return isinstance(layer, Conv2D) and layer._groups == 1
 
 
 def convolution_format(layer: Layer, bits: int, integer_input: bool) -> WeightFormat:
-    """Without VNNI, ONNX Runtime's dense and grouped kernels overflow on weights of more than 7 bits."""
+    """Returns the format of a convolution's weight.
+
+    Without VNNI, ONNX Runtime's dense and grouped integer kernels overflow on weights of more than 7 bits.
+    """
     is_depthwise = layer._groups == layer._in_channels == layer._out_channels > 1
     saturates = integer_input and bits == 8 and isinstance(layer, Conv2D) and not is_depthwise
     return GraphFormat(7) if saturates else WeightFormat(bits)
 
 
 def window_of(layer: Conv2D) -> Window:
-    """Any padding is taken to be zeros on all sides, which is close enough for statistics."""
+    """Returns a convolution's window. Any padding counts as zeros on all sides, which suffices for statistics."""
     kernel = tuple(layer._kernel_size)
     dilations = tuple(layer._dilation)
     is_padded = layer._padding not in (0, [0, 0], (0, 0), "VALID", "valid")
@@ -57,24 +60,25 @@ def window_of(layer: Conv2D) -> Window:
 
 
 def channels_first(layer: Layer, images: np.ndarray) -> np.ndarray:
+    """Returns a convolution's input images as NCHW."""
     return images if layer._data_format == "NCHW" else np.moveaxis(images, -1, 1)
 
 
 def matrix_shape(layer: Layer) -> tuple[int, int]:
-    """That of `as_matrix`."""
+    """Returns the shape of a convolution's weight as a matrix [one group's inputs, outputs]."""
     return math.prod(layer.weight.shape) // layer._out_channels, layer._out_channels
 
 
-def as_matrix(layer: Layer, weight: Values) -> Values:
-    """A convolution's weight as [one group's inputs, outputs]."""
+def kernel_to_matrix(layer: Layer, weight: Values) -> Values:
+    """Returns a convolution's weight as a matrix [one group's inputs, outputs]."""
     if isinstance(layer, Conv2D):
         return weight.reshape([layer._out_channels, -1]).transpose([1, 0])
     by_group = weight.reshape([layer._groups, layer._in_channels // layer._groups, weight.shape[1], -1])
     return by_group.transpose([1, 3, 0, 2]).reshape([-1, layer._out_channels])
 
 
-def as_weight(layer: Layer, matrix: Values) -> Values:
-    """The inverse of `as_matrix`."""
+def matrix_to_kernel(layer: Layer, matrix: Values) -> Values:
+    """Undoes `kernel_to_matrix`."""
     group_inputs = layer._in_channels // layer._groups
     group_outputs = layer._out_channels // layer._groups
     if isinstance(layer, Conv2D):
@@ -83,29 +87,30 @@ def as_weight(layer: Layer, matrix: Values) -> Values:
     return by_group.transpose([2, 0, 3, 1]).reshape([-1, group_outputs, *layer._kernel_size])
 
 
-def folded_terms(
-    layer: Layer, norm: Layer | None, sum_steps: paddle.Tensor | None
+def fold_batch_norm(
+    layer: Layer, norm: Layer | None, accumulator_scales: paddle.Tensor | None
 ) -> tuple[paddle.Tensor, paddle.Tensor]:
-    """The factor and the bias of each output channel, with the batch norm after the layer folded in.
+    """Returns the factor and the bias of each output channel, with the batch norm after the layer folded in.
 
-    An integer kernel adds its bias in whole steps of its sums. `sum_steps` are those steps before the fold.
+    An integer kernel adds its bias to its accumulators, so the bias is rounded to their scales, if those are given.
+    `accumulator_scales` are the scales before the fold.
     """
     factor = paddle.ones([layer._out_channels])
     bias = paddle.zeros([layer._out_channels])
     if norm is not None:
-        factor, bias = norm_terms(norm)
+        factor, bias = batch_norm_terms(norm)
     if layer.bias is not None:
         bias = layer.bias * factor + bias
-    if sum_steps is None:
+    if accumulator_scales is None:
         return factor, bias
     with paddle.no_grad():
-        steps = (sum_steps * factor.abs()).clip(1e-20)
-        change = (bias / steps).round() * steps - bias
+        scales = (accumulator_scales * factor.abs()).clip(1e-20)
+        change = (bias / scales).round() * scales - bias
     return factor, bias + change
 
 
-class WithParameters:
-    """Stands for a layer in the layer's own `forward`, with another weight and bias."""
+class LayerProxy:
+    """A proxy on which a layer's own `forward` runs with another weight and bias."""
 
     def __init__(self, layer: Layer, weight: paddle.Tensor, bias: paddle.Tensor | None) -> None:
         self._layer = layer
@@ -119,23 +124,25 @@ class WithParameters:
         return type(self._layer).forward(self, *args, **kwargs)
 
 
-class _KeepsIntegers(Layer):
-    def _apply(self, transform: Callable, *options: Any) -> None:
-        """A cast of the model would turn the integers into floats, and an export would then store those."""
+class _IntegerLayer(Layer):
+    """A layer whose integer buffers survive a cast of the model."""
 
-        def sparing(tensor: paddle.Tensor, device: object, dtype: object, blocking: bool) -> paddle.Tensor:
+    def _apply(self, transform: Callable, *options: Any) -> None:
+        """Casts only float tensors. Otherwise the integers would become floats, and an export would store those."""
+
+        def transform_floats(tensor: paddle.Tensor, device: object, dtype: object, blocking: bool) -> paddle.Tensor:
             return transform(tensor, device, dtype if tensor.is_floating_point() else None, blocking)
 
-        super()._apply(sparing, *options)
+        super()._apply(transform_floats, *options)
 
 
-class StaticFakeQuant(_KeepsIntegers):
-    """A fixed grid, in operators that export. ONNX export knows them by their order."""
+class StaticFakeQuant(_IntegerLayer):
+    """Quantize/dequantize with a fixed scale and zero point, in operators that the ONNX export finds by their order."""
 
     def __init__(self, grid: ByteGrid, symmetric: bool = False) -> None:
         super().__init__()
         self.bits = 8
-        self.is_for_onnx = False
+        self.for_onnx = False
         self._symmetric = symmetric
         self._zero = float(grid.zero)
         self.register_buffer("scale", paddle.to_tensor([grid.step], "float32"))
@@ -144,13 +151,12 @@ class StaticFakeQuant(_KeepsIntegers):
     def forward(self, values: paddle.Tensor) -> paddle.Tensor:
         if paddle.in_dynamic_mode():
             self._zero = float(self.zero_point)  # a state dict may have been loaded
-        if self._symmetric:
-            return round_to_step(values, self.scale, -127.0, 127.0, self.is_for_onnx)
-        return round_to_step(values, self.scale, -self._zero, 255 - self._zero, self.is_for_onnx)
+        low, high = (-127.0, 127.0) if self._symmetric else (-self._zero, 255 - self._zero)
+        return round_to_step(values, self.scale, low, high, self.for_onnx)
 
 
-class QuantizedConvolution(_KeepsIntegers):
-    """Takes the place of `layer` and of the batch `norm` after it. Its weight is `qweight` × `weight_scales`."""
+class QuantizedConvolution(_IntegerLayer):
+    """The replacement of a convolution and of the batch `norm` after it. Its weight is `qweight` × `weight_scales`."""
 
     def __init__(
         self, layer: Layer, weight: QuantizedWeight, norm: Layer | None = None, grids: ActivationGrids | None = None
@@ -159,18 +165,24 @@ class QuantizedConvolution(_KeepsIntegers):
         self.weight_bits = weight.format.bits
         self.input_rounding = StaticFakeQuant(grids.input) if grids else None
         self.output_rounding = StaticFakeQuant(grids.output) if grids else None
-        self.__dict__["settings"] = _without_parameters(layer)  # not as a sublayer
+
+        # A layer of the same class with only the settings, such as its strides and padding. It is no sublayer.
+        settings = object.__new__(type(layer))
+        Layer.__init__(settings)
+        names = vars(layer).keys() - vars(settings).keys() - _NOT_SETTINGS
+        vars(settings).update({name: copy.copy(vars(layer)[name]) for name in names})
+        self.__dict__["settings"] = settings
 
         # A factor on an output channel commutes with that channel's rounding: only its sign reaches the codes.
         scales = weight.grid.scales[0]
-        sum_steps = paddle.to_tensor(np.float32(grids.input.step) * scales) if grids else None
-        factor, bias = (each.numpy() for each in folded_terms(layer, norm, sum_steps))
+        accumulator_scales = paddle.to_tensor(np.float32(grids.input.step) * scales) if grids else None
+        factor, bias = (each.numpy() for each in fold_batch_norm(layer, norm, accumulator_scales))
         signed_codes = weight.codes.astype(np.int16) - weight.grid.zeros
         codes = (signed_codes * np.sign(factor)).astype(np.int8)
-        scales = as_weight(layer, np.broadcast_to(scales * np.abs(factor), codes.shape))
+        scales = matrix_to_kernel(layer, np.broadcast_to(scales * np.abs(factor), codes.shape))
         scales = scales[:, :1, :1, :1] if isinstance(layer, Conv2D) else scales[:, :, :1, :1]
 
-        self.register_buffer("qweight", paddle.to_tensor(np.ascontiguousarray(as_weight(layer, codes))))
+        self.register_buffer("qweight", paddle.to_tensor(np.ascontiguousarray(matrix_to_kernel(layer, codes))))
         self.register_buffer("weight_scales", paddle.to_tensor(np.ascontiguousarray(scales)))
         self.register_buffer("bias", paddle.to_tensor(bias, "float32"))
 
@@ -179,7 +191,7 @@ class QuantizedConvolution(_KeepsIntegers):
         return self.qweight.astype(self.weight_scales.dtype) * self.weight_scales
 
     def __getattr__(self, name: str) -> Any:
-        """Models read settings such as `_out_channels` off their convolutions."""
+        """Falls back on the float layer's settings, such as `_out_channels`, which models read off convolutions."""
         try:
             return super().__getattr__(name)
         except AttributeError:
@@ -189,42 +201,35 @@ class QuantizedConvolution(_KeepsIntegers):
             return vars(settings)[name]
 
     def unpack(self) -> QuantizedWeight:
-        """The weight as a matrix [one group's inputs, outputs]."""
+        """Returns the weight as a matrix [one group's inputs, outputs]."""
         bits = self.weight_bits
         codes = self.qweight.numpy()
-        scales = as_matrix(self.settings, np.broadcast_to(self.weight_scales.numpy(), codes.shape))[:1]
+        scales = kernel_to_matrix(self.settings, np.broadcast_to(self.weight_scales.numpy(), codes.shape))[:1]
         zeros = np.full(scales.shape, 1 << (bits - 1), np.uint8)
         # A negative factor of the batch norm turns the lowest 4-bit code, -8, into 8, which 4 bits do not hold.
         if codes.max() >= zeros.max():
             zeros[...] = 128
             bits = 8
-        unsigned = (as_matrix(self.settings, codes).astype(np.int16) + zeros).astype(np.uint8)
+        unsigned = (kernel_to_matrix(self.settings, codes).astype(np.int16) + zeros).astype(np.uint8)
         format = GraphFormat(7) if bits == 7 else WeightFormat(bits)
         return QuantizedWeight(unsigned, Grid(np.array(scales), zeros), format)
 
     def forward(self, x: paddle.Tensor, *args: Any, **kwargs: Any) -> paddle.Tensor:
         if self.input_rounding is not None:
             x = self.input_rounding(x)
-        y = WithParameters(self.settings, self.weight, self.bias)(x, *args, **kwargs)
+        y = LayerProxy(self.settings, self.weight, self.bias)(x, *args, **kwargs)
         return y if self.output_rounding is None else self.output_rounding(y)
 
 
-def _without_parameters(layer: Layer) -> Layer:
-    """A layer of the same class with only the settings, such as its strides and padding."""
-    settings = object.__new__(type(layer))
-    Layer.__init__(settings)
-    names = vars(layer).keys() - vars(settings).keys() - _NOT_SETTINGS
-    vars(settings).update({name: copy.copy(vars(layer)[name]) for name in names})
-    return settings
-
-
 def weight_to_matrix(layer: Layer, spec: LayerSpec, weight: np.ndarray) -> np.ndarray:
+    """Returns any layer's weight as the matrix [inputs, outputs] that is quantized."""
     if spec.kind == "convolution":
-        return as_matrix(layer, weight)
+        return kernel_to_matrix(layer, weight)
     return weight.T if spec.transposed else weight
 
 
 def matrix_to_weight(layer: Layer, spec: LayerSpec, matrix: np.ndarray) -> np.ndarray:
+    """Undoes `weight_to_matrix`, into a contiguous array."""
     if spec.kind == "convolution":
-        return np.ascontiguousarray(as_weight(layer, matrix))
+        return np.ascontiguousarray(matrix_to_kernel(layer, matrix))
     return np.ascontiguousarray(matrix.T if spec.transposed else matrix)

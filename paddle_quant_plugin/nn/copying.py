@@ -15,12 +15,11 @@ from ..errors import QuantizationError
 # Python copies none of these, and none holds a weight. PaddleOCR-VL has a context variable.
 _SHARED_TYPES = (ContextVar, type(threading.Lock()), type(threading.RLock()), threading.local)
 
-Copies = dict[int, Any]  # by the id of each original, as `deepcopy` keeps them
-
 
 def copy_of(model: Layer) -> Layer:
+    """Returns a deep copy of the model, in which a `forward` that was set on an instance calls the copied layers."""
     layers = model.sublayers(include_self=True)
-    copies: Copies = {
+    copies: dict[int, Any] = {  # by the id of each original, as `deepcopy` keeps them
         id(member): member for layer in layers for member in vars(layer).values() if isinstance(member, _SHARED_TYPES)
     }
     try:
@@ -32,34 +31,33 @@ def copy_of(model: Layer) -> Layer:
     # Python copies no function, so such a forward would call the original's layers. PaddleNLP makes one of a method.
     for layer in result.sublayers(include_self=True):
         if isinstance(vars(layer).get("forward"), FunctionType):
-            vars(layer)["forward"] = _redirected(vars(layer)["forward"], copies)
+            vars(layer)["forward"] = _redirect(vars(layer)["forward"], copies)
     return result
 
 
-def _redirected(value: Any, copies: Copies) -> Any:
+def _redirect(value: Any, copies: dict[int, Any]) -> Any:
     """Returns the value with the copies in place of all that it refers to."""
     if id(value) in copies:
         return copies[id(value)]
     if isinstance(value, MethodType):
-        return MethodType(value.__func__, _redirected(value.__self__, copies))
+        return MethodType(value.__func__, _redirect(value.__self__, copies))
     if type(value) in (list, tuple) and any(id(each) in copies for each in value):
-        return type(value)(_redirected(each, copies) for each in value)
-    return _redirected_function(value, copies) if isinstance(value, FunctionType) else value
+        return type(value)(_redirect(each, copies) for each in value)
+    return _redirect_function(value, copies) if isinstance(value, FunctionType) else value
 
 
-def _redirected_function(function: FunctionType, copies: Copies) -> FunctionType:
+def _redirect_function(function: FunctionType, copies: dict[int, Any]) -> FunctionType:
+    """Returns a function like this one, whose globals, closure and defaults refer to the copies."""
     named = {name: function.__globals__[name] for name in function.__code__.co_names if name in function.__globals__}
-    changed = {
-        name: _redirected(value, copies) for name, value in named.items() if isinstance(value, Layer | MethodType)
-    }
+    changed = {name: _redirect(each, copies) for name, each in named.items() if isinstance(each, Layer | MethodType)}
     scope = function.__globals__ | changed if changed else function.__globals__
     cells = tuple(CellType() for _ in function.__closure__ or ())
     result = FunctionType(function.__code__, scope, closure=cells)
     copies[id(function)] = result  # it may refer to itself
     for cell, original in zip(cells, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # the variable has no value
-            cell.cell_contents = _redirected(original.cell_contents, copies)
-    result.__defaults__ = tuple(_redirected(each, copies) for each in function.__defaults__ or ())
+            cell.cell_contents = _redirect(original.cell_contents, copies)
+    result.__defaults__ = tuple(_redirect(each, copies) for each in function.__defaults__ or ())
     result.__kwdefaults__ = function.__kwdefaults__
     functools.update_wrapper(result, function)  # PaddleNLP reads its signature
     return result

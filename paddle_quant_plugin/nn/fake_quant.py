@@ -1,4 +1,4 @@
-"""Fake quantization: rounding in float that computes what the integer kernels do, and that gradients pass through."""
+"""Fake quantization: quantize/dequantize in float, which computes what the integer kernels do and passes gradients."""
 
 from typing import Any, TypeAlias
 
@@ -13,61 +13,59 @@ from ..numerics.weight import Grid, QuantizedWeight, WeightFormat
 
 Bound: TypeAlias = float | paddle.Tensor
 
-_LARGEST_CODE = 127.0
+_MAX_CODE = 127.0
 
 
 def round_to_step(
-    values: paddle.Tensor, step: paddle.Tensor, low: Bound, high: Bound, for_onnx: bool = False
+    values: paddle.Tensor, scale: paddle.Tensor, low: Bound, high: Bound, for_onnx: bool = False
 ) -> paddle.Tensor:
-    """The nearest multiple of `step` from `low` to `high` steps. Every fake quantizer rounds here.
+    """Quantizes the values to the integers from `low` to `high`, and dequantizes them again.
 
-    A Paddle program multiplies by 1 / step. With oneDNN, Paddle Inference lets `divide` and `reciprocal` overwrite
+    A Paddle program multiplies by 1 / scale. With oneDNN, Paddle Inference lets `divide` and `reciprocal` overwrite
     their first operand even while another operator, such as a residual sum, has yet to read it.
     """
     divides = for_onnx or paddle.in_dynamic_mode()
-    nearest = paddle.round(values / step if divides else values * (paddle.ones([1]) / step))
+    nearest = paddle.round(values / scale if divides else values * (paddle.ones([1]) / scale))
     if isinstance(low, float):
-        return paddle.clip(nearest, low, high) * step
-    return paddle.minimum(paddle.maximum(nearest, low), high) * step
+        return paddle.clip(nearest, low, high) * scale
+    return paddle.minimum(paddle.maximum(nearest, low), high) * scale
 
 
-class _LearnedRounding(PyLayer):
-    """Gradients pass to the values that were not clipped, and to the step's logarithm.
+class _LSQ(PyLayer):
+    """Fake quantization whose gradients pass to the values that were not clipped, and to the scale's logarithm.
 
     This is learned step size quantization (Esser et al., 2020).
     """
 
     @staticmethod
-    def forward(context: Any, values: paddle.Tensor, log_step: paddle.Tensor, low: Bound, high: Bound) -> paddle.Tensor:
-        step = log_step.exp()
-        rounded = round_to_step(values, step, low, high)
-        is_clipped = rounded != paddle.round(values / step) * step
+    def forward(ctx: Any, values: paddle.Tensor, log_scale: paddle.Tensor, low: Bound, high: Bound) -> paddle.Tensor:
+        scale = log_scale.exp()
+        quantized = round_to_step(values, scale, low, high)
+        is_clipped = quantized != paddle.round(values / scale) * scale
         inside = 1 - is_clipped.astype(values.dtype)
-        context.save_for_backward(inside, rounded - values * inside)
-        # The axes over which the step was broadcast, counted from the end.
-        context.shared_axes = [axis for axis in range(-values.ndim, 0) if -axis > step.ndim or step.shape[axis] == 1]
-        context.step_shape = step.shape
-        context.wants_values = not values.stop_gradient
-        context.wants_step = not log_step.stop_gradient
-        context.has_tensor_bounds = not isinstance(low, float)
-        return rounded
+        ctx.save_for_backward(inside, quantized - values * inside)
+        # The axes over which the scale was broadcast, counted from the end.
+        ctx.shared_axes = [axis for axis in range(-values.ndim, 0) if -axis > scale.ndim or scale.shape[axis] == 1]
+        ctx.scale_shape = scale.shape
+        ctx.trains_values = not values.stop_gradient
+        ctx.trains_scale = not log_scale.stop_gradient
+        ctx.has_tensor_bounds = not isinstance(low, float)
+        return quantized
 
     @staticmethod
-    def backward(context: Any, gradient: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
-        inside, error = context.saved_tensor()
-        to_values = gradient * inside if context.wants_values else None
-        to_step = None
-        if context.wants_step:
-            to_step = gradient * error
-            if context.shared_axes:
-                to_step = to_step.sum(context.shared_axes)
-            to_step = to_step.reshape(context.step_shape)
-        if context.has_tensor_bounds:
-            return to_values, to_step, None, None
-        return to_values, to_step
+    def backward(ctx: Any, gradient: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
+        inside, error = ctx.saved_tensor()
+        to_values = gradient * inside if ctx.trains_values else None
+        to_scale = None
+        if ctx.trains_scale:
+            to_scale = gradient * error
+            if ctx.shared_axes:
+                to_scale = to_scale.sum(ctx.shared_axes)
+            to_scale = to_scale.reshape(ctx.scale_shape)
+        return (to_values, to_scale, None, None) if ctx.has_tensor_bounds else (to_values, to_scale)
 
 
-def _parameter(layer: paddle.nn.Layer, values: np.ndarray) -> paddle.Tensor:
+def _create_parameter(layer: paddle.nn.Layer, values: np.ndarray) -> paddle.Tensor:
     parameter = layer.create_parameter(list(values.shape), dtype="float32")
     parameter.set_value(values.astype(np.float32))
     return parameter
@@ -77,13 +75,13 @@ def is_learned_scale(parameter_name: str) -> bool:
     return parameter_name.endswith((".log_scales", ".log_step"))
 
 
-class WeightRounder(paddle.nn.Layer):
-    """Rounds a matrix [inputs, outputs]. Its scales are learned as logarithms, which any learning rate suits."""
+class WeightFakeQuant(paddle.nn.Layer):
+    """Fake quantization of a matrix [inputs, outputs]. It learns its scales' logarithms, which any rate suits."""
 
     def __init__(self, grid: Grid, format: WeightFormat) -> None:
         super().__init__()
         self.format = format
-        self.log_scales = _parameter(self, np.log(np.maximum(grid.scales, 1e-30)))
+        self.log_scales = _create_parameter(self, np.log(np.maximum(grid.scales, 1e-30)))
         self.register_buffer("zero_points", paddle.to_tensor(grid.zeros.astype(np.float32)))
 
     def forward(self, matrix: paddle.Tensor) -> paddle.Tensor:
@@ -95,27 +93,28 @@ class WeightRounder(paddle.nn.Layer):
         zeros = 2.0 ** (self.format.bits - 1) if self.format.symmetric else self.zero_points.unsqueeze(1)
         lowest_code, highest_code = self.format.code_range
         groups = matrix.reshape([-1, length, outputs])
-        groups = _LearnedRounding.apply(groups, self.log_scales.unsqueeze(1), lowest_code - zeros, highest_code - zeros)
-        rounded = groups.reshape([-1, outputs])
-        return rounded[:inputs] if missing else rounded
+        groups = _LSQ.apply(groups, self.log_scales.unsqueeze(1), lowest_code - zeros, highest_code - zeros)
+        quantized = groups.reshape([-1, outputs])
+        return quantized[:inputs] if missing else quantized
 
-    def frozen(self, matrix: np.ndarray) -> QuantizedWeight:
-        """The codes that `forward` rounds this matrix to, with scales that can be stored."""
+    def quantize(self, matrix: np.ndarray) -> QuantizedWeight:
+        """Returns the codes that `forward` gives this matrix, with scales that can be stored."""
         grid = Grid(self.log_scales.exp().numpy(), self.zero_points.numpy().astype(np.uint8))
         codes = round_to_nearest(matrix, self.format, grid).codes
         return QuantizedWeight(codes, Grid(storable(grid.scales, self.format), grid.zeros), self.format)
 
 
-class StaticRounder(paddle.nn.Layer):
-    """Rounds an activation with one learned step: to int8 if `symmetric`, else to uint8 about a zero point."""
+class ActivationFakeQuant(paddle.nn.Layer):
+    """Fake quantization with one learned scale: to int8 if `symmetric`, else to uint8 with a zero point."""
 
     def __init__(self, symmetric: bool) -> None:
         super().__init__()
         self.symmetric = symmetric
-        self.log_step = _parameter(self, np.zeros(1))
+        self.log_step = _create_parameter(self, np.zeros(1))
         self.register_buffer("zero_point", paddle.zeros([1]))
 
     def start_at(self, grid: ByteGrid) -> None:
+        """Sets the scale and the zero point that training starts from."""
         self.log_step.set_value(np.log([grid.step], dtype=np.float32))
         self.zero_point.set_value(np.array([grid.zero], np.float32))
 
@@ -124,13 +123,13 @@ class StaticRounder(paddle.nn.Layer):
 
     def forward(self, values: paddle.Tensor) -> paddle.Tensor:
         if self.symmetric:
-            return _LearnedRounding.apply(values, self.log_step, -_LARGEST_CODE, _LARGEST_CODE)
+            return _LSQ.apply(values, self.log_step, -_MAX_CODE, _MAX_CODE)
         zero = float(self.zero_point)
-        return _LearnedRounding.apply(values, self.log_step, -zero, 255 - zero)
+        return _LSQ.apply(values, self.log_step, -zero, 255 - zero)
 
 
-def round_blocks(values: paddle.Tensor, layout: PackedLayout) -> paddle.Tensor:
-    """What `numerics.activations.round_activations` does for int8, on any device."""
+def fake_quantize_blocks(values: paddle.Tensor, layout: PackedLayout) -> paddle.Tensor:
+    """Fake-quantizes activations to int8 with a dynamic scale for each block, as the kernels do, on any device."""
     with paddle.no_grad():
         rows = values.reshape([-1, layout.inputs])
         missing = -layout.inputs % layout.block
@@ -139,7 +138,7 @@ def round_blocks(values: paddle.Tensor, layout: PackedLayout) -> paddle.Tensor:
         blocks = rows.reshape([-1, layout.block])
         pair_sums = blocks[:, 0::2] + blocks[:, 1::2]
         peaks = paddle.maximum(blocks.abs().max(1, keepdim=True), pair_sums.abs().max(1, keepdim=True))
-        steps = peaks.clip(2.0**-120) / _LARGEST_CODE
-        rounded = round_to_step(blocks, steps, -_LARGEST_CODE, _LARGEST_CODE).reshape(rows.shape)[:, : layout.inputs]
-        change = rounded.reshape(values.shape) - values
+        scales = peaks.clip(2.0**-120) / _MAX_CODE
+        quantized = round_to_step(blocks, scales, -_MAX_CODE, _MAX_CODE).reshape(rows.shape)[:, : layout.inputs]
+        change = quantized.reshape(values.shape) - values
     return values + change

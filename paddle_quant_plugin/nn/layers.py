@@ -1,16 +1,20 @@
-"""Layers that hold integer weights."""
+"""The quantized linear layer and embedding, and functions that compute them, or their float forms, on arrays."""
 
+import dis
+import functools
 import math
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any
+from types import CodeType
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import paddle
 from paddle._typing import DTypeLike
 from paddle.autograd import PyLayer, PyLayerContext
 from paddle.base.core import Place
+from paddle.base.data_feeder import convert_dtype
 from paddle.nn import Layer
 
 from .. import plugins
@@ -18,12 +22,45 @@ from ..kernels.layout import PackedLayout
 from ..kernels.operands import Matrix, are_indices
 from ..numerics.spec import LayerSpec
 from .accelerated import DeviceWeight, rotate_inputs
-from .float_weight import FloatCopy, WeightFacts, asks_only_for_facts, refuse_change
-from .tensors import CachedValue, float_type_of, is_cpu, is_dense, to_array, to_tensor, uninitialized, view
+from .tensors import CPU, CachedValue, is_cpu, is_dense, to_array, to_tensor, view
 from .vocabulary_head import is_output_head, is_transposed_head
 
 INPUT_STEP = "input_step"
 ROTATED = "rotated"  # a buffer that only marks a state dict, since a rotated weight looks like any other
+
+
+class _WeightMetadata(NamedTuple):
+    """All that a weight tensor tells without its values."""
+
+    dtype: paddle.dtype
+    shape: list[int]
+    place: Place
+    ndim: int = 2
+    stop_gradient: bool = True
+
+
+@functools.lru_cache(maxsize=256)
+def _next_attribute(code: CodeType, offset: int) -> str | None:
+    """Returns the attribute that the instruction after `offset` loads, if it loads one.
+
+    This tells whether a caller only wants something like `layer.weight.dtype`, as T5 and PaddleOCR-VL do of their
+    embedding for each token. Paddle's operators take only real tensors, so no proxy could dequantize lazily instead.
+    """
+    for instruction in dis.get_instructions(code):
+        if instruction.offset > offset and instruction.opname != "EXTENDED_ARG":
+            return instruction.argval if instruction.opname == "LOAD_ATTR" else None
+    return None
+
+
+def _refuse_change(*args: object, **kwargs: object) -> NoReturn:
+    raise TypeError("A quantized layer's weight cannot be changed. Change the float model, and quantize it again.")
+
+
+class _ReadOnlyWeight(paddle.Tensor):
+    """A quantized layer's dequantized weight. A write would never reach the layer, so the usual ones are refused."""
+
+    set_value = copy_ = __setitem__ = _refuse_change
+    zero_ = fill_ = add_ = subtract_ = multiply_ = scale_ = uniform_ = normal_ = _refuse_change
 
 
 class QuantizedLayer(Layer):
@@ -32,8 +69,8 @@ class QuantizedLayer(Layer):
     Attributes:
         qweight: The codes, scales and zero points, in the kernels' layout. Tied layers share it.
         input_step: The scale of its input, if `spec.activations` is "static".
-        is_accelerated: It computes in Paddle's operators on its input's device, and not in the CPU kernels.
-        float_type: That of its inputs and outputs, which a cast of the model changes. It computes in float32.
+        is_accelerated: Whether it computes in Paddle's operators on its input's device, and not in the CPU kernels.
+        float_type: The type of its inputs and outputs, which a cast of the model changes. It computes in float32.
     """
 
     def __init__(
@@ -44,9 +81,9 @@ class QuantizedLayer(Layer):
         self.bias = bias
         self.register_buffer("qweight", qweight)
         if spec.activations == "static":
-            self.register_buffer(INPUT_STEP, paddle.to_tensor([step], "float32", place=paddle.CPUPlace()))
+            self.register_buffer(INPUT_STEP, paddle.to_tensor([step], "float32", place=CPU))
         if spec.rotated:
-            self.register_buffer(ROTATED, paddle.to_tensor([1], "int32", place=paddle.CPUPlace()))
+            self.register_buffer(ROTATED, paddle.to_tensor([1], "int32", place=CPU))
         self._matrix = CachedValue()
         self._on_device = CachedValue()
         self._passes_gradients = False
@@ -55,25 +92,28 @@ class QuantizedLayer(Layer):
 
     @property
     def step(self) -> float:
-        """0 unless its activations are static."""
+        """Returns the static scale of its input, or 0 if it has none."""
         return self._buffers[INPUT_STEP].item() if INPUT_STEP in self._buffers else 0.0
 
     def _apply(self, transform: Callable, device: Place | None, dtype: DTypeLike | None, *options: Any) -> None:
-        """Every cast and move of a model comes through here. Paddle's own would cast the packed codes."""
+        """Notes a cast or a move of the model. Paddle's own method would cast the packed codes."""
         if dtype is not None:
-            self.float_type = float_type_of(dtype)
+            name = convert_dtype(dtype).replace("uint16", "bfloat16")
+            if "float" not in name:
+                raise TypeError(f"a quantized layer cannot be cast to {name}")
+            self.float_type = name
         if device is not None:
             self.is_accelerated = not is_cpu(device)
             if self.bias is not None:
                 transform(self.bias, device, None, True)
 
     def _state_dict_impl(self, *args: Any, **kwargs: Any) -> dict[str, paddle.Tensor]:
-        """`set_state_dict` takes the tensors from here and writes into them, which a device's copy would miss."""
+        """Drops the device's copy of the weight, which would miss what `set_state_dict` writes into these tensors."""
         self._on_device = CachedValue()
         return super()._state_dict_impl(*args, **kwargs)
 
     def matrix(self) -> Matrix:
-        """The kernels' view of the layer. It is built anew when a tensor has been given other memory."""
+        """Returns the kernels' view of the layer, which is built anew when a tensor has been given other memory."""
         qweight = self._buffers["qweight"]  # quicker than Layer.__getattr__, and this runs for every call
         bias = self.bias
         key = (qweight.data_ptr(), None if bias is None else bias.data_ptr(), self.step)
@@ -87,14 +127,12 @@ class QuantizedLayer(Layer):
         if self.qweight.dtype != paddle.int32:
             raise TypeError(f"a quantized layer's packed weight was cast to {self.qweight.dtype}, which destroyed it")
         words = view(self.qweight).view(np.uint32)
-        bias = None
-        if self.bias is not None:
-            bias = view(self.bias.cpu() if self.is_accelerated else self.bias)
+        bias = None if self.bias is None else view(self.bias.cpu() if self.is_accelerated else self.bias)
         layout = PackedLayout(spec.inputs, spec.outputs, spec.format)
         return Matrix(words, bias, layout, spec.activations, self.step, spec.weight_only, spec.rotated)
 
     def on_device(self, place: Place, with_gradient: bool = False) -> DeviceWeight:
-        """The weight at `place`, sent there on first use. Once a gradient has passed, its layout allows for more."""
+        """Returns the weight at `place`, sending it on first use. After one gradient, its layout allows for more."""
         self._passes_gradients |= with_gradient
         key = (str(place), self.qweight.data_ptr(), self._passes_gradients)
         if key != self._on_device.key:
@@ -104,23 +142,24 @@ class QuantizedLayer(Layer):
 
     @property
     def weight(self) -> paddle.Tensor:
-        """A float copy, for code that reads a layer's weight instead of calling the layer."""
+        """Returns a float copy of the weight, for code that reads it instead of calling the layer."""
         spec = self.spec
         place = paddle.base.framework._current_expected_place_() if self.is_accelerated else self.qweight.place
-        if asks_only_for_facts(sys._getframe(1)):
+        caller = sys._getframe(1)
+        if _next_attribute(caller.f_code, caller.f_lasti) in _WeightMetadata._fields:
             shape = [spec.outputs, spec.inputs] if spec.transposed else [spec.inputs, spec.outputs]
-            return WeightFacts(getattr(paddle, self.float_type), shape, place)
+            return _WeightMetadata(getattr(paddle, self.float_type), shape, place)
         warnings.warn(
             "Reading `weight` of a quantized layer builds a float copy each time; exclude the layer if a model "
             "does so as it runs.",
             stacklevel=2,
         )
         values = self.matrix()._float_weight()
-        return FloatCopy(to_tensor(values.T if spec.transposed else values).to(place, self.float_type))
+        return _ReadOnlyWeight(to_tensor(values.T if spec.transposed else values).to(place, self.float_type))
 
     @weight.setter
     def weight(self, value: object) -> None:
-        refuse_change()
+        _refuse_change()
 
     def __dir__(self) -> list[str]:
         return [name for name in super().__dir__() if name != "weight"]  # introspection must not dequantize
@@ -145,19 +184,19 @@ class QuantizedLinear(QuantizedLayer):
             return output if self.bias is None else output + self.bias
         if paddle.is_grad_enabled() and isinstance(input, paddle.Tensor):
             if self.bias is not None and not self.bias.stop_gradient:
-                return _StraightThrough.apply(self.matrix(), input, self.bias)
+                return _StraightThroughMatmul.apply(self.matrix(), input, self.bias)
             if not input.stop_gradient:
-                return _StraightThrough.apply(self.matrix(), input)
+                return _StraightThroughMatmul.apply(self.matrix(), input)
         return multiply(self.matrix(), input)
 
 
 def multiply(matrix: Matrix, input: paddle.Tensor) -> paddle.Tensor:
-    """input @ weight + bias in the CPU kernels, without gradients."""
+    """Returns input @ weight + bias from the CPU kernels, without gradients."""
     kernels = plugins.kernels()
     if kernels._matmul_at and is_dense(input) and input.shape[-1] == matrix.inputs:
         # Going through NumPy would cost more than a small model's matmul for one token.
         *batch, _ = input.shape
-        product = uninitialized([*batch, matrix.outputs])
+        product = paddle._C_ops.empty([*batch, matrix.outputs], paddle.float32, CPU)  # a third of paddle.empty's time
         kernels._matmul_at(matrix, input.data_ptr(), math.prod(batch), product.data_ptr())
         return product
 
@@ -170,14 +209,14 @@ def multiply(matrix: Matrix, input: paddle.Tensor) -> paddle.Tensor:
     return to_tensor(output.reshape(*rows.shape[:-1], matrix.outputs))
 
 
-class _StraightThrough(PyLayer):
-    """Gradients pass as if the input were not rounded."""
+class _StraightThroughMatmul(PyLayer):
+    """A quantized matmul whose gradients pass as if its input were not quantized."""
 
     @staticmethod
     def forward(
         context: PyLayerContext, matrix: Matrix, input: paddle.Tensor, trained_bias: paddle.Tensor | None = None
     ) -> paddle.Tensor:
-        """`matrix` holds the bias already. `trained_bias` is passed only so that it gets a gradient."""
+        """Multiplies by `matrix`, which has the bias already. `trained_bias` is passed only to get a gradient."""
         context.matrix = matrix
         context.input_needs_gradient = not input.stop_gradient
         context.bias_needs_gradient = trained_bias is not None
@@ -185,7 +224,7 @@ class _StraightThrough(PyLayer):
 
     @staticmethod
     def backward(context: PyLayerContext, gradient: paddle.Tensor) -> paddle.Tensor | tuple[paddle.Tensor | None, ...]:
-        """Paddle expects a gradient for each tensor that `forward` was given."""
+        """Returns a gradient for each tensor that `forward` was given, as Paddle expects."""
         matrix = context.matrix
         input_gradient = None
         if context.input_needs_gradient:
@@ -193,37 +232,29 @@ class _StraightThrough(PyLayer):
             input_gradient = paddle.matmul(gradient, weight, transpose_y=True)
         if not context.bias_needs_gradient:
             return input_gradient
-        bias_gradient = gradient.reshape([-1, matrix.outputs]).sum(0)
-        return input_gradient, bias_gradient
+        return input_gradient, gradient.reshape([-1, matrix.outputs]).sum(0)
 
 
 class QuantizedEmbedding(QuantizedLayer):
-    """Its matrix is the transposed table: each id is one of `spec.outputs`."""
+    """A quantized embedding. Its matrix is the transposed table, so each id is one of `spec.outputs`."""
 
     _padding_idx: int | None = None
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
-        rows = self._look_up(x)
+        if self.is_accelerated:
+            rows = self.on_device(x.place).dequantize(x.flatten()).reshape([*x.shape, -1])
+            if self._padding_idx is not None:
+                is_token = x != self._padding_idx % self.spec.outputs
+                rows = rows * is_token.astype("float32")[..., None]
+        else:
+            rows = to_tensor(look_up(self, to_array(x, "token ids", integers=True)))
         return rows if self.float_type == "float32" else rows.astype(self.float_type)
-
-    def _look_up(self, x: paddle.Tensor) -> paddle.Tensor:
-        if not self.is_accelerated:
-            return to_tensor(look_up(self, to_array(x, "token ids", integers=True)))
-        rows = self.on_device(x.place).rows(x.flatten()).reshape([*x.shape, -1])
-        if self._padding_idx is None:
-            return rows
-        is_token = x != self._padding_idx % self.spec.outputs
-        return rows * is_token.astype("float32")[..., None]
 
 
 def look_up(embedding: Layer, ids: np.ndarray) -> np.ndarray:
-    """Rows of a quantized or float embedding."""
+    """Returns the rows of a quantized or float embedding for these ids."""
     table = embedding.matrix() if isinstance(embedding, QuantizedLayer) else view(embedding.weight)
-    if isinstance(table, Matrix):
-        row_count = table.outputs
-        width = table.inputs
-    else:
-        row_count, width = table.shape
+    row_count, width = (table.outputs, table.inputs) if isinstance(table, Matrix) else table.shape
     if not ids.size:
         return np.zeros((*ids.shape, width), np.float32)
 
@@ -232,27 +263,30 @@ def look_up(embedding: Layer, ids: np.ndarray) -> np.ndarray:
         bad_id = ids.min() if ids.min() < 0 else ids.max()
         raise ValueError(f"token or position id {bad_id} is out of range: the embedding has {row_count} rows")
 
-    rows = _columns_of(table, flat_ids) if isinstance(table, Matrix) else table[flat_ids]
+    if not isinstance(table, Matrix):
+        rows = table[flat_ids]
+    elif native_look_up := plugins.kernels()._look_up:
+        rows = native_look_up(table, flat_ids)
+    else:
+        rows = np.ascontiguousarray(table.unpack(flat_ids).dequantize().T)
     if embedding._padding_idx is not None:
         rows[flat_ids == embedding._padding_idx % row_count] = 0
     return rows.reshape(*ids.shape, width)
 
 
-def _columns_of(matrix: Matrix, columns: np.ndarray) -> np.ndarray:
-    native_look_up = plugins.kernels()._look_up
-    if native_look_up:
-        return native_look_up(matrix, columns)
-    return np.ascontiguousarray(matrix.unpack(columns).dequantize().T)
-
-
 def is_plain(layer: Layer, kind: type[Layer]) -> bool:
-    """A `kind` layer that still computes what `kind` does."""
+    """Returns whether the layer is a `kind` that still computes what that class does."""
     has_its_methods = type(layer).forward is kind.forward and type(layer).__call__ is kind.__call__
     return isinstance(layer, kind) and has_its_methods and "weight" in layer._parameters
 
 
-def matrix_of(layer: Layer) -> Matrix:
-    """The operands of a quantized or float linear layer."""
+def is_linear(layer: Layer) -> bool:
+    """Returns whether the layer is a quantized linear layer or a plain float one."""
+    return isinstance(layer, QuantizedLinear) or is_plain(layer, paddle.nn.Linear)
+
+
+def linear_operand(layer: Layer) -> Matrix:
+    """Returns a quantized or float linear layer as the kernels take it."""
     if isinstance(layer, QuantizedLinear):
         return layer.matrix()
     return Matrix(view(layer.weight), None if layer.bias is None else view(layer.bias))

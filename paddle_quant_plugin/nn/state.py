@@ -16,22 +16,20 @@ if TYPE_CHECKING:
     from .fused.fusion import Fusion
 
 _ATTRIBUTE = "_paddle_quant"
-
-_NAMES = ("set_state_dict", "set_dict", "load_dict")
-_PACKED = "qweight"
+_PACKED_WEIGHT = "qweight"
 
 
 @dataclass(frozen=True)
-class _GivenTokenizer:
-    """Copies of a model share it, and a pickle does without, since one with a chat template can be neither."""
+class _SharedTokenizer:
+    """A tokenizer that a model's copies share and its pickles omit: with a chat template, it can be put in neither."""
 
     tokenizer: Any
 
-    def __deepcopy__(self, memo: dict) -> "_GivenTokenizer":
+    def __deepcopy__(self, memo: dict) -> "_SharedTokenizer":
         return self
 
     def __reduce__(self) -> tuple[type, tuple]:
-        return _GivenTokenizer, (None,)
+        return _SharedTokenizer, (None,)
 
 
 @dataclass
@@ -41,8 +39,8 @@ class ModelState:
     Attributes:
         companions: The tokenizer's and other files that are saved with it, by name.
         fusion: The fused path. Without one, `why_not_fused` says why.
-        vision encoder: The fused path of a vision encoder that feeds it.
-        preparation: It is there while the model is calibrated by hooks or trained with fake quantization.
+        vision_encoder: The fused path of a vision encoder that feeds it.
+        preparation: The `Preparation`, while the model is calibrated by hooks or trained with fake quantization.
     """
 
     manifest: "Manifest"
@@ -51,15 +49,15 @@ class ModelState:
     vision_encoder: "Fusion | None" = None
     why_not_fused: str = ""
     preparation: Any = None
-    _given: _GivenTokenizer = _GivenTokenizer(None)
+    _tokenizer: _SharedTokenizer = _SharedTokenizer(None)
 
     @property
     def tokenizer(self) -> Any:
-        """The one that the caller gave, which is saved with the model."""
-        return self._given.tokenizer
+        """Returns the tokenizer that the caller gave, which is saved with the model."""
+        return self._tokenizer.tokenizer
 
     def keep_tokenizer(self, tokenizer: Any) -> None:
-        self._given = _GivenTokenizer(tokenizer)
+        self._tokenizer = _SharedTokenizer(tokenizer)
 
     def fusions(self) -> list["Fusion"]:
         return [fusion for fusion in (self.vision_encoder, self.fusion) if fusion]
@@ -77,27 +75,29 @@ def state_of(layer: Layer) -> ModelState:
 
 
 def is_being_prepared(model: Layer) -> bool:
+    """Returns whether any part of the model is being calibrated or trained, and is not yet converted."""
     states = map(find_state, model.sublayers(include_self=True))
     return any(state and state.preparation for state in states)
 
 
 def guard_state_dicts(model: Layer) -> None:
-    for name in _NAMES:
+    """Makes a quantized model refuse the state dict of a float model, or of another recipe."""
+    for name in ("set_state_dict", "set_dict", "load_dict"):
         override(model, name, _set_state_dict)
 
 
 def _set_state_dict(model: Layer, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-    """Norms that arrive without the weights beside them would undo the scales that are folded into both."""
+    """Loads a state dict that fits. Norms without their weights would undo the scales that are folded into both."""
     own = model.state_dict()
     for name, tensor in own.items():
-        if not name.endswith(_PACKED):
+        if not name.endswith(_PACKED_WEIGHT):
             continue
         given = state_dict.get(name)
-        if given is None and name.removesuffix(_PACKED) + "weight" in state_dict:
+        if given is None and name.removesuffix(_PACKED_WEIGHT) + "weight" in state_dict:
             raise QuantizationError(
                 "A quantized model takes no float weights. Load them into the float model, and quantize that."
             )
-        mark = name.removesuffix(_PACKED) + ROTATED
+        mark = name.removesuffix(_PACKED_WEIGHT) + ROTATED
         if given is not None and (list(given.shape) != list(tensor.shape) or (mark in own) != (mark in state_dict)):
             raise QuantizationError(f"The state dict has {name} of another size or recipe than this model.")
     return overridden(model, "set_state_dict")(state_dict, *args, **kwargs)

@@ -17,14 +17,14 @@ _HEADS = ("lm_head.", "cls.")
 
 
 def sublayer(layer: Layer, path: str) -> Layer:
-    """Raises KeyError if there is none. The empty path names the layer itself."""
+    """Returns the layer at a dotted path, or raises KeyError. The empty path names the layer itself."""
     for name in filter(None, path.split(".")):
         layer = layer._sub_layers[name]
     return layer
 
 
 def walk_layers(layer: Layer, path: str = "", seen: set[Layer] | None = None) -> Iterator[tuple[str, Layer]]:
-    """The layer and all below it, by path. A layer that stands in two places comes twice, and what it holds once."""
+    """Yields the layer and all below it, with their paths. A shared layer comes twice, and what it holds once."""
     seen = set() if seen is None else seen
     yield path, layer
     if layer in seen:
@@ -36,7 +36,7 @@ def walk_layers(layer: Layer, path: str = "", seen: set[Layer] | None = None) ->
 
 
 def weight_matrices(layer: Layer) -> list[paddle.Tensor]:
-    """The parameters of two or more axes that the layer itself computes with."""
+    """Returns the parameters of two or more axes that the layer itself computes with."""
     own = (each for name, each in layer._parameters.items() if name != lent_name(layer))
     return [each for each in own if each is not None and len(each.shape) > 1]
 
@@ -46,24 +46,24 @@ def join_path(*parts: str) -> str:
 
 
 def is_within(name: str, path: str) -> bool:
-    """Whether a layer or tensor is the one at `path`, or lies below it."""
+    """Returns whether a layer or tensor is the one at `path`, or lies below it."""
     return not path or name == path or name.startswith(f"{path}.")
 
 
 def relative_path(name: str, path: str) -> str:
-    """The name of a layer or tensor within the layer at `path`."""
+    """Returns the name of a layer or tensor within the layer at `path`."""
     return name.removeprefix(path).removeprefix(".")
 
 
-def _hand_on_hooks(old: Layer, new: Layer) -> None:
+def _transfer_hooks(old: Layer, new: Layer) -> None:
     new._forward_pre_hooks = old._forward_pre_hooks
     new._forward_post_hooks = old._forward_post_hooks
 
 
 def replace_at(model: Layer, path: str, new: Layer) -> Layer:
-    """Replaces the layer in one place, and hands on its hooks. The empty path replaces the model, which it returns."""
+    """Replaces the layer at one path, transfers its hooks, and returns the model. The empty path replaces the model."""
     old = sublayer(model, path)
-    _hand_on_hooks(old, new)
+    _transfer_hooks(old, new)
     if not path:
         return new
     parent_path, _, name = path.rpartition(".")
@@ -75,7 +75,7 @@ def replace_at(model: Layer, path: str, new: Layer) -> Layer:
 
 
 def replace_everywhere(model: Layer, replacements: Mapping[Layer, Layer]) -> Layer:
-    """Replaces layers in every place that holds them, and hands on their hooks.
+    """Replaces layers in every place that holds them, and transfers their hooks.
 
     The result is another object only if the model is itself one of them.
     """
@@ -85,7 +85,7 @@ def replace_everywhere(model: Layer, replacements: Mapping[Layer, Layer]) -> Lay
                 if isinstance(child, Layer) and child in replacements:
                     holder[name] = replacements[child]
     for old, new in replacements.items():
-        _hand_on_hooks(old, new)
+        _transfer_hooks(old, new)
     return replacements.get(model, model)
 
 
@@ -93,7 +93,7 @@ class _Override(functools.partial):
     """A function bound to one layer. Unlike a method, it follows the layer through `pickle` as well as `deepcopy`.
 
     Attributes:
-        name: That of the method which it stands for.
+        name: The name of the method that it replaces.
         displaced: What the instance itself had under that name, if anything.
     """
 
@@ -102,7 +102,7 @@ class _Override(functools.partial):
 
     @property
     def __signature__(self) -> inspect.Signature:
-        """A trainer chooses the columns of its data by the signature of `forward`."""
+        """Returns the replaced method's signature, since a trainer chooses its data's columns by that of `forward`."""
         (layer,) = self.args
         return inspect.signature(overridden(layer, self.name))
 
@@ -120,13 +120,13 @@ def has_override(layer: Layer, name: str) -> bool:
 
 
 def own_method(layer: Layer, name: str) -> Callable | None:
-    """What someone else has put on this instance in place of its class's method."""
+    """Returns what someone else has put on this instance in place of its class's method, if anything."""
     method = vars(layer).get(name)
     return method.displaced if isinstance(method, _Override) else method
 
 
 def overridden(layer: Layer, name: str) -> Callable:
-    """The bound method that the layer would have without `override`."""
+    """Returns the bound method that the layer would have without `override`."""
     method = vars(layer).get(name)
     if isinstance(method, _Override) and method.displaced:
         return method.displaced
@@ -137,39 +137,41 @@ def remove_overrides(model: Layer) -> None:
     """Undoes `override` throughout a model."""
     for layer in model.sublayers(include_self=True):
         for name, method in list(vars(layer).items()):
-            if not isinstance(method, _Override):
-                continue
-            del vars(layer)[name]
-            if method.displaced:
-                vars(layer)[name] = method.displaced
+            if isinstance(method, _Override):
+                del vars(layer)[name]
+                if method.displaced:
+                    vars(layer)[name] = method.displaced
 
 
 @contextlib.contextmanager
-def replacing_forward(forwards: Mapping[Layer, Callable]) -> Iterator[None]:
-    """For a while, each function is called in place of its layer's `forward`, with the same arguments."""
-    before = {layer: vars(layer).get("forward") for layer in forwards}
-    for layer, forward in forwards.items():
-        vars(layer)["forward"] = forward
+def _replacing_attribute(name: str, values: Mapping[Layer, object]) -> Iterator[None]:
+    before = {layer: vars(layer).get(name) for layer in values}
+    for layer, value in values.items():
+        vars(layer)[name] = value
     try:
         yield
     finally:
-        for layer, own_forward in before.items():
-            if own_forward is None:
-                del vars(layer)["forward"]
+        for layer, own_value in before.items():
+            if own_value is None:
+                del vars(layer)[name]
             else:
-                vars(layer)["forward"] = own_forward
+                vars(layer)[name] = own_value
+
+
+def replacing_forward(forwards: Mapping[Layer, Callable]) -> contextlib.AbstractContextManager[None]:
+    """Temporarily has each function called in place of its layer's `forward`, with the same arguments."""
+    return _replacing_attribute("forward", forwards)
 
 
 def watching(watchers: Mapping[Layer, Callable[[paddle.Tensor], None]]) -> contextlib.AbstractContextManager[None]:
-    """For a while, each function is shown its layer's first input. A hook would miss one that is passed by keyword."""
+    """Temporarily shows each function its layer's first input. A hook would miss one that is passed by keyword."""
 
     def watched(forward: Callable, watcher: Callable[[paddle.Tensor], None], *args: Any, **kwargs: Any) -> Any:
         watcher(next(iter((*args, *kwargs.values()))))
         return forward(*args, **kwargs)
 
-    return replacing_forward(
-        {layer: functools.partial(watched, layer.forward, each) for layer, each in watchers.items()}
-    )
+    forwards = {layer: functools.partial(watched, layer.forward, watcher) for layer, watcher in watchers.items()}
+    return replacing_forward(forwards)
 
 
 def has_hooks(layer: Layer) -> bool:
@@ -178,46 +180,32 @@ def has_hooks(layer: Layer) -> bool:
 
 @contextlib.contextmanager
 def hooked(hooks: Iterable[tuple[Layer, Callable]]) -> Iterator[None]:
-    """For a while, each hook is called after its layer, with the layer, its inputs and its output."""
-    handles = [layer.register_forward_post_hook(hook) for layer, hook in hooks]
-    try:
+    """Temporarily has each hook called after its layer, with the layer, its inputs and its output."""
+    with contextlib.ExitStack() as undo:
+        for layer, hook in hooks:
+            undo.callback(layer.register_forward_post_hook(hook).remove)
         yield
-    finally:
-        for handle in handles:
-            handle.remove()
 
 
 @contextlib.contextmanager
 def without_hooks(model: Layer) -> Iterator[None]:
+    """Temporarily turns off the forward hooks of all layers."""
     layers = list(filter(has_hooks, model.sublayers(include_self=True)))
-    hooks = [(layer._forward_pre_hooks, layer._forward_post_hooks) for layer in layers]
-    for layer in layers:
-        layer._forward_pre_hooks = OrderedDict()
-        layer._forward_post_hooks = OrderedDict()
-    try:
+    with contextlib.ExitStack() as undo:
+        for name in ("_forward_pre_hooks", "_forward_post_hooks"):
+            undo.enter_context(_replacing_attribute(name, {layer: OrderedDict() for layer in layers}))
         yield
-    finally:
-        for layer, (before, after) in zip(layers, hooks, strict=True):
-            layer._forward_pre_hooks = before
-            layer._forward_post_hooks = after
 
 
 @contextlib.contextmanager
 def evaluating(model: Layer) -> Iterator[None]:
-    """Eval mode without gradients, after which every layer has the mode that it had."""
-    modes = {layer: layer.training for layer in model.sublayers(include_self=True)}
-    for layer in modes:
-        layer.training = False
-    try:
-        with paddle.no_grad():
-            yield
-    finally:
-        for layer, training in modes.items():
-            layer.training = training
+    """Temporarily puts the model in eval mode without gradients. Afterwards every layer has the mode that it had."""
+    with _replacing_attribute("training", dict.fromkeys(model.sublayers(include_self=True), False)), paddle.no_grad():
+        yield
 
 
 def tensor_aliases(model: Layer) -> list[list[str]]:
-    """The names of each distinct tensor in the state dict. It is stored under the first."""
+    """Returns the names of each distinct tensor in the state dict. A tensor is stored under its first name."""
     groups: dict[int, list[str]] = {}
     for name, tensor in model.state_dict().items():
         groups.setdefault(id(tensor), []).append(name)
@@ -225,4 +213,5 @@ def tensor_aliases(model: Layer) -> list[list[str]]:
 
 
 def shared_names(model: Layer) -> set[str]:
+    """Returns the names in the state dict whose tensor has another name too."""
     return {name for names in tensor_aliases(model) if len(names) > 1 for name in names}

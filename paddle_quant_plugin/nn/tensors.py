@@ -1,4 +1,4 @@
-"""Between Paddle tensors and NumPy arrays, without copies where that is safe."""
+"""Converts between Paddle tensors and NumPy arrays, without copies where that is safe, and manages tensors' memory."""
 
 import contextlib
 import weakref
@@ -7,11 +7,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 import paddle
-from paddle._typing import DTypeLike
 from paddle.base.core import Place
-from paddle.base.data_feeder import convert_dtype
 
-_CPU = paddle.CPUPlace()
+CPU = paddle.CPUPlace()
 _Operand = TypeVar("_Operand")
 _operands: "weakref.WeakKeyDictionary[paddle.nn.Layer, CachedValue]" = weakref.WeakKeyDictionary()
 
@@ -19,21 +17,16 @@ TokenIds = int | Sequence["TokenIds"] | None
 
 
 def to_tensor(array: np.ndarray) -> paddle.Tensor:
-    """A tensor over the array's memory."""
+    """Returns a CPU tensor over the array's memory."""
     if not array.size:
         return paddle.zeros(array.shape, array.dtype.name)
     if not (array.flags.c_contiguous and array.flags.writeable):
         array = array.copy()
-    return paddle.Tensor(value=array, place=_CPU, zero_copy=True)
-
-
-def uninitialized(shape: list[int]) -> paddle.Tensor:
-    """float32, on the CPU. `paddle.empty` takes three times as long."""
-    return paddle._C_ops.empty(shape, paddle.float32, _CPU)
+    return paddle.Tensor(value=array, place=CPU, zero_copy=True)
 
 
 def is_dense(tensor: object) -> bool:
-    """Whether it is a tensor whose address leads to rows of float32 values, one after the other."""
+    """Returns whether this is a CPU tensor whose address leads to contiguous rows of float32 values."""
     return (
         isinstance(tensor, paddle.Tensor)
         and tensor.dtype == paddle.float32
@@ -48,24 +41,16 @@ def is_dense(tensor: object) -> bool:
 
 
 def to_tensor_like(array: np.ndarray, other: paddle.Tensor) -> paddle.Tensor:
-    """A tensor on the device of the `other`."""
+    """Returns the array as a tensor on the device of the `other`."""
     tensor = to_tensor(array)
     return tensor if other.place.is_cpu_place() else tensor._copy_to(other.place, True)
 
 
 def is_cpu(place: Place) -> bool:
-    """Each kind of place has a class of its own, without the methods of the general one."""
+    """Returns whether a place is the CPU. Each kind of place is a class without the general one's methods."""
     general = Place()
     general.set_place(place)
     return general.is_cpu_place()
-
-
-def float_type_of(dtype: DTypeLike) -> str:
-    """The name of a type that a model is cast to."""
-    name = convert_dtype(dtype).replace("uint16", "bfloat16")
-    if "float" not in name:
-        raise TypeError(f"a quantized layer cannot be cast to {name}")
-    return name
 
 
 def _require_tensor(tensor: object, name: str) -> None:
@@ -83,7 +68,7 @@ def _require_cpu_tensor(tensor: paddle.Tensor, name: str) -> None:
 
 
 def view(tensor: paddle.Tensor) -> np.ndarray:
-    """An array over a parameter's memory, which it keeps alive."""
+    """Returns an array over a parameter's memory, which the array keeps alive."""
     _require_cpu_tensor(tensor, "a weight")
     if tensor.dtype not in (paddle.float32, paddle.int32):
         raise TypeError(f"a quantized model computes in float32, but one of its weights is {tensor.dtype}")
@@ -91,20 +76,20 @@ def view(tensor: paddle.Tensor) -> np.ndarray:
 
 
 def operand_of(layer: paddle.nn.Layer, build: Callable[[paddle.nn.Layer], _Operand], *settings: object) -> _Operand:
-    """What `build` makes of views of a small float layer, for a path that runs with every call.
+    """Returns `build(layer)`, an operand made of views of a small float layer, for a path that runs with every call.
 
-    It is kept until a parameter has other memory, or one of the `settings` changes.
+    The result is cached until a parameter has other memory, or one of the `settings` changes.
     """
     key = [each.data_ptr() for each in layer._parameters.values() if each is not None], settings
-    kept = _operands.setdefault(layer, CachedValue())
-    if kept.key != key:
-        kept.value = build(layer)
-        kept.key = key
-    return kept.value
+    cached = _operands.setdefault(layer, CachedValue())
+    if cached.key != key:
+        cached.value = build(layer)
+        cached.key = key
+    return cached.value
 
 
 def to_array(tensor: paddle.Tensor, name: str, integers: bool | None = None) -> np.ndarray:
-    """A checked copy.
+    """Checks a tensor's type, and returns a copy of it as an array.
 
     Args:
         tensor: Whatever a caller passed. Anything but a tensor is refused.
@@ -125,7 +110,7 @@ def to_array(tensor: paddle.Tensor, name: str, integers: bool | None = None) -> 
 
 
 def flat_outputs(output: object) -> list[np.ndarray]:
-    """Every tensor or array of a layer's output, in order, however it is nested."""
+    """Returns every tensor or array of a layer's output, in order, however it is nested."""
     if isinstance(output, paddle.Tensor):
         return [output.numpy()]
     if isinstance(output, np.ndarray):
@@ -139,7 +124,7 @@ def flat_outputs(output: object) -> list[np.ndarray]:
 
 def fill(parameter: paddle.Tensor, array: np.ndarray) -> None:
     """Gives a parameter, initialized or not, a copy of the array."""
-    parameter.get_tensor().set(np.require(array, requirements="C"), _CPU)
+    parameter.get_tensor().set(np.require(array, requirements="C"), CPU)
 
 
 def share_memory(tensor: paddle.Tensor, owner: paddle.Tensor) -> None:
@@ -149,7 +134,7 @@ def share_memory(tensor: paddle.Tensor, owner: paddle.Tensor) -> None:
 
 @contextlib.contextmanager
 def borrowing(pairs: Iterable[tuple[paddle.Tensor, paddle.Tensor]]) -> Iterator[None]:
-    """For a while, the first tensor of each pair has the memory of the second. It need have none of its own."""
+    """Temporarily gives the first tensor of each pair the memory of the second. It need have none of its own."""
     with contextlib.ExitStack() as undo:
         for borrower, lender in pairs:
             memory = borrower.get_tensor()
@@ -166,18 +151,13 @@ def borrowing(pairs: Iterable[tuple[paddle.Tensor, paddle.Tensor]]) -> Iterator[
 def move(model: paddle.nn.Layer, device: str, staying: Container[int] = ()) -> None:
     """Moves the model's tensors to `device` in place, except for those whose `id` is in `staying`."""
     place = paddle.device._convert_to_place(device)
-    for tensor in _tensors_of(model):
-        if id(tensor) in staying or not tensor._is_initialized() or tensor.place._equals(place):
-            continue
-        share_memory(tensor, tensor._copy_to(place, True))  # True waits for the copy
-
-
-def _tensors_of(model: paddle.nn.Layer) -> list[paddle.Tensor]:
-    """Its parameters, its buffers, and the tables that some hosts keep as plain attributes."""
     members = [*model.parameters(), *model.buffers()]
     for layer in model.sublayers(include_self=True):
-        members.extend(vars(layer).values())
-    return [member for member in members if isinstance(member, paddle.Tensor)]
+        members.extend(vars(layer).values())  # some hosts keep tables as plain attributes
+    for tensor in members:
+        is_movable = isinstance(tensor, paddle.Tensor) and id(tensor) not in staying and tensor._is_initialized()
+        if is_movable and not tensor.place._equals(place):
+            share_memory(tensor, tensor._copy_to(place, True))  # True waits for the copy
 
 
 def release(parameter: paddle.Tensor) -> None:
@@ -200,6 +180,7 @@ class CachedValue:
 
 
 def flat_ids(ids: TokenIds) -> list[int]:
+    """Returns token ids as a flat list, whether they are one id, nested lists or None."""
     if isinstance(ids, Sequence):
         return [token for each in ids for token in flat_ids(each)]
     return [] if ids is None else [ids]

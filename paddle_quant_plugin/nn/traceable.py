@@ -15,7 +15,7 @@ _MIDDLE_CODE = 128  # the zero point of a symmetric grid of bytes
 
 
 class _Integers(Layer):
-    """Gives the float weight [inputs, outputs] by a cast and a product, which Paddle Inference folds as it loads."""
+    """An integer weight that gives its float form by a cast and a product, which Paddle Inference folds as it loads."""
 
     def __init__(self, weight: QuantizedWeight) -> None:
         super().__init__()
@@ -35,7 +35,7 @@ class _Integers(Layer):
 
 
 class _Plain(Layer):
-    """Takes the place of a quantized linear layer or embedding."""
+    """The replacement of a quantized linear layer or embedding, in plain operators."""
 
     def __init__(self, layer: QuantizedLayer, integers: _Integers) -> None:
         super().__init__()
@@ -52,36 +52,30 @@ class _Plain(Layer):
         return self.integers().transpose([1, 0]) if self.is_table else self.integers()
 
     def forward(self, x: paddle.Tensor, tensor_parallel_output: bool | None = None) -> paddle.Tensor:
-        if self.is_table:
-            return self._look_up(x)
-        rounded = x if self.rounding is None else self.rounding(x)
-        output = paddle.matmul(rounded, self.weight)
-        return output if self.bias is None else output + self.bias
-
-    def _look_up(self, ids: paddle.Tensor) -> paddle.Tensor:
-        rows = paddle.nn.functional.embedding(ids, self.weight)  # with padding_idx, paddle2onnx rewrites the table
+        if not self.is_table:
+            output = paddle.matmul(x if self.rounding is None else self.rounding(x), self.weight)
+            return output if self.bias is None else output + self.bias
+        rows = paddle.nn.functional.embedding(x, self.weight)  # with padding_idx, paddle2onnx rewrites the table
         if self._padding_idx is None:
             return rows
-        is_token = ids != self._padding_idx
+        is_token = x != self._padding_idx
         return rows * is_token.astype("float32").unsqueeze(-1)
 
 
 def traceable(model: Layer, for_onnx: bool) -> Layer:
-    """A copy of the model, in eval mode. Tied layers still share their integers."""
+    """Returns a copy of the model that can be traced, in eval mode. Tied layers still share their integers."""
     model = copy_of(model)
     remove_overrides(model)  # the fused path
     integers: dict[int, _Integers] = {}
     replacements = {}
     for layer in model.sublayers(include_self=True):
-        if not isinstance(layer, QuantizedLayer):
-            continue
-        weight_id = id(layer.qweight)
-        if weight_id not in integers:
-            integers[weight_id] = _Integers(layer.matrix().unpack())
-        replacements[layer] = _Plain(layer, integers[weight_id])
+        if isinstance(layer, QuantizedLayer):
+            if id(layer.qweight) not in integers:
+                integers[id(layer.qweight)] = _Integers(layer.matrix().unpack())
+            replacements[layer] = _Plain(layer, integers[id(layer.qweight)])
     model = replace_everywhere(model, replacements)
     for layer in model.sublayers():
         if isinstance(layer, StaticFakeQuant):
-            layer.is_for_onnx = for_onnx
+            layer.for_onnx = for_onnx
     model.eval()
     return model

@@ -1,8 +1,5 @@
 """A layer for a product with a vocabulary's table, in models that have none for it."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import paddle
@@ -30,7 +27,7 @@ HEAD = "vocabulary_head"
 
 
 class VocabularyHead(Layer):
-    """`weight` is [vocabulary, width] if `transpose_y`, and else [width, vocabulary]."""
+    """An output head, whose `weight` is [vocabulary, width] if `transpose_y`, and else [width, vocabulary]."""
 
     def __init__(self, weight: paddle.Tensor, bias: paddle.Tensor | None = None, transpose_y: bool = True) -> None:
         super().__init__()
@@ -43,7 +40,9 @@ class VocabularyHead(Layer):
         return logits if self.bias is None else logits + self.bias
 
 
-class _Dropped(NamedTuple):
+class _DroppedParameter(NamedTuple):
+    """The shape and type of a parameter whose values are gone."""
+
     shape: list[int]
 
     @property
@@ -57,22 +56,22 @@ def lend(holder: Layer, name: str) -> None:
 
 
 def lent_name(holder: Layer) -> str | None:
+    """Returns the name of the parameter that this layer has lent to a head, if any."""
     return vars(holder).get(_LENT)
 
 
-def _lent_parameters(model: Layer) -> Iterator[tuple[Layer, str]]:
-    for holder in model.sublayers(include_self=True):
-        name = lent_name(holder)
-        if name and name in holder._parameters:
-            yield holder, name
+def _lent_parameters(model: Layer) -> list[tuple[Layer, str]]:
+    """Returns the holder and the name of each lent parameter that has not been dropped."""
+    names = {holder: lent_name(holder) for holder in model.sublayers(include_self=True)}
+    return [(holder, name) for holder, name in names.items() if name and name in holder._parameters]
 
 
 def drop_replaced_weights(model: Layer) -> None:
     """Removes the lent parameters whose heads have been quantized. Their holders still tell their shape and type."""
     in_use = {id(layer.weight) for layer in model.sublayers() if isinstance(layer, VocabularyHead)}
-    for holder, name in list(_lent_parameters(model)):
+    for holder, name in _lent_parameters(model):
         if id(holder._parameters[name]) not in in_use:
-            vars(holder)[name] = _Dropped(list(holder._parameters.pop(name).shape))
+            vars(holder)[name] = _DroppedParameter(list(holder._parameters.pop(name).shape))
 
 
 def is_output_head(layer: Layer) -> bool:
@@ -96,7 +95,7 @@ def is_transposed_head(layer: Layer) -> bool:
 def tie_heads_to_embedding(model: Layer) -> None:
     """Gives each head that has a weight of its own the embedding's table instead, as transformers does."""
     heads = [layer for layer in model.sublayers() if isinstance(layer, VocabularyHead)]
-    for holder, name in list(_lent_parameters(model)):
+    for holder, name in _lent_parameters(model):
         table = model.get_input_embeddings().weight
         for head in heads:
             if head.weight is holder._parameters[name]:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from paddle_quant_plugin.kernels.cache import CacheFormat
-from paddle_quant_plugin.kernels.interface import DecodeStep, Packed, Pass, Tap
+from paddle_quant_plugin.kernels.interface import DecodeStep, PackedBatch, Pass, Tap
 from paddle_quant_plugin.kernels.operands import ACTIVATIONS, Block, HeadNorms, Norm
 from paddle_quant_plugin.kernels.portable import PortableStack
 from paddle_quant_plugin.kernels.threads import using_threads
@@ -79,7 +79,7 @@ def test_odd_blocks_match_the_portable_path(kernels, random_matrix, seed, is_pla
     block = random_block(random, random_matrix, HEAD_DIMS[seed])
     block = block if is_plain else with_other_attention(random, block)
     static_steps = np.full((2, block.kv_heads), 0.03, np.float32)
-    formats = [CacheFormat(), CacheFormat(int8=True), CacheFormat(int8=True, steps=static_steps)]
+    formats = [CacheFormat(), CacheFormat(int8=True), CacheFormat(int8=True, static_scales=static_steps)]
     format = formats[seed % len(formats)]
     tolerance = 2e-3 if format.int8 else 3e-4
 
@@ -132,8 +132,8 @@ def test_packed_sequences_match_the_portable_path(kernels, random_matrix, seed):
     rotary = random.random((lengths.max(), block.head_dim), np.float32) if seed > 9 else None
 
     with using_threads(1 + seed % 4):
-        actual = kernels._stack([block]).encode(Packed(hidden.copy(), lengths, mask, bias, only_first, rotary))
-    expected = PortableStack([block]).encode(Packed(hidden, lengths, mask, bias, only_first, rotary))
+        actual = kernels._stack([block]).encode(PackedBatch(hidden.copy(), lengths, mask, bias, only_first, rotary))
+    expected = PortableStack([block]).encode(PackedBatch(hidden, lengths, mask, bias, only_first, rotary))
     assert len(actual) == (len(lengths) if only_first else len(hidden))
     assert np.linalg.norm(actual - expected) <= 3e-4 * np.linalg.norm(expected)
 
@@ -143,18 +143,18 @@ def test_packed_sequences_that_do_not_fit_raise(kernels, random_matrix):
     hidden = np.zeros((5, block.width), np.float32)
     lengths = np.array([2, 3])
     for job in (
-        Packed(hidden, np.array([2, 4])),
-        Packed(hidden, np.array([6, -1])),
-        Packed(hidden, np.array([5, 0])),
-        Packed(hidden[:0], lengths[:0]),
-        Packed(hidden, lengths, np.ones(4, bool)),
-        Packed(hidden, lengths, None, np.ones((2, block.heads, 3, 2), np.float32)),
-        Packed(hidden, lengths, None, np.ones((2, block.heads, 3, 3), np.float32).swapaxes(2, 3)),
+        PackedBatch(hidden, np.array([2, 4])),
+        PackedBatch(hidden, np.array([6, -1])),
+        PackedBatch(hidden, np.array([5, 0])),
+        PackedBatch(hidden[:0], lengths[:0]),
+        PackedBatch(hidden, lengths, np.ones(4, bool)),
+        PackedBatch(hidden, lengths, None, np.ones((2, block.heads, 3, 2), np.float32)),
+        PackedBatch(hidden, lengths, None, np.ones((2, block.heads, 3, 3), np.float32).swapaxes(2, 3)),
     ):
         with pytest.raises((TypeError, ValueError)):
             kernels._stack([block]).encode(job)
     with pytest.raises(ValueError, match="encoder"):
-        kernels._stack([replace(block, causal=True)]).encode(Packed(hidden, lengths))
+        kernels._stack([replace(block, causal=True)]).encode(PackedBatch(hidden, lengths))
 
 
 def test_one_token_finished_alone(kernels, random_matrix):

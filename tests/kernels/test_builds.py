@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from paddle_quant_plugin.kernels import abi, cache, layout, native
 from paddle_quant_plugin.kernels import build as installing
+from paddle_quant_plugin.kernels import cache, layout, native
 from paddle_quant_plugin.kernels.interface import Tap
 from paddle_quant_plugin.kernels.operands import ACTIVATIONS
 from paddle_quant_plugin.kernels.sampling import DRAW
@@ -93,8 +93,8 @@ def test_python_mirrors_the_c_interface():
         "kRotationWidth": rotation.WIDTH,
         "kRotationSignBits >> 32": rotation.SIGN_BITS >> 32,
         "kRotationSignBits << 32 >> 32": rotation.SIGN_BITS % 2**32,
-        "kFloatBits": abi.FLOAT_BITS,
-        "kEveryToken": abi.EVERY_TOKEN,
+        "kFloatBits": native.FLOAT_BITS,
+        "kEveryToken": native.EVERY_TOKEN,
         "Precision::kDynamic8": PRECISIONS.index("int8"),
         "Precision::kDynamic16": PRECISIONS.index("int16"),
         "Precision::kStatic8": PRECISIONS.index("static"),
@@ -103,10 +103,11 @@ def test_python_mirrors_the_c_interface():
         expected[f"Nonlinearity::k{name.title().replace('_', '')}"] = index
     for tap in Tap:
         expected[f"k{tap.name.title().replace('_', '')}Tap"] = tap.value
-    for struct in (abi.Matrix, abi.Norm, abi.Block, abi.Cache, abi.ScoreBias, abi.Pass, abi.Sampling):
-        expected[f"sizeof({struct.__name__})"] = ctypes.sizeof(struct)
+    for name in ("Matrix", "Norm", "Block", "Cache", "ScoreBias", "Pass", "Sampling"):
+        struct = getattr(native, f"{name}Struct")
+        expected[f"sizeof({name})"] = ctypes.sizeof(struct)
         for field, _ in struct._fields_:
-            expected[f"offsetof({struct.__name__}, {field})"] = getattr(struct, field).offset
+            expected[f"offsetof({name}, {field})"] = getattr(struct, field).offset
 
     expected["sizeof(Draw)"] = DRAW.itemsize
     expected |= {f"offsetof(Draw, {field})": offset for field, (_, offset) in DRAW.fields.items()}

@@ -9,7 +9,7 @@ from paddle.static import InputSpec
 from pictures import error, run_onnx, run_paddle
 
 import paddle_quant_plugin as pq
-from paddle_quant_plugin.nn.fake_quant import WeightRounder
+from paddle_quant_plugin.nn.fake_quant import WeightFakeQuant
 from paddle_quant_plugin.numerics.weight import Grid
 
 X, LABELS = pictures.colour_images(32, 0)
@@ -61,7 +61,7 @@ def test_a_checkpoint_resumes_and_converts_without_more_data():
 
 
 def test_gradients_pass_straight_through_and_steps_learn():
-    rounder = WeightRounder(Grid(np.float32([[0.5]]), np.uint8([[8]])), pq.WeightFormat(4))
+    rounder = WeightFakeQuant(Grid(np.float32([[0.5]]), np.uint8([[8]])), pq.WeightFormat(4))
     weight = paddle.to_tensor([[0.6], [-1.4], [9.0]], stop_gradient=False)
     rounded = rounder(weight)
     (rounded * paddle.to_tensor([[1.0], [2.0], [3.0]])).sum().backward()

@@ -1,24 +1,15 @@
 """compressed-tensors, which vLLM, transformers and lmdeploy read. Its matrices are [outputs, inputs]."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy as np
 
 from ...numerics.weight import QuantizedWeight
 from ..encoding import Tensors, unsigned_codes
-from .layers import (
-    ForeignLayer,
-    QuantizationConfig,
-    TensorReader,
-    middle_code,
-    pack_words,
-    require_whole_groups,
-    unpack_words,
-    weight_from,
-    word_count,
-)
+from . import layers as common
+from .layers import ForeignLayer, PartReader, QuantizationConfig
 
 METHOD = "compressed-tensors"
 MARK = "weight_scale"  # each quantized layer has this tensor
@@ -29,55 +20,31 @@ _UNPACKED = "int-quantized"  # signed codes in int8
 _READABLE_FORMATS = (_PACKED, _UNPACKED, "naive-quantized")
 
 
-class _Scheme(NamedTuple):
-    """What the layers of one config group share. `group_size` is None for a scale per channel."""
-
-    bits: int
-    symmetric: bool
-    group_size: int | None
-    activations: str
-
-    @property
-    def format(self) -> str:
-        return _PACKED if self.activations == "float" else _UNPACKED
-
-
-def _scheme_of(layer: ForeignLayer) -> _Scheme:
+def _describe_scheme(layer: ForeignLayer) -> dict[str, object]:
+    """Returns the entry of `config_groups` that describes this layer, without its targets."""
     format = layer.weight.format
+    weights = {"num_bits": format.bits, "type": "int", "symmetric": format.symmetric, "dynamic": False}
     is_grouped = len(layer.weight.grid.scales) > 1
-    return _Scheme(format.bits, format.symmetric, format.group_size if is_grouped else None, layer.activations)
-
-
-def _weight_settings(scheme: _Scheme) -> dict[str, object]:
-    common = {"num_bits": scheme.bits, "type": "int", "symmetric": scheme.symmetric, "dynamic": False}
-    if scheme.group_size is None:
-        return common | {"strategy": "channel"}
-    return common | {"strategy": "group", "group_size": scheme.group_size}
-
-
-def _input_settings(scheme: _Scheme) -> dict[str, object] | None:
-    if scheme.activations == "float":
-        return None
-    dynamic = scheme.activations != "static"
+    weights |= {"strategy": "group", "group_size": format.group_size} if is_grouped else {"strategy": "channel"}
+    if layer.activations == "float":
+        return {"format": _PACKED, "weights": weights, "input_activations": None}
+    dynamic = layer.activations != "static"
     strategy = "token" if dynamic else "tensor"
-    return {"num_bits": 8, "type": "int", "symmetric": True, "dynamic": dynamic, "strategy": strategy}
+    inputs = {"num_bits": 8, "type": "int", "symmetric": True, "dynamic": dynamic, "strategy": strategy}
+    return {"format": _UNPACKED, "weights": weights, "input_activations": inputs}
 
 
 def settings(layers: dict[str, ForeignLayer], in_float: Iterable[str]) -> QuantizationConfig:
-    """For a model with these quantized `layers`, and with those named by `in_float` left as they were."""
-    require_whole_groups(layers, METHOD)
-    names_by_scheme: dict[_Scheme, list[str]] = defaultdict(list)
+    """Returns the `quantization_config` of a model with these quantized `layers`, and others left `in_float`."""
+    common.require_whole_groups(layers, METHOD)
+    names_by_scheme: dict[str, list[str]] = defaultdict(list)
     for name, layer in layers.items():
-        names_by_scheme[_scheme_of(layer)].append(name)
+        names_by_scheme[json.dumps(_describe_scheme(layer))].append(name)
     config_groups = {}
     for index, (scheme, names) in enumerate(names_by_scheme.items()):
-        config_groups[f"group_{index}"] = {
-            "format": scheme.format,
-            "weights": _weight_settings(scheme),
-            "input_activations": _input_settings(scheme),
-            "targets": names if len(names_by_scheme) > 1 else ["Linear"],
-        }
-    formats = {scheme.format for scheme in names_by_scheme}
+        targets = names if len(names_by_scheme) > 1 else ["Linear"]
+        config_groups[f"group_{index}"] = json.loads(scheme) | {"targets": targets}
+    formats = {group["format"] for group in config_groups.values()}
     return {
         "quant_method": METHOD,
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
@@ -88,34 +55,27 @@ def settings(layers: dict[str, ForeignLayer], in_float: Iterable[str]) -> Quanti
     }
 
 
-def _packed_tensors(weight: QuantizedWeight) -> Tensors:
-    bits = weight.format.bits
-    shape = np.array(weight.codes.T.shape, np.int64)
-    tensors = {"weight_packed": pack_words(weight.codes.T, bits), "weight_shape": shape}
-    if not weight.format.symmetric:
-        tensors["weight_zero_point"] = pack_words(weight.grid.zeros, bits).T  # packed along the outputs
-    return tensors
-
-
-def _signed(codes: np.ndarray, bits: int) -> np.ndarray:
-    return (codes - np.int16(middle_code(bits))).astype(np.int8)
-
-
-def _unpacked_tensors(layer: ForeignLayer) -> Tensors:
-    weight = layer.weight
-    tensors = {"weight": _signed(weight.codes.T, weight.format.bits)}
-    if layer.activations == "static":
-        tensors["input_scale"] = np.array([layer.step], np.float32)
-    if not weight.format.symmetric:
-        tensors["weight_zero_point"] = _signed(weight.grid.zeros.T, weight.format.bits)
-    return tensors
+def _to_signed(codes: np.ndarray, bits: int) -> np.ndarray:
+    return (codes - np.int16(common.middle_code(bits))).astype(np.int8)
 
 
 def write(layer: ForeignLayer) -> Tensors:
-    tensors = {"weight_scale": layer.weight.grid.scales.T}
-    if _scheme_of(layer).format == _PACKED:
-        return tensors | _packed_tensors(layer.weight)
-    return tensors | _unpacked_tensors(layer)
+    """Returns the tensors that store one layer, by the last part of their names."""
+    weight = layer.weight
+    bits = weight.format.bits
+    is_packed = layer.activations == "float"
+    tensors: Tensors = {"weight_scale": weight.grid.scales.T}
+    if is_packed:
+        tensors["weight_packed"] = common.pack_words(weight.codes.T, bits)
+        tensors["weight_shape"] = np.array(weight.codes.T.shape, np.int64)
+    else:
+        tensors["weight"] = _to_signed(weight.codes.T, bits)
+    if layer.activations == "static":
+        tensors["input_scale"] = np.array([layer.step], np.float32)
+    if not weight.format.symmetric:
+        encode = common.pack_words if is_packed else _to_signed  # zero points are packed along the outputs
+        tensors["weight_zero_point"] = encode(weight.grid.zeros, bits).T
+    return tensors
 
 
 def check(config: QuantizationConfig) -> None:
@@ -132,74 +92,50 @@ def check(config: QuantizationConfig) -> None:
         raise ValueError("it has transforms or sparse weights")
 
 
-class _Codes(NamedTuple):
-    """`values` are unsigned, [outputs, inputs]. `outputs` is their number as the file states it."""
-
-    values: np.ndarray
-    bits: int
-    outputs: int
-    was_packed: bool
-
-
-def _required(tensor: TensorReader, name: str) -> np.ndarray:
-    values = tensor(name)
+def _read_required(read_part: PartReader, name: str) -> np.ndarray:
+    values = read_part(name)
     if values is None:
         raise ValueError(f"it lacks its {name}")
     return values
 
 
-def _read_codes(tensor: TensorReader) -> _Codes:
-    packed = tensor("weight_packed")
+def _read_weight(read_part: PartReader, packed: np.ndarray | None) -> QuantizedWeight:
+    """Reads a layer's weight, whose codes are `packed`, or else are int8."""
+    scales = np.atleast_1d(_read_required(read_part, "weight_scale"))
+    scales = scales.reshape(len(scales), -1)  # [outputs, groups], or [1, 1] for a scale per tensor
     if packed is None:
-        signed = tensor("weight")
+        signed = read_part("weight")
         if signed is None or signed.dtype != np.int8:
             raise ValueError("its weight is neither packed nor int8")
-        return _Codes(unsigned_codes(signed), bits=8, outputs=len(signed), was_packed=False)
-    outputs, inputs = map(int, _required(tensor, "weight_shape"))
-    bits = 4 if packed.shape[1] == word_count(inputs, 4) else 8
-    return _Codes(unpack_words(packed, bits, inputs), bits, outputs, was_packed=True)
+        outputs = len(signed)
+        bits = 8
+        codes = unsigned_codes(signed)
+    else:
+        outputs, inputs = map(int, _read_required(read_part, "weight_shape"))
+        bits = 4 if packed.shape[1] == common.word_count(inputs, 4) else 8
+        codes = common.unpack_words(packed, bits, inputs)
+
+    zeros = read_part("weight_zero_point")
+    if zeros is not None and zeros.dtype == np.int32:
+        zeros = common.unpack_words(zeros.T, bits, outputs)
+    elif zeros is not None:
+        zeros = (zeros.reshape(scales.shape).T.astype(np.int16) + common.middle_code(bits)).astype(np.uint8)
+    return common.build_weight(codes.T, scales.T, zeros, bits)
 
 
-def _read_scales(tensor: TensorReader) -> np.ndarray:
-    """[groups, outputs], or [1, 1] for a scale per tensor."""
-    scales = np.atleast_1d(_required(tensor, "weight_scale"))
-    return scales.reshape(len(scales), -1).T
-
-
-def _read_zeros(tensor: TensorReader, codes: _Codes, scales: np.ndarray) -> np.ndarray | None:
-    """Unsigned, and in the shape of the scales. A symmetric weight has none."""
-    zeros = tensor("weight_zero_point")
-    if zeros is None:
-        return None
-    if zeros.dtype == np.int32:
-        return unpack_words(zeros.T, codes.bits, codes.outputs)
-    signed = zeros.reshape(scales.T.shape).T.astype(np.int16)
-    return (signed + middle_code(codes.bits)).astype(np.uint8)
-
-
-def _read_input_step(tensor: TensorReader) -> float | None:
-    """The step of static activations, if they are symmetric and have one for the whole tensor."""
-    step = tensor("input_scale")
-    if step is None or step.size != 1:
-        return None
-    zero_point = tensor("input_zero_point")
-    if zero_point is not None and zero_point.any():
-        return None
-    return float(step.item())
-
-
-def read(tensor: TensorReader, config: QuantizationConfig) -> ForeignLayer:
-    group_of_input = tensor("weight_g_idx")
+def read(read_part: PartReader, config: QuantizationConfig) -> ForeignLayer:
+    """Reads one layer. Raises a ValueError for one that is not supported."""
+    group_of_input = read_part("weight_g_idx")
     if group_of_input is not None and (np.diff(group_of_input) < 0).any():
         raise ValueError("its groups are in activation order (actorder: group)")
-    scales = _read_scales(tensor)
-    codes = _read_codes(tensor)
-    zeros = _read_zeros(tensor, codes, scales)
-    weight = weight_from(codes.values.T, scales, zeros, codes.bits)
+    packed = read_part("weight_packed")
+    weight = _read_weight(read_part, packed)
 
-    step = _read_input_step(tensor)
-    if step is not None:
-        return ForeignLayer(weight, "static", step)
-    if not codes.was_packed and any(group.get("input_activations") for group in config["config_groups"].values()):
+    # Static activations are taken over only if they are symmetric, and have one scale for the whole tensor.
+    scale = read_part("input_scale")
+    zero_point = read_part("input_zero_point")
+    if scale is not None and scale.size == 1 and (zero_point is None or not zero_point.any()):
+        return ForeignLayer(weight, "static", float(scale.item()))
+    if packed is None and any(group.get("input_activations") for group in config["config_groups"].values()):
         return ForeignLayer(weight, "int8")
     return ForeignLayer(weight, "float")

@@ -1,4 +1,4 @@
-"""Reads a call that was meant for the host's own `forward`."""
+"""Reads the arguments of a call that was meant for the host's own method, and decides whether it can run fused."""
 
 import functools
 import inspect
@@ -19,17 +19,18 @@ Arguments = dict[str, Any]
 
 @functools.cache
 def _defaults(method: Callable) -> Arguments:
+    """Returns the method's named parameters, after `self`, with their defaults."""
     _self, *parameters = inspect.signature(method).parameters.values()
     return {each.name: each.default for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD}
 
 
 def positional_by_name(layer: Layer, args: tuple, method: str = "forward") -> Arguments:
-    """Without any that the method takes as `*args`."""
+    """Returns a call's positional arguments by name, without any that the method takes as `*args`."""
     return dict(zip(_defaults(getattr(type(layer), method)), args, strict=False))
 
 
 def by_name(layer: Layer, args: tuple, kwargs: Arguments, method: str = "forward") -> Arguments:
-    """Every argument of the layer's method, with its default unless it was given."""
+    """Returns every argument of a call of the layer's method by name, with its default unless it was given."""
     defaults = _defaults(getattr(type(layer), method))
     positional = positional_by_name(layer, args, method)
     if len(args) > len(defaults) or positional.keys() & kwargs.keys():
@@ -38,14 +39,17 @@ def by_name(layer: Layer, args: tuple, kwargs: Arguments, method: str = "forward
 
 
 def fill_from_config(layer: Layer, call: Arguments, names: Iterable[str]) -> None:
-    """Where one of these arguments is None, the host takes the config's value."""
+    """Replaces each of these arguments that is None with the config's value, as the host does."""
     for name in names:
         if call[name] is None:
             call[name] = getattr(layer.config, name)
 
 
 def has_users_forward(fusion: Fusion, layer: Layer) -> bool:
-    """Whether its class has been patched since it was built. Such a `forward` may take any arguments."""
+    """Returns whether the `forward` of the layer's class has been patched, and if so notes the fallback.
+
+    Such a `forward` may take any arguments, so this comes before they are read.
+    """
     if not is_users(type(layer).forward, fusion.transformer.table_packages):
         return False
     fusion.note_path(f"the forward of its {type(layer).__name__} is not the host's own code")
@@ -53,12 +57,12 @@ def has_users_forward(fusion: Fusion, layer: Layer) -> bool:
 
 
 def is_set(value: object) -> bool:
-    """A tensor has no truth value."""
+    """Returns whether an argument is neither None nor False. `bool` would fail on a tensor."""
     return value is not None and value is not False
 
 
 def route_of(fusion: Fusion, call: Arguments, supported: Container[str], input: paddle.Tensor | None = None) -> Route:
-    """How this call runs. The fused path knows only the `supported` arguments."""
+    """Returns how this call runs. The fused path knows only the `supported` arguments."""
     for name, value in call.items():
         if name not in supported and is_set(value):
             return Route(obstacle=f"the call asks for {name}")
@@ -68,10 +72,11 @@ def route_of(fusion: Fusion, call: Arguments, supported: Container[str], input: 
 
 
 def is_users_method(transformer: Transformer, name: str) -> bool:
+    """Returns whether the model's method of this name is a user's, on the instance or on its class."""
     model = transformer.model
     return bool(own_method(model, name)) or is_users(getattr(type(model), name), transformer.table_packages)
 
 
 def only_hides_padding(mask: np.ndarray) -> bool:
-    """Whether it is all ones and zeros. The families differ in what they make of other values."""
+    """Returns whether a mask is all ones and zeros. The families differ in what they make of other values."""
     return bool(((mask == 0) | (mask == 1)).all())

@@ -1,8 +1,8 @@
-"""Notices whatever would make some layers compute something else than the fused path that stands in for them."""
+"""Detects any change that would make some layers compute something else than the fused path that replaces them."""
 
 import operator
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain
 from types import FunctionType
 from typing import NamedTuple
@@ -16,7 +16,6 @@ from ..surgery import has_hooks, own_method
 from ..tensors import view
 
 IN_TRAINING = "the model is in training mode"
-ON_ACCELERATOR = "it is on an accelerator"
 
 _SLOTS = ("_sub_layers", "_parameters", "_buffers", "_forward_pre_hooks", "_forward_post_hooks")
 _SETTING_TYPES = (bool, int, float, str, FunctionType, type(None))
@@ -27,27 +26,27 @@ _LIBRARIES = {*sys.stdlib_module_names, "numpy", "decorator", "typing_extensions
 _NOT_COMPUTING = ("__init__", "extra_repr")  # one host patches the latter on Paddle's own layers, for all
 
 
-class Description(NamedTuple):
+class LayerDescription(NamedTuple):
     """A layer without its tensors. `settings` are its plain attributes, such as an epsilon or an activation."""
 
     kind: type
     settings: dict[str, object]
 
 
-def describe(layer: Layer, idle_settings: Collection[str]) -> Description:
-    """A linear layer's own settings are all in its operands, and it may be quantized or not."""
+def describe_layer(layer: Layer, idle_settings: Collection[str]) -> LayerDescription:
+    """Returns a layer's class and settings. All linear layers get the same, since their operands say the rest."""
     if isinstance(layer, QuantizedLayer) or is_plain(layer, paddle.nn.Linear):
-        return Description(QuantizedLayer, {})
+        return LayerDescription(QuantizedLayer, {})
     settings: dict[str, object] = {
         name: value
         for name, value in vars(layer).items()
         if isinstance(value, _SETTING_TYPES) and name not in _BOOKKEEPING and name not in idle_settings
     }
-    return Description(type(layer), settings)
+    return LayerDescription(type(layer), settings)
 
 
-def difference(one: Sequence[Description], other: Sequence[Description]) -> str | None:
-    """Words for the first layer or setting of `one` that the `other` has otherwise."""
+def describe_difference(one: Sequence[LayerDescription], other: Sequence[LayerDescription]) -> str | None:
+    """Returns words for the first layer or setting of `one` that differs in the `other`, or None if none does."""
     if [each.kind for each in one] != [each.kind for each in other]:
         return "a layer"
     for first, second in zip(one, other, strict=True):
@@ -57,13 +56,20 @@ def difference(one: Sequence[Description], other: Sequence[Description]) -> str 
     return None
 
 
+def _watched_attributes(layer: Layer) -> list[str]:
+    """Returns the names of the layer's attributes that bear on what it computes."""
+    if isinstance(layer, QuantizedLayer):
+        return ["is_accelerated", "float_type"]
+    return ["training", "forward", *describe_layer(layer, ()).settings]
+
+
 class Snapshot:
-    """The layers as they are now. A swapped layer, tensor, hook, method or setting makes it stale.
+    """The state of some layers at one moment. A swapped layer, tensor, hook, method or setting makes it stale.
 
     Args:
-        layers: Those that are stood in for.
-        packages: Those whose code the fused path is known to compute.
-        callers: Layers whose classes' code is stood in for as well, and whose hooks still run.
+        layers: The layers that the fused path replaces.
+        packages: The packages whose code the fused path is known to compute.
+        callers: Layers whose classes' code is replaced as well, and whose hooks still run.
     """
 
     def __init__(self, layers: Sequence[Layer], packages: Collection[str], callers: Sequence[Layer] = ()) -> None:
@@ -72,7 +78,11 @@ class Snapshot:
         self._packages = packages
         self._instances = (*layers, *callers)
         classes = dict.fromkeys(map(type, self._instances))
-        self._code = namespaces(classes) | modules(classes, packages)
+        bases = dict.fromkeys(base for each in classes for base in each.__mro__ if base not in Layer.__mro__)
+        modules = {each.__module__ for each in classes if each.__module__.partition(".")[0] in packages}
+        # The code that the layers run: their classes, and the host's modules, whose functions those call.
+        self._code: dict[str, Mapping] = {f"{base.__module__}.{base.__qualname__}": vars(base) for base in bases}
+        self._code |= {name: vars(sys.modules[name]) for name in modules & sys.modules.keys()}
 
         slots = [getattr(layer, slot) for layer in layers for slot in _SLOTS]
         spaces = [*slots, *self._code.values()]
@@ -82,23 +92,25 @@ class Snapshot:
         self._setting_owners = [attributes for attributes, _ in settings]
         self._setting_names = [name for _, name in settings]
 
-        quantized = [layer for layer in layers if isinstance(layer, QuantizedLayer)]
-        steps = [layer._buffers[INPUT_STEP] for layer in quantized if INPUT_STEP in layer._buffers]
-        self._steps = list(map(view, steps))
-        allocated = [parameter for parameter in self.parameters if parameter._is_initialized()]
-        self._tensors = allocated + [layer.qweight for layer in quantized] + steps
+        self._quantized = [layer for layer in layers if isinstance(layer, QuantizedLayer)]
+        self._allocated = [parameter for parameter in self.parameters if parameter._is_initialized()]
+        scales = [layer._buffers[INPUT_STEP] for layer in self._quantized if INPUT_STEP in layer._buffers]
+        self._scales = list(map(view, scales))
+        self._tensors = self._allocated + [layer.qweight for layer in self._quantized] + scales
         self._held = list(self._objects())
         self._state = self._current_state()
 
     def _objects(self) -> Iterator[object]:
+        """Yields all that is compared by identity."""
         settings = map(dict.get, self._setting_owners, self._setting_names)
         return chain(*self._members, map(type, self._instances), settings)
 
     def _current_state(self) -> list[object]:
+        """Returns all that is compared by value."""
         return [
             *map(len, self._counted),
             *map(paddle.Tensor.data_ptr, self._tensors),
-            *map(np.ndarray.tobytes, self._steps),
+            *map(np.ndarray.tobytes, self._scales),
         ]
 
     def is_current(self) -> bool:
@@ -109,35 +121,34 @@ class Snapshot:
         return paddle.is_grad_enabled() and not all(parameter.stop_gradient for parameter in self.parameters)
 
     def users_code(self) -> str | None:
-        """As an obstacle."""
-        places = chain(on_instances(self.layers), in_namespaces(self._code, self._packages))
-        place = next(places, None)
-        return place and f"{place} is not the host's own code"
+        """Returns a fallback reason if a layer would run a method or a function that is not the host's."""
+        for layer in self.layers:
+            for name in vars(layer):
+                if callable(getattr(type(layer), name, None)) and own_method(layer, name):
+                    return f"the {name} of a {type(layer).__name__} is not the host's own code"
+        for space, members in self._code.items():
+            for name, member in members.items():
+                if name not in _NOT_COMPUTING and is_users(member, self._packages):
+                    return f"{space}.{name} is not the host's own code"
+        return None
 
     def obstacle(self) -> str | None:
+        """Returns why the fused path cannot replace these layers, or None if it can."""
         if any(layer.training for layer in self.layers if not isinstance(layer, QuantizedLayer)):
             return IN_TRAINING
         if any(map(has_hooks, self.layers)):
             return "a layer has forward hooks"
-        quantized = [layer for layer in self.layers if isinstance(layer, QuantizedLayer)]
-        if any(layer.is_accelerated for layer in quantized):
-            return ON_ACCELERATOR
-        if not all(parameter.place.is_cpu_place() for parameter in self.parameters if parameter._is_initialized()):
-            return ON_ACCELERATOR
-        is_cast = any(layer.float_type != "float32" for layer in quantized)
+        is_accelerated = any(layer.is_accelerated for layer in self._quantized)
+        if is_accelerated or not all(parameter.place.is_cpu_place() for parameter in self._allocated):
+            return "it is on an accelerator"
+        is_cast = any(layer.float_type != "float32" for layer in self._quantized)
         if is_cast or any(parameter.dtype != paddle.float32 for parameter in self.parameters):
             return "the model was cast to another type than float32"
         return self.users_code()
 
 
-def _watched_attributes(layer: Layer) -> list[str]:
-    if isinstance(layer, QuantizedLayer):
-        return ["is_accelerated", "float_type"]
-    return ["training", "forward", *describe(layer, ()).settings]
-
-
 def is_users(member: object, packages: Collection[str]) -> bool:
-    """Whether it is a function that was written outside these `packages`. `functools.wraps` does not hide that."""
+    """Returns whether this is a function from outside these `packages`. `functools.wraps` does not hide that."""
     function = getattr(member, "__func__", member)
     if not isinstance(function, FunctionType):
         return False
@@ -145,32 +156,3 @@ def is_users(member: object, packages: Collection[str]) -> bool:
     if package not in packages and package not in _LIBRARIES:
         return True
     return is_users(getattr(function, "__wrapped__", None), packages)  # PaddleNLP wraps a patch on its `forward`
-
-
-def namespaces(classes: Iterable[type]) -> dict[str, Mapping[str, object]]:
-    """Those of these layers' classes and of their bases."""
-    found: dict[str, Mapping[str, object]] = {}
-    for base in dict.fromkeys(base for each in classes for base in each.__mro__):
-        if base not in Layer.__mro__:
-            found[f"{base.__module__}.{base.__qualname__}"] = vars(base)
-    return found
-
-
-def modules(classes: Iterable[type], packages: Collection[str]) -> dict[str, Mapping[str, object]]:
-    """The host's modules of these classes, whose functions they call."""
-    names = {each.__module__ for each in classes if each.__module__.partition(".")[0] in packages}
-    return {name: vars(sys.modules[name]) for name in names & sys.modules.keys()}
-
-
-def in_namespaces(spaces: Mapping[str, Mapping[str, object]], packages: Collection[str]) -> Iterator[str]:
-    for space, members in spaces.items():
-        for name, member in members.items():
-            if name not in _NOT_COMPUTING and is_users(member, packages):
-                yield f"{space}.{name}"
-
-
-def on_instances(layers: Iterable[Layer]) -> Iterator[str]:
-    for layer in layers:
-        for name in vars(layer):
-            if callable(getattr(type(layer), name, None)) and own_method(layer, name):
-                yield f"the {name} of a {type(layer).__name__}"

@@ -9,7 +9,7 @@ from .kv_cache import KVCache
 from .transformer import Dimensions, Transformer
 
 _PROMPT_CHUNK = 768  # tokens a call: bounds the scratch memory, and lets Ctrl-C through
-_SHORTEST_CHUNK = 64
+_MIN_CHUNK = 64
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Tokens:
     mask: np.ndarray | None = None
 
     def checked_positions(self, dimensions: Dimensions) -> np.ndarray:
-        """Each token's position, as in an `Entrance`. Raises ValueError unless the tokens fit the model's context."""
+        """Returns each token's position, as in `TransformerInputs`. Raises ValueError unless they fit the context."""
         limit = dimensions.context_limit
         batch, count = self.values.shape[:2]
         length = self.past + count
@@ -40,6 +40,7 @@ class Tokens:
 
 
 def require_room(limit: int, length: int) -> None:
+    """Raises ValueError if a context of this length is past the model's limit."""
     if length > limit:
         raise ValueError(f"a context of {length} tokens is past the model's limit of {limit}")
 
@@ -47,16 +48,19 @@ def require_room(limit: int, length: int) -> None:
 def run(
     transformer: Transformer, stack: Stack, tokens: Tokens, cache: KVCache, chunked: bool = True
 ) -> tuple[np.ndarray, KVCache]:
-    """The final hidden states, of the last position alone if the cache is `generating`, and the longer cache."""
+    """Runs tokens through the fused blocks, and returns the final hidden states and the longer cache.
+
+    If the cache is `generating`, the hidden states are those of the last position alone.
+    """
     limit = transformer.dimensions.context_limit
     positions = tokens.checked_positions(transformer.dimensions)
     batch, count = positions.shape[-2:]
     embedded = transformer.embed_tokens(tokens.values, positions)
     rotary = transformer.rotary(positions, tokens.past + count)
     mask = None if tokens.mask is None or tokens.mask.all() else tokens.mask
-    cache = cache.extended(count, limit)
+    cache = cache.reserve(count, limit)
 
-    chunk = max(_SHORTEST_CHUNK, _PROMPT_CHUNK // batch) if chunked else count
+    chunk = max(_MIN_CHUNK, _PROMPT_CHUNK // batch) if chunked else count
     outputs = []
     for start in range(0, count, chunk):
         end = min(count, start + chunk)
@@ -74,5 +78,5 @@ def run(
 
 
 def positions_without_padding(visible: np.ndarray) -> np.ndarray:
-    """Padding takes no position, so a padded sequence gives what it gives alone."""
+    """Returns each token's position. Padding takes none, so a padded sequence gives what it gives alone."""
     return np.maximum(visible.cumsum(-1) - 1, 0)

@@ -1,4 +1,4 @@
-"""Stands in for a decoder's forward method, on the fused or the layer-by-layer path."""
+"""Replaces a decoder's `forward`. Each call takes the fused path if it can, and else runs layer by layer."""
 
 import contextlib
 from collections.abc import Callable, Iterable
@@ -11,16 +11,8 @@ from paddle.nn import Layer
 from ...context import set_context
 from ..surgery import override, sublayer
 from ..tensors import to_array, to_tensor, to_tensor_like
-from . import decoder
-from .calls import (
-    Arguments,
-    by_name,
-    fill_from_config,
-    has_users_forward,
-    is_users_method,
-    only_hides_padding,
-    route_of,
-)
+from . import calls, decoder
+from .calls import Arguments
 from .decoder import Tokens
 from .fusion import Fusion, Route, fusion_of
 from .kv_cache import CacheLayer, HostCache, KVCache
@@ -49,33 +41,39 @@ def install_decoder(fusion: Fusion, forward: Callable, generate_methods: Iterabl
     fusion.override(transformer.base, "forward", forward)
     if fusion.has_int8_cache:
         for block in transformer.blocks:
-            override(sublayer(block, transformer.table.attention), "forward", caching_attention)
+            override(sublayer(block, transformer.table.attention), "forward", _int8_cache_attention)
     if "lm_head" in transformer.model._sub_layers:
         for method in generate_methods:
-            if not is_users_method(transformer, method.__name__):
+            if not calls.is_users_method(transformer, method.__name__):
                 fusion.override(transformer.model, method.__name__, method)
 
 
 def generating() -> contextlib.AbstractContextManager[None]:
-    """Meanwhile, a fused decoder gives the last position of a prompt alone, and so spares the head the others."""
+    """Temporarily has a fused decoder return a prompt's last position alone, which spares the head the others."""
     return set_context(_is_generating, True)
 
 
 def decoder_forward(base: Layer, *args: Any, **kwargs: Any) -> object:
-    if has_users_forward(fusion_of(base), base):
+    """Replaces the `forward` of a decoder's base model whose arguments have Llama's names."""
+    if calls.has_users_forward(fusion_of(base), base):
         return type(base).forward(base, *args, **kwargs)
-    return run_decoder(base, by_name(base, args, kwargs), _layer_by_layer)
+    return run_decoder(base, calls.by_name(base, args, kwargs), _run_layer_by_layer)
 
 
 def run_decoder(
     base: Layer, call: Arguments, layer_by_layer: Callable[[Layer, Fusion, Arguments, Tokens], object]
 ) -> object:
-    """`call` has the arguments under Llama's names."""
+    """Runs a call on the fused path, or else through `layer_by_layer`. `call` has the arguments under Llama's names."""
     fusion = fusion_of(base)
-    call = _completed(base, call)
+    calls.fill_from_config(base, call, _FROM_CONFIG)
+    if not call["past_key_values"] or call["past_key_values"][0] is None:  # a host may pass a tuple of Nones
+        call["past_key_values"] = None
     past = call["past_key_values"]
-    route = route_of(fusion, call, _SUPPORTED, call["inputs_embeds"])
-    tokens = _read_tokens(base, call, _cached_length(fusion, past), for_kernels=route.stack is not None)
+    route = calls.route_of(fusion, call, _SUPPORTED, call["inputs_embeds"])
+    tokens = _read_tokens(base, call, for_kernels=route.stack is not None)
+    if past is not None:
+        token_axis = fusion.transformer.table.cache_token_axis
+        tokens.past = past.length if isinstance(past, KVCache) else past[0][0].shape[token_axis]
     if call["attention_mask"] is not None and tokens.mask is None:
         route = Route(obstacle="the attention mask does more than hide padding")
     fusion.note_path(route.obstacle)
@@ -83,7 +81,7 @@ def run_decoder(
         return layer_by_layer(base, fusion, call, tokens)
 
     transient = past is None and not call["use_cache"]
-    cache = _own_cache(fusion, past, tokens, transient)
+    cache = _prepare_cache(fusion, past, tokens, transient)
     hidden, cache = decoder.run(fusion.transformer, route.stack, tokens, cache, chunked=not transient)
     output = to_tensor(hidden)
     present = cache if call["use_cache"] else None
@@ -94,25 +92,8 @@ def run_decoder(
     return output if fusion.transformer.table.bare_output else (output,)
 
 
-def _completed(base: Layer, call: Arguments) -> Arguments:
-    """With the config's defaults, and None for a cache of Nones."""
-    fill_from_config(base, call, _FROM_CONFIG)
-    past = call["past_key_values"]
-    if not past or past[0] is None:
-        call["past_key_values"] = None
-    return call
-
-
-def _cached_length(fusion: Fusion, past: HostCache | None) -> int:
-    if past is None:
-        return 0
-    if isinstance(past, KVCache):
-        return past.length
-    first_keys = past[0][0]
-    return first_keys.shape[fusion.transformer.table.cache_token_axis]
-
-
-def _read_tokens(base: Layer, call: Arguments, past: int, for_kernels: bool) -> Tokens:
+def _read_tokens(base: Layer, call: Arguments, for_kernels: bool) -> Tokens:
+    """Checks a call's tensors, and returns them as arrays. A mask that says more than padding is left out."""
     if (call["input_ids"] is None) == (call["inputs_embeds"] is None):
         raise ValueError("pass either input_ids or inputs_embeds")
     if call["inputs_embeds"] is None:
@@ -124,28 +105,30 @@ def _read_tokens(base: Layer, call: Arguments, past: int, for_kernels: bool) -> 
     if values.ndim < 2 or values.shape[2:] != token_shape or not values.size:
         raise ValueError(f"the input must have shape {['batch', 'tokens', *token_shape]}, not {list(values.shape)}")
 
-    tokens = Tokens(values, past)
+    tokens = Tokens(values)
     if call["position_ids"] is not None:
         tokens.positions = to_array(call["position_ids"], "position_ids", integers=True)
     if call["attention_mask"] is not None:
         mask = to_array(call["attention_mask"], "attention_mask")
-        tokens.mask = mask != 0 if mask.ndim <= 2 and only_hides_padding(mask) else None
+        tokens.mask = mask != 0 if mask.ndim <= 2 and calls.only_hides_padding(mask) else None
     return tokens
 
 
-def _own_cache(fusion: Fusion, past: HostCache | None, tokens: Tokens, transient: bool = False) -> KVCache:
+def _prepare_cache(fusion: Fusion, past: HostCache | None, tokens: Tokens, transient: bool = False) -> KVCache:
+    """Returns the `KVCache` that a call continues: a new one, its own, or a copy of one in the host's form."""
     batch, count = tokens.values.shape[:2]
     dimensions = fusion.transformer.dimensions
     if past is None:
         return KVCache.empty(fusion, batch, min(count, dimensions.context_limit), _is_generating.get(), transient)
-    cache = past if isinstance(past, KVCache) else KVCache.of(fusion, past)
+    cache = past if isinstance(past, KVCache) else KVCache.from_host(fusion, past)
     shape = (len(cache), cache.store.batch, cache.store.heads, cache.store.head_dim)
     if shape != (fusion.block_count, batch, dimensions.kv_heads, dimensions.head_dim):
         raise ValueError("past_key_values was made for another model or batch size")
     return cache
 
 
-def _layer_by_layer(base: Layer, fusion: Fusion, call: Arguments, tokens: Tokens) -> object:
+def _run_layer_by_layer(base: Layer, fusion: Fusion, call: Arguments, tokens: Tokens) -> object:
+    """Calls the host's own `forward`, with the positions and the cache that the fused path would use."""
     past = call["past_key_values"]
     limit = fusion.transformer.dimensions.context_limit
     positions = tokens.checked_positions(fusion.transformer.dimensions)
@@ -157,7 +140,7 @@ def _layer_by_layer(base: Layer, fusion: Fusion, call: Arguments, tokens: Tokens
             call["past_key_values"] = tuple(map(tuple, past)) if past.length else None
         return type(base).forward(base, **call)
 
-    cache = _own_cache(fusion, past, tokens).extended(tokens.values.shape[1], limit)
+    cache = _prepare_cache(fusion, past, tokens).reserve(tokens.values.shape[1], limit)
     call["past_key_values"] = [CacheLayer(cache, index, tokens.past) for index in range(len(cache))]
     output = type(base).forward(base, **call)
     if call["return_dict"]:
@@ -167,8 +150,8 @@ def _layer_by_layer(base: Layer, fusion: Fusion, call: Arguments, tokens: Tokens
     return hidden, cache, *others
 
 
-def caching_attention(attention: Layer, *args: Any, **kwargs: Any) -> object:
-    """Moves the new keys and values into the int8 cache at once, so that only one layer's are ever float."""
+def _int8_cache_attention(attention: Layer, *args: Any, **kwargs: Any) -> object:
+    """Runs an attention layer, and moves its new keys and values into the int8 cache, so only one layer's are float."""
     output = type(attention).forward(attention, *args, **kwargs)
     past = next((value for value in (*args, *kwargs.values()) if isinstance(value, CacheLayer)), None)
     if past is None:

@@ -9,7 +9,7 @@ from itertools import pairwise, starmap
 import numpy as np
 
 from ...context import set_context
-from ...kernels.interface import Packed, Stack
+from ...kernels.interface import PackedBatch, Stack
 from .transformer import Transformer
 
 _ROWS_PER_CALL = 1024  # keeps the activations in the cache, and lets Ctrl-C through
@@ -17,27 +17,19 @@ _skips_padding = ContextVar("skips_padding", default=True)
 
 
 def computing_padding() -> contextlib.AbstractContextManager[None]:
-    """Meanwhile every position holds what the host's own layers, and so an exported graph, give it."""
+    """Temporarily computes padding too, so that every position holds what the host or an exported graph gives it."""
     return set_context(_skips_padding, False)
 
 
-def _ends_of(visible: np.ndarray) -> np.ndarray:
-    """Where the padding that may be skipped begins in each sequence."""
-    batch, tokens = visible.shape
-    if not _skips_padding.get():
-        return np.full(batch, tokens, np.intp)
-    return tokens - visible[:, ::-1].argmax(1)
-
-
 class Packing:
-    """Which positions of a padded batch are computed. They become rows, one sequence after the other.
+    """The positions of a padded batch that are computed. They become rows, one sequence after the other.
 
     One position of padding is computed too, and the later ones repeat it. Zeros would not do: heads such as UIE's
     read every position, and have learnt what padding looks like.
 
     Args:
         visible: bool [batch, tokens], false for the tokens that no other attends to.
-        only_first: Nothing but each sequence's first token will be read.
+        only_first: Whether nothing but each sequence's first token will be read.
     """
 
     def __init__(self, visible: np.ndarray, only_first: bool = False) -> None:
@@ -48,26 +40,27 @@ class Packing:
             self._is_computed = visible
         else:
             visible = visible | ~visible.any(1, keepdims=True)  # the hosts lower all of its scores alike
-            ends = _ends_of(visible)
+            # Where the padding that may be skipped begins in each sequence.
+            ends = tokens - visible[:, ::-1].argmax(1) if _skips_padding.get() else np.full(batch, tokens, np.intp)
             self.lengths = ends if only_first else np.minimum(ends + 1, tokens)
             self._is_computed = np.arange(tokens) < self.lengths[:, None]
         self.starts = self.lengths.cumsum() - self.lengths
         self.visible = self.pack(visible)
 
     def pack(self, padded: np.ndarray) -> np.ndarray:
-        """From [batch, tokens, ...] to a new array [rows, ...]."""
+        """Returns the computed positions of [batch, tokens, ...] as a new array [rows, ...]."""
         return padded[self._is_computed]
 
     def unpack(self, rows: np.ndarray) -> np.ndarray:
-        """From [rows, ...] to [batch, tokens, ...]."""
+        """Returns [rows, ...] as [batch, tokens, ...]."""
         batch, tokens = self._is_computed.shape
         if len(rows) == batch * tokens:
             return rows.reshape(batch, tokens, *rows.shape[1:])
         positions = np.minimum(np.arange(tokens), self.lengths[:, None] - 1)
         return rows[self.starts[:, None] + positions]
 
-    def calls(self) -> Iterable[slice]:
-        """Runs of sequences, with about as many rows in each."""
+    def split(self) -> Iterable[slice]:
+        """Returns the runs of sequences that each take one call of the kernels, with about as many rows in each."""
         rows = len(self.visible)
         if rows <= _ROWS_PER_CALL:
             return [slice(0, len(self.starts))]
@@ -79,15 +72,15 @@ class Packing:
 def encode(
     transformer: Transformer, stack: Stack, rows: np.ndarray, packing: Packing, penalties: np.ndarray | None = None
 ) -> np.ndarray:
-    """What the blocks make of the packed `rows`, which are overwritten.
+    """Runs the packed `rows` through the blocks, overwrites them, and returns the last block's output.
 
     The result has all rows or, if the packing is `only_first`, one for each sequence.
 
     Args:
-        penalties: What attention's scores gain, float32 [batch, heads or 1, tokens, tokens].
+        penalties: What is added to attention's scores, float32 [batch, heads or 1, tokens, tokens].
     """
     outputs = []
-    for sequences in packing.calls():
+    for sequences in packing.split():
         lengths = packing.lengths[sequences].tolist()
         longest = max(lengths)
         first_row = int(packing.starts[sequences.start])
@@ -100,6 +93,6 @@ def encode(
         if bias is not None:
             bias = np.broadcast_to(bias, (len(lengths), transformer.dimensions.heads, longest, longest))
         rotary = transformer.packed_rotary(longest)
-        job = Packed(rows[own_rows], lengths, packing.visible[own_rows], bias, packing.only_first, rotary)
+        job = PackedBatch(rows[own_rows], lengths, packing.visible[own_rows], bias, packing.only_first, rotary)
         outputs.append(stack.encode(job))
     return np.concatenate(outputs) if packing.only_first else rows

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import paddle
@@ -12,10 +13,9 @@ from ... import plugins
 from ...kernels.cache import CacheFormat
 from ...kernels.interface import Stack
 from ...kernels.operands import Block
-from ..layers import matrix_of
 from ..surgery import override, sublayer
-from ..tensors import CachedValue, view
-from .change_detection import IN_TRAINING, Snapshot, difference
+from ..tensors import CachedValue
+from .change_detection import IN_TRAINING, Snapshot, describe_difference
 from .transformer import Transformer
 
 _log = logging.getLogger(__name__)
@@ -25,29 +25,24 @@ CACHE_STEPS = "kv_cache_steps"  # the buffer of an attention layer whose cache h
 
 @dataclass(frozen=True)
 class Route:
-    """How a call runs: through the fused `stack`, or layer by layer because of an `obstacle`."""
+    """How a call runs: through the fused `stack`, or layer by layer for a fallback reason."""
 
     stack: Stack | None = None
     obstacle: str | None = None
 
 
-@dataclass(frozen=True)
-class _Built:
+class _CachedRoute(NamedTuple):
+    """A route, which holds while its snapshot is current."""
+
     snapshot: Snapshot
     route: Route
-
-
-@dataclass(frozen=True)
-class _Surroundings:
-    snapshot: Snapshot
-    obstacle: str | None
 
 
 class Fusion:
     """The fused path of one model. It is given a cache format for each block.
 
     Attributes:
-        last_obstacle: Why the latest call went layer by layer, if it did.
+        last_fallback_reason: Why the latest call went layer by layer, if it did.
     """
 
     def __init__(self, transformer: Transformer, cache_formats: Sequence[CacheFormat]) -> None:
@@ -57,9 +52,9 @@ class Fusion:
         self.last_obstacle: str | None = None
         self._cache_formats = tuple(cache_formats)
         for attention, format in zip(self._attentions(), cache_formats, strict=True):
-            if format.steps is not None:
-                attention.register_buffer(CACHE_STEPS, paddle.to_tensor(format.steps))
-        self._noted_obstacles: set[str] = set()
+            if format.static_scales is not None:
+                attention.register_buffer(CACHE_STEPS, paddle.to_tensor(format.static_scales))
+        self._warned_reasons: set[str] = set()
         self.take_as_original()
 
     def override(self, layer: Layer, name: str, function: Callable) -> None:
@@ -68,10 +63,10 @@ class Fusion:
         override(layer, name, function)
 
     def take_as_original(self) -> None:
-        """The fused path computes the layers as they are now. Any later change is an obstacle."""
+        """Takes the layers as they are now to be what the fused path computes. Any later change makes it fall back."""
         self._original = self.transformer.describe(self.transformer.bypassed_layers())
         self._original_surroundings = self.transformer.describe(self.transformer.surroundings())
-        self._built = CachedValue()
+        self._route = CachedValue()
         self._surroundings = CachedValue()
         self._base_surroundings = CachedValue()
 
@@ -80,16 +75,17 @@ class Fusion:
 
     @property
     def cache_formats(self) -> tuple[CacheFormat, ...]:
-        """Static steps are read from their buffers, into which a state dict may have been loaded."""
-        if all(format.steps is None for format in self._cache_formats):
+        """Returns each block's cache format. Static scales come from their buffers, which a state dict may refill."""
+        if all(format.static_scales is None for format in self._cache_formats):
             return self._cache_formats
+        buffers = (layer._buffers.get(CACHE_STEPS) for layer in self._attentions())
         return tuple(
-            format if format.steps is None else CacheFormat(True, layer._buffers[CACHE_STEPS].astype("float32").numpy())
-            for layer, format in zip(self._attentions(), self._cache_formats, strict=True)
+            format if format.static_scales is None else CacheFormat(True, scales.astype("float32").numpy())
+            for format, scales in zip(self._cache_formats, buffers, strict=True)
         )
 
     def route(self) -> Route:
-        """How a call would run at this moment."""
+        """Returns how a call would run at this moment."""
         kernels = plugins.kernels()
         if kernels._stack is None or kernels.name == "portable":
             return Route(obstacle=f"the {kernels.name} kernels have no fused block")
@@ -97,72 +93,65 @@ class Fusion:
             return Route(obstacle=IN_TRAINING)
 
         key = (kernels, self.transformer.bypassed_roots())
-        built: _Built | None = self._built.value
-        if built is None or self._built.key != key or not built.snapshot.is_current():
+        cached: _CachedRoute | None = self._route.value
+        if cached is None or self._route.key != key or not cached.snapshot.is_current():
             snapshot = self.transformer.snapshot()
-            obstacle = self._obstacle(snapshot)
-            route = Route(obstacle=obstacle) if obstacle else Route(kernels._stack(self._blocks()))
-            built = _Built(snapshot, route)
-            self._built.value = built
-            self._built.key = key
-
-        if built.snapshot.needs_gradients():
-            return Route(obstacle="a parameter needs gradients")
-        return built.route
+            cached = _CachedRoute(snapshot, self._build_route(kernels._stack, snapshot))
+            self._route.value = cached
+            self._route.key = key
+        return Route(obstacle="a parameter needs gradients") if cached.snapshot.needs_gradients() else cached.route
 
     def may_skip_surroundings(self, owner: Layer | None = None) -> bool:
-        """Whether nothing would be missed if the layers around the blocks were not called.
+        """Returns whether nothing would be missed if the layers around the blocks were not called.
 
-        They are those of the `owner`, itself included. That is the model, by default, or its base model.
+        Those are the `owner` and its layers. The owner is the model, by default, or its base model.
         """
-        watched = self._base_surroundings if owner is self.transformer.base else self._surroundings
-        surroundings: _Surroundings | None = watched.value
-        if surroundings is None or not surroundings.snapshot.is_current():
-            snapshot = Snapshot(self.transformer.surroundings(owner), self.transformer.host_packages)
-            surroundings = _Surroundings(snapshot, snapshot.obstacle() or self._changed_surroundings())
-            watched.value = surroundings
-        return surroundings.obstacle is None and not surroundings.snapshot.needs_gradients()
-
-    def _changed_surroundings(self) -> str | None:
-        """An encoder's embeddings and head were tried as they stood. A decoder's head is looked at for each call."""
-        if self.transformer.table.causal:
-            return None
-        return difference(self._original_surroundings, self.transformer.describe(self.transformer.surroundings()))
+        transformer = self.transformer
+        slot = self._base_surroundings if owner is transformer.base else self._surroundings
+        cached: _CachedRoute | None = slot.value
+        if cached is None or not cached.snapshot.is_current():
+            snapshot = Snapshot(transformer.surroundings(owner), transformer.host_packages)
+            reason = snapshot.obstacle()
+            # An encoder's embeddings and head were verified as they stood. A decoder's head is checked for each call.
+            if not (reason or transformer.table.causal):
+                current = transformer.describe(transformer.surroundings())
+                reason = describe_difference(self._original_surroundings, current)
+            cached = _CachedRoute(snapshot, Route(obstacle=reason))
+            slot.value = cached
+        return cached.route.obstacle is None and not cached.snapshot.needs_gradients()
 
     def static_cache_steps(self) -> dict[str, np.ndarray]:
-        """The steps [keys and values, heads] of each attention layer whose cache has static scales."""
+        """Returns the scales [keys and values, heads] of each attention layer whose cache has static ones."""
         formats = zip(self.transformer.attention_names(), self.cache_formats, strict=True)
-        return {name: format.steps for name, format in formats if format.steps is not None}
+        return {name: format.static_scales for name, format in formats if format.static_scales is not None}
 
-    def note_path(self, obstacle: str | None) -> None:
-        """Each call says whether it went layer by layer. It warns once of each obstacle."""
-        self.last_obstacle = obstacle
-        if obstacle and obstacle not in self._noted_obstacles:
-            self._noted_obstacles.add(obstacle)
-            warn_of_slow_path(obstacle)
+    def note_path(self, reason: str | None) -> None:
+        """Records a call's fallback reason, or None for the fused path, and warns once of each reason."""
+        self.last_obstacle = reason
+        if reason and reason not in self._warned_reasons:
+            self._warned_reasons.add(reason)
+            warn_of_slow_path(reason)
 
-    def _obstacle(self, snapshot: Snapshot) -> str | None:
-        changed = difference(self._original, self.transformer.describe(snapshot.layers))
+    def _build_route(self, make_stack: Callable[[Sequence[Block]], Stack], snapshot: Snapshot) -> Route:
+        transformer = self.transformer
+        changed = describe_difference(self._original, transformer.describe(snapshot.layers))
         if changed:
-            return f"{changed} was replaced after quantization"
-        return snapshot.obstacle() or self.transformer.unlike_blocks()
-
-    def _blocks(self) -> list[Block]:
-        return [self._block(index, layer) for index, layer in enumerate(self.transformer.blocks)]
-
-    def _block(self, index: int, layer: Layer) -> Block:
-        arrays = {name: view(parameter) for name, parameter in layer.named_parameters()}
-        return self.transformer.block(index, lambda name: matrix_of(sublayer(layer, name)), arrays.get)
+            return Route(obstacle=f"{changed} was replaced after quantization")
+        reason = snapshot.obstacle() or transformer.unlike_blocks()
+        if reason:
+            return Route(obstacle=reason)
+        return Route(make_stack([transformer.current_block(index) for index in range(len(transformer.blocks))]))
 
 
-def warn_of_slow_path(obstacle: str) -> None:
-    _log.warning("The quantized model runs layer by layer, which is slower, because %s.", obstacle)
+def warn_of_slow_path(reason: str) -> None:
+    _log.warning("The quantized model runs layer by layer, which is slower, because %s.", reason)
 
 
 def find_fusion(layer: Layer) -> Fusion | None:
-    """Returns the fused path that stands in for one of the layer's methods, if any does."""
+    """Returns the fused path that replaces one of the layer's methods, if any does."""
     return vars(layer).get(_ATTRIBUTE)
 
 
 def fusion_of(layer: Layer) -> Fusion:
+    """Returns the fused path of a layer that is known to have one."""
     return vars(layer)[_ATTRIBUTE]

@@ -17,7 +17,7 @@ _claiming = threading.Lock()
 
 
 class KVCache(Sequence):
-    """Reads like the host's tuple of (keys, values) per layer, and like it never changes.
+    """A cache that reads like the host's tuple of (keys, values) per layer, and like it never changes.
 
     Longer caches share its store and append to it. Only the first to continue may; any other gets a copy.
     While it is `generating`, only the last position's logits are wanted.
@@ -34,26 +34,27 @@ class KVCache(Sequence):
     def empty(
         cls, fusion: Fusion, batch: int, tokens: int, generating: bool = False, transient: bool = False
     ) -> "KVCache":
+        """Returns an empty cache for a fused model, with room for `tokens` in each of `batch` sequences."""
         dimensions = fusion.transformer.dimensions
         store = CacheStore(fusion.cache_formats, batch, dimensions.kv_heads, dimensions.head_dim, tokens, transient)
         return cls(store, 0, fusion.transformer.table.cache_token_axis, generating)
 
     @classmethod
-    def of(cls, fusion: Fusion, past: HostCache) -> "KVCache":
-        """Takes over a cache in the host's form."""
+    def from_host(cls, fusion: Fusion, past: HostCache) -> "KVCache":
+        """Returns a copy of a cache that is in the host's form."""
         if len(past) != fusion.block_count:
             raise ValueError(f"past_key_values has {len(past)} layers, but the model has {fusion.block_count}")
         shape = list(past[0][0].shape)
         if len(shape) != 4:
             raise ValueError(f"cached keys must have four axes, not shape {shape}")
         cache = cls.empty(fusion, shape[0], 0)
-        cache = cache.extended(shape[cache.token_axis], fusion.transformer.dimensions.context_limit)
+        cache = cache.reserve(shape[cache.token_axis], fusion.transformer.dimensions.context_limit)
         for layer, (keys, values) in zip(cache, past, strict=True):
             layer.append(0, keys, values)
         return cache
 
-    def extended(self, tokens: int, limit: int) -> "KVCache":
-        """A cache with room for `tokens` more, which the caller then writes."""
+    def reserve(self, tokens: int, limit: int) -> "KVCache":
+        """Returns this cache, longer by `tokens`, which the caller then writes. Spare room stays within `limit`."""
         with _claiming:
             is_taken = self._is_continued
             self._is_continued = True
@@ -63,17 +64,18 @@ class KVCache(Sequence):
             store = store.copy(self.length, max(length, min(2 * length, limit)))
         return KVCache(store, length, self.token_axis, self.generating)
 
-    def start(self, length: int, generating: bool = True) -> "KVCache":
-        """Its first tokens, for a caller that has the store to itself. Continuing overwrites the others."""
+    def truncate(self, length: int, generating: bool = True) -> "KVCache":
+        """Returns the first tokens, for a caller that has the store to itself. Continuing overwrites the others."""
         return KVCache(self.store, length, self.token_axis, generating)
 
     def select(self, sequences: np.ndarray) -> "KVCache":
+        """Returns a copy that holds these sequences of the batch, as beam search needs."""
         store = self.store.copy(self.length, self.length + 1, sequences)
         return KVCache(store, self.length, self.token_axis, self.generating)
 
     @property
     def nbytes(self) -> int:
-        """The bytes that its tokens take."""
+        """Returns the bytes that its tokens take."""
         return sum(layer.nbytes for layer in self.store.layers) * self.length // self.store.capacity
 
     def __len__(self) -> int:
@@ -81,9 +83,7 @@ class KVCache(Sequence):
 
     def __getitem__(self, index: Any) -> Any:
         chosen = range(len(self))[index]
-        if isinstance(chosen, range):
-            return tuple(CacheLayer(self, each) for each in chosen)
-        return CacheLayer(self, chosen)
+        return tuple(self[each] for each in chosen) if isinstance(chosen, range) else CacheLayer(self, chosen)
 
 
 class CacheLayer(Sequence):
@@ -91,8 +91,6 @@ class CacheLayer(Sequence):
 
     def __init__(self, cache: KVCache, index: int, length: int | None = None) -> None:
         self._store = cache.store.layers[index]
-        self._batch = cache.store.batch
-        self._heads = cache.store.heads
         self._token_axis = cache.token_axis
         self.length = cache.length if length is None else length
 
@@ -111,6 +109,6 @@ class CacheLayer(Sequence):
         all_keys = to_array(keys, "the cache", integers=False).swapaxes(2, self._token_axis)
         all_values = to_array(values, "the cache", integers=False).swapaxes(2, self._token_axis)
         tokens = max(self.length, all_keys.shape[2])
-        if not all_keys.shape == all_values.shape == (self._batch, self._heads, tokens, self._store.head_dim):
+        if not all_keys.shape == all_values.shape == (*self._store.keys.shape[:2], tokens, self._store.head_dim):
             raise ValueError(f"cached keys and values of shapes {keys.shape} and {values.shape} do not fit this model")
         self._store.write(start, all_keys[:, :, start:], all_values[:, :, start:])

@@ -6,7 +6,7 @@ from typing import Any
 
 
 class LazyTuple(tuple):
-    """Stands for the host's tuple, and has the host's own layers compute it when it is first read."""
+    """A tuple whose items come from a function, which is called when they are first read."""
 
     _compute: Callable[[], tuple]
 

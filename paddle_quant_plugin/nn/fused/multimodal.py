@@ -17,29 +17,34 @@ _wants_prompt: ContextVar[bool] = ContextVar("wants_prompt", default=False)
 
 
 class InputsCaptured(BaseException):
-    """Leaves the host's forward pass where some blocks begin."""
+    """The signal that leaves the host's forward pass where some blocks begin, with their inputs."""
 
-    def __init__(self, entrance: TransformerInputs) -> None:
-        self.entrance = entrance
+    def __init__(self, inputs: TransformerInputs) -> None:
+        self.inputs = inputs
 
 
 def stop_at_decoder(decoder: Layer, *args: Any, **kwargs: Any) -> NoReturn:
+    """Replaces a decoder's `forward`, and raises `InputsCaptured` with what it was given."""
     call = by_name(decoder, args, kwargs)
     raise InputsCaptured(TransformerInputs(call["inputs_embeds"].numpy(), call["position_ids"].numpy()))
 
 
 def document_decoder_forward(decoder: Layer, *args: Any, **kwargs: Any) -> object:
+    """Replaces the `forward` of a document model's decoder, which stops early while a prompt is being captured."""
     forward = stop_at_decoder if _wants_prompt.get() else decoder_forward
     return forward(decoder, *args, **kwargs)
 
 
-def capture_decoder_inputs(model: Layer, inputs: Arguments) -> TransformerInputs:
-    """Starts the first step of generation. The model's decoder is fused, or some layer raises `InputsCaptured`."""
+def capture_decoder_inputs(model: Layer, arguments: Arguments) -> TransformerInputs:
+    """Runs the first step of generation as far as the decoder, and returns the decoder's inputs.
+
+    Either the model's decoder is fused, or the caller has some layer raise `InputsCaptured`.
+    """
     try:
         with set_context(_wants_prompt, True):
-            model(**model.prepare_inputs_for_generation(**inputs))
-    except InputsCaptured as reached:
-        return reached.entrance
+            model(**model.prepare_inputs_for_generation(**arguments))
+    except InputsCaptured as captured:
+        return captured.inputs
     raise RuntimeError(f"the forward pass of this {type(model).__name__} does not reach its decoder")
 
 

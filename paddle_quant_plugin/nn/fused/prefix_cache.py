@@ -1,7 +1,6 @@
-"""The cache of a model's latest text, which a chat's next turn begins with."""
+"""The prefix cache: the KV cache of a model's latest text, which a chat's next turn begins with."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
@@ -9,52 +8,43 @@ from ...kernels.interface import Stack
 from .kv_cache import KVCache
 from .transformer import TransformerInputs
 
-_FEWEST_SHARED = 16  # tokens that are worth checking
+_MIN_SHARED_TOKENS = 16  # a shorter prefix is not worth checking
 
-Read = tuple[np.ndarray, KVCache]
-
-
-class _Kept(NamedTuple):
-    stack: Stack
-    text: TransformerInputs
-    cache: KVCache
+Prefill = tuple[np.ndarray, KVCache]  # a prompt's final hidden states, and its cache
 
 
 class PrefixCache:
-    """It holds one at most, and whoever takes it has it alone. Copies and pickles start without."""
+    """The KV cache of the latest finished request. Whoever takes it has it alone. Copies and pickles start empty."""
 
     def __init__(self) -> None:
-        self._kept: dict[None, _Kept] = {}  # a dict, since `pop` is atomic
+        self._entry: dict[None, tuple[Stack, TransformerInputs, KVCache]] = {}  # a dict, since `pop` is atomic
 
     def __reduce__(self) -> tuple[type, tuple]:
         return PrefixCache, ()
 
-    def keep(self, stack: Stack, text: TransformerInputs, cache: KVCache) -> None:
-        """The cache holds the start of the text."""
-        self._kept[None] = _Kept(stack, text, cache)
+    def store(self, stack: Stack, text: TransformerInputs, cache: KVCache) -> None:
+        """Keeps the cache that `stack` computed for the start of the text, in place of any earlier one."""
+        self._entry[None] = (stack, text, cache)
 
-    def read(
-        self, stack: Stack, prompt: TransformerInputs, read_on: Callable[[TransformerInputs, KVCache], Read]
-    ) -> Read | None:
-        """Has `read_on` read what is new in the prompt. None if too little of it is in the cache.
+    def prefill(
+        self, stack: Stack, prompt: TransformerInputs, prefill_rest: Callable[[TransformerInputs, KVCache], Prefill]
+    ) -> Prefill | None:
+        """Has `prefill_rest` run what is new in the prompt. Returns None if too little of it is in the cache.
 
-        Weights can be overwritten in place, which nothing reports. So the last shared token is read again, and must
+        Weights can be overwritten in place, which nothing reports. So the last shared token is run again, and must
         leave the same keys and values in the last layer.
         """
-        kept = self._kept.pop(None, None)
-        if kept is None or kept.stack is not stack:
+        entry = self._entry.pop(None, None)
+        if entry is None or entry[0] is not stack:
             return None
-        shared = _shared_length(kept.text, prompt, kept.cache.length)
-        if shared < _FEWEST_SHARED:
+        _, text, cache = entry
+        length = min(text.length, prompt.length, cache.length)
+        has_same_token = (text.hidden[0, :length] == prompt.hidden[0, :length]).all(-1)
+        has_same_position = (text.positions[..., :length] == prompt.positions[..., :length]).reshape(-1, length).all(0)
+        is_shared = has_same_token & has_same_position
+        shared = length if is_shared.all() else int(is_shared.argmin())
+        if shared < _MIN_SHARED_TOKENS:
             return None
-        before = kept.cache.store.layers[-1].bytes_at(shared - 1)
-        hidden, cache = read_on(prompt, kept.cache.start(shared - 1))
+        before = cache.store.layers[-1].bytes_at(shared - 1)
+        hidden, cache = prefill_rest(prompt, cache.truncate(shared - 1))
         return (hidden, cache) if cache.store.layers[-1].bytes_at(shared - 1) == before else None
-
-
-def _shared_length(one: TransformerInputs, other: TransformerInputs, most: int) -> int:
-    length = min(one.length, other.length, most)
-    has_same_token = (one.hidden[0, :length] == other.hidden[0, :length]).all(-1)
-    has_same_position = (one.positions[..., :length] == other.positions[..., :length]).reshape(-1, length).all(0)
-    is_shared = has_same_token & has_same_position
-    return length if is_shared.all() else int(is_shared.argmin())

@@ -3,30 +3,31 @@
 from collections.abc import Sequence
 
 _KEY_TOKENS = 3
-# By the tokens that have matched so far. A pass takes four rows at a time, and a wrong guess costs its share of one.
+# Pairs of the tokens that have matched so far, and of the draft tokens for such a match.
+# A pass takes four rows at a time, and a wrong guess costs its share of one.
 _DRAFT_LENGTHS = ((16, 11), (8, 7), (5, 3), (_KEY_TOKENS, 1))
-_LONGEST_MATCH = _DRAFT_LENGTHS[0][0]
+_MAX_MATCH = _DRAFT_LENGTHS[0][0]
 
 
 class PromptLookup:
-    """It follows one text as that grows."""
+    """Prompt lookup for one growing text: where it repeats an earlier passage, the rest of that is a good draft."""
 
     def __init__(self, prompt_ids: Sequence[int]) -> None:
         self._prompt_length = len(prompt_ids)
         self._text: list[int] = []
-        self._after: dict[tuple[int, ...], int] = {}  # the latest place that followed these tokens
-        self._source: int | None = None  # the place whose token is expected next
+        self._after: dict[tuple[int, ...], int] = {}  # the latest index that followed these tokens
+        self._source: int | None = None  # the index of the token that is expected next
         for token in prompt_ids:
             self._add(token)
 
-    def draft(self, written: Sequence[int]) -> list[int]:
-        """What may follow the prompt and all that has been `written`."""
-        for token in written[len(self._text) - self._prompt_length :]:
+    def draft(self, generated: Sequence[int]) -> list[int]:
+        """Returns the draft tokens that may follow the prompt and all tokens `generated` so far."""
+        for token in generated[len(self._text) - self._prompt_length :]:
             self._add(token)
         if self._source is None:
             return []
-        matched = self._matched(self._source)
-        length = next((length for fewest, length in _DRAFT_LENGTHS if matched >= fewest), 0)
+        matched = self._match_length(self._source)
+        length = next((length for min_matched, length in _DRAFT_LENGTHS if matched >= min_matched), 0)
         return self._text[self._source : self._source + length]
 
     def _add(self, token: int) -> None:
@@ -38,8 +39,8 @@ class PromptLookup:
             self._source = self._after.get(key)
         self._after[key] = len(self._text)
 
-    def _matched(self, source: int) -> int:
-        """How many of the latest tokens are the same as those before `source`."""
-        most = min(source, _LONGEST_MATCH)
-        differing = (back for back in range(most) if self._text[source - 1 - back] != self._text[-1 - back])
-        return next(differing, most)
+    def _match_length(self, source: int) -> int:
+        """Returns how many of the latest tokens equal those before the index `source`."""
+        limit = min(source, _MAX_MATCH)
+        differing = (back for back in range(limit) if self._text[source - 1 - back] != self._text[-1 - back])
+        return next(differing, limit)

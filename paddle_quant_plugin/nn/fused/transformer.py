@@ -1,4 +1,4 @@
-"""A fused description, bound to one model. Its host supplies what the table does not say."""
+"""A model's transformer blocks as the fused path sees them: a family's table, and what the host adds to it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
@@ -14,10 +14,10 @@ from ...architectures.tables import Architecture, BoundTable
 from ...datasets.samples import TokenSample
 from ...kernels import portable
 from ...kernels.operands import Block, Matrix, Norm
-from ..layers import QuantizedLinear, is_plain, look_up
+from ..layers import is_linear, linear_operand, look_up
 from ..surgery import join_path, own_method, sublayer
 from ..tensors import flat_outputs, operand_of, view
-from .change_detection import Description, Snapshot, describe, difference, is_users
+from .change_detection import LayerDescription, Snapshot, describe_difference, describe_layer, is_users
 
 _TRIAL_TOKENS = 8
 _ACTIVATIONS = {
@@ -32,11 +32,11 @@ _ACTIVATIONS = {
 
 
 class NotFusable(Exception):
-    """The fused block does not compute this model. The message says why."""
+    """The error for a model that the fused block cannot compute. The message says why."""
 
 
 class TransformerInputs(NamedTuple):
-    """What the first block is given.
+    """The inputs of the first block.
 
     Attributes:
         hidden: [batch, tokens, width].
@@ -50,14 +50,11 @@ class TransformerInputs(NamedTuple):
     def length(self) -> int:
         return self.hidden.shape[1]
 
-    def positions_after(self, count: int) -> np.ndarray:
-        """Of the tokens that follow one sequence. On every axis, they go on from its highest position."""
-        following = self.positions.max() + 1 + np.arange(count)
-        return np.broadcast_to(following, (*self.positions.shape[:-1], count))
-
     def followed_by(self, embedded: np.ndarray) -> "TransformerInputs":
-        """One sequence, with further tokens [1, tokens, width]."""
-        positions = np.concatenate([self.positions, self.positions_after(embedded.shape[1])], axis=-1)
+        """Returns this one sequence with further tokens [1, tokens, width], which go on from its highest position."""
+        count = embedded.shape[1]
+        following = np.broadcast_to(self.positions.max() + 1 + np.arange(count), (*self.positions.shape[:-1], count))
+        positions = np.concatenate([self.positions, following], axis=-1)
         return TransformerInputs(np.concatenate([self.hidden, embedded], axis=1), positions)
 
 
@@ -69,19 +66,6 @@ class Projections(NamedTuple):
     up: tuple[str, ...]
     down: tuple[str]
 
-    @classmethod
-    def of(cls, table: Architecture, block: Layer) -> "Projections":
-        """Raises KeyError if the block has none of the table's alternatives."""
-        present = {name for name, _ in block.named_sublayers()}
-
-        def first_present(alternatives: tuple[tuple[str, ...], ...]) -> tuple[str, ...]:
-            for names in alternatives:
-                if present.issuperset(names):
-                    return names
-            raise KeyError(alternatives)
-
-        return cls(first_present(table.qkv), (table.output,), first_present(table.up), (table.down,))
-
     @property
     def names(self) -> tuple[str, ...]:
         return self.qkv + self.output + self.up + self.down
@@ -89,7 +73,7 @@ class Projections(NamedTuple):
 
 @dataclass(frozen=True)
 class Dimensions:
-    """What a model's config adds to its table.
+    """The sizes and settings that a model's config adds to its family's table.
 
     Attributes:
         context_limit: The most tokens that it takes.
@@ -105,15 +89,25 @@ class Dimensions:
     position_axes: tuple[int, ...] = ()
 
 
+def _first_present(alternatives: Sequence[tuple[str, ...]], block: Layer) -> tuple[str, ...]:
+    """Returns the first set of layer names that the block has. Raises KeyError if it has none."""
+    present = {name for name, _ in block.named_sublayers()}
+    for names in alternatives:
+        if present.issuperset(names):
+            return names
+    raise KeyError(alternatives)
+
+
 class Transformer(ABC):
-    """`base` is the model without its task's head, and lies at `base_path` in it.
+    """A model, bound to its family's table. Each host has subclasses that supply what the table does not say.
 
     Attributes:
-        host_packages: Those whose code the fused path is written to compute.
-        table_packages: Those, and the one of a plugin's family, whose table vouches for its blocks.
+        base: The model without its task's head, which lies at `base_path` in it.
+        host_packages: The packages whose code the fused path is written to compute.
+        table_packages: The `host_packages`, and the package of a plugin's family, whose table vouches for its blocks.
         idle_settings: The attributes of the host's layers that do not bear on what they compute.
-        rotary_follows_length: A token's angles depend on the length of its pass.
-        output_class: The host's, for a decoder's `last_hidden_state` and `past_key_values`.
+        rotary_follows_length: Whether a token's angles depend on the length of its pass.
+        output_class: The host's class for a decoder's `last_hidden_state` and `past_key_values`.
     """
 
     output_class: Callable[..., object]
@@ -129,7 +123,8 @@ class Transformer(ABC):
         self.table = table
         self.dimensions = dimensions
         self.block_names = [join_path(base_path, table.blocks, name) for name in self.blocks._sub_layers]
-        self.projections = Projections.of(table, self.blocks[0])
+        qkv = _first_present(table.qkv, self.blocks[0])
+        self.projections = Projections(qkv, (table.output,), _first_present(table.up, self.blocks[0]), (table.down,))
 
     @property
     def blocks(self) -> LayerList:
@@ -137,53 +132,41 @@ class Transformer(ABC):
 
     @property
     def stack_owner(self) -> Layer:
-        """The layer whose forward pass the fused path replaces."""
-        if self.table.causal:
-            return self.base
-        return sublayer(self.base, self.table.blocks.rpartition(".")[0])
-
-    def require_plain_layers(self) -> None:
-        """Raises NotFusable if a layer is not what the table describes, and KeyError if one is missing."""
-        linears = [sublayer(block, name) for block in self.blocks for name in self.projections.names]
-        for layer in linears:
-            if not (isinstance(layer, QuantizedLinear) or is_plain(layer, paddle.nn.Linear)):
-                raise NotFusable(f"a {type(layer).__name__} stands where a linear layer belongs")
-        owner = self.stack_owner
-        if own_method(owner, "forward") or is_users(type(owner).forward, self.table_packages):
-            raise NotFusable(f"the forward of its {type(owner).__name__} is not the host's own code")
-        if len(set(linears)) < len(linears):
-            raise NotFusable("the blocks share layers")
+        """Returns the layer whose forward pass the fused path replaces."""
+        return self.base if self.table.causal else sublayer(self.base, self.table.blocks.rpartition(".")[0])
 
     def bypassed_roots(self) -> list[Layer]:
-        """The outermost of the layers that the fused path never calls."""
+        """Returns the outermost of the layers that the fused path never calls."""
         return list(self.stack_owner.children())
 
     def bypassed_layers(self) -> list[Layer]:
+        """Returns all layers that the fused path never calls."""
         return [layer for root in self.bypassed_roots() for layer in root.sublayers(include_self=True)]
 
     def surroundings(self, owner: Layer | None = None) -> list[Layer]:
-        """All other layers of the `owner`, which is included. By default that is the model."""
+        """Returns the `owner`, by default the model, and those of its layers that the fused path does not bypass."""
         bypassed = set(self.bypassed_layers())
         layers = (self.model if owner is None else owner).sublayers(include_self=True)
         return [layer for layer in layers if layer not in bypassed]
 
     def snapshot(self) -> Snapshot:
+        """Returns a snapshot of the layers and the code that the fused path replaces."""
         return Snapshot(self.bypassed_layers(), self.table_packages, callers=[self.stack_owner])
 
-    def describe(self, layers: Sequence[Layer]) -> list[Description]:
-        return [describe(layer, self.idle_settings) for layer in layers]
+    def describe(self, layers: Sequence[Layer]) -> list[LayerDescription]:
+        return [describe_layer(layer, self.idle_settings) for layer in layers]
 
     def unlike_blocks(self) -> str | None:
-        """As an obstacle. Only the first block is compared with the host's, so the others must be like it."""
+        """Returns a fallback reason if a block differs from the first, which alone is compared with the host's."""
         first, *others = (self.describe(block.sublayers(include_self=True)) for block in self.blocks)
-        for number, other in enumerate(others, 1):
-            differing = difference(first, other)
+        for index, other in enumerate(others, 1):
+            differing = describe_difference(first, other)
             if differing:
-                return f"block {number} differs from the first in {differing}"
+                return f"block {index} differs from the first in {differing}"
         return None
 
     def embedding_paths(self) -> list[str]:
-        """The layers that make the first block's input."""
+        """Returns the paths of the layers that make the first block's input."""
         tables = filter(None, (self.table.embedding, self.table.position_embedding))
         return [join_path(self.base_path, table) for table in tables]
 
@@ -191,7 +174,7 @@ class Transformer(ABC):
         return [f"{name}.{self.table.attention}" for name in self.block_names]
 
     def block(self, index: int, matrix: Callable[[str], Matrix], array: Callable[[str], np.ndarray | None]) -> Block:
-        """One block's operands. The two functions give its matrices and other parameters by their paths in it."""
+        """Returns one block's operands. The two functions give its matrices and other parameters by their paths."""
         return Block(
             attention_norm=self.block_norm(index, self.table.attention_norm, array),
             mlp_norm=self.block_norm(index, self.table.mlp_norm, array),
@@ -207,17 +190,22 @@ class Transformer(ABC):
             packed_by_head=self.table.packed_by_head,
         )
 
+    def current_block(self, index: int, matrix: Callable[[Layer], Matrix] = linear_operand) -> Block:
+        """Returns one block's operands, as views of the parameters that its layers hold now."""
+        layer = self.blocks[index]
+        arrays = {name: view(parameter) for name, parameter in layer.named_parameters()}
+        return self.block(index, lambda name: matrix(sublayer(layer, name)), arrays.get)
+
     def block_norm(self, index: int, name: str, array: Callable[[str], np.ndarray | None]) -> Norm:
+        """Returns the operand of the norm at the path `name` in one block."""
         weight = array(f"{name}.weight")
         if weight is None:
             raise TypeError(f"{name} has no weight")
         return self.norm(sublayer(self.blocks[index], name), weight, array(f"{name}.bias"))
 
     def embed_tokens(self, values: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        """A decoder's first hidden states, from ids [batch, tokens] or from embeddings [batch, tokens, width]."""
-        hidden = values
-        if values.ndim == 2:
-            hidden = look_up(sublayer(self.base, self.table.embedding), values)
+        """Returns a decoder's first hidden states, from ids [batch, tokens] or embeddings [batch, tokens, width]."""
+        hidden = look_up(sublayer(self.base, self.table.embedding), values) if values.ndim == 2 else values
         if self.table.position_embedding:
             rows = positions + self.table.position_offset
             hidden = hidden + look_up(sublayer(self.base, self.table.position_embedding), rows)
@@ -226,62 +214,72 @@ class Transformer(ABC):
         return hidden
 
     def normalize(self, layer: Layer, hidden: np.ndarray) -> np.ndarray:
+        """Computes one of the host's norm layers on an array."""
         epsilons = (vars(layer).get(name) for name in ("_epsilon", "variance_epsilon"))
-        norm = operand_of(layer, self._norm_of, *epsilons)
+        norm = operand_of(layer, self._current_norm, *epsilons)
         normalize = plugins.kernels()._normalize or portable.normalize
         return normalize(norm, np.ascontiguousarray(hidden))
 
-    def _norm_of(self, layer: Layer) -> Norm:
+    def _current_norm(self, layer: Layer) -> Norm:
         bias = layer._parameters.get("bias")
         return self.norm(layer, view(layer.weight), None if bias is None else view(bias))
 
     def final_norm(self, hidden: np.ndarray) -> np.ndarray:
-        if not self.table.final_norm:
-            return hidden
-        return self.normalize(sublayer(self.base, self.table.final_norm), hidden)
+        """Applies the norm after the last block, if the model has one."""
+        path = self.table.final_norm
+        return self.normalize(sublayer(self.base, path), hidden) if path else hidden
 
     def norm(self, layer: Layer, weight: np.ndarray, bias: np.ndarray | None) -> Norm:
-        """What one of the host's norm layers computes with these parameters."""
+        """Returns the operand that computes one of the host's norm layers with these parameters."""
         centered = isinstance(layer, paddle.nn.LayerNorm)
         epsilon = layer._epsilon if centered else layer.variance_epsilon
         return Norm(weight, bias, centered, epsilon, self.table.norm_offset)
 
     def final_states(self, output: Any) -> np.ndarray:
-        """Picks them from what the `stack_owner` returns."""
+        """Returns the final hidden states among the outputs of the `stack_owner`."""
         return flat_outputs(output)[0]
 
     def distance_bias(self, length: int) -> np.ndarray | None:
-        """What the scores of a sequence of this length gain, [heads, queries, keys], if the model has such a bias."""
+        """Returns the position bias of attention's scores, [heads, length, length], or None if the model has none."""
         return None
 
     def packed_rotary(self, length: int) -> np.ndarray | None:
-        """That of `Packed`, if the model is an encoder with such a rotary embedding."""
+        """Returns the rotary table of a `PackedBatch`, or None unless the model is an encoder with RoPE."""
         return None
 
     def trial_ids(self) -> np.ndarray:
+        """Returns the few token ids on which the fused path is compared with the host's."""
         count = min(_TRIAL_TOKENS, self.dimensions.context_limit)
         return (np.arange(count, dtype=np.int64) + 3) % self.dimensions.vocabulary  # past the usual ids of padding
 
     @abstractmethod
     def rotary(self, positions: np.ndarray, length: int) -> np.ndarray | None:
-        """Cosines then sines at `positions`, in a context of `length` tokens. None if the model has no rotary."""
+        """Returns cosines then sines at `positions`, in a context of `length` tokens, or None without RoPE."""
 
     @abstractmethod
     def trial(self) -> TransformerInputs:
-        """A few tokens to try the blocks on, always the same ones."""
+        """Returns the inputs on which the fused path is compared with the host's, always the same ones."""
 
     @abstractmethod
     def run_trial(self) -> None:
-        """Has the host take those tokens through the `stack_owner`."""
+        """Runs the inputs of `trial` through the host's own `stack_owner`."""
 
 
 def bind(kind: Callable[[Layer, str, Architecture], Transformer], model: Layer, bound: BoundTable) -> Transformer:
-    """Makes a host's `kind` of transformer. Raises NotFusable unless the model is what the table describes."""
+    """Returns a host's `kind` of transformer for a model. Raises NotFusable unless the table describes the model."""
     try:
         transformer = kind(model, bound.base_path, bound.table)
-        transformer.require_plain_layers()
+        linears = [sublayer(block, name) for block in transformer.blocks for name in transformer.projections.names]
+        owner = transformer.stack_owner
     except (KeyError, IndexError):
         raise NotFusable(f"the model lacks layers that the {bound.table.name} table names") from None
+    for layer in linears:
+        if not is_linear(layer):
+            raise NotFusable(f"a {type(layer).__name__} stands where a linear layer belongs")
+    if own_method(owner, "forward") or is_users(type(owner).forward, transformer.table_packages):
+        raise NotFusable(f"the forward of its {type(owner).__name__} is not the host's own code")
+    if len(set(linears)) < len(linears):
+        raise NotFusable("the blocks share layers")
     return transformer
 
 
@@ -293,9 +291,11 @@ def fused_activation(name: str | None) -> str:
 
 
 class TextTransformer(Transformer):
+    """A transformer whose input is token ids alone."""
+
     @property
     def can_stream(self) -> bool:
-        """Whether its blocks are all of the model's, and need nothing but their own weights and their input."""
+        """Returns whether calibration can run its blocks one at a time, each from its own weights and input alone."""
         return not self.table.position_bias and (self.table.causal or not self.table.rotary)
 
     def trial_tokens(self) -> TokenSample:
@@ -309,14 +309,14 @@ class TextTransformer(Transformer):
         self.run_base(self.trial_tokens())
 
     def enter(self, samples: Sequence[TokenSample]) -> TransformerInputs:
-        """For samples of one length."""
+        """Returns the first block's hidden states and positions, for samples of one length."""
         hidden = self.embed(samples)
         batch, tokens, _ = hidden.shape
         return TransformerInputs(hidden, np.broadcast_to(np.arange(tokens), (batch, tokens)))
 
     @abstractmethod
     def embed(self, samples: Sequence[TokenSample]) -> np.ndarray:
-        """The input of the first block, for samples of one length."""
+        """Returns the first block's hidden states, for samples of one length."""
 
     @abstractmethod
     def run_base(self, sample: TokenSample) -> None:
@@ -324,4 +324,4 @@ class TextTransformer(Transformer):
 
     @abstractmethod
     def finish(self, sample: TokenSample, hidden: np.ndarray) -> object:
-        """The model's output, given what its last block made of the sample."""
+        """Returns the model's output for a sample, given the hidden states after its last block."""

@@ -13,7 +13,7 @@ from ...errors import QuantizationError
 from ...evaluation.report import Report
 from ...manifest import Manifest, installed_versions
 from ...nn.state import state_of
-from ...nn.trainable import FROZEN_ROUNDER, is_training_state
+from ...nn.trainable import FROZEN_QUANTIZER, is_training_state
 from ...numerics.weight import Grid
 from ...recipe import Recipe, as_recipe, has_budget, recipe_record
 from ..backend import Job, Solution, Workspace
@@ -22,17 +22,20 @@ from ..dynamic.adapter import adapter_of
 from ..dynamic.backend import DynamicBackend
 from ..dynamic.building import write_folder
 from ..dynamic.source import ModelSource
-from .fusion_table import FusionTable
 from .preparation import Preparation, plan_for_training, trainable_recipe
 from .prepare import convert_layer
 
 # These decide what the learned scales mean. The other options only chose where training began.
 _FORMAT_OPTIONS = ("scheme", "group_size", "symmetric", "rotate", "include", "exclude", "bits", "static_activations")
-_NOTE = "It was finished with the scales that its training learned, and is compared with its own unrounded weights."
+_FINISHED_NOTE = (
+    "It was finished with the scales that its training learned, and is compared with its own unrounded weights."
+)
 
 
 @dataclass
-class Trained(Solution):
+class TrainedSolution(Solution):
+    """A model that was trained and converted, and can be written as a result."""
+
     model: Layer
     origin: ModelSource
 
@@ -42,35 +45,36 @@ class Trained(Solution):
 
 
 def record_training(manifest: Manifest) -> None:
-    """The layers' errors were those of the start."""
+    """Notes in the manifest that the model was trained, and drops the layers' errors, which were those of the start."""
     manifest.errors = {}
     manifest.recipe["algorithm"] += ", then QAT"
 
 
 class QATBackend(DynamicBackend):
-    """Its scales come from training, and not from the sequence's calibration data."""
+    """A backend whose scales come from training, and not from the sequence's calibration data."""
 
     def reader(self, result_folder: Path | None = None) -> SampleReader:
-        """Reads the evaluation data alone. A calibrated start reads its own."""
+        """Returns a reader of the evaluation data alone. A calibrated start reads its own data."""
         recipe = as_recipe(self.recipe, algorithm="rtn", static_activations=False)
         return self.streams.runner.reader(recipe, self.origin.tokenizer())
 
 
 @dataclass(frozen=True)
 class LearnedScales:
-    """What a checkpoint holds besides the float model. `plan` is None unless it was saved with the checkpoint."""
+    """What a QAT checkpoint holds besides the float model. `plan` is None unless it was saved with the checkpoint."""
 
     source: str
     tensors: Mapping[str, LazyTensor]
     plan: Manifest | None
 
     def recipe(self) -> Recipe | None:
+        """Returns the options that the checkpoint was trained with, if it has a plan."""
         if self.plan is None:
             return None
         return as_recipe({name: value for name, value in self.plan.recipe.items() if name in _FORMAT_OPTIONS})
 
-    def planned_for(self, model: Layer, recipe: Recipe) -> Manifest:
-        """Refuses a recipe under which the scales would mean something else."""
+    def plan_for(self, model: Layer, recipe: Recipe) -> Manifest:
+        """Returns the plan to finish the model by. Refuses a recipe under which the scales would mean other things."""
         if has_budget(recipe):
             raise QuantizationError(f"{self.source} is a QAT checkpoint, whose bits are fixed. Leave the budget out.")
         if self.plan is None:
@@ -85,23 +89,25 @@ class LearnedScales:
         return self.plan.model_copy(deep=True, update={"versions": installed_versions()})
 
     def finish(self, origin: ModelSource, recipe: Recipe) -> Layer:
+        """Returns the checkpoint's model with integer weights, as `convert` would have after training."""
         model = origin.open_float().whole()
-        manifest = self.planned_for(model, recipe)
+        manifest = self.plan_for(model, recipe)
         preparation = Preparation(model, recipe, manifest)
-        frozen = [name for name in manifest.layers if f"{name}.{FROZEN_ROUNDER}.log_scales" in self.tensors]
-        preparation.make_trainable({name: self._grid(f"{name}.{FROZEN_ROUNDER}") for name in frozen})
-        FusionTable(model, preparation.convolutions, preparation.norms).create()
+        frozen = [name for name in manifest.layers if f"{name}.{FROZEN_QUANTIZER}.log_scales" in self.tensors]
+        preparation.make_trainable({name: self._read_grid(f"{name}.{FROZEN_QUANTIZER}") for name in frozen})
+        preparation.create_fusion_table()
         self._load_into(model)
         record_training(manifest)
         finished = convert_layer(model)
         state_of(finished).companions = origin.companions
         return finished
 
-    def _grid(self, rounder: str) -> Grid:
-        log_scales, zeros = (self.tensors[f"{rounder}.{name}"].read() for name in ("log_scales", "zero_points"))
+    def _read_grid(self, quantizer: str) -> Grid:
+        log_scales, zeros = (self.tensors[f"{quantizer}.{name}"].read() for name in ("log_scales", "zero_points"))
         return Grid(np.exp(log_scales.astype(np.float32)), zeros.astype(np.uint8))
 
     def _load_into(self, model: Layer) -> None:
+        """Loads the learned scales into a prepared model, and refuses those of another recipe."""
         own = {name: tensor for name, tensor in model.state_dict().items() if is_training_state(name)}
         for name in sorted(own.keys() | self.tensors.keys()):
             if not self._fits(name, own):
@@ -123,20 +129,22 @@ class LearnedScales:
 
 
 class FinishingBackend(QATBackend):
+    """The backend that converts a saved QAT checkpoint with its learned scales."""
+
     def __init__(self, origin: ModelSource, recipe: Recipe, scratch: Path, learned: LearnedScales) -> None:
         super().__init__(origin, recipe, scratch)
         self._learned = learned
 
     def plan(self) -> None:
-        self._learned.planned_for(self.float_model.model, self.recipe)
+        self._learned.plan_for(self.float_model.model, self.recipe)
 
     def solve(self, data: DataSplits, workspace: Workspace) -> Solution:
         model = self._learned.finish(self.origin, self.recipe)
         state_of(model).manifest.source = self.origin.provenance() | {"fingerprint": self.fingerprint()}
-        return Trained(model, self.origin)
+        return TrainedSolution(model, self.origin)
 
     def assist(self, data: DataSplits, job: Job) -> None:
-        """One rank does it all."""
+        """Does nothing, since the first rank does all the work."""
 
     def annotate(self, report: Report) -> None:
-        report.notes.append(_NOTE)
+        report.notes.append(_FINISHED_NOTE)

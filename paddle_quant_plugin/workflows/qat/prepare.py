@@ -12,11 +12,11 @@ from ...calibration.moments import Moments
 from ...checkpoints import encoding
 from ...checkpoints.assemble import input_step, reader_of
 from ...checkpoints.float_model import FloatModel
-from ...checkpoints.lazy_tensors import QuantizedState
 from ...errors import QuantizationError
+from ...nn import trainable
 from ...nn.convolution import is_convolution, matrix_to_weight
 from ...nn.copying import copy_of
-from ...nn.fake_quant import StaticRounder, is_learned_scale
+from ...nn.fake_quant import ActivationFakeQuant, is_learned_scale
 from ...nn.state import state_of
 from ...nn.surgery import evaluating, has_override, overridden, override, replacing_forward
 from ...nn.tensors import move
@@ -35,11 +35,10 @@ from ..dynamic.runner import BatchReader, call
 from ..dynamic.solve import uses_asymmetric_calibration
 from ..dynamic.source import LiveModel, float32_model
 from ..dynamic.text_runner import TextRunner
-from .distillation import with_distillation
-from .fusion_table import FusionTable
+from .distillation import forward_with_distillation
 from .preparation import SYMMETRIC_ZERO, Preparation, plan_for_training, preparation_of, trainable_recipe
 
-GradientFinder = Callable[[Collection[str]], Mapping[str, Moments]]  # of the layers that it is given
+GradientFinder = Callable[[Collection[str]], Mapping[str, Moments]]  # by the names of the layers
 
 
 def prepare_qat(
@@ -83,7 +82,10 @@ def prepare_qat(
 
 
 def prepare(model: Layer, recipe: Recipe, tokenizer: Any, find_gradients: GradientFinder | None = None) -> Preparation:
-    """With `find_gradients`, a start that aims its layers rounds them for the model's answer."""
+    """Adds fake quantization to the model in place, and calibrates it if the recipe has data.
+
+    With `find_gradients`, a start with asymmetric calibration weighs each layer's error by its effect on the output.
+    """
     FloatModel.live(model).fingerprint()  # refuses a diverged model
     names_a_solver = recipe.algorithm not in ("auto", "rtn")
     uses_data = recipe.calib is not None and (recipe.algorithm == "auto" or recipe.static_activations)
@@ -96,11 +98,10 @@ def prepare(model: Layer, recipe: Recipe, tokenizer: Any, find_gradients: Gradie
         preparation = Preparation(model, recipe, plan_for_training(model, recipe))
         preparation.make_trainable()
 
-    stored_wires = _stored_wires(preparation)
-    stored_wires.create()
+    preparation.create_fusion_table()
     needs_data = preparation.wires is None and (preparation.static or preparation.convolutions)
     if not needs_data:
-        stored_wires.write({})
+        preparation.store_fusions()
     elif recipe.calib is not None:
         batches = read_samples(BatchReader(recipe), Purpose.CALIBRATION, recipe.calib_samples)
         _calibrate(preparation, [partial(call, model, batch.inputs) for batch in batches])
@@ -110,6 +111,7 @@ def prepare(model: Layer, recipe: Recipe, tokenizer: Any, find_gradients: Gradie
 def _start_from_solution(
     model: Layer, recipe: Recipe, tokenizer: Any, find_gradients: GradientFinder | None
 ) -> Preparation:
+    """Quantizes a text model as `quantize` would, and makes that solution the start of training."""
     device = paddle.get_device()
     move(model, "cpu")
     with evaluating(model), compute_context(), solving_on(device), scratch_folder() as scratch:
@@ -120,47 +122,31 @@ def _start_from_solution(
         contents = backend.run()
     move(model, device)
     preparation = Preparation(model, recipe, contents.manifest)
-    _take_over(preparation, contents)
     preparation.wires = {}
-    return preparation
 
-
-def _take_over(preparation: Preparation, contents: QuantizedState) -> None:
-    """The calibrated solution gives the weights, the scales, and whatever its scale search folded elsewhere."""
-    read = reader_of(preparation.model, contents.tensors)
+    # The solution gives the weights, the scales, and whatever its scale search folded elsewhere.
+    read = reader_of(model, contents.tensors)
     grids = {}
     for name, spec in contents.manifest.layers.items():
         if not spec.tied_to:
             layer = preparation.layer(name)
             weight = encoding.decode(name, spec, read)
             values = unrotate_weight(weight.dequantize()) if spec.rotated else weight.dequantize()
-            layer.weight.set_value(np.ascontiguousarray(matrix_to_weight(layer, spec, values)))
+            layer.weight.set_value(matrix_to_weight(layer, spec, values))
             grids[name] = weight.grid
-    for name, tensor in preparation.model.state_dict().items():
+    for name, tensor in model.state_dict().items():
         is_float = name in contents.tensors and name + encoding.SCALES not in contents.tensors
         if is_float and tensor.dtype == paddle.float32:
             tensor.set_value(np.array(read(name), np.float32))
     preparation.make_trainable(grids)
     for name in preparation.static:
-        step = input_step(name, contents.manifest.layers[name], read)
-        preparation.layer(name).input_rounder.start_at(ByteGrid(step, SYMMETRIC_ZERO))
-
-
-def _stored_wires(preparation: Preparation) -> FusionTable:
-    return FusionTable(preparation.model, preparation.convolutions, preparation.norms)
-
-
-def _restore_wires(preparation: Preparation) -> bool:
-    """False if the model has seen neither data nor a checkpoint."""
-    wires = _stored_wires(preparation).read()
-    if wires is not None and wires != preparation.wires:
-        preparation.wires = wires
-        preparation.connect()
-    return wires is not None
+        scale = input_step(name, contents.manifest.layers[name], read)
+        preparation.layer(name).input_rounder.start_at(ByteGrid(scale, SYMMETRIC_ZERO))
+    return preparation
 
 
 def _calibrate(preparation: Preparation, runs: Sequence[Callable[[], object]]) -> None:
-    """On the float arithmetic. Every rank takes the first rank's ranges."""
+    """Finds the conv fusions and the static scales, with fake quantization off. Every rank takes the first rank's."""
     model = preparation.model
     faked = [layer for layer in model.sublayers(include_self=True) if has_override(layer, "forward")]
     with replacing_forward({layer: overridden(layer, "forward") for layer in faked}), evaluating(model):
@@ -174,35 +160,35 @@ def _calibrate(preparation: Preparation, runs: Sequence[Callable[[], object]]) -
             if preparation.ranges:
                 preparation.ranges.close()
 
-    stored_wires = _stored_wires(preparation)
-    stored_wires.write(preparation.wires or {})
+    preparation.store_fusions()
     if paddle.distributed.is_initialized():
-        paddle.distributed.broadcast(stored_wires.table, 0)
+        paddle.distributed.broadcast(model._buffers[trainable.CONV_FUSIONS], 0)
         for layer in model.sublayers():
-            if isinstance(layer, StaticRounder):
+            if isinstance(layer, ActivationFakeQuant):
                 paddle.distributed.broadcast(layer.log_step, 0)
                 paddle.distributed.broadcast(layer.zero_point, 0)
     preparation.wires = None
-    _restore_wires(preparation)
+    preparation.restore_fusions()
 
 
 def _training_forward(model: Layer, *args: Any, **kwargs: Any) -> object:
+    """Replaces a prepared model's `forward`. It calibrates on the first batch if need be, and adds distillation."""
     preparation = preparation_of(model)
     run = partial(overridden(model, "forward"), *args, **kwargs)
-    if not _restore_wires(preparation):
+    if not preparation.restore_fusions():
         _calibrate(preparation, [run])
     if preparation.teacher is not None and model.training:
-        return with_distillation(model, preparation.teacher, args, kwargs)
+        return forward_with_distillation(model, preparation.teacher, args, kwargs)
     return run()
 
 
 def convert_layer(model: Layer) -> Layer:
-    """For a model that was trained, or calibrated by hooks."""
+    """Converts a model that was trained, or calibrated by hooks, to integer weights, on the current device."""
     preparation = preparation_of(model)
     if not preparation.is_trainable:
         preparation.start_from_ranges()
-        preparation.connect()
-    elif not _restore_wires(preparation) and preparation.static:
+        preparation.apply_fusions()
+    elif not preparation.restore_fusions() and preparation.static:
         raise QuantizationError("No data has run through the model, so it has no scales. Train it first.")
     move(preparation.model, "cpu")
     return build_on_current_device(preparation.convert)
