@@ -101,9 +101,9 @@ class LayerStore:
         if self.scales is None:
             return heads
         static_scales = None if self.static_scales is None else self.static_scales[which, :, None]
-        rounded = round_heads(heads, static_scales)
-        self.scales[which][:, :, positions] = rounded.steps
-        return rounded.integers
+        quantized = round_heads(heads, static_scales)
+        self.scales[which][:, :, positions] = quantized.steps
+        return quantized.integers
 
 
 class CacheStore:

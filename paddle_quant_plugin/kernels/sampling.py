@@ -1,4 +1,4 @@
-"""How a token is drawn from logits. This form sorts them, and is the oracle of the native one."""
+"""The settings of sampling, and the NumPy form of drawing a token, which is the oracle of the native one."""
 
 import math
 from dataclasses import dataclass

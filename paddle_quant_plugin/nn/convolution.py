@@ -124,7 +124,7 @@ class LayerProxy:
         return type(self._layer).forward(self, *args, **kwargs)
 
 
-class _IntegerLayer(Layer):
+class _CastSafeLayer(Layer):
     """A layer whose integer buffers survive a cast of the model."""
 
     def _apply(self, transform: Callable, *options: Any) -> None:
@@ -136,7 +136,7 @@ class _IntegerLayer(Layer):
         super()._apply(transform_floats, *options)
 
 
-class StaticFakeQuant(_IntegerLayer):
+class StaticFakeQuant(_CastSafeLayer):
     """Quantize/dequantize with a fixed scale and zero point, in operators that the ONNX export finds by their order."""
 
     def __init__(self, grid: ByteGrid, symmetric: bool = False) -> None:
@@ -155,7 +155,7 @@ class StaticFakeQuant(_IntegerLayer):
         return round_to_step(values, self.scale, low, high, self.for_onnx)
 
 
-class QuantizedConvolution(_IntegerLayer):
+class QuantizedConvolution(_CastSafeLayer):
     """The replacement of a convolution and of the batch `norm` after it. Its weight is `qweight` × `weight_scales`."""
 
     def __init__(

@@ -155,4 +155,5 @@ def is_users(member: object, packages: Collection[str]) -> bool:
     package = function.__globals__.get("__name__", "").partition(".")[0]
     if package not in packages and package not in _LIBRARIES:
         return True
-    return is_users(getattr(function, "__wrapped__", None), packages)  # PaddleNLP wraps a patch on its `forward`
+    # PaddleNLP wraps a patch on its `forward`.
+    return is_users(getattr(function, "__wrapped__", None), packages)

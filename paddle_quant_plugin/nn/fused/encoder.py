@@ -35,7 +35,7 @@ class Packing:
     def __init__(self, visible: np.ndarray, only_first: bool = False) -> None:
         batch, tokens = visible.shape
         self.only_first = only_first
-        if np.count_nonzero(visible) == visible.size:  # a lone sentence would notice the steps below
+        if np.count_nonzero(visible) == visible.size:  # a shortcut, for the latency of a lone sentence
             self.lengths = np.array([tokens] * batch)
             self._is_computed = visible
         else:

@@ -16,7 +16,7 @@ from .calls import Arguments
 
 
 class TokenSampler:
-    """Chooses the tokens of one call of `generate`. Its callbacks see the whole batch, with the rows that have ended.
+    """The `Chooser` of one call of `generate`. Its callbacks see the whole batch, with the rows that have ended.
 
     Args:
         prompts: The token ids [batch, tokens], with any padding.

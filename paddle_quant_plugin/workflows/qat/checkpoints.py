@@ -27,9 +27,6 @@ from .prepare import convert_layer
 
 # These decide what the learned scales mean. The other options only chose where training began.
 _FORMAT_OPTIONS = ("scheme", "group_size", "symmetric", "rotate", "include", "exclude", "bits", "static_activations")
-_FINISHED_NOTE = (
-    "It was finished with the scales that its training learned, and is compared with its own unrounded weights."
-)
 
 
 @dataclass
@@ -147,4 +144,6 @@ class FinishingBackend(QATBackend):
         """Does nothing, since the first rank does all the work."""
 
     def annotate(self, report: Report) -> None:
-        report.notes.append(_FINISHED_NOTE)
+        report.notes.append(
+            "It was finished with the scales that its training learned, and is compared with its own unrounded weights."
+        )

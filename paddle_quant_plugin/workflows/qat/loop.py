@@ -67,7 +67,7 @@ def _share_of_peak_rate(step: int, steps: int) -> float:
 
 
 class Trainer:
-    """Trains a prepared text model. Dropout stays off, as in deployment, so a resumed run repeats an unbroken one."""
+    """The trainer of a text model. Dropout stays off, as in deployment, so a resumed run repeats an unbroken one."""
 
     def __init__(self, runner: TextRunner, teacher: Layer | None, ranks: Ranks) -> None:
         self._runner = runner

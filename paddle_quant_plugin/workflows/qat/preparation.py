@@ -225,7 +225,8 @@ class Preparation:
                     f"The tensor {name} holds NaN or infinity. Go back to a checkpoint from before that."
                 )
         quantized = self._encode_layers()
-        self.manifest.batch_norms = {name: fusion.norm for name, fusion in (self.wires or {}).items() if fusion.norm}
+        fusions = self.wires or {}
+        self.manifest.batch_norms = {name: fusion.norm for name, fusion in fusions.items() if fusion.norm}
 
         remove_overrides(model)
         trainable.remove_fake_quantization(model)
