@@ -3,63 +3,39 @@
 # The start-up hook imports this package in every Python process, so it imports nothing until asked.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .algorithms.interface import Algorithm, Problem
-    from .architectures.tables import Architecture, BlockInput
-    from .compat.imperative_ptq import ImperativePTQ
-    from .compat.programs import convert, quant_aware, quant_post
-    from .compat.weight_quantization import WeightQuantization
-    from .errors import BudgetError, QuantizationError
-    from .exporter import Export, Exporter, LayerView, ModelView
-    from .hookspecs import hookimpl
-    from .host import Host, Location
-    from .hosts.startup import activate
-    from .kernels.interface import Kernels
-    from .kernels.operands import Matrix
-    from .numerics.observers import Observed, Observer
-    from .numerics.schemes import Scheme
-    from .numerics.weight import Grid, QuantizedWeight, WeightFormat
-    from .recipe import Recipe
+    from .algorithms.interface import Algorithm as Algorithm
+    from .algorithms.interface import Problem as Problem
+    from .architectures.tables import Architecture as Architecture
+    from .architectures.tables import BlockInput as BlockInput
+    from .compat.imperative_ptq import ImperativePTQ as ImperativePTQ
+    from .compat.programs import convert as convert
+    from .compat.programs import quant_aware as quant_aware
+    from .compat.programs import quant_post as quant_post
+    from .compat.weight_quantization import WeightQuantization as WeightQuantization
+    from .errors import BudgetError as BudgetError
+    from .errors import QuantizationError as QuantizationError
+    from .exporter import Export as Export
+    from .exporter import Exporter as Exporter
+    from .exporter import LayerView as LayerView
+    from .exporter import ModelView as ModelView
+    from .hookspecs import hookimpl as hookimpl
+    from .host import Host as Host
+    from .host import Location as Location
+    from .hosts.startup import activate as activate
+    from .kernels.interface import Kernels as Kernels
+    from .kernels.operands import Matrix as Matrix
+    from .numerics.observers import Observed as Observed
+    from .numerics.observers import Observer as Observer
+    from .numerics.schemes import Scheme as Scheme
+    from .numerics.weight import Grid as Grid
+    from .numerics.weight import QuantizedWeight as QuantizedWeight
+    from .numerics.weight import WeightFormat as WeightFormat
+    from .recipe import Recipe as Recipe
     from .version import __version__ as __version__
-    from .workflows.dynamic.in_memory import quantize
-    from .workflows.export import export
-    from .workflows.lookup import load
-    from .workflows.qat.prepare import prepare_qat
-
-
-__all__ = [
-    "Algorithm",
-    "Architecture",
-    "BlockInput",
-    "BudgetError",
-    "Export",
-    "Exporter",
-    "Grid",
-    "Host",
-    "ImperativePTQ",
-    "Kernels",
-    "LayerView",
-    "Location",
-    "Matrix",
-    "ModelView",
-    "Observed",
-    "Observer",
-    "Problem",
-    "QuantizationError",
-    "QuantizedWeight",
-    "Recipe",
-    "Scheme",
-    "WeightFormat",
-    "WeightQuantization",
-    "activate",
-    "convert",
-    "export",
-    "hookimpl",
-    "load",
-    "prepare_qat",
-    "quant_aware",
-    "quant_post",
-    "quantize",
-]
+    from .workflows.dynamic.in_memory import quantize as quantize
+    from .workflows.export import export as export
+    from .workflows.lookup import load as load
+    from .workflows.qat.prepare import prepare_qat as prepare_qat
 
 _MODULES = {
     "algorithms.interface": ("Algorithm", "Problem"),
@@ -85,17 +61,20 @@ _MODULES = {
     "workflows.qat.prepare": ("prepare_qat",),
 }
 
+if not TYPE_CHECKING:  # type checkers cannot read a computed `__all__`, and go by the `as` imports above
+    __all__ = sorted(name for names in _MODULES.values() for name in names if name != "__version__")
+
 
 def __getattr__(name: str) -> object:
-    if name not in __dir__():
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from importlib import import_module
 
-    module = next(module for module, names in _MODULES.items() if name in names)
-    if module.startswith(("compat", "workflows")):
-        import_module(f"{__name__}.hosts.startup").require_paddle()
-    return getattr(import_module(f"{__name__}.{module}"), name)
+    for module, names in _MODULES.items():
+        if name in names:
+            if module.startswith(("compat", "workflows")):
+                import_module(f"{__name__}.hosts.startup").require_paddle()
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [name for names in _MODULES.values() for name in names]

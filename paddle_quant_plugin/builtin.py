@@ -1,4 +1,4 @@
-"""Everything built in, as a plugin. Imports wait for their hook, which keeps `--help` quick."""
+"""The plugin that registers everything built in. Each hook does its own imports, which keeps `--help` quick."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -49,10 +49,9 @@ def paddle_quant_kernels() -> Iterable[object]:
 
 @hookimpl
 def paddle_quant_architectures() -> Iterable[object]:
-    from .architectures import paddlenlp as of_paddlenlp
-    from .architectures import paddlex as of_paddlex
+    from .architectures import paddlenlp, paddlex
 
-    return *of_paddlenlp.ARCHITECTURES, *of_paddlex.ARCHITECTURES
+    return *paddlenlp.ARCHITECTURES, *paddlex.ARCHITECTURES
 
 
 def _write(format: str, job: Export) -> dict[str, Any]:
@@ -67,9 +66,9 @@ def paddle_quant_exporters() -> Iterable[object]:
 
 @hookimpl
 def paddle_quant_commands() -> Iterable[object]:
-    from .cli import qat, quantize, verbs
+    from .cli.commands import doctor, eval, export, generate, inspect, qat, quantize
 
-    return quantize.quantize, qat.qat, verbs.export, verbs.eval, verbs.generate, verbs.inspect, verbs.doctor
+    return quantize, qat, export, eval, generate, inspect, doctor
 
 
 @hookimpl

@@ -1,4 +1,4 @@
-"""What must reach the far side of code that passes on no argument of ours waits in a context variable."""
+"""Sets context variables, which carry our state through host code that passes on no argument of ours."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ Value = TypeVar("Value")
 
 @contextlib.contextmanager
 def set_context(variable: ContextVar[Value], value: Value) -> Iterator[None]:
+    """Gives the variable this value for the length of a `with` block."""
     token = variable.set(value)
     try:
         yield

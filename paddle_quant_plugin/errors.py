@@ -12,7 +12,7 @@ class ForwardError(QuantizationError):
 
 
 class UnfinishedError(QuantizationError):
-    """The blocks finished so far are sound, and are kept for the next run."""
+    """A run stopped early. The blocks that it finished are sound, and are kept for the next run."""
 
 
 class BudgetError(UnfinishedError):
@@ -23,7 +23,7 @@ class BudgetError(UnfinishedError):
         self.report = report
 
 
-def some_of(names: Sequence[str], most: int = 8) -> str:
-    """Lists names for a message, and counts those that are too many."""
-    listed = ", ".join(names[:most])
-    return listed if len(names) <= most else f"{listed} and {len(names) - most} more"
+def some_of(names: Sequence[str], limit: int = 8) -> str:
+    """Lists names for a message, and only counts those past the limit."""
+    listed = ", ".join(names[:limit])
+    return listed if len(names) <= limit else f"{listed} and {len(names) - limit} more"

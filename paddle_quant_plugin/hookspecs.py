@@ -23,39 +23,39 @@ _hookspec = pluggy.HookspecMarker(GROUP)
 
 @_hookspec
 def paddle_quant_schemes() -> Iterable[Scheme]:
-    """Values for `--scheme`."""
+    """Returns values for `--scheme`."""
 
 
 @_hookspec
 def paddle_quant_algorithms() -> Iterable[Algorithm]:
-    """Values for `--algorithm`, alone or in a chain."""
+    """Returns values for `--algorithm`, alone or in a chain."""
 
 
 @_hookspec
 def paddle_quant_observers() -> Iterable[Observer]:
-    """Values for `--observer`."""
+    """Returns values for `--observer`."""
 
 
 @_hookspec
 def paddle_quant_kernels() -> Iterable[Kernels]:
-    """The kernels that run on this machine."""
+    """Returns the kernels that run on this machine."""
 
 
 @_hookspec
 def paddle_quant_architectures() -> Iterable[Architecture]:
-    """Model families, by their config's `model_type` or their class name."""
+    """Returns model families, each named by its config's `model_type` or its class name."""
 
 
 @_hookspec
 def paddle_quant_exporters() -> Iterable[Exporter]:
-    """Values for `export --format`."""
+    """Returns values for `export --format`."""
 
 
 @_hookspec
 def paddle_quant_commands() -> Iterable[Callable[..., None]]:
-    """Typer command functions; each becomes a verb under its own name."""
+    """Returns Typer command functions. Each becomes a subcommand under its own name."""
 
 
 @_hookspec
 def paddle_quant_hosts() -> Iterable[Host]:
-    """Libraries whose models the commands take."""
+    """Returns libraries whose models the commands take."""

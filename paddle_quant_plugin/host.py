@@ -61,7 +61,7 @@ class Host:
         """Turns the value of `--calib` or `--eval` into the model's input batches, as `quantize` takes them."""
         raise QuantizationError(f"The host {self.name} reads no data. Leave --calib and --eval out.")
 
-    # The built-in hosts also have static models, pipelines and fused paths. These two are private to them.
+    # The built-in hosts also have static models, pipelines and fused paths. Only they override these two methods.
 
     def _find(self, location: Location) -> Any:
         """Returns a `StoredModel`, or None if the public methods describe the model."""

@@ -40,7 +40,7 @@ class BaseManifest(pydantic.BaseModel):
         errors: Each layer's relative error: of its output if it was calibrated, else of its weight.
         source: The float model's name and fingerprint, and where a hub has it.
         files: The folder's files that are ours. They are listed as the folder is put in place.
-        checksums: Of those files, by name. Results that were stored without them have none.
+        checksums: The digest of each of those files. Results of early releases have none.
     """
 
     format_version: int = 1
@@ -62,11 +62,11 @@ class BaseManifest(pydantic.BaseModel):
 
 
 class Manifest(BaseManifest):
-    """Of a dynamic model.
+    """The manifest of a dynamic model.
 
     Attributes:
         kv_cache: The cache of each attention layer that does not keep it in float32.
-        settings: Those of the model's config that its weights were solved for.
+        settings: The entries of the model's config that its weights were solved for.
         batch_norms: The batch norm that is folded into each convolution. Such a model is exported, and never stored.
     """
 
@@ -86,13 +86,15 @@ class Manifest(BaseManifest):
 
 
 class GraphLayer(pydantic.BaseModel):
+    """The manifest's entry for one quantized weight of a static model."""
+
     operator: str
     bits: int
     activations: Literal["float", "static", "dynamic"] = "float"
 
 
 class GraphManifest(BaseManifest):
-    """Of a static model, which its engine runs without us. `fingerprint` digests its own files."""
+    """The manifest of a static model, which its engine runs without us. `fingerprint` digests its own files."""
 
     engine: EngineName
     layers: dict[str, GraphLayer]
@@ -100,7 +102,7 @@ class GraphManifest(BaseManifest):
 
 
 class PipelineManifest(BaseManifest):
-    """Of a pipeline. Each of its `stages` is a folder with a quantized model."""
+    """The manifest of a pipeline. Each of its `stages` is a folder with a quantized model."""
 
     stages: list[str]
 
@@ -128,10 +130,12 @@ def read_manifest(path: Path, kind: type[ManifestType]) -> ManifestType:
         ) from None
 
 
+def installed_version(distribution: str) -> str | None:
+    return next((each.version for each in metadata.distributions(name=distribution)), None)
+
+
 def installed_versions() -> dict[str, str]:
+    """Returns the versions that a manifest records: ours, Paddle's and those of the installed hosts."""
     versions = {"paddle-quant-plugin": __version__, "paddle": sys.modules["paddle"].__version__}
-    for name in plugins.provided("hosts"):
-        installed = next(iter(metadata.distributions(name=name)), None)
-        if installed:
-            versions[name] = installed.version
-    return versions
+    hosts = {name: installed_version(name) for name in plugins.provided("hosts")}
+    return versions | {name: version for name, version in hosts.items() if version}

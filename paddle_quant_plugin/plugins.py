@@ -8,8 +8,8 @@ import importlib
 import logging
 import os
 from collections.abc import Callable
-from importlib.metadata import EntryPoint, entry_points
-from typing import TYPE_CHECKING, Any
+from importlib.metadata import entry_points
+from typing import TYPE_CHECKING, Any, cast
 
 import pluggy
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 KINDS = ("schemes", "algorithms", "observers", "kernels", "architectures", "exporters", "commands", "hosts")
 _SLOW_KERNELS = ("portable", "generic")
-_CHOSEN_KERNELS = "PADDLE_QUANT_KERNELS"
+_KERNELS_VARIABLE = "PADDLE_QUANT_KERNELS"
 _BUILTIN = "builtin"
 _log = logging.getLogger(__name__)
 problems: list[str] = []  # why each skipped plugin was skipped, for `doctor`
@@ -35,97 +35,71 @@ def _skip(plugin: str, error: BaseException) -> None:
 
 @functools.cache
 def manager() -> pluggy.PluginManager:
-    """Holds the built-in plugin and every installed one that loads."""
+    """Returns the manager that holds the built-in plugin and every installed one that loads."""
     plugins = pluggy.PluginManager(hookspecs.GROUP)
     plugins.add_hookspecs(hookspecs)
     plugins.register(importlib.import_module(f"{__package__}.{_BUILTIN}"), _BUILTIN)
     for entry in sorted(entry_points(group=hookspecs.GROUP), key=lambda entry: entry.name):
-        _register(plugins, entry)
+        name_was_free = not plugins.has_plugin(entry.name)
+        try:
+            plugins.register(entry.load(), entry.name)
+            plugins.check_pending()  # refuses a misspelt hook
+        except (Exception, SystemExit) as error:
+            if name_was_free and plugins.has_plugin(entry.name):
+                plugins.unregister(name=entry.name)
+            _skip(entry.name, error)
     return plugins
-
-
-def _register(plugins: pluggy.PluginManager, entry: EntryPoint) -> None:
-    name_was_free = not plugins.has_plugin(entry.name)
-    try:
-        plugins.register(entry.load(), entry.name)
-        plugins.check_pending()  # refuses a misspelt hook
-    except (Exception, SystemExit) as error:
-        if name_was_free and plugins.has_plugin(entry.name):
-            plugins.unregister(name=entry.name)
-        _skip(entry.name, error)
 
 
 @functools.cache
 def provided(kind: str) -> dict[str, Any]:
-    """Everything of one of the `KINDS`, by name and alias.
+    """Returns all that the plugins add of one of the `KINDS`, by name and alias.
 
-    No plugin can take a name that is in use. But its table replaces a built-in one, so that a plugin keeps working
-    when its family becomes built in.
+    No plugin can take a name that is in use. But its architecture replaces a built-in one, so that the plugin keeps
+    working when its model family becomes built in.
     """
-    implementations = getattr(manager().hook, f"paddle_quant_{kind}").get_hookimpls()
-    built_in = next(hook for hook in implementations if hook.plugin_name == _BUILTIN)
-    others = [hook for hook in implementations if hook is not built_in]
-
-    found = _by_name(kind, _items_of(built_in))
-    expected = _base_class(next(iter(found.values())))
+    hooks = {hook.plugin_name: hook for hook in getattr(manager().hook, f"paddle_quant_{kind}").get_hookimpls()}
+    built_in = list(hooks.pop(_BUILTIN).function())
+    base_class = type(built_in[0]).__mro__[-2]  # the last before `object`, which all items of a kind share
+    found = _index_by_name(kind, built_in)
     in_use = set() if kind == "architectures" else set(found)
-    for hook in sorted(others, key=lambda hook: hook.plugin_name):
+    for plugin, hook in sorted(hooks.items()):
         try:
-            items = _items_of(hook)
-            _check_items(kind, items, expected)
-            added = _by_name(kind, items)
+            items = list(hook.function() or ())
+            _check_items(kind, items, base_class)
+            added = _index_by_name(kind, items)
             taken = added.keys() & in_use
             if taken:
                 raise ValueError(f"the name {min(taken)!r} is in use")
         except Exception as error:
-            _skip(hook.plugin_name, error)
+            _skip(plugin, error)
         else:
             found.update(added)
             in_use.update(added)
     return found
 
 
-def _items_of(hook: pluggy.HookImpl) -> list[Any]:
-    items: Any = hook.function()
-    return list(items or ())
-
-
-def _base_class(item: object) -> type:
-    """Its last ancestor before `object`. All things of its kind derive from that."""
-    return type(item).__mro__[-2]
-
-
 def _check_items(kind: str, items: list[Any], expected: type) -> None:
     for item in items:
         if not isinstance(item, expected):
             raise TypeError(f"paddle_quant_{kind} gave a {type(item).__name__}, not a {expected.__name__}")
-    if kind == "commands":
-        for command in items:
-            _try_command(command)
+        if kind == "commands":
+            import typer
+
+            # A signature that Typer rejects would break every command, so it is tried alone first.
+            trial = typer.Typer()
+            trial.command()(cast(Callable, item))
+            typer.main.get_command(trial)
 
 
-def _try_command(command: Callable[..., None]) -> None:
-    """A signature that Typer rejects would take every verb down, so it is tried alone first."""
-    import typer
-
-    trial = typer.Typer()
-    trial.command()(command)
-    typer.main.get_command(trial)
-
-
-def _by_name(kind: str, items: list[Any]) -> dict[str, Any]:
+def _index_by_name(kind: str, items: list[Any]) -> dict[str, Any]:
     if kind == "commands":
         return {command.__name__.replace("_", "-"): command for command in items}
-    named = {}
-    for item in items:
-        named[item.name] = item
-        for alias in getattr(item, "aliases", ()):
-            named[alias] = item
-    return named
+    return {name: item for item in items for name in (item.name, *getattr(item, "aliases", ()))}
 
 
 def lookup(kind: str, name: str) -> Any:
-    """The thing of that kind and name. An unknown name is bad input."""
+    """Returns the item of that kind and name. An unknown name raises an error that lists the known ones."""
     known = provided(kind)
     if name in known:
         return known[name]
@@ -135,24 +109,24 @@ def lookup(kind: str, name: str) -> Any:
 
 
 def kernels() -> Kernels:
-    """Those that PADDLE_QUANT_KERNELS names, or else the best that run on this machine."""
-    return _choose_kernels(os.environ.get(_CHOSEN_KERNELS))
+    """Returns the kernels that PADDLE_QUANT_KERNELS names, or else the best that run on this machine."""
+    return _choose_kernels(os.environ.get(_KERNELS_VARIABLE))
 
 
 def describe_kernels() -> str:
     name = kernels().name
-    return f"{name} (the slow path: {_why_slow()})" if has_slow_kernels() else name
+    return f"{name} (the slow path: {_slow_path_reason()})" if has_slow_kernels() else name
 
 
 def has_slow_kernels() -> bool:
     return kernels().name in _SLOW_KERNELS
 
 
-def _why_slow() -> str:
+def _slow_path_reason() -> str:
     from .kernels import native
 
-    if os.environ.get(_CHOSEN_KERNELS):
-        return f"{_CHOSEN_KERNELS} asks for it"
+    if os.environ.get(_KERNELS_VARIABLE):
+        return f"{_KERNELS_VARIABLE} asks for it"
     return native.why_missing() or "this CPU has neither AVX2 nor NEON's dot products"
 
 
@@ -162,5 +136,5 @@ def _choose_kernels(name: str | None) -> Kernels:
         return lookup("kernels", name)
     best = max(provided("kernels").values(), key=lambda kernels: kernels.priority)
     if best.name in _SLOW_KERNELS:
-        _log.warning("Quantized layers are on the slow path: %s.", _why_slow())
+        _log.warning("Quantized layers are on the slow path: %s.", _slow_path_reason())
     return best

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping
-from typing import Annotated, Any, Literal, TypeGuard
+from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic import BeforeValidator, Field
@@ -18,10 +18,11 @@ from .runtime.checksums import digest_of
 from .version import __version__
 
 KV_INT8 = "kvint8"
-_FEWEST_BARE_BYTES = 1e6
+_MIN_BARE_BYTES = 1e6
 
 
 def as_tuple(value: object) -> object:
+    """Turns None or a lone string into a tuple, before pydantic validates a field that is one."""
     if value is None:
         return ()
     if isinstance(value, str):
@@ -29,31 +30,20 @@ def as_tuple(value: object) -> object:
     return value
 
 
-def _is_bare_number(value: object) -> TypeGuard[int | float | str]:
-    if isinstance(value, str):
-        return bool(re.fullmatch(r"[\d.]+", value.strip()))
-    return isinstance(value, int | float)
+def _add_size_unit(value: object) -> object:
+    """Gives a bare number the unit of megabytes, unless it is too large to mean that."""
+    if isinstance(value, int | float) or (isinstance(value, str) and re.fullmatch(r"[\d.]+", value.strip())):
+        number = float(value)
+        return f"{number:f}MB" if number < _MIN_BARE_BYTES else f"{number:f}B"
+    return value
 
 
-def _with_unit(value: object) -> object:
-    """A bare number counts megabytes, unless it is too large to mean that."""
-    if not _is_bare_number(value):
-        return value
-    number = float(value)
-    unit = "MB" if number < _FEWEST_BARE_BYTES else "B"
-    return f"{number:f}{unit}"
-
-
-def _without_percent(value: object) -> object:
+def _strip_percent(value: object) -> object:
     return value.strip().removesuffix("%") if isinstance(value, str) else value
 
 
-def _size_text(size: int) -> str:
-    return f"{size}B"
-
-
 _Patterns = Annotated[tuple[str, ...], BeforeValidator(as_tuple)]
-_Size = Annotated[pydantic.ByteSize, BeforeValidator(_with_unit), pydantic.PlainSerializer(_size_text)]
+_Size = Annotated[pydantic.ByteSize, BeforeValidator(_add_size_unit), pydantic.PlainSerializer(lambda size: f"{size}B")]
 _Count = Annotated[int, Field(gt=0, le=1 << 20)]
 _Drop = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
@@ -61,7 +51,7 @@ _Drop = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 class Recipe(pydantic.BaseModel):
     """Every choice that shapes a quantized model. It is checked when it is made, and never changes.
 
-    The fields are the options of the verb `quantize`, with underscores. A pattern is a glob, a dotted part of a
+    The fields are the options of the command `quantize`, with underscores. A pattern is a glob, a dotted part of a
     layer's name, or a regular expression after `re:`. A size is a text such as "105MB", or a number of megabytes.
 
     Attributes:
@@ -78,20 +68,20 @@ class Recipe(pydantic.BaseModel):
         calib: The data to calibrate on: a path, a dataset's name, or texts, images or batches in memory.
         calib_samples: How many samples of it to take. None is 16,384 tokens' worth, 64 images or 128 batches.
         calib_seqlen: The most tokens in a calibration sample.
-        eval: The held-out data that judges the result, in the same forms.
+        eval: The held-out data that evaluates the result, in the same forms.
         eval_samples: How many samples of it to take. None is 8,192 tokens' worth for a language model, and else 2,000.
         eval_seqlen: The most tokens in an evaluation sample.
         text_column: The data's column of text, or its two columns for pairs. By default it is detected.
         label_column: The data's column of labels. By default it is detected.
-        encoding: That of the data's text files, such as "gbk". By default it is detected.
+        encoding: The encoding of the data's text files, such as "gbk". By default it is detected.
         static_activations: Gives each linear layer's input one calibrated scale, and not scales computed as it runs.
-        static_kv: The same for the int8 cache.
+        static_kv: Gives the int8 KV cache calibrated scales.
         observer: Chooses static scales: "mse", "abs_max", "moving_average", "percentile" or "kl".
         max_drop: The largest loss to accept: percent of perplexity or of output error, or points of the task's own
             measure, such as accuracy, F1 or cosine. Layers are promoted to more bits until it holds.
         max_size: The largest size of the weights to accept. What is left of it is spent on more bits.
         memory_budget: The size of the activations that stay in memory. The rest go to disk.
-        seed: For the order of training batches, a convolution's sampled patches, and a check without data.
+        seed: Seeds the order of training batches, a convolution's sampled patches, and a check without data.
     """
 
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
@@ -116,7 +106,7 @@ class Recipe(pydantic.BaseModel):
     static_activations: bool = False
     static_kv: bool = False
     observer: str = "mse"
-    max_drop: Annotated[_Drop | None, BeforeValidator(_without_percent)] = None
+    max_drop: Annotated[_Drop | None, BeforeValidator(_strip_percent)] = None
     max_size: _Size | None = None
     memory_budget: _Size = pydantic.ByteSize(512_000_000)
     seed: Annotated[int, Field(ge=0)] = 0
@@ -130,7 +120,7 @@ class Recipe(pydantic.BaseModel):
 
 
 def describe_invalid(error: pydantic.ValidationError, what: str) -> str:
-    """A message about the first fault. `what` names the thing that was checked, such as "recipe"."""
+    """Returns a message about the first fault. `what` names the thing that was checked, such as "recipe"."""
     first = error.errors()[0]
     where = ".".join(map(str, first["loc"]))
     if first["type"] == "extra_forbidden":
@@ -139,30 +129,19 @@ def describe_invalid(error: pydantic.ValidationError, what: str) -> str:
 
 
 def _check(recipe: Recipe) -> None:
-    # Each lookup refuses an unknown name.
+    """Refuses unknown names, and options that contradict each other."""
     scheme = weight_scheme(recipe)
     algorithms(recipe)
     plugins.lookup("observers", recipe.observer)
-    _check_group_size(recipe.group_size)
-    _check_encoding(recipe.encoding)
-    _check_combination(recipe, scheme)
-
-
-def _check_group_size(group_size: int | None) -> None:
     try:
-        WeightFormat(8, PER_CHANNEL if group_size is None else group_size)
+        WeightFormat(8, PER_CHANNEL if recipe.group_size is None else recipe.group_size)
     except ValueError as error:
         raise QuantizationError(f"Bad group size: {error}.") from None
-
-
-def _check_encoding(encoding: str | None) -> None:
     try:
-        "".encode(encoding or "utf-8")  # codecs.lookup would also accept those that are not for text, such as hex
+        "".encode(recipe.encoding or "utf-8")  # codecs.lookup would also accept codecs that are not for text
     except LookupError:
-        raise QuantizationError(f"Unknown encoding {encoding!r}. Give one such as utf-8, gbk or big5.") from None
+        raise QuantizationError(f"Unknown encoding {recipe.encoding!r}. Give one such as utf-8, gbk or big5.") from None
 
-
-def _check_combination(recipe: Recipe, scheme: Scheme | None) -> None:
     if recipe.static_kv and not has_int8_cache(recipe):
         raise QuantizationError(f"Static KV scales need an int8 cache. Use the scheme {recipe.scheme}+{KV_INT8}.")
     if recipe.static_activations and not (scheme and scheme.activations == "int8"):
@@ -174,18 +153,18 @@ def _check_combination(recipe: Recipe, scheme: Scheme | None) -> None:
         raise QuantizationError(f"{KV_INT8} alone quantizes no weights. Add a weight scheme, as in w4a16+{KV_INT8}.")
 
 
-def _chain(text: str) -> list[str]:
-    """The names in a text such as "awq+gptq"."""
+def _split_chain(text: str) -> list[str]:
+    """Splits a text such as "awq+gptq" into its names."""
     return [part.strip() for part in text.lower().split("+")]
 
 
 def has_int8_cache(recipe: Recipe) -> bool:
-    return KV_INT8 in _chain(recipe.scheme)
+    return KV_INT8 in _split_chain(recipe.scheme)
 
 
 def weight_scheme(recipe: Recipe) -> Scheme | None:
-    """None if only the cache is quantized."""
-    schemes = [plugins.lookup("schemes", name) for name in _chain(recipe.scheme) if name != KV_INT8]
+    """Returns the scheme of the weights, or None if only the KV cache is quantized."""
+    schemes = [plugins.lookup("schemes", name) for name in _split_chain(recipe.scheme) if name != KV_INT8]
     if len(schemes) > 1:
         raise QuantizationError(
             f"The scheme {recipe.scheme!r} names two weight schemes. Choose one, and add +{KV_INT8} if you like."
@@ -194,11 +173,11 @@ def weight_scheme(recipe: Recipe) -> Scheme | None:
 
 
 def algorithms(recipe: Recipe) -> list[Algorithm]:
-    """In the order in which they run, with `auto` resolved."""
+    """Returns the algorithms in the order in which they run, with `auto` resolved."""
     scheme = weight_scheme(recipe)
-    names = _chain(recipe.algorithm)
+    names = _split_chain(recipe.algorithm)
     if names == ["auto"]:
-        names = _chain(scheme.algorithm if scheme else "rtn")
+        names = _split_chain(scheme.algorithm if scheme else "rtn")
     return [plugins.lookup("algorithms", name) for name in names]
 
 
@@ -212,18 +191,17 @@ def has_budget(recipe: Recipe) -> bool:
 
 
 def as_recipe(value: str | Mapping[str, Any] | Recipe, **changes: object) -> Recipe:
-    """From a scheme's name, a mapping of options or a recipe. `changes` win over its own options."""
+    """Makes a recipe from a scheme's name, a mapping of options or a recipe. `changes` win over its own options."""
     if isinstance(value, str):
         value = {"scheme": value}
     if not isinstance(value, Mapping | Recipe):
         raise QuantizationError(f"Expected a scheme such as 'w8a8', a dict or a Recipe, not {value!r}.")
-    options = {}
+    options: dict[str, Any] = {}
     for key, option in dict(value).items():
         if option_name(key) in options:
             raise QuantizationError(f"The recipe gives {option_name(key)!r} twice, in two spellings. Keep one.")
         options[option_name(key)] = option
-    options.update(changes)
-    return Recipe(**options)
+    return Recipe(**options | changes)
 
 
 def with_chosen_options(own: Recipe | None, asked: Recipe, chosen: Iterable[str]) -> Recipe:
@@ -232,34 +210,26 @@ def with_chosen_options(own: Recipe | None, asked: Recipe, chosen: Iterable[str]
 
 
 def option_name(key: object) -> str:
-    """Dashes stand for underscores, as in the flags."""
+    """Returns the field's name for a key, which may have dashes as a flag does."""
     return str(key).replace("-", "_")
 
 
 def recipe_of_call(scheme: str | Mapping[str, Any] | Recipe, calib: object, options: Mapping[str, object]) -> Recipe:
-    """From the arguments of a public function. Without a `calib` argument, the recipe keeps its own."""
-    if calib is None:
-        return as_recipe(scheme, **options)
-    return as_recipe(scheme, **options, calib=calib)
+    """Makes a recipe from the arguments of a public function. If `calib` is None, the recipe keeps its own."""
+    return as_recipe(scheme, **options) if calib is None else as_recipe(scheme, **options, calib=calib)
 
 
 def recipe_record(recipe: Recipe) -> dict[str, Any]:
-    """The recipe as JSON values, with `auto` spelled out. Data that is in memory becomes None."""
+    """Returns the recipe as JSON values, with `auto` and aliases resolved. Data that is in memory becomes None."""
     record = recipe.model_dump(mode="json", exclude=set(DATA_FIELDS))
     for name in DATA_FIELDS:
         data = getattr(recipe, name)
         record[name] = os.fspath(data) if isinstance(data, str | os.PathLike) else None
-    record["scheme"] = _scheme_name(recipe)
+    scheme = weight_scheme(recipe)
+    parts = [scheme.name if scheme else None, KV_INT8 if has_int8_cache(recipe) else None]
+    record["scheme"] = "+".join(filter(None, parts))
     record["algorithm"] = "+".join(algorithm.name for algorithm in algorithms(recipe))
     return record
-
-
-def _scheme_name(recipe: Recipe) -> str:
-    """With no alias in it, and the cache last."""
-    scheme = weight_scheme(recipe)
-    if scheme is None:
-        return KV_INT8
-    return f"{scheme.name}+{KV_INT8}" if has_int8_cache(recipe) else scheme.name
 
 
 def run_key(recipe: Recipe, facts: object, ignored: Collection[str] = ()) -> str:

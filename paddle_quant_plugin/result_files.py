@@ -1,4 +1,4 @@
-"""How a quantized folder is told from a float one. The host patches need this without the rest of the package."""
+"""The names of a result's files, and how to recognize one. The hosts' patches import this, so it stays light."""
 
 import json
 from collections.abc import Mapping
@@ -12,23 +12,23 @@ WEIGHTS_FORMAT = "paddle-quant"  # other loaders refuse a safetensors file whose
 REPORT_NAME = "report.json"
 PAGE_NAME = "report.html"
 LOG_NAME = "quantize.log"
-REPORT_FILES = (REPORT_NAME, PAGE_NAME, LOG_NAME)  # they tell of one run, and nothing that loads reads them
+REPORT_FILES = (REPORT_NAME, PAGE_NAME, LOG_NAME)  # they describe one run, and no loader reads them
 
-DATA_FIELDS = ("calib", "eval")  # of a recipe
+DATA_FIELDS = ("calib", "eval")  # the fields of a recipe that name data
 YOUR_DATA = "YOUR_DATA"  # stands for the path of the user's data
 _MANIFEST_KEYS = {"format_version", "recipe", "float_layers", "versions", "files"}
-_FEWEST_KEYS = 3
+_MIN_MANIFEST_KEYS = 3
 
 
 def is_manifest(path: Path) -> bool:
-    """Other tools and users have files of this name too. One that is no JSON may be ours, damaged, so it counts."""
+    """Returns whether a file is our manifest, and not another tool's. Invalid JSON counts: it may be ours, damaged."""
     if not path.is_file():
         return False
     try:
         document = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):
         return True
-    return isinstance(document, dict) and len(_MANIFEST_KEYS & document.keys()) >= _FEWEST_KEYS
+    return isinstance(document, dict) and len(_MANIFEST_KEYS & document.keys()) >= _MIN_MANIFEST_KEYS
 
 
 def has_manifest(folder: str | Path) -> bool:
@@ -36,5 +36,5 @@ def has_manifest(folder: str | Path) -> bool:
 
 
 def without_data_paths(recipe: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns a recipe's record as a result may hold it."""
+    """Returns a recipe's record with the paths of the user's data replaced by a placeholder."""
     return {name: YOUR_DATA if name in DATA_FIELDS and value else value for name, value in recipe.items()}

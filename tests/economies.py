@@ -38,7 +38,7 @@ def one_thread(request, monkeypatch):
 def brief_timings(monkeypatch):
     """Speeds are the benchmarks' business."""
     if "paddle" in sys.modules:
-        monkeypatch.setattr("paddle_quant_plugin.evaluation.speed.Rounds.most", 1)
+        monkeypatch.setattr("paddle_quant_plugin.evaluation.speed.Rounds.maximum", 1)
         monkeypatch.setattr("paddle_quant_plugin.workflows.dynamic.timing._BLAS_SPIN_SECONDS", 0)
 
 

@@ -27,24 +27,19 @@ def _root(
     """Make a Paddle model smaller and faster, and prove it."""
 
 
-def _build_app() -> typer.Typer:
+def main(arguments: Sequence[str] | None = None, program: str = "paddle-quant") -> None:
+    """Runs a subcommand, and ends with SystemExit.
+
+    Args:
+        arguments: The subcommand and its options. By default, those of this process.
+        program: What the user typed before them, for the help and the log.
+    """
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    command_line = [*program.split(), *arguments]  # a subcommand finds it in `context.obj`
     app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
     app.callback()(_root)
     for name, command in plugins.provided("commands").items():
         app.command(name)(command)
-    return app
-
-
-def main(arguments: Sequence[str] | None = None, program: str = "paddle-quant") -> None:
-    """Runs a verb, and ends with SystemExit.
-
-    Args:
-        arguments: The verb and its options. By default, those of this process.
-        program: What the user typed before them, for the help and the log.
-    """
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
-    command_line = [*program.split(), *arguments]  # a verb finds it in `context.obj`
-    app = _build_app()
     try:
         app(arguments, prog_name=program, obj=command_line, help_option_names=["-h", "--help"])
     except QuantizationError as error:
@@ -53,6 +48,6 @@ def main(arguments: Sequence[str] | None = None, program: str = "paddle-quant") 
 
 
 def script(arguments: Sequence[str] | None = None, program: str = "paddle-quant") -> None:
-    """`main`, as all that the process does."""
+    """Runs `main` as the whole process, and so skips Paddle's teardown at its end."""
     with skipping_teardown():
         main(arguments, program)

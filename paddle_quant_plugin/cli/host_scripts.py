@@ -1,4 +1,4 @@
-"""The patches that add the verbs `quantize` and `quant` to the `paddlenlp` and `paddlex` scripts."""
+"""The patches that add the subcommands `quantize` and `quant` to the `paddlenlp` and `paddlex` scripts."""
 
 import sys
 from collections.abc import Callable
@@ -10,6 +10,8 @@ _PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True, "help
 
 
 def add_commands(app: typer.Typer) -> typer.Typer:
+    """Adds our subcommands to PaddleNLP's Typer app."""
+
     @app.command(context_settings=_PASS_THROUGH)
     def quantize(context: typer.Context) -> None:
         """Make a model smaller and faster, and prove it."""
@@ -28,17 +30,16 @@ def add_commands(app: typer.Typer) -> typer.Typer:
 
 
 def with_our_verbs(original: Callable) -> Callable:
+    """Wraps the `main` of PaddleX's script, so that our subcommands never reach its parser."""
+
     def main() -> None:
-        arguments = sys.argv[1:]
-        verb = arguments[0] if arguments else None
-        if verb not in ("quantize", "quant"):
-            original()
-            return
+        if sys.argv[1:2] not in (["quantize"], ["quant"]):
+            return original()
         from .app import script
 
-        if verb == "quantize":
-            script(arguments, program="paddlex")
+        if sys.argv[1] == "quantize":
+            script(sys.argv[1:], program="paddlex")
         else:
-            script(arguments[1:], program="paddlex quant")
+            script(sys.argv[2:], program="paddlex quant")
 
     return main

@@ -1,38 +1,111 @@
-"""Options that several verbs share."""
+"""The options that several commands share. Each is declared once, for the flags and for recipe files alike."""
 
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, get_origin
 
+from annotated_types import Ge, Gt, Le
 from typer import Argument, Option
 
 Quantized = Annotated[str, Argument(metavar="MODEL", help="A quantized folder or hub id.")]
-Device = Annotated[str | None, Option(help="auto (default), cpu, gpu, gpu:1, npu, xpu and the like.")]
-Threads = Annotated[int | None, Option(min=1, max=1024, help="Default: the cores that this process may use.")]
+Device = Annotated[str, Option(show_default=False, help="auto (default), cpu, gpu, gpu:1, npu, xpu and the like.")]
+Threads = Annotated[
+    int | None, Gt(0), Le(1024), Option(min=1, max=1024, help="Default: the cores that this process may use.")
+]
 Seed = Annotated[int | None, Option(min=0, help="For whatever is random. Default: 0.")]
-Hub = Annotated[
-    str | None, Option("--source", help="Where a hub id lives: auto, huggingface, bos, aistudio or modelscope.")
+Source = Annotated[
+    str, Option(show_default=False, help="Where a hub id lives: auto, huggingface, bos, aistudio or modelscope.")
 ]
 Json = Annotated[bool, Option("--json", help="Print only the report, as JSON.")]
 Eval = Annotated[str | None, Option("--eval", help="Held-out data to check on. Default: a short built-in text.")]
-EvalSamples = Annotated[int | None, Option(help="Default: 8,192 tokens for a language model, else up to 2,000 rows.")]
-EvalSeqlen = Annotated[int | None, Option(help="Tokens in an evaluation sample. Default: 512.")]
 TextColumn = Annotated[list[str] | None, Option(help="The data's text column; twice for a pair.")]
-LabelColumn = Annotated[str | None, Option(help="The data's label column.")]
 Encoding = Annotated[str | None, Option(help="Of the data's text files, such as gbk. Default: detected.")]
-WorkDir = Annotated[Path | None, Option(help="The output folder. Default: the model's name and the scheme.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier result in the work-dir.")]
-NoVerify = Annotated[bool, Option("--no-verify", help="Skip reloading and measuring the result.")]
-GroupSize = Annotated[
-    int | None,
-    Option("--group-size", "--w-group-size", help="Inputs under one scale: a multiple of 16, or -1 for all."),
-]
-Symmetric = Annotated[bool, Option("--symmetric", help="4-bit weights without zero points, which CUDA runs fused.")]
-Include = Annotated[list[str] | None, Option(help="Quantize only layers that match; repeatable.")]
-Exclude = Annotated[list[str] | None, Option(help="Leave layers that match in float; repeatable.")]
-StaticActivations = Annotated[
-    bool, Option("--static-activations", help="Calibrate one fixed scale for each layer's input.")
-]
 RecipeFile = Annotated[Path | None, Option(help="A YAML file with any of these options.")]
-Rotate = Annotated[bool, Option("--rotate", help="Less error at the same size, but the result does not export.")]
-AdapterFolder = Annotated[str | None, Option(help="The folder of a LoRA adapter to merge into MODEL first.")]
-Subfolder = Annotated[str | None, Option(help="Where the model lies within MODEL.")]
+
+
+class EvaluationFlags:
+    """The flags for the recipe's evaluation data. `Recipe` has their defaults, and checks their values."""
+
+    eval: Eval
+    eval_samples: Annotated[int, Option(help="Default: 8,192 tokens for a language model, else up to 2,000 rows.")]
+    eval_seqlen: Annotated[int, Option(help="Tokens in an evaluation sample. Default: 512.")]
+    text_column: TextColumn
+    label_column: Annotated[str, Option(help="The data's label column.")]
+    encoding: Encoding
+
+
+class RecipeFlags:
+    """The other flags for the recipe that `quantize` and `qat` both take."""
+
+    group_size: Annotated[
+        int, Option("--group-size", "--w-group-size", help="Inputs under one scale: a multiple of 16, or -1 for all.")
+    ]
+    symmetric: Annotated[bool, Option("--symmetric", help="4-bit weights without zero points, which CUDA runs fused.")]
+    rotate: Annotated[bool, Option("--rotate", help="Less error at the same size, but the result does not export.")]
+    include: Annotated[list[str], Option(help="Quantize only layers that match; repeatable.")]
+    exclude: Annotated[list[str], Option(help="Leave layers that match in float; repeatable.")]
+    static_activations: Annotated[
+        bool, Option("--static-activations", help="Calibrate one fixed scale for each layer's input.")
+    ]
+    seed: Seed
+
+
+@dataclass
+class RunOptions:
+    """The options that shape a run, and not the model. The commands declare `model` and `w_bits` themselves."""
+
+    model: str | None = None
+    w_bits: int | None = None
+    work_dir: Annotated[Path | None, Option(help="The output folder. Default: the model's name and the scheme.")] = None
+    overwrite: Overwrite = False
+    no_verify: Annotated[bool, Option("--no-verify", help="Skip reloading and measuring the result.")] = False
+    subfolder: Annotated[str, Option(help="Where the model lies within MODEL.")] = ""
+    adapter: Annotated[str | None, Option(help="The folder of a LoRA adapter to merge into MODEL first.")] = None
+    device: Device = "auto"
+    threads: Threads = None
+    source: Source = "auto"
+    json: Json = False
+
+
+@dataclass
+class TrainingOptions:
+    """The options of `qat` alone. `Option` bounds a flag's value, and `Ge`, `Gt` and `Le` bound a recipe file's."""
+
+    train: Annotated[
+        str | None, Option("--train", "--data", help="The training data. Default: --calib, or built-in text.")
+    ] = None
+    train_samples: Annotated[
+        int | None, Ge(1), Le(1 << 20), Option(min=1, max=1 << 20, help="Default: up to 100,000.")
+    ] = None
+    epochs: Annotated[int, Ge(1), Le(10_000), Option(min=1, max=10_000, help="Default: 1.")] = 1
+    steps: Annotated[
+        int | None, Ge(1), Le(10**7), Option("--steps", "--max-steps", min=1, max=10**7, help="Instead of epochs.")
+    ] = None
+    batch_size: Annotated[int, Gt(0), Option(min=1, help="Samples in a step, over all ranks. Default: 16.")] = 16
+    learning_rate: Annotated[
+        float, Ge(0), Option("--learning-rate", "--lr", min=0, help="Its peak. Default: 2e-5.")
+    ] = 2e-5
+    distill: Annotated[bool, Option(help="Learn from the float model (default), or from the labels.")] = True
+    save_steps: Annotated[int, Gt(0), Option(min=1, help="Steps between checkpoints. Default: 50.")] = 50
+
+
+def add_flags(*groups: type) -> Callable[[Callable], Callable]:
+    """Returns a decorator that shows Typer the groups' `Annotated` fields in place of a command's `**flags`.
+
+    Each such flag is None unless it is given, so that a recipe file's value can stand in for it.
+    """
+
+    def decorate(command: Any) -> Callable:
+        *parameters, _ = inspect.signature(command).parameters.values()
+        for group in groups:
+            for name, hint in group.__annotations__.items():
+                if get_origin(hint) is Annotated:
+                    flag = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=hint)
+                    parameters.append(flag)
+        command.__signature__ = inspect.Signature(parameters)
+        return command
+
+    return decorate

@@ -1,84 +1,102 @@
-"""Keeps the terminal for our own output while a verb runs. The hosts' noise, C++ included, is dropped."""
+"""The terminal while a command runs: its input, progress and log. The hosts' output is dropped, C++ included."""
 
 import contextlib
 import io
+import itertools
 import logging
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from typing import IO, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import IO, NamedTuple, TextIO
 
 from ..errors import QuantizationError
 from ..hosts import startup
 from ..result_files import YOUR_DATA
 from ..runtime import progress
-from ..runtime.disks import explaining_temporary_space
 from ..runtime.shell import command_text
 
-T = TypeVar("T")
-_QUIET_SECONDS = 10  # between two lines of progress
-_STDOUT = 1
-_STDERR = 2
+_PROGRESS_LINE_SECONDS = 10
 _DATA_FLAGS = ("--calib", "--calib-dataset", "--eval", "--train", "--data")
 _DATA_READERS = "paddle_quant_plugin.datasets"  # their warnings name the user's files, and quote them
 
 
-class Session:
-    """`out` and `err` lead to where stdout and stderr did before they were diverted."""
+class Session(NamedTuple):
+    """A running command's channels.
 
-    def __init__(self, command: Sequence[str], out: IO[str], err: IO[str], log: io.StringIO) -> None:
-        self.out = out
-        self.err = err
-        self._command = command
-        self._log = log
+    Attributes:
+        out: The real standard output.
+        log: Returns the command line and our messages so far. A result keeps these, so they name none of the data.
+    """
 
-    def log(self) -> str:
-        """Our messages so far, after the command. A result keeps this, so it names none of the user's data."""
-        return f"{command_text(list(_without_data(self._command)))}\n{self._log.getvalue()}"
-
-    def track(self, items: progress.Steps[T], description: str) -> Iterator[T]:
-        """Shows progress through the items: as a bar on a terminal, and else as lines."""
-        if self.err.isatty():
-            return _with_progress_bar(items, description, self.err)
-        return _with_progress_lines(items, description, self.err)
+    out: IO[str]
+    log: Callable[[], str]
 
 
-def _without_data(command: Sequence[str]) -> Iterator[str]:
-    for before, word in zip(["", *command], command, strict=False):
+@contextlib.contextmanager
+def open_session(command: Sequence[str], threads: int | None = None) -> Iterator[Session]:
+    """Sets up the process for a command that needs Paddle: the hosts' patches, the streams, the log and the threads.
+
+    Args:
+        command: The words of the command line, which head the log.
+        threads: How many to compute on. None is the cores that this process may use.
+    """
+    from ..runtime.disks import explaining_temporary_space
+
+    try:
+        startup.require_paddle()
+    except ModuleNotFoundError as error:
+        raise QuantizationError(str(error)) from None
+    startup.activate()
+    heading = command_text(list(_redact_data(command)))
+    with (
+        explaining_temporary_space(),
+        _silencing(1, sys.stdout) as out,
+        _silencing(2, sys.stderr) as err,
+        _capturing_log(err) as log,
+    ):
+        from ..runtime.threads import compute_context
+
+        show_progress = _show_progress_bar if err.isatty() else _show_progress_lines
+        with progress.reporting(partial(show_progress, err)), compute_context(threads):
+            yield Session(out, lambda: f"{heading}\n{log.getvalue()}")
+
+
+def _redact_data(command: Sequence[str]) -> Iterator[str]:
+    for previous, word in itertools.pairwise(["", *command]):
         flag, equals, _ = word.partition("=")
-        if before in _DATA_FLAGS:
+        if previous in _DATA_FLAGS:
             yield YOUR_DATA
         else:
             yield f"{flag}={YOUR_DATA}" if equals and flag in _DATA_FLAGS else word
 
 
-def _with_progress_bar(items: progress.Steps[T], description: str, terminal: IO[str]) -> Iterator[T]:
+def _show_progress_bar(terminal: IO[str], items: progress.Steps, description: str) -> Iterator:
     from rich.console import Console
     from rich.progress import Progress
 
-    console = Console(file=terminal)
-    with Progress(console=console, transient=True, redirect_stdout=False, redirect_stderr=False) as bars:
+    with Progress(console=Console(file=terminal), transient=True, redirect_stdout=False, redirect_stderr=False) as bars:
         yield from bars.track(items, description=description)
 
 
-def _with_progress_lines(items: progress.Steps[T], description: str, stream: IO[str]) -> Iterator[T]:
+def _show_progress_lines(stream: IO[str], items: progress.Steps, description: str) -> Iterator:
     print(f"{description} ...", file=stream, flush=True)
     last_shown = time.monotonic()
     for done, item in enumerate(items):
-        if time.monotonic() - last_shown > _QUIET_SECONDS:
+        if time.monotonic() - last_shown > _PROGRESS_LINE_SECONDS:
             print(f"{description}: {done} of {len(items)}", file=stream, flush=True)
             last_shown = time.monotonic()
         yield item
 
 
 @contextlib.contextmanager
-def _diverted(descriptor: int, sink: IO[str]) -> Iterator[IO[str]]:
-    """Points a standard descriptor at the sink, and gives a stream to where it pointed before."""
-    stream = sys.stdout if descriptor == _STDOUT else sys.stderr
+def _silencing(descriptor: int, stream: TextIO) -> Iterator[IO[str]]:
+    """Points a standard stream's descriptor at the null device, and yields a stream to where it pointed before."""
     stream.flush()
-    with open(os.dup(descriptor), "w", encoding=stream.encoding, errors="replace") as terminal:
-        os.dup2(sink.fileno(), descriptor)
+    encoding = stream.encoding
+    with open(os.devnull, "w") as null, open(os.dup(descriptor), "w", encoding=encoding, errors="replace") as terminal:
+        os.dup2(null.fileno(), descriptor)
         try:
             yield terminal
         finally:
@@ -87,12 +105,13 @@ def _diverted(descriptor: int, sink: IO[str]) -> Iterator[IO[str]]:
 
 
 @contextlib.contextmanager
-def _our_messages(terminal: IO[str], log: IO[str]) -> Iterator[None]:
-    """This package's messages go to the log, and its warnings to the terminal as well."""
-    to_terminal = logging.StreamHandler(terminal)
-    to_terminal.setLevel(logging.WARNING)
+def _capturing_log(terminal: IO[str]) -> Iterator[io.StringIO]:
+    """Sends this package's messages to the buffer that it yields, and its warnings to the terminal as well."""
+    log = io.StringIO()
     to_log = logging.StreamHandler(log)
     to_log.addFilter(lambda record: not record.name.startswith(_DATA_READERS))
+    to_terminal = logging.StreamHandler(terminal)
+    to_terminal.setLevel(logging.WARNING)
     logger = logging.getLogger("paddle_quant_plugin")
     old_level = logger.level
     old_propagate = logger.propagate
@@ -102,36 +121,27 @@ def _our_messages(terminal: IO[str], log: IO[str]) -> Iterator[None]:
     logger.propagate = False
     logger.handlers = [to_log, to_terminal]
     try:
-        yield
+        yield log
     finally:
         logger.setLevel(old_level)
         logger.propagate = old_propagate
         logger.handlers = old_handlers
 
 
-@contextlib.contextmanager
-def session(command: Sequence[str], threads: int | None = None) -> Iterator[Session]:
-    """What a verb that needs Paddle runs inside.
-
-    Args:
-        command: The words of the command line, which head the log.
-        threads: How many to compute on. None is the cores that this process may use.
-    """
+def read_turns() -> Iterator[str]:
+    """Returns the lines of standard input that are not blank. Call it before `open_session` silences standard error."""
+    if sys.stdin and sys.stdin.isatty():
+        return _prompt_for_turns(os.dup(sys.stderr.fileno()))
+    turns = filter(None, map(str.strip, sys.stdin or ()))
     try:
-        startup.require_paddle()
-    except ModuleNotFoundError as error:
-        raise QuantizationError(str(error)) from None
-    startup.activate()
-    with (
-        explaining_temporary_space(),
-        io.StringIO() as log,
-        open(os.devnull, "w") as nowhere,
-        _diverted(_STDOUT, nowhere) as out,
-        _diverted(_STDERR, nowhere) as err,
-        _our_messages(err, log),
-    ):
-        from ..runtime.threads import compute_context
+        return itertools.chain([next(turns)], turns)
+    except (StopIteration, OSError):  # the input is empty, closed or not readable
+        raise QuantizationError("Give a prompt: after the model, with --prompt, or on standard input.") from None
 
-        current = Session(command, out, err, log)
-        with progress.reporting(current.track), compute_context(threads):
-            yield current
+
+def _prompt_for_turns(terminal: int) -> Iterator[str]:
+    with open(terminal, "wb", buffering=0) as screen:
+        while screen.write(b"> ") and (line := sys.stdin.readline()):
+            if line.strip():
+                yield line.strip()
+        screen.write(b"\n")

@@ -1,4 +1,4 @@
-"""How close a quantized model stays to float, in the terms of its task."""
+"""Measures how close a quantized model stays to float, in the terms of its task."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -7,19 +7,19 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from ..errors import QuantizationError
 from ..runtime.progress import track
-from .metrics import Ratio, Totals
+from .metrics import Totals
 from .report import Example, Fidelity
 from .tasks import Answer, Task
 from .text_metrics import neighbour_overlap, rank_correlation
 
 Sample = TypeVar("Sample")
 
-_FIRST_EXAMPLES = 3  # further ones are shown only if the two models differ on them
-_MOST_EXAMPLES = 8
+_MIN_EXAMPLES = 3  # further ones are shown only if the two models differ on them
+_MAX_EXAMPLES = 8
 _POOR_KL = 0.5
 _POOR_ERROR = 0.3
 _NONSENSE_DISTANCE = 50.0
-_LARGEST_LOSS = 700  # whose exponential is still a float
+_MAX_LOG_PERPLEXITY = 700  # whose exponential is still a float
 
 
 class NothingMeasured(QuantizationError):
@@ -32,20 +32,20 @@ class Reference(Generic[Sample]):
     def __init__(self, samples: Sequence[Sample], answer: Callable[[Sample], Answer]) -> None:
         self.samples = samples
         self._answer = answer
-        self._remembered: dict[int, Answer] = {}
+        self._answers: dict[int, Answer] = {}
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def __iter__(self) -> Iterator[tuple[Sample, Answer]]:
         for index, sample in enumerate(self.samples):
-            answer = self._remembered.get(index) or self._answer(sample)
+            answer = self._answers.get(index) or self._answer(sample)
             if answer.task.has_small_answers:
-                self._remembered[index] = answer
+                self._answers[index] = answer
             yield sample, answer
 
     def close(self) -> None:
-        self._remembered.clear()
+        self._answers.clear()
 
 
 @dataclass(frozen=True)
@@ -58,27 +58,35 @@ class Comparison(Generic[Sample]):
 
 
 class Measurement(NamedTuple):
+    """The figures of one comparison, with the task that they are graded by."""
+
     task: Task
     fidelity: Fidelity
 
     @property
     def distance(self) -> float:
-        """From float, in percent, whatever the labels say."""
+        """Returns the distance from float in percent, whatever the labels say."""
         agreement = self.fidelity.agreement if self.fidelity.f1_agreement is None else self.fidelity.f1_agreement
         return self.fidelity.drop if agreement is None else 100 * (1 - agreement)
 
     @property
     def pessimistic_drop(self) -> float:
-        """On few samples a drop is often lucky. KL is steadier, and is the expected rise of the log-perplexity."""
+        """Returns the drop, or a steadier estimate of it where that is larger.
+
+        On few samples a drop is often lucky. KL is steadier, and is the expected rise of the log-perplexity.
+        """
         if self.fidelity.kl is None and self.fidelity.f1_agreement is None:
             return self.fidelity.drop
         if self.fidelity.kl is None or self.fidelity.perplexity is None:
             return max(self.fidelity.drop, self.distance)
-        return max(self.fidelity.drop, 100 * math.expm1(min(self.fidelity.kl, _LARGEST_LOSS)))
+        return max(self.fidelity.drop, 100 * math.expm1(min(self.fidelity.kl, _MAX_LOG_PERPLEXITY)))
 
     @property
     def is_nonsense(self) -> bool:
-        """A model that is unsure can change most of its answers and hardly its outputs, so those must agree."""
+        """Returns whether both the answers and the raw outputs are far from float's.
+
+        The answers alone do not tell: an unsure model can change most of them, and hardly its outputs.
+        """
         kl = self.fidelity.kl
         error = self.fidelity.relative_error
         has_other_outputs = (kl is None or kl > _POOR_KL) and (error is None or error > _POOR_ERROR)
@@ -89,50 +97,44 @@ def measure(
     reference: Reference[Sample],
     answer: Callable[[Sample], Answer],
     description: str = "",
-    in_words: Callable[[Sequence[Comparison[Sample]]], list[Example]] | None = None,
+    make_examples: Callable[[Sequence[Comparison[Sample]]], list[Example]] | None = None,
 ) -> Measurement:
-    """Compares a model's answers with the reference's. `in_words` turns a few of them into the report's examples."""
+    """Compares a model's answers with the reference's. `make_examples` turns a few into the report's examples."""
     totals = Totals()
     shown: list[Comparison[Sample]] = []
-    for sample, exact in track(reference, description):
-        rounded = answer(sample)
-        task = exact.task
-        task.add(totals, exact.value, rounded.value, exact.truth)
-        room = _FIRST_EXAMPLES if rounded.brief == exact.brief else _MOST_EXAMPLES
-        if exact.brief is not None and len(shown) < room:
-            shown.append(Comparison(sample, exact.brief, rounded.brief))
-        del exact, rounded  # a language model's are large
+    for sample, expected in track(reference, description):
+        actual = answer(sample)
+        task = expected.task
+        task.add(totals, expected.value, actual.value, expected.truth)
+        room = _MIN_EXAMPLES if actual.brief == expected.brief else _MAX_EXAMPLES
+        if expected.brief is not None and len(shown) < room:
+            shown.append(Comparison(sample, expected.brief, actual.brief))
+        del expected, actual  # a language model's logits are large
     if totals.is_empty:
         raise NothingMeasured(
             f"Nothing was measured: on all {len(reference)} samples, both the float and the quantized model give an "
             f"empty result ({task.name}). Give data in which the model finds something."
         )
-    examples = in_words(shown) if in_words else []
-    return Measurement(task, Fidelity(task=task.name, samples=len(reference), examples=examples, **_figures(totals)))
+    # Each group of figures may replace the drop, so the most telling one comes last.
+    figures = _output_figures(totals) if totals.squared_error.is_used else _prediction_figures(totals)
+    figures |= _f1_figures(totals) | _retrieval_figures(totals)
+    examples = make_examples(shown) if make_examples else []
+    return Measurement(task, Fidelity(task=task.name, samples=len(reference), examples=examples, **figures))
 
 
-def _perplexity(loss: Ratio) -> float:
-    return math.exp(min(loss.value, _LARGEST_LOSS))
+def _drop(share: float, unit: str) -> dict:
+    return {"drop": 100 * share, "drop_unit": unit}
 
 
-def _dropping(drop: float, unit: str) -> dict:
-    return {"drop": drop, "drop_unit": unit}
+def _output_figures(totals: Totals) -> dict:
+    error = math.sqrt(totals.squared_error.value)
+    agreement = totals.agreement.value if totals.agreement.is_used else None
+    return {"relative_error": error, "agreement": agreement} | _drop(error, "% output error")
 
 
-def _figures(totals: Totals) -> dict:
-    """The drop is measured by the most telling figure that there is, which is the last."""
-    if totals.squared_error.is_used:
-        error = math.sqrt(totals.squared_error.value)
-        figures = {"relative_error": error} | _dropping(100 * error, "% output error")
-        figures["agreement"] = totals.agreement.value if totals.agreement.is_used else None
-    else:
-        figures = _figures_of_choices(totals)
-    return figures | _figures_of_items(totals) | _figures_of_search(totals)
-
-
-def _figures_of_choices(totals: Totals) -> dict:
+def _prediction_figures(totals: Totals) -> dict:
     agreement = totals.agreement.value
-    figures = {"agreement": agreement} | _dropping(100 * (1 - agreement), "points of agreement")
+    figures = {"agreement": agreement} | _drop(1 - agreement, "points of agreement")
     if totals.kl.is_used:
         figures |= {"kl": max(0.0, totals.kl.value), "predictions": int(totals.agreement.denominator)}
     if totals.text_similarity.denominator:
@@ -140,41 +142,37 @@ def _figures_of_choices(totals: Totals) -> dict:
     if totals.equal_outputs.is_used:
         figures["equal_outputs"] = totals.equal_outputs.value
     if totals.loss.is_used:
-        exact = _perplexity(totals.float_loss)
-        rounded = _perplexity(totals.loss)
-        figures |= {"float_perplexity": exact, "perplexity": rounded}
-        figures |= _dropping(100 * (rounded / exact - 1), "% perplexity")
+        before = math.exp(min(totals.float_loss.value, _MAX_LOG_PERPLEXITY))
+        after = math.exp(min(totals.loss.value, _MAX_LOG_PERPLEXITY))
+        figures |= {"float_perplexity": before, "perplexity": after} | _drop(after / before - 1, "% perplexity")
     elif totals.accuracy.denominator:
-        exact = totals.float_accuracy.value
-        rounded = totals.accuracy.value
-        figures |= {"float_accuracy": exact, "accuracy": rounded}
-        if exact > 0:  # labels that the float model never meets leave no accuracy to lose
-            figures |= _dropping(100 * (exact - rounded), "points of accuracy")
+        figures |= {"float_accuracy": totals.float_accuracy.value, "accuracy": totals.accuracy.value}
+        if totals.float_accuracy.value > 0:  # labels that the float model never meets leave no accuracy to lose
+            figures |= _drop(totals.float_accuracy.value - totals.accuracy.value, "points of accuracy")
     return figures
 
 
-def _figures_of_items(totals: Totals) -> dict:
-    """Where neither model finds anything, there is no F1 to compare them by."""
+def _f1_figures(totals: Totals) -> dict:
+    """Returns the F1 against float and against the labels. There is none where nothing was found or labelled."""
     figures: dict = {}
     if totals.f1_agreement.is_used:
         figures["findings"] = int(totals.f1_agreement.denominator / 2)
     if totals.f1_agreement.denominator:
         agreement = totals.f1_agreement.value
-        figures |= {"f1_agreement": agreement} | _dropping(100 * (1 - agreement), "points of F1 against float")
+        figures |= {"f1_agreement": agreement} | _drop(1 - agreement, "points of F1 against float")
     if totals.f1.denominator or totals.float_f1.denominator:
-        exact = totals.float_f1.value
-        figures |= {"float_f1": exact, "f1": totals.f1.value}
-        if exact > 0:
-            figures |= _dropping(100 * (exact - totals.f1.value), "points of F1")
+        figures |= {"float_f1": totals.float_f1.value, "f1": totals.f1.value}
+        if totals.float_f1.value > 0:
+            figures |= _drop(totals.float_f1.value - totals.f1.value, "points of F1")
     return figures
 
 
-def _figures_of_search(totals: Totals) -> dict:
+def _retrieval_figures(totals: Totals) -> dict:
     if totals.cosine.denominator:
         cosine = min(1.0, totals.cosine.value)
-        figures = {"cosine": cosine, "top5_overlap": neighbour_overlap(list(totals.vectors.values()))}
-        return figures | _dropping(100 * (1 - cosine), "points of cosine")
+        overlap = neighbour_overlap(list(totals.vectors.values()))
+        return {"cosine": cosine, "top5_overlap": overlap} | _drop(1 - cosine, "points of cosine")
     correlation = rank_correlation(totals.scores) if totals.scores else None
     if correlation is None:
         return {}
-    return {"rank_correlation": correlation} | _dropping(100 * (1 - correlation), "points of rank correlation")
+    return {"rank_correlation": correlation} | _drop(1 - correlation, "points of rank correlation")

@@ -13,21 +13,18 @@ from ..errors import QuantizationError
 if TYPE_CHECKING:
     from shapely.geometry import Polygon
 
-_CACHED_VALUES = 1 << 17
+_CHUNK_VALUES = 1 << 17
 
 
-class Terms(NamedTuple):
-    """What one sample adds to a ratio."""
-
-    numerator: float
-    denominator: float
-
-
+Arrays = Sequence[np.ndarray]
+Terms = tuple[float, float]  # what one sample adds to a ratio's numerator and denominator
 Match = Callable[[Any, Any], Terms]
 
 
 @dataclass
 class Ratio:
+    """A quotient of two sums over samples. `is_used` says whether any sample has added to it."""
+
     numerator: float = 0.0
     denominator: float = 0.0
     is_used: bool = False
@@ -44,7 +41,7 @@ class Ratio:
 
 @dataclass
 class Totals:
-    """A task uses the ratios that apply to it. A loss is a cross-entropy.
+    """The running sums of an evaluation. A task uses the ratios that apply to it. A loss is a cross-entropy.
 
     Attributes:
         vectors: The float and the quantized embedding of each distinct text.
@@ -69,7 +66,7 @@ class Totals:
 
     @property
     def is_empty(self) -> bool:
-        """Whether the comparison of the two models is 0 / 0."""
+        """Returns whether the comparison of the two models is 0 / 0."""
         return not (self.agreement.denominator or self.squared_error.denominator or self.squared_error.numerator)
 
 
@@ -78,11 +75,11 @@ def require_finite(outputs: Sequence[np.ndarray]) -> None:
         raise QuantizationError("The float model's output is not finite. Check the model and the data.")
 
 
-def squared_error(exact: Sequence[np.ndarray], rounded: Sequence[np.ndarray]) -> Ratio:
-    """Over the energy of the exact outputs. An output that changed its shape, or is not finite, is all error."""
-    require_finite(exact)
+def squared_error(reference: Sequence[np.ndarray], quantized: Sequence[np.ndarray]) -> Ratio:
+    """Returns the squared error over the reference's energy. A misshapen or non-finite output is all error."""
+    require_finite(reference)
     ratio = Ratio()
-    for expected, actual in zip(exact, rounded, strict=True):
+    for expected, actual in zip(reference, quantized, strict=True):
         energy = np.square(expected, dtype=np.float64).sum()
         if actual.shape == expected.shape and np.isfinite(actual).all():
             ratio.add(np.square(np.subtract(expected, actual, dtype=np.float64)).sum(), energy)
@@ -91,15 +88,20 @@ def squared_error(exact: Sequence[np.ndarray], rounded: Sequence[np.ndarray]) ->
     return ratio
 
 
-def add_outputs(totals: Totals, exact: Sequence[np.ndarray], rounded: Sequence[np.ndarray], truth: None) -> None:
-    error = squared_error(exact, rounded)
+def add_outputs(totals: Totals, reference: Arrays, quantized: Arrays, truth: None) -> None:
+    """Adds the relative squared error of a model's output arrays."""
+    error = squared_error(reference, quantized)
     totals.squared_error.add(error.numerator, error.denominator)
 
 
-def add_class_scores(totals: Totals, exact: Sequence[np.ndarray], rounded: Sequence[np.ndarray], truth: None) -> None:
-    """The first output has a score for each class, in a row for each sample."""
-    add_outputs(totals, exact, rounded, None)
-    totals.agreement.add(np.sum(exact[0].argmax(1) == rounded[0].argmax(1)), len(exact[0]))
+def add_class_scores(totals: Totals, reference: Arrays, quantized: Arrays, truth: None) -> None:
+    """Adds the output error, and the top-1 agreement of the first output, which is [samples, classes]."""
+    add_outputs(totals, reference, quantized, None)
+    totals.agreement.add(*_argmax_matches(quantized[0], reference[0].argmax(1)))
+
+
+def _argmax_matches(scores: np.ndarray, classes: np.ndarray) -> Terms:
+    return np.sum(scores.argmax(1) == classes), len(classes)
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -109,19 +111,22 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
 
 
 def _add_distributions(
-    totals: Totals, exact: np.ndarray, rounded: np.ndarray, targets: np.ndarray | None = None
+    totals: Totals, reference: np.ndarray, quantized: np.ndarray, targets: np.ndarray | None = None
 ) -> None:
-    """The KL divergence from float and, given `targets`, both losses. It takes rows in runs that stay in the cache."""
-    step = max(1, _CACHED_VALUES // exact.shape[1])
-    for start in range(0, len(exact), step):
+    """Adds the KL divergence of two sets of logits and, given `targets`, both cross-entropies.
+
+    It takes the rows in chunks that stay in the CPU's cache.
+    """
+    step = max(1, _CHUNK_VALUES // reference.shape[1])
+    for start in range(0, len(reference), step):
         rows = slice(start, start + step)
-        if not np.isfinite(rounded[rows]).all():
-            require_finite([exact])
+        if not np.isfinite(quantized[rows]).all():
+            require_finite([reference])
             raise QuantizationError(
                 "The quantized model's output is not finite. Check the model, or exclude its most extreme layers."
             )
-        expected = log_softmax(exact[rows])
-        actual = log_softmax(rounded[rows])
+        expected = log_softmax(reference[rows])
+        actual = log_softmax(quantized[rows])
         totals.kl.add(np.einsum("rc,rc->r", np.exp(expected), expected - actual).sum(), len(expected))
         if targets is not None:
             chosen = np.arange(len(expected)), targets[rows]
@@ -129,23 +134,23 @@ def _add_distributions(
             totals.loss.add(-actual[chosen].sum(), len(expected))
 
 
-def add_next_tokens(totals: Totals, exact: np.ndarray, rounded: np.ndarray, next_tokens: np.ndarray) -> None:
-    _add_distributions(totals, exact, rounded, next_tokens)
-    totals.agreement.add(np.sum(exact.argmax(1) == rounded.argmax(1)), len(exact))
+def add_next_tokens(totals: Totals, reference: np.ndarray, quantized: np.ndarray, next_tokens: np.ndarray) -> None:
+    _add_distributions(totals, reference, quantized, next_tokens)
+    totals.agreement.add(*_argmax_matches(quantized, reference.argmax(1)))
 
 
-def add_classes(totals: Totals, exact: np.ndarray, rounded: np.ndarray, classes: np.ndarray | None) -> None:
-    _add_distributions(totals, exact, rounded)
-    totals.agreement.add(np.sum(exact.argmax(1) == rounded.argmax(1)), len(exact))
+def add_classes(totals: Totals, reference: np.ndarray, quantized: np.ndarray, classes: np.ndarray | None) -> None:
+    _add_distributions(totals, reference, quantized)
+    totals.agreement.add(*_argmax_matches(quantized, reference.argmax(1)))
     if classes is not None:
-        totals.float_accuracy.add(np.sum(exact.argmax(1) == classes), len(classes))
-        totals.accuracy.add(np.sum(rounded.argmax(1) == classes), len(classes))
+        totals.float_accuracy.add(*_argmax_matches(reference, classes))
+        totals.accuracy.add(*_argmax_matches(quantized, classes))
 
 
-def add_span(totals: Totals, exact: np.ndarray, rounded: np.ndarray, truth: None) -> None:
-    """The rows are the start's logits and the end's. Both must agree."""
-    _add_distributions(totals, exact, rounded)
-    totals.agreement.add(np.array_equal(exact.argmax(1), rounded.argmax(1)), 1)
+def add_span(totals: Totals, reference: np.ndarray, quantized: np.ndarray, truth: None) -> None:
+    """Adds an answer span, whose two rows are the start's logits and the end's. Both must agree."""
+    _add_distributions(totals, reference, quantized)
+    totals.agreement.add(np.array_equal(reference.argmax(1), quantized.argmax(1)), 1)
 
 
 class Reading(NamedTuple):
@@ -155,16 +160,17 @@ class Reading(NamedTuple):
     logits: np.ndarray
 
 
-def add_reading(totals: Totals, exact: Reading, rounded: Reading, truth: None) -> None:
-    add_classes(totals, exact.logits, rounded.logits, None)
-    totals.text_similarity.add(*edit_similarity(rounded.text, exact.text))
+def add_reading(totals: Totals, reference: Reading, quantized: Reading, truth: None) -> None:
+    add_classes(totals, reference.logits, quantized.logits, None)
+    totals.text_similarity.add(*edit_similarity(quantized.text, reference.text))
 
 
-def add_match(match: Match, totals: Totals, exact: object, rounded: object, truth: object) -> None:
-    totals.agreement.add(*match(rounded, exact))
+def add_match(match: Match, totals: Totals, reference: object, quantized: object, truth: object) -> None:
+    """Adds how well the quantized answer matches the float one, and how well both match the truth."""
+    totals.agreement.add(*match(quantized, reference))
     if truth is not None:
-        totals.float_accuracy.add(*match(exact, truth))
-        totals.accuracy.add(*match(rounded, truth))
+        totals.float_accuracy.add(*match(reference, truth))
+        totals.accuracy.add(*match(quantized, truth))
 
 
 def without_spaces(text: str) -> str:
@@ -172,46 +178,46 @@ def without_spaces(text: str) -> str:
 
 
 def equality(found: object, wanted: object) -> Terms:
-    return Terms(found == wanted, 1)
+    return found == wanted, 1
 
 
 def text_equality(found: str, wanted: str) -> Terms:
-    """Two empty readings show nothing."""
-    return equality(found, wanted) if found or wanted else Terms(0, 0)
+    """Compares two recognized texts. A pair of empty ones does not count."""
+    return equality(found, wanted) if found or wanted else (0, 0)
 
 
 def line_f_score(found: Counter[str], wanted: Counter[str]) -> Terms:
-    return Terms(2 * (found & wanted).total(), found.total() + wanted.total())
+    return 2 * (found & wanted).total(), found.total() + wanted.total()
 
 
 def edit_similarity(found: Sequence[str], wanted: Sequence[str]) -> Terms:
-    """The share of the longer sequence that needs no edit."""
+    """Returns the share of the longer sequence that needs no edit."""
     from rapidfuzz.distance import Levenshtein
 
-    return Terms(Levenshtein.similarity(found, wanted), max(len(found), len(wanted)))
+    return Levenshtein.similarity(found, wanted), max(len(found), len(wanted))
 
 
 def cosine(found: np.ndarray, wanted: np.ndarray) -> Terms:
     require_finite([wanted])
     lengths = np.linalg.norm(found) * np.linalg.norm(wanted)
-    return Terms(np.vdot(found, wanted) / lengths if 0 < lengths < np.inf else 0, bool(wanted.any()))
+    return np.vdot(found, wanted) / lengths if 0 < lengths < np.inf else 0, bool(wanted.any())
 
 
 def mask_overlap(found: np.ndarray, wanted: np.ndarray) -> Terms:
-    """Over the pixels that are background in at most one of the two."""
+    """Returns the share of equal pixels, among those that are foreground in either mask."""
     foreground = (found != 0) | (wanted != 0)
-    return Terms((found == wanted)[foreground].sum(), foreground.sum())
+    return (found == wanted)[foreground].sum(), foreground.sum()
 
 
 class Box(NamedTuple):
-    """A wanted box without a class may be found or missed."""
+    """A detected or labelled region. A label without a class may be found or missed at no cost."""
 
     class_id: int | None
     outline: "Polygon"
 
     @classmethod
     def around(cls, class_id: int | None, points: ArrayLike) -> "Box":
-        """`points` are a polygon's corners, or two opposite corners of a rectangle."""
+        """Makes a box from a polygon's corners, or from two opposite corners of a rectangle."""
         from shapely import geometry
 
         corners = np.asarray(points, float).reshape(-1, 2)
@@ -219,24 +225,25 @@ class Box(NamedTuple):
         return cls(class_id, outline.buffer(0))
 
     def overlap(self, wanted: "Box") -> float:
-        """Intersection over union, or 0 for another class."""
+        """Returns the intersection over union, or 0 for a box of another class."""
         if wanted.class_id not in (self.class_id, None):
             return 0.0
         shared = self.outline.intersection(wanted.outline).area
         return shared / max(self.outline.area + wanted.outline.area - shared, 1e-9)
 
 
-def box_f_score(found: Sequence[Box], wanted: Sequence[Box], least_overlap: float) -> Terms:
+def box_f_score(found: Sequence[Box], wanted: Sequence[Box], min_overlap: float) -> Terms:
+    """Returns the F-score, where each found box takes the unmatched wanted box that it overlaps most."""
     unmatched = list(wanted)
     matched = 0
     ignored = 0
     for box in found:
         overlaps = [box.overlap(other) for other in unmatched]
-        if max(overlaps, default=0) < least_overlap:
+        if max(overlaps, default=0) < min_overlap:
             continue
         if unmatched.pop(int(np.argmax(overlaps))).class_id is None:
             ignored += 1
         else:
             matched += 1
     required = sum(box.class_id is not None for box in wanted)
-    return Terms(2 * matched, len(found) - ignored + required)
+    return 2 * matched, len(found) - ignored + required

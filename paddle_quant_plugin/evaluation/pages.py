@@ -20,7 +20,7 @@ class Finding(NamedTuple):
 
 
 class Thumbnail(NamedTuple):
-    """`width` and `height` are the page's own, in which boxes are measured."""
+    """A small image of a page. `width` and `height` are the page's own, in which boxes are measured."""
 
     jpeg: bytes
     width: int
@@ -29,7 +29,7 @@ class Thumbnail(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class PageView:
-    """Two views are equal if they say the same, wherever their boxes lie."""
+    """One model's findings on a page. Two views are equal if their texts are, wherever their boxes lie."""
 
     findings: tuple[Finding, ...]
     thumbnail: Callable[[], Thumbnail] = field(repr=False)
@@ -45,31 +45,36 @@ class PageView:
         return hash(frozenset(self.texts.items()))
 
 
-def _outlines(view: PageView, other: PageView) -> list[Outline]:
+def _mark_differences(view: PageView, other: PageView) -> list[Outline]:
+    """Returns the outlines of a view, with those marked whose text the other view lacks."""
     unmatched = other.texts
     outlines = []
     for corners, text in view.findings:
-        outlines.append(
-            Outline(corners=corners, text=text, differs=bool(text) and unmatched[without_spaces(text)] <= 0)
-        )
+        differs = bool(text) and unmatched[without_spaces(text)] <= 0
+        outlines.append(Outline(corners=corners, text=text, differs=differs))
         unmatched[without_spaces(text)] -= 1
     return outlines
 
 
-def _in_words(outlines: list[Outline]) -> str:
+def _describe_outlines(outlines: list[Outline]) -> str:
     differing = [outline.text for outline in outlines if outline.differs]
     heading = f"{len(outlines)} found" + (", and only here:" if differing else "")
     return "\n".join([heading, *differing])
 
 
-def page_example(where: str, exact: PageView, rounded: PageView) -> Example:
-    """It names only the texts that differ."""
-    thumbnail = exact.thumbnail()
+def page_example(where: str, reference: PageView, quantized: PageView) -> Example:
+    """Returns a page as an example for the report. Its text lists only the findings that differ."""
+    thumbnail = reference.thumbnail()
     picture = Picture(
         jpeg_base64=base64.b64encode(thumbnail.jpeg).decode(),
         width=thumbnail.width,
         height=thumbnail.height,
-        exact=_outlines(exact, rounded),
-        rounded=_outlines(rounded, exact),
+        reference=_mark_differences(reference, quantized),
+        quantized=_mark_differences(quantized, reference),
     )
-    return Example(input=where, float=_in_words(picture.exact), quantized=_in_words(picture.rounded), picture=picture)
+    return Example(
+        input=where,
+        float=_describe_outlines(picture.reference),
+        quantized=_describe_outlines(picture.quantized),
+        picture=picture,
+    )

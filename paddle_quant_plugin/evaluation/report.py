@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 
 class Size(BaseModel):
-    """Of the weights' files."""
+    """The size of the weights' files, in the result and in the float model."""
 
     bytes: int
     float_bytes: int | None = None
@@ -19,7 +19,7 @@ class Size(BaseModel):
 
 
 class LayerReport(BaseModel):
-    """`inspect` adds the fields of the layer's entry in the manifest."""
+    """One layer's bits and relative error. `inspect` adds the fields of its entry in the manifest."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -36,7 +36,7 @@ class Runtime(BaseModel):
 
 
 class Outline(BaseModel):
-    """`differs` if the other model did not find its text."""
+    """A box on a page. It `differs` if the other model did not find its text."""
 
     corners: tuple[tuple[float, float], ...]
     text: str
@@ -49,12 +49,12 @@ class Picture(BaseModel):
     jpeg_base64: str
     width: int
     height: int
-    exact: list[Outline]
-    rounded: list[Outline]
+    reference: list[Outline]
+    quantized: list[Outline]
 
 
 class Example(BaseModel):
-    """Only report.html has the `picture`."""
+    """One input with both models' answers. Only report.html shows the `picture`."""
 
     input: str
     float: str
@@ -63,16 +63,20 @@ class Example(BaseModel):
 
 
 class Fidelity(BaseModel):
-    """`drop` is what `--max-drop` bounds, in `drop_unit`. `kl` is the mean KL(float ‖ quantized), in nats.
+    """How close the quantized model stays to float.
 
-    `edit_distance` is the share of a generated text's characters that differ from float's, and `equal_outputs` the
-    share of the generated texts that do not. `f1_agreement` is the F1 with the float model's findings as the truth,
-    and `findings` is how many spans, entities or labels the two models find, on average. If the data is the user's,
-    `stored_data` describes it without its path.
+    Attributes:
+        redacted_data: The name of the data without its path, if the data is the user's. A result stores this one.
+        kl: The mean KL(float ‖ quantized), in nats.
+        edit_distance: The share of a generated text's characters that differ from float's.
+        equal_outputs: The share of the generated texts that equal float's.
+        f1_agreement: The F1, with the float model's findings as the truth.
+        findings: How many spans, entities or labels the two models find, on average.
+        drop: The loss that `--max-drop` bounds, in `drop_unit`.
     """
 
     data: str | None = None
-    stored_data: str | None = Field(default=None, exclude=True)
+    redacted_data: str | None = Field(default=None, exclude=True)
     task: str
     samples: int
     predictions: int | None = None
@@ -98,7 +102,7 @@ class Fidelity(BaseModel):
 
 
 class Speed(BaseModel):
-    """`speedup` is over the `baseline`. Where there are several, `baselines` has the samples a second of each.
+    """The rates of both models. `speedup` is over the `baseline`. If there are several, `baselines` has their rates.
 
     What was timed is a prompt of `prompt_tokens`, or else samples of `sample_tokens` on average, or else inputs of
     which the first has the `sample_shape`.
@@ -132,7 +136,7 @@ class Speed(BaseModel):
 
 
 class Budget(BaseModel):
-    """`raised` names the layers that were promoted. For a dynamic model, it also says to what."""
+    """The outcome of a budget. `raised` names the promoted layers and, for a dynamic model, their new formats."""
 
     max_drop: float | None
     max_size: int | None
@@ -150,11 +154,11 @@ class TrainingSummary(BaseModel):
 
 Loss = Literal["negligible", "noticeable", "serious", "unknown"]
 Doubt = Literal["noise", "built-in data", "little data", "no prompts", "long texts"]
-Aim = Literal["fidelity", "speed", "check"]
+Goal = Literal["fidelity", "speed", "check"]
 
 
-class Gauge(NamedTuple):
-    """A figure, which is negligible up to one limit and serious past the other."""
+class GradedMetric(NamedTuple):
+    """A figure with its limits: it is negligible up to the one, and serious past the other."""
 
     measure: Literal["kl", "labels", "answers", "characters"]
     value: float
@@ -163,19 +167,19 @@ class Gauge(NamedTuple):
 
 
 class Verdict(BaseModel):
-    """`doubts` say why the check proves little. The other fields only serve to put it into words.
+    """The grade of a result's loss. `doubts` say why the check behind it is weak.
 
     Attributes:
-        aim: What the next command is for.
-        gauge: The figure that decided.
+        goal: What the next command is for.
+        metric: The figure that decided the grade.
         stage: The stage of a pipeline whose grade it is.
     """
 
     loss: Loss
     doubts: list[Doubt] = []
     next_command: str | None = None
-    aim: Aim | None = Field(default=None, exclude=True)
-    gauge: Gauge | None = Field(default=None, exclude=True)
+    goal: Goal | None = Field(default=None, exclude=True)
+    metric: GradedMetric | None = Field(default=None, exclude=True)
     enough_samples: int | None = Field(default=None, exclude=True)
     stage: str | None = Field(default=None, exclude=True)
 
@@ -185,9 +189,10 @@ class Verdict(BaseModel):
 
 
 class Report(BaseModel):
-    """`layers` and `kv_cache` count the layers of each kind. `stages` are the models of a pipeline.
+    """All that is reported about a result.
 
-    `private_notes` name the user's files, and `samples_page` shows the user's samples. No result's folder holds them.
+    `layers` and `kv_cache` count the layers of each kind. `stages` are the models of a pipeline. `private_notes` name
+    the user's files, and `samples_page` shows the user's samples, so no result's folder holds either.
     """
 
     verdict: Verdict | None = None

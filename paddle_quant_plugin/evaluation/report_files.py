@@ -1,4 +1,8 @@
-"""The files that tell how a result was made and how good it is. The page needs no other file and runs no script."""
+"""Writes report.json, report.html and the log. The page needs no other file and runs no script.
+
+The files in a result's folder travel with it, so they hold neither the user's samples nor the paths of those. The page
+with the samples is written beside the folder.
+"""
 
 import functools
 import itertools
@@ -8,13 +12,11 @@ from pathlib import Path
 
 import jinja2
 
-from ..result_files import LOG_NAME, PAGE_NAME, REPORT_NAME
+from ..result_files import LOG_NAME, PAGE_NAME, REPORT_NAME, without_data_paths
 from ..runtime.json_io import write_json
-from .comparison import comparison
-from .privacy import shows_users_samples
 from .report import LayerReport, Report
-from .summary import details
-from .verdict_text import grounds, headline, invitation
+from .summary import comparison_rows, detail_lines
+from .verdict import command_caption, explain_verdict, headline
 
 _log = logging.getLogger(__name__)
 
@@ -24,33 +26,45 @@ _HEAD_BYTES = 1000
 _OWNER_ONLY = 0o600
 
 
+def redact_report(report: Report) -> Report:
+    """Returns a copy for the result's folder. It has all the figures, and samples only if those are built in."""
+    copy = report.model_copy(deep=True)
+    copy.recipe = without_data_paths(report.recipe)
+    copy.private_notes = []
+    copy.stages = {name: redact_report(stage) for name, stage in report.stages.items()}
+    if copy.fidelity and copy.fidelity.redacted_data:
+        copy.fidelity.data = copy.fidelity.redacted_data
+        copy.fidelity.examples = []
+    return copy
+
+
 def write_report(folder: Path, report: Report, log: str) -> None:
-    """The `report` holds nothing of the user's. The log's first line is the command that reproduces the result."""
-    command = log.partition("\n")[0]
+    """Writes a redacted report into a result's folder. The log's first line is the command that reproduces it."""
     write_json(folder / REPORT_NAME, report.as_json())
-    (folder / PAGE_NAME).write_text(_page(report, command), encoding="utf-8", errors="backslashreplace")
+    (folder / PAGE_NAME).write_text(_render_page(report, log), encoding="utf-8", errors="backslashreplace")
     (folder / LOG_NAME).write_text(log, encoding="utf-8", errors="backslashreplace")
 
 
-def write_samples_page(folder: Path, report: Report, log: str) -> Path | None:
-    """Writes the whole report beside a result's folder, if it shows any of the user's samples."""
+def write_samples_page(folder: Path, report: Report, log: str) -> str | None:
+    """Writes the whole report beside a result's folder, if it shows any of the user's samples. Returns its path."""
+    fidelities = [part.fidelity for part in (report, *report.stages.values()) if part.fidelity]
     try:
-        path = _samples_page_of(folder)
+        path = _samples_page_path(folder)
         path.unlink(missing_ok=True)  # it is about an earlier result
-        if not shows_users_samples(report):
+        if not any(fidelity.redacted_data and fidelity.examples for fidelity in fidelities):
             return None
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, _OWNER_ONLY)
         with open(descriptor, "w", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(_page(report, log.partition("\n")[0]))
+            file.write(_render_page(report, log))
     except OSError as error:
         _log.warning("The result is complete, but the page with your samples cannot be written: %s.", error)
         return None
-    return path
+    return str(path)
 
 
-def _samples_page_of(folder: Path) -> Path:
-    """Returns the first of its names that no file of the user's has."""
-    endings = itertools.chain(["samples"], (f"samples-{number}" for number in itertools.count(2)))
+def _samples_page_path(folder: Path) -> Path:
+    """Returns the first of FOLDER-samples.html, FOLDER-samples-2.html and so on that is no file of the user's."""
+    endings = itertools.chain(["samples"], (f"samples-{index}" for index in itertools.count(2)))
     paths = (folder.with_name(f"{folder.name}-{ending}.html") for ending in endings)
     return next(path for path in paths if not os.path.lexists(path) or _is_our_page(path))
 
@@ -64,11 +78,10 @@ def _is_our_page(path: Path) -> bool:
 
 @functools.cache
 def _template() -> jinja2.Template:
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    return environment.from_string(_TEMPLATE.read_text("utf-8"))
+    return jinja2.Template(_TEMPLATE.read_text("utf-8"), autoescape=True, trim_blocks=True, lstrip_blocks=True)
 
 
-def _page(report: Report, command: str) -> str:
+def _render_page(report: Report, log: str) -> str:
     layers: dict[str, LayerReport] = {}
     examples = []
     for stage, part in ({"": report} | report.stages).items():
@@ -83,13 +96,13 @@ def _page(report: Report, command: str) -> str:
         scheme=report.recipe.get("scheme"),
         verdict=verdict,
         headline=headline(report, verdict),
-        grounds=list(grounds(report, verdict)),
-        invitation=invitation(verdict),
-        rows=list(comparison(report)),
-        details=list(details(report)),
+        reasons=explain_verdict(report, verdict),
+        command_caption=command_caption(verdict),
+        rows=comparison_rows(report),
+        details=detail_lines(report),
         layers=layers,
         largest=max((layer.error or 0 for layer in layers.values()), default=0),
         examples=examples,
         pages=pages,
-        command=command,
+        command=log.partition("\n")[0],
     )

@@ -1,9 +1,10 @@
-"""The one timer. Models that are compared take turns, so that a busy moment slows all alike."""
+"""Times models. Models that are compared take turns, so that a busy moment slows all alike."""
 
-import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
+
+import numpy as np
 
 Sample = TypeVar("Sample")
 
@@ -12,23 +13,23 @@ SLOWER = 0.95
 
 
 class Rounds(NamedTuple):
-    """Past the `fewest`, another round starts only while `seconds` have not passed."""
+    """How often to time the samples. Past the `minimum`, another round starts only within `seconds`."""
 
-    fewest: int = 1
-    most: int = 1
+    minimum: int = 1
+    maximum: int = 1
     seconds: float = 0.0
     warms_up: bool = True
 
 
-ONCE = Rounds()
+_ONE_ROUND = Rounds()
 ONCE_MORE = Rounds(warms_up=False)  # for models that have just run on these samples
 # The first round warms an engine up for each shape, and the median discards it.
-SEVERAL = Rounds(fewest=4, most=16, seconds=4.0)
-BRIEFLY = Rounds(fewest=3, most=16, seconds=1.0)
+SEVERAL = Rounds(minimum=4, maximum=16, seconds=4.0)
+BRIEFLY = Rounds(minimum=3, maximum=16, seconds=1.0)
 
 
 def slowness(speedup: float, baseline: str) -> str | None:
-    """In words, unless the quantized model is faster."""
+    """Returns a note that the quantized model is no faster than the baseline, or None if it is faster."""
     if speedup < SLOWER:
         return f"The quantized model is slower than {baseline} on this machine: it runs at {speedup:.2f} of its speed."
     if speedup < NO_FASTER:
@@ -36,19 +37,8 @@ def slowness(speedup: float, baseline: str) -> str | None:
     return None
 
 
-class Stopwatch:
-    def __init__(self) -> None:
-        self.laps: list[float] = []
-        self._last = time.perf_counter()
-
-    def lap(self) -> None:
-        now = time.perf_counter()
-        self.laps.append(now - self._last)
-        self._last = now
-
-
 class TokenRates(NamedTuple):
-    """Tokens a second, for a prompt of `prompt_tokens`."""
+    """The tokens a second of prefill and of decoding, for a prompt of `prompt_tokens`."""
 
     prompt: float
     decoding: float
@@ -56,33 +46,31 @@ class TokenRates(NamedTuple):
 
 
 def samples_per_second(
-    models: Mapping[str, Callable[[Sample], object]], samples: Sequence[Sample], rounds: Rounds = ONCE
+    models: Mapping[str, Callable[[Sample], object]], samples: Sequence[Sample], rounds: Rounds = _ONE_ROUND
 ) -> dict[str, float]:
-    """Each sample counts with its median time over the rounds."""
+    """Returns each model's rate. Each sample counts with its median time over the rounds."""
     if rounds.warms_up:
         for run in models.values():
             run(samples[0])
-    laps: dict[str, list[list[float]]] = {name: [] for name in models}
+    seconds: dict[str, list[list[float]]] = {name: [] for name in models}  # [round][sample]
     deadline = time.perf_counter() + rounds.seconds
-    for done in range(rounds.most):
-        if done >= rounds.fewest and time.perf_counter() > deadline:
+    for done in range(rounds.maximum):
+        if done >= rounds.minimum and time.perf_counter() > deadline:
             break
         for name, run in models.items():
-            stopwatch = Stopwatch()
-            for sample in samples:
-                run(sample)
-                stopwatch.lap()
-            laps[name].append(stopwatch.laps)
-    return {name: len(samples) / _total_of_medians(by_round) for name, by_round in laps.items()}
+            seconds[name].append([_time_call(run, sample) for sample in samples])
+    return {name: len(samples) / float(np.median(times, axis=0).sum()) for name, times in seconds.items()}
 
 
-def _total_of_medians(by_round: list[list[float]]) -> float:
-    return sum(map(statistics.median, zip(*by_round, strict=True)))
+def _time_call(run: Callable[[Sample], object], sample: Sample) -> float:
+    start = time.perf_counter()
+    run(sample)
+    return time.perf_counter() - start
 
 
 def token_rates(generate: Callable[[Callable[[], None]], object], prompt_tokens: int) -> TokenRates:
-    """`generate` calls the function that it is given after each new token, of which there are at least two."""
-    stopwatch = Stopwatch()
-    generate(stopwatch.lap)
-    first_token, *later_tokens = stopwatch.laps
-    return TokenRates(prompt_tokens / first_token, 1 / statistics.median(later_tokens), prompt_tokens)
+    """Times one generation of at least two tokens. `generate` calls the function that it is given after each."""
+    moments = [time.perf_counter()]
+    generate(lambda: moments.append(time.perf_counter()))
+    first_token, *later_tokens = np.diff(moments).tolist()
+    return TokenRates(prompt_tokens / first_token, 1 / float(np.median(later_tokens)), prompt_tokens)

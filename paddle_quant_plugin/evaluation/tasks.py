@@ -13,7 +13,7 @@ FAR_FROM_FLOAT = 10.0  # percent
 
 
 class Limits(NamedTuple):
-    """A loss is negligible up to the first, and serious past the second."""
+    """The limits of a grade: a loss is negligible up to the first, and serious past the second."""
 
     negligible: float
     serious: float
@@ -32,13 +32,13 @@ _PAGES = 10
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    """A row of the table.
+    """How one kind of model is evaluated.
 
     Attributes:
-        name: As the report gives it.
+        name: The task's name in the report.
         add: Adds one sample to the totals, given the float answer, the quantized answer and the truth or None.
-        limits: On the distance from float, in percent. None leaves the grade to the KL divergence.
-        enough_samples: A check on fewer proves little.
+        limits: They bound the distance from float, in percent. None leaves the grade to the KL divergence.
+        enough_samples: A check on fewer is reported as weak.
         has_small_answers: The float answers to thousands of samples can be kept in memory.
         tolerance: The most that a search without a budget may tolerate, for a measure that moves little.
     """
@@ -56,7 +56,7 @@ class Answer:
     """What a model made of one sample.
 
     Attributes:
-        value: In the form that the task compares.
+        value: The answer, in the form that the task compares.
         truth: What the sample's label says, if it has one.
         brief: A short form, for the report's examples. Without one, the answer is never shown.
     """
@@ -82,7 +82,7 @@ SEQUENCE_CLASSIFICATION = Task("sequence classification", metrics.add_classes)
 TOKEN_CLASSIFICATION = Task("token classification", metrics.add_classes, has_small_answers=False)
 SPAN_EXTRACTION = Task("span extraction", metrics.add_span, limits=None)
 
-# The answer is what text_metrics.py names, and the truth a set of the items to find.
+# The answer is one of the named tuples among the metrics, and the truth a set of the items to find.
 INFORMATION_EXTRACTION = Task("information extraction", text_metrics.add_spans)
 MULTI_LABEL = Task("multi-label classification", text_metrics.add_choices)
 ENTITIES = Task(TOKEN_CLASSIFICATION.name, text_metrics.add_choices)
@@ -102,11 +102,11 @@ DOCUMENT_READING = Task(
 TOP_1 = Task("top-1", _matching(metrics.equality))
 TEXT_MATCH = Task("text match", _matching(metrics.text_equality))
 LINES = Task("line F-score", _matching(metrics.line_f_score), enough_samples=_PAGES)
-BOXES = Task("box F-score", _matching(partial(metrics.box_f_score, least_overlap=0.5)), enough_samples=_PAGES)
+BOXES = Task("box F-score", _matching(partial(metrics.box_f_score, min_overlap=0.5)), enough_samples=_PAGES)
 # In a pipeline, a box that has moved gives the next model another input.
-CROPS = Task("box F-score", _matching(partial(metrics.box_f_score, least_overlap=0.95)), enough_samples=_PAGES)
+CROPS = Task("box F-score", _matching(partial(metrics.box_f_score, min_overlap=0.95)), enough_samples=_PAGES)
 TABLE_STRUCTURE = Task("table structure", _matching(metrics.edit_similarity), CHARACTER_LIMITS, _VECTORS, tolerance=2)
 FORMULA = Task("formula edit similarity", _matching(metrics.edit_similarity), CHARACTER_LIMITS, _VECTORS, tolerance=2)
-# A cosine of 0.995 is an error of 10%. The search aims closer, since its samples also fitted the weights.
+# A cosine of 0.995 is an error of 10%. The search asks for less, since its samples also fitted the weights.
 EMBEDDING = Task("embedding cosine", _matching(metrics.cosine), Limits(0.5, 1), _VECTORS, tolerance=0.3)
 MASKS = Task("mask overlap", _matching(metrics.mask_overlap), enough_samples=_PAGES, has_small_answers=False)

@@ -9,7 +9,7 @@ import xxhash
 from ..result_files import MANIFEST_NAME, REPORT_FILES
 
 _CHUNK_BYTES = 1 << 18  # it stays in the cache from being read to being hashed
-_MEANING_KEYS = ("layers", "kv_cache", "settings")  # of a manifest. Its other keys only tell how it came about.
+_MEANING_KEYS = ("layers", "kv_cache", "settings")  # a manifest's other keys only tell how it came about
 
 
 def _add_file(digest: xxhash.xxh3_128, path: Path) -> None:
@@ -19,14 +19,14 @@ def _add_file(digest: xxhash.xxh3_128, path: Path) -> None:
 
 
 def checksum(path: Path) -> str:
-    """As `xxhsum -H2` prints it."""
+    """Returns a file's digest, as `xxhsum -H2` prints it."""
     digest = xxhash.xxh3_128()
     _add_file(digest, path)
     return digest.hexdigest()
 
 
 def fingerprint(paths: Iterable[Path]) -> str:
-    """Of the files' contents, in this order."""
+    """Returns one digest of the files' contents, in this order."""
     digest = xxhash.xxh3_128()
     for path in paths:
         _add_file(digest, path)
@@ -35,17 +35,21 @@ def fingerprint(paths: Iterable[Path]) -> str:
 
 
 def manifest_checksum(document: Mapping[str, object]) -> str:
+    """Digests the keys of a manifest that say what the weights mean."""
     return digest_of({key: document[key] for key in _MEANING_KEYS if key in document})
 
 
 def checksums_of(folder: Path) -> dict[str, str]:
-    """The reports are left out, so that two runs that give the same model also give the same checksums."""
+    """Returns the checksum of each of a result's files, but for the manifest and the reports.
+
+    So two runs that give the same model also give the same checksums.
+    """
     names = sorted([*(path.name for path in folder.iterdir() if path.is_file()), *nested_files(folder)])
     return {name: checksum(folder / name) for name in names if name not in (MANIFEST_NAME, *REPORT_FILES)}
 
 
 def nested_files(folder: Path) -> list[str]:
-    """Those of its subfolders, but for a pipeline's stages, which have manifests of their own."""
+    """Returns the files in a result's subfolders, but for a pipeline's stages, which have manifests of their own."""
     paths = [path for path in folder.glob("*/*") if path.is_file() and not path.with_name(MANIFEST_NAME).exists()]
     return [path.relative_to(folder).as_posix() for path in paths]
 

@@ -17,16 +17,14 @@ _PADDLE_SPELLINGS = {"rocm": "gpu", "cuda": "gpu"}
 _DEVICE = re.compile(rf"(?P<kind>{'|'.join(_KINDS)}|cuda)(:(?P<index>\d{{1,4}}))?")
 
 
-def _cards(kind: str) -> int:
-    """How many cards of this kind the driver shows, and so only those in CUDA_VISIBLE_DEVICES and its like."""
+def _count_cards(kind: str) -> int:
+    """Counts the cards of this kind that the driver shows, and so only those in CUDA_VISIBLE_DEVICES and its like."""
     with contextlib.suppress(Exception):  # a build whose driver is missing raises whatever its runtime does
         if kind == "gpu":
             return paddle.device.cuda.device_count()
         if kind == "xpu":
             return paddle.base.core.get_xpu_device_count() if paddle.is_compiled_with_xpu() else 0
-        names = paddle.device.get_available_custom_device() or ()
-        kinds = [name.partition(":")[0] for name in names]
-        return kinds.count(kind)
+        return sum(name.partition(":")[0] == kind for name in paddle.device.get_available_custom_device() or ())
     return 0
 
 
@@ -35,13 +33,13 @@ def _is_cpu_build() -> bool:
     return not (has_accelerator or paddle.device.get_all_custom_device_type())
 
 
-def _card_of_this_rank() -> int:
-    """The one that the launcher chose. On a CPU build, Paddle does not set the attribute."""
+def _launcher_card() -> int:
+    """Returns the card that the launcher chose for this rank. On a CPU build, Paddle does not set the attribute."""
     return int(getattr(paddle.distributed.ParallelEnv(), "_device_id", 0))
 
 
 def choose_device(asked: str) -> str:
-    """Returns the device in Paddle's own spelling."""
+    """Checks a value of `--device`, and returns the device in Paddle's own spelling."""
     name = asked.strip().lower()
     if asked == "auto":
         name = "cpu" if _is_cpu_build() else paddle.get_device()
@@ -52,8 +50,8 @@ def choose_device(asked: str) -> str:
     if not parts:
         raise QuantizationError(f"Unknown device {asked!r}. Choose from: auto, cpu, {', '.join(_KINDS)}, as in gpu:1.")
     kind = _PADDLE_SPELLINGS.get(parts["kind"], parts["kind"])
-    index = int(parts["index"]) if parts["index"] else _card_of_this_rank()
-    card_count = _cards(kind)
+    index = int(parts["index"]) if parts["index"] else _launcher_card()
+    card_count = _count_cards(kind)
     if index < card_count:
         return f"{kind}:{index}"
     if asked != "auto":
@@ -72,26 +70,26 @@ class PaddleAlgebra(Algebra):
         self.device = device
         self._place = paddle.device._convert_to_place(device)
 
-    def _sent(self, values: np.ndarray) -> paddle.Tensor:
+    def _to_device(self, values: np.ndarray) -> paddle.Tensor:
         return paddle.to_tensor(np.ascontiguousarray(values), place=self._place)
 
     def matmul(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
         with default_device(self.device):
             if not left.size:
                 return left @ right
-            return paddle.matmul(self._sent(left), self._sent(right)).numpy()
+            return paddle.matmul(self._to_device(left), self._to_device(right)).numpy()
 
     def add_product(self, total: np.ndarray, left: np.ndarray, right: np.ndarray) -> None:
         total += self.matmul(left.T, right)
 
     def add_gram(self, gram: np.ndarray, rows: np.ndarray) -> None:
         with default_device(self.device):
-            sent = self._sent(rows)
-            gram += paddle.matmul(sent, sent, transpose_x=True).tril().numpy()
+            tensor = self._to_device(rows)
+            gram += paddle.matmul(tensor, tensor, transpose_x=True).tril().numpy()
 
     def cholesky(self, matrix: np.ndarray) -> np.ndarray | None:
         with default_device(self.device), contextlib.suppress(RuntimeError, ValueError):
-            return paddle.linalg.cholesky(self._sent(matrix)).numpy()
+            return paddle.linalg.cholesky(self._to_device(matrix)).numpy()
         return super().cholesky(matrix)  # not every accelerator has that operator
 
 
@@ -111,8 +109,6 @@ def default_device(device: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def solving_on(device: str) -> Iterator[None]:
-    """Models are built on the CPU meanwhile, and the heavy algebra goes to `device`, or to one chosen further out."""
-    with default_device("cpu"):
-        chosen = algebra() if device == "cpu" else PaddleAlgebra(device)
-        with using_algebra(chosen):
-            yield
+    """Builds models on the CPU, and sends the solvers' algebra to `device`. "cpu" keeps an outer choice."""
+    with default_device("cpu"), using_algebra(algebra() if device == "cpu" else PaddleAlgebra(device)):
+        yield

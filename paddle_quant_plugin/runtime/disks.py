@@ -36,7 +36,10 @@ def _no_temporary_space() -> QuantizationError:
 
 @contextlib.contextmanager
 def explaining_temporary_space() -> Iterator[None]:
-    """A converter or an engine that cannot write fails in words of its own, so any error counts on a full disk."""
+    """Reports any error as a lack of space if the temporary folder's disk is full.
+
+    A converter or an engine that cannot write fails in words of its own, so the error's type does not tell.
+    """
     try:
         yield
     except Exception as error:
@@ -48,12 +51,13 @@ def explaining_temporary_space() -> Iterator[None]:
 
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
+    """Yields a temporary folder, and explains errors that come from its disk being full."""
     with explaining_temporary_space(), tempfile.TemporaryDirectory() as name, explaining_temporary_space():
         yield Path(name)  # the inner check sees the disk before the folder's removal frees it
 
 
 def _names_file_in(error: BaseException, target: Path) -> bool:
-    """Or on the way to it, or in the hidden folder beside it."""
+    """Returns whether the error names a path in the target, on the way to it, or in the hidden folder beside it."""
     names = [getattr(error, "filename", None), getattr(error, "filename2", None)]
     paths = [Path(name) for name in names if isinstance(name, str | Path)]
     prefixes = (str(target), str(target.parent / f".{target.name}."))
@@ -62,7 +66,7 @@ def _names_file_in(error: BaseException, target: Path) -> bool:
 
 @contextlib.contextmanager
 def explaining_disk_errors(target: Path) -> Iterator[None]:
-    """While a result for `target` is made, which also writes temporary files."""
+    """Explains the file errors of a run that writes `target`, and names the disk that is full."""
     try:
         yield
     except (OSError, SafetensorError) as error:

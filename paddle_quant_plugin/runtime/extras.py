@@ -1,4 +1,4 @@
-"""The optional parts of the installation."""
+"""Checks for the packages of the optional extras, and says how to install them."""
 
 import sys
 from importlib.util import find_spec
@@ -13,32 +13,35 @@ _MODULES = {
 }
 
 
-def _install(extra: str) -> str:
+def _install_hint(extra: str) -> str:
     return f'Run: pip install ".[{extra}]" in the paddle-quant-plugin folder'
 
 
 def why_absent(module: str, extra: str) -> str | None:
-    """For paddlenlp and paddle2onnx, which install only up to Python 3.12. None if the module is there."""
+    """Says why paddlenlp or paddle2onnx is missing, or returns None. Both install only up to Python 3.12."""
     if module in sys.modules or find_spec(module):
         return None
     if sys.version_info >= (3, 13):
         return f"{module}, which installs only on Python 3.10 to 3.12"
-    return f"{module}, which is missing. {_install(extra)}"
+    return f"{module}, which is missing. {_install_hint(extra)}"
 
 
 def why_no_converter() -> str | None:
-    """paddle2onnx's builds for Windows import functions from a library in which Paddle 3.3 no longer has them."""
+    """Says why paddle2onnx cannot be used, or returns None.
+
+    Its builds for Windows import functions from a library in which Paddle 3.3 no longer has them.
+    """
     if sys.platform == "win32":
         return "paddle2onnx, which does not load on Windows with Paddle 3.3"
     return why_absent("paddle2onnx", "onnx")
 
 
 def missing_from(extra: str) -> str | None:
-    """The first of the extra's modules that is not installed."""
+    """Returns the first of the extra's modules that is not installed, or None."""
     return next((name for name in _MODULES[extra] if find_spec(name) is None), None)
 
 
 def require_extra(extra: str) -> None:
     name = missing_from(extra)
     if name:
-        raise QuantizationError(f"This needs {name}, which is missing. {_install(extra)}")
+        raise QuantizationError(f"This needs {name}, which is missing. {_install_hint(extra)}")

@@ -1,4 +1,4 @@
-"""The small JSON files of a model folder."""
+"""Reads and writes the small JSON files of a model folder."""
 
 import json
 from pathlib import Path

@@ -16,7 +16,7 @@ _LICENCE_AND_CARD = re.compile(
 
 
 def _roots(folder: Path) -> list[Path]:
-    """A snapshot in a hub's cache consists of links to the `blobs` of its repository, or of the whole cache."""
+    """Returns where a folder's files may lie: in it or, for a snapshot in a hub's cache, in that cache's `blobs`."""
     folder = folder.resolve()
     repositories = [each.parent for each in folder.parents if each.name == "snapshots" and "--" in each.parent.name]
     return [folder, *(root / "blobs" for repository in repositories for root in (repository, repository.parent))]
@@ -28,6 +28,7 @@ def is_own_file(path: Path, folder: Path) -> bool:
 
 
 def own_file(path: Path, folder: Path) -> Path:
+    """Returns the path, and raises an error unless it leads to a regular file in the folder."""
     if is_own_file(path, folder):
         return path
     if os.path.isfile(path):
@@ -44,7 +45,7 @@ def needed_files(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
 
 
 def licence_and_card(folder: Path) -> dict[str, Path]:
-    """The model works without them, so one that cannot be read is left out."""
+    """Returns the licence and the model card. The model works without them, so an unreadable one is left out."""
     paths = sorted(path for path in folder.iterdir() if _LICENCE_AND_CARD.fullmatch(path.name))
     return {path.name: path for path in paths if is_own_file(path, folder) and os.access(path, os.R_OK)}
 

@@ -1,4 +1,4 @@
-"""How long work tells the user where it is."""
+"""Reports the progress of long work to whoever has asked for it."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -11,6 +11,8 @@ T = TypeVar("T", covariant=True)
 
 
 class Steps(Protocol[T]):
+    """Items that can be counted before they are iterated."""
+
     def __len__(self) -> int: ...
     def __iter__(self) -> Iterator[T]: ...
 
@@ -21,6 +23,7 @@ _reporter: ContextVar[Reporter | None] = ContextVar("reporter", default=None)
 
 
 def reporting(reporter: Reporter | None) -> contextlib.AbstractContextManager[None]:
+    """Sends all progress within a `with` block to the reporter."""
     return set_context(_reporter, reporter)
 
 

@@ -17,7 +17,7 @@ from .devices import default_device
 
 T = TypeVar("T")
 _ARRIVALS = "paddle-quant/arrivals"
-_LONGEST_PAUSE = 0.05  # seconds
+_MAX_PAUSE = 0.05  # seconds
 _CAUSE_LENGTH = 160  # of the end of gloo's long messages
 
 
@@ -34,7 +34,7 @@ class Ranks:
     """This process among the others. Every rank must call the same methods in the same order.
 
     Attributes:
-        rank: This process's number, from 0.
+        rank: This process's index, from 0.
         size: How many processes there are.
     """
 
@@ -61,10 +61,11 @@ class Ranks:
             waited = time.monotonic() - start
             if waited > timeout:
                 raise TimeoutError(f"no answer in {timeout:g} seconds, which PADDLE_PG_TIMEOUT can raise")
-            time.sleep(min(waited / 10, _LONGEST_PAUSE))
+            time.sleep(min(waited / 10, _MAX_PAUSE))
 
     @contextlib.contextmanager
     def _collective(self) -> Iterator[None]:
+        """Waits for all ranks before a collective operation, and explains its failure."""
         try:
             self._wait_for_all()
             with default_device("cpu"):  # gloo takes no other tensors
@@ -101,11 +102,11 @@ class Ranks:
         """Runs each job on one rank, and gives every rank all the results."""
         owners = self._owners([job.cost for job in jobs])
         own_results = {index: job.run() for index, job in enumerate(jobs) if owners[index] == self.rank}
-        results = [self.broadcast(own_results.get(index), owner) for index, owner in enumerate(owners)]
-        return cast(list[T], results)  # each None has been replaced by its owner's result
+        # Only an owner's value is sent, so the other ranks' None never arrives.
+        return [cast(T, self.broadcast(own_results.get(index), owner)) for index, owner in enumerate(owners)]
 
     def _owners(self, costs: Sequence[float]) -> list[int]:
-        """The rank of each job. From the costliest down, each goes to the rank that has the least to do so far."""
+        """Assigns each job a rank. From the costliest down, each goes to the rank that has the least to do so far."""
         owners = [0] * len(costs)
         loads = [0.0] * self.size
         for index in sorted(range(len(costs)), key=lambda index: costs[index], reverse=True):
@@ -115,7 +116,7 @@ class Ranks:
         return owners
 
     def require_same(self, identity: str) -> None:
-        """Ranks that work on different things would add up statistics that mean nothing."""
+        """Refuses ranks that work on different things, since the sums of their statistics would mean nothing."""
         if identity != self.broadcast(identity):
             raise UnfinishedError(
                 f"Rank {self.rank} has another model, recipe or data than rank 0. Give every machine the same."

@@ -1,4 +1,4 @@
-"""The folder of results that were asked for as a model loaded. It keeps within a size by dropping the least used."""
+"""The folder that caches the results of `quantize=`. It keeps within a size by dropping the least recently used."""
 
 import contextlib
 import logging
@@ -15,7 +15,7 @@ import pydantic
 from ..errors import QuantizationError
 
 _log = logging.getLogger(__name__)
-_USUAL_LIMIT = "5GB"
+_DEFAULT_LIMIT = "5GB"
 # A result, or the hidden folder of one that a killed process left unfinished. Anything else is the user's.
 _ENTRY_NAME = re.compile(r"\.?(?P<key>[0-9a-f]{32})(\.paddle-quant-partial)?")
 _PIN = ".pinned"
@@ -23,6 +23,8 @@ _LOADING_SECONDS = 60  # another process may have found a result this long ago, 
 
 
 class Entry(NamedTuple):
+    """One folder in the cache."""
+
     last_used: float
     bytes: int
     folder: Path
@@ -30,21 +32,23 @@ class Entry(NamedTuple):
 
 
 def cache_folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "paddle-quant")
-    return Path(os.environ.get("PADDLE_QUANT_CACHE") or usual).expanduser().absolute()
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "paddle-quant")
+    return Path(os.environ.get("PADDLE_QUANT_CACHE") or default).expanduser().absolute()
 
 
 def size_limit() -> int:
-    """In bytes. A bare number is megabytes, as in a recipe."""
-    text = os.environ.get("PADDLE_QUANT_CACHE_SIZE", "").strip() or _USUAL_LIMIT
+    """Returns the cache's limit in bytes. A bare number in the variable is megabytes, as in a recipe."""
+    text = os.environ.get("PADDLE_QUANT_CACHE_SIZE", "").strip() or _DEFAULT_LIMIT
     try:
         return pydantic.TypeAdapter(pydantic.ByteSize).validate_python(f"{text}MB" if text[-1].isdigit() else text)
     except pydantic.ValidationError:
-        raise QuantizationError(f"PADDLE_QUANT_CACHE_SIZE is {text!r}. Give a size, such as {_USUAL_LIMIT}.") from None
+        raise QuantizationError(
+            f"PADDLE_QUANT_CACHE_SIZE is {text!r}. Give a size, such as {_DEFAULT_LIMIT}."
+        ) from None
 
 
 def entries() -> list[Entry]:
-    """From the least recently used."""
+    """Lists the cache's folders, the least recently used first."""
     found = []
     for folder in cache_folder().glob("*"):
         name = _ENTRY_NAME.fullmatch(folder.name)
@@ -55,7 +59,7 @@ def entries() -> list[Entry]:
     return sorted(found)
 
 
-def lock_of(folder: Path) -> filelock.BaseFileLock:
+def entry_lock(folder: Path) -> filelock.BaseFileLock:
     return filelock.FileLock(f"{folder}.lock")
 
 
@@ -74,7 +78,7 @@ def pin(folder: Path) -> None:
 
 
 def trim(limit: int) -> None:
-    """Results that are pinned or were only just used stay, even past the limit."""
+    """Drops results until the cache fits the limit. Those that are pinned or were only just used stay."""
     cached = entries()
     excess = sum(entry.bytes for entry in cached) - limit
     for entry in cached:
@@ -82,7 +86,7 @@ def trim(limit: int) -> None:
             return
         if (entry.folder / _PIN).exists():
             continue
-        lock = lock_of(cache_folder() / entry.key)
+        lock = entry_lock(cache_folder() / entry.key)
         with contextlib.suppress(OSError), lock.acquire(blocking=False):  # a timeout is an OSError
             shutil.rmtree(entry.folder)
             excess -= entry.bytes

@@ -20,12 +20,12 @@ from ..errors import QuantizationError
 from .shell import PACKAGE_PARENT
 
 SECONDS = 5
-_MOST_BYTES = 1 << 30
-_MOST_CHARACTERS = 32_000_000
+_MAX_BYTES = 1 << 30
+_MAX_CHARACTERS = 32_000_000
 _TEMPLATE_DATE = datetime(2025, 1, 1)  # some templates print today's, which would change the samples from day to day
 _TRIAL_CONTENTS = ("OCR:", [{"type": "image", "image": ""}, {"type": "text", "text": "OCR:"}])
 
-_turn = threading.Lock()
+_lock = threading.Lock()
 _workers: dict[int, subprocess.Popen[str]] = {}  # by the process that started each, since a fork must not share one
 
 
@@ -33,17 +33,17 @@ class Failed(Exception):
     """The template or the expression raised an error, which the message gives."""
 
 
-class _PastLimits(Exception):
-    pass
+class _LimitExceeded(Exception):
+    """The worker ran out of time or memory."""
 
 
 def render_template(source: str, variables: dict[str, Any], keeps_last_newline: bool = False) -> str:
-    """Raises Failed if the template does."""
+    """Renders a chat template in the worker process. Raises Failed if the template raises an error."""
     try:
-        return _in_worker("render", source, variables, keeps_last_newline)
-    except _PastLimits:
+        return _call_worker("render", source, variables, keeps_last_newline)
+    except _LimitExceeded:
         raise QuantizationError(
-            f"The model's chat template needs over {SECONDS} seconds or {_MOST_BYTES >> 30} GB for one conversation. "
+            f"The model's chat template needs over {SECONDS} seconds or {_MAX_BYTES >> 30} GB for one conversation. "
             "Remove it from the tokenizer's files."
         ) from None
 
@@ -58,14 +58,14 @@ def try_template(source: str) -> None:
 def first_match(patterns: list[str], text: str) -> int | None:
     """Returns the index of the first regular expression that matches the whole text."""
     try:
-        return _in_worker("match", patterns, text)
-    except (Failed, _PastLimits) as error:
+        return _call_worker("match", patterns, text)
+    except (Failed, _LimitExceeded) as error:
         cause = str(error) or f"it takes over {SECONDS} seconds"
         raise QuantizationError(f"A pattern in the model's config cannot be matched: {cause}. Simplify it.") from None
 
 
-def _in_worker(function: str, *arguments: object) -> Any:
-    with _turn:
+def _call_worker(function: str, *arguments: object) -> Any:
+    with _lock:
         worker = _workers.get(os.getpid()) or _start_worker()
         assert worker.stdin and worker.stdout
         try:
@@ -74,7 +74,7 @@ def _in_worker(function: str, *arguments: object) -> Any:
         except BaseException as error:
             stop_worker()  # or its late answer would be taken for the next one
             if isinstance(error, ValueError | BrokenPipeError):
-                raise _PastLimits from None
+                raise _LimitExceeded from None
             raise
     if failure:
         raise Failed(failure)
@@ -106,8 +106,8 @@ def _reject_messages(cause: str) -> NoReturn:
 
 
 @functools.cache
-def _compiled(source: str, keeps_last_newline: bool) -> Any:
-    """The settings are those that Hugging Face's templates expect."""
+def _compile_template(source: str, keeps_last_newline: bool) -> Any:
+    """Compiles a template with the settings that Hugging Face's templates expect."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     environment = ImmutableSandboxedEnvironment(
@@ -122,8 +122,8 @@ def _compiled(source: str, keeps_last_newline: bool) -> Any:
 
 
 def _render(source: str, variables: dict[str, Any], keeps_last_newline: bool) -> str:
-    text = _compiled(source, keeps_last_newline).render(variables)
-    if len(text) > _MOST_CHARACTERS:
+    text = _compile_template(source, keeps_last_newline).render(variables)
+    if len(text) > _MAX_CHARACTERS:
         raise MemoryError
     return text
 
@@ -133,11 +133,11 @@ def _match(patterns: list[str], text: str) -> int | None:
 
 
 def _serve() -> None:
-    """It ends, without an answer, when a request passes a limit."""
+    """Answers requests in the worker process. It ends, without an answer, when a request passes a limit."""
     with contextlib.suppress(ImportError, ValueError):  # Windows has no such limit, and macOS refuses it
         import resource
 
-        resource.setrlimit(resource.RLIMIT_AS, (_MOST_BYTES, _MOST_BYTES))
+        resource.setrlimit(resource.RLIMIT_AS, (_MAX_BYTES, _MAX_BYTES))
     functions: dict[str, Any] = {"render": _render, "match": _match}
     for line in sys.stdin:
         function, *arguments = json.loads(line)

@@ -11,5 +11,5 @@ PACKAGE_PARENT = Path(__file__).parents[2]
 
 
 def command_text(words: Sequence[str]) -> str:
-    """As this system's shell reads it."""
+    """Joins the words of a command, quoted for this system's shell."""
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)

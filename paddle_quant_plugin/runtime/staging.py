@@ -1,4 +1,4 @@
-"""Builds a result out of sight, and then puts it in place whole."""
+"""Builds a result in a hidden folder, and then puts it in place whole."""
 
 import contextlib
 import os
@@ -40,6 +40,7 @@ class Staging:
         self._journal = self.root / "replacing.json"
 
     def refuse_source(self, files: Iterable[Path], own_their_folder: bool = True) -> None:
+        """Refuses a target that holds the source model's files or, if they own their folder, lies inside it."""
         for file in files:
             folder = file.parent.resolve()
             if self.target == folder or self.target in (*folder.parents, *file.resolve().parents):
@@ -52,10 +53,10 @@ class Staging:
                 )
 
     def foreign(self) -> set[str]:
-        """The target's files that no earlier run wrote."""
+        """Returns the names of the target's files that no earlier run wrote."""
         if not self.target.is_dir():
             return set()
-        return set(os.listdir(self.target)) - self._ours() - {_HIDDEN}
+        return set(os.listdir(self.target)) - self._own_files() - {_HIDDEN}
 
     def check(self, names: Iterable[str] = ()) -> None:
         """Refuses a target in which writing these files would destroy something."""
@@ -64,7 +65,7 @@ class Staging:
         if not self.target.is_dir():
             raise QuantizationError(f"The work-dir {self.target} is a file. Choose a folder.")
         foreign = self.foreign()
-        holds_result = self._ours() and not self._journal.exists()
+        holds_result = self._own_files() and not self._journal.exists()
         if not self._overwrite and (foreign or holds_result):
             raise QuantizationError(
                 f"The work-dir {self.target} is not empty. "
@@ -80,7 +81,7 @@ class Staging:
 
     @contextlib.contextmanager
     def publishing(self, may_replace: Collection[str] = ()) -> Iterator[Path]:
-        """Gives the empty folder to fill, and puts its files in place unless there is an error.
+        """Yields the empty folder to fill, and puts its files in place unless there is an error.
 
         `may_replace` names files of the target that may be replaced even though they are foreign.
         """
@@ -92,7 +93,7 @@ class Staging:
                 self.output.mkdir()
                 with explaining_disk_errors(self.target):  # before the removal of the output frees its disk
                     yield self.output
-                _list_files(self.output)
+                _record_files(self.output)
                 self.check(name for name in os.listdir(self.output) if name not in may_replace)
                 self._put_in_place()
             except BaseException as error:
@@ -119,10 +120,11 @@ class Staging:
         is_interruption = isinstance(error, KeyboardInterrupt | UnfinishedError | MemoryError)
         return is_interruption and any(any(self.resume.glob(pattern)) for pattern in _RESUME_POINTS)
 
-    def _ours(self) -> set[str]:
-        names = _listed_in(self._journal, self.target)
+    def _own_files(self) -> set[str]:
+        """Returns the names of the target's files that an earlier run wrote."""
+        names = _read_file_list(self._journal, self.target)
         for list_name in (MANIFEST_NAME, _EXPORT_LIST):
-            listed = _listed_in(self.target / list_name)
+            listed = _read_file_list(self.target / list_name)
             if list_name in listed:  # a user's own file of that name does not list itself
                 names |= listed
         return names
@@ -130,11 +132,11 @@ class Staging:
     def _put_in_place(self) -> None:
         for path in filter(Path.is_file, self.output.rglob("*")):
             flush_to_disk(path)
-        with _uninterrupted():
+        with _deferring_interrupts():
             if not self.target.exists():
                 self.output.rename(self.target)
                 return
-            old = self._ours()
+            old = self._own_files()
             write_json(self._journal, {"files": sorted(old.union(os.listdir(self.output)))})
             _remove(self.target, old)
             _move(self.output, self.target)
@@ -145,8 +147,8 @@ def flush_to_disk(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def _list_files(folder: Path) -> None:
-    """Notes which files are ours, so that a later run may replace them, and their checksums."""
+def _record_files(folder: Path) -> None:
+    """Records which files are ours, so that a later run may replace them, and their checksums."""
     names = [*os.listdir(folder), *nested_files(folder)]
     checksums = checksums_of(folder)
     if MANIFEST_NAME not in names:
@@ -156,11 +158,11 @@ def _list_files(folder: Path) -> None:
     checksums[MANIFEST_NAME] = manifest_checksum(manifest)
     write_json(folder / MANIFEST_NAME, manifest | {"files": sorted(names), "checksums": checksums})
     for stage_manifest in folder.glob(f"*/{MANIFEST_NAME}"):
-        _list_files(stage_manifest.parent)
+        _record_files(stage_manifest.parent)
 
 
-def _listed_in(path: Path, folder: Path | None = None) -> set[str]:
-    """The files that an earlier run says it wrote. A name that leads out of their `folder` does not count."""
+def _read_file_list(path: Path, folder: Path | None = None) -> set[str]:
+    """Returns the files that an earlier run says it wrote. A name that leads out of their `folder` does not count."""
     with contextlib.suppress(QuantizationError, TypeError):
         names = read_json(path).get("files", ())
         return {name for name in names if _lies_in(folder or path.parent, name)}
@@ -168,7 +170,7 @@ def _listed_in(path: Path, folder: Path | None = None) -> set[str]:
 
 
 def _lies_in(folder: Path, name: str) -> bool:
-    """Itself, or in a subfolder that is no link."""
+    """Returns whether a name stays in the folder, or in a direct subfolder that is no link."""
     subfolder, _, file_name = name.rpartition("/")
     parts = [subfolder, file_name] if "/" in name else [name]
     are_plain = all(Path(part).name == part and part not in ("", "..") for part in parts)
@@ -176,6 +178,7 @@ def _lies_in(folder: Path, name: str) -> bool:
 
 
 def _entry_last(names: Iterable[str]) -> list[str]:
+    """Sorts the names so that the file without which nothing loads comes last."""
     return sorted(names, key=lambda name: bool(_ENTRY.fullmatch(name)))
 
 
@@ -183,7 +186,7 @@ def _remove(folder: Path, names: Iterable[str]) -> None:
     for name in reversed(_entry_last(sorted(names))):  # a subfolder comes after its files
         path = folder / name
         if path.is_dir() and not path.is_symlink():  # it may be a pipeline's stage
-            _remove(path, _listed_in(path / MANIFEST_NAME))
+            _remove(path, _read_file_list(path / MANIFEST_NAME))
             with contextlib.suppress(OSError):  # it holds someone else's file
                 path.rmdir()
         elif path.parent.is_dir():
@@ -199,8 +202,8 @@ def _move(source: Path, target: Path) -> None:
 
 
 @contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Holds Ctrl-C and SIGTERM back. Only the main thread can, and only it is interrupted."""
+def _deferring_interrupts() -> Iterator[None]:
+    """Holds Ctrl-C and SIGTERM back until the block ends. Only the main thread can, and only it is interrupted."""
     held: list[int] = []
     handlers = {}
     with contextlib.suppress(ValueError):

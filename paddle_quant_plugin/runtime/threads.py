@@ -1,4 +1,4 @@
-"""Threads for one run."""
+"""Sets the thread counts of the kernels, BLAS and Paddle for one run."""
 
 import contextlib
 import os

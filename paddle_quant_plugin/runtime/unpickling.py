@@ -31,8 +31,8 @@ def _audit(event: str, arguments: tuple) -> None:
     if event != "pickle.find_class" or (refused := _refused.get()) is None:
         return
     module, name = arguments
-    usual_module = module.replace("numpy._core", "numpy.core").replace("__builtin__", "builtins")
-    if name not in _DATA_GLOBALS.get(usual_module, ()):
+    canonical_module = module.replace("numpy._core", "numpy.core").replace("__builtin__", "builtins")
+    if name not in _DATA_GLOBALS.get(canonical_module, ()):
         refused.append(f"{module}.{name}")
         raise PermissionError(refused[-1])
 
@@ -44,7 +44,7 @@ def _install_hook() -> None:
 
 @contextlib.contextmanager
 def data_only_pickles(source: object) -> Iterator[None]:
-    """Meanwhile, in this thread, a pickle may hold only containers, arrays and scalers. `source` is for the message."""
+    """Lets this thread's pickles hold only containers, arrays and scalers. `source` is named in the error."""
     _install_hook()
     refused: list[str] = []
     try:

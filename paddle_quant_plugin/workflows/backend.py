@@ -1,4 +1,4 @@
-"""What the one sequence asks of each kind of model. Dynamic models, static ones and pipelines each implement it."""
+"""The interfaces that the quantization sequence calls. Dynamic models, static ones and pipelines implement them."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic
+from typing import Generic
 
 from ..evaluation.fidelity import Comparison, Reference
 from ..evaluation.pages import PageView, page_example
@@ -16,6 +16,7 @@ from ..manifest import BaseManifest, CalibrationFacts
 from ..recipe import Recipe
 from ..runtime.checksums import digest_of
 from ..runtime.ranks import Ranks
+from .advice import Invocation
 from .data import DataSplits, Keyed, Purpose, Sample, SampleReader
 
 _log = logging.getLogger(__name__)
@@ -23,27 +24,15 @@ _log = logging.getLogger(__name__)
 Promoted = dict[str, str] | list[str]
 
 
-class Invocation(ABC):
-    """How a run was asked for, and so how to spell the next one."""
-
-    @abstractmethod
-    def to_quantize(self, options: Mapping[str, Any], changes: Mapping[str, Any]) -> str:
-        """The same model again. `options` are the last run's, as its report has them."""
-
-    @abstractmethod
-    def to_check(self, report: Report) -> str:
-        """The result, on data that the user has yet to name."""
-
-
 @dataclass(frozen=True)
 class Job:
     """The choices that shape a run, and not its result.
 
     Attributes:
-        log: Gives the command and then our messages, with nothing of the user's data in either.
+        log: Returns the command and then our messages, with nothing of the user's data in either.
         given: The recipe's options that the user chose. The others are defaults.
-        announce: Tells of a long step, where no progress is shown.
-        invocation: Without one, the report suggests no next command.
+        announce: Reports a long step, where no progress is shown.
+        invocation: How the run was asked for. Without it, the report suggests no next command.
     """
 
     work_dir: Path
@@ -63,8 +52,8 @@ class Workspace:
 
     Attributes:
         target: Where `output` will lie once it is published.
-        resume: It outlives an interruption.
-        scratch: It is on the work-dir's disk.
+        resume: The folder of resume points, which outlives an interruption.
+        scratch: A folder for temporary files, on the work-dir's disk.
     """
 
     job: Job
@@ -83,16 +72,16 @@ class Solution(ABC):
 
     @abstractmethod
     def write(self, folder: Path) -> None:
-        """Everything but the report."""
+        """Writes all of the result's files but the report."""
 
 
 class Promotable(Solution, Generic[Sample]):
     """A solution whose layers can be promoted to more bits or to float, the most harmful first.
 
     Attributes:
-        counts: From the fewest promotions that make sense to the most that are allowed.
+        counts: The numbers of promotions to try, from the fewest that make sense to the most that are allowed.
         tolerance: The distance from float, in percent, that is searched for even without a budget.
-        tries_none_first: The solution may stay as it is, which spares it the work of finding its `counts`.
+        tries_none_first: Whether to try no promotion first, which may spare the work of finding `counts`.
     """
 
     counts: range
@@ -104,20 +93,20 @@ class Promotable(Solution, Generic[Sample]):
         """Makes the first `count` promotions, and undoes any others. Returns them as the report gives them."""
 
     def settle(self) -> None:
-        """Its promotions are final. It may now be solved again for them."""
+        """Makes the current promotions final. The solution may solve itself again for them."""
 
     @abstractmethod
     def trial(self) -> Callable[[Sample], Answer]:
-        """The model as it stands."""
+        """Returns a function that runs the model, with its current promotions, on a sample."""
 
     @abstractmethod
     def reference(self, samples: Sequence[Sample]) -> Reference[Sample]:
-        """What trials are compared with."""
+        """Returns the float model's answers, which trials are compared with."""
 
 
 @dataclass
 class Timing:
-    """`examples` replace those of the comparison, if timing produced better ones."""
+    """The measured speed, with notes on it. `examples`, if there are any, replace those of the comparison."""
 
     speed: Speed
     notes: list[str] = field(default_factory=list)
@@ -129,27 +118,28 @@ class ReloadedModel(ABC, Generic[Sample]):
 
     @abstractmethod
     def facts(self) -> Report:
-        """What the files say, without loading the model."""
+        """Returns the part of the report that the files give, without loading the model."""
 
     @abstractmethod
     def load(self) -> Runtime | None:
-        """Comes before `answer` and `time`. Returns how the model runs, unless its engine says that."""
+        """Loads the model for `answer` and `time`. Returns how it runs, or None if its engine says that."""
 
     @abstractmethod
     def answer(self, sample: Sample) -> Answer: ...
 
     def time(self, samples: Sequence[Sample]) -> Timing:
-        """Times it against the float model. This is the last use of the result, which may free its model."""
+        """Times the result against the float model. This is its last use, so it may free its model."""
         raise NotImplementedError
 
     def in_words(self, comparisons: Sequence[Comparison[Sample]]) -> list[Example]:
-        return [_example(each.sample.where, each.exact, each.rounded) for each in comparisons]
+        """Turns a few compared answers into the report's examples."""
+        return [_make_example(each.sample.where, each.exact, each.rounded) for each in comparisons]
 
 
-def _example(where: str, exact: object, rounded: object) -> Example:
-    if isinstance(exact, PageView) and isinstance(rounded, PageView):
-        return page_example(where, exact, rounded)
-    return Example(input=where, float=str(exact), quantized=str(rounded))
+def _make_example(where: str, reference: object, quantized: object) -> Example:
+    if isinstance(reference, PageView) and isinstance(quantized, PageView):
+        return page_example(where, reference, quantized)
+    return Example(input=where, float=str(reference), quantized=str(quantized))
 
 
 class Backend(ABC, Generic[Sample]):
@@ -160,30 +150,30 @@ class Backend(ABC, Generic[Sample]):
 
     @abstractmethod
     def source_files(self) -> Iterable[Path]:
-        """No result may be written among these."""
+        """Returns the float model's files, among which no result may be written."""
 
     @abstractmethod
     def output_names(self) -> Iterable[str]:
-        """The files that the result will have, besides weights, manifest and report."""
+        """Returns the names of the result's files, besides weights, manifest and report."""
 
     def owns_its_folder(self) -> bool:
-        """Whether the folder around those files is the model's, and not just where they lie."""
+        """Returns whether the folder around the source files is the model's, and not just where they lie."""
         return True
 
     def files_left_out(self) -> list[str]:
-        """The names of what lies in the source's folder, and goes into no result."""
+        """Returns the names of what lies in the source's folder, and goes into no result."""
         return []
 
     def spare(self, names: Collection[str]) -> None:
-        """The work-dir has the user's own files of these names, so the result does without any that it can."""
+        """Leaves out of the result any optional file that would replace one of the user's with these names."""
 
     @abstractmethod
     def plan(self) -> None:
-        """Refuses what cannot be done, before the long work."""
+        """Chooses each layer's format, and refuses what cannot be done before the long work starts."""
 
     @abstractmethod
     def reader(self, result_folder: Path | None = None) -> SampleReader[Sample]:
-        """To check an existing result, it reads data as that result does."""
+        """Returns the reader of this model's data. Given a result's folder, it reads as that result does."""
 
     def select_inputs(self, inputs: list[Sample], purpose: Purpose) -> list[Sample]:
         """Returns the samples to use, of the inputs that reached this model in a pipeline."""
@@ -193,9 +183,10 @@ class Backend(ABC, Generic[Sample]):
     def solve(self, data: DataSplits[Sample], workspace: Workspace) -> Solution: ...
 
     def assist(self, data: DataSplits[Sample], job: Job) -> None:
-        """What every rank but the first does in place of `solve`."""
+        """Does the share of `solve` that falls to a rank other than the first."""
 
     def store(self, solution: Solution, workspace: Workspace) -> ReloadedModel[Sample]:
+        """Writes the solution, and opens it again."""
         solution.write(workspace.output)
         return self.reload(workspace.output)
 
@@ -204,7 +195,7 @@ class Backend(ABC, Generic[Sample]):
 
     @abstractmethod
     def reference(self, samples: Sequence[Sample], scratch: Path | None) -> Reference[Sample]:
-        """May raise NotComparable."""
+        """Returns the float model's answers to the samples, or raises NotComparable."""
 
     @abstractmethod
     def fingerprint(self) -> str:
@@ -215,10 +206,10 @@ class Backend(ABC, Generic[Sample]):
         return self.fingerprint()
 
     def annotate(self, report: Report) -> None:
-        """Adds what the result's files do not say."""
+        """Adds to the report what the result's files do not say."""
 
     def path_to_load(self, workspace: Workspace) -> Path:
-        """As the report names it."""
+        """Returns the path that the report names as the result."""
         return workspace.target
 
 
@@ -228,23 +219,23 @@ class StoredModel(ABC):
     name: str
 
     def own_recipe(self) -> Recipe | None:
-        """The one that its files ask for."""
+        """Returns the recipe that the model's files ask for, if any."""
         return None
 
     @abstractmethod
     def open(self, recipe: Recipe, scratch: Path) -> Backend:
-        """As a float model. `scratch` is an empty folder that lasts as long as the backend."""
+        """Opens it as a float model. `scratch` is an empty folder that lasts as long as the backend."""
 
     @abstractmethod
     def manifest_path(self) -> Path:
-        """Refuses a model that is none of our results."""
+        """Returns the path of its manifest, and refuses a model that is none of our results."""
 
     @abstractmethod
     def inspect(self) -> Report: ...
 
 
 def facts_of(manifest: BaseManifest, size: Size, kinds: Mapping[str, str], bits: Mapping[str, int]) -> Report:
-    """`kinds` describes each quantized layer in words."""
+    """Returns the part of a report that a manifest gives. `kinds` describes each quantized layer's format."""
     notes = list(manifest.notes)
     if kinds and (size.ratio or 0) >= 1:
         notes.append("The result is no smaller than its source.")
@@ -261,6 +252,7 @@ def facts_of(manifest: BaseManifest, size: Size, kinds: Mapping[str, str], bits:
 
 
 def describe_calibration(samples: Sequence[Keyed], settings: object = None) -> CalibrationFacts | None:
+    """Returns the manifest's record of the calibration samples, or None if there are none."""
     if not samples:
         return None
     return {"samples": len(samples), "fingerprint": digest_of([[sample.key for sample in samples], settings])}

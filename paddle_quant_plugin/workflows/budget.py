@@ -1,43 +1,42 @@
-"""The one budget search: the fewest promotions that bring a solution close enough to float, and the verdict on it."""
+"""Searches for the fewest layers to promote so that a solution meets its budget, and enforces that budget."""
 
 import contextlib
 import logging
 from collections.abc import Callable
 
 from ..errors import BudgetError
-from ..evaluation.comparison import size_text
 from ..evaluation.fidelity import Measurement, NothingMeasured, measure
 from ..evaluation.report import Budget, Report
-from ..evaluation.text import counted
+from ..evaluation.text import pluralize, size_text
 from ..recipe import Recipe, has_budget
 from .backend import Promotable, Promoted, Solution
 from .data import DataSplits
 
 _log = logging.getLogger(__name__)
-_AIM = 0.8  # of the budget, since the verdict comes from other data than the search
+_SEARCH_SHARE = 0.8  # of the budget, as a margin, since the result is evaluated on other data
 _FIRST_STRIDE = 1 / 32  # of all promotions
 _PRECISION = 1 / 16  # of the count that is found
 
 
 def spend_budget(solution: Solution, recipe: Recipe, data: DataSplits) -> Promoted:
-    """Leaves the solution with the promotions that it returns."""
+    """Promotes as many of the solution's layers as the recipe's budget asks for, and returns those."""
     if not isinstance(solution, Promotable):
         return []
-    promoted = _search(solution, recipe, data)
+    promoted = _search_promotions(solution, recipe, data)
     solution.settle()
     return promoted
 
 
-def _search(solution: Promotable, recipe: Recipe, data: DataSplits) -> Promoted:
-    has_aim = recipe.max_drop is not None or solution.tolerance is not None
-    if not (has_aim and data.search and (solution.tries_none_first or len(solution.counts) > 1)):
+def _search_promotions(solution: Promotable, recipe: Recipe, data: DataSplits) -> Promoted:
+    has_target = recipe.max_drop is not None or solution.tolerance is not None
+    if not (has_target and data.search and (solution.tries_none_first or len(solution.counts) > 1)):
         return solution.promote(solution.counts[0 if recipe.max_size is None else -1])
 
     with contextlib.closing(solution.reference(data.search)) as reference:
 
         def holds(count: int) -> bool:
             solution.promote(count)
-            measured = measure(reference, solution.trial(), f"Trying more bits for {counted(count, 'layer')}")
+            measured = measure(reference, solution.trial(), f"Trying more bits for {pluralize(count, 'layer')}")
             _log.info("With %d promoted, it drops %.3f %s.", count, measured.fidelity.drop, measured.fidelity.drop_unit)
             return _is_close_enough(measured, recipe.max_drop, solution.tolerance)
 
@@ -53,16 +52,16 @@ def _search(solution: Promotable, recipe: Recipe, data: DataSplits) -> Promoted:
 
 
 def _is_close_enough(measured: Measurement, max_drop: float | None, tolerance: float | None) -> bool:
-    if max_drop is not None and measured.pessimistic_drop > _AIM * max_drop:
+    if max_drop is not None and measured.pessimistic_drop > _SEARCH_SHARE * max_drop:
         return False
     if tolerance is None:
         return True
-    usual_limit = min(tolerance, measured.task.tolerance)
-    return round(measured.distance, 9) <= max(usual_limit, max_drop or 0)
+    default_limit = min(tolerance, measured.task.tolerance)
+    return round(measured.distance, 9) <= max(default_limit, max_drop or 0)
 
 
 def fewest(counts: range, holds: Callable[[int], bool]) -> int:
-    """The lowest count that holds, or the highest if none does.
+    """Returns the lowest count that holds, or the highest if none does.
 
     Few promotions are usually enough, so it gallops up from the lowest, and then bisects.
     """
@@ -87,9 +86,11 @@ def fewest(counts: range, holds: Callable[[int], bool]) -> int:
     return holding
 
 
-def judge(report: Report, recipe: Recipe, promoted: Promoted, measured: Measurement | None, data: DataSplits) -> None:
-    """Adds the budget's verdict to the report. Raises BudgetError if it is not met, or if the result is nonsense."""
-    failure = _over_budget(report, recipe, promoted, measured, data)
+def enforce_budget(
+    report: Report, recipe: Recipe, promoted: Promoted, measured: Measurement | None, data: DataSplits
+) -> None:
+    """Adds the budget's outcome to the report. Raises BudgetError if it is missed, or if the result is nonsense."""
+    failure = _explain_missed_budget(report, recipe, promoted, measured, data)
     if has_budget(recipe):
         report.budget = Budget(
             max_drop=recipe.max_drop,
@@ -111,7 +112,7 @@ def is_too_large(report: Report, recipe: Recipe) -> bool:
     return recipe.max_size is not None and report.size.bytes > recipe.max_size
 
 
-def _over_budget(
+def _explain_missed_budget(
     report: Report, recipe: Recipe, promoted: Promoted, measured: Measurement | None, data: DataSplits
 ) -> str | None:
     size = size_text(report.size.bytes)
@@ -120,18 +121,15 @@ def _over_budget(
             f"The smallest result takes {size}, over --max-size {size_text(recipe.max_size)}. "
             "Allow more, or use w4a16 with a larger group size."
         )
-    if recipe.max_drop is not None and measured and round(measured.fidelity.drop, 9) > recipe.max_drop:
-        return (
-            f"The best attempt ({size}, with more bits for {counted(len(promoted), 'layer')}) loses "
-            f"{measured.fidelity.drop:.3g} {measured.fidelity.drop_unit} on {data.judged_on}, over --max-drop "
-            f"{recipe.max_drop:g}. {_remedy(data)}"
-        )
-    return None
-
-
-def _remedy(data: DataSplits) -> str:
+    if recipe.max_drop is None or not measured or round(measured.fidelity.drop, 9) <= recipe.max_drop:
+        return None
+    remedy = "Calibrate on more data like the evaluation data, choose a scheme with more bits, or allow more."
     if data.is_built_in:
-        return "That says little about your own data, so give some as --eval."
-    if "no prompts" in data.doubts:
-        return "Its texts have no prompt, and UIE always gets one. Give rows with `prompt` and `content` as --eval."
-    return "Calibrate on more data like the evaluation data, choose a scheme with more bits, or allow more."
+        remedy = "That says little about your own data, so give some as --eval."
+    elif "no prompts" in data.doubts:
+        remedy = "Its texts have no prompt, and UIE always gets one. Give rows with `prompt` and `content` as --eval."
+    return (
+        f"The best attempt ({size}, with more bits for {pluralize(len(promoted), 'layer')}) loses "
+        f"{measured.fidelity.drop:.3g} {measured.fidelity.drop_unit} on {data.evaluation_name}, over --max-drop "
+        f"{recipe.max_drop:g}. {remedy}"
+    )

@@ -1,4 +1,4 @@
-"""Results that were asked for as a model loads, kept by their source's content and their recipe."""
+"""Caches the results of `quantize=`, by their source's content, their data and their recipe."""
 
 import json
 import logging
@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from ..errors import QuantizationError
-from ..evaluation.verdict_text import opening_lines
+from ..evaluation.verdict import opening_lines
 from ..graphs.sessions import collect_garbage_before_forks
 from ..manifest import BaseManifest, read_manifest
 from ..recipe import recipe_record, run_key
@@ -41,7 +41,7 @@ def cached_result(backend: Backend) -> Path:
 
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        held = result_cache.lock_of(folder).acquire()
+        held = result_cache.entry_lock(folder).acquire()
     except OSError as error:
         raise QuantizationError(f"Cannot write to {folder.parent}: {error}. Set PADDLE_QUANT_CACHE.") from None
     with held, compute_context():
@@ -65,7 +65,7 @@ def _build(backend: Backend, folder: Path) -> None:
 
 
 def _is_intact(folder: Path) -> bool:
-    """Nobody edits the cache, so any change to a result is damage."""
+    """Returns whether a cached result matches its checksums. Nobody edits the cache, so any change is damage."""
     try:
         document = read_json(folder / MANIFEST_NAME)
         stored = read_manifest(folder / MANIFEST_NAME, BaseManifest).checksums

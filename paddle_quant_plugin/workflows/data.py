@@ -1,4 +1,4 @@
-"""Chooses the samples that calibrate a model, those that steer a search, and those that judge the result."""
+"""Chooses the samples that calibrate a model, those that steer a budget's search, and those that evaluate it."""
 
 import contextlib
 import enum
@@ -15,17 +15,19 @@ from ..recipe import Recipe
 from ..result_files import YOUR_DATA
 
 OVERLAP_NOTE = "evaluation samples also calibrated the model, so the figures may flatter it. Evaluate on other data."
-_EVERY = 4  # where samples must be set aside, every fourth is
+_HOLD_OUT_EVERY = 4  # where samples must be set aside, every fourth is
 
 
 class Keyed(Protocol):
+    """What every kind of sample has."""
+
     @property
     def key(self) -> Hashable:
-        """Equal for samples with the same content."""
+        """Returns a value that is equal for samples with the same content."""
 
     @property
     def where(self) -> str:
-        """Its place in the user's data."""
+        """Returns the sample's position in the user's data, for messages."""
 
 
 Sample = TypeVar("Sample", bound=Keyed)
@@ -39,10 +41,13 @@ class Purpose(enum.Enum):
 
 @dataclass
 class DataSplits(Generic[Sample]):
-    """`source` names the evaluation data, and the two flags say if that is not the user's own.
+    """The samples of a run, and what the report says about them.
 
-    `wording` has a slot for that name, and says how the data was used. `doubts` say why the user's own is unfit to
-    judge by. `private_notes` name the user's files.
+    Attributes:
+        source: The name of the evaluation data.
+        name_template: Says how that data was used, with a slot for its name.
+        doubts: Why the user's own data is unfit to evaluate on.
+        private_notes: The notes that name the user's files.
     """
 
     calibration: list[Sample] = field(default_factory=list)
@@ -57,12 +62,12 @@ class DataSplits(Generic[Sample]):
     private_notes: list[str] = field(default_factory=list)
 
     @property
-    def judged_on(self) -> str:
+    def evaluation_name(self) -> str:
         return self.wording.format(self.source)
 
     @property
-    def stored_name(self) -> str | None:
-        """`judged_on` without the path. None unless the data is the user's."""
+    def redacted_name(self) -> str | None:
+        """Returns `evaluation_name` without the path, or None unless the data is the user's."""
         return None if self.is_noise or self.is_built_in else self.wording.format(YOUR_DATA)
 
 
@@ -70,9 +75,9 @@ class SampleReader(ABC, Generic[Sample]):
     """Turns a recipe's data into the samples of one model.
 
     Attributes:
-        usual_counts: How many samples to take unless the recipe says. Without an entry, `take` decides.
-        wording: How the report speaks of the evaluation data, with a slot for its name.
-        holds_out: Without evaluation data, a share of the calibration data judges the result.
+        default_counts: How many samples to take unless the recipe says. Without an entry, `take` decides.
+        name_template: How the report speaks of the evaluation data, with a slot for its name.
+        holds_out: Without evaluation data, a share of the calibration data evaluates the result.
         searches_apart: A search gets samples of its own, and not the calibration's.
         noise_name: What the report calls the samples that `noise` makes.
     """
@@ -90,14 +95,14 @@ class SampleReader(ABC, Generic[Sample]):
 
     @abstractmethod
     def calibrates(self) -> bool:
-        """Whether the run has a use for calibration data."""
+        """Returns whether the run has a use for calibration data."""
 
     def data(self, purpose: Purpose) -> object:
-        """What to read, or None."""
+        """Returns the data to read for a purpose, or None."""
         return self.recipe.eval if purpose is Purpose.EVALUATION else self.recipe.calib
 
     def is_built_in(self, purpose: Purpose) -> bool:
-        """Whether it reads data that comes with this package."""
+        """Returns whether it reads data that comes with this package."""
         return False
 
     def name(self, purpose: Purpose) -> str:
@@ -105,13 +110,14 @@ class SampleReader(ABC, Generic[Sample]):
 
     @abstractmethod
     def read(self, purpose: Purpose, count: int | None) -> Generator[Sample, None, None]:
-        """At least `count` samples if there are as many. It reads no further than it is asked to."""
+        """Yields at least `count` samples, if there are as many. It reads no further than it is asked to."""
 
     def take(self, samples: Iterator[Sample], purpose: Purpose, count: int | None) -> list[Sample]:
+        """Takes one purpose's samples from a stream of them."""
         return list(itertools.islice(samples, count))
 
     def seen_in(self, samples: Sequence[Sample]) -> Callable[[Sample], bool]:
-        """Tells whether another sample shares content with any of these."""
+        """Returns a function that tells whether a sample shares content with any of these."""
         keys = {sample.key for sample in samples}
         return lambda sample: sample.key in keys
 
@@ -126,11 +132,11 @@ class SampleReader(ABC, Generic[Sample]):
         raise NotImplementedError
 
     def doubts(self, evaluation: Sequence[Sample]) -> list[Doubt]:
-        """Why a check on these samples would prove little, however many they are."""
+        """Returns why a check on these samples would be weak, however many they are."""
         return []
 
     def noise(self) -> list[Sample]:
-        """For checking a model that came without data. There is none if its inputs are unknown."""
+        """Returns random samples to check a model that came without data, or none if its inputs are unknown."""
         return []
 
 
@@ -139,17 +145,17 @@ def data_name(data: object) -> str:
 
 
 def choose_data(reader: SampleReader[Sample], verify: bool, calibrate: bool = True) -> DataSplits[Sample]:
-    """With `max_drop`, nothing that judges the result also shapes it."""
+    """Reads and splits a run's samples. With `max_drop`, no sample that evaluates the result also shapes it."""
     data: DataSplits[Sample] = DataSplits(notes=reader.notes, private_notes=reader.private_notes)
-    judges = verify or reader.recipe.max_drop is not None
-    if judges and reader.data(Purpose.EVALUATION) is not None:
+    evaluates = verify or reader.recipe.max_drop is not None
+    if evaluates and reader.data(Purpose.EVALUATION) is not None:
         data.evaluation = read_samples(reader, Purpose.EVALUATION, reader.recipe.eval_samples)
         data.source = reader.name(Purpose.EVALUATION)
         data.wording = reader.wording
         data.is_built_in = reader.is_built_in(Purpose.EVALUATION)
         data.doubts = reader.doubts(data.evaluation)
     if calibrate and reader.calibrates():
-        _add_calibration(reader, data, holds_out=judges and reader.holds_out and not data.evaluation)
+        _add_calibration(reader, data, holds_out=evaluates and reader.holds_out and not data.evaluation)
     if verify and not data.evaluation:
         data.evaluation = reader.noise()
         data.source = reader.noise_name
@@ -160,10 +166,10 @@ def choose_data(reader: SampleReader[Sample], verify: bool, calibrate: bool = Tr
 def read_samples(reader: SampleReader[Sample], purpose: Purpose, count: int | None) -> list[Sample]:
     count = count or reader.usual_counts.get(purpose)
     with contextlib.closing(reader.read(purpose, count)) as samples:
-        return _required(reader.take(samples, purpose, count), reader, purpose)
+        return _require_samples(reader.take(samples, purpose, count), reader, purpose)
 
 
-def _required(samples: list[Sample], reader: SampleReader[Sample], purpose: Purpose) -> list[Sample]:
+def _require_samples(samples: list[Sample], reader: SampleReader[Sample], purpose: Purpose) -> list[Sample]:
     if not samples:
         raise QuantizationError(
             f"There is no usable sample in {reader.name(purpose)} for {purpose.value}. Check that it is not empty."
@@ -172,7 +178,8 @@ def _required(samples: list[Sample], reader: SampleReader[Sample], purpose: Purp
 
 
 def _with_held_out(count: int) -> int:
-    return count + count // (_EVERY - 1)
+    """Returns how many samples to read so that `count` remain once some are held out."""
+    return count + count // (_HOLD_OUT_EVERY - 1)
 
 
 def _add_calibration(reader: SampleReader[Sample], data: DataSplits[Sample], holds_out: bool) -> None:
@@ -180,13 +187,13 @@ def _add_calibration(reader: SampleReader[Sample], data: DataSplits[Sample], hol
     count = reader.recipe.calib_samples or reader.usual_counts.get(Purpose.CALIBRATION)
     if holds_out and count:
         count = _with_held_out(count)
-    judging = data.evaluation if has_max_drop else []
+    reserved = data.evaluation if has_max_drop else []
 
     with contextlib.closing(reader.read(Purpose.CALIBRATION, count)) as everything:
-        unseen = itertools.filterfalse(reader.seen_in(judging), everything)
+        unseen = itertools.filterfalse(reader.seen_in(reserved), everything)
         samples = reader.take(unseen, Purpose.CALIBRATION, count)
-        if not judging:
-            _required(samples, reader, Purpose.CALIBRATION)
+        if not reserved:
+            _require_samples(samples, reader, Purpose.CALIBRATION)
         if has_max_drop and reader.searches_apart:
             data.search = reader.take(unseen, Purpose.SEARCH, reader.usual_counts.get(Purpose.SEARCH))
 
@@ -202,13 +209,13 @@ def _add_calibration(reader: SampleReader[Sample], data: DataSplits[Sample], hol
     data.calibration = samples
     if not reader.searches_apart:
         data.search = samples
-    elif has_max_drop and len(data.search) < max(1, min(_EVERY, len(samples) // _EVERY)):
+    elif has_max_drop and len(data.search) < max(1, min(_HOLD_OUT_EVERY, len(samples) // _HOLD_OUT_EVERY)):
         data.calibration, borrowed = _set_aside(samples)
         data.search = [*data.search, *borrowed] or samples  # there may be too few to set any aside
 
 
 def _hold_out(reader: SampleReader[Sample], data: DataSplits[Sample], samples: list[Sample]) -> list[Sample]:
-    """Returns the samples that are left to calibrate on."""
+    """Sets a share of the samples aside for evaluation, and returns those that are left to calibrate on."""
     kept, held_out = _set_aside(samples)
     data.evaluation = held_out or samples
     data.source = reader.name(Purpose.CALIBRATION)
@@ -220,12 +227,12 @@ def _hold_out(reader: SampleReader[Sample], data: DataSplits[Sample], samples: l
 
 
 def _note_overlap(reader: SampleReader[Sample], data: DataSplits[Sample], calibration: list[Sample]) -> None:
-    """A few repeated rows are in most data sets, and change no figure."""
+    """Notes if many evaluation samples also calibrate. A few repeats are in most data sets, and change no figure."""
     count = sum(map(reader.seen_in(calibration), data.evaluation))
-    if count > len(data.evaluation) / _EVERY:
+    if count > len(data.evaluation) / _HOLD_OUT_EVERY:
         data.notes.append(f"{count} of the {len(data.evaluation)} {OVERLAP_NOTE}")
 
 
 def _set_aside(samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
-    kept = [sample for number, sample in enumerate(samples, 1) if number % _EVERY]
-    return kept, samples[_EVERY - 1 :: _EVERY]
+    kept = [sample for index, sample in enumerate(samples, 1) if index % _HOLD_OUT_EVERY]
+    return kept, samples[_HOLD_OUT_EVERY - 1 :: _HOLD_OUT_EVERY]

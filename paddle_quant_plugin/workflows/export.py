@@ -1,4 +1,4 @@
-"""`export`, for a model in memory or a quantized folder."""
+"""Exports a quantized model, in memory or in a folder, to another format."""
 
 import logging
 import os
@@ -59,7 +59,7 @@ def export(
         raise QuantizationError(f"Expected a quantized layer or folder, not a {type(model).__name__}.")
     source = _to_cpu_float32(model) if isinstance(model, Layer) else Location(os.fspath(model))
     with compute_context():
-        report = export_to_folder(source, Staging(Path(work_dir), overwrite), format, input_spec, examples)
+        report = export_to_folder(source, Path(work_dir), overwrite, format, input_spec, examples)
     for warning in report.warnings:
         _log.warning(warning)
     return report.as_json()
@@ -70,6 +70,7 @@ def _quantized_layers(model: Layer) -> list[QuantizedLayer]:
 
 
 def _to_cpu_float32(model: Layer) -> Layer:
+    """Returns the model if it is on the CPU in float32, and else a copy that is."""
     layers = _quantized_layers(model)
     is_moved = any(layer.is_accelerated for layer in layers)
     is_cast = any(layer.float_type != "float32" for layer in layers)
@@ -82,25 +83,26 @@ def _to_cpu_float32(model: Layer) -> Layer:
 
 def export_to_folder(
     source: Layer | Location,
-    staging: Staging,
+    work_dir: Path,
+    overwrite: bool,
     format: str,
     input_spec: Any = None,
     examples: Any = None,
     recipe: Recipe | None = None,
 ) -> ExportReport:
-    """For a folder, `recipe` names the text to check the export on."""
+    """Runs an exporter, and publishes what it wrote. For a folder, `recipe` names the text to check the export on."""
+    staging = Staging(work_dir, overwrite)
     exporter = plugins.lookup("exporters", format)
     staging.check()
     with default_device("cpu"):
         model: Layer = source
         if isinstance(source, Location):
-            checkpoint = find_checkpoint(
-                source, " already. For ONNX with integer kernels, quantize its source to w8a8."
-            )
+            refusal = " already. For ONNX with integer kernels, quantize its source to w8a8."
+            checkpoint = find_checkpoint(source, refusal)
             staging.refuse_source(checkpoint.weights)
             model = checkpoint.load()
             if examples is None:
-                examples = _text_batches(model, checkpoint, recipe or Recipe())
+                examples = _read_text_batches(model, checkpoint, recipe or Recipe())
         if is_being_prepared(model):
             raise QuantizationError("The model is still being calibrated or trained. Call convert(model) first.")
         if any(layer.spec.rotated for layer in _quantized_layers(model)):
@@ -114,12 +116,13 @@ def export_to_folder(
         view = view_of(model)
         with staging.publishing() as folder:
             findings = exporter.write(Export(model, folder, companions, input_spec, examples, view))
-            report = _report_of(findings, view, format)
+            report = _make_report(findings, view, format)
     report.work_dir = str(staging.target)
     return report
 
 
-def _report_of(findings: dict[str, Any], view: ModelView, format: str) -> ExportReport:
+def _make_report(findings: dict[str, Any], view: ModelView, format: str) -> ExportReport:
+    """Completes what an exporter has returned with the model's own facts."""
     facts: dict[str, Any] = {
         "format": format,
         "source": None,
@@ -141,7 +144,8 @@ def _report_of(findings: dict[str, Any], view: ModelView, format: str) -> Export
     return report
 
 
-def _text_batches(model: Layer, checkpoint: Checkpoint, recipe: Recipe) -> list[dict[str, Any]] | None:
+def _read_text_batches(model: Layer, checkpoint: Checkpoint, recipe: Recipe) -> list[dict[str, Any]] | None:
+    """Returns padded batches of the evaluation text, or None unless this is a text model that has some."""
     runner = adapter_of(model).runner()
     reader = runner.reader(recipe, checkpoint.tokenizer())
     if not isinstance(runner, TextRunner) or reader.data(Purpose.EVALUATION) is None:

@@ -12,6 +12,7 @@ KEY = "quantize"
 
 
 def is_asked_for(quantize: object) -> bool:
+    """Returns whether a value of `quantize` turns quantization on."""
     return quantize is not None and quantize is not False
 
 
@@ -23,6 +24,7 @@ def has_key(config: object) -> bool:
 
 
 def recipe_asked_for(quantize: Any) -> Recipe | None:
+    """Returns the recipe that a value of `quantize` names, or None if it turns quantization off."""
     if not is_asked_for(quantize):
         return None
     from ..recipe import as_recipe  # a float model's process need not import it

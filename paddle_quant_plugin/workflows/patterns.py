@@ -13,16 +13,14 @@ _NAMES_IN_A_HINT = 3
 
 
 def matches(name: str, pattern: str) -> bool:
-    """A pattern is a regular expression after `re:`, or a glob for the whole name or for some of its dotted parts."""
+    """Matches a regular expression after `re:`, or a glob for the whole name or for some of its dotted parts."""
     if pattern.startswith(_REGEX_PREFIX):
         try:
             return bool(re.search(pattern.removeprefix(_REGEX_PREFIX), name))
         except re.error as error:
             raise QuantizationError(f"The pattern {pattern!r} is no regular expression: {error}.") from None
-    if fnmatchcase(name, pattern):
-        return True
     parts = pattern.strip(".")
-    return fnmatchcase(f".{name}.", f"*.{parts}.*")
+    return fnmatchcase(name, pattern) or fnmatchcase(f".{name}.", f"*.{parts}.*")
 
 
 def _matches_any(names: Collection[str], pattern: str) -> bool:
@@ -38,7 +36,7 @@ def check_patterns(names: Collection[str], recipe: Recipe) -> None:
 
 
 def why_left_out(names: Sequence[str], recipe: Recipe) -> str | None:
-    """For a layer that answers to any of `names`. None if the patterns let it be quantized."""
+    """Returns why the patterns leave out the layer that answers to any of `names`, or None if they do not."""
     for pattern in recipe.exclude:
         if _matches_any(names, pattern):
             return f"excluded by {pattern!r}"
@@ -48,12 +46,7 @@ def why_left_out(names: Sequence[str], recipe: Recipe) -> str | None:
 
 
 def select(layers: Mapping[str, Sequence[str]], recipe: Recipe) -> dict[str, str]:
-    """The reason for each layer that the patterns leave out. `layers` gives the names that each answers to."""
-    distinct_names = dict.fromkeys(chain.from_iterable(layers.values()))
-    check_patterns(distinct_names, recipe)
-    reasons = {}
-    for layer, names in layers.items():
-        reason = why_left_out(names, recipe)
-        if reason:
-            reasons[layer] = reason
-    return reasons
+    """Returns the reason for each layer that the patterns leave out. `layers` gives the names that each answers to."""
+    check_patterns(dict.fromkeys(chain.from_iterable(layers.values())), recipe)
+    reasons = {layer: why_left_out(names, recipe) for layer, names in layers.items()}
+    return {layer: reason for layer, reason in reasons.items() if reason}

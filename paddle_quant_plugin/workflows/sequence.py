@@ -1,4 +1,4 @@
-"""The one sequence: open, plan, data, solve, budget, write, reload, prove."""
+"""The steps that quantize every kind of model: plan, read data, solve, spend the budget, write, reload, evaluate."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,17 +6,16 @@ from pathlib import Path
 
 from ..errors import some_of
 from ..evaluation.fidelity import Measurement, NothingMeasured, measure
-from ..evaluation.privacy import for_result_folder
 from ..evaluation.report import Report, Verdict
-from ..evaluation.report_files import write_report
-from ..evaluation.verdict import grade, ungraded
+from ..evaluation.report_files import redact_report, write_report
+from ..evaluation.verdict import grade, grade_by_stages
 from ..recipe import recipe_record
 from ..result_files import DATA_FIELDS, REPORT_FILES
 from ..runtime.progress import working
 from ..runtime.staging import Staging
 from .advice import advise
 from .backend import Backend, Job, NotComparable, ReloadedModel, Workspace
-from .budget import is_too_large, judge, spend_budget
+from .budget import enforce_budget, is_too_large, spend_budget
 from .data import DataSplits, Sample, SampleReader, choose_data
 
 
@@ -29,7 +28,7 @@ def run_sequence(
     """Quantizes one model. Returns the report, or None on every rank but the first.
 
     Args:
-        destination: It is entered once the plan and the data have proved sound.
+        destination: It is entered once the plan and the data are known to be sound.
         reader: Gives the samples, in place of the backend's own reader.
     """
     backend.plan()
@@ -43,16 +42,16 @@ def run_sequence(
         solution = backend.solve(data, workspace)
         promoted = spend_budget(solution, backend.recipe, data)
         result = backend.store(solution, workspace)
-        del solution  # its memory is needed for the proof
+        del solution  # its memory is needed for the evaluation
 
         report = result.facts()
         backend.annotate(report)
         _add_private_facts(report, backend, data)
-        report.verdict = ungraded(report.stages)
+        report.verdict = grade_by_stages(report.stages)
         measured = None
         if backend.recipe.max_drop is not None or (job.verify and not is_too_large(report, backend.recipe)):
             measured = prove(backend, result, data, report, timed=job.verify, scratch=workspace.scratch)
-        judge(report, backend.recipe, promoted, measured, data)
+        enforce_budget(report, backend.recipe, promoted, measured, data)
         if backend.writes_files:
             report.work_dir = str(backend.path_to_load(workspace))
             _write_report(report, workspace)
@@ -60,7 +59,7 @@ def run_sequence(
 
 
 def quantize_into_work_dir(backend: Backend, job: Job) -> Report | None:
-    """Runs the sequence in a hidden folder. The result reaches the work-dir only once it has been judged."""
+    """Runs the sequence in a hidden folder. The result reaches the work-dir only once it has passed."""
     staging = Staging(job.work_dir, job.overwrite)
     if job.ranks.rank == 0:
         staging.refuse_source(backend.source_files(), backend.owns_its_folder())
@@ -77,7 +76,7 @@ def quantize_into_work_dir(backend: Backend, job: Job) -> Report | None:
 
 def _write_report(report: Report, workspace: Workspace) -> None:
     job = workspace.job
-    stored = for_result_folder(report)
+    stored = redact_report(report)
     if job.invocation:
         advise(report, job.invocation)
         advise(stored, job.invocation)
@@ -85,7 +84,7 @@ def _write_report(report: Report, workspace: Workspace) -> None:
 
 
 def _add_private_facts(report: Report, backend: Backend, data: DataSplits) -> None:
-    """Adds what the user is told, and the result's files are not."""
+    """Adds the data's paths and the notes that name the user's files, which the result's own files leave out."""
     paths = recipe_record(backend.recipe)
     report.recipe = report.recipe | {
         name: paths[name] for name in DATA_FIELDS if report.recipe.get(name) and paths[name]
@@ -104,7 +103,7 @@ def prove(
     timed: bool = True,
     scratch: Path | None = None,
 ) -> Measurement | None:
-    """Adds the figures and the verdict to the report. Returns the measurement, if it is one to judge the result by."""
+    """Adds the figures and the verdict to the report. Returns the measurement, unless it was made on noise."""
     try:
         if not data.evaluation:
             raise NotComparable("The result loads, but there was no data to compare it on. Give --eval.")
@@ -139,7 +138,9 @@ def prove(
 
 
 def _add_fidelity(report: Report, measured: Measurement, data: DataSplits) -> None:
-    report.fidelity = measured.fidelity.model_copy(update={"data": data.judged_on, "stored_data": data.stored_name})
+    report.fidelity = measured.fidelity
+    report.fidelity.data = data.evaluation_name
+    report.fidelity.redacted_data = data.redacted_name
     verdict = grade(measured, ["built-in data"] if data.is_built_in else data.doubts)
     report.verdict = Verdict(loss="unknown", doubts=["noise"]) if data.is_noise else verdict
     if data.is_noise and verdict.loss == "serious":

@@ -1,4 +1,4 @@
-"""What the verbs `quantize`, `eval`, `inspect` and `generate` do with a model that the user names."""
+"""What the commands `quantize`, `eval`, `inspect` and `generate` do with a model that the user names."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -8,7 +8,7 @@ from pathlib import Path
 from ..errors import QuantizationError
 from ..evaluation.report import Report
 from ..evaluation.report_files import write_samples_page
-from ..evaluation.verdict import ungraded
+from ..evaluation.verdict import grade_by_stages
 from ..host import Location
 from ..manifest import BaseManifest, read_manifest
 from ..recipe import Recipe, recipe_record, with_chosen_options
@@ -28,14 +28,12 @@ Opener = Callable[[StoredModel, Recipe, Path], Backend]
 _CHECK_OPTIONS = ("eval", "eval_samples", "eval_seqlen", "text_column", "label_column", "encoding")
 
 
-def _open_to_quantize(model: StoredModel, recipe: Recipe, scratch: Path) -> Backend:
-    return model.open(recipe, scratch)
+def quantize_to_folder(location: Location, recipe: Recipe, job: Job, open_model: Opener | None = None) -> Report | None:
+    """Quantizes a model into the job's work-dir. Returns the report, or None on every rank but the first.
 
-
-def quantize_to_folder(
-    location: Location, recipe: Recipe, job: Job, open_model: Opener = _open_to_quantize
-) -> Report | None:
-    """Returns the report, or None on every rank but the first."""
+    Args:
+        open_model: Makes the backend, in place of the model's own `open`.
+    """
     invocation = CommandLine(location, job.work_dir)
     job = replace(job, device=choose_device(job.device), invocation=invocation, ranks=Ranks.join())
     staging = Staging(job.work_dir, job.overwrite)
@@ -43,31 +41,30 @@ def quantize_to_folder(
         staging.check()  # before a long download
     with solving_on(job.device), scratch_folder() as scratch:
         stored = find_model(location)
-        backend = open_model(stored, with_chosen_options(stored.own_recipe(), recipe, job.given), scratch)
+        recipe = with_chosen_options(stored.own_recipe(), recipe, job.given)
+        backend = open_model(stored, recipe, scratch) if open_model else stored.open(recipe, scratch)
         report = quantize_into_work_dir(backend, job)
     if report:
         report.notes += report.private_notes
-        samples_page = write_samples_page(staging.target, report, job.log())
-        report.samples_page = str(samples_page) if samples_page else None
+        report.samples_page = write_samples_page(staging.target, report, job.log())
     return report
 
 
 def evaluate(
     location: Location, float_model: str | None, recipe: Recipe, device: str = "auto", adapter: str | None = None
 ) -> Report:
-    """`float_model` and `adapter` name the source, if it is no longer where the result says."""
+    """Compares a stored result with its float model, which `float_model` and `adapter` name if it has moved."""
     with solving_on(choose_device(device)), scratch_folder() as scratch:
         stored = find_model(location)
         folder = stored.manifest_path().parent
-        source = _locate_source(stored, float_model, adapter)
-        backend = _open_source(stored, source, recipe, scratch)
+        source, backend = _open_source(stored, float_model, adapter, recipe, scratch)
         data = choose_data(backend.reader(folder), verify=True, calibrate=False)
         result = backend.reload(folder)
         report = result.facts()
-        # That one was about the first check's data.
+        # The stored note on overlap was about the first check's data.
         report.notes = [note for note in report.notes if not note.endswith(OVERLAP_NOTE)]
         report.notes += data.notes + data.private_notes
-        report.verdict = ungraded(report.stages)
+        report.verdict = grade_by_stages(report.stages)
         prove(backend, result, data, report)
 
     checking = {name: value for name, value in recipe_record(recipe).items() if name in _CHECK_OPTIONS}
@@ -75,33 +72,31 @@ def evaluate(
     return report
 
 
-def _locate_source(stored: StoredModel, float_model: str | None, adapter: str | None) -> Location:
+def _open_source(
+    stored: StoredModel, float_model: str | None, adapter: str | None, recipe: Recipe, scratch: Path
+) -> tuple[Location, Backend]:
+    """Finds and opens the float model of a result, and refuses one that the result was not made from."""
     source = read_manifest(stored.manifest_path(), BaseManifest).source
+    adapter = adapter or source.get("adapter") or None
     if float_model:
-        location = Location(float_model)
+        location = Location(float_model, adapter=adapter)
     elif source.get("name"):
         name = str(source.get("weights") or source["name"])
-        location = Location(name, source.get("subfolder") or "", source.get("hub") or "auto")
+        location = Location(name, source.get("subfolder") or "", source.get("hub") or "auto", adapter)
     else:
         raise QuantizationError(f"{stored.name} does not say where its float model is. Name it with --reference.")
 
-    if adapter or source.get("adapter"):
-        location = replace(location, adapter=adapter or source["adapter"])
-    return location
-
-
-def _open_source(stored: StoredModel, location: Location, recipe: Recipe, scratch: Path) -> Backend:
-    flags = "--reference, and its adapter with --adapter" if location.adapter else "--reference"
+    flags = "--reference, and its adapter with --adapter" if adapter else "--reference"
     try:
         backend = find_model(location).open(recipe, scratch)
     except QuantizationError as error:
         raise QuantizationError(f"Cannot open the float model (name it with {flags}): {error}") from None
-    if backend.fingerprint() != read_manifest(stored.manifest_path(), BaseManifest).source.get("fingerprint"):
-        found = f"{location.model} with {location.adapter}" if location.adapter else location.model
+    if backend.fingerprint() != source.get("fingerprint"):
+        found = f"{location.model} with {adapter}" if adapter else location.model
         raise QuantizationError(
             f"{found} is not the model that {stored.name} was made from. Name that one with {flags}."
         )
-    return backend
+    return location, backend
 
 
 def inspect_result(location: Location) -> Report:

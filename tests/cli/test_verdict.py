@@ -14,14 +14,14 @@ import tiny_tasks
 import yaml
 from test_report import Page
 
-from paddle_quant_plugin.evaluation import chinese, tasks
+from paddle_quant_plugin.evaluation import tasks, text
 from paddle_quant_plugin.evaluation.fidelity import Reference, measure
 from paddle_quant_plugin.evaluation.metrics import Reading
 from paddle_quant_plugin.evaluation.tasks import Answer
 from paddle_quant_plugin.evaluation.text_metrics import Found
 from paddle_quant_plugin.evaluation.verdict import grade
 
-PACKAGE = Path(chinese.__file__).parents[1]
+PACKAGE = Path(text.__file__).parents[1]
 
 
 def verdict_of(task, exact, rounded, truths=None):
@@ -202,14 +202,14 @@ def assert_is_chinese(page):
 def test_the_catalogue_has_only_sentences_that_the_code_writes():
     code = "".join(path.read_text("utf-8") for path in PACKAGE.rglob("*.py"))
     joined = re.sub(r'"\s+f?"', "", code)
-    for english, translation in yaml.safe_load(chinese.CATALOGUE.read_bytes()).items():
-        assert sorted(chinese.SLOT.findall(english)) == sorted(chinese.SLOT.findall(translation))
-        longest = max(chinese.SLOT.split(english)[::2], key=len).strip(" .,")
+    for english, translation in yaml.safe_load(text.CATALOGUE.read_bytes()).items():
+        assert sorted(text.SLOT.findall(english)) == sorted(text.SLOT.findall(translation))
+        longest = max(text.SLOT.split(english)[::2], key=len).strip(" .,")
         is_assembled = longest.startswith(("Paddle Inference", "ONNX Runtime")) or longest.endswith("activations")
         assert is_assembled or longest in joined, english
 
 
 def test_users_words_in_a_note_stay_as_they_are():
     note = "ranking stays in float: no sample page reached it."
-    assert chinese.translate(note).chinese == "ranking 保持浮点：样例页面都没有经过该模块。"
-    assert chinese.translate("A plugin's {own} note.").chinese == "A plugin's {own} note."
+    assert text.translate(note).chinese == "ranking 保持浮点：样例页面都没有经过该模块。"
+    assert text.translate("A plugin's {own} note.").chinese == "A plugin's {own} note."

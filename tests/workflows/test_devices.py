@@ -58,7 +58,7 @@ def test_paddles_algebra_solves_as_well_and_does_the_heavy_work():
 @pytest.mark.parametrize(("built", "cards", "chosen"), [("gpu", 0, "cpu"), ("rocm", 2, "gpu:0"), ("npu", 1, "npu:0")])
 def test_auto_takes_a_card_only_if_one_is_there(monkeypatch, built, cards, chosen):
     monkeypatch.setattr(devices, "_is_cpu_build", lambda: False)
-    monkeypatch.setattr(devices, "_cards", lambda kind: cards)
+    monkeypatch.setattr(devices, "_count_cards", lambda kind: cards)
     monkeypatch.setattr(paddle, "get_device", lambda: built)
     assert devices.choose_device("auto") == chosen
 

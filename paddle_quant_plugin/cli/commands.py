@@ -1,0 +1,231 @@
+"""The subcommands, as Typer functions. Their docstrings are their help.
+
+Each imports what it needs as it runs, which keeps `--help` quick. Paddle is imported inside the session, which silences
+its messages.
+"""
+
+import math
+from dataclasses import asdict
+from json import dumps
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Context, Exit, Option
+
+from ..errors import QuantizationError
+from ..host import Location
+from . import options
+from .session import open_session, read_turns
+
+_EXPORT_CHECK_TOKENS = 128  # in each sample that an export is checked on
+_PROBLEMS_FOUND = 2
+
+
+@options.add_flags(options.RunOptions, options.EvaluationFlags, options.RecipeFlags)
+def quantize(
+    context: Context,
+    model: Annotated[
+        str | None,
+        Argument(metavar="MODEL", help="A folder, weights file, PaddleNLP or PaddleX name, hub id or pipeline config."),
+    ] = None,
+    scheme: Annotated[
+        str | None, Option(help="w8a8 (default), w8a16, w4a16, w16, kvint8, or a weight scheme +kvint8.")
+    ] = None,
+    algorithm: Annotated[
+        str | None, Option(help="auto (default), rtn, awq, gptq, smoothquant, or a chain such as awq+gptq.")
+    ] = None,
+    calib: Annotated[
+        str | None, Option("--calib", "--calib-dataset", help="Texts, images or an .npz file. Default: built-in text.")
+    ] = None,
+    calib_samples: Annotated[int | None, Option(help="Default: as many as hold 16,384 tokens, or 64 images.")] = None,
+    calib_seqlen: Annotated[int | None, Option(help="Tokens in a calibration sample. Default: 512.")] = None,
+    max_drop: Annotated[
+        str | None,
+        Option(help="The largest loss to accept: percent of perplexity, or points of the task's own measure."),
+    ] = None,
+    max_size: Annotated[str | None, Option(help="The largest weights to accept, such as 105MB.")] = None,
+    w_bits: Annotated[int | None, Option(help="4 for w4a16, 8 for w8a16.")] = None,
+    static_kv: Annotated[
+        bool | None, Option("--static-kv", help="Calibrate fixed scales for the int8 KV cache.")
+    ] = None,
+    observer: Annotated[
+        str | None, Option(help="For static scales: mse (default), abs_max, moving_average, percentile or kl.")
+    ] = None,
+    memory_budget: Annotated[str | None, Option(help="Activations past this spill to disk. Default: 512MB.")] = None,
+    recipe: options.RecipeFile = None,
+    **flags: object,
+) -> None:
+    """Make a model smaller and faster, and prove it."""
+    from .printing import print_report, printing_failures
+    from .recipe_file import combine
+
+    choices = combine(recipe, context.params)
+    run = choices.run
+    if not run.model:
+        raise QuantizationError("No model was given. Name a folder, a weights file, a PaddleNLP name or a hub id.")
+    model_name = Path(run.model).absolute().name.removesuffix(".yaml")
+    target = run.work_dir or Path(f"{model_name}-{choices.recipe.scheme}")
+    with open_session(context.obj, run.threads) as session, printing_failures(run.json, session.out):
+        from ..workflows.verbs import quantize_to_folder
+
+        report = quantize_to_folder(choices.location(), choices.recipe, choices.job(target, session.log))
+        if report is None:  # only the first rank has one
+            return
+        if not report.stages:  # a pipeline's report keeps the path of its config
+            report.work_dir = str(target)
+        print_report(report, run.json, session.out)
+
+
+@options.add_flags(options.TrainingOptions, options.RunOptions, options.EvaluationFlags, options.RecipeFlags)
+def qat(
+    context: Context,
+    model: Annotated[str, Argument(metavar="MODEL", help="A float classifier or causal language model.")],
+    scheme: Annotated[str | None, Option(help="w8a8 (default), w8a16 or w4a16.")] = None,
+    algorithm: Annotated[str | None, Option(help="What training starts from. Default: auto.")] = None,
+    calib: Annotated[str | None, Option(help="The data of the calibrated start. Default: --train.")] = None,
+    calib_samples: Annotated[int | None, Option(help="Default: as many as hold 16,384 tokens.")] = None,
+    calib_seqlen: Annotated[
+        int | None, Option("--seqlen", "--calib-seqlen", help="The most tokens in a sample. Default: 128.")
+    ] = None,
+    recipe: options.RecipeFile = None,
+    **flags: object,
+) -> None:
+    """Train a model with fake quantization, and write it with integer weights."""
+    from .printing import print_report, printing_failures
+    from .recipe_file import merge_training_options
+
+    choices, training = merge_training_options(recipe, context.params)
+    run = choices.run
+    target = run.work_dir or Path(f"{Path(model).absolute().name}-{choices.recipe.scheme}-qat")
+    with open_session(context.obj, run.threads) as session, printing_failures(run.json, session.out):
+        from ..workflows.qat.loop import Training
+        from ..workflows.train import TrainingData, train_to_folder
+
+        data = TrainingData(training.pop("train") or choices.recipe.calib, training.pop("train_samples"))
+        job = choices.job(target, session.log)
+        report = train_to_folder(choices.location(), choices.recipe, job, data, Training(**training))
+        if report is not None:  # only the first rank has one
+            print_report(report, run.json, session.out)
+
+
+@options.add_flags(options.EvaluationFlags)
+def eval(
+    context: Context,
+    models: Annotated[list[str], Argument(metavar="MODEL...", help="Quantized folders or hub ids.")],
+    reference: Annotated[str | None, Option(help="The float model, if it is no longer where it was.")] = None,
+    adapter: Annotated[str | None, Option(help="Its LoRA adapter, if that is no longer where it was.")] = None,
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+    seed: options.Seed = None,
+    source: options.Source = "auto",
+    json: options.Json = False,
+    **flags: object,
+) -> None:
+    """Measure size, speed and fidelity against float. Several results go in one table."""
+    from ..recipe import as_recipe
+    from .printing import print_report, print_table
+
+    recipe = as_recipe({name: value for name, value in flags.items() if value is not None}, seed=seed or 0)
+    with open_session(context.obj, threads) as session:
+        from ..workflows.verbs import evaluate
+
+        reports = {model: evaluate(Location(model, hub=source), reference, recipe, device, adapter) for model in models}
+        if len(models) == 1:
+            print_report(reports[models[0]], json, session.out)
+        else:
+            print_table(reports, json, session.out)
+
+
+def export(
+    context: Context,
+    model: options.Quantized,
+    format: Annotated[str, Option(help="paddle, onnx, compressed-tensors, awq or paddlenlp.")] = "paddle",
+    work_dir: Annotated[
+        Path | None, Option(help="The output folder. Default: the model's name and the format.")
+    ] = None,
+    overwrite: options.Overwrite = False,
+    eval: options.Eval = None,
+    text_column: options.TextColumn = None,
+    encoding: options.Encoding = None,
+    threads: options.Threads = None,
+    source: options.Source = "auto",
+    json: options.Json = False,
+) -> None:
+    """Write a quantized model in another format, and check the result."""
+    from ..recipe import Recipe
+    from .printing import print_export
+
+    target = work_dir or Path(f"{Path(model).absolute().name}-{format}")
+    recipe = Recipe(eval=eval, text_column=text_column, encoding=encoding, eval_seqlen=_EXPORT_CHECK_TOKENS)
+    with open_session(context.obj, threads) as session:
+        from ..workflows.export import export_to_folder
+
+        report = export_to_folder(Location(model, hub=source), target, overwrite, format, recipe=recipe)
+        print_export(report, json, session.out)
+
+
+def generate(
+    context: Context,
+    model: options.Quantized,
+    text: Annotated[str | None, Argument(metavar="PROMPT", help="What to answer or continue.")] = None,
+    prompt: Annotated[str | None, Option(help="The prompt, as an option.")] = None,
+    system: Annotated[str | None, Option(help="The system message of the chat.")] = None,
+    max_new_tokens: Annotated[int, Option(min=1)] = 128,
+    temperature: Annotated[float, Option(min=0, help="0 is greedy. With --top-p, the default is 1.")] = 0.0,
+    top_p: Annotated[
+        float | None, Option(min=0, max=1, help="Sample from the likeliest tokens that add up to this probability.")
+    ] = None,
+    chat: Annotated[bool, Option(help="Use the model's chat template, if it has one.")] = True,
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+    seed: options.Seed = None,
+    source: options.Source = "auto",
+    json: options.Json = False,
+) -> None:
+    """Generate text with a quantized model. Without a prompt, hold a conversation: a turn a line, until Ctrl-D."""
+    given = [each for each in (text, prompt) if each is not None]
+    if len(given) > 1:
+        raise QuantizationError("Give one prompt, after the model or with --prompt.")
+    if not math.isfinite(temperature):
+        raise QuantizationError(f"--temperature takes a finite number, not {temperature}.")
+    if top_p is not None and context.get_parameter_source("temperature").name == "DEFAULT":  # type: ignore[union-attr]
+        temperature = 1.0
+    prompts = given or read_turns()
+    with open_session(context.obj, threads) as session:
+        from ..workflows.dynamic.chat import ChatRequest
+        from ..workflows.verbs import generate_text
+
+        def write(piece: str) -> None:
+            if not json:
+                print(piece, end="", file=session.out, flush=True)
+
+        request = ChatRequest(prompts, system, max_new_tokens, temperature, top_p, chat, seed or 0)
+        for generated in generate_text(Location(model, hub=source), request, device, write):
+            # Without --json, this only ends the line that `write` has filled.
+            print(dumps(asdict(generated)) if json else "", file=session.out, flush=True)
+
+
+def inspect(
+    context: Context,
+    model: options.Quantized,
+    layers: Annotated[bool, Option("--layers", help="List every layer.")] = False,
+    source: options.Source = "auto",
+    json: options.Json = False,
+) -> None:
+    """Show what a quantized model holds, and which path it runs on."""
+    from .printing import print_layers, print_report
+
+    with open_session(context.obj) as session:
+        from ..workflows.verbs import inspect_result
+
+        report = inspect_result(Location(model, hub=source))
+        print_report(report, json, session.out)
+        if layers and not json:
+            print_layers(report, session.out)
+
+
+def doctor(json: options.Json = False) -> None:
+    """Check the installation: the hosts, the start-up hook, the kernels and the plugins."""
+    from .doctor import check_installation
+
+    raise Exit(0 if check_installation(json) else _PROBLEMS_FOUND)
