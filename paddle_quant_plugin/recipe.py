@@ -196,12 +196,13 @@ def as_recipe(value: str | Mapping[str, Any] | Recipe, **changes: object) -> Rec
         value = {"scheme": value}
     if not isinstance(value, Mapping | Recipe):
         raise QuantizationError(f"Expected a scheme such as 'w8a8', a dict or a Recipe, not {value!r}.")
-    options: dict[str, Any] = {}
+    options = {}
     for key, option in dict(value).items():
         if option_name(key) in options:
             raise QuantizationError(f"The recipe gives {option_name(key)!r} twice, in two spellings. Keep one.")
         options[option_name(key)] = option
-    return Recipe(**options | changes)
+    options.update(changes)
+    return Recipe(**options)
 
 
 def with_chosen_options(own: Recipe | None, asked: Recipe, chosen: Iterable[str]) -> Recipe:

@@ -2,6 +2,7 @@
 
 import ast
 import copy
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -182,3 +183,10 @@ def test_an_exporter_cannot_change_the_model_through_its_view(tmp_path):
     assert report["cache"] == ["llama.layers.0.self_attn", "llama.layers.1.self_attn"]
     assert report["heads"] == 16
     np.testing.assert_array_equal(tiny.output(model), expected)
+
+
+def test_type_checkers_see_each_public_name_where_it_is_loaded_from():
+    tree = ast.parse(Path(pq.__file__).read_text())
+    imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and node.level]
+    typed = {alias.asname: node.module for node in imports for alias in node.names}
+    assert typed == {name: module for module, names in pq._MODULES.items() for name in names}

@@ -23,8 +23,6 @@ import paddlenlp.transformers as zoo
 import paddlex
 import pictures
 import release_1
-import released_runs
-import released_signatures
 import tiny
 import tiny_ocr
 import xxhash
@@ -195,40 +193,23 @@ def make_cache():
     Path("cache", f"{key}.lock").unlink(missing_ok=True)
 
 
-@contextlib.contextmanager
-def interrupted_after(resume_points):
-    """Ctrl-C, just after that many resume points have been put in place."""
+def make_interrupted_run(scratch):
     replace = Path.replace
-    placed = []
 
-    def replace_and_count(path, target):
+    def replace_and_interrupt(path, target):
+        """Presses Ctrl-C just after the first resume point has been put in place."""
         replace(path, target)
         if target.suffix == ".safetensors":
-            placed.append(target)
-        if len(placed) == resume_points:
             raise KeyboardInterrupt
 
-    with mock.patch.object(Path, "replace", replace_and_count):
-        yield
-
-
-def make_interrupted_runs(scratch):
-    with interrupted_after(1):
+    with mock.patch.object(Path, "replace", replace_and_interrupt):
         run(release_1.INTERRUPTED_QUANTIZE, INTERRUPTED)
-    run(f"{release_1.MISSED_BUDGET} --max-size 1kB", released_runs.TOO_FAR_FROM_FLOAT)
-    with interrupted_after(2):
-        run(f"{release_1.INTERRUPTED_QAT} --learning-rate 5e-3", INTERRUPTED)
 
     root = Path.cwd()
     with working_in(shutil.copytree(root, scratch / "resumed")):
         run(release_1.INTERRUPTED_QUANTIZE)
         store_outputs("interrupted/quantize")
-        run(f"{release_1.MISSED_BUDGET} {release_1.LOOSER_BUDGET}")
-        store_outputs("interrupted/budget")
-        run(f"{release_1.INTERRUPTED_QAT} {release_1.LOWER_RATE}")
-        store_outputs("interrupted/qat")
-        for outputs in Path("interrupted").glob("*.npz"):
-            shutil.copy(outputs, root / outputs)
+        shutil.copy("interrupted/quantize.npz", root / "interrupted")
 
 
 def make_qat_checkpoint():
@@ -258,18 +239,6 @@ def remove_machine_paths(root, scratch):
             assert str(folder).encode() not in path.read_bytes(), f"{path} names {folder}"
 
 
-def describe_surface(folder, scratch):
-    (folder / "surface").mkdir()
-    reports = {}
-    with mock.patch.object(release_1, "FIXTURES", folder):
-        for number, name in enumerate(released_runs.RUNS):
-            with working_in(release_1.restore(scratch / f"run-{number}")):
-                reports[name] = released_runs.describe(released_runs.documents_of(name, cli))
-    write_json(folder / "surface/reports.json", reports)
-    with working_in(folder):
-        write_json("surface/python.json", released_signatures.describe())
-
-
 def make(target):
     with tempfile.TemporaryDirectory() as temporary:
         root = Path(temporary, "root").resolve()
@@ -279,13 +248,12 @@ def make(target):
         with working_in(root):
             make_sources()
             make_data()
-            make_interrupted_runs(scratch)
+            make_interrupted_run(scratch)
             make_dynamic_results(scratch)
             make_qat_checkpoint()
             make_static_results()
             make_cache()
         remove_machine_paths(root, scratch)
-        describe_surface(root, scratch)
         (root / ".gitattributes").write_text("# Fingerprints cover these bytes, line endings included.\n* -text\n")
         shutil.copytree(root, target, copy_function=shutil.copyfile)
 

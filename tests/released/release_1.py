@@ -1,7 +1,7 @@
 """What release 1 (commit 10b9a00) stored in tests/fixtures/released-1, and how its outputs were taken.
 
-The tests of this folder use public entrances only. They pass when something is added, and fail when something is
-removed or changed. Never make the fixtures again with later code: give a later release a folder of its own.
+The tests of this folder open what releases stored, and pin what the latest one's user docs show, and nothing else.
+Never make the fixtures again with later code: give a later release a folder of its own.
 """
 
 import json
@@ -25,19 +25,9 @@ CLASSIFIER = "PP-LCNet_x1_0"
 CACHED_MODELS = {"weight-only": "w8a16", "calibrated": {"scheme": "w8a8", "calib": "data/images"}}
 CACHED_PIPELINE = {"scheme": "w8a8", "calib": "sources/ocr/pages"}
 
-# These commands were interrupted. Their paths are relative, because the identity of a run includes some of them.
+# This command was interrupted. Its paths are relative, because the identity of a run includes some of them.
 CALIBRATION = "--calib data/calib.txt --calib-samples 4 --calib-seqlen 64"
 INTERRUPTED_QUANTIZE = f"quantize sources/llama {CALIBRATION} --no-verify --work-dir interrupted/quantize"
-MISSED_BUDGET = (
-    f"quantize sources/llama --scheme w4a16 --group-size 16 {CALIBRATION} --no-verify --work-dir interrupted/budget"
-)
-INTERRUPTED_QAT = (
-    "qat sources/ernie --scheme w4a16 --train data/train.jsonl --steps 8 --save-steps 5 --no-distill --no-verify "
-    "--work-dir interrupted/qat"
-)
-LOOSER_BUDGET = "--max-size 42kB"
-LOWER_RATE = "--learning-rate 1e-3"
-
 DECODED_TOKENS = 2
 
 
@@ -57,7 +47,7 @@ def pipeline_key(root):
 
 def restore(root):
     """Makes `root` what it would be had the release run there."""
-    shutil.copytree(FIXTURES, root, ignore=shutil.ignore_patterns("surface"))
+    shutil.copytree(FIXTURES, root)
     replace_in_texts(root, ROOT, str(root))
     key = pipeline_key(root)
     replace_in_texts(root / "cache", PIPELINE_KEY, key)

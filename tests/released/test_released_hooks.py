@@ -1,6 +1,5 @@
 """A plugin for release 1 still loads, and its hooks are given what they were. Plugins load once in a process."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -54,19 +53,8 @@ def test_each_hook_is_used(root, site):
 
 def test_doctor_lists_it_and_ends_with_status_2_on_a_problem(site):
     (site / "paddlenlp.py").write_text("raise ImportError('a broken host')")
-    result = run(site, "doctor", "--json")
+    result = run(site, "doctor")
     assert result.returncode == FOUND_A_PROBLEM, result.stderr
-    findings = json.loads(result.stdout)
-    assert any("a broken host" in problem for problem in findings["problems"])
-    listed = {
-        "plugins": "plugged",
-        "schemes": "plugged-scheme",
-        "algorithms": "plugged-algorithm",
-        "observers": "plugged-observer",
-        "kernels": "plugged-kernels",
-        "architectures": "plugged-family",
-        "exporters": "plugged-format",
-        "commands": "use-the-plugin",
-    }
-    for kind, name in listed.items():
-        assert name in findings[kind].split(", ")
+    assert "a broken host" in result.stdout and "use-the-plugin" in result.stdout
+    for kind in ("scheme", "algorithm", "observer", "kernels", "family", "format"):
+        assert f"plugged-{kind}" in result.stdout

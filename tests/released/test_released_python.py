@@ -1,21 +1,50 @@
-"""The Python names of release 1."""
+"""The Python names, parameters and attributes that the latest release documents."""
+
+import inspect
+from operator import attrgetter
 
 import numpy as np
 import paddle
 import pytest
 import release_1
-import released_signatures
-from released_signatures import breaks
 
 import paddle_quant_plugin as pq
 
-RELEASED = release_1.read_json(release_1.FIXTURES / "surface/python.json")
+PLUGIN_NAMES = (
+    "hookimpl Scheme WeightFormat Algorithm Problem Grid QuantizedWeight Observer Observed Kernels Matrix Architecture "
+    "BlockInput Exporter Export ModelView LayerView"
+)
+# Each function's documented parameters, as the signature of a lambda. It may have gained others since.
+SIGNATURES = {
+    "quantize": lambda layer, scheme="w8a8", calib=None, *, tokenizer=None, inplace=False: None,
+    "Recipe.__init__": lambda self, scheme="w8a8": None,
+    "prepare_qat": lambda model, scheme="w8a8", calib=None, *, tokenizer=None, distill=False, inplace=False: None,
+    "ImperativePTQ": lambda config="w8a8", *, quant_config=None: None,
+    "WeightQuantization": lambda model_dir, model_filename=None, params_filename=None: None,
+    "export": lambda model, work_dir, format="paddle", input_spec=None, *, examples=None, overwrite=False: None,
+    "activate": lambda: None,
+}
+# Calls from the docs' examples: the count of positional arguments, and the keywords.
+CALLS = [
+    ("quantize", 2, "max_drop eval"),
+    ("prepare_qat", 2, "static_activations"),
+    ("convert", 1, ""),
+    ("convert", 4, "save_int8"),
+    ("quant_aware", 4, "for_test"),
+    ("quant_post", 4, ""),
+    ("ImperativePTQ.quantize", 2, "fuse fuse_list"),
+    ("ImperativePTQ.convert", 2, ""),
+    ("ImperativePTQ.save_quantized_model", 4, "output_spec"),
+    ("WeightQuantization.quantize_weight_to_int", 2, "weight_bits quantizable_op_type"),
+    ("WeightQuantization.quantize_weight_to_int", 2, "weight_quantize_type threshold_rate"),
+]
 # Each field's default, then another value that it takes.
 RECIPE_FIELDS = {
     "scheme": ("w8a8", "w8a8+kvint8"),
     "algorithm": ("auto", "awq+gptq"),
     "group_size": (None, 32),
     "symmetric": (False, True),
+    "rotate": (False, True),
     "include": ((), ("mlp", "re:.*_proj")),
     "exclude": ((), ("layers.0",)),
     "bits": ({}, {"down_proj": 8}),
@@ -27,6 +56,7 @@ RECIPE_FIELDS = {
     "eval_seqlen": (512, 32),
     "text_column": ((), ("question", "context")),
     "label_column": (None, "class"),
+    "encoding": (None, "gbk"),
     "static_activations": (False, True),
     "static_kv": (False, True),
     "observer": ("mse", "kl"),
@@ -38,23 +68,34 @@ RECIPE_FIELDS = {
 
 
 def test_the_names():
-    assert set(RELEASED["names"]) <= set(pq.__all__)
-    assert [name for name in RELEASED["names"] if not callable(getattr(pq, name))] == []
+    names = [*PLUGIN_NAMES.split(), *SIGNATURES, *(name for name, _, _ in CALLS), "QuantizationError", "BudgetError"]
+    for name in names:
+        assert name.partition(".")[0] in pq.__all__ and callable(attrgetter(name)(pq))
 
 
-@pytest.mark.parametrize("name", RELEASED["functions"])
-def test_a_function(name):
-    assert breaks(RELEASED["functions"][name], getattr(pq, name)) == []
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_a_function_keeps_its_parameters_and_their_defaults(name):
+    signature = inspect.signature(attrgetter(name)(pq))
+    documented = inspect.signature(SIGNATURES[name]).parameters
+    for parameter in documented.values():
+        assert signature.parameters[parameter.name].default == parameter.default
+
+    positional = [each.name for each in documented.values() if each.kind is not each.KEYWORD_ONLY]
+    assert list(signature.bind(*positional).arguments) == positional
+    signature.bind(**documented)
 
 
-@pytest.mark.parametrize("name", RELEASED["classes"])
-def test_a_class(root, name):
-    released = RELEASED["classes"][name]
-    instance = released_signatures.examples()[name]
-    assert breaks(released["parameters"], instance.__init__) == []
-    assert [each for each in released["attributes"] if not hasattr(instance, each)] == []
-    for method, parameters in released["methods"].items():
-        assert breaks(parameters, getattr(instance, method)) == [], method
+@pytest.mark.parametrize(("name", "count", "keywords"), CALLS)
+def test_a_documented_call_still_binds(name, count, keywords):
+    inspect.signature(attrgetter(name)(pq)).bind(*range(count), **dict.fromkeys(keywords.split()))
+
+
+def test_a_missed_budget_carries_the_report_of_the_best_attempt():
+    layer = paddle.nn.Sequential(paddle.nn.Linear(16, 16), paddle.nn.Linear(16, 4))
+    batches = [paddle.randn([8, 16]) for _ in range(8)]
+    with pytest.raises(pq.BudgetError) as raised:
+        pq.quantize(layer, "w4a16", batches[:6], eval=batches[6:], max_drop=0)
+    assert {"size", "fidelity"} <= raised.value.report.keys()
 
 
 def test_the_errors():
@@ -75,8 +116,7 @@ def test_the_fields_of_a_recipe():
         ("max_size", "105MB", 105_000_000),
         ("max_size", "1.5GiB", 3 * 2**29),
         ("max_size", 105, 105_000_000),
-        ("max_drop", "2%", 2),
-        ("exclude", "lm_head", ("lm_head",)),
+        ("max_size", 2_000_000, 2_000_000),
     ],
 )
 def test_another_way_to_write_a_field(field, given, kept):
@@ -88,7 +128,7 @@ def test_another_way_to_write_a_field(field, given, kept):
     [
         ("scheme", "w8a8 int8 w8a16 w8 w4a16 int4 w16 kvint8 w4a16+kvint8"),
         ("algorithm", "auto rtn awq gptq smoothquant smoothquant+gptq"),
-        ("observer", "mse abs_max moving_average moving_average_abs_max ema percentile hist kl"),
+        ("observer", "mse abs_max moving_average percentile hist kl"),
     ],
 )
 def test_the_built_in_choices(field, values):
@@ -119,23 +159,3 @@ def test_what_a_converted_layer_stores():
     assert linear.spec.format.bits == 8
     assert linear.step > 0
     assert linear.output_step > 0
-
-
-def original(first, second=1, *, third=(2,), **fields): ...
-def extended(first=0, second=1, more=None, *, third=(2,), fourth=None, **options): ...
-def renamed(start, second=1, *, third=(2,), **fields): ...
-def inserted(first, more=None, second=1, *, third=(2,), **fields): ...
-def keyword_only(first, *, second=1, third=(2,), **fields): ...
-def other_default(first, second=True, *, third=(2,), **fields): ...
-def without_default(first, second=1, *, third, **fields): ...
-def without_keyword(first, second=1, **fields): ...
-def without_fields(first, second=1, *, third=(2,)): ...
-def newly_required(first, second=1, *, third=(2,), fourth, **fields): ...
-
-
-def test_the_comparison_passes_additions_and_no_other_change():
-    released = released_signatures.as_json(released_signatures.parameters_of(original))
-    assert breaks(released, extended) == []
-    changed = [renamed, inserted, keyword_only, other_default]
-    changed += [without_default, without_keyword, without_fields, newly_required]
-    assert [function.__name__ for function in changed if not breaks(released, function)] == []

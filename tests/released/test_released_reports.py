@@ -1,64 +1,89 @@
-"""What each kind of run printed and wrote in release 1: exit status, files, JSON keys and types, and the recipe."""
+"""The files and JSON keys that the latest release documents, in docs/report.md, format.md and export.md."""
 
-import re
+import os
 
+import paddle
 import pytest
-import release_1
-import released_runs
-from released_runs import breaks
+from release_1 import CALIBRATION, read_json
 
-RELEASED = release_1.read_json(release_1.FIXTURES / "surface/reports.json")
+import paddle_quant_plugin as pq
 
-
-# What CHANGELOG.md announces: the files of a result hold neither the user's samples nor their paths.
-PRIVATE = re.compile(
-    r".*/check\b|(?!--json).*(/recipe/(calib|eval) is 'YOUR_DATA'|/fidelity/examples/\*[^ ]* is absent)"
-)
+TEXTS = "--eval data/dev.txt --eval-samples 2 --eval-seqlen 32"
+REPORT_FILES = {"quantization.json", "report.json", "report.html", "quantize.log"}
+MANIFEST_KEYS = {"format_version", "recipe", "layers", "float_layers", "errors", "source", "calibration", "notes"}
+MANIFEST_KEYS |= {"versions", "files", "checksums"}
+LAYER_KEYS = {"kind", "inputs", "outputs", "format", "activations", "transposed", "tied_to", "weight_only"}
 
 
-@pytest.mark.parametrize("name", RELEASED)
-def test_a_run(cli, root, name):
-    found = breaks(RELEASED[name], released_runs.documents_of(name, cli))
-    assert [each for each in found if not PRIVATE.match(each)] == []
+def assert_is_report(report):
+    assert {"size", "speed", "fidelity"} <= report.keys()
+    assert report["verdict"]["loss"] in ("negligible", "noticeable", "serious", "unknown")
+    assert "little data" in report["verdict"]["doubts"]
 
 
-REPORT = {
-    "size": {"bytes": 10, "ratio": 0.5},
-    "per_layer": {"first": {"bits": 8, "error": 0.1}},
-    "recipe": {"scheme": "w8a8", "symmetric": False},
-    "notes": ["A note."],
-}
+def assert_is_static_result(folder, engine):
+    manifest = read_json(f"{folder}/quantization.json")
+    assert manifest.keys() >= MANIFEST_KEYS | {"fingerprint"}
+    assert manifest["engine"] == engine and manifest["layers"]
+    for layer in manifest["layers"].values():
+        assert {"operator", "bits"} <= layer.keys() and layer["activations"] in ("float", "static", "dynamic")
+
+
+def test_a_dynamic_result(cli, root):
+    printed = cli(*f"quantize sources/llama --scheme w8a8+kvint8 {CALIBRATION} {TEXTS} --work-dir out --json".split())
+    for report in (printed.json, read_json("out/report.json")):
+        assert_is_report(report)
+        assert report["verdict"]["next_command"].startswith("paddle-quant ")
+    assert set(os.listdir("out")) >= REPORT_FILES | {"config.json", "model.safetensors", "tokenizer.json"}
+    assert read_json("out/config.json")["quantization_config"] == {"weight_quantize_algo": "needs-paddle-quant-plugin"}
+
+    manifest = read_json("out/quantization.json")
+    assert manifest.keys() >= MANIFEST_KEYS | {"kv_cache", "settings"}
+    assert (manifest["format_version"], manifest["recipe"]["algorithm"]) == (1, "smoothquant+gptq")
+    assert set(manifest["kv_cache"].values()) == {"int8"} and manifest["layers"]
+    for layer in manifest["layers"].values():
+        assert layer.keys() >= LAYER_KEYS and {"bits", "group_size", "symmetric"} <= layer["format"].keys()
+        assert layer["activations"] in ("int8", "int16", "static")
+
+
+@pytest.mark.parametrize(("scheme", "engine"), [("w8a8", "onnxruntime"), ("w8a16", "paddle_static")])
+def test_a_static_result(cli, root, scheme, engine):
+    cli(*f"quantize sources/lcnet --scheme {scheme} --calib data/calib.npz --eval data/dev.npz --work-dir out".split())
+    assert set(os.listdir("out")) >= REPORT_FILES
+    assert_is_report(read_json("out/report.json"))
+    assert_is_static_result("out", engine)
+
+
+def test_a_pipeline(cli, root):
+    cli("quantize", "sources/ocr.yaml", "--scheme", "w8a16", "--eval", "sources/ocr/pages", "--work-dir", "out")
+    assert set(os.listdir("out")) >= REPORT_FILES | {"pipeline.yaml"}
+    stages = read_json("out/quantization.json")["stages"]
+    assert sorted(stages) == ["TextDetection", "TextRecognition"]
+    for stage in stages:
+        assert_is_static_result(f"out/{stage}", "paddle_static")
 
 
 @pytest.mark.parametrize(
-    "change",
+    "command",
     [
-        {"new": 1},
-        {"size": {"bytes": 20, "ratio": 1, "new": None}},
-        {"per_layer": {"second": {"bits": 4, "error": 0.2}, "third": {"bits": 8, "error": None}}},
-        {"recipe": {"scheme": "w8a8", "symmetric": False, "new": True}},
-        {"notes": []},
+        "qat sources/ernie --algorithm rtn --steps 1 --train data/train.jsonl --eval data/train.jsonl",
+        f"eval results/static-scales {TEXTS}",
+        "eval results/onnx --eval data/images.txt",
     ],
 )
-def test_the_comparison_passes_an_addition(change):
-    assert breaks(released_runs.describe(REPORT), REPORT | change) == []
+def test_another_command_prints_the_same_report(cli, root, command):
+    assert_is_report(cli(*command.split(), "--json").json)
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"size": {"bytes": 10}},
-        {"size": {"bytes": 10.0, "ratio": 0.5}},
-        {"size": {"bytes": 10, "ratio": "0.5"}},
-        {"size": None},
-        {"per_layer": {}},
-        {"per_layer": [{"bits": 8, "error": 0.1}]},
-        {"per_layer": {"first": {"bits": 8, "error": None}}},
-        {"per_layer": {"first": {"bits": 8, "error": 0.1}, "second": {"error": 0.1}}},
-        {"recipe": {"scheme": "w4a16", "symmetric": False}},
-        {"recipe": {"scheme": "w8a8", "symmetric": 0}},
-        {"notes": [{"text": "A note."}]},
-    ],
-)
-def test_the_comparison_fails_any_other_change(change):
-    assert breaks(released_runs.describe(REPORT), REPORT | change)
+def test_an_onnx_export_reports_its_speedup_and_warnings(root):
+    layer = pq.quantize(paddle.nn.Sequential(paddle.nn.Linear(16, 4)))
+    assert {"speedup", "warnings"} <= pq.export(layer, "out", "onnx", examples=[paddle.ones([2, 16])]).keys()
+
+
+@pytest.mark.parametrize("format", ["compressed-tensors", "awq"])
+def test_an_export_in_another_tools_format_lists_its_files(cli, root, format):
+    flags = "--scheme w4a16 --group-size 16 --algorithm rtn --no-verify --work-dir small"
+    cli("quantize", "sources/llama", *flags.split())
+    cli("export", "small", "--format", format, "--work-dir", "out")
+    listed = read_json("out/export.json")
+    assert "model.safetensors" in listed["files"] and "model.safetensors" in listed["checksums"]

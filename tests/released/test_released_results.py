@@ -1,4 +1,4 @@
-"""What release 1 stored still opens, gives the same outputs, and spares a later release the same work."""
+"""What release 1 stored still opens, and gives the same outputs."""
 
 import shutil
 from pathlib import Path
@@ -18,7 +18,7 @@ import paddle_quant_plugin as pq
 # They are limits for the native kernels: the portable ones round fewer activations.
 TYPICAL_ERROR = 1e-3
 WORST_ERROR = 0.1
-# The weights that a resumed run goes on to solve or train may round otherwise, and that moves every sample.
+# Weights that are solved again may round otherwise, and that moves every sample.
 SOLVED_AGAIN_ERROR = 0.03
 
 

@@ -11,6 +11,8 @@ import tiny
 import tokenizers
 from scipy.special import log_softmax
 
+import paddle_quant_plugin as pq
+
 
 @pytest.fixture
 def result(cli, llama, tmp_path):
@@ -184,3 +186,15 @@ def test_a_recipe_holds_every_option_and_flags_win(cli, llama, tmp_path):
     (tmp_path / "recipe.yaml").write_bytes(recipe.encode("utf-16"))
     report = cli("quantize", "--recipe", tmp_path / "recipe.yaml", "--group-size", 16, "--json").json
     assert report["layers"] == {"int8, per channel": 4, "int4, groups of 16": 12} and "fidelity" not in report
+
+
+def test_the_version(cli):
+    assert cli("--version").out == f"paddle-quant-plugin {pq.__version__}\n"
+
+
+@pytest.mark.parametrize(("flags", "steps"), [([], 3), (["--epochs", 2], 4), (["--max-steps", 1], 1)])
+def test_a_flag_of_qat_wins_over_the_files_steps_and_an_absent_one_over_nothing(cli, llama, tmp_path, flags, steps):
+    (tmp_path / "recipe.yaml").write_text("max-steps: 3\ntrain-samples: 4\nbatch-size: 2\ndistill: false\njson: true")
+    options = ["--algorithm", "rtn", "--seqlen", 8, "--no-verify", "--work-dir", tmp_path / "out"]
+    training = json.loads(cli("qat", llama, "--recipe", tmp_path / "recipe.yaml", *options, *flags).out)["training"]
+    assert (training["steps"], training["loss"]) == (steps, "cross-entropy")
