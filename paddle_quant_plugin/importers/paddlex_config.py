@@ -1,4 +1,4 @@
-"""Reads a model's inference.yml as data, and refuses a folder that PaddleX would take for more than that."""
+"""Reads a model's inference.yml safely, and refuses a folder that would make PaddleX run code or read other files."""
 
 import contextlib
 import os
@@ -16,9 +16,9 @@ from ..runtime.model_folders import is_own_file, needed_files, own_file
 from ..runtime.sandbox import try_template
 from ..runtime.unpickling import data_only_pickles
 
-_MOST_VALUES = 2_000_000  # with every alias expanded
-_MOST_DEPTH = 64
-# Numbers, with signs and the four operations. A power could take hours.
+_MAX_VALUES = 2_000_000  # with every alias expanded
+_MAX_DEPTH = 64
+# This allows numbers, signs and the four operations. A power could take hours to compute.
 _ARITHMETIC = re.compile(r"(?!.*\*\s*\*)[0-9.eE+\-*/() ]{1,100}")
 _READ_BY_PADDLEX = (
     "inference.*",
@@ -32,28 +32,28 @@ _READ_BY_PADDLEX = (
     "tokenizer/*",
     "assets/*",
 )
-_PATHS_OF_TOKENIZER = ("vocab_file", "merges_file", "chat_template")
+_TOKENIZER_PATH_KEYS = ("vocab_file", "merges_file", "chat_template")
 
 
-class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    """Paddle's exporters write tuples with Python's tag."""
+class _ConfigLoader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    """A safe YAML loader that also reads tuples, which Paddle's exporters write with Python's tag."""
 
 
-_Loader.add_constructor("tag:yaml.org,2002:python/tuple", yaml.SafeLoader.construct_sequence)
+_ConfigLoader.add_constructor("tag:yaml.org,2002:python/tuple", yaml.SafeLoader.construct_sequence)
 
 
-def _not_data(path: Path, cause: str) -> QuantizationError:
+def _not_data_error(path: Path, cause: str) -> QuantizationError:
     return QuantizationError(f"{path} {cause}, and a model folder may hold only data. Mend it, or get another copy.")
 
 
 def _require_bounded(content: bytes, path: Path) -> None:
-    """Aliases can make a small file expand without end. The events are counted before anything is built."""
+    """Refuses YAML that is too deep, or whose aliases expand too far. It counts events, and builds nothing."""
     sizes: dict[str | None, int] = {}
     open_nodes: list[tuple[str | None, int]] = []
     count = 0
-    for event in yaml.parse(content, _Loader):
+    for event in yaml.parse(content, _ConfigLoader):
         if isinstance(event, yaml.AliasEvent):
-            count += sizes.get(event.anchor, _MOST_VALUES)  # one that is still open would hold itself
+            count += sizes.get(event.anchor, _MAX_VALUES)  # an alias of an open node would hold itself
         elif isinstance(event, yaml.ScalarEvent):
             count += 1
             sizes[event.anchor] = 1
@@ -63,61 +63,71 @@ def _require_bounded(content: bytes, path: Path) -> None:
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, start = open_nodes.pop()
             sizes[anchor] = count - start
-        if count > _MOST_VALUES or len(open_nodes) > _MOST_DEPTH:
-            raise _not_data(path, f"expands to over {_MOST_VALUES:,} values or {_MOST_DEPTH} levels")
+        if count > _MAX_VALUES or len(open_nodes) > _MAX_DEPTH:
+            raise _not_data_error(path, f"expands to over {_MAX_VALUES:,} values or {_MAX_DEPTH} levels")
 
 
-def _scales_in(value: object) -> Iterator[object]:
+def _find_scales(value: object) -> Iterator[object]:
+    """Yields the value of every key `scale`, at any depth."""
     if isinstance(value, dict):
         yield value.get("scale")
         value = list(value.values())
     for each in value if isinstance(value, list) else ():
-        yield from _scales_in(each)
+        yield from _find_scales(each)
 
 
 def read_config(folder: str | Path) -> Any:
-    """Returns None if there is no inference.yml."""
+    """Returns the content of the folder's inference.yml, or None if it has none."""
     path = Path(folder, PADDLEX_CONFIG)
     if not os.path.lexists(path):
         return None
     if own_file(path, path.parent).stat().st_size > MOST_BYTES:
-        raise _not_data(path, f"is larger than {MOST_BYTES >> 20} MB")
+        raise _not_data_error(path, f"is larger than {MOST_BYTES >> 20} MB")
     try:
         content = path.read_bytes()
         _require_bounded(content, path)
-        config = yaml.load(content, _Loader)
+        config = yaml.load(content, _ConfigLoader)
     except yaml.constructor.ConstructorError as error:
-        raise _not_data(path, f"asks for a Python object ({error.problem})") from None
+        raise _not_data_error(path, f"asks for a Python object ({error.problem})") from None
     except yaml.YAMLError as error:
         # PaddleX has another parser, which must not be given what this one could not check.
         raise QuantizationError(f"{path} is damaged ({' '.join(str(error).split())}). Restore it.") from None
-    for scale in _scales_in(config):
+    for scale in _find_scales(config):
         # PaddleX gives this text to `eval`, so that it can be 1./255.
         if isinstance(scale, str) and not _ARITHMETIC.fullmatch(scale):
-            raise _not_data(path, f"has the scale {scale[:60]!r}, which is no arithmetic")
+            raise _not_data_error(path, f"has the scale {scale[:60]!r}, which is no arithmetic")
     return config
 
 
-def model_name(config: Any) -> str | None:
+def get_model_name(config: Any) -> str | None:
     with contextlib.suppress(TypeError, KeyError):
         return str(config["Global"]["model_name"])
     return None
 
 
-def dictionary_of(config: Any) -> list[str] | None:
-    """Returns a text recognizer's characters."""
+def get_dictionary(config: Any) -> list[str] | None:
+    """Returns a text recognizer's characters, or None for the config of any other model."""
     with contextlib.suppress(TypeError, KeyError):
         if config["PostProcess"]["name"] == "CTCLabelDecode":
             return list(map(str, config["PostProcess"]["character_dict"]))
     return None
 
 
-def name_in(folder: str | Path) -> str | None:
-    return model_name(read_config(folder))
+def read_model_name(folder: str | Path) -> str | None:
+    return get_model_name(read_config(folder))
+
+
+def missing_name_error(folder: Path) -> QuantizationError:
+    return QuantizationError(f"{folder / PADDLEX_CONFIG} is missing or names no Global.model_name. Restore it.")
+
+
+def require_model_name(folder: Path, found: str | None, expected: str) -> None:
+    if found != expected:
+        raise QuantizationError(f"Model name mismatch: {folder} holds {found}, not {expected}. Check both.")
 
 
 def require_data_folder(folder: Path) -> None:
-    """Checks all that can be checked before PaddleX is given the folder."""
+    """Refuses a folder whose config, graph or tokenizer would make PaddleX run code or read files outside it."""
     read_config(folder)
     files = needed_files(folder, _READ_BY_PADDLEX)
     graph = find_graph(folder)
@@ -127,25 +137,25 @@ def require_data_folder(folder: Path) -> None:
         require_self_contained(graph)
     for name, path in files.items():
         if path.name == "tokenizer_config.json":
-            _require_own_vocabulary(path, folder)
+            _check_tokenizer_config(path, folder)
         elif name == "chat_template.jinja":
             try_template(path.read_text("utf-8", "replace"))
 
 
 @contextlib.contextmanager
 def opening_as_data(folder: Path) -> Iterator[None]:
-    """Surrounds a call that has PaddleX open the folder."""
+    """Checks a folder, and restricts unpickling to data while PaddleX opens it within the block."""
     require_data_folder(folder)
     with data_only_pickles(folder):
         yield
 
 
-def _require_own_vocabulary(path: Path, folder: Path) -> None:
-    """PaddleX prefers a file that the tokenizer's config names to the one beside it."""
+def _check_tokenizer_config(path: Path, folder: Path) -> None:
+    """Refuses an unsafe chat template, and a path outside the folder, which PaddleX would prefer to its own file."""
     settings = read_json(path)
-    for name in _PATHS_OF_TOKENIZER:
+    for name in _TOKENIZER_PATH_KEYS:
         value = settings.get(name)
         if isinstance(value, str) and os.path.exists(value) and not is_own_file(Path(value), folder):
-            raise _not_data(path, f"has a {name} outside the folder")
+            raise _not_data_error(path, f"has a {name} outside the folder")
     if isinstance(settings.get("chat_template"), str):
         try_template(settings["chat_template"])

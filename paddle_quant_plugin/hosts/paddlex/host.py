@@ -1,4 +1,4 @@
-"""PaddleX as a host: its official names, its model folders and its pipelines."""
+"""PaddleX as a host: finds the model or the pipeline behind an official name, a folder or a config file."""
 
 from __future__ import annotations
 
@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING
 from ...errors import QuantizationError
 from ...graphs.files import PADDLEX_CONFIG, find_graph
 from ...host import Host, Location
-from ...importers.paddlex_config import name_in
+from ...importers.paddlex_config import missing_name_error, read_model_name
 from ...runtime.extras import missing_from, require_extra
-from ...workflows.pipeline.config import PIPELINE_CONFIG, whole_pipeline
+from ...workflows.pipeline.config import PIPELINE_CONFIG, whole_pipeline_error
 from ..plain_paddle import graph_at
-from .documents.models import host_classes, series_of
-from .model_files import no_name_in, official_folder
+from .catalog import fetch_official_model, find_series, list_document_classes
 
 if TYPE_CHECKING:
     from paddle.nn import Layer
@@ -23,14 +22,16 @@ if TYPE_CHECKING:
     from ...workflows.dynamic.adapter import Adapter
 
 
-def _may_be_a_name(model: str) -> bool:
+def _may_be_official_name(model: str) -> bool:
+    """Returns whether it is worth importing PaddleX to look this name up."""
     return not ("/" in model or os.path.exists(model) or missing_from("paddlex"))
 
 
 def _is_pipeline(model: str) -> bool:
+    """Returns whether the name is that of a pipeline's config file, or of one of PaddleX's own pipelines."""
     if model.endswith((".yaml", ".yml")):
         return True
-    if not _may_be_a_name(model):
+    if not _may_be_official_name(model):
         return False
     from paddlex.inference.pipelines import get_pipeline_path
 
@@ -38,24 +39,24 @@ def _is_pipeline(model: str) -> bool:
 
 
 def _is_official_model(model: str) -> bool:
-    if not _may_be_a_name(model):
+    if not _may_be_official_name(model):
         return False
     from paddlex.inference.utils.official_models import ALL_MODELS
 
-    return model in ALL_MODELS or series_of(model) is not None
+    return model in ALL_MODELS or find_series(model) is not None
 
 
-def _holds_a_pipeline(model: str) -> bool:
+def _is_pipeline_result(model: str) -> bool:
     return os.path.isfile(os.path.join(model, PIPELINE_CONFIG))
 
 
-def _document_model(path: Path) -> StoredModel:
+def _open_document_model(path: Path) -> StoredModel:
     require_extra("paddlex")
     folder = path if path.is_dir() else path.parent
-    name = name_in(folder)
+    name = read_model_name(folder)
     if name is None:
-        raise no_name_in(folder)
-    if series_of(name) is None:
+        raise missing_name_error(folder)
+    if find_series(name) is None:
         raise QuantizationError(
             f"{path} holds no static model. For a dynamic one, pass quantize= to PaddleX's create_model."
         )
@@ -65,22 +66,21 @@ def _document_model(path: Path) -> StoredModel:
 
 
 class PaddleXHost(Host):
-    """Of its dynamic models, those for documents have a folder and a fused path. The others count as plain layers."""
+    """The host of PaddleX's static models, pipelines and document models. Its other dynamic models are plain layers."""
 
     name = "paddlex"
     priority = 30
 
     def claims(self, location: Location) -> bool:
         model = location.model
-        if _is_pipeline(model) or _holds_a_pipeline(model) or _is_official_model(model):
+        if _is_pipeline(model) or _is_pipeline_result(model) or _is_official_model(model):
             return True
         path = Path(model, location.subfolder).expanduser()
         folder = path if path.is_dir() else path.parent
         if path.exists() and os.path.lexists(folder / PADDLEX_CONFIG):
             return True
-        return graph_at(location) is not None and not missing_from(
-            "paddlex"
-        )  # it may be a PP-OCR model without its config
+        # A bare graph may be a PP-OCR model without its config.
+        return graph_at(location) is not None and not missing_from("paddlex")
 
     def _find(self, location: Location) -> StoredModel:
         model = location.model
@@ -89,21 +89,21 @@ class PaddleXHost(Host):
             from .pipeline import StoredPipeline
 
             return StoredPipeline(model)
-        if _holds_a_pipeline(model):
-            raise whole_pipeline(model)
+        if _is_pipeline_result(model):
+            raise whole_pipeline_error(model)
 
-        path = official_folder(model) if _is_official_model(model) else Path(model, location.subfolder)
+        path = fetch_official_model(model) if _is_official_model(model) else Path(model, location.subfolder)
         files = find_graph(path)
         if files is None:
-            return _document_model(path.expanduser())
+            return _open_document_model(path.expanduser())
         from .static_model import PaddleXModel
 
         return PaddleXModel(files)
 
     def _adapt(self, model: Layer) -> Adapter | None:
-        if not host_classes(type(model)):
+        if not list_document_classes(type(model)):
             return None
         from .documents.adapter import DocumentAdapter
 
         adapter = DocumentAdapter(model)
-        return adapter if adapter.is_known else None
+        return adapter if adapter.decoder_table or adapter.vision_table else None

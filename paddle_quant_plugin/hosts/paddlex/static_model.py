@@ -1,32 +1,217 @@
-"""A static model with PaddleX's inference.yml, which says how to preprocess images and what its outputs mean."""
+"""Quantizes a static model that has PaddleX's inference.yml, with PaddleX's own preprocessing and postprocessing.
+
+A model that is given arrays needs neither, so this module must import without PaddleX.
+"""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
 
-from ...engines.engine import load_graph
+from ...architectures.ocr import Role
+from ...engines.engine import ONNX_RUNTIME, engine_for, load_graph
 from ...errors import QuantizationError
+from ...evaluation.fidelity import Reference
+from ...evaluation.tasks import BOXES, CROPS, OUTPUT_ERROR, Answer
 from ...graphs.files import PADDLEX_CONFIG, STEM, GraphFiles
-from ...importers.paddlex_config import dictionary_of, model_name, read_config
+from ...graphs.sessions import Feed, LoadedGraph
+from ...importers import paddlex_config
 from ...recipe import Recipe
-from ...runtime.extras import missing_from, require_extra
+from ...runtime.disks import scratch_folder
+from ...runtime.extras import missing_from, require_extra, why_no_converter
 from ...runtime.model_folders import copy_files
+from ...workflows.cache import cached_result
 from ...workflows.data import Purpose
+from ...workflows.pipeline.answers import Prediction, prediction_answer
 from ...workflows.static.backend import StaticBackend, StaticModel, needs_data
 from ...workflows.static.bare_ocr import DICTIONARY_KEY, InferenceConfig, recognized_config
 from ...workflows.static.images import ImageReader, turned, wants_built_in_pages
 from ...workflows.static.runner import GraphRunner
 from ...workflows.static.samples import GraphReader, GraphSample, has_images
 from . import catalog
-from .model_files import name_mismatch, no_name_in
-from .predictor import PredictorRunner
+from .catalog import PredictorOptions
+
+_WINDOW_SIZE = 640  # in pixels; a multiple of a text detector's stride
+# These options of a predictor say where its model is and how that runs. All others bear on what it computes.
+_RUNNING_OPTIONS = (
+    "model_dir",
+    "device",
+    "engine",
+    "engine_config",
+    "batch_size",
+    "decode_batch_size",
+    "pp_option",
+    "use_hpip",
+    "hpi_config",
+    "genai_config",
+)
+
+
+def drop_running_options(options: PredictorOptions) -> PredictorOptions:
+    """Returns only those options of a predictor that bear on what it computes."""
+    return {key: value for key, value in options.items() if key not in _RUNNING_OPTIONS}
+
+
+def choose_download(name: str, options: PredictorOptions, recipe: Recipe) -> PredictorOptions:
+    """Returns options that ask for an official model's ONNX edition, if the recipe needs ONNX and nothing converts."""
+    from paddlex.inference.utils.official_models import ONNX_SUPPORTED_MODELS
+
+    has_onnx_edition = name in ONNX_SUPPORTED_MODELS and not options.get("model_dir")
+    runs_on_paddle = options.get("engine") in catalog.STATIC_PADDLE_ENGINES
+    if has_onnx_edition and runs_on_paddle and needs_data(recipe) and why_no_converter():
+        return options | {"engine": "onnxruntime"}
+    return options
+
+
+def require_device(recipe: Recipe, options: PredictorOptions) -> None:
+    """Refuses a device that the result could not run on, since the long work would end in ONNX Runtime's error."""
+    from paddlex.utils.device import get_default_device
+
+    device = str(options.get("device") or get_default_device())
+    if device.startswith("cpu") or not needs_data(recipe):
+        return
+    require_extra("onnx")
+    import onnxruntime
+
+    if not device.startswith("gpu") or "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+        raise QuantizationError(
+            f"A static model in {recipe.scheme} runs on ONNX Runtime, which cannot use the device {device} here. "
+            'Pass device="cpu", or use the scheme w8a16.'
+        )
+
+
+def quantize_into_cache(name: str, files: GraphFiles, recipe: Recipe, options: PredictorOptions) -> Path:
+    """Returns the folder of a static model's result in the cache, and makes that first if it is not there."""
+    require_device(recipe, options)
+    with scratch_folder() as scratch:
+        return cached_result(PaddleXBackend(files, recipe, scratch, options, name))
+
+
+def open_predictor(name: str, files: GraphFiles, options: PredictorOptions) -> Any:
+    """Has PaddleX build a predictor for these files, on the CPU and without oneDNN."""
+    from paddlex import create_predictor
+
+    def explain(error: Exception) -> str:
+        cause = " ".join(str(error).split())[:400]
+        return (
+            f"PaddleX cannot open {name} in {files.folder}: {cause} "
+            "Mend that, or give the graph's inputs as an .npz file."
+        )
+
+    engine_options: PredictorOptions = {"engine_config": {"run_mode": "paddle"}}
+    if engine_for(files) is ONNX_RUNTIME:
+        catalog.bind_onnx_runtime(name)
+        engine_options = {"engine": "onnxruntime"}
+    with catalog.explaining_errors(explain), paddlex_config.opening_as_data(files.folder):
+        return create_predictor(name, model_dir=str(files.folder), device="cpu", **engine_options, **options)
+
+
+def replace_engine(predictor: Any, graph: LoadedGraph) -> None:
+    """Makes a predictor run this graph. A predictor passes the inputs as `x`, and some pass a lone array."""
+    predictor.runner = lambda x: graph([x] if isinstance(x, np.ndarray) else x)
+
+
+class _FeedCaptured(BaseException):
+    """A signal that leaves a predictor as soon as it has preprocessed a sample. It carries the graph's inputs."""
+
+
+@dataclass(eq=False)
+class PredictorRunner(GraphRunner):
+    """A runner that puts a PaddleX predictor's preprocessing and postprocessing around any graph of its model.
+
+    Attributes:
+        is_stage: Whether the model is a stage of a pipeline, where its boxes serve to cut out crops.
+        takes_windows: Whether the model computes the same on a part of a page as on the whole.
+        has_config: Whether the model came with an inference.yml. Without one, PaddleX cannot open its result.
+    """
+
+    name: str
+    files: GraphFiles
+    options: PredictorOptions
+    is_stage: bool
+    takes_windows: bool
+    has_config: bool
+
+    def __post_init__(self) -> None:
+        self._predictor = open_predictor(self.name, self.files, self.options)
+        self._float_engine = self._predictor.runner
+
+    def _predict(self, sample: GraphSample, graph: LoadedGraph) -> Prediction:
+        def explain(error: Exception) -> str:
+            if isinstance(error, ImportError):
+                return f"PaddleX needs another package for {self.name}: {error}. Install it."
+            return f"PaddleX fails on {sample.where}: {error!r}. Remove it, or give the graph's inputs as an .npz file."
+
+        replace_engine(self._predictor, graph)
+        with catalog.explaining_errors(explain):
+            return next(iter(self._predictor.apply([sample.load()], **sample.options)))
+
+    def feed(self, sample: GraphSample) -> Feed:
+        """Returns the graph's inputs, as the predictor makes them from a sample."""
+
+        def capture(feed: Feed) -> list[np.ndarray]:
+            raise _FeedCaptured(feed)
+
+        try:
+            self._predict(sample, capture)
+        except _FeedCaptured as captured:
+            return captured.args[0]
+        raise QuantizationError(f"PaddleX never ran the model on {sample.where}. Give its inputs as an .npz file.")
+
+    def calibration_feed(self, sample: GraphSample) -> Feed:
+        """Returns the graph's inputs, cut to a random window of the page if the model allows, to save memory."""
+        feed = self.feed(sample)
+        if not self.takes_windows:
+            return feed
+        (page,) = feed
+        random = np.random.default_rng(list(sample.key.encode()))
+        top, left = (random.integers(max(0, length - _WINDOW_SIZE) + 1) for length in page.shape[2:])
+        return [page[:, :, top : top + _WINDOW_SIZE, left : left + _WINDOW_SIZE]]
+
+    def answer(self, runtime: LoadedGraph, sample: GraphSample) -> Answer:
+        """Returns the predictor's result, or the graph's raw outputs if no task measures that kind of result."""
+        outputs: list[np.ndarray] = []
+
+        def run_and_record(feed: Feed) -> list[np.ndarray]:
+            outputs[:] = runtime(feed)
+            return [output.copy() for output in outputs]  # postprocessing may work in place
+
+        return prediction_answer(self._predict(sample, run_and_record), sample) or Answer(OUTPUT_ERROR, outputs)
+
+    def reference(
+        self, samples: Sequence[GraphSample], open_float: Callable[[], LoadedGraph]
+    ) -> Reference[GraphSample]:
+        """Returns the float graph's answers. A stage's boxes are compared as the crops that they cut out."""
+        float_graph = open_float()
+
+        def answer(sample: GraphSample) -> Answer:
+            float_answer = self.answer(float_graph, sample)
+            return replace(float_answer, task=CROPS) if self.is_stage and float_answer.task is BOXES else float_answer
+
+        return Reference(samples, answer)
+
+    def try_on(self, sample: GraphSample) -> None:
+        self._predict(sample, self._float_engine)
+
+    def check_opens(self, files: GraphFiles) -> None:
+        if self.has_config:
+            open_predictor(self.name, files, self.options)
 
 
 class PaddleXBackend(StaticBackend):
-    """`options` are those of its predictor."""
+    """The backend of a static model that reads images through PaddleX.
+
+    A bare graph, which has no inference.yml, gets PP-OCR's if its inputs and outputs are those of a PP-OCR model.
+
+    Args:
+        options: The options of the model's predictor.
+        expected_name: The name under which the caller asked for the model. PaddleX would refuse a result of another
+            name too, but only after the work.
+    """
 
     uses_built_in_pages = False
 
@@ -35,21 +220,23 @@ class PaddleXBackend(StaticBackend):
         files: GraphFiles,
         recipe: Recipe,
         scratch: Path,
-        options: Mapping[str, Any] | None = None,
-        is_stage: bool = False,
+        options: PredictorOptions,
+        expected_name: str | None = None,
     ) -> None:
         super().__init__(files, recipe, scratch)
-        self.is_stage = is_stage
-        self._options = options or {}
+        self._options = drop_running_options(options)
         self._scratch = scratch
         self._is_bare = PADDLEX_CONFIG not in self.files.companions
-        self._config = self._recognized_config() if self._is_bare else read_config(self.files.folder)
-        self._name = None if missing_from("paddlex") else model_name(self._config)  # arrays need neither
+        self._config = self._infer_config() if self._is_bare else paddlex_config.read_config(self.files.folder)
+        self._name = None if missing_from("paddlex") else paddlex_config.get_model_name(self._config)
+        if self._name and expected_name:
+            paddlex_config.require_model_name(self.files.folder, self._name, expected_name)
+        self._role = catalog.get_role(self._name) if self._name else Role.OTHER
         if self._name:
             self.graph.allows_onednn = catalog.allows_onednn(self._name)
 
-    def _recognized_config(self) -> InferenceConfig | None:
-        """Only a user who gives images shows that a bare graph is meant to read them."""
+    def _infer_config(self) -> InferenceConfig | None:
+        """Returns PP-OCR's config for a bare graph. Only a user who gives images shows that the graph reads them."""
         if not has_images(self.recipe):
             return None
         inputs = self.graph.inputs
@@ -57,25 +244,16 @@ class PaddleXBackend(StaticBackend):
         return recognized_config(inputs, load_graph(self.graph.runnable), metadata)
 
     def metadata(self) -> dict[str, str]:
-        """RapidOCR takes a recognizer's dictionary from there."""
-        characters = None if self._is_bare else dictionary_of(self._config)
+        """Returns a recognizer's dictionary for the result's ONNX metadata, where RapidOCR looks for it."""
+        characters = None if self._is_bare else paddlex_config.get_dictionary(self._config)
         return {DICTIONARY_KEY: "\n".join(characters)} if characters else {}
-
-    @property
-    def role(self) -> catalog.Role:
-        return catalog.role_of(self._name) if self._name else catalog.Role.OTHER
 
     @property
     def _reads_images(self) -> bool:
         return self.uses_built_in_pages or has_images(self.recipe)
 
-    def require_name(self, name: str) -> None:
-        """PaddleX would refuse the result too, but only after the work."""
-        if self._name not in (None, name):
-            raise name_mismatch(self.files.folder, self._name, name)
-
     def has_own_data(self) -> bool:
-        return wants_built_in_pages(self.recipe) and self.role.suits_built_in_pages
+        return wants_built_in_pages(self.recipe) and self._role.suits_built_in_pages
 
     def plan(self) -> None:
         if needs_data(self.recipe) and self._name and catalog.needs_paddle_engine(self._name):
@@ -96,17 +274,17 @@ class PaddleXBackend(StaticBackend):
                 f"{self.files.program} has no inference.yml that says how to preprocess images, and its inputs and "
                 f"outputs are not those of a PP-OCR model. Give an .npz file with the inputs: {', '.join(inputs)}."
             )
-        other_input = catalog.input_besides_images(self._name) if self._name else None
+        other_input = self._name and catalog.INPUT_BY_TASK.get(catalog.get_task(self._name))
         if other_input:
             raise QuantizationError(
                 f"{self._name} reads {other_input}, and only plain images are preprocessed for you. Give an .npz file "
                 f"with the inputs of its graph ({', '.join(inputs)}), or use the scheme w8a16, which needs no data."
             )
-        reader = ImageReader(self.recipe, inputs, self.role, self.uses_built_in_pages)
+        reader = ImageReader(self.recipe, inputs, self._role, self.uses_built_in_pages)
         if self._is_bare:
-            task = self.role.name.lower().replace("_", " ")
+            task = self._role.name.lower().replace("_", " ")
             reader.notes.append(f"It has no inference.yml, so its images were prepared as PP-OCR does for {task}.")
-            if self.role is catalog.Role.TEXT_RECOGNITION and DICTIONARY_KEY not in self.graph.metadata():
+            if self._role is Role.TEXT_RECOGNITION and DICTIONARY_KEY not in self.graph.metadata():
                 reader.notes.append("It holds no dictionary, so its answers are shown in stand-in characters.")
         return reader
 
@@ -114,25 +292,27 @@ class PaddleXBackend(StaticBackend):
         if not self._reads_images:
             return GraphRunner()
         if self._name is None:
-            raise no_name_in(self.files.folder)
+            raise paddlex_config.missing_name_error(self.files.folder)
         takes_any_size = all(min(shape[2:], default=0) < 0 for shape, _ in self.graph.inputs.values())
-        takes_windows = takes_any_size and self.role is catalog.Role.TEXT_DETECTION
-        files = self._as_paddlex_folder()
+        takes_windows = takes_any_size and self._role is Role.TEXT_DETECTION
+        files = self._prepare_files()
         return PredictorRunner(self._name, files, self._options, self.is_stage, takes_windows, not self._is_bare)
 
-    def _as_paddlex_folder(self) -> GraphFiles:
-        """PaddleX opens only files that are named inference.*, and not every old program as it stands."""
-        files = self.files
-        if files.program.stem == STEM and files.format != "legacy" and not self._is_bare:
-            return files
+    def _prepare_files(self) -> GraphFiles:
+        """Returns the model's files, or a copy that PaddleX can open.
+
+        PaddleX opens only files that are named inference.*, and not every legacy program as it stands.
+        """
+        if self.files.program.stem == STEM and self.files.format != "legacy" and not self._is_bare:
+            return self.files
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
-        copy_files(files.companions, folder)
+        copy_files(self.files.companions, folder)
         if self._is_bare:
             (folder / PADDLEX_CONFIG).write_text(yaml.safe_dump(self._config), "utf-8")
         return self.graph.save(folder)
 
     def select_inputs(self, inputs: list[GraphSample], purpose: Purpose) -> list[GraphSample]:
-        return turned(inputs, self.role)
+        return turned(inputs, self._role)
 
     def source_identity(self) -> object:
         return [super().source_identity(), self._options if self.reader().calibrates() else None]
@@ -140,4 +320,4 @@ class PaddleXBackend(StaticBackend):
 
 class PaddleXModel(StaticModel):
     def open(self, recipe: Recipe, scratch: Path) -> PaddleXBackend:
-        return PaddleXBackend(self.files, recipe, scratch)
+        return PaddleXBackend(self.files, recipe, scratch, options={})

@@ -1,110 +1,148 @@
-"""The samples of a document model: crops, each a picture and a query, as its predictor takes them."""
+"""Reads the samples of a document model, and runs them through it. A sample is a crop: an image with a text query."""
 
 import itertools
 import math
 import os
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Protocol, TypeGuard
 
 import numpy as np
+import paddle
+from paddle.nn import Layer
 
+from ...calibration.batches import SampleBatch
 from ...datasets import built_in_pages
 from ...errors import QuantizationError
+from ...evaluation.metrics import Reading
+from ...evaluation.tasks import DOCUMENT_READING, Answer
+from ...nn.fused.calls import Arguments
+from ...nn.fused.multimodal import capture_decoder_inputs, stop_at_decoder
+from ...nn.fused.transformer import TransformerInputs
+from ...nn.surgery import replacing_forward, sublayer
+from ...nn.tensors import flat_ids, flat_outputs, to_tensor
 from ...recipe import Recipe, needs_calibration
 from ..data import Purpose
+from ..dynamic.adapter import adapter_of
+from ..dynamic.runner import NO_TOKEN, BatchRunner, GivenBatch, Runner, TokenNotifier, as_tensor
 from ..static.images import ImageReader, spread
 from ..static.samples import GraphSample, digest
 
-USUAL_COUNTS = {Purpose.CALIBRATION: 12, Purpose.EVALUATION: 4}
 _BAND_PIXELS = 200_000  # about 1,000 patches. The vision encoder's attention grows with their square.
-_WIDEST_BAND = 8  # times its height
-_PIXELS_PER_CROP = 300_000  # on average, of those that are taken unless the recipe gives a count
-_AS_IN_THE_PIPELINE = {"min_pixels": 112_896, "max_pixels": 1_003_520}
-_BLANK_CONTRAST = 32
-_JUDGING_PAGES = slice(3, None, 4)  # of the built-in ones
+_MAX_BAND_ASPECT = 8  # a band's width over its height
+_PIXELS_PER_CROP = 300_000  # the average that is allowed, unless the recipe gives a count of crops
+_PIXEL_LIMITS = {"min_pixels": 112_896, "max_pixels": 1_003_520}  # as PaddleOCR-VL's pipeline sets them
+_MIN_INK_CONTRAST = 32
+_EVALUATION_PAGES = slice(3, None, 4)  # of the built-in pages
+_MROPE_POSITION_AXES = 3  # time, row or column; sequence; token
 
 
-def is_pictures(data: object) -> bool:
-    """As opposed to the model's own input batches."""
+class Processor(Protocol):
+    """A document model's own preprocessing, tokenizer and `generate`, as its host has them.
+
+    Attributes:
+        query: The text prompt that goes with a sample page.
+        reads_whole_images: Whether a sample page stays whole. Otherwise it is cut into bands.
+    """
+
+    query: str
+    reads_whole_images: bool
+
+    def load(self) -> object:
+        """Loads the host's processor now, which otherwise waits for its first use."""
+
+    def preprocess(self, crop: GraphSample) -> Arguments:
+        """Returns the arguments of the model's `generate`."""
+
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    def generate(self, model: Layer, inputs: Arguments, streamer: object, **settings: object) -> list[int]:
+        """Generates greedily, with nothing but these `settings` of a generation config."""
+
+
+def is_image_data(data: object) -> bool:
+    """Returns whether a recipe's data is images, paths or nothing, as opposed to the model's own input batches."""
     if data is None or isinstance(data, str | os.PathLike):
         return True
-    return isinstance(data, Sequence) and all(map(_is_picture, data))
+    return isinstance(data, Sequence) and all(map(_is_image, data))
 
 
-def _is_picture(item: object) -> bool:
+def _is_image(item: object) -> bool:
     if isinstance(item, np.ndarray):
         return item.dtype == np.uint8
     return isinstance(item, str | os.PathLike) or _is_request(item)
 
 
 def _is_request(item: object) -> bool:
+    """Returns whether an item is what users give the predictor: a mapping with an `image` and perhaps a `query`."""
     return isinstance(item, Mapping) and "image" in item
 
 
-def pixels_of(crop: GraphSample) -> int:
+def _has_requests(data: object) -> TypeGuard[Sequence[Any]]:
+    return isinstance(data, Sequence) and any(map(_is_request, data))
+
+
+def count_pixels(crop: GraphSample) -> int:
+    """Returns how many pixels of a crop reach the model, which shrinks a larger one."""
     height, width = crop.load()["image"].shape[:2]
-    return min(height * width, _AS_IN_THE_PIPELINE["max_pixels"])
+    return min(height * width, _PIXEL_LIMITS["max_pixels"])
 
 
-def usual_share(crops: Iterable[GraphSample], count: int) -> list[GraphSample]:
-    """Up to `count` crops, and fewer if they are large."""
+def take_within_budget(crops: Iterable[GraphSample], count: int) -> list[GraphSample]:
+    """Returns the first `count` crops, or fewer if they are large."""
     taken = []
-    room = count * _PIXELS_PER_CROP
+    budget = count * _PIXELS_PER_CROP
     for crop in itertools.islice(crops, count):
         taken.append(crop)
-        room -= pixels_of(crop)
-        if room <= 0:
+        budget -= count_pixels(crop)
+        if budget <= 0:
             break
     return taken
 
 
 class CropReader(ImageReader):
-    """It cuts pages into bands of a few lines. Without data, it reads the built-in pages."""
+    """A reader that cuts pages into bands of a few lines. Without data, it reads the built-in pages."""
 
-    usual_counts: Mapping[Purpose, int] = USUAL_COUNTS
+    usual_counts: Mapping[Purpose, int] = {Purpose.CALIBRATION: 12, Purpose.EVALUATION: 4}
 
-    def __init__(self, recipe: Recipe, query: str, reads_whole_images: bool) -> None:
-        if not (is_pictures(recipe.calib) and is_pictures(recipe.eval)):
+    def __init__(self, recipe: Recipe, processor: Processor) -> None:
+        if not (is_image_data(recipe.calib) and is_image_data(recipe.eval)):
             raise QuantizationError("A document model reads pictures. Give a folder of images, a PDF or a list file.")
         super().__init__(recipe, {})
-        self._query = query
-        self._reads_whole_images = reads_whole_images
+        self._processor = processor
 
     def calibrates(self) -> bool:
         return needs_calibration(self.recipe)
 
     def data(self, purpose: Purpose) -> object:
-        recipe = self.recipe
-        judges = purpose is Purpose.EVALUATION
-        if judges and recipe.eval is not None:
-            return recipe.eval
-        if recipe.calib is not None:
-            return None if judges and self.calibrates() else recipe.calib
-        judging = built_in_pages.pages()[_JUDGING_PAGES]
-        return judging if judges else [page for page in built_in_pages.pages() if page not in judging]
+        """Returns what to read, or None if evaluation takes a held-out share of the calibration data."""
+        evaluates = purpose is Purpose.EVALUATION
+        if self.is_built_in(purpose):
+            held_out = built_in_pages.pages()[_EVALUATION_PAGES]
+            return held_out if evaluates else [page for page in built_in_pages.pages() if page not in held_out]
+        if evaluates and (self.recipe.eval is not None or self.calibrates()):
+            return self.recipe.eval
+        return self.recipe.calib
 
     def is_built_in(self, purpose: Purpose) -> bool:
         return self.recipe.calib is None and (purpose is not Purpose.EVALUATION or self.recipe.eval is None)
 
     def name(self, purpose: Purpose) -> str:
-        if self.is_built_in(purpose):
-            return built_in_pages.NAME
         is_held_out = self.data(purpose) is None
         return super().name(Purpose.CALIBRATION if is_held_out else purpose)
 
     def read(self, purpose: Purpose, count: int | None) -> Generator[GraphSample, None, None]:
         assert count
         data = self.data(purpose)
+        if _has_requests(data):
+            yield from self._read_requests(data, count)
+            return
         if purpose is Purpose.CALIBRATION and self.is_built_in(purpose):
             self.notes.append(built_in_pages.NOTE)
-        if isinstance(data, Sequence) and any(map(_is_request, data)):
-            yield from self._requests(data, count)
-            return
         pages = list(super().read(purpose, count))
         per_page = math.ceil(count / len(pages))
-        is_built_in = self.is_built_in(purpose)
-        by_page = [self._crops_of(page, number, per_page, is_built_in) for number, page in enumerate(pages)]
+        by_page = [self._cut_page(page, index, per_page) for index, page in enumerate(pages)]
         if not any(by_page):
             raise QuantizationError(f"The pages of {self.name(purpose)} are blank. Give pages with text.")
         for one_of_each_page in itertools.zip_longest(*by_page):  # so that the first few come from all pages
@@ -112,57 +150,138 @@ class CropReader(ImageReader):
 
     def take(self, samples: Iterator[GraphSample], purpose: Purpose, count: int | None) -> list[GraphSample]:
         asked = self.recipe.eval_samples if purpose is Purpose.EVALUATION else self.recipe.calib_samples
-        return super().take(samples, purpose, count) if asked or not count else usual_share(samples, count)
+        return super().take(samples, purpose, count) if asked or not count else take_within_budget(samples, count)
 
     def identity(self, purpose: Purpose) -> list[object]:
         data = self.data(purpose)
-        if isinstance(data, Sequence) and any(map(_is_request, data)):
-            return [crop.key for count in self.counts(purpose) for crop in self._requests(data, count)]
+        if _has_requests(data):
+            return [crop.key for count in self.counts(purpose) for crop in self._read_requests(data, count)]
         return super().identity(purpose)
 
-    def _requests(self, data: Sequence[Any], count: int) -> Iterator[GraphSample]:
-        """What users give the predictor is taken whole, with its own query."""
-        for place in spread(len(data), count):
-            request = data[place] if _is_request(data[place]) else {"image": data[place]}
+    def _read_requests(self, data: Sequence[Any], count: int) -> Iterator[GraphSample]:
+        """Yields up to `count` of the predictor's own inputs. Each is one crop, uncut and with its own query."""
+        for index in spread(len(data), count):
+            request = data[index] if _is_request(data[index]) else {"image": data[index]}
             pages, _ = self._samples(self._images([request["image"]]), 1)
             for page in pages:
-                query = request.get("query", self._query)
-                yield _crop(page, slice(None), query, f"sample {place + 1}")
+                yield _make_crop(page, slice(None), request.get("query", self._processor.query), f"sample {index + 1}")
 
-    def _crops_of(self, page: GraphSample, number: int, count: int, is_built_in: bool) -> list[GraphSample]:
-        where = f"built-in page {number + 1}" if is_built_in else page.where
-        bands = [slice(None)] if self._reads_whole_images else _bands(page.load())
+    def _cut_page(self, page: GraphSample, page_index: int, count: int) -> list[GraphSample]:
+        """Returns up to `count` evenly spaced bands of a page, as crops."""
+        query = self._processor.query
+        bands = [slice(None)] if self._processor.reads_whole_images else _find_bands(page.load())
         if len(bands) == 1:
-            return [_crop(page, bands[0], self._query, where)]
+            return [_make_crop(page, bands[0], query, page.where)]
+        offsets = range(0, len(bands), max(1, len(bands) // count))[:count]
         # Each page starts at another band, or all crops would be the heads of pages.
-        chosen = [bands[(number + place) % len(bands)] for place in _strided(len(bands), count)]
-        return [_crop(page, rows, self._query, f"{where}, rows {rows.start} to {rows.stop}") for rows in chosen]
+        chosen = [bands[(page_index + offset) % len(bands)] for offset in offsets]
+        return [_make_crop(page, rows, query, f"{page.where}, rows {rows.start} to {rows.stop}") for rows in chosen]
 
 
-def _strided(length: int, count: int) -> range:
-    return range(0, length, max(1, length // count))[:count]
-
-
-def _crop(page: GraphSample, rows: slice, query: str, where: str) -> GraphSample:
+def _make_crop(page: GraphSample, rows: slice, query: str, where: str) -> GraphSample:
     key = digest(np.frombuffer(repr((page.key, rows, query)).encode(), np.uint8))
-    return GraphSample(partial(_request, page, rows, query), key, where, options=_AS_IN_THE_PIPELINE)
+    return GraphSample(lambda: {"image": page.load()[rows].copy(), "query": query}, key, where, options=_PIXEL_LIMITS)
 
 
-def _request(page: GraphSample, rows: slice, query: str) -> dict[str, Any]:
-    return {"image": page.load()[rows].copy(), "query": query}
+def _find_bands(page: np.ndarray) -> list[slice]:
+    """Returns the rows of a page's horizontal bands, without blank ones.
 
-
-def _bands(page: np.ndarray) -> list[slice]:
-    """Those that are not blank. Each cut goes through the emptiest row near its place, and so between two lines."""
+    Each cut goes through the emptiest row near its position, and so between two lines of text.
+    """
     height, width = page.shape[:2]
-    count = height // max(_BAND_PIXELS // width, width // _WIDEST_BAND, 1)
+    count = height // max(_BAND_PIXELS // width, width // _MAX_BAND_ASPECT, 1)
     rows = page.reshape(height, -1)
     ink = rows.max(1)[:, None] - rows
-    ink_by_row = (ink > _BLANK_CONTRAST).sum(1)
+    ink_by_row = (ink > _MIN_INK_CONTRAST).sum(1)
     cuts = [0]
-    for number in range(1, count):
+    for index in range(1, count):
         leeway = height // count // 4
-        first = number * height // count - leeway
+        first = index * height // count - leeway
         cuts.append(first + int(ink_by_row[first : first + 2 * leeway + 1].argmin()))
     bands = [slice(top, bottom) for top, bottom in itertools.pairwise([*cuts, height])]
     return [band for band in bands if ink_by_row[band].any()]
+
+
+class PromptRunner(BatchRunner):
+    """A runner of a document model's own input batches.
+
+    It completes a batch that comes straight from the predictor's processor, whose positions ignore the image.
+    """
+
+    def run(self, samples: Sequence[GivenBatch]) -> list[np.ndarray]:
+        (batch,) = samples
+        if isinstance(batch.inputs, Mapping) and np.ndim(batch.inputs.get("position_ids", [])) < _MROPE_POSITION_AXES:
+            inputs = {name: as_tensor(value) for name, value in batch.inputs.items()}
+            batch = replace(batch, inputs=self.model.prepare_inputs_for_generation(**inputs))
+        return super().run([batch])
+
+
+class ReferenceCrop(NamedTuple):
+    """A crop with the tokens that the float model generated for it, out of at most `max_tokens`."""
+
+    crop: GraphSample
+    float_tokens: list[int]
+    max_tokens: int
+
+    @property
+    def where(self) -> str:
+        return self.crop.where
+
+
+class CropRunner(Runner):
+    """A runner that takes crops through a document model, one at a time."""
+
+    task = DOCUMENT_READING
+
+    def __init__(self, model: Layer, processor: Processor) -> None:
+        super().__init__(model)
+        self.processor = processor
+        self._decoder = sublayer(model, adapter_of(model).base_path)
+
+    def reader(self, recipe: Recipe, tokenizer: Any = None) -> CropReader:
+        return CropReader(recipe, self.processor)
+
+    def run(self, samples: Sequence[GraphSample]) -> list[np.ndarray]:
+        (crop,) = samples
+        inputs = self.model.prepare_inputs_for_generation(**self.processor.preprocess(crop))
+        return flat_outputs(self.model(**inputs))[:1]
+
+    def batches(self, samples: Sequence[GraphSample]) -> list[SampleBatch]:
+        return [SampleBatch([index], partial(self.run, [crop])) for index, crop in enumerate(samples)]
+
+    def capture_prompt(self, crop: GraphSample) -> TransformerInputs:
+        """Returns the decoder's inputs for a crop, or those of an earlier layer that raises `InputsCaptured`."""
+        inputs = self.processor.preprocess(crop)
+        try:
+            with replacing_forward({self._decoder: partial(stop_at_decoder, self._decoder)}):
+                return capture_decoder_inputs(self.model, inputs)
+        except ValueError as error:
+            raise QuantizationError(f"The model cannot read {crop.where}: {error}.") from None
+
+    def get_eos_ids(self) -> list[int]:
+        given = self.model.generation_config.eos_token_id
+        return flat_ids(self.model.config.eos_token_id if given is None else given)
+
+    def generate(self, crop: GraphSample, count: int, on_token: Callable[[], None] | None = None) -> list[int]:
+        """Generates up to `count` tokens greedily, through the host. Given `on_token`, it never stops early."""
+        eos_ids = NO_TOKEN if on_token else self.get_eos_ids() or NO_TOKEN
+        streamer = TokenNotifier(on_token) if on_token else None
+        inputs = self.processor.preprocess(crop)
+        return self.processor.generate(self.model, inputs, streamer, max_new_tokens=count, eos_token_id=eos_ids)
+
+    def answer(self, sample: ReferenceCrop) -> Answer:
+        text = self.processor.decode(self.generate(sample.crop, sample.max_tokens))
+        return Answer(self.task, Reading(text, self._compute_forced_logits(sample)), brief=text)
+
+    def _compute_forced_logits(self, sample: ReferenceCrop) -> np.ndarray:
+        """Returns the logits that predict each of the float model's tokens from those before it (teacher forcing)."""
+        prompt = self.capture_prompt(sample.crop)
+        embedded = self._decoder.embed_tokens(to_tensor(np.array([sample.float_tokens], np.int64)))
+        whole = prompt.followed_by(embedded.numpy())
+        outputs = self._decoder(
+            inputs_embeds=to_tensor(whole.hidden),
+            position_ids=to_tensor(whole.positions),
+            attention_mask=paddle.ones([1, whole.length], "int64"),
+            use_cache=False,
+        )
+        return self.model.lm_head(outputs[0][0, prompt.length - 1 : -1]).numpy()

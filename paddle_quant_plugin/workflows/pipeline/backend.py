@@ -1,24 +1,31 @@
-"""The backend of pipelines: each model goes through the one sequence, on what reaches it, into a ready config."""
+"""The backend of pipelines. It quantizes each model on the inputs that reach it, and writes a config for them."""
 
+import contextlib
 import functools
 import logging
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+
+import yaml
 
 from ...engines.engine import engine_for
 from ...errors import QuantizationError
 from ...evaluation.fidelity import Reference
-from ...evaluation.report import Report
-from ...evaluation.tasks import LINES
+from ...evaluation.report import Report, Size, Speed
+from ...evaluation.speed import ONCE_MORE, samples_per_second
+from ...evaluation.tasks import Answer
 from ...graphs.files import GraphFiles, find_graph
 from ...graphs.integrity import graph_identity
-from ...manifest import PipelineManifest, read_manifest
-from ...recipe import Recipe, as_recipe
-from ...result_files import MANIFEST_NAME
+from ...graphs.sessions import LoadedGraph
+from ...kernels.threads import thread_count
+from ...manifest import PipelineManifest, installed_versions, read_manifest
+from ...recipe import Recipe, as_recipe, recipe_record
+from ...result_files import DATA_FIELDS, MANIFEST_NAME
 from ...runtime.checksums import digest_of
 from ...runtime.json_io import read_json
-from ..backend import Backend, ReloadedModel, Solution, Workspace
+from ..backend import Backend, ReloadedModel, Solution, Timing, Workspace
 from ..cache import cache_key, cached_result
 from ..data import DataSplits, Purpose, choose_data
 from ..dynamic.source import Checkpoint
@@ -27,34 +34,23 @@ from ..static.backend import StaticBackend, require_data
 from ..static.graph import require_convertible
 from ..static.images import PageReader, wants_built_in_pages
 from ..static.samples import CALIBRATION_SAMPLES, GraphSample, is_arrays
-from .config import (
-    PIPELINE_CONFIG,
-    PipelineConfig,
-    StagePath,
-    folder_name,
-    names_data,
-    ready_config,
-    set_engine,
-    stage_name,
-    to_plain,
-    walk,
-    without_running_keys,
-)
-from .plan import options_without_data, plan_stages
-from .recording import Pipeline
-from .result import PipelineResult, QuantizedStages, measurable
-from .stages import PageJudge, Recording, naming, quantize_or_fall_back, quantize_stage
+from .config import PIPELINE_CONFIG, PipelineConfig, StagePath, copy_config, folder_name, read_recipe, stage_name, walk
+from .stages import PageJudge, Pipeline, Recording, StagePlan, quantize_or_fall_back, quantize_stage
 
 _log = logging.getLogger(__name__)
 
-_JUDGED_PER_STAGE = 256
-_SEARCHED_PAGES = 12
+_MAX_EVALUATION_INPUTS = 256  # for each stage
+_MAX_SEARCH_PAGES = 12
+_MAX_TIMED_PAGES = 8
+_BASELINE = "the float pipeline"
+# These keys change nothing that reaches any model, so the cache's key leaves them out. A model counts by its content.
+_RUNNING_KEYS = ("batch_size", "score_thresh", "return_word_box", "model_dir", "engine", "engine_config", "Serving")
+_SECRET_KEYS = ("api_key", "ak", "sk", "access_token")  # of a language model's service, or of a server's storage
+_PLACEHOLDER = "YOUR_KEY"
 
 
 class PipelineBackend(Backend[GraphSample]):
-    """Opening it loads no model. `root` is its place in the config around it, if it is a sub-pipeline."""
-
-    _solved: QuantizedStages
+    """The backend of a pipeline. Opening it loads no model. `root` is a sub-pipeline's path in the config around it."""
 
     def __init__(
         self,
@@ -66,222 +62,330 @@ class PipelineBackend(Backend[GraphSample]):
     ) -> None:
         self.recipe = recipe
         self._root = root
-        self._config = to_plain(config)
+        self._config = copy_config(config)
         self._scratch = scratch
         if is_arrays(recipe.calib) or is_arrays(recipe.eval):
             raise QuantizationError("A pipeline calibrates on sample pages. Give images or a PDF, not an .npz file.")
         self._pipeline = pipeline_class(self._config, root)
-        self.stages = plan_stages(self._config, root, self._pipeline.stages, recipe)
+        self._stages = self._pipeline.stages
+        self.stage_plan = StagePlan(self._config, root, self._stages, recipe)
 
     @property
-    def documents(self) -> dict[StagePath, Checkpoint]:
-        return {path: self._pipeline.stages[path].checkpoint for path in self.stages.documents}
+    def _documents(self) -> dict[StagePath, Checkpoint]:
+        return {path: self._stages[path].checkpoint for path in self.stage_plan.documents}
 
-    def config_with_keys(self) -> PipelineConfig:
-        """Without the pipeline's own key. Each static model has its folder, so that no host swaps it for a default."""
-        config = to_plain(self._config)
+    def _make_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self._scratch))
+
+    def _build_planned_config(self) -> PipelineConfig:
+        """Returns the config with the plan's `quantize:` keys in place of the pipeline's own.
+
+        Each static model gets its folder, so that no host swaps it for a default.
+        """
+        config = copy_config(self._config)
         config.pop(KEY, None)
-        models = self.models()
+        graphs = self._find_graphs()
         for path, part in walk(config):
-            if path in self.stages.keys:
-                part[KEY] = self.stages.keys[path]
-            elif names_data(part):
+            if path in self.stage_plan.keys:
+                part[KEY] = self.stage_plan.keys[path]
+            elif _has_own_data(part):
                 part[KEY] = False
-            files = models.get(path)
-            if files:
-                part["model_dir"] = str(files.folder)
-                engine = engine_for(files).name
+            if path in graphs:
+                part["model_dir"] = str(graphs[path].folder)
+                engine = engine_for(graphs[path]).name
                 if engine not in (part.get("engine"), config.get("engine")):
-                    set_engine(part, engine)
+                    _set_engine(part, engine)
         return config
 
     @functools.cached_property
-    def parts_with_own_data(self) -> dict[StagePath, Backend[GraphSample]]:
-        """The modules and sub-pipelines whose own key names data. A result holds them, since it may name no data."""
+    def _parts_with_own_data(self) -> dict[StagePath, Backend[GraphSample]]:
+        """Opens the modules and sub-pipelines whose own `quantize:` key names data.
+
+        They are quantized into the result too, since the result's config may name no data.
+        """
         backends: dict[StagePath, Backend[GraphSample]] = {}
-        for path, part in () if self._root else walk(self._config):  # the whole pipeline sees to them all
-            if path and names_data(part) and any(stage[: len(path)] == path for stage in self._pipeline.stages):
-                with naming(path):
-                    backend = self._open_part(path, part)
-                if backend:
-                    backends[path] = backend
+        for path, part in () if self._root else walk(self._config):  # the outermost pipeline opens them all
+            if path and _has_own_data(part) and any(stage[: len(path)] == path for stage in self._stages):
+                with _naming_stage(path):
+                    if backend := self._open_part(path, part):
+                        backend.plan()
+                        backends[path] = backend
         return backends
 
     def _open_part(self, path: StagePath, part: PipelineConfig) -> Backend[GraphSample] | None:
+        """Returns the backend of a sub-pipeline or a module, or None for a dynamic model that can use no data."""
         recipe = as_recipe(part[KEY])
-        scratch = Path(tempfile.mkdtemp(dir=self._scratch))
-        stage = self._pipeline.stages.get(path)
-        backend: Backend[GraphSample]
-        if stage:
-            stage.choose_edition(recipe)
-        if stage is None:
-            backend = PipelineBackend(part, recipe, scratch, type(self._pipeline), path)
-            self.stages.keys |= backend.stages.keys
-        elif stage.is_document_model:
-            backend = stage.checkpoint.open(recipe, scratch)
-        elif stage.files:
-            backend = stage.open_static(recipe, scratch, is_stage=False)
-        else:
-            self.stages.keys[path] = options_without_data(recipe)
-            return None
-        backend.plan()
-        return backend
+        if path not in self._stages:
+            sub_pipeline = PipelineBackend(part, recipe, self._make_folder(), type(self._pipeline), path)
+            self.stage_plan.keys |= sub_pipeline.stage_plan.keys
+            return sub_pipeline
+        stage = self._stages[path]
+        stage.choose_download(recipe)
+        if stage.is_document_model:
+            return stage.checkpoint.open(recipe, self._make_folder())
+        if stage.files:
+            return stage.open_static(recipe, self._make_folder())
+        self.stage_plan.quantize_on_load(path, recipe)
+        return None
 
-    def planned_stages(self) -> list[StagePath]:
+    def _list_planned_stages(self) -> list[StagePath]:
         """Returns the stages that get a folder in the result, unless solving leaves them in float."""
-        paths = [*self.stages.static, *self.documents]
-        for path, backend in self.parts_with_own_data.items():
-            paths += backend.planned_stages() if isinstance(backend, PipelineBackend) else [path]
+        paths = [*self.stage_plan.static, *self._documents]
+        for path, backend in self._parts_with_own_data.items():
+            paths += backend._list_planned_stages() if isinstance(backend, PipelineBackend) else [path]
         return paths
 
-    def models(self) -> dict[StagePath, GraphFiles]:
-        """Returns the files of each static model that it uses, quantized or not."""
-        stages = {
-            path: stage
-            for path, stage in self._pipeline.stages.items()
-            if path in self.stages.static or not stage.is_deferred
-        }
-        return {path: stage.files for path, stage in stages.items() if stage.files}
+    def _find_graphs(self) -> dict[StagePath, GraphFiles]:
+        """Returns the files of each static model that the pipeline uses, whether or not it is to be quantized."""
+        undeferred = {path: stage for path, stage in self._stages.items() if not stage.is_deferred}
+        return {path: stage.files for path, stage in undeferred.items() if stage.files} | self.stage_plan.static
 
     def source_files(self) -> Iterable[Path]:
-        programs = [files.program for files in self.stages.static.values()]
-        return programs + [path for checkpoint in self.documents.values() for path in checkpoint.weights]
+        programs = [files.program for files in self.stage_plan.static.values()]
+        return programs + [path for checkpoint in self._documents.values() for path in checkpoint.weights]
 
     def output_names(self) -> Iterable[str]:
-        return [PIPELINE_CONFIG, *map(folder_name, self.planned_stages())]
+        return [PIPELINE_CONFIG, *map(folder_name, self._list_planned_stages())]
 
     def plan(self) -> None:
-        has_work = bool(self.stages.static or self.documents)
+        has_work = bool(self.stage_plan.static or self._documents)
         require_data(self.recipe, has_own_data=has_work)
         if not has_work:
             raise QuantizationError("The pipeline has no static module left to quantize. Check its config.")
-        for path, checkpoint in self.documents.items():
-            with naming(path):
-                checkpoint.open(self._recipe_of_documents(), self._scratch).plan()
+        for path in self._documents:
+            with _naming_stage(path):
+                self._open_document_stage(path).plan()
 
-    def _recipe_of_documents(self) -> Recipe:
-        """Beside static stages, the patterns are about those."""
-        return as_recipe(self.recipe, include=(), exclude=()) if self.stages.static else self.recipe
+    def _open_document_stage(self, path: StagePath) -> Backend:
+        # If there are static stages, the recipe's patterns are about their layers.
+        recipe = as_recipe(self.recipe, include=(), exclude=()) if self.stage_plan.static else self.recipe
+        return self._stages[path].checkpoint.open(recipe, self._scratch)
 
-    def reader(self, result_folder: Path | None = None) -> PageReader:
-        uses_built_in_pages = bool(self.stages.static) and wants_built_in_pages(self.recipe)
-        return PageReader(self.recipe, {}, uses_built_in_pages=uses_built_in_pages)
-
-    def solve(self, data: DataSplits[GraphSample], workspace: Workspace) -> Solution:
-        parts = self.parts_with_own_data  # a mistake in one shows before the long work
-        reports = self._solve_stages(data, workspace)
-        for path, backend in parts.items():
-            with naming(path):
-                if not isinstance(backend, PipelineBackend):
-                    reports[path] = quantize_stage(backend, workspace, path)
-                    continue
-                reports |= backend._solve_stages(choose_data(backend.reader(), workspace.job.verify), workspace)
-            self.stages.keys |= backend.stages.keys
-            self.stages.notes += backend.stages.notes
-        notes = data.notes + self.stages.notes
-        self._solved = QuantizedStages(self.config_with_keys(), self.recipe, workspace.target, reports, notes)
-        return self._solved
-
-    def _solve_stages(self, pages: DataSplits[GraphSample], workspace: Workspace) -> dict[StagePath, Report]:
-        backends = {path: self._open_stage(path) for path in self.stages.static}
-        paths = [*backends, *self.documents]
-        count = max(self.recipe.calib_samples or 0, CALIBRATION_SAMPLES)  # few pages still give many lines
-        folder = Path(tempfile.mkdtemp(dir=self._scratch))
-        calibration = self._pipeline.record(paths, pages.calibration, folder / "calibration", count)
-        evaluation = self._pipeline.record(paths, pages.evaluation, folder / "evaluation", _JUDGED_PER_STAGE)
-
-        reports: dict[StagePath, Report] = {}
-        for number, path in enumerate(self._in_solving_order(paths), 1):
-            backend = backends.pop(path, None)  # so that each one's memory is freed once it is done
-            if backend and pages.calibration and not calibration[path]:
-                self.stages.leave_in_float(path, "no sample page reached it")
-                continue
-            if backend and self._pipeline.stages[path].role.cuts_out_text and self._reads_lines(pages.calibration):
-                backend.page_judge = self._page_judge(path, reports.keys(), pages.calibration, workspace)
-
-            workspace.job.announce(f"Quantizing {stage_name(path)}, model {number} of {len(paths)}.")
-            recorded = Recording(pages, {Purpose.CALIBRATION: calibration[path], Purpose.EVALUATION: evaluation[path]})
-            with naming(path):
-                if backend is None:
-                    document_backend = self.documents[path].open(self._recipe_of_documents(), self._scratch)
-                    reports[path] = quantize_stage(document_backend, workspace, path, recorded)
-                elif report := quantize_or_fall_back(backend, recorded, workspace, path, self.stages):
-                    reports[path] = report
-        if not reports:
-            raise QuantizationError(
-                f"No model of the pipeline was quantized. {' '.join(self.stages.notes)} Check calib and the models."
-            )
-        return {path: reports[path] for path in paths if path in reports}
-
-    def _open_stage(self, path: StagePath) -> StaticBackend:
+    def _open_static_stage(self, path: StagePath) -> StaticBackend:
         """Opens and plans a static stage, so that what cannot be done shows before any page is read."""
-        scratch = Path(tempfile.mkdtemp(dir=self._scratch))
-        with naming(path):
-            backend = self._pipeline.stages[path].open_static(self.recipe, scratch, is_stage=True)
+        with _naming_stage(path):
+            backend = self._stages[path].open_static(self.recipe, self._make_folder())
+            backend.is_stage = True
             backend.plan()
             backend.reader()
             if backend.engine is not backend.graph.engine:
                 require_convertible()
         return backend
 
-    def _page_judge(
-        self, path: StagePath, finished: Iterable[StagePath], pages: Sequence[GraphSample], workspace: Workspace
-    ) -> PageJudge:
-        graphs = {}
-        for other in finished:
-            if files := find_graph(workspace.output / folder_name(other)):
-                graphs[other] = self._pipeline.stages[other].load(files)
-        return PageJudge(self._pipeline, path, graphs, pages[:_SEARCHED_PAGES])
+    def reader(self, result_folder: Path | None = None) -> PageReader:
+        uses_built_in_pages = bool(self.stage_plan.static) and wants_built_in_pages(self.recipe)
+        return PageReader(self.recipe, {}, uses_built_in_pages=uses_built_in_pages)
 
-    def _in_solving_order(self, paths: Sequence[StagePath]) -> list[StagePath]:
-        """The stages that are judged by the page come last, and each after those that it feeds."""
-        by_page = [path for path in paths if self._pipeline.stages[path].role.cuts_out_text]
-        return [path for path in paths if path not in by_page] + by_page[::-1]
+    def solve(self, data: DataSplits[GraphSample], workspace: Workspace) -> Solution:
+        parts = self._parts_with_own_data  # a mistake in one shows before the long work
+        reports = self._solve_stages(data, workspace)
+        for path, backend in parts.items():
+            with _naming_stage(path):
+                if not isinstance(backend, PipelineBackend):
+                    reports[path] = quantize_stage(backend, workspace, path, recording=None)
+                    continue
+                reports |= backend._solve_stages(choose_data(backend.reader(), workspace.job.verify), workspace)
+            self.stage_plan.keys |= backend.stage_plan.keys
+            self.stage_plan.notes += backend.stage_plan.notes
+        config = self._build_planned_config()
+        notes = data.notes + self.stage_plan.notes
+        self._result = QuantizedPipeline(config, self.recipe, workspace, self._pipeline, reports, notes)
+        return self._result
 
-    def _reads_lines(self, pages: Sequence[GraphSample]) -> bool:
-        answer = self._pipeline.float_answer(pages[0]) if pages else None
-        return answer is not None and answer.task is LINES
+    def _solve_stages(self, pages: DataSplits[GraphSample], workspace: Workspace) -> dict[StagePath, Report]:
+        """Records what reaches each planned stage from the pages, quantizes the stages, and returns their reports."""
+        backends = {path: self._open_static_stage(path) for path in self.stage_plan.static}
+        paths = [*backends, *self._documents]
+        count = max(self.recipe.calib_samples or 0, CALIBRATION_SAMPLES)  # few pages still give many lines
+        calibration = self._pipeline.record(paths, pages.calibration, self._make_folder(), count)
+        evaluation = self._pipeline.record(paths, pages.evaluation, self._make_folder(), _MAX_EVALUATION_INPUTS)
+
+        # A stage that cuts out text is evaluated by what the later ones read, so it is solved after them.
+        cutting = [path for path in paths if self._stages[path].role.cuts_out_text]
+        order = [path for path in paths if path not in cutting] + cutting[::-1]
+        reports: dict[StagePath, Report] = {}
+        for number, path in enumerate(order, 1):
+            backend = backends.pop(path, None)  # so that each one's memory is freed once it is done
+            if backend and pages.calibration and not calibration[path]:
+                self.stage_plan.leave_in_float(path, "no sample page reached it")
+                continue
+            if backend and path in cutting and self._pipeline.reads_lines(pages.calibration):
+                finished = self._load_results(reports.keys(), workspace.output)
+                backend.page_judge = PageJudge(self._pipeline, path, finished, pages.calibration[:_MAX_SEARCH_PAGES])
+
+            workspace.job.announce(f"Quantizing {stage_name(path)}, model {number} of {len(paths)}.")
+            recording = Recording(pages, {Purpose.CALIBRATION: calibration[path], Purpose.EVALUATION: evaluation[path]})
+            with _naming_stage(path):
+                if backend is None:
+                    reports[path] = quantize_stage(self._open_document_stage(path), workspace, path, recording)
+                elif report := quantize_or_fall_back(backend, workspace, path, recording, self.stage_plan):
+                    reports[path] = report
+        if not reports:
+            notes = " ".join(self.stage_plan.notes)
+            raise QuantizationError(f"No model of the pipeline was quantized. {notes} Check calib and the models.")
+        return {path: reports[path] for path in paths if path in reports}
+
+    def _load_results(self, paths: Iterable[StagePath], folder: Path) -> dict[StagePath, LoadedGraph]:
+        """Loads the quantized graphs of those of these finished stages that are static."""
+        results = {path: find_graph(folder / folder_name(path)) for path in paths}
+        return {path: self._stages[path].load(files) for path, files in results.items() if files}
 
     def reload(self, folder: Path) -> ReloadedModel[GraphSample]:
-        return PipelineResult(self._solved, folder, self._pipeline)
+        return self._result
 
     def reference(self, samples: Sequence[GraphSample], scratch: Path | None) -> Reference[GraphSample]:
-        measurable(self._pipeline.float_answer(samples[0]))
-        return Reference(samples, lambda page: measurable(self._pipeline.float_answer(page)))
+        self._pipeline.float_answer(samples[0])  # this raises NotComparable if there is no measure
+        return Reference(samples, self._pipeline.float_answer)
 
     def fingerprint(self) -> str:
         return digest_of(self.source_identity())
 
     def source_identity(self) -> object:
+        config = copy_config(self._config)
+        for path, part in walk(config):
+            # A recipe that is the whole pipeline's, or that names data, has a place of its own in the cache's key.
+            for key in (*_RUNNING_KEYS, KEY) if not path or _has_own_data(part) else _RUNNING_KEYS:
+                part.pop(key, None)
         return [
-            without_running_keys(self._config),
-            {stage_name(path): graph_identity(files) for path, files in self.models().items()},
-            [checkpoint.identity() for checkpoint in self.documents.values()],
-            [cache_key(part) for part in self.parts_with_own_data.values()],
+            config,
+            {stage_name(path): graph_identity(files) for path, files in self._find_graphs().items()},
+            [checkpoint.identity() for checkpoint in self._documents.values()],
+            [cache_key(part) for part in self._parts_with_own_data.values()],
         ]
 
     def path_to_load(self, workspace: Workspace) -> Path:
         return workspace.target / PIPELINE_CONFIG
 
+    def quantize_into_cache(self) -> PipelineConfig:
+        """Returns a config whose stages come from the result cache, and quantizes them first if they are not there."""
+        plan = self.stage_plan
+        needs_pages = plan.documents and (self.recipe.calib is not None or self.recipe.eval is not None)
+        if plan.has_dynamic_stage and not (plan.static or needs_pages):
+            # A document model then has the result that `create_model` would give it.
+            plan.keys |= dict.fromkeys(plan.documents, self.recipe.model_dump(mode="json"))
+            for note in plan.notes:
+                _log.warning(note)
+            return self._build_planned_config()
 
-def cached_config(backend: PipelineBackend, check_device: Callable[[], None]) -> PipelineConfig:
-    """Returns a config whose stages come from the cache. `check_device` is called if a static model is quantized."""
-    stages = backend.stages
-    recipe = backend.recipe
-    needs_pages = stages.documents and (recipe.calib is not None or recipe.eval is not None)
-    if stages.has_dynamic_stage and not (stages.static or needs_pages):
-        # A document model then has the result that `create_model` would give it.
-        stages.keys |= dict.fromkeys(stages.documents, recipe.model_dump(mode="json"))
-        for note in stages.notes:
-            _log.warning(note)
-        return backend.config_with_keys()
+        # The config is made anew, so that it has this call's paths and settings, and not those that built the result.
+        folder = cached_result(self)
+        quantized = read_manifest(folder / MANIFEST_NAME, PipelineManifest).stages
+        plan.keys |= {path: False for path in self._list_planned_stages() if folder_name(path) not in quantized}
+        engines = {name: read_json(folder / name / MANIFEST_NAME).get("engine") for name in quantized}
+        return _point_at_results(self._build_planned_config(), folder, engines)
 
-    if stages.static:
-        check_device()
-    folder = cached_result(backend)
 
-    # The config is made anew, so that it has this call's paths and settings, and not those that built the result.
-    quantized = read_manifest(folder / MANIFEST_NAME, PipelineManifest).stages
-    stages.keys |= {path: False for path in backend.planned_stages() if folder_name(path) not in quantized}
-    engines = {name: read_json(folder / name / MANIFEST_NAME).get("engine") for name in quantized}
-    return ready_config(backend.config_with_keys(), folder, engines)
+@dataclass
+class QuantizedPipeline(Solution, ReloadedModel[GraphSample]):
+    """A pipeline whose stages have been quantized, each into a folder of the workspace's output.
+
+    Attributes:
+        config: The pipeline's config, which still names the float models.
+        reports: The report of each quantized stage.
+    """
+
+    config: PipelineConfig
+    recipe: Recipe
+    workspace: Workspace
+    float_pipeline: Pipeline
+    reports: dict[StagePath, Report]
+    notes: list[str]
+
+    def _build_config(self, folder: Path) -> PipelineConfig:
+        engines = {folder_name(path): report.engine for path, report in self.reports.items()}
+        return _point_at_results(self.config, folder, engines)
+
+    def write(self, folder: Path) -> None:
+        config = self._build_config(self.workspace.target)
+        if _hide_secrets(config):
+            self.notes.append(f"{PIPELINE_CONFIG} holds none of your keys. Put them back where it says {_PLACEHOLDER}.")
+        (folder / PIPELINE_CONFIG).write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), "utf-8")
+        stages = list(map(folder_name, self.reports))
+        PipelineManifest(recipe=recipe_record(self.recipe), stages=stages, versions=installed_versions()).write(folder)
+
+    def facts(self) -> Report:
+        reports = {stage_name(path): report for path, report in self.reports.items()}
+        quantized_bytes = sum(report.size.bytes for report in reports.values())
+        float_bytes = sum(report.size.float_bytes or 0 for report in reports.values())
+        stage_notes = [f"{name}: {note}" for name, report in reports.items() for note in _list_stage_notes(report)]
+        # The recipe is reported as a stage records it, at best a calibrated one, and one that kept the scheme.
+        records = [report.recipe for report in sorted(reports.values(), key=lambda report: not report.calibration)]
+        scheme = recipe_record(self.recipe)["scheme"]
+        return Report(
+            source=self.config.get("pipeline_name"),
+            recipe=next((record for record in records if record["scheme"] == scheme), records[0]),
+            calibration=None,
+            layers={},
+            per_layer={},
+            float_layers={},
+            size=Size.of(quantized_bytes, float_bytes),
+            notes=self.notes + stage_notes,
+            private_notes=[f"{name}: {note}" for name, report in reports.items() for note in report.private_notes],
+            stages=reports,
+        )
+
+    def load(self) -> None:
+        self._pipeline = type(self.float_pipeline)(self._build_config(self.workspace.output))
+
+    def answer(self, sample: GraphSample) -> Answer:
+        return self._pipeline.answer(sample)
+
+    def time(self, samples: Sequence[GraphSample]) -> Timing:
+        pipelines = {_BASELINE: self.float_pipeline.predict, "quantized": self._pipeline.predict}
+        rates = samples_per_second(pipelines, samples[:_MAX_TIMED_PAGES], ONCE_MORE)
+        speed = Speed.of_samples(thread_count(), _BASELINE, rates["quantized"], rates[_BASELINE])
+        speed.sample_shape = list(samples[0].load().shape[:2])
+        speed.baselines = {_BASELINE: rates[_BASELINE]}
+        return Timing(speed)
+
+
+@contextlib.contextmanager
+def _naming_stage(path: StagePath) -> Iterator[None]:
+    """Puts the stage's name before the message of any QuantizationError within the block."""
+    try:
+        yield
+    except QuantizationError as error:
+        error.args = (f"{stage_name(path)}: {error}",)
+        raise
+
+
+def _has_own_data(part: PipelineConfig) -> bool:
+    """Returns whether the `quantize:` key of a module or a pipeline names calibration or evaluation data."""
+    recipe = read_recipe(part)
+    return recipe is not None and any(getattr(recipe, name) is not None for name in DATA_FIELDS)
+
+
+def _point_at_results(config: PipelineConfig, folder: Path, engines: Mapping[str, str | None]) -> PipelineConfig:
+    """Returns a copy of the config whose quantized stages load from `folder`. `engines` has them by `folder_name`."""
+    config = copy_config(config)
+    for path, part in walk(config):
+        if folder_name(path) in engines:
+            part["model_dir"] = str(folder / folder_name(path))
+            part.pop(KEY, None)
+            _set_engine(part, engines[folder_name(path)])
+    return config
+
+
+def _set_engine(module: PipelineConfig, engine: str | None) -> None:
+    """Names any engine but PaddleX's default, and drops the former engine's settings, which it would reject."""
+    if engine not in (None, "paddle_static"):
+        module |= {"engine": engine, "engine_config": {}}
+        module.pop("use_hpip", None)
+
+
+def _hide_secrets(config: PipelineConfig) -> int:
+    """Replaces the secrets in a config, and counts them. PaddleX's own configs have a key's name as its value."""
+    secrets = [name for name in _SECRET_KEYS if config.get(name) not in (None, "", name)]
+    config |= dict.fromkeys(secrets, _PLACEHOLDER)
+    return len(secrets) + sum(_hide_secrets(value) for value in config.values() if isinstance(value, dict))
+
+
+def _list_stage_notes(stage: Report) -> list[str]:
+    """Returns what the pipeline's report says about one stage."""
+    notes = []
+    promoted = sum(layer.bits > 8 for layer in stage.per_layer.values())
+    if stage.recipe["scheme"] == "w8a8" and promoted > len(stage.per_layer) / 2:
+        notes.append(f"To stay close to float, {promoted} of its {len(stage.per_layer)} layers compute in float.")
+    if stage.verdict and stage.verdict.loss == "serious":
+        notes.append("Judged by itself, its loss is serious.")
+    return notes + stage.notes

@@ -1,6 +1,7 @@
-"""Walks a PaddleX pipeline config, and reads its `quantize:` keys."""
+"""Walks a PaddleX pipeline config, and reads and checks its `quantize:` keys.
 
-from __future__ import annotations
+This module is imported with PaddleX and paddleocr, so it may not import Paddle.
+"""
 
 import difflib
 import logging
@@ -8,77 +9,71 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import yaml
 
 from ...errors import QuantizationError
-from ...recipe import Recipe, recipe_record
+from ...recipe import Recipe, as_recipe, option_name, recipe_record
 from ...result_files import DATA_FIELDS, has_manifest
+from ...runtime.yaml_keys import repeated_option
 from ..keyword import KEY, recipe_asked_for
-
-if TYPE_CHECKING:
-    pass
 
 _log = logging.getLogger(__name__)
 
-PIPELINE_CONFIG = "pipeline.yaml"
-_SECTIONS = ("SubPipelines", "SubModules")
-_NEAR_MISSES = (KEY, "quantization", "quant")
-
 PipelineConfig = dict[str, Any]
-StagePath = tuple[str, ...]  # the names that lead to a part of a config
+StagePath = tuple[str, ...]  # the names that lead to a sub-pipeline or a module of a config
 
-# A module's config may hold a function of its model's name and options, which gives the pipeline its predictor.
-STAND_IN = "_paddle_quant_stand_in"
-# These change nothing that reaches any model. A model counts by its content, wherever it lies.
-_RUNNING_KEYS = ("batch_size", "score_thresh", "return_word_box", "model_dir", "engine", "engine_config", "Serving")
+PIPELINE_CONFIG = "pipeline.yaml"
+# Under this key, a module's config may hold a function that takes the place of PaddleX's `create_predictor`.
+PREDICTOR_FACTORY = "_paddle_quant_predictor_factory"
+_LIKELY_SPELLINGS = (KEY, "quantization", "quant")
 
 
-def to_plain(config: Any) -> Any:
-    """A copy in ordinary dicts and lists. PaddleX's own dicts deep-copy wrongly, and YAML cannot write them."""
+def copy_config(config: Any) -> Any:
+    """Returns a copy in plain dicts and lists. PaddleX's own dicts deep-copy wrongly, and YAML cannot write them."""
     if isinstance(config, Mapping):
-        return {key: to_plain(value) for key, value in config.items()}
-    return list(map(to_plain, config)) if isinstance(config, list | tuple) else config
+        return {key: copy_config(value) for key, value in config.items()}
+    return list(map(copy_config, config)) if isinstance(config, list | tuple) else config
 
 
 def walk(config: PipelineConfig, path: StagePath = ()) -> Iterator[tuple[StagePath, PipelineConfig]]:
-    """The pipeline, then all of its sub-pipelines and modules."""
+    """Yields the path and the config of the pipeline, and then of all its sub-pipelines and modules."""
     yield path, config
-    for section in _SECTIONS:
+    for section in ("SubPipelines", "SubModules"):
         for name, part in (config.get(section) or {}).items():
             if isinstance(part, dict):
                 yield from walk(part, (*path, str(name)))
 
 
-def recipe_of(part: Mapping[str, Any]) -> Recipe | None:
+def stage_name(path: StagePath) -> str:
+    """Returns the name that messages and reports give a stage."""
+    return ".".join(path)
+
+
+def folder_name(path: StagePath) -> str:
+    """Returns the name of a quantized stage's folder within the pipeline's result."""
+    return ".".join(re.sub(r"[^\w-]", "_", name) for name in path)
+
+
+def has_quantized_model(config: PipelineConfig) -> bool:
+    """Returns whether this module, or any module of this pipeline, has a quantized folder as its `model_dir`."""
+    return any(has_manifest(part["model_dir"]) for _, part in walk(config) if part.get("model_dir"))
+
+
+def read_recipe(part: Mapping[str, Any]) -> Recipe | None:
+    """Returns the recipe of a pipeline's or a module's own `quantize:` key, and refuses a misspelling of that key."""
     for key in map(str, part):
-        if key != KEY and difflib.get_close_matches(key.lower(), _NEAR_MISSES, n=1, cutoff=0.85):
+        if key != KEY and difflib.get_close_matches(key.lower(), _LIKELY_SPELLINGS, n=1, cutoff=0.85):
             raise QuantizationError(f"The config has the key {key!r}, which PaddleX would ignore. Write {KEY!r}.")
     return recipe_asked_for(part.get(KEY))
 
 
-def names_data(part: Mapping[str, Any]) -> bool:
-    recipe = recipe_of(part)
-    return recipe is not None and any(getattr(recipe, name) is not None for name in DATA_FIELDS)
-
-
-def ready_config(config: PipelineConfig, folder: Path, engines: Mapping[str, str | None]) -> PipelineConfig:
-    """Returns the config in which the quantized stages come from `folder`. `engines` has each by its folder's name."""
-    config = to_plain(config)
-    for path, part in walk(config):
-        if folder_name(path) in engines:
-            part["model_dir"] = str(folder / folder_name(path))
-            part.pop(KEY, None)
-            set_engine(part, engines[folder_name(path)])
-    return config
-
-
-def as_written(value: Any) -> object:
-    """What `quantize=` was given, as a config file holds it."""
-    from ...recipe import as_recipe
-
-    if isinstance(value, str | bool):
-        return value
-    recipe = as_recipe(value)
+def dump_recipe(quantize: Any) -> object:
+    """Returns a value of `quantize=` in the form that a config file holds."""
+    if isinstance(quantize, str | bool):
+        return quantize
+    recipe = as_recipe(quantize)
     record = recipe_record(recipe)
     for name in DATA_FIELDS:
         if getattr(recipe, name) is not None and record[name] is None:
@@ -88,57 +83,20 @@ def as_written(value: Any) -> object:
     return {"scheme": recipe.scheme} | chosen | paths
 
 
-def checked(config: Mapping[str, Any], file: str | None) -> PipelineConfig:
-    """A copy whose recipes all hold, and whose data paths may have been relative to its file."""
+def check_config(config: Mapping[str, Any], file: str | None) -> PipelineConfig:
+    """Checks every recipe of a config. Returns a copy in which data paths that are relative to `file` are resolved."""
     if file and os.path.isfile(file):
         _refuse_repeated_keys(Path(file))
-    copy = to_plain(config)
+    copy = copy_config(config)
     for _, part in walk(copy):
-        recipe_of(part)
+        read_recipe(part)
         if file and isinstance(part.get(KEY), dict):
             _resolve_data_paths(part[KEY], Path(file).parent)
     return copy
 
 
-def set_engine(module: PipelineConfig, engine: str | None) -> None:
-    """Names any engine but PaddleX's default, and drops the former engine's settings, which it would reject."""
-    if engine not in (None, "paddle_static"):
-        module |= {"engine": engine, "engine_config": {}}
-        module.pop("use_hpip", None)
-
-
-def whole_pipeline(name: str) -> QuantizationError:
-    return QuantizationError(f"{name} holds a whole pipeline. Give the folder of one of its stages.")
-
-
-def follow_move(config: PipelineConfig, file: str) -> None:
-    """A ready config's paths are absolute. Wherever its folder now lies, its stages are the ones beside it."""
-    folder = Path(file).absolute().parent
-    if Path(file).name != PIPELINE_CONFIG or not has_manifest(folder):
-        return
-    for path, part in walk(config):
-        stage = folder / folder_name(path)
-        if part.get("model_dir") and Path(part["model_dir"]).name == stage.name and has_manifest(stage):
-            part["model_dir"] = str(stage)
-
-
-def stage_name(path: StagePath) -> str:
-    """As messages and reports give it."""
-    return ".".join(path)
-
-
-def folder_name(path: StagePath) -> str:
-    """Of a quantized stage."""
-    return ".".join(re.sub(r"[^\w-]", "_", name) for name in path)
-
-
 def _refuse_repeated_keys(path: Path) -> None:
-    """Of ours. PaddleX has read the file already, and what it makes of its own keys is its affair."""
-    import yaml
-
-    from ...recipe import option_name
-    from ...runtime.yaml_keys import repeated_option
-
+    """Refuses a `quantize:` key or an option of one that is given twice. All other keys are PaddleX's affair."""
     pending = [yaml.compose(path.read_bytes(), yaml.SafeLoader)]
     visited = set()  # an alias leads to the same node again
     while pending:
@@ -162,9 +120,16 @@ def _resolve_data_paths(options: dict[str, Any], folder: Path) -> None:
             options[name] = str(folder / path)
 
 
-def without_running_keys(config: PipelineConfig) -> PipelineConfig:
-    config = to_plain(config)
+def relocate_stages(config: PipelineConfig, file: str) -> None:
+    """Points a result's config, whose paths are absolute, at the stages beside its file, wherever that now lies."""
+    folder = Path(file).absolute().parent
+    if Path(file).name != PIPELINE_CONFIG or not has_manifest(folder):
+        return
     for path, part in walk(config):
-        for key in (*_RUNNING_KEYS, *[KEY] * (not path or names_data(part))):
-            part.pop(key, None)
-    return config
+        stage = folder / folder_name(path)
+        if part.get("model_dir") and Path(part["model_dir"]).name == stage.name and has_manifest(stage):
+            part["model_dir"] = str(stage)
+
+
+def whole_pipeline_error(name: str) -> QuantizationError:
+    return QuantizationError(f"{name} holds a whole pipeline. Give the folder of one of its stages.")

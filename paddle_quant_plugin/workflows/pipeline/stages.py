@@ -1,31 +1,262 @@
-"""Quantizes one stage of a pipeline into a folder of its own."""
+"""The stages of a pipeline: recording the inputs that reach each, planning which to quantize, and quantizing one."""
 
 import contextlib
+import pickle
 import shutil
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import numpy as np
+import xxhash
+
+from ...architectures.ocr import Role
 from ...errors import QuantizationError
 from ...evaluation.fidelity import Reference
 from ...evaluation.report import Report
-from ...evaluation.tasks import Answer
-from ...graphs.files import NotConvertible, UnfitGraph
+from ...evaluation.tasks import LINES, Answer
+from ...graphs.files import GraphFiles, NotConvertible, UnfitGraph
 from ...graphs.sessions import LoadedGraph
-from ...recipe import as_recipe
+from ...recipe import Recipe, as_recipe
+from ...runtime.progress import track
 from ...runtime.ranks import Ranks
-from ..backend import Backend, Workspace
+from ..backend import Backend, NotComparable, Workspace
 from ..data import DataSplits, Purpose, SampleReader, read_samples
+from ..dynamic.source import Checkpoint
+from ..keyword import KEY
 from ..sequence import run_sequence
-from ..static.backend import StaticBackend
+from ..static.backend import StaticBackend, static_scheme
+from ..static.images import wants_built_in_pages
 from ..static.runner import Judge
 from ..static.samples import GraphSample
-from .config import StagePath, folder_name, stage_name
-from .plan import StagePlan
-from .recording import Pipeline
+from .answers import Prediction, prediction_answer
+from .config import PipelineConfig, StagePath, folder_name, read_recipe, stage_name, walk
 
-_FIELD_OF_PURPOSE = {Purpose.CALIBRATION: "calib", Purpose.EVALUATION: "eval"}
+_RECIPE_FIELDS = {Purpose.CALIBRATION: "calib", Purpose.EVALUATION: "eval"}
 _NOT_REACHED = "No sample page reached it, so it was quantized on the built-in pages."
+
+
+class Stage(ABC):
+    """One model of a host's pipeline.
+
+    Attributes:
+        is_remote: Whether the model runs on a server.
+        is_deferred: Whether the pipeline builds it only at its first use, if ever.
+        on_input: A function that is called with each of the model's inputs, and the options of the call.
+        substitute: A graph that runs in place of the model's own.
+        is_muted: Whether a document model skips its work. That takes minutes a page, and no other model gets its text.
+    """
+
+    role: Role
+    is_remote: bool
+    is_document_model: bool
+    is_deferred = False
+    on_input: Callable[[object, Mapping[str, Any]], None] | None = None
+    substitute: LoadedGraph | None = None
+    is_muted = False
+
+    @property
+    @abstractmethod
+    def files(self) -> GraphFiles | None:
+        """Returns the model's files, which may have to be downloaded, or None if it is not static."""
+
+    @property
+    @abstractmethod
+    def checkpoint(self) -> Checkpoint:
+        """Returns the files of a document model."""
+
+    @abstractmethod
+    def choose_download(self, recipe: Recipe) -> None:
+        """Switches an official model to the download that this machine can quantize with the recipe."""
+
+    @abstractmethod
+    def open_static(self, recipe: Recipe, scratch: Path) -> StaticBackend: ...
+
+    @abstractmethod
+    def load(self, files: GraphFiles) -> LoadedGraph:
+        """Loads a float or quantized graph of this model, as the host would run it."""
+
+
+class Pipeline(ABC):
+    """A host's pipeline, which reads a page with several models.
+
+    Args:
+        config: The config to build it from.
+        root: Its path in the config around it, which is empty unless it is a sub-pipeline. Given a path, the pipeline
+            is built in float, and its models are `stages` that load only once they are called.
+    """
+
+    def __init__(self, config: PipelineConfig, root: StagePath | None = None) -> None:
+        self.stages: dict[StagePath, Stage] = {}
+        self._float_answers: dict[str, Answer | None] = {}
+
+    @abstractmethod
+    def predict(self, page: GraphSample) -> Prediction: ...
+
+    def answer(self, page: GraphSample) -> Answer:
+        """Runs the pipeline on a page. Raises NotComparable if no task measures its kind of result."""
+        return _require_answer(prediction_answer(self.predict(page), page))
+
+    def float_answer(self, page: GraphSample) -> Answer:
+        """Returns the float pipeline's answer, without running it again if `record` has kept that."""
+        return _require_answer(self._float_answers[page.key]) if page.key in self._float_answers else self.answer(page)
+
+    def reads_lines(self, pages: Sequence[GraphSample]) -> bool:
+        """Returns whether the pipeline's results are lines of text, going by the first of these recorded pages."""
+        answer = self._float_answers.get(pages[0].key) if pages else None
+        return answer is not None and answer.task is LINES
+
+    def record(
+        self, paths: Sequence[StagePath], pages: Sequence[GraphSample], folder: Path, max_inputs: int
+    ) -> dict[StagePath, list[GraphSample]]:
+        """Runs the pages, and returns a uniform draw of each of these stages' inputs. They are stored in `folder`."""
+        random = np.random.default_rng(0)
+        reservoirs = {path: _Reservoir(folder / str(index), max_inputs, random) for index, path in enumerate(paths)}
+        for stage in self.stages.values():
+            stage.is_muted = stage.is_document_model
+        try:
+            for page in track(pages, "Running the float pipeline" if pages else ""):
+                for path, reservoir in reservoirs.items():
+                    self.stages[path].on_input = partial(reservoir.offer, page.where)
+                answer = prediction_answer(self.predict(page), page)
+                if answer is None or answer.task.has_small_answers:
+                    self._float_answers[page.key] = answer
+        finally:
+            for stage in self.stages.values():
+                stage.on_input = None
+                stage.is_muted = False
+        return {path: reservoir.samples for path, reservoir in reservoirs.items()}
+
+
+def _require_answer(answer: Answer | None) -> Answer:
+    if answer is None:
+        raise NotComparable("Each stage was checked, but there is no measure for this pipeline's own results.")
+    return answer
+
+
+class _Reservoir:
+    """A uniform draw from a stream of unknown length (reservoir sampling). Its items are pickled to files."""
+
+    def __init__(self, prefix: Path, size: int, random: np.random.Generator) -> None:
+        self.samples: list[GraphSample] = []
+        self._prefix = prefix
+        self._size = size
+        self._random = random
+        self._offered = 0
+
+    def offer(self, where: str, input: object, options: Mapping[str, Any]) -> None:
+        self._offered += 1
+        index = self._offered - 1 if self._offered <= self._size else int(self._random.integers(self._offered))
+        if index >= self._size:
+            return
+        content = pickle.dumps(input)
+        path = Path(f"{self._prefix}-{index}")
+        path.write_bytes(content)
+        key = xxhash.xxh3_128(content).hexdigest()
+        sample = GraphSample(lambda: pickle.loads(path.read_bytes()), key, where, options=options)
+        self.samples[index : index + 1] = [sample]
+
+
+class StagePlan:
+    """What a pipeline's recipe means for each of its stages. A stage under a `quantize:` key of its own is left out.
+
+    Attributes:
+        static: The static models that are quantized with the pipeline.
+        documents: The document models that are quantized with the pipeline.
+        keys: The value of `quantize:` that each other stage gets. False leaves it in float.
+    """
+
+    def __init__(
+        self, config: PipelineConfig, root: StagePath, stages: Mapping[StagePath, Stage], recipe: Recipe
+    ) -> None:
+        self.static: dict[StagePath, GraphFiles] = {}
+        self.documents: list[StagePath] = []
+        self.keys: dict[StagePath, Any] = {}
+        self.notes: list[str] = []
+        static_error = None
+        try:
+            static_scheme(recipe)
+        except QuantizationError as error:
+            static_error = error
+        for path, stage in stages.items():
+            if not _has_own_key(config, root, path):
+                self._add(path, stage, recipe, suits_static=static_error is None)
+        if static_error and not self.has_dynamic_stage:
+            raise static_error
+
+    def _add(self, path: StagePath, stage: Stage, recipe: Recipe, suits_static: bool) -> None:
+        stage.choose_download(recipe)
+        if stage.is_remote:
+            self.notes.append(f"{stage_name(path)} runs on a server, so it is left as it is.")
+        elif stage.is_deferred and (reason := _why_unavailable(stage)):
+            self.leave_in_float(path, reason)
+        elif stage.is_document_model:
+            self.documents.append(path)
+        elif stage.files is None:
+            self.quantize_on_load(path, recipe)
+            self.notes.append(f"{stage_name(path)} is a dynamic model, so it is quantized on each load, without data.")
+        elif not suits_static:
+            self.leave_in_float(path, "it is a static model, which this recipe does not suit")
+        elif wants_built_in_pages(recipe) and not stage.role.suits_built_in_pages:
+            self.leave_in_float(path, "the built-in pages do not suit it, so give calib")
+        else:
+            self.static[path] = stage.files
+
+    def leave_in_float(self, path: StagePath, reason: str) -> None:
+        self.keys[path] = False
+        self.notes.append(f"{stage_name(path)} stays in float: {reason}.")
+
+    def quantize_on_load(self, path: StagePath, recipe: Recipe) -> None:
+        """Gives a dynamic model those of the recipe's options that need no data."""
+        self.keys[path] = recipe.model_dump(mode="json", include={"scheme", "algorithm", "group_size", "symmetric"})
+
+    @property
+    def has_dynamic_stage(self) -> bool:
+        return bool(self.documents) or any(self.keys.values())
+
+
+def _has_own_key(config: PipelineConfig, root: StagePath, stage: StagePath) -> bool:
+    """Returns whether a stage, or a sub-pipeline around it, has a `quantize:` key, even one that is false."""
+    enclosing = [part for path, part in walk(config, root) if path != root and stage[: len(path)] == path]
+    return any(part.get(KEY) is False or read_recipe(part) for part in enclosing)
+
+
+def _why_unavailable(stage: Stage) -> str | None:
+    """Returns why a deferred stage cannot be quantized now, if so. That is no error, since it may never be used."""
+    try:
+        return None if stage.files else "it is built at its first use, and is no static model"
+    except QuantizationError:
+        return "it is built at its first use, and its files cannot be had now"
+
+
+@dataclass
+class PageJudge(Judge):
+    """An evaluator of one stage's graph by what the whole pipeline reads from `pages`, not by the stage's own samples.
+
+    The stages that are `finished` run their quantized graphs too, so that all errors count.
+    """
+
+    pipeline: Pipeline
+    stage: StagePath
+    finished: Mapping[StagePath, LoadedGraph]
+    pages: Sequence[GraphSample]
+
+    def answer(self, runtime: LoadedGraph, sample: GraphSample) -> Answer:
+        for path, graph in {**self.finished, self.stage: runtime}.items():
+            self.pipeline.stages[path].substitute = graph
+        try:
+            return self.pipeline.answer(sample)
+        finally:
+            for stage in self.pipeline.stages.values():
+                stage.substitute = None
+
+    def reference(
+        self, samples: Sequence[GraphSample], open_float: Callable[[], LoadedGraph]
+    ) -> Reference[GraphSample]:
+        return Reference(self.pages, self.pipeline.float_answer)
 
 
 class Recording(NamedTuple):
@@ -35,105 +266,36 @@ class Recording(NamedTuple):
     inputs: dict[Purpose, list[GraphSample]]
 
 
-@contextlib.contextmanager
-def naming(path: StagePath) -> Iterator[None]:
-    """Meanwhile, an error says which stage it is about."""
-    try:
-        yield
-    except QuantizationError as error:
-        error.args = (f"{stage_name(path)}: {error}",)
-        raise
-
-
-def quantize_or_fall_back(
-    backend: StaticBackend, recorded: Recording, workspace: Workspace, path: StagePath, plan: StagePlan
-) -> Report | None:
-    """A Paddle program that has no sound ONNX form is stored in w8a16. Any other unfit model stays in float."""
-    try:
-        return quantize_stage(backend, workspace, path, recorded)
-    except UnfitGraph as error:
-        shutil.rmtree(workspace.output / folder_name(path))
-        if backend.engine is backend.graph.engine or not isinstance(error, NotConvertible):
-            plan.leave_in_float(path, error.cause)
-            return None
-        cause = error.cause
-    backend.recipe = as_recipe(backend.recipe, scheme="w8a16", algorithm="auto", static_activations=False)
-    report = quantize_or_fall_back(backend, recorded, workspace, path, plan)
-    if report:
-        plan.notes.append(f"{stage_name(path)} is stored in w8a16, which is no faster: {cause}.")
-    return report
-
-
-class PageJudge(Judge):
-    """It judges by `pages`, in place of the stage's own samples. The stages that are `finished` run quantized too.
-
-    So all their errors count.
-    """
-
-    def __init__(
-        self,
-        pipeline: Pipeline,
-        stage: StagePath,
-        finished: Mapping[StagePath, LoadedGraph],
-        pages: Sequence[GraphSample],
-    ) -> None:
-        self._pages = pages
-        self._pipeline = pipeline
-        self._stage = stage
-        self._finished = finished
-
-    def answer(self, runtime: LoadedGraph, sample: GraphSample) -> Answer:
-        with self._pipeline.substituting({**self._finished, self._stage: runtime}):
-            answer = self._pipeline.answer(sample)
-        assert answer
-        return answer
-
-    def reference(
-        self, samples: Sequence[GraphSample], open_float: Callable[[], LoadedGraph]
-    ) -> Reference[GraphSample]:
-        return Reference(self._pages, self._float_answer)
-
-    def _float_answer(self, page: GraphSample) -> Answer:
-        answer = self._pipeline.float_answer(page)
-        assert answer
-        return answer
-
-
-class _RecordedReader(SampleReader[GraphSample]):
-    """Reads what reached a stage from the pipeline's pages. Where nothing did, the stage's own reader stands in."""
+class _RecordingReader(SampleReader[GraphSample]):
+    """A reader of the inputs that reached a stage. Where none did, it falls back on the stage's own reader."""
 
     holds_out = False
     searches_apart = False
 
-    def __init__(
-        self, backend: Backend, inputs: dict[Purpose, list[GraphSample]], pages: DataSplits[GraphSample]
-    ) -> None:
+    def __init__(self, backend: Backend, recording: Recording) -> None:
         super().__init__(backend.recipe)
-        self._own = backend.reader()
-        self._inputs = inputs
-        self._pages = pages
-        if inputs[Purpose.EVALUATION]:
-            self.wording = f"what reaches it from {pages.wording}"
+        self._fallback = backend.reader()
+        self._pages, self._inputs = recording
+        if self._inputs[Purpose.EVALUATION]:
+            self.wording = f"what reaches it from {self._pages.wording}"
 
     def calibrates(self) -> bool:
-        return self._own.calibrates()
+        return self._fallback.calibrates()
 
     def data(self, purpose: Purpose) -> object:
-        return self._inputs[purpose] or self._own.data(purpose)
+        return self._inputs[purpose] or self._fallback.data(purpose)
 
     def is_built_in(self, purpose: Purpose) -> bool:
-        return self._pages.is_built_in if self._inputs[purpose] else self._own.is_built_in(purpose)
+        return self._pages.is_built_in if self._inputs[purpose] else self._fallback.is_built_in(purpose)
 
     def name(self, purpose: Purpose) -> str:
-        return self._pages.source if self._inputs[purpose] else self._own.name(purpose)
+        return self._pages.source if self._inputs[purpose] else self._fallback.name(purpose)
 
     def read(self, purpose: Purpose, count: int | None) -> Generator[GraphSample, None, None]:
-        if self._inputs[purpose]:
-            yield from self._inputs[purpose]
-            return
-        yield from read_samples(self._own, purpose, count)
-        if purpose is Purpose.CALIBRATION:
-            self.notes += [_NOT_REACHED] if self._pages.calibration and not self._pages.is_built_in else self._own.notes
+        yield from self._inputs[purpose] or read_samples(self._fallback, purpose, count)
+        if purpose is Purpose.CALIBRATION and not self._inputs[purpose]:
+            had_user_pages = self._pages.calibration and not self._pages.is_built_in
+            self.notes += [_NOT_REACHED] if had_user_pages else self._fallback.notes
 
     def take(self, samples: Iterator[GraphSample], purpose: Purpose, count: int | None) -> list[GraphSample]:
         return list(samples)
@@ -142,23 +304,40 @@ class _RecordedReader(SampleReader[GraphSample]):
         return lambda sample: False  # the pages have been kept apart already
 
     def noise(self) -> list[GraphSample]:
-        return [] if any(self._inputs.values()) else self._own.noise()
+        return [] if any(self._inputs.values()) else self._fallback.noise()
 
 
-def quantize_stage(
-    backend: Backend, workspace: Workspace, path: StagePath, recording: Recording | None = None
-) -> Report:
-    """Takes one stage through the sequence. Without a `recording`, it reads the data that its own recipe names."""
+def quantize_stage(backend: Backend, workspace: Workspace, path: StagePath, recording: Recording | None) -> Report:
+    """Quantizes one stage into a folder of its own. Without a `recording`, it reads the data that its recipe names."""
     reader = None
     if recording:
         inputs = {purpose: backend.select_inputs(each, purpose) for purpose, each in recording.inputs.items()}
-        unreached = {field: None for purpose, field in _FIELD_OF_PURPOSE.items() if not inputs[purpose]}
+        unreached = {field: None for purpose, field in _RECIPE_FIELDS.items() if not inputs[purpose]}
         backend.recipe = as_recipe(backend.recipe, **unreached)
-        reader = _RecordedReader(backend, inputs, recording.pages)
+        reader = _RecordingReader(backend, Recording(recording.pages, inputs))
     name = folder_name(path)
     (workspace.output / name).mkdir()
     job = replace(workspace.job, invocation=None, ranks=Ranks())  # the pipeline's report says what to try next
-    own = replace(workspace, job=job, target=workspace.target / name, output=workspace.output / name)
-    report = run_sequence(backend, job, contextlib.nullcontext(own), reader)
+    stage_workspace = replace(workspace, job=job, target=workspace.target / name, output=workspace.output / name)
+    report = run_sequence(backend, job, contextlib.nullcontext(stage_workspace), reader)
     assert report
+    return report
+
+
+def quantize_or_fall_back(
+    backend: StaticBackend, workspace: Workspace, path: StagePath, recording: Recording, plan: StagePlan
+) -> Report | None:
+    """Quantizes a static stage, in w8a16 if it has no sound ONNX form. Returns None if it has to stay in float."""
+    try:
+        return quantize_stage(backend, workspace, path, recording)
+    except UnfitGraph as error:
+        shutil.rmtree(workspace.output / folder_name(path))
+        if backend.engine is backend.graph.engine or not isinstance(error, NotConvertible):
+            plan.leave_in_float(path, error.cause)
+            return None
+        cause = error.cause
+    backend.recipe = as_recipe(backend.recipe, scheme="w8a16", algorithm="auto", static_activations=False)
+    report = quantize_or_fall_back(backend, workspace, path, recording, plan)
+    if report:
+        plan.notes.append(f"{stage_name(path)} is stored in w8a16, which is no faster: {cause}.")
     return report

@@ -1,7 +1,7 @@
-"""Has PaddleX's predictor decode several crops at once. It is imported with PaddleX, so it must stay light.
+"""Gives PaddleX's predictor of document models continuous batching, where it would decode crops one by one.
 
-The predictor takes PaddleOCR-VL's crops one by one. Here a twin of it takes each as far as its prompt, through the
-host's own code, and leaves the decoding to us.
+A copy of the predictor takes each crop as far as its prompt, through PaddleX's own code, and leaves the decoding to us.
+This module is imported with PaddleX, so whatever needs Paddle is imported on first use.
 """
 
 from __future__ import annotations
@@ -22,22 +22,19 @@ if TYPE_CHECKING:
 
 Prediction = dict[str, Any]
 
-# PaddleX fills in a `batch_size` of 1 for a caller who gives none. This option then tells that we may choose.
-UNCHOSEN_BATCH_SIZE = {"decode_batch_size": 8}
+# PaddleX fills in a `batch_size` of 1 for a caller who gives none, so this option tells the predictor of that case.
+AUTO_BATCH_OPTION = {"decode_batch_size": 8}
 
 
 @dataclass
-class _Unwritten:
-    """Stands in a result for its text."""
+class _PendingText:
+    """What a prediction holds in place of its text, until `call` has finished."""
 
-    search: GenerateCall
+    call: GenerateCall
     postprocess: Callable[[object], list[str]]
 
-    def text(self) -> str:
-        return self.postprocess(self.search.result())[0]
 
-
-def _decoder_of(model: Any) -> Decoder | None:
+def _find_fused_decoder(model: Any) -> Decoder | None:
     if "greedy_search" not in vars(model):  # a float model's process need not import the rest
         return None
     from ...generate import fused_decoder
@@ -45,77 +42,81 @@ def _decoder_of(model: Any) -> Decoder | None:
     return fused_decoder(model)
 
 
-def _twin_of(predictor: Predictor) -> Predictor:
+def _defer_decoding(predictor: Predictor) -> Predictor:
+    """Returns a copy of the predictor whose predictions hold a `_PendingText`, and are not decoded yet."""
     from ...generate import GenerateCall, generate_deferred
-
-    processor = predictor.processor
 
     def postprocess(generated: object, **options: object) -> list:
         if isinstance(generated, GenerateCall):
-            return [_Unwritten(generated, partial(processor.postprocess, **options))]
-        return processor.postprocess(generated, **options)
+            return [_PendingText(generated, partial(predictor.processor.postprocess, **options))]
+        return predictor.processor.postprocess(generated, **options)
 
-    twin = copy.copy(predictor)
-    twin.batch_sampler = copy.copy(predictor.batch_sampler)
-    twin.batch_sampler.batch_size = 1
-    twin.infer = SimpleNamespace(generate=partial(generate_deferred, predictor.infer))
-    twin.processor = SimpleNamespace(preprocess=processor.preprocess, postprocess=postprocess)
-    return twin
+    deferring = copy.copy(predictor)
+    deferring.batch_sampler = copy.copy(predictor.batch_sampler)
+    deferring.batch_sampler.batch_size = 1
+    deferring.infer = SimpleNamespace(generate=partial(generate_deferred, predictor.infer))
+    deferring.processor = SimpleNamespace(preprocess=predictor.processor.preprocess, postprocess=postprocess)
+    return deferring
 
 
-class _Results:
-    """The twin's results, in their order. Like the host, it gives all that come before a bad crop, and then raises."""
+def _decode_predictions(predictions: Iterator[Prediction], decoder: Decoder, batch_size: int) -> Iterator[Prediction]:
+    """Decodes the pending texts, and yields the predictions in their order.
 
-    def __init__(self, unwritten: Iterator[Prediction]) -> None:
-        self._unwritten = unwritten
-        self._started: deque[Prediction] = deque()
-        self._failure: Exception | None = None
+    Like PaddleX, it yields all that come before a bad crop, and then raises.
+    """
+    from ....nn.fused.batching import run_continuous_batching
 
-    def decoded_by(self, decoder: Decoder, crops: int) -> Iterator[Prediction]:
-        from ....nn.fused.batching import run_continuous_batching
+    started: deque[Prediction] = deque()
+    failures = []
 
-        for _ in run_continuous_batching(decoder, self._continuations(), crops):
-            yield from self._finished()
-        yield from self._finished()
-        if self._failure:
-            raise self._failure
-
-    def _continuations(self) -> Iterator[DecodeRequest]:
+    def start_requests() -> Iterator[DecodeRequest]:
         try:
-            for result in self._unwritten:
-                self._started.append(result)
-                if isinstance(result["result"], _Unwritten):
-                    yield from result["result"].search.continuations
-        except Exception as error:  # whatever the host makes of a crop
-            self._failure = error
+            for prediction in predictions:
+                started.append(prediction)
+                if isinstance(prediction["result"], _PendingText):
+                    yield from prediction["result"].call.continuations
+        except Exception as error:  # whatever PaddleX makes of a crop
+            failures.append(error)
 
-    def _finished(self) -> Iterator[Prediction]:
-        while self._started:
-            text = self._started[0]["result"]
-            if isinstance(text, _Unwritten):
-                if not text.search.continuations[0].is_finished:
-                    return
-                self._started[0]["result"] = text.text()
-            yield self._started.popleft()
+    for _ in run_continuous_batching(decoder, start_requests(), batch_size):
+        yield from _pop_finished(started)
+    yield from _pop_finished(started)
+    if failures:
+        raise failures[0]
+
+
+def _pop_finished(started: deque[Prediction]) -> Iterator[Prediction]:
+    """Yields the predictions from the front of the queue, with their texts, up to the first unfinished one."""
+    while started:
+        text = started[0]["result"]
+        if isinstance(text, _PendingText):
+            if not text.call.continuations[0].is_finished:
+                return
+            started[0]["result"] = text.postprocess(text.call.result())[0]
+        yield started.popleft()
 
 
 def batched_apply(original: Callable) -> Callable:
+    """Makes the predictor decode several crops at once, if its model has the fused path."""
+
     def apply(self: Predictor, input: object, **options: object) -> Iterator[Prediction]:
-        decoder = _decoder_of(self.infer)
+        decoder = _find_fused_decoder(self.infer)
         if decoder is None:
             return original(self, input, **options)
-        return _Results(original(_twin_of(self), input, **options)).decoded_by(decoder, self.decode_batch_size)
+        return _decode_predictions(original(_defer_decoding(self), input, **options), decoder, self.decode_batch_size)
 
     return apply
 
 
 def keeping_batch_size(original: Callable) -> Callable:
+    """Makes the predictor keep the caller's batch size as `decode_batch_size`, before PaddleX drops it."""
+
     def _build(self: Predictor, decode_batch_size: int | None = None, **options: Any) -> tuple:
         model, processor = original(self, **options)
         asked = options.get("batch_size", -1)  # -1 leaves the choice to the predictor
-        self.decode_batch_size = decode_batch_size or (asked if asked > 0 else UNCHOSEN_BATCH_SIZE["decode_batch_size"])
-        if _decoder_of(model):
-            self.batch_sampler.batch_size = 1  # the host allows no other for most of these models
+        self.decode_batch_size = decode_batch_size or (asked if asked > 0 else AUTO_BATCH_OPTION["decode_batch_size"])
+        if _find_fused_decoder(model):
+            self.batch_sampler.batch_size = 1  # PaddleX allows no other for most of these models
         return model, processor
 
     return _build
