@@ -10,11 +10,12 @@ NOTE = (
     "No calib was given, so it was calibrated and checked on built-in pages, in Chinese and English. "
     "Your own pages do better: give a folder of images or a PDF as calib."
 )
-_FOLDER = Path(__file__).with_name("pages")
+_PAGES_FOLDER = Path(__file__).with_name("pages")
 
 
 def pages() -> list[Path]:
-    return sorted(_FOLDER.glob("*.webp"))
+    """Returns the files of the built-in pages. tools/render_pages.py makes them."""
+    return sorted(_PAGES_FOLDER.glob("*.webp"))
 
 
 def lines() -> list[np.ndarray]:
@@ -22,7 +23,7 @@ def lines() -> list[np.ndarray]:
     import PIL.Image
 
     crops = []
-    for name, boxes in json.loads((_FOLDER / "lines.json").read_bytes()).items():
-        with PIL.Image.open(_FOLDER / name) as page:
+    for name, boxes in json.loads((_PAGES_FOLDER / "lines.json").read_bytes()).items():
+        with PIL.Image.open(_PAGES_FOLDER / name) as page:
             crops += [np.asarray(page.crop(box))[..., ::-1] for box in boxes]
     return crops

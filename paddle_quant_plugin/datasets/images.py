@@ -9,19 +9,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import QuantizationError
-from .folders import list_files
-from .text_files import TextFile
+from .text_files import TextFile, list_files
 
 _log = logging.getLogger(__name__)
 
 PDF_SUFFIX = ".pdf"
 _IMAGE_SUFFIXES = (".bmp", ".dib", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp")
-SUFFIXES = (*_IMAGE_SUFFIXES, PDF_SUFFIX)
+_SUFFIXES = (*_IMAGE_SUFFIXES, PDF_SUFFIX)
 _MAX_IMAGES = 1_000_000
-MOST_PIXELS = 100_000_000
+MAX_PIXELS = 100_000_000
 _MAX_PATH_LENGTH = 4096
 _MAX_TITLE_LINES = 5
-_ANY_SUFFIX = "|".join(re.escape(suffix) for suffix in SUFFIXES)
+_ANY_SUFFIX = "|".join(re.escape(suffix) for suffix in _SUFFIXES)
 _ENTRY = re.compile(
     rf"""
     ["']? (?P<path> [^\t]+? (?:{_ANY_SUFFIX}) ) ["']?  # a path may hold spaces, so its suffix ends it
@@ -50,15 +49,16 @@ def list_images(source: Path, encoding: str | None = None) -> list[ListedImage]:
     images = list(itertools.islice(found, _MAX_IMAGES + 1))
     if not 0 < len(images) <= _MAX_IMAGES:
         amount = "too many" if images else "no"
-        raise QuantizationError(f"{source} holds {amount} images. Give 1 to {_MAX_IMAGES:,}: {', '.join(SUFFIXES)}.")
+        raise QuantizationError(f"{source} holds {amount} images. Give 1 to {_MAX_IMAGES:,}: {', '.join(_SUFFIXES)}.")
     return images
 
 
 def _is_image(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES
+    return path.suffix.lower() in _SUFFIXES
 
 
 def _read_list(listing: Path, encoding: str | None) -> Iterator[ListedImage]:
+    """Yields the images of a list file, which has a path and perhaps a label on each line."""
     file = TextFile(listing, encoding)
     folders = [listing.parent, listing.parent / "images", listing.parent.parent, Path.cwd()]
     title_lines = 0
@@ -90,6 +90,7 @@ def _find_image(name: str, folders: list[Path]) -> Path:
 
 
 def _parse_label(line: str, entry: re.Match[str]) -> str | None:
+    """Returns the label that follows the path on a line of a list file, if there is one."""
     if not entry["label"]:
         return None
     rest = line[entry.start("label") :]  # a detector's boxes run on past the part that was matched

@@ -30,7 +30,7 @@ def looks_like_json(file: TextFile) -> bool:
     return bool(_DOCUMENT_START.match("\n".join(lines[:3])))
 
 
-def read_json(file: TextFile, columns: Columns) -> Iterable[Row]:
+def read_json_rows(file: TextFile, columns: Columns) -> Iterable[Row]:
     """Returns the rows of JSON Lines, of an array, or of an object around an array."""
     start = next((line.strip() for line in file.head if line.strip()), "")
     if start.startswith("[") and not _is_json(start):
@@ -40,15 +40,16 @@ def read_json(file: TextFile, columns: Columns) -> Iterable[Row]:
     first_lines = list(itertools.islice(lines, 2))
     if not first_lines or (len(first_lines) > 1 and _is_json(first_lines[0].text)):
         all_lines = itertools.chain(first_lines, lines)
-        return (Row(file.locate(number), _parse(file, text, number)) for number, text in all_lines)
+        return (Row(file.locate(line.number), _parse(file, line.text, line.number)) for line in all_lines)
 
     where = file.locate(first_lines[0].number)
-    if file.is_large():
+    text = "".join(file.read_start())
+    if len(text) > MAX_CHARACTERS:
         raise QuantizationError(
             f"{where}: the object that starts here is invalid JSON, or has over {MAX_CHARACTERS:,} characters. "
             "Save the records as JSON Lines, or as a bare array."
         )
-    document = _parse(file, file.read(), 1)
+    document = _parse(file, text, 1)
     values = _unwrap(file, document, columns) if isinstance(document, dict) else document
     return _number_rows(file, values) if isinstance(values, list) else [Row(where, document)]
 

@@ -1,18 +1,19 @@
-"""Finds the text, the pair or the chat in a row, and its label."""
+"""Finds the text, the pair or the chat in a row of data, and its label: a class, UIE's spans or a tagger's tags."""
 
+import contextlib
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
+
+import pydantic
 
 from ..errors import QuantizationError
-from .annotations import Annotation, parse_tagged_words, parse_uie_spans
-
-Message: TypeAlias = dict[str, str]  # a "role" and a "content"
+from .samples import Annotation, CharacterSpan, Message, SamplePurpose
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation", "chat")
-# In order of preference.
+# These pairs come in order of preference.
 _PAIR_COLUMNS = (
     ("src", "tgt"),
     ("sentence1", "sentence2"),
@@ -50,15 +51,19 @@ _TEXT_COLUMNS = (
 )
 _LABEL_COLUMNS = ("label", "labels", "target", "class", "sentiment", "标签", "类别")
 _PASSAGE_COLUMNS = ("pos", "neg", "positive", "negative", "pos_passage", "neg_passage", "passages")
+# These are a tagger's columns. The numbers are the names of those in a table without a header.
+_WORD_COLUMNS = ("tokens", "words", "text", "text_a", "1")
+_TAG_COLUMNS = ("ner_tags", "tags", "labels", "label", "2")
 _KNOWN_COLUMNS = set(CHAT_COLUMNS).union(_TEXT_COLUMNS, _LABEL_COLUMNS, *_PAIR_COLUMNS)
 _IDENTIFIER_COLUMN = re.compile(r"(.*_)?(id|idx|index|uid|guid|qid|url|date)")
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d*)?([eE][+-]?\d+)?")
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant"}
+_WORD_SEPARATOR = "\x02"  # between the words, and between the tags, of PaddleNLP's tagging data
 _MAX_LIST_ROW_LENGTH = 3  # two texts and a label
 
 
 class Row(NamedTuple):
-    """A row is a value as its source gave it. `where` locates it for error messages."""
+    """One value of the data, as its source gave it. `where` locates it for error messages."""
 
     where: str
     value: object
@@ -66,7 +71,7 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Record:
-    """A record has either `messages` or `texts`: one text, a pair, or the alternating turns of a dialogue."""
+    """The content of a row: either `messages`, or `texts`, which are one text, a pair or a dialogue's turns."""
 
     where: str
     texts: tuple[str, ...] = ()
@@ -77,7 +82,7 @@ class Record:
 
 @dataclass(frozen=True)
 class Columns:
-    """The user chose these columns: one or two that hold text, and one that holds the label."""
+    """The columns that the user chose: one or two that hold text, and one that holds the label."""
 
     texts: tuple[str, ...] = ()
     label: str | None = None
@@ -125,13 +130,16 @@ def expand_row(row: Row, with_passages: bool) -> Iterator[Row]:
             yield row
 
 
-def parse_record(row: Row, columns: Columns) -> Record | None:
+def parse_record(row: Row, columns: Columns, purpose: SamplePurpose | None) -> Record | None:
     """Returns the texts or the chat of a row with its label, or None if the row is blank."""
     where, value = row
     if value is None or isinstance(value, str):
         return _build_record(where, [value], label=None)
     if isinstance(value, Mapping):
-        return _parse_fields(where, _normalize_names(value), columns)
+        if purpose is SamplePurpose.TAGGING:
+            return _parse_tagged_fields(where, _normalize_names(value), columns)
+        parse_fields = _parse_uie_fields if purpose is SamplePurpose.EXTRACTION else _parse_text_fields
+        return parse_fields(where, _normalize_names(value), columns)
     if isinstance(value, list | tuple) and value:
         if isinstance(value[0], Mapping):
             return Record(where, messages=_parse_messages(where, value))
@@ -144,45 +152,13 @@ def parse_record(row: Row, columns: Columns) -> Record | None:
     )
 
 
-def parse_uie_record(row: Row, columns: Columns) -> Record | None:
-    """Returns a row's record, with the spans of its `result_list` if it has one."""
-    record = parse_record(row, columns)
-    if record is None or not isinstance(row.value, Mapping):
-        return record
-    fields = _normalize_names(row.value)
-    annotation = parse_uie_spans(row.where, fields)
-    if annotation is None:
-        return record
-    texts = tuple(_clean_text(row.where, fields[name]) for name in ("prompt", "content"))
-    return Record(row.where, texts, annotation=annotation) if all(texts) else None
-
-
-def parse_tagged_record(row: Row, columns: Columns) -> Record | None:
-    """Returns a row's record, with the tags of its words if it is split into words."""
-    if not isinstance(row.value, Mapping):
-        return parse_record(row, columns)
-    fields = _normalize_names(row.value)
-    if columns.texts:
-        fields["tokens"] = fields.get(normalize_name(columns.texts[0]))
-    if columns.label:
-        fields["ner_tags"] = fields.get(normalize_name(columns.label))
-    tagged = parse_tagged_words(row.where, fields)
-    if tagged is None:
-        return parse_record(row, columns)
-    text, annotation = tagged
-    return Record(row.where, (_clean_text(row.where, text),), annotation=annotation) if text else None
-
-
 def _normalize_names(fields: Mapping[object, object]) -> dict[str, object]:
     return {normalize_name(name): value for name, value in fields.items()}
 
 
-def _is_blank(value: object) -> bool:
-    return value is None or (isinstance(value, str) and not value.strip())
-
-
-def _parse_fields(where: str, fields: dict[str, object], columns: Columns) -> Record | None:
-    if all(_is_blank(value) for value in fields.values()):
+def _parse_text_fields(where: str, fields: dict[str, object], columns: Columns) -> Record | None:
+    """Returns the record in a row's chosen or usual columns, or None if the row is blank."""
+    if all(value is None or (isinstance(value, str) and not value.strip()) for value in fields.values()):
         return None
     for name in columns.names:
         if normalize_name(name) not in fields:
@@ -252,6 +228,7 @@ def _measure_longest_text(value: object) -> int:
 
 
 def _may_be_text(name: str, value: object) -> bool:
+    """Returns whether a column of an unknown name could hold the text, as an id or a number cannot."""
     if not name or _IDENTIFIER_COLUMN.fullmatch(name):  # pandas leaves its index column unnamed
         return False
     return isinstance(value, str) and not is_number(value)
@@ -276,6 +253,7 @@ def _parse_messages(where: str, turns: Sequence[object]) -> tuple[Message, ...]:
 
 
 def _clean_text(where: str, value: object) -> str:
+    """Returns a cell as stripped, valid Unicode with "\\n" as its line ending, and refuses a nested value."""
     if value is None:
         return ""
     if isinstance(value, Mapping | list | bytes):
@@ -290,3 +268,72 @@ def _build_record(where: str, values: Sequence[object], label: object) -> Record
     cleaned = [_clean_text(where, value) for value in values]
     texts = tuple(text for text in cleaned if text)
     return Record(where, texts, label=label) if texts else None
+
+
+def _parse_uie_fields(where: str, fields: dict[str, object], columns: Columns) -> Record | None:
+    """Returns a row's record, with the spans of its `result_list` if it has the layout of PaddleNLP's UIE."""
+    record = _parse_text_fields(where, fields, columns)
+    match fields:
+        case {"prompt": str(prompt), "content": str(content), "result_list": list(results)} if record:
+            spans = tuple(_parse_uie_span(where, result, prompt, content) for result in results)
+            texts = (_clean_text(where, prompt), _clean_text(where, content))
+            return Record(where, texts, annotation=Annotation(spans)) if all(texts) else None
+    return record
+
+
+class _UieResult(pydantic.BaseModel):
+    start: int
+    end: int
+
+
+def _parse_uie_span(where: str, result: object, prompt: str, content: str) -> CharacterSpan:
+    with contextlib.suppress(pydantic.ValidationError):
+        span = _UieResult.model_validate(result)
+        if 0 <= span.start < span.end <= len(content):
+            return _shift_span(1, content, span.start, span.end)
+        separator = len(prompt) + 1  # a class is marked in the prompt, counted back from there
+        if -separator <= span.start < span.end < 0:
+            return _shift_span(0, prompt, span.start + separator, span.end + separator)
+    raise QuantizationError(f"{where}: {str(result)[:60]} of its result_list has no `start` and `end` in the content.")
+
+
+def _shift_span(text_index: int, text: str, start: int, end: int) -> CharacterSpan:
+    """Returns where a span lies once its text has lost its leading whitespace and its carriage returns."""
+    offsets = [len(text[:offset].replace("\r\n", "\n").lstrip()) for offset in (start, end)]
+    return CharacterSpan(text_index, *offsets)
+
+
+def _parse_tagged_fields(where: str, fields: dict[str, object], columns: Columns) -> Record | None:
+    """Returns a row's record. If the row is split into words, those are joined, and any tags become an annotation."""
+    tagged = dict(fields)
+    if columns.texts:
+        tagged["tokens"] = fields.get(normalize_name(columns.texts[0]))
+    if columns.label:
+        tagged["ner_tags"] = fields.get(normalize_name(columns.label))
+    words = next(filter(None, (_split_items(tagged.get(name)) for name in _WORD_COLUMNS)), None)
+    if not words or not all(isinstance(word, str) for word in words):
+        return _parse_text_fields(where, fields, columns)
+    tags = _split_items(next((tagged[name] for name in _TAG_COLUMNS if tagged.get(name) is not None), None))
+    if tags is not None and len(tags) != len(words):
+        raise QuantizationError(f"{where}: {len(words)} words have {len(tags)} tags. Give one tag for each word.")
+
+    stripped = [str(word).strip() for word in words]
+    text = _clean_text(where, " ".join(filter(None, stripped)))
+    return Record(where, (text,), annotation=_annotate_words(stripped, tags) if tags else None) if text else None
+
+
+def _split_items(value: object) -> Sequence[object] | None:
+    """Returns the words or the tags in a cell, or None if it holds no list of them."""
+    if isinstance(value, str):
+        return value.split(_WORD_SEPARATOR) if _WORD_SEPARATOR in value else None
+    return value if isinstance(value, list) else None
+
+
+def _annotate_words(words: Sequence[str], tags: Sequence[object]) -> Annotation:
+    """Returns the span and the tag of each word that is not empty, in the text that joins those with spaces."""
+    spans = []
+    start = 0
+    for word in filter(None, words):
+        spans.append(CharacterSpan(0, start, start + len(word)))
+        start += len(word) + 1
+    return Annotation(tuple(spans), tuple(itertools.compress(tags, words)))

@@ -1,39 +1,43 @@
-"""Turns users' data into the token samples of one model."""
+"""Turns users' data into the token samples of one model: it chooses a reader, and tokenizes what that gives."""
 
 import itertools
-from collections.abc import Generator, Iterable, Iterator, Sequence
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 import xxhash
 
 from ..errors import QuantizationError
-from .annotations import align_to_tokens
-from .batches import TokenRecord
-from .records import Columns, Message, Record
-from .samples import SamplePurpose, TextSpan, Tokenizer, TokenSample
-from .sources import Item, RunningText, SourceReader
-from .windows import split_windows
+from . import json_files, sources, tables
+from .records import Columns, Record, Row, expand_row, parse_record
+from .samples import SamplePurpose, TextSpan, Tokenizer, TokenSample, align_to_tokens
+from .text_files import TextFile, get_format
 
 _MAX_CHARACTERS_PER_TOKEN = 64
 _IDENTIFYING_CHARACTERS = 4096  # two texts that start with the same ones count as one text
-_ALTERNATING_ROLES = ("user", "assistant")
+_CHUNK_CHARACTERS = 1 << 14  # a tokenizer needs over 100 bytes for each
+_UNSETTLED_TOKENS = 64  # later text may change this many tokens at the end of a partly read text
+_MIN_TAIL_CHARACTERS = 1 << 10
+
+Encode = Callable[[str], list[int]]
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """A sampler reads data and tokenizes it for one model.
+    """A reader of data that tokenizes it for one model.
 
     Attributes:
-        tokenizer: It may be None if the data is token ids.
+        tokenizer: The model's tokenizer, which may be None if the data is token ids.
         causal: If set, plain text is cut into windows and a pair becomes a chat. If not, each line is a sample.
-        vocabulary: This is the size of the model's vocabulary.
-        length: A sample is truncated to this many tokens.
-        pad_id: This token is stripped from the ends of token ids that have no attention mask.
-        columns: These are the columns that the user chose.
-        takes_segments: If the model has no token type ids, this is False and they are all 0.
-        encoding: Text files are decoded with it. If it is None, each file's encoding is detected.
-        use: This is the model's task, if the task changes how a row is read.
+        vocabulary: The size of the model's vocabulary.
+        length: The number of tokens to which a sample is truncated.
+        pad_id: The token that is stripped from the ends of token ids that have no attention mask.
+        columns: The columns that the user chose.
+        takes_segments: Whether the model has token type ids. If not, they are all 0.
+        encoding: The encoding of text files. If it is None, each file's own is detected.
+        use: The model's task, if that changes how a row is read.
     """
 
     tokenizer: Tokenizer | None
@@ -51,31 +55,60 @@ class Sampler:
 
         `held_out` prefers a data set's evaluation split.
         """
-        reader = SourceReader(self.columns, running_text=self.causal, encoding=self.encoding, use=self.use)
+        if not isinstance(data, str | os.PathLike):
+            samples = self._encode_rows(sources.read_iterable(data))
+        elif sources.is_hub_dataset(os.fspath(data)):
+            samples = self._encode_rows(sources.read_hub_dataset(os.fspath(data), held_out))
+        else:
+            samples = itertools.chain.from_iterable(map(self._read_file, sources.list_data_files(os.fspath(data))))
         min_tokens = 2 if self.causal else 1  # one token alone predicts nothing
-        for item in reader.read(data, held_out):
-            for sample in self._build_samples(item):
-                self._check_vocabulary(sample)
-                if len(sample.ids) >= min_tokens:
-                    yield sample
+        for sample in samples:
+            self._check_vocabulary(sample)
+            if len(sample.ids) >= min_tokens:
+                yield sample
 
-    def _build_samples(self, item: Item) -> Iterable[TokenSample]:
-        if isinstance(item, RunningText):
-            return self._cut_windows(item)
-        if isinstance(item, TokenRecord):
-            return [self._strip_padding(item)]
-        if self.use is SamplePurpose.EMBEDDING and len(item.texts) > 1:
-            return [self._encode_record(replace(item, texts=(text,))) for text in item.texts]
-        return [self._encode_record(item)]
+    def _read_file(self, path: Path) -> Iterator[TokenSample]:
+        """Returns a file's samples. Its suffix chooses the reader, and for a plain text file its content does."""
+        format = get_format(path)
+        if format == ".parquet":
+            return self._encode_rows(tables.read_parquet(path))
+        file = TextFile(path, self.encoding)
+        is_table = format in sources.TABLE_FORMATS
+        if format in sources.JSON_FORMATS or (not is_table and json_files.looks_like_json(file)):
+            return self._encode_rows(json_files.read_json_rows(file, self.columns))
+        if self.use is SamplePurpose.TAGGING and tables.looks_like_conll(file):
+            return self._encode_rows(tables.read_conll(file))
+        if is_table or (not self.causal and tables.looks_like_tsv(file)):
+            return self._encode_rows(tables.read_table(file, self.columns))
+        if self.causal:
+            return self._cut_windows(chunk.text for chunk in file.read_chunks())
+        return self._encode_rows(Row(file.locate(line.number), line.text) for line in file.read_lines())
+
+    def _encode_rows(self, rows: Iterable[Row]) -> Iterator[TokenSample]:
+        with_passages = self.use in (SamplePurpose.RANKING, SamplePurpose.EMBEDDING) and not self.columns.texts
+        for nested_row in rows:
+            for row in expand_row(nested_row, with_passages):
+                if isinstance(row.value, Mapping) and "input_ids" in row.value and not self.columns.texts:
+                    for sample in sources.split_token_batch(row.where, row.value, self.pad_id):
+                        yield self._fit_to_model(sample, sample.ids.astype(np.int64).tobytes())
+                elif record := parse_record(row, self.columns, self.use):
+                    yield from map(self._encode_record, self._split_record(record))
+
+    def _split_record(self, record: Record) -> list[Record]:
+        """Returns a record for each text of a pair if the model embeds single texts, and else the record itself."""
+        if self.use is SamplePurpose.EMBEDDING and len(record.texts) > 1:
+            return [replace(record, texts=(text,)) for text in record.texts]
+        return [record]
 
     def _encode_record(self, record: Record) -> TokenSample:
         is_pair = len(record.texts) > 1
-        if self.use is SamplePurpose.WRITING and is_pair:
+        has_target = self.use is SamplePurpose.WRITING and is_pair
+        ids, type_ids = self._encode("\n".join(record.texts[:-1])) if has_target else self._tokenize(record)
+        sample = TokenSample(np.array(ids), np.array(type_ids or [0] * len(ids)), record.label, record.where)
+        sample = self._fit_to_model(sample, repr((record.texts, record.messages)).encode())
+        if has_target:
             target, _ = self._encode(record.texts[-1])
-            ids, segments = self._encode("\n".join(record.texts[:-1]))
-            return replace(self._build_sample(ids, segments, record), target=np.array(target, np.int64))
-        ids, segments = self._tokenize(record)
-        sample = self._build_sample(ids, segments, record)
+            return replace(sample, target=np.array(target, np.int64))
         if self.use is SamplePurpose.RANKING and is_pair:
             return replace(sample, query=record.texts[0])
         if self.use is SamplePurpose.EXTRACTION and not is_pair:
@@ -84,6 +117,13 @@ class Sampler:
             offsets = self._require_tokenizer().places(*self._truncate(*record.texts), self.length)
             return replace(sample, label=align_to_tokens(record.annotation, offsets))
         return sample
+
+    def _fit_to_model(self, sample: TokenSample, content: bytes) -> TokenSample:
+        """Truncates a sample, and zeroes type ids that the model lacks. `content` identifies the untruncated record."""
+        ids = sample.ids[: self.length].astype(np.int64)
+        type_ids = sample.segments[: self.length].astype(np.int64) if self.takes_segments else np.zeros_like(ids)
+        span = TextSpan(xxhash.xxh3_128_hexdigest(content), 0, len(sample.ids))
+        return TokenSample(ids, type_ids, sample.label, sample.where, span)
 
     def _check_vocabulary(self, sample: TokenSample) -> None:
         ids = sample.ids if sample.target is None else np.concatenate([sample.ids, sample.target])
@@ -102,14 +142,16 @@ class Sampler:
         return self.tokenizer
 
     def _tokenize(self, record: Record) -> tuple[list[int], list[int]]:
+        """Returns the token ids and the token type ids of a text, a pair or a chat."""
         messages = list(record.messages)
         if self.causal and len(record.texts) > 1:
-            messages = _to_messages(record.texts)
+            turns = zip(itertools.cycle(("user", "assistant")), record.texts, strict=False)
+            messages = [{"role": role, "content": text} for role, text in turns]
         if not messages:
             return self._encode(record.texts[0], pair=" ".join(record.texts[1:]))
         tokenizer = self._require_tokenizer()
         if tokenizer.has_chat_template:
-            return self._encode(tokenizer.render_chat(messages), special=False)  # the template has them
+            return self._encode(tokenizer.render_chat(messages), special=False)  # the template adds the special tokens
         return self._encode("\n".join(message["content"] for message in messages))
 
     def _encode(self, text: str, pair: str = "", special: bool = True) -> tuple[list[int], list[int]]:
@@ -120,56 +162,73 @@ class Sampler:
         end = self.length * _MAX_CHARACTERS_PER_TOKEN
         return text[:end], pair[:end] or None
 
-    def _strip_padding(self, record: TokenRecord) -> TokenSample:
-        span = slice(None)
-        if record.may_be_padded and self.pad_id is not None:
-            real = np.flatnonzero(record.ids != self.pad_id)
-            span = slice(real[0], real[-1] + 1) if real.size else slice(0)
-        segments = [] if record.segments is None else list(record.segments[span])
-        return self._build_sample(list(record.ids[span]), segments, record)
-
-    def _build_sample(self, ids: list[int], segments: list[int], record: Record | TokenRecord) -> TokenSample:
-        if not segments or not self.takes_segments:
-            segments = [0] * len(ids)
-        return TokenSample(
-            np.array(ids[: self.length], np.int64),
-            np.array(segments[: self.length], np.int64),
-            record.label,
-            record.where,
-            TextSpan(_hash_record(record), 0, len(ids)),
-        )
-
-    def _cut_windows(self, text: RunningText) -> Iterator[TokenSample]:
-        """Yields consecutive windows of the text, each after the model's start token if it has one."""
+    def _cut_windows(self, pieces: Iterator[str]) -> Iterator[TokenSample]:
+        """Yields consecutive windows of the joined pieces, each after the model's start token if it has one."""
         tokenizer = self._require_tokenizer()
 
-        def encode(part: str) -> list[int]:
-            ids, _ = tokenizer.encode(part, special=False)
+        def encode(text: str) -> list[int]:
+            ids, _ = tokenizer.encode(text, special=False)
             return ids
 
         with_special_tokens, _ = tokenizer.encode("a")
-        start_token = with_special_tokens[:1]
-        if start_token == encode("a")[:1]:
-            start_token = []
+        start_token = [] if with_special_tokens[:1] == encode("a")[:1] else with_special_tokens[:1]
         size = max(1, self.length - len(start_token))
-        first_chunk = next(text.chunks, "")
-        source = _hash_text(first_chunk[:_IDENTIFYING_CHARACTERS])
-        chunks = itertools.chain([first_chunk], text.chunks)
-        for number, window in enumerate(split_windows(chunks, encode, size)):
+        first_piece = next(pieces, "")
+        source = xxhash.xxh3_128_hexdigest(first_piece[:_IDENTIFYING_CHARACTERS].encode(errors="surrogatepass"))
+        for index, window in enumerate(split_windows(itertools.chain([first_piece], pieces), encode, size)):
             ids = np.array(start_token + window, np.int64)
-            span = TextSpan(source, number * size, number * size + len(window))
+            span = TextSpan(source, index * size, index * size + len(window))
             yield TokenSample(ids, np.zeros_like(ids), where="the text", span=span)
 
 
-def _hash_text(text: str) -> str:
-    return xxhash.xxh3_128_hexdigest(text.encode(errors="surrogatepass"))
+def split_windows(pieces: Iterable[str], encode: Encode, size: int) -> Iterator[list[int]]:
+    """Yields the tokens of the joined `pieces`, `size` at a time. The last window may be short.
+
+    It needs bounded memory, and gives the tokens of the text as a whole. Whitespace at the very end is dropped.
+    """
+    pending: list[int] = []
+    for ids in _encode_incrementally(pieces, lambda text: encode(text.rstrip())):
+        pending += ids
+        end = len(pending) - len(pending) % size
+        for start in range(0, end, size):
+            yield pending[start : start + size]
+        del pending[:end]
+    if pending:
+        yield pending
 
 
-def _hash_record(record: Record | TokenRecord) -> str:
-    if isinstance(record, TokenRecord):
-        return xxhash.xxh3_128_hexdigest(record.ids.astype(np.int64).tobytes())
-    return _hash_text(repr((record.texts, record.messages)))
+def _split_chunks(pieces: Iterable[str]) -> Iterator[str]:
+    for piece in pieces:
+        for start in range(0, len(piece), _CHUNK_CHARACTERS):
+            yield piece[start : start + _CHUNK_CHARACTERS]
 
 
-def _to_messages(turns: Sequence[str]) -> list[Message]:
-    return [{"role": _ALTERNATING_ROLES[index % 2], "content": text} for index, text in enumerate(turns)]
+def _encode_incrementally(pieces: Iterable[str], encode: Encode) -> Iterator[list[int]]:
+    """Yields runs of tokens that no later text can change. After each, only the text's tail is kept, as context."""
+    text = ""
+    yielded = 0  # counts the tokens of `text`
+    due_length = _CHUNK_CHARACTERS
+    for chunk in _split_chunks(pieces):
+        text += chunk
+        if len(text) < due_length:
+            continue
+        ids = encode(text)
+        settled = max(yielded, len(ids) - _UNSETTLED_TOKENS)
+        yield ids[yielded:settled]
+
+        text, tail_count = _find_tail(text, ids, encode)
+        yielded = tail_count - (len(ids) - settled)
+        due_length = len(text) + max(_CHUNK_CHARACTERS, len(text))  # doubles where no short tail exists
+    yield encode(text)[yielded:]
+
+
+def _find_tail(text: str, ids: list[int], encode: Encode) -> tuple[str, int]:
+    """Returns a short tail of the text that ends in the same tokens as the whole, and its number of tokens."""
+    overlap = 2 * _UNSETTLED_TOKENS
+    length = _MIN_TAIL_CHARACTERS
+    while length < len(text):
+        tail_ids = encode(text[-length:])
+        if len(tail_ids) > overlap and tail_ids[-overlap:] == ids[-overlap:]:
+            return text[-length:], len(tail_ids)
+        length *= 2
+    return text, len(ids)

@@ -1,6 +1,7 @@
-"""Defines a text model's unpadded samples, and the tokenizer that makes them."""
+"""Defines a text model's unpadded samples, the tokenizer that makes them, and labels that point into their text."""
 
 import enum
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -8,12 +9,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import xxhash
 
-from .annotations import CharacterSpan
-from .records import Message
+Message = dict[str, str]  # a "role" and a "content"
 
 
 class SamplePurpose(enum.Enum):
-    """These tasks each read a row in their own way."""
+    """A model's task, for those tasks that read a row of data in a way of their own."""
 
     EXTRACTION = enum.auto()  # the label is UIE's spans
     TAGGING = enum.auto()  # the label is a tag for each word
@@ -22,7 +22,32 @@ class SamplePurpose(enum.Enum):
     WRITING = enum.auto()  # the second text of a pair is the decoder's target
 
 
+class CharacterSpan(NamedTuple):
+    """The characters from `start` up to `end` of a text. `text` is 0 for a pair's first text, 1 for its second."""
+
+    text: int
+    start: int
+    end: int
+
+
+class Annotation(NamedTuple):
+    """The labelled spans of a record. If the spans are words, each has one of the `tags`."""
+
+    spans: tuple[CharacterSpan, ...]
+    tags: tuple[object, ...] | None = None
+
+
+class TokenAnnotation(NamedTuple):
+    """An annotation as the first and last token of each span. `cut_off` counts spans lost to truncation."""
+
+    spans: tuple[tuple[int, int], ...]
+    tags: tuple[object, ...] | None = None
+    cut_off: int = 0
+
+
 class Tokenizer(Protocol):
+    """What reading data needs of a model's tokenizer."""
+
     @property
     def has_chat_template(self) -> bool: ...
 
@@ -38,14 +63,14 @@ class Tokenizer(Protocol):
 
 
 class SampleKey(NamedTuple):
-    """Calibration runs in the order of these keys, so the fields' order is part of its result."""
+    """A sample's identity. Calibration runs in the order of these keys, so the fields' order shapes its result."""
 
     length: int
     content: bytes
 
 
 class TextSpan(NamedTuple):
-    """A span covers the tokens from `start` to `stop` of the text or record whose hash is `source`."""
+    """The tokens from `start` to `stop` of the text or record whose hash is `source`."""
 
     source: str
     start: int
@@ -57,16 +82,16 @@ class TextSpan(NamedTuple):
 
 @dataclass(frozen=True)
 class TokenSample:
-    """A sample is one unpadded input of a text model.
+    """One unpadded input of a text model.
 
     Attributes:
-        segments: These are the token type ids.
-        label: The label is kept as the data gave it.
-        where: This locates the sample in its data, for error messages.
-        span: This says what the sample was cut from, so that overlap with samples of other lengths can be found.
-        target: An encoder-decoder should generate these tokens.
-        query: A reranker ranks the sample for this query.
-        lacks_prompt: This is set for a bare text if the model always gets a prompt with its text.
+        segments: Which text of a pair each token belongs to.
+        label: The label, as the data gave it.
+        where: The sample's location in its data, for error messages.
+        span: What the sample was cut from, so that overlap with samples of other lengths can be found.
+        target: The tokens that an encoder-decoder should generate.
+        query: The query for which a reranker ranks the sample.
+        lacks_prompt: Whether this is a bare text for a model that always gets a prompt with its text.
     """
 
     ids: np.ndarray
@@ -85,15 +110,13 @@ class TokenSample:
         return SampleKey(len(self.ids), self.ids.tobytes() + self.segments.tobytes() + target)
 
 
-def take_samples(samples: Iterator[TokenSample], count: int | None, tokens: float, most: int) -> list[TokenSample]:
-    """Returns the next `count` samples. Without a count, returns enough to hold `tokens` tokens, up to `most`."""
+def take_samples(samples: Iterator[TokenSample], count: int | None, tokens: float, limit: int) -> list[TokenSample]:
+    """Returns the next `count` samples. Without a count, returns enough to hold `tokens` tokens, up to `limit`."""
     taken = []
     taken_tokens = 0
-    for sample in samples:
+    for sample in itertools.islice(samples, count or limit):
         taken.append(sample)
         taken_tokens += len(sample.ids)
-        if len(taken) == (count or most):
-            break
         if not count and taken_tokens >= tokens:
             break
     return taken
@@ -107,3 +130,21 @@ def summarize_samples(samples: Iterable[TokenSample]) -> dict[str, int | str]:
         digest.update(key.length.to_bytes(8, "little"))
         digest.update(key.content)
     return {"samples": len(keys), "tokens": sum(key.length for key in keys), "fingerprint": digest.hexdigest()}
+
+
+def align_to_tokens(annotation: Annotation, offsets: Iterable[CharacterSpan | None]) -> TokenAnnotation:
+    """Returns an annotation in token positions. `offsets` has each token's characters, or None for a special token."""
+    token_at: dict[tuple[int, int], int] = {}
+    for token, offset in enumerate(offsets):
+        if offset:
+            for character in range(offset.start, offset.end):
+                token_at.setdefault((offset.text, character), token)
+
+    kept = {}
+    for index, span in enumerate(annotation.spans):
+        characters = ((span.text, character) for character in range(span.start, span.end))
+        tokens = [token_at[character] for character in characters if character in token_at]
+        if tokens:
+            kept[index] = (tokens[0], tokens[-1])
+    tags = annotation.tags and tuple(annotation.tags[index] for index in kept)
+    return TokenAnnotation(tuple(kept.values()), tags, cut_off=len(annotation.spans) - len(kept))

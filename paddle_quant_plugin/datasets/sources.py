@@ -1,108 +1,188 @@
-"""Chooses the reader for a path, a hub data set or a Python iterable, and turns its rows into records."""
+"""Finds the data that a user names: the files at a path, or the rows of a hub data set or of a Python iterable."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TypeAlias
+
+import numpy as np
 
 from ..errors import QuantizationError
-from .batches import TokenRecord, read_iterable, split_token_batch
-from .conll import looks_like_conll, read_conll
-from .folders import list_files, warn_skipped
-from .hub import is_dataset_name, read_hub_dataset
-from .json_files import looks_like_json, read_json
-from .records import Columns, Record, Row, expand_row, parse_record, parse_tagged_record, parse_uie_record
-from .samples import SamplePurpose
-from .tables import looks_like_tsv, read_parquet, read_table
-from .text_files import TextFile, get_format
+from .records import Row
+from .samples import TokenSample
+from .text_files import get_format, list_files, warn_skipped
 
-_JSON_FORMATS = (".json", ".jsonl", ".ndjson")
-_TABLE_FORMATS = (".csv", ".tsv")
-_PLAIN_FORMATS = (".txt", ".text", ".md", ".raw", ".tokens")
-_DATA_FORMATS = (*_JSON_FORMATS, *_TABLE_FORMATS, *_PLAIN_FORMATS, ".parquet")
+JSON_FORMATS = (".json", ".jsonl", ".ndjson")
+TABLE_FORMATS = (".csv", ".tsv")
+_DATA_FORMATS = (*JSON_FORMATS, *TABLE_FORMATS, ".parquet", ".txt", ".text", ".md", ".raw", ".tokens")
 _UNSUPPORTED_FORMATS = (".xlsx", ".xls", ".docx", ".pdf", ".zip", ".7z", ".rar", ".tar", ".tgz", ".xz", ".npz", ".npy")
-_COMPANION_FILES = ("readme", "license", "label", "labels")
-_RECORD_PARSERS: dict[SamplePurpose | None, Callable[[Row, Columns], Record | None]] = {
-    SamplePurpose.EXTRACTION: parse_uie_record,
-    SamplePurpose.TAGGING: parse_tagged_record,
+_COMPANION_STEMS = ("readme", "license", "label", "labels")
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:.*)?")
+_EVALUATION_SPLITS = ("validation", "dev", "test")
+_MAX_CAUSE_LENGTH = 200
+# These are the arguments of `load_dataset` for the short names that lmdeploy users know.
+_SHORT_NAMES = {
+    "wikitext2": {"path": "Salesforce/wikitext", "name": "wikitext-2-raw-v1"},
+    "c4": {"path": "allenai/c4", "name": "en"},
+    # Its main branch holds a script, and `datasets` runs none. The hub keeps a Parquet copy on this one.
+    "ptb": {"path": "ptb-text-only/ptb_text_only", "revision": "refs/convert/parquet"},
+    "pileval": {"path": "mit-han-lab/pile-val-backup"},
 }
 
 
-@dataclass(frozen=True)
-class RunningText:
-    """Running text is the content of a plain text file, which a language model reads in windows."""
-
-    chunks: Iterator[str]
-
-
-Item: TypeAlias = Record | TokenRecord | RunningText
-
-
-@dataclass(frozen=True)
-class SourceReader:
-    """Reads a data source. If `running_text` is set, a plain text file is one text, and not a record a line."""
-
-    columns: Columns
-    running_text: bool
-    encoding: str | None = None
-    use: SamplePurpose | None = None
-
-    def read(self, data: object, held_out: bool) -> Iterator[Item]:
-        """Yields the items of a path, a hub data set or an iterable. `held_out` prefers an evaluation split."""
-        if not isinstance(data, str | os.PathLike):
-            yield from self._parse_rows(read_iterable(data))
-            return
-        name = os.fspath(data)
-        path = Path(name).expanduser()
-        if os.path.isdir(path):  # unlike Path's methods, these return False for a name that is too long
-            for file in _list_data_files(path):
-                yield from self._read_file(file)
-        elif os.path.exists(path):
-            yield from self._read_file(path)
-        elif is_dataset_name(name) and get_format(path) not in (*_DATA_FORMATS, *_UNSUPPORTED_FORMATS):
-            yield from self._parse_rows(read_hub_dataset(name, held_out))
-        else:
-            raise QuantizationError(f"The data file {name} does not exist. Check the path.")
-
-    def _read_file(self, path: Path) -> Iterable[Item]:
+def list_data_files(name: str) -> list[Path]:
+    """Returns the file at a path, or a folder's data files. READMEs, licences and label lists count only if alone."""
+    path = Path(name).expanduser()
+    if not os.path.exists(path):  # unlike Path's method, this returns False for a name that is too long
+        raise QuantizationError(f"The data file {name} does not exist. Check the path.")
+    if not path.is_dir():
         format = get_format(path)
         if format in _UNSUPPORTED_FORMATS:
             raise QuantizationError(f"{path} is a {format} file. Save its text as CSV, JSON Lines or plain text.")
-        if format == ".parquet":
-            return self._parse_rows(read_parquet(path))
+        return [path]
 
-        file = TextFile(path, self.encoding)
-        if format in _JSON_FORMATS or (format not in _TABLE_FORMATS and looks_like_json(file)):
-            return self._parse_rows(read_json(file, self.columns))
-        if self.use is SamplePurpose.TAGGING and looks_like_conll(file):
-            return self._parse_rows(read_conll(file))
-        if format in _TABLE_FORMATS or (not self.running_text and looks_like_tsv(file)):
-            return self._parse_rows(read_table(file, self.columns))
-        if self.running_text:
-            return [RunningText(chunk.text for chunk in file.read_chunks())]
-        return self._parse_rows(Row(file.locate(line.number), line.text) for line in file.read_lines())
-
-    def _parse_rows(self, rows: Iterable[Row]) -> Iterator[Record | TokenRecord]:
-        with_passages = self.use in (SamplePurpose.RANKING, SamplePurpose.EMBEDDING) and not self.columns.texts
-        parse = _RECORD_PARSERS.get(self.use, parse_record)
-        for nested_row in rows:
-            for row in expand_row(nested_row, with_passages):
-                if isinstance(row.value, Mapping) and "input_ids" in row.value and not self.columns.texts:
-                    yield from split_token_batch(row.where, row.value)
-                elif record := parse(row, self.columns):
-                    yield record
-
-
-def _list_data_files(folder: Path) -> list[Path]:
-    """Returns a folder's data files. READMEs, licences and label lists count only if there is nothing else."""
-    files = sorted(list_files(folder, lambda path: get_format(path) in _DATA_FORMATS))
+    files = sorted(list_files(path, lambda file: get_format(file) in _DATA_FORMATS))
     if not files:
-        raise QuantizationError(
-            f"The folder {folder} holds no text, JSON, CSV, TSV or Parquet file. Give one that does."
-        )
-    companions = [path for path in files if path.stem.lower() in _COMPANION_FILES]
+        raise QuantizationError(f"The folder {path} holds no text, JSON, CSV, TSV or Parquet file. Give one that does.")
+    companions = [file for file in files if file.stem.lower() in _COMPANION_STEMS]
     if not 0 < len(companions) < len(files):
         return files
-    warn_skipped(folder, *(path.name for path in companions))
-    return [path for path in files if path not in companions]
+    warn_skipped(path, *(file.name for file in companions))
+    return [file for file in files if file not in companions]
+
+
+def is_hub_dataset(name: str) -> bool:
+    """Returns whether a name has the form NAME[:SUBSET[:SPLIT]], and is not that of a file, even a missing one."""
+    is_file = os.path.exists(name) or get_format(Path(name)) in (*_DATA_FORMATS, *_UNSUPPORTED_FORMATS)
+    return not is_file and _HUB_NAME.fullmatch(name) is not None
+
+
+def read_hub_dataset(name: str, held_out: bool) -> Iterator[Row]:
+    """Streams a Hugging Face data set. If `name` gives no split, `held_out` prefers an evaluation split to `train`."""
+    # Importing PaddleNLP replaces `datasets.load_dataset` with one that looks for scripts of its own.
+    from datasets.load import load_dataset
+
+    repository, _, rest = name.partition(":")
+    subset, _, split = rest.partition(":")
+    arguments = _SHORT_NAMES.get(repository, {"path": repository}) | ({"name": subset} if subset else {})
+    preferred = _EVALUATION_SPLITS if held_out else ("train",)
+    try:
+        splits = load_dataset(**arguments, streaming=True)
+        split = split or next(each for each in (*preferred, *splits) if each in splits)
+        if split not in splits:
+            raise ValueError(f"its splits are {', '.join(splits)}")
+        for number, value in enumerate(splits[split], 1):
+            yield Row(f"{name}, row {number}", value)
+    except Exception as error:  # from the network, the hub or the dataset's own format
+        cause = " ".join(str(error).split())[:_MAX_CAUSE_LENGTH]
+        raise QuantizationError(
+            f"{name} is no file, and no dataset that loads ({cause}). Give a path, or NAME[:SUBSET[:SPLIT]]."
+        ) from None
+
+
+def read_iterable(data: object) -> Iterator[Row]:
+    """Yields the rows of an iterable of rows or batches. A lone mapping or tensor counts as an iterable of one item."""
+    is_tensor = hasattr(data, "shape") and hasattr(data, "dtype")
+    if isinstance(data, Mapping) or is_tensor:
+        data = [data]
+    try:
+        items = iter(data)  # type: ignore[call-overload]  # a Paddle dataset has only __getitem__
+    except TypeError:
+        raise QuantizationError(
+            f"Data must be a path, a dataset's name or an iterable, not a {type(data).__name__}."
+        ) from None
+    for number, item in enumerate(items, 1):
+        where = f"item {number}"
+        for value in _unbatch(where, item):
+            yield Row(where, value)
+
+
+def _unbatch(where: str, item: object) -> Sequence[object]:
+    """Returns the rows of an item. A batch of token ids stays whole, under the names that a tokenizer gives it."""
+    if _is_numeric(item):
+        if isinstance(item, list | tuple) and len(getattr(item[0], "shape", ())) == 2:
+            return [_name_tensors([np.asarray(part) for part in item])]
+        return [{"input_ids": item}]
+    if isinstance(item, Mapping) and "input_ids" not in item:
+        columns = [_to_list(value) for value in item.values()]
+        if all(_is_column(column) for column in columns):
+            return [dict(zip(item, row, strict=True)) for row in _transpose(where, columns)]
+    if isinstance(item, list) and item and all(isinstance(each, str) for each in item):
+        return item
+    if isinstance(item, list | tuple) and item and isinstance(item[0], list | tuple):
+        return _transpose(where, [_to_list(part) for part in item])
+    return [item]
+
+
+def _is_numeric(value: object) -> bool:
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return isinstance(value, int | float | np.number) or hasattr(value, "shape")
+
+
+def _is_column(value: object) -> bool:
+    """Returns whether a value is a column of a batch. A list of mappings is not: it is one row's chat."""
+    return isinstance(value, list | tuple) and len(value) > 0 and not isinstance(value[0], Mapping)
+
+
+def _to_list(value: object) -> object:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _transpose(where: str, columns: Sequence[object]) -> list[tuple[object, ...]]:
+    try:
+        return list(zip(*columns, strict=True))
+    except (TypeError, ValueError):
+        raise QuantizationError(f"{where}: each column of a batch needs one value for each row.") from None
+
+
+def _name_tensors(parts: list[np.ndarray]) -> dict[str, np.ndarray]:
+    """Names the parts of a tuple that starts with token ids. Token type ids start with zeros, and a mask does not."""
+    ids = parts[0]
+    batch = {"input_ids": ids}
+    for part in parts[1:]:
+        if part.shape == ids.shape and np.isin(part, (0, 1)).all():
+            name = "attention_mask" if part[:, 0].any() else "token_type_ids"
+            batch[name] = part
+        elif part.size == len(ids):
+            batch["labels"] = part
+    return batch
+
+
+def split_token_batch(where: str, batch: Mapping[str, object], pad_id: int | None) -> Iterator[TokenSample]:
+    """Yields each row of `input_ids` without its padding, which the `attention_mask` or else `pad_id` shows."""
+    ids = _split_rows(batch["input_ids"])
+    masks = _split_rows(batch.get("attention_mask"))
+    type_ids = _split_rows(batch.get("token_type_ids"))
+    shapes = [row.shape for row in ids]
+    are_ids = all(row.ndim == 1 and np.issubdtype(row.dtype, np.integer) for row in ids)
+    are_aligned = all([row.shape for row in rows] == shapes for rows in (masks, type_ids) if rows)
+    if batch["input_ids"] is None or not (are_ids and are_aligned):
+        raise QuantizationError(
+            f"{where}: input_ids must be integers of shape [batch, tokens], and masks must have that shape too."
+        )
+
+    label_rows = _split_rows(batch.get("labels", batch.get("label")))
+    labels = [label for row in label_rows for label in row.ravel().tolist()]
+    if len(labels) != len(ids):  # a language model's labels, one for each token, are no classes
+        labels = [None] * len(ids)
+    for index, row in enumerate(ids):
+        kept = masks[index] != 0 if masks else _find_unpadded(row, pad_id)
+        row_type_ids = type_ids[index] if type_ids else np.zeros_like(row)
+        yield TokenSample(row[kept], row_type_ids[kept], labels[index], where)
+
+
+def _find_unpadded(ids: np.ndarray, pad_id: int | None) -> slice:
+    """Returns the part of a row that lies between any padding at its ends."""
+    real = np.flatnonzero(ids != pad_id)
+    return slice(real[0], real[-1] + 1) if real.size else slice(0)
+
+
+def _split_rows(value: object) -> list[np.ndarray]:
+    """Returns the rows of a batch, which may differ in length. A flat sequence is one row, and None has no rows."""
+    if value is None:
+        return []
+    if isinstance(value, list | tuple) and value and np.ndim(value[0]) > 0:
+        return [np.asarray(row) for row in value]
+    return list(np.atleast_2d(np.asarray(value)))

@@ -1,15 +1,14 @@
-"""Reads CSV, TSV and Parquet."""
+"""Reads CSV, TSV, Parquet and CoNLL. The delimiter, the quoting and the header of a table are detected."""
 
 import _csv
-import collections
 import csv
 import itertools
 import logging
 import re
 import statistics
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TypeAlias
 
 from ..errors import QuantizationError
 from .records import Columns, Row, is_known_column, is_number, normalize_name
@@ -17,7 +16,7 @@ from .text_files import MAX_CHARACTERS, TextFile
 
 _log = logging.getLogger(__name__)
 
-_Cells: TypeAlias = list[str]
+_Cells = list[str]
 
 _DELIMITERS = "\t;|,"  # the rarest in prose first
 _QUOTING_ROWS = 20_000
@@ -26,6 +25,9 @@ _MAX_TITLE_ROWS = 20
 _MAX_CLASS_NAME_LENGTH = 20
 _TYPICAL_SHARE = 0.8  # of a table's rows; titles and notes make up the rest
 _PARQUET_BATCH_ROWS = 256
+_CONLL_CHECKED_LINES = 200
+_MAX_CONLL_COLUMNS = 4
+_CONLL_TAG = re.compile(r"O|[BIMESLU]([-_]\S+)?|\S+-[BIMES]")
 _IDENTIFIER = re.compile(r"[\w.-]{1,24}")
 _SHORT_PHRASE = re.compile(r"[^\s，。！？]{0,24}( \S{1,24}){0,2}")
 _MISSING_VALUE = re.compile(r"nan|-?inf(inity)?|n/?a|none|null|[-?]|#\S+", re.IGNORECASE)  # the last is Excel's #N/A
@@ -146,14 +148,15 @@ def _choose_delimiter(file: TextFile, columns: Columns) -> str:
 
 def _is_table(rows: list[_Cells]) -> bool:
     """Returns whether most rows have equally many cells or end in a class number, as prose cut at commas does not."""
-    width = _find_usual_width(rows)
-    full = [row for row in rows if len(row) == width > 1]
+    full = [row for row in _select_full_rows(rows) if len(row) > 1]
     labelled = [row for row in rows if len(row) > 1 and is_number(row[-1])]
     return len(full) > _TYPICAL_SHARE * len(rows) or len(labelled) > len(rows) / 2
 
 
-def _find_usual_width(rows: list[_Cells]) -> int:
-    return statistics.mode(map(len, rows)) if rows else 0
+def _select_full_rows(rows: list[_Cells]) -> list[_Cells]:
+    """Returns the rows that have the most common number of cells."""
+    width = statistics.mode(map(len, rows)) if rows else 0
+    return [row for row in rows if len(row) == width]
 
 
 def _find_known_header(rows: list[_Cells], columns: Columns) -> _Cells:
@@ -163,6 +166,7 @@ def _find_known_header(rows: list[_Cells], columns: Columns) -> _Cells:
 
 
 def _is_known_header(rows: list[_Cells], index: int, columns: Columns) -> bool:
+    """Returns whether a row names a known or chosen column, and is not data that happens to hold such a name."""
     row = rows[index][:_MAX_COLUMNS]
     known = [cell for cell in row if is_known_column(cell, columns)]
     if not known or any("\t" in cell for cell in row):  # a line of a TSV file, cut at its commas
@@ -180,8 +184,7 @@ def _is_known_header(rows: list[_Cells], index: int, columns: Columns) -> bool:
 
 def _find_unknown_header(rows: list[_Cells]) -> _Cells:
     """Returns the first full row if it has words above numbers or names above sentences, or else an empty list."""
-    width = _find_usual_width(rows)
-    full = [row for row in rows if len(row) == width]
+    full = _select_full_rows(rows)
     if len(full) < 2 or any(is_number(cell) or _MISSING_VALUE.fullmatch(cell) for cell in full[0]):
         return []
     first = full[0]
@@ -189,7 +192,7 @@ def _find_unknown_header(rows: list[_Cells]) -> _Cells:
     if any(all(map(is_number, values)) for values in below):
         return first
     has_only_names = all(map(_IDENTIFIER.fullmatch, first))
-    has_class = any(_is_class(first, position, full) for position in range(width))
+    has_class = any(_is_class(first, position, full) for position in range(len(first)))
     has_sentences = any(min(map(len, values)) > len(name) for name, values in zip(first, below, strict=True))
     return first if has_only_names and has_sentences and not has_class else []
 
@@ -201,8 +204,7 @@ def _is_class(row: _Cells, position: int, rows: list[_Cells]) -> bool:
 
 def _check_header(file: TextFile, header: _Cells, rows_above: int, columns: Columns) -> None:
     """Refuses a repeated name, and warns of any row that is left out but could have been data."""
-    counts = collections.Counter(normalize_name(name) for name in header if name)
-    for name, count in counts.items():
+    for name, count in Counter(normalize_name(name) for name in header if name).items():
         if count > 1:
             raise QuantizationError(f"{file.path} has two columns named {name!r}. Rename one.")
     if rows_above:
@@ -213,8 +215,8 @@ def _check_header(file: TextFile, header: _Cells, rows_above: int, columns: Colu
 
 def _number_columns(rows: list[_Cells], columns: Columns) -> list[str]:
     """Returns the names 1, 2, ... A last or first column of classes is the label, and two beside it are a pair."""
-    width = _find_usual_width(rows)
-    full = [row for row in rows if len(row) == width]
+    full = _select_full_rows(rows)
+    width = len(full[0]) if full else 0
     numbers = [str(number) for number in range(1, width + 1)]
     if width > 1 and _are_labels([row[-1] for row in full]):
         names = ["text_a", "text_b", "label"] if width == 3 else [*numbers[:-1], "label"]
@@ -226,6 +228,7 @@ def _number_columns(rows: list[_Cells], columns: Columns) -> list[str]:
 
 
 def _are_labels(values: list[str]) -> bool:
+    """Returns whether a column holds numbers, or a few short class names, alone or joined."""
     present = [value for value in values if not _MISSING_VALUE.fullmatch(value)]
     if present and all(map(is_number, present)):
         return True
@@ -235,3 +238,20 @@ def _are_labels(values: list[str]) -> bool:
 
 def _are_class_names(names: list[str]) -> bool:
     return len(set(names)) <= len(names) / 2 and max(map(len, names)) <= _MAX_CLASS_NAME_LENGTH
+
+
+def looks_like_conll(file: TextFile) -> bool:
+    """Returns whether a file has a word and its tag on each line, as in CoNLL."""
+    rows = [line.split() for line in file.head[:_CONLL_CHECKED_LINES] if line.strip()]
+    return bool(rows) and all(len(row) <= _MAX_CONLL_COLUMNS and _CONLL_TAG.fullmatch(row[-1]) for row in rows)
+
+
+def read_conll(file: TextFile) -> Iterator[Row]:
+    """Yields a row with `tokens` and `tags` for each sentence of a CoNLL file. A blank line ends a sentence."""
+    for is_sentence, group in itertools.groupby(file.read_lines(), lambda line: bool(line.text.strip())):
+        lines = list(group)
+        rows = [line.text.split() for line in lines]
+        rows = [row for row in rows if len(row) > 1 and row[0] != "-DOCSTART-"]  # a lone tag belongs to a space
+        if is_sentence and rows:
+            sentence = {"tokens": [row[0] for row in rows], "tags": [row[-1] for row in rows]}
+            yield Row(file.locate(lines[0].number), sentence)

@@ -1,19 +1,20 @@
-"""Reads a text file lazily, in any encoding and compression."""
+"""Reads a text file lazily, in any encoding and compression, and lists the data files of a folder."""
 
 import contextlib
 import functools
 import io
 import itertools
 import logging
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import chardet
 
-from ..errors import QuantizationError
+from ..errors import QuantizationError, some_of
 
 _log = logging.getLogger(__name__)
 
@@ -22,6 +23,7 @@ _CHUNK_SIZE = 1 << 18
 _HEAD_LINES = 500
 _HEAD_CHARACTERS = 4_000_000
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
+_HIDDEN_PREFIXES = (".", "__MACOSX", "~$")  # the last is Office's lock file
 
 # Given every code page to choose from, chardet misreads short files in the common ones.
 _DETECTED_ENCODINGS = (
@@ -41,7 +43,7 @@ class Line(NamedTuple):
 
 
 class TextFile:
-    """Reads a text file lazily. Each reading begins at the start of the file.
+    """A text file that is read lazily. Each reading begins at its start.
 
     `encoding` is the name of a Python codec. If it is None, chardet detects the encoding.
     """
@@ -83,28 +85,19 @@ class TextFile:
                 )
             yield line
 
+    def read_start(self, size: int = MAX_CHARACTERS + 1) -> Iterator[str]:
+        """Yields the lines until they hold `size` characters or more. The last one may be cut short."""
+        total = 0
+        for chunk in self.read_chunks(size):
+            yield chunk.text
+            total += len(chunk.text)
+            if total >= size:
+                return
+
     @functools.cached_property
     def head(self) -> list[str]:
-        """Returns the first lines, from which the file's format and layout are told. The last one may be cut short."""
-        lines = []
-        size = 0
-        for chunk in itertools.islice(self.read_chunks(_HEAD_CHARACTERS), _HEAD_LINES):
-            lines.append(chunk.text)
-            size += len(chunk.text)
-            if size >= _HEAD_CHARACTERS:
-                break
-        return lines
-
-    def is_large(self) -> bool:
-        """Returns whether the file has over `MAX_CHARACTERS`, and reads no more than that."""
-        totals = itertools.accumulate(len(chunk.text) for chunk in self.read_chunks())
-        return any(total > MAX_CHARACTERS for total in totals)
-
-    def read(self) -> str:
-        """Returns the whole text, and refuses a file of over `MAX_CHARACTERS`."""
-        if self.is_large():
-            raise QuantizationError(f"{self.path} has over {MAX_CHARACTERS:,} characters. Give a smaller file.")
-        return "".join(chunk.text for chunk in self.read_chunks())
+        """Returns the first lines, from which the file's format and layout are told."""
+        return list(itertools.islice(self.read_start(_HEAD_CHARACTERS), _HEAD_LINES))
 
     def locate(self, number: int) -> str:
         """Returns the file's name and a line number, as an error message gives them."""
@@ -113,7 +106,10 @@ class TextFile:
 
 def read_text(path: Path, encoding: str | None = None) -> str:
     """Returns the whole text of a small file. If `encoding` is None, it is detected."""
-    return TextFile(path, encoding).read()
+    text = "".join(TextFile(path, encoding).read_start())
+    if len(text) > MAX_CHARACTERS:
+        raise QuantizationError(f"{path} has over {MAX_CHARACTERS:,} characters. Give a smaller file.")
+    return text
 
 
 def get_format(path: Path) -> str:
@@ -155,3 +151,35 @@ def _detect_encoding(path: Path) -> str:
     if not encoding.startswith("utf"):  # almost any bytes decode in a code page, so a wrong guess raises no error
         _log.warning("Reading %s as %s. If that is wrong, name its encoding with --encoding.", path, encoding)
     return encoding
+
+
+def list_files(folder: Path, is_data: Callable[[Path], bool]) -> Iterator[Path]:
+    """Yields the data files of a folder and its subfolders, linked ones too, by name, and warns of any others."""
+    others = []
+    for path in _walk(folder, visited=set()):
+        if is_data(path):
+            yield path
+        else:
+            others.append(str(path.relative_to(folder)))
+    if others:
+        warn_skipped(folder, *others)
+
+
+@functools.cache
+def warn_skipped(folder: Path, *names: str) -> None:
+    """Warns that these files are not read. It does so once, though a run may list a folder several times."""
+    _log.warning("These files of %s are not read as data: %s.", folder, some_of(names))
+
+
+def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
+    if folder.resolve() in visited:  # a link leads back to it
+        return
+    visited.add(folder.resolve())
+    try:
+        names = sorted(name for name in os.listdir(folder) if not name.startswith(_HIDDEN_PREFIXES))
+    except OSError as error:
+        raise QuantizationError(f"Cannot list the folder {folder}: {error.strerror}. Check its permissions.") from None
+    subfolders = {name: folder / name for name in names if os.path.isdir(folder / name)}
+    yield from (folder / name for name in names if name not in subfolders)
+    for subfolder in subfolders.values():
+        yield from _walk(subfolder, visited)

@@ -116,7 +116,7 @@ def test_an_array_gives_the_same_values_wherever_its_blocks_end(tmp_path, monkey
     file = TextFile(write(tmp_path / "data.json", "\n [\n" + json.dumps(values, indent=indent)[1:]))
     read_chunks = file.read_chunks
     monkeypatch.setattr(file, "read_chunks", lambda size=3: read_chunks(size))
-    assert [row.value for row in json_files.read_json(file, Columns())] == values
+    assert [row.value for row in json_files.read_json_rows(file, Columns())] == values
 
 
 def test_an_error_deep_in_a_large_array_is_reported_at_its_line(tmp_path):

@@ -3,7 +3,7 @@ import pytest
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers, trainers
 
-from paddle_quant_plugin.datasets.windows import split_windows
+from paddle_quant_plugin.datasets.sampler import split_windows
 from paddle_quant_plugin.workflows.dynamic.text_reader import BUILT_IN_CALIBRATION
 
 CORPUS = BUILT_IN_CALIBRATION.read_text("utf-8")

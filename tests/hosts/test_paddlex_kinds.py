@@ -77,7 +77,7 @@ def preprocessed(after):
     return {"PreProcess": {"transform_ops": RESIZED}, "PostProcess": after}
 
 
-def segments(net, x):
+def segmenter(net, x):
     return net.maps(x).argmax(1).astype("int32")
 
 
@@ -149,7 +149,7 @@ FORMULA_STEPS = [
     {"LatexImageFormat": None},
 ]
 KINDS = {
-    "PP-LiteSeg-T": Kind(IMAGE, segments, DEPLOYED, lambda r: np.bincount(r["pred"].ravel()).argmax(), "mask overlap"),
+    "PP-LiteSeg-T": Kind(IMAGE, segmenter, DEPLOYED, lambda r: np.bincount(r["pred"].ravel()).argmax(), "mask overlap"),
     "STFPM": Kind(
         IMAGE, lambda net, x: net.maps(x)[:, :1].abs() + 1, DEPLOYED, lambda r: np.mean(r["pred"]), "mask overlap"
     ),
