@@ -183,6 +183,12 @@ def test_the_proof_is_what_the_two_predictors_give(cli, vl, tmp_path):
     assert fidelity["kl"] == pytest.approx((expected.exp() * (expected - actual)).sum(1).mean().item(), rel=0.05)
 
 
+def test_the_command_works_in_a_process_that_has_imported_no_document_model(vl, tmp_path):
+    command = [sys.executable, "-m", "paddle_quant_plugin", "quantize", vl, *UNCHECKED, "--work-dir", tmp_path / "out"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-2000:]
+
+
 def test_calibration_on_the_users_pages_beats_rounding(cli, vl, tmp_path):
     (tmp_path / "pages").mkdir()
     for number in range(8):

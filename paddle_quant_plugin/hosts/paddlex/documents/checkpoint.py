@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 from paddle.nn import Layer
+
+# PaddleX's `generation` and `transformers` import each other, which fails unless `transformers` comes first.
+from paddlex.inference.models.common.transformers import transformers
 from paddlex.inference.models.common.transformers.generation import GenerationConfig, GenerationMixin
-from paddlex.inference.models.common.transformers.transformers import PretrainedModel
 from paddlex.inference.models.doc_vlm.predictor import DocVLMLocalPredictor
 
 from ....checkpoints.float_model import FloatModel, already_quantized
@@ -167,7 +169,7 @@ class DocumentCheckpoint(Checkpoint):
 def _find_weights(folder: Path) -> list[Path]:
     """Returns the weight files that PaddleX would load."""
     with explaining_errors(lambda error: f"PaddleX finds no weights in {folder} ({error!r}). {_DOWNLOAD_AGAIN}"):
-        lone_file, shards, _, is_sharded = PretrainedModel._resolve_model_file_path(str(folder))
+        lone_file, shards, _, is_sharded = transformers.PretrainedModel._resolve_model_file_path(str(folder))
     return [own_file(Path(path), folder) for path in (shards if is_sharded else [lone_file])]
 
 
