@@ -9,7 +9,7 @@ which chooses the same codes and needs no inverse. For one column w, rounded to 
     1. The output error is eᵀ H e, where e = w - q.
     2. With H = L Lᵀ and L lower triangular, that is ‖Lᵀ e‖² = Σᵢ Lᵢᵢ² (eᵢ + Σⱼ Fⱼᵢ eⱼ)², for j > i and Fⱼᵢ = Lⱼᵢ / Lᵢᵢ.
     3. Term i holds no error before i. So, going from the last input to the first, its eⱼ are known already,
-    4. and it is least when qᵢ is the code nearest to wᵢ + Σⱼ Fⱼᵢ eⱼ. What that rounding misses costs Lᵢᵢ² a square.
+    4. and it is least when qᵢ is the code nearest to wᵢ + Σⱼ Fⱼᵢ eⱼ. The error of that rounding costs Lᵢᵢ² a square.
 
 F is the `feedback` below. The inputs are sorted by rising mean square, so that the salient ones are rounded while
 most others can still make up for them. The grid is fixed beforehand, so that order never shows in the result's layout.
@@ -38,13 +38,15 @@ _DAMPING_GROWTH = 10  # from one attempt to the next
 
 
 class Factorization(NamedTuple):
+    """The Cholesky factor of a damped Gram matrix, with its inputs in the order of rounding."""
+
     order: np.ndarray  # the inputs, by rising mean square
     lower: np.ndarray  # L, with rows and columns in that order
     damping_multiple: int  # 1, unless the first attempt failed
 
 
 def round_gptq(problem: Problem, grid: Grid) -> QuantizedWeight:
-    """The codes on `grid`. Any fallback is named in the problem's notes."""
+    """Chooses the weight's codes on `grid`. Any fallback is named in the problem's notes."""
     factorization = factorize(problem.gram, damping(problem))
     if factorization is None:
         problem.notes.append("GPTQ fell back to round-to-nearest, because the input's Gram matrix has no factor")
@@ -58,7 +60,7 @@ def round_gptq(problem: Problem, grid: Grid) -> QuantizedWeight:
 
 
 def remaining_costs(problem: Problem) -> np.ndarray:
-    """Lᵢᵢ² for each input: the part of its mean square that the inputs rounded after it cannot stand in for."""
+    """Returns Lᵢᵢ² for each input: the part of its mean square that the inputs rounded after it cannot stand in for."""
     costs = problem.gram.diagonal() + damping(problem)
     factorization = factorize(problem.gram, damping(problem))
     if factorization is not None:
@@ -67,14 +69,14 @@ def remaining_costs(problem: Problem) -> np.ndarray:
 
 
 def damping(problem: Problem) -> np.ndarray:
-    """What each diagonal entry of the Gram matrix gains, float32 [inputs]."""
+    """Returns what is added to each diagonal entry of the problem's Gram matrix, float32 [inputs]."""
     if problem.rotated:
         return (_ROUNDOFF_DAMPING * problem.gram.diagonal()).astype(np.float32)
-    return damping_for(problem.gram, problem.tokens)
+    return gram_damping(problem.gram, problem.tokens)
 
 
-def damping_for(gram: np.ndarray, tokens: int) -> np.ndarray:
-    """Of a Gram matrix that has not been rotated, since that would spread an outlier's damping over its whole run.
+def gram_damping(gram: np.ndarray, tokens: int) -> np.ndarray:
+    """Returns the damping of an unrotated Gram matrix. A rotation would spread an outlier's over its whole run.
 
     The paper adds 1% of the mean entry. This follows the median, since a few channels can outweigh all the rest, and
     grows as the tokens get fewer, since the correlations are then mostly noise.
@@ -88,12 +90,19 @@ def damping_for(gram: np.ndarray, tokens: int) -> np.ndarray:
     return (against_noise + _ROUNDOFF_DAMPING * mean_squares).astype(np.float32)
 
 
+def add_damping(gram: np.ndarray, tokens: int) -> np.ndarray:
+    """Returns a copy of an unrotated Gram matrix, with its damping on the diagonal."""
+    damped = gram.copy()
+    damped[np.diag_indices_from(damped)] += gram_damping(gram, tokens)
+    return damped
+
+
 def factorize(gram: np.ndarray, added: np.ndarray) -> Factorization | None:
-    """Of the Gram matrix with `added` on its diagonal. None if no multiple of that makes it positive definite."""
+    """Factorizes the Gram matrix with `added`, or a multiple of it, on its diagonal. Returns None if that fails."""
     order = np.argsort(gram.diagonal(), kind="stable")
     for attempt in range(_ATTEMPTS):
         multiple = _DAMPING_GROWTH**attempt
-        hessian = _reordered(gram, order)
+        hessian = _reorder(gram, order)
         hessian[np.diag_indices_from(hessian)] += added[order] * multiple
         lower = algebra().cholesky(hessian)
         if lower is not None and np.isfinite(lower.diagonal()).all():
@@ -101,8 +110,8 @@ def factorize(gram: np.ndarray, added: np.ndarray) -> Factorization | None:
     return None
 
 
-def _reordered(gram: np.ndarray, order: np.ndarray) -> np.ndarray:
-    """gram[order][:, order], without a second copy."""
+def _reorder(gram: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Returns gram[order][:, order], without a second copy."""
     result = np.empty_like(gram)
     for row, source in zip(result, order, strict=True):
         gram[source].take(order, out=row, mode="clip")  # the default mode would buffer the row
@@ -110,7 +119,7 @@ def _reordered(gram: np.ndarray, order: np.ndarray) -> np.ndarray:
 
 
 def round_with_feedback(problem: Problem, grid: Grid, order: np.ndarray, feedback: np.ndarray) -> np.ndarray:
-    """Line 4 of the derivation, for all columns at once. `feedback` and `errors` are in `order`; the rest is not."""
+    """Chooses codes by line 4 of the derivation, for all columns at once. Only `feedback` and `errors` are sorted."""
     weight = problem.weight
     group_length = problem.format.group_length(len(weight))
     zero_points = grid.zeros.astype(np.float32)
@@ -126,11 +135,11 @@ def round_with_feedback(problem: Problem, grid: Grid, order: np.ndarray, feedbac
         errors[position] = weight[row] - (nearest - zeros) * scales
 
     # A row's target gathers the errors of the later blocks, of its block's later inner blocks, and of its neighbours.
-    for block in backwards(slice(0, len(weight)), _BLOCK):
+    for block in split_backwards(slice(0, len(weight)), _BLOCK):
         done = slice(block.stop, None)
         block_targets = weight[order[block]]
         algebra().add_product(block_targets, feedback[done, block], errors[done])
-        for inner in backwards(block, _INNER_BLOCK):
+        for inner in split_backwards(block, _INNER_BLOCK):
             done = slice(inner.stop, block.stop)
             inner_targets = block_targets[inner.start - block.start : inner.stop - block.start]
             ON_CPU.add_product(inner_targets, feedback[done, inner], errors[done])  # too small to send to a device
@@ -141,7 +150,7 @@ def round_with_feedback(problem: Problem, grid: Grid, order: np.ndarray, feedbac
     return codes
 
 
-def backwards(span: slice, size: int) -> Iterator[slice]:
+def split_backwards(span: slice, size: int) -> Iterator[slice]:
     """Cuts `span` into pieces of `size`, from its end. The piece at its start may be shorter."""
     for stop in range(span.stop, span.start, -size):
         yield slice(max(span.start, stop - size), stop)

@@ -10,25 +10,25 @@ from ..numerics.activations import Precision
 from ..numerics.rounding import fit_range, round_to_nearest
 from ..numerics.weight import Grid, QuantizedWeight, WeightFormat
 
-_SMALLEST_SCALE = 1e-2
-_LARGEST_SCALE = 1e2
+_MIN_CHANNEL_SCALE = 1e-2
+_MAX_CHANNEL_SCALE = 1e2
 
 
 @dataclass(frozen=True)
 class Problem:
-    """A weight to round, and what calibration saw of its input X [tokens, inputs]. The layer computes X @ weight.
+    """A weight to quantize, and what calibration saw of its input X [tokens, inputs]. The layer computes X @ weight.
 
-    The aim is the least squared error in that product. For a column e of errors in the weight, its mean over the
+    The goal is the least squared error in that product. For a column e of errors in the weight, its mean over the
     tokens is `e @ gram @ e`. Other stages and the report read the same arrays, so do not write to them.
 
     Attributes:
         weight: float32 [inputs, outputs]. Layers that read the same input may stand side by side in it.
-        format: How the weight is to be rounded.
+        format: How the weight is to be quantized.
         gram: float32 [inputs, inputs], symmetric: XᵀX / tokens. Its diagonal is each input's mean square. Where a
             corrected bias will take up the mean error, `clip` and `round` get that of X less its mean.
         peaks: float32 [inputs]. Each input's largest magnitude.
         tokens: How many rows X had.
-        activations: How X will be rounded when the layer runs: "int8" or "int16" with dynamic scales for short
+        activations: How X will be quantized when the layer runs: "int8" or "int16" with dynamic scales for short
             blocks of inputs, or "static" with one 8-bit scale for all.
         sources: Integers [inputs], or None. Inputs with the same number come from one channel of the layer before,
             so they take one factor. The result of `rescale` is averaged to fit; it need not read this.
@@ -51,7 +51,7 @@ class Problem:
     rotated: bool = False
 
     def grid(self, low: NDArray[np.float32], high: NDArray[np.float32]) -> Grid:
-        """The grid, in this problem's format, that spans a range of each group. Weights beyond it will be clipped.
+        """Returns the grid, in this problem's format, that spans a range of each group. Weights beyond it are clipped.
 
         Args:
             low: float32 [groups, outputs], the lowest value to cover, where groups is `format.group_count(inputs)`.
@@ -60,7 +60,7 @@ class Problem:
         return fit_range(low, high, self.format)
 
     def rounded(self, values: NDArray[np.float32], grid: Grid) -> QuantizedWeight:
-        """The codes that are nearest to some values.
+        """Returns the weight whose codes are nearest to some values.
 
         Args:
             values: float32 [inputs, outputs]: the weight, or what an algorithm has made of it.
@@ -69,16 +69,16 @@ class Problem:
         return round_to_nearest(values, self.format, grid)
 
     def shared(self, scales: NDArray[np.floating]) -> NDArray[np.float32]:
-        """The nearest scales [inputs] that the layer before can take: one for each source, centred on 1, and bounded.
+        """Returns the nearest scales [inputs] that the layer before can take: one a source, centred on 1, and bounded.
 
-        What `rescale` returns is passed through this. A search calls it to judge the scales that will really be used.
+        What `rescale` returns is passed through this. A search calls it to evaluate the scales that will be used.
         """
         logs = np.log(np.maximum(scales, np.finfo(np.float32).tiny))
         if self.sources is not None:
             source_means = np.bincount(self.sources, weights=logs) / np.bincount(self.sources)
             logs = source_means[self.sources]
         centred = np.exp(logs - np.median(logs))
-        return centred.clip(_SMALLEST_SCALE, _LARGEST_SCALE).astype(np.float32)
+        return centred.clip(_MIN_CHANNEL_SCALE, _MAX_CHANNEL_SCALE).astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Algorithm:
             it, and the layer before divides the input by it, so the product stays. Only their ratios count: the
             factors are centred on 1, and kept within 0.01 to 100. It runs only where the model can take them.
         clip: Returns the grid, usually from `problem.grid`. Without one, each group's grid spans all of its weights.
-        round: Given that grid, returns the rounded weight. Without one, each weight takes the nearest code.
+        round: Given that grid, returns the quantized weight. Without one, each weight takes the nearest code.
         costs: For a `round` that makes up for its errors. Returns what a unit of squared error in each row of the
             weight costs after that, float32 [inputs]. The stages before find it in `problem.costs`.
     """

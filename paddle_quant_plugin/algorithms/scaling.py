@@ -1,13 +1,13 @@
 """AWQ and SmoothQuant: two searches for the scales that move range from an input into its weights.
 
 X @ W equals (X / s) @ (s W), for a scale s on each input. Both searches try scales of the form
-(size of the input) ** alpha / (size of its row of weights) ** beta, and judge them from the Gram matrix alone.
+(size of the input) ** alpha / (size of its row of weights) ** beta, and evaluate them from the Gram matrix alone.
 
 Lin et al., "AWQ: Activation-aware Weight Quantization for LLM Compression and Acceleration", arXiv:2306.00978,
 section 3.2. Xiao et al., "SmoothQuant: Accurate and Efficient Post-Training Quantization for Large Language Models",
 arXiv:2211.10438, section 4.
 
-Rounding to a step d adds noise of variance d² / 12. The estimates of noise here all leave out that 12.
+Rounding with a scale d adds noise of variance d² / 12. The estimates of noise here all leave out that 12.
 """
 
 import itertools
@@ -26,7 +26,7 @@ _AWQ_BETAS = (0, 0.5, 1)
 _SMOOTHQUANT_ALPHAS = np.arange(0.2, 0.95, 0.1)
 
 _FLOOR_SHARE_OF_MEDIAN = 1e-4
-_SMALLEST_FLOOR = 1e-30
+_MIN_FLOOR = 1e-30
 
 # Groups the inputs as the kernels' dynamic scales do.
 _ACTIVATION_BLOCK = WeightFormat(8, group_size=64)
@@ -43,8 +43,8 @@ def search_awq(problem: Problem) -> np.ndarray:
     searches beta too.
     """
     if problem.rotated:
-        return _balanced(problem)
-    sample = _sample_columns(problem.weight)
+        return _balance_for_rotation(problem)
+    sample = _take_sample(problem.weight)
     salience = _floored_root(_error_costs(problem))
     row_norms = _row_norms(problem.weight)
 
@@ -66,8 +66,8 @@ def search_smoothquant(problem: Problem) -> np.ndarray:
     The inputs' peaks count only under a static scale, which they set.
     """
     if problem.rotated:
-        return _balanced(problem)
-    sample = _sample_columns(problem.weight)
+        return _balance_for_rotation(problem)
+    sample = _take_sample(problem.weight)
     sample_row_energy = np.square(sample).sum(axis=1)
     row_norms = _row_norms(problem.weight)
     input_sizes = _floored_root(problem.gram.diagonal())
@@ -83,8 +83,8 @@ def search_smoothquant(problem: Problem) -> np.ndarray:
     return min(candidates, key=loss)
 
 
-def _balanced(problem: Problem) -> np.ndarray:
-    """The best scales before a rotation, which need no search.
+def _balance_for_rotation(problem: Problem) -> np.ndarray:
+    """Returns the best scales for a layer that will be rotated, which need no search.
 
     Rotated, a run's weights all have its mean size, and its inputs too. The noise is then the product of
     Σ s² × (row's energy) and Σ cost / s², which is least where s⁴ is the cost over the energy.
@@ -100,7 +100,7 @@ def _balanced(problem: Problem) -> np.ndarray:
 
 
 def _error_of_nearest_codes(problem: Problem, weight: np.ndarray, scales: np.ndarray) -> float:
-    """The squared output error of scaling `weight` and rounding it to nearest."""
+    """Returns the squared output error of scaling `weight` and rounding it to nearest."""
     scaled = weight * scales[:, None]
     grid = min_max_grid(scaled, problem.format)
     error = rounding_error(grouped(scaled, problem.format), grid, problem.format)
@@ -109,7 +109,7 @@ def _error_of_nearest_codes(problem: Problem, weight: np.ndarray, scales: np.nda
 
 
 def _weight_noise(problem: Problem, weight: np.ndarray, scales: np.ndarray) -> float:
-    """The squared output error to expect from rounding the scaled `weight`."""
+    """Returns the squared output error to expect from quantizing the scaled `weight`."""
     steps = min_max_grid(weight * scales[:, None], problem.format).scales
     scaled_costs = _error_costs(problem) / scales**2
     group_costs = grouped(scaled_costs[:, None], problem.format).sum(axis=1)
@@ -117,29 +117,29 @@ def _weight_noise(problem: Problem, weight: np.ndarray, scales: np.ndarray) -> f
 
 
 def _activation_noise(problem: Problem, row_energy: np.ndarray, scales: np.ndarray) -> float:
-    """The squared output error to expect from rounding the scaled input. `row_energy` is of the unscaled weight."""
+    """Returns the squared output error to expect from quantizing the scaled input. `row_energy` is unscaled."""
     if problem.activations == "int16":
         return 0.0
     if problem.activations == "static":
         squared_peaks = np.square(problem.peaks / scales).max()
     else:
-        mean_squares = _by_block(problem.gram.diagonal() / scales**2)
+        mean_squares = _split_blocks(problem.gram.diagonal() / scales**2)
         squared_peaks = _PEAK_FROM_LARGEST * mean_squares.max(axis=1) + _PEAK_FROM_MEAN * mean_squares.mean(axis=1)
-    block_energy = _by_block(row_energy * scales**2).sum(axis=1)
+    block_energy = _split_blocks(row_energy * scales**2).sum(axis=1)
     return float((squared_peaks * block_energy).sum()) / INT8_MAX**2
 
 
-def _by_block(values: np.ndarray) -> np.ndarray:
-    """[inputs] as [blocks, block length, 1]."""
+def _split_blocks(values: np.ndarray) -> np.ndarray:
+    """Reshapes [inputs] to [blocks, block length, 1], where each block has one dynamic activation scale."""
     return grouped(values[:, None], _ACTIVATION_BLOCK)
 
 
 def _error_costs(problem: Problem) -> np.ndarray:
-    """What a unit of squared error in each row of the weight costs."""
+    """Returns what a unit of squared error in each row of the weight costs."""
     return problem.gram.diagonal() if problem.costs is None else problem.costs
 
 
-def _sample_columns(weight: np.ndarray) -> np.ndarray:
+def _take_sample(weight: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(weight[:, some_columns(weight.shape[1])])
 
 
@@ -148,8 +148,8 @@ def _row_norms(weight: np.ndarray) -> np.ndarray:
 
 
 def _floored_root(squares: np.ndarray) -> np.ndarray:
-    """The floor keeps an unused channel from getting a scale of zero or infinity."""
-    floor = _FLOOR_SHARE_OF_MEDIAN * np.median(squares) + _SMALLEST_FLOOR
+    """Returns square roots, with a floor that keeps an unused channel from getting a scale of zero or infinity."""
+    floor = _FLOOR_SHARE_OF_MEDIAN * np.median(squares) + _MIN_FLOOR
     return np.sqrt(np.maximum(squares, floor))
 
 

@@ -16,19 +16,20 @@ class Role(enum.Enum):
 
     @property
     def reads_lines(self) -> bool:
+        """Returns whether the model's input is a crop of one line of text."""
         return self in (Role.LINE_ORIENTATION, Role.TEXT_RECOGNITION)
 
     @property
     def suits_built_in_pages(self) -> bool:
-        """They hold plain text, and no seals, formulas, figures or folds."""
+        """Returns whether the built-in pages suit the model. They hold no seals, formulas, figures or folds."""
         return self.reads_lines or self in (Role.PAGE_ORIENTATION, Role.TEXT_DETECTION)
 
     @property
     def cuts_out_text(self) -> bool:
-        """Its answer has no worth of its own, but decides what the recognizer gets to see."""
+        """Returns whether the model's output matters only for what the recognizer gets to see."""
         return self in (Role.UNWARPING, Role.TEXT_DETECTION, Role.SEAL_DETECTION)
 
     @property
     def quarter_turns(self) -> tuple[int, ...]:
-        """Those that it must tell apart."""
+        """Returns the rotations of its input that the model must tell apart, in quarter turns."""
         return {Role.PAGE_ORIENTATION: (0, 1, 2, 3), Role.LINE_ORIENTATION: (0, 2)}.get(self, (0,))

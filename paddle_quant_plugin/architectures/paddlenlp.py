@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from .tables import Architecture
 
-_LLAMA = Architecture(
+LLAMA = Architecture(
     name="llama",
     causal=True,
     pre_norm=True,
@@ -97,12 +97,12 @@ _MPNET = replace(
 _BART = replace(_BERT, name="bart", blocks="encoder.encoder.layers", embedding="encoder.embed_tokens", unless=())
 
 ARCHITECTURES = (
-    _LLAMA,
-    replace(_LLAMA, name="qwen3"),
-    replace(_LLAMA, name="ernie4_5"),
-    replace(_LLAMA, name="qwen2", activation=None),
-    replace(_LLAMA, name="mistral", activation=None, cache_token_axis=2),
-    replace(_LLAMA, name="gemma", activation="gelu", scaled_embedding=True, norm_offset=1.0),
+    LLAMA,
+    replace(LLAMA, name="qwen3"),
+    replace(LLAMA, name="ernie4_5"),
+    replace(LLAMA, name="qwen2", activation=None),
+    replace(LLAMA, name="mistral", activation=None, cache_token_axis=2),
+    replace(LLAMA, name="gemma", activation="gelu", scaled_embedding=True, norm_offset=1.0),
     _GPT,
     replace(
         _GPT, name="opt", final_norm="decoder.final_layer_norm", activation=None, position_offset=2, cache_token_axis=2

@@ -115,7 +115,7 @@ def has_fused_description(table: Architecture) -> bool:
 
 
 def standard_inputs(table: Architecture) -> dict[str, BlockInput]:
-    """The four inputs that a fused description implies, in the order in which a block computes them."""
+    """Returns the four inputs that a fused description implies, in the order in which a block computes them."""
     # A norm that comes after the residual sum also feeds the next residual, so it cannot take a scale.
     attention_source = table.attention_norm if table.pre_norm else ()
     mlp_source = table.mlp_norm if table.pre_norm else ()
@@ -130,6 +130,7 @@ def standard_inputs(table: Architecture) -> dict[str, BlockInput]:
 
 
 def inputs_of(table: Architecture) -> Mapping[str, BlockInput]:
+    """Returns the inputs that a table declares, or else those that its fused description implies."""
     if table.inputs or not has_fused_description(table):
         return table.inputs
     return standard_inputs(table)

@@ -1,10 +1,10 @@
-"""Aims each layer at the float model, so that it makes up for the errors of the layers that were solved before it.
+"""Asymmetric calibration: corrects a layer's weight so that it makes up for the errors of the layers before it.
 
 Let X be a layer's input in the float model, and X̃ its input in the model quantized so far. With its float weight W, the
-layer misses by M = (X - X̃) W. If its output is added to the residual stream, M is the difference of the two sums, which
-takes in that stream's error too. Ridge regression gives the change in W that removes most of M:
+layer's output is off by E = (X - X̃) W. If that output is added to the residual stream, E is the difference of the two
+sums, which takes in that stream's error too. Ridge regression gives the change in W that removes most of E:
 
-    (X̃ᵀX̃ + damping)⁻¹ X̃ᵀM
+    (X̃ᵀX̃ + damping)⁻¹ X̃ᵀE
 
 The later norms divide each token's sum by its size, and its error with it. So tokens are weighted by the inverse size.
 
@@ -16,91 +16,84 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..algorithms.gptq import damping_for
+from ..algorithms.gptq import add_damping
 from ..numerics.algebra import algebra
 from ..runtime.ranks import Ranks
 from .moments import Moments
+from .spill import Spill
 from .stream import CalibrationBlock, Observation, SharedInput, Stream
 
-_SMALLEST_SIZE = 1e-6
-_UNRELATED = 1.0  # the mean relative squared miss past which the two streams no longer hold the same tokens
+_MIN_TOKEN_SIZE = 1e-6
+_MAX_RELATIVE_ERROR = 1.0  # past this mean square, the two models are no longer working on the same tokens
 
 
-def _aimed_at(input: SharedInput, observation: Observation) -> np.ndarray:
-    """[tokens, width]: the residual sums, or else the input itself."""
-    calls = (observation.inputs if input.sum_reader is None else observation.sums)[input.readers[0]]
+def advance_reference(stream: Stream, block: CalibrationBlock, inputs: Sequence[SharedInput]) -> None:
+    """Takes the float model past the block, and leaves its activations for these inputs in the stream's spill."""
+    for batch, observation in enumerate(stream.advance_float(block, inputs)):
+        for input in inputs:
+            stream.spill[input.readers, batch] = _compared_rows(input, observation)
+
+
+def _concatenate_rows(calls: Sequence[np.ndarray]) -> np.ndarray:
     return np.concatenate([values.reshape(-1, values.shape[-1]) for values in calls] or [np.empty((0, 0), np.float32)])
 
 
-class Targets:
-    """What the float model computed within one block. Making them takes the float stream past that block."""
-
-    def __init__(self, stream: Stream, block: CalibrationBlock, inputs: Sequence[SharedInput]) -> None:
-        self._spill = stream.spill
-        for batch, observation in enumerate(stream.advance_float(block, inputs)):
-            for input in inputs:
-                self._spill[input.readers, batch] = _aimed_at(input, observation)
-
-    def take(self, input: SharedInput, batch: int) -> np.ndarray:
-        """Each is given once."""
-        target = self._spill[input.readers, batch]
-        self._spill.discard((input.readers, batch))
-        return target
+def _compared_rows(input: SharedInput, observation: Observation) -> np.ndarray:
+    """Returns what the two models are compared by, [tokens, width]: the residual sums, or else the input itself."""
+    return _concatenate_rows((observation.inputs if input.sum_reader is None else observation.sums)[input.readers[0]])
 
 
-class Miss:
-    """Sums X̃ᵀM for the readers of one input, beside its `moments`."""
+class AsymmetricCorrection:
+    """Sums X̃ᵀE for the readers of one input, and fills its `moments` on the way.
 
-    def __init__(self, input: SharedInput, moments: Moments, targets: Targets, width: int) -> None:
+    Without a residual sum it sums X̃ᵀ(X - X̃), which serves every reader. `width` is that of E or of X, accordingly.
+    """
+
+    def __init__(self, input: SharedInput, moments: Moments, width: int) -> None:
         self._input = input
         self._moments = moments
-        self._targets = targets
-        # Without a residual sum this is X̃ᵀ(X - X̃), which serves every reader.
         self._product = np.zeros((len(moments.gram), width), np.float32)
-        self._relative_miss = 0.0
+        self._relative_error = 0.0
 
-    def add(self, batch: int, observation: Observation) -> None:
-        target = self._targets.take(self._input, batch)
-        calls = observation.inputs[self._input.readers[0]]
-        if not calls:
+    def add(self, observation: Observation, spill: Spill, batch: int) -> None:
+        """Compares a batch of the quantized model with what `advance_reference` left in the spill, and frees that."""
+        reference = spill[self._input.readers, batch]
+        spill.discard((self._input.readers, batch))
+        rows = _concatenate_rows(observation.inputs[self._input.readers[0]])
+        if not len(rows):
             return
-        rows = np.concatenate([values.reshape(-1, values.shape[-1]) for values in calls])
-        reached = _aimed_at(self._input, observation)
-        if reached.shape != target.shape or len(reached) != len(rows):  # a router has chosen other tokens
+        quantized = _compared_rows(self._input, observation)
+        if quantized.shape != reference.shape or len(quantized) != len(rows):  # a router has chosen other tokens
             self._moments.add(rows)
-            self._relative_miss = np.inf
+            self._relative_error = np.inf
             return
 
-        miss = target - reached
-        squared_sizes = np.maximum(np.einsum("tc,tc->t", target, target) / target.shape[1], _SMALLEST_SIZE**2)
-        self._relative_miss += float((np.einsum("tc,tc->t", miss, miss) / squared_sizes).sum()) / target.shape[1]
+        error = reference - quantized
+        width = reference.shape[1]
+        squared_sizes = np.maximum(np.einsum("tc,tc->t", reference, reference) / width, _MIN_TOKEN_SIZE**2)
+        self._relative_error += float((np.einsum("tc,tc->t", error, error) / squared_sizes).sum()) / width
         if self._input.sum_reader is None:
             self._moments.add(rows)
         else:
             self._moments.add(rows, weights=1 / squared_sizes)
-            miss /= squared_sizes[:, None]
-        algebra().add_product(self._product, rows, miss)
+            error /= squared_sizes[:, None]
+        algebra().add_product(self._product, rows, error)
 
-    def finish(self, ranks: Ranks) -> None:
-        """After the moments have finished."""
-        self._product = ranks.sum(self._product) / np.float32(self._moments.total_weight or 1)
-        self._relative_miss = float(ranks.sum(np.array([self._relative_miss]))[0]) / max(self._moments.tokens, 1)
-
-    def aimed(self, weights: list[np.ndarray]) -> list[np.ndarray]:
-        """Of the readers, each [inputs, outputs]."""
+    def apply(self, weights: dict[str, np.ndarray], ranks: Ranks) -> None:
+        """Finishes the sums, and replaces the readers' weights, each [inputs, outputs], by corrected ones."""
         moments = self._moments
-        if not (0 < self._relative_miss < _UNRELATED):
-            return weights
-        damped = moments.gram.copy()
-        damped[np.diag_indices_from(damped)] += damping_for(moments.gram, moments.tokens)
-        lower = algebra().cholesky(damped)
+        moments.finish(ranks)
+        self._product = ranks.sum(self._product) / np.float32(moments.total_weight or 1)
+        relative_error = float(ranks.sum(np.array([self._relative_error]))[0]) / max(moments.tokens, 1)
+        if not (0 < relative_error < _MAX_RELATIVE_ERROR):
+            return
+        lower = algebra().cholesky(add_damping(moments.gram, moments.tokens))
         if lower is None:
-            return weights
-        del damped
+            return
         change = algebra().solve_factored(lower, self._product)
-        if self._input.sum_reader is not None:
-            return [weight + change for weight in weights]
-        aimed = [weight.copy() for weight in weights]
-        for total, weight in zip(aimed, weights, strict=True):
-            algebra().add_product(total, change.T, weight)
-        return aimed
+        for layer, weight in weights.items():
+            if self._input.sum_reader is None:
+                weights[layer] = weight.copy()
+                algebra().add_product(weights[layer], change.T, weight)
+            else:
+                weights[layer] = weight + change

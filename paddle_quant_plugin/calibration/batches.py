@@ -17,7 +17,7 @@ Forward = Callable[[], list[np.ndarray]]  # runs the whole model on one batch, a
 
 @dataclass(frozen=True)
 class SampleBatch:
-    """The places of some samples among the stream's, and how to run them. `visible` is false for padding."""
+    """Samples that run together: their indices among all, and how to run them. `visible` is false for padding."""
 
     samples: list[int]
     forward: Forward
@@ -25,27 +25,28 @@ class SampleBatch:
 
 
 def batches_of_equal_length(samples: Sequence[TokenSample]) -> list[list[int]]:
-    """The places of the samples in each batch. No padding is ever needed."""
+    """Groups the samples' indices into batches that need no padding."""
 
-    def lengths_of(place: int) -> tuple[int, int]:
-        sample = samples[place]
+    def sample_lengths(index: int) -> tuple[int, int]:
+        sample = samples[index]
         return len(sample.ids), 0 if sample.target is None else len(sample.target)
 
     batches = []
-    for lengths, group in itertools.groupby(sorted(range(len(samples)), key=lengths_of), lengths_of):
-        places = list(group)
+    for lengths, group in itertools.groupby(sorted(range(len(samples)), key=sample_lengths), sample_lengths):
+        indices = list(group)
         size = max(1, _BATCH_TOKENS // max(lengths))
-        batches += [places[start : start + size] for start in range(0, len(places), size)]
+        batches += [indices[start : start + size] for start in range(0, len(indices), size)]
     return batches
 
 
 @contextlib.contextmanager
-def blaming_the_batch(number: int) -> Iterator[None]:
+def explaining_batch_failure(number: int) -> Iterator[None]:
+    """Turns an error of the user's own forward pass into one that names the batch, counted from 1."""
     try:
         yield
     except (QuantizationError, OSError, MemoryError):
         raise
-    except Exception as error:  # the user's own forward pass
+    except Exception as error:
         raise QuantizationError(
             f"The model fails on calibration batch {number}: {error!r}. Give batches that it accepts."
         ) from error

@@ -1,214 +1,144 @@
-"""Calibrates and solves one block, on whichever stream."""
+"""Calibrates and quantizes one block, on either kind of stream."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
+from .. import plugins
 from ..algorithms.chain import find_scales
 from ..algorithms.two_sided import two_sided
+from ..checkpoints import encoding
 from ..checkpoints.float_model import FloatModel
 from ..kernels.memory import release_unused
 from ..manifest import Manifest
 from ..nn.convolution import channels_first, window_of
 from ..numerics.patches import sample_patches
+from ..numerics.rotation import rotate_inputs
 from ..recipe import Recipe, algorithms
 from ..runtime.ranks import Ranks, Work
-from . import folding, solving
-from .asymmetric import Miss, Targets
+from .asymmetric import AsymmetricCorrection, advance_reference
 from .block_tensors import BlockTensors
+from .folding import output_divisors
 from .moments import Moments, gram_bytes, patches_per_batch
-from .parts import Part
-from .static_steps import StaticSteps
-from .stream import BlockWeights, CalibrationBlock, SharedInput, Stream, mean_relative_error
-from .survey import OUTSIDE
+from .parts import PartialResult, SolvedWeight, make_problem, solve_layers
+from .ranges import MagnitudeHistogram
+from .stream import OUTSIDE, BlockWeights, CalibrationBlock, SharedInput, Stream, mean_relative_error
 
-_MOST_AIMED_INPUTS = 8
+_MAX_ASYMMETRIC_INPUTS = 8
 
-Matrices = dict[str, np.ndarray]  # [inputs, outputs], by layer
+Matrices = dict[str, np.ndarray]  # float weights [inputs, outputs], by layer
 
 
 @dataclass(frozen=True)
-class Calibration:
-    """What all blocks of a run share. Of all `sample_count` samples, the stream holds every `ranks.size`th.
+class SolveContext:
+    """What all blocks of a run share.
 
-    A run `keeps_float_copies` so that a budget can promote some layers, and `finds_sensitivities` to rank them.
-    Aimed layers that have `gradients`, the moments of those at their outputs, are rounded for the model's answer.
+    Attributes:
+        sample_count: The samples of all ranks. A rank's stream holds every `ranks.size`th of them.
+        gradients: The moments of the gradients at some layers' outputs. Under asymmetric calibration, those layers
+            are rounded by two-sided GPTQ.
+        keeps_float_copies: The float weights are stored too, so that a budget can promote some layers.
+        finds_sensitivities: Each layer's effect on its block's output is measured, so that a budget can rank them.
     """
 
     float_model: FloatModel
     recipe: Recipe
     manifest: Manifest
-    stream: Stream
     ranks: Ranks
     sample_count: int
+    gradients: Mapping[str, Moments]
     keeps_float_copies: bool
     finds_sensitivities: bool
-    gradients: Mapping[str, Moments]
-
-
-class _Search(NamedTuple):
-    scales: np.ndarray
-    notes: list[str]
 
 
 class BlockSolver:
-    """Layers go by their paths in the block."""
+    """Gathers one block's statistics from a stream and solves its layers, which it names by their paths in it."""
 
-    def __init__(self, calibration: Calibration, block: CalibrationBlock) -> None:
+    def __init__(self, context: SolveContext, stream: Stream, block: CalibrationBlock) -> None:
         self.block = block
-        self._calibration = calibration
-        self._recipe = calibration.recipe
-        self._stream = calibration.stream
-        self._ranks = calibration.ranks
-        self._chain = algorithms(calibration.recipe)
-        self._tensors = BlockTensors(calibration.float_model, calibration.manifest, block, calibration.stream.kv_heads)
+        self._context = context
+        self._stream = stream
+        self._ranks = context.ranks
+        self._chain = algorithms(context.recipe)
+        self._tensors = BlockTensors(context.float_model, context.manifest, block, stream.kv_heads)
         self._specs = self._tensors.specs
-        self._untied = self._tensors.untied
-        self._has_static_cache = calibration.manifest.kv_cache.get(block.attention or "") == "static"
-        self._static = StaticSteps(
-            self._stream, block, self._specs, self._recipe.observer, self._ranks, calibration.sample_count
-        )
+        self._inputs = list(filter(self._group_by_format, block.inputs))  # those with a reader to solve
+        self._has_static_cache = context.manifest.kv_cache.get(block.attention or "") == "static"
+        self.has_work = bool(self._specs) or self._has_static_cache
 
     @property
-    def has_work(self) -> bool:
-        return bool(self._specs) or self._has_static_cache
-
-    @property
-    def can_aim(self) -> bool:
-        """Aiming takes a pass for each input, which a mixture of experts has too many of."""
+    def supports_asymmetric(self) -> bool:
+        """Returns whether asymmetric calibration fits. It takes a pass an input, too many in a mixture of experts."""
         are_linear = all(spec.kind == "linear" for spec in self._specs.values())
-        inputs = self._inputs_to_solve()
-        is_small_block = self.block.name != OUTSIDE and 0 < len(inputs) <= _MOST_AIMED_INPUTS
-        return are_linear and is_small_block and all(input.is_read_once for input in inputs)
+        is_small_block = self.block.name != OUTSIDE and 0 < len(self._inputs) <= _MAX_ASYMMETRIC_INPUTS
+        return are_linear and is_small_block and all(input.is_read_once for input in self._inputs)
 
-    def solve(self, targets: Targets | None = None) -> Part:
-        """With `targets`, its layers are solved in turn, each for what the float model computed."""
-        if targets is None:
-            for inputs in self._passes():
-                self._solve_inputs(inputs, BlockWeights())
-            self._tensors.steps = self._static.of_inputs(self.block.inputs, self._tensors.in_float())
-            self._find_cache_steps()
+    def advance_float(self, asymmetric: bool) -> None:
+        """Takes the float model's activations past the block, and keeps those that an `asymmetric` solve needs."""
+        advance_reference(self._stream, self.block, self._inputs if asymmetric else ())
+
+    def solve(self, asymmetric: bool) -> PartialResult:
+        """Quantizes the block's layers, and measures its static scales. The stream stays before the block."""
+        if asymmetric:
+            for input in self.block.inputs:
+                self._solve_asymmetrically(input)
         else:
-            self._solve_in_turn(targets)
+            for inputs in self._split_into_passes():
+                self._solve_inputs(inputs)
+            self._measure_input_scales(self.block.inputs, self._tensors.float_weights())
+            self._measure_cache_scales()
 
-        part = self._tensors.part(self._calibration.keeps_float_copies)
-        if self._calibration.finds_sensitivities and self._ranks.rank == 0:
-            part.sensitivities = self._sensitivities(part)
+        part = self._tensors.encode(self._context.keeps_float_copies)
+        if self._context.finds_sensitivities and self._ranks.rank == 0 and self._inputs:
+            self._measure_sensitivities(part)
         self._tensors.release()
         return part
 
-    def advance_float(self, aims: bool) -> Targets | None:
-        """Takes the float stream past the block. If it `aims`, it keeps what `solve` needs for that."""
-        targets = Targets(self._stream, self.block, self._inputs_to_solve() if aims else ())
-        return targets if aims else None
-
-    def advance(self, part: Part) -> None:
+    def advance(self, part: PartialResult) -> None:
         """Hands the next block this one's quantized output."""
-        self._stream.advance(self.block, self._tensors.as_stored(part, self._untied))
+        self._stream.advance(self.block, self._tensors.stored_weights(part, self._tensors.untied))
         release_unused()
 
-    def _solve_in_turn(self, targets: Targets) -> None:
-        for input in self.block.inputs:
-            if input is self.block.mlp_input:  # the attention is final, so no later pass need repeat it
-                self._find_cache_steps()
-                self._advance_to_mlp()
-            if self._by_format(input):
-                self._solve_inputs([input], self._tensors.so_far(), targets)
-            self._tensors.steps |= self._static.of_inputs([input], self._tensors.so_far(before=input))
+    def _solve_asymmetrically(self, input: SharedInput) -> None:
+        """Solves one input's readers on what the layers before them, already quantized, make of the samples."""
+        if input is self.block.mlp_input:  # the attention is final, so no later pass need repeat it
+            self._measure_cache_scales()
+            self._advance_to_mlp()
+        if input in self._inputs:
+            self._solve_inputs([input], asymmetric=True)
+        # The readers cannot run on integers before they have their static scale.
+        self._measure_input_scales([input], self._tensors.current_weights(in_float=input.readers))
 
     def _advance_to_mlp(self) -> None:
-        part = self._tensors.part(self._calibration.keeps_float_copies)
-        self._stream.advance_to_mlp(self.block, self._tensors.as_stored(part, self._tensors.solved))
+        part = self._tensors.encode(self._context.keeps_float_copies)
+        self._stream.advance_to_mlp(self.block, self._tensors.stored_weights(part, self._tensors.solved))
 
-    def _find_cache_steps(self) -> None:
-        if self._has_static_cache:
-            self._tensors.steps |= self._static.of_cache(self._tensors.in_float())
-
-    def _name_of(self, input: SharedInput) -> str:
-        """For messages."""
-        return self._tensors.full_path(input.readers[0])
-
-    def _by_format(self, input: SharedInput) -> list[list[str]]:
-        """The input's readers that are to be solved, in groups of one format, the narrowest first."""
-        layers = [layer for layer in input.readers if layer in self._untied]
-        formats = dict.fromkeys(self._specs[layer].format for layer in layers)
-        return [
-            [layer for layer in layers if self._specs[layer].format == format]
-            for format in sorted(formats, key=lambda format: format.bits)
-        ]
+    def _group_by_format(self, input: SharedInput) -> list[list[str]]:
+        """Returns the input's readers that are to be solved, in groups of one format, the narrowest first."""
+        groups = defaultdict(list)
+        for layer in filter(self._tensors.untied.get, input.readers):
+            groups[self._specs[layer].format].append(layer)
+        return [groups[format] for format in sorted(groups, key=lambda format: format.bits)]
 
     def _width(self, input: SharedInput) -> int:
-        return self._specs[self._by_format(input)[0][0]].inputs
-
-    def _inputs_to_solve(self) -> list[SharedInput]:
-        return list(filter(self._by_format, self.block.inputs))
-
-    def _solve_inputs(
-        self, inputs: Sequence[SharedInput], weights: BlockWeights, targets: Targets | None = None
-    ) -> None:
-        moments = {input: Moments(self._name_of(input), self._width(input)) for input in inputs}
-        readers = [layer for input in inputs for layer in input.readers if layer in self._untied]
-        matrices = {layer: self._tensors.float_matrix(layer) for layer in readers}
-        if targets is None:
-            self._gather(moments, weights)
-        else:
-            (input,) = inputs
-            matrices = self._aimed(input, moments[input], weights, targets, matrices)
-
-        self._fold_scales([input for input in inputs if self._takes_scales(input)], moments, matrices)
-        solve = self._solve_together if targets is None else self._solve_aimed
-        solves = [
-            Work(self._weight_count(layers), partial(solve, layers, matrices, moments[input]))
-            for input in inputs
-            for layers in self._by_format(input)
-        ]
-        for solutions in self._ranks.share(solves):
-            self._tensors.solved |= solutions
-
-    def _aimed(
-        self, input: SharedInput, moments: Moments, weights: BlockWeights, targets: Targets, matrices: Matrices
-    ) -> Matrices:
-        """It gathers the moments on the way."""
-        spec = self._specs[next(iter(matrices))]
-        miss = Miss(input, moments, targets, spec.inputs if input.sum_reader is None else spec.outputs)
-        for batch, observation in enumerate(self._stream.observe(self.block, weights, [input])):
-            miss.add(batch, observation)
-        moments.finish(self._ranks)
-        miss.finish(self._ranks)
-        return dict(zip(matrices, miss.aimed(list(matrices.values())), strict=True))
-
-    def _weight_count(self, layers: Sequence[str]) -> int:
-        return sum(self._specs[layer].inputs * self._specs[layer].outputs for layer in layers)
-
-    def _solve_together(self, layers: Sequence[str], matrices: Matrices, moments: Moments) -> dict[str, solving.Solved]:
-        own = {layer: matrices[layer] for layer in layers}
-        return solving.solve_together(self._chain, own, self._specs[layers[0]], moments)
-
-    def _solve_aimed(self, layers: Sequence[str], matrices: Matrices, moments: Moments) -> dict[str, solving.Solved]:
-        """No scale has been folded into their outputs yet, so the float model's gradients hold there."""
-        gradients = {layer: self._calibration.gradients.get(self._tensors.full_path(layer)) for layer in layers}
-        if not any(gradients.values()):
-            return self._solve_together(layers, matrices, moments)
-        solved: dict[str, solving.Solved] = {}
-        for layer, own in gradients.items():
-            chain = [*self._chain, two_sided(own.gram, own.tokens)] if own else self._chain
-            solved |= solving.solve_together(chain, {layer: matrices[layer]}, self._specs[layer], moments)
-        return solved
+        return self._specs[self._group_by_format(input)[0][0]].inputs
 
     def _takes_scales(self, input: SharedInput) -> bool:
         return input.producer is not None and any(algorithm.rescale for algorithm in self._chain)
 
-    def _passes(self) -> Iterator[list[SharedInput]]:
-        """As many inputs at a time as have room for their Gram matrices. A fold changes weights, so all come first."""
-        budget = self._ranks.broadcast(self._recipe.memory_budget)
-        to_solve = self._inputs_to_solve()
-        inputs = list(filter(self._takes_scales, to_solve))
+    def _split_into_passes(self) -> Iterator[list[SharedInput]]:
+        """Yields as many inputs at a time as the memory budget has room for Gram matrices.
+
+        Folding scales changes weights, so all inputs that take scales are in the first pass.
+        """
+        budget = self._ranks.broadcast(self._context.recipe.memory_budget)
+        inputs = list(filter(self._takes_scales, self._inputs))
         room = budget - sum(gram_bytes(self._width(input)) for input in inputs)
-        for input in itertools.filterfalse(self._takes_scales, to_solve):
+        for input in itertools.filterfalse(self._takes_scales, self._inputs):
             needed = gram_bytes(self._width(input))
             if inputs and needed > room:
                 yield inputs
@@ -219,58 +149,136 @@ class BlockSolver:
         if inputs:
             yield inputs
 
-    def _gather(self, moments: Mapping[SharedInput, Moments], weights: BlockWeights) -> None:
-        generators = {input: np.random.default_rng(self._recipe.seed) for input in moments}
-        for observation in self._stream.observe(self.block, weights, list(moments)):
+    def _solve_inputs(self, inputs: Sequence[SharedInput], asymmetric: bool = False) -> None:
+        """Solves the readers of some inputs from one pass over the samples. The ranks share the solves."""
+        tensors = self._tensors
+        moments = {input: Moments(tensors.full_path(input.readers[0]), self._width(input)) for input in inputs}
+        readers = [layer for input in inputs for layer in input.readers if layer in tensors.untied]
+        matrices = {layer: tensors.read_matrix(layer) for layer in readers}
+        if asymmetric:
+            (input,) = inputs
+            self._gather_and_correct(input, moments[input], matrices)
+        else:
+            self._gather(moments)
+        self._search_and_fold_scales(moments, matrices)
+
+        solves = []
+        for input in inputs:
+            for layers in self._group_by_format(input):
+                group = {layer: matrices[layer] for layer in layers}
+                cost = sum(matrix.size for matrix in group.values())
+                solves.append(Work(cost, partial(self._solve_group, group, moments[input], asymmetric)))
+        for solved in self._ranks.share(solves):
+            tensors.solved |= solved
+
+    def _gather(self, moments: Mapping[SharedInput, Moments]) -> None:
+        """Fills the moments of some inputs, with the block in float."""
+        generators = {input: np.random.default_rng(self._context.recipe.seed) for input in moments}
+        for observation in self._stream.observe(self.block, BlockWeights(), list(moments)):
             for input, each in moments.items():
                 for values in observation.inputs[input.readers[0]]:
-                    each.add(self._rows(input.readers[0], values, generators[input]))
+                    each.add(self._to_rows(input.readers[0], values, generators[input]))
         for each in moments.values():
             each.finish(self._ranks)
 
-    def _rows(self, reader: str, values: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        """What the layer's matrix multiplies."""
-        spec = self._specs.get(reader)
-        if spec is None or spec.kind != "convolution":
+    def _to_rows(self, reader: str, values: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """Returns the vectors that a layer's matrix multiplies: for a convolution, a draw of its patches."""
+        if reader not in self._specs or self._specs[reader].kind != "convolution":
             return values
         layer = self._tensors.layer(reader)
-        most = patches_per_batch(self._stream.batch_count)
-        return sample_patches(channels_first(layer, values), window_of(layer), most, random)
+        max_count = patches_per_batch(self._stream.batch_count)
+        return sample_patches(channels_first(layer, values), window_of(layer), max_count, random)
 
-    def _fold_scales(
-        self, inputs: Sequence[SharedInput], moments: Mapping[SharedInput, Moments], matrices: Matrices
-    ) -> None:
-        """Into the block's tensors, and into the `moments` and `matrices` that are about to be solved."""
-        inputs = [input for input in inputs if moments[input].tokens]
+    def _gather_and_correct(self, input: SharedInput, moments: Moments, matrices: Matrices) -> None:
+        """Fills an input's moments with the block quantized so far, and corrects its readers' `matrices`."""
+        inputs, outputs = next(iter(matrices.values())).shape
+        correction = AsymmetricCorrection(input, moments, inputs if input.sum_reader is None else outputs)
+        for batch, observation in enumerate(self._stream.observe(self.block, self._tensors.current_weights(), [input])):
+            correction.add(observation, self._stream.spill, batch)
+        correction.apply(matrices, self._ranks)
+
+    def _search_and_fold_scales(self, moments: Mapping[SharedInput, Moments], matrices: Matrices) -> None:
+        """Runs the chain's `rescale` stages, and folds their scales into the block, the `moments` and `matrices`."""
+        inputs = [input for input in moments if self._takes_scales(input) and moments[input].tokens]
         searches = [
-            Work(self._width(input) ** 2, partial(self._find_scales, input, moments[input], matrices))
+            Work(self._width(input) ** 2, partial(self._search_scales, input, moments[input], matrices))
             for input in inputs
         ]
         for input, (scales, notes) in zip(inputs, self._ranks.share(searches), strict=True):
             producer = input.producer
             assert producer
-            self._tensors.notes += [f"{self._name_of(input)}: {note}" for note in notes]
-            self._tensors.fold(input, scales)
+            self._tensors.notes += [f"{moments[input].name}: {note}" for note in notes]
+            self._tensors.fold_scales(input.readers, producer, scales)
             moments[input].divide_input(scales)
             for layer in matrices.keys() & input.readers:
                 matrices[layer] *= scales[:, None]
             if producer.layer in matrices:
-                matrices[producer.layer] /= folding.divisors(self._specs[producer.layer].outputs, producer, scales)
+                matrices[producer.layer] /= output_divisors(self._specs[producer.layer].outputs, producer, scales)
 
-    def _find_scales(self, input: SharedInput, moments: Moments, matrices: Matrices) -> _Search:
+    def _search_scales(self, input: SharedInput, moments: Moments, matrices: Matrices) -> tuple[np.ndarray, list[str]]:
+        """Returns the scales that suit the input's narrowest readers, and the search's notes."""
         assert input.producer
-        narrowest = self._by_format(input)[0]
-        own = [matrices[layer] for layer in narrowest]
-        problem = solving.problem_of(own, self._specs[narrowest[0]], moments, input.producer.sources)
-        return _Search(find_scales(self._chain, problem), problem.notes)
+        narrowest = self._group_by_format(input)[0]
+        problem = make_problem([matrices[layer] for layer in narrowest], self._specs[narrowest[0]], moments)
+        return find_scales(self._chain, replace(problem, sources=input.producer.sources)), problem.notes
 
-    def _sensitivities(self, part: Part) -> dict[str, float]:
-        sensitivities: dict[str, float] = {}
-        if not self._untied:
-            return sensitivities
-        exact = self._stream.trial_output(self.block, self._tensors.in_float())
-        for layer in self._untied:
-            rounded = self._stream.trial_output(self.block, self._tensors.with_only(layer, part))
-            error = mean_relative_error(rounded, exact) if rounded.shape == exact.shape else 1.0
-            sensitivities[self._tensors.full_path(layer)] = error
-        return sensitivities
+    def _solve_group(self, matrices: Matrices, moments: Moments, asymmetric: bool) -> dict[str, SolvedWeight]:
+        """Solves layers of one input and one format: jointly, or one by one if their gradients are known."""
+        gradients = {layer: self._context.gradients.get(self._tensors.full_path(layer)) for layer in matrices}
+        # Only an asymmetric solve comes before any fold into these outputs, so only there do the gradients hold.
+        if not (asymmetric and any(gradients.values())):
+            return solve_layers(self._chain, matrices, self._specs[next(iter(matrices))], moments)
+        solved: dict[str, SolvedWeight] = {}
+        for layer, gradient in gradients.items():
+            chain = [*self._chain, two_sided(gradient.gram, gradient.tokens)] if gradient else self._chain
+            solved |= solve_layers(chain, {layer: matrices[layer]}, self._specs[layer], moments)
+        return solved
+
+    def _static_readers(self, input: SharedInput) -> list[str]:
+        """Returns the linear readers that need a static scale. A convolution's is measured after all blocks."""
+        specs = {layer: self._specs[layer] for layer in input.readers if layer in self._specs}
+        return [layer for layer, spec in specs.items() if spec.activations == "static" and spec.kind == "linear"]
+
+    def _measure_input_scales(self, inputs: Sequence[SharedInput], weights: BlockWeights) -> None:
+        """Measures the static activation scales of any of these inputs that need one."""
+        histograms = {input: self._new_histogram() for input in inputs if self._static_readers(input)}
+        if not histograms:
+            return
+        for observation in self._stream.observe(self.block, weights, list(histograms)):
+            for input, histogram in histograms.items():
+                is_rotated = self._specs[self._static_readers(input)[0]].rotated
+                for values in observation.inputs[input.readers[0]]:
+                    histogram.add(rotate_inputs(values) if is_rotated else values, observation.samples)
+        for input, histogram in histograms.items():
+            layers = [self._tensors.full_path(layer) for layer in self._static_readers(input)]
+            scale = histogram.choose_scale(layers[0])
+            for layer in layers:
+                self._tensors.static_scales[encoding.input_step_name(layer)] = np.array([scale], np.float32)
+
+    def _measure_cache_scales(self) -> None:
+        """Measures a static scale for each head's keys and then for each head's values, if the block needs them."""
+        attention = self.block.attention
+        if not (attention and self._has_static_cache):
+            return
+        histograms = [self._new_histogram() for _ in range(2 * self._stream.kv_heads)]
+        for observation in self._stream.observe(self.block, self._tensors.float_weights(), self.block.inputs):
+            assert observation.cache
+            by_head = np.concatenate(observation.cache.read(observation.tokens), 1).swapaxes(0, 1)
+            for values, histogram in zip(by_head, histograms, strict=True):
+                histogram.add(values, observation.samples)
+        scales = np.array([histogram.choose_scale(attention) for histogram in histograms], np.float32)
+        self._tensors.static_scales[encoding.cache_steps_name(attention)] = scales.reshape(2, -1)
+
+    def _new_histogram(self) -> MagnitudeHistogram:
+        observer = plugins.lookup("observers", self._context.recipe.observer)
+        return MagnitudeHistogram(observer, self._context.sample_count, self._ranks)
+
+    def _measure_sensitivities(self, part: PartialResult) -> None:
+        """Records in `part` how far each layer, quantized alone, moves the block's output."""
+        reference = self._stream.trial_output(self.block, self._tensors.float_weights())
+        for layer in self._tensors.untied:
+            weights = self._tensors.float_weights()
+            self._tensors.add_stored_layer(weights, layer, part)
+            quantized = self._stream.trial_output(self.block, weights)
+            error = mean_relative_error(quantized, reference) if quantized.shape == reference.shape else 1.0
+            part.sensitivities[self._tensors.full_path(layer)] = error

@@ -1,6 +1,6 @@
 """One block's tensors while it is solved: what a stream runs it with at each stage, and what is stored of it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from paddle.nn import Layer
@@ -14,20 +14,20 @@ from ..manifest import Manifest
 from ..nn.convolution import matrix_to_weight, weight_to_matrix
 from ..nn.surgery import join_path, relative_path, sublayer
 from ..numerics.weight import QuantizedWeight
-from . import folding, solving
-from .parts import Part
-from .stream import BlockWeights, CalibrationBlock, SharedInput
+from .folding import Producer, fold_into_grid, fold_scales, folded_tensor_names
+from .parts import PartialResult, SolvedWeight
+from .stream import BlockWeights, CalibrationBlock
 
 
 class BlockTensors:
-    """Layers and tensors go by their paths in the block, until they are stored in a `Part`.
+    """The float and the solved tensors of one block, named by their paths in it.
 
     Attributes:
-        specs: Of the block's layers that are to be quantized.
-        untied: Those of them that own their weight.
-        solved: The layers that have been rounded so far.
-        steps: The static scales that have been measured so far, by the names that they are stored under.
-        notes: What the searches for scales had to say.
+        specs: The block's layers that are to be quantized.
+        untied: The layers in `specs` that own their weight.
+        solved: The layers that have been quantized so far.
+        static_scales: The scales of activations and of the KV cache that have been measured, by their stored names.
+        notes: What the searches of AWQ and SmoothQuant had to say.
     """
 
     def __init__(self, float_model: FloatModel, manifest: Manifest, block: CalibrationBlock, kv_heads: int) -> None:
@@ -40,8 +40,8 @@ class BlockTensors:
         paths = {layer: self.full_path(layer) for input in block.inputs for layer in input.readers}
         self.specs = {layer: manifest.layers[path] for layer, path in paths.items() if path in manifest.layers}
         self.untied = {layer: spec for layer, spec in self.specs.items() if not spec.tied_to}
-        self.solved: dict[str, solving.Solved] = {}
-        self.steps: Tensors = {}
+        self.solved: dict[str, SolvedWeight] = {}
+        self.static_scales: Tensors = {}
         self.notes: list[str] = []
 
     def full_path(self, name: str) -> str:
@@ -50,62 +50,54 @@ class BlockTensors:
     def layer(self, name: str) -> Layer:
         return sublayer(self._float_model.model, self.full_path(name))
 
-    def float_matrix(self, layer: str) -> np.ndarray:
-        """A copy, as [inputs, outputs]."""
+    def read_matrix(self, layer: str) -> np.ndarray:
+        """Returns a copy of a layer's float weight, as [inputs, outputs]."""
         name = encoding.weight_name(layer)
-        weight = self._float_tensor(name)
+        weight = self._read_float(name)
         return weight_to_matrix(self.layer(layer), self.specs[layer], weight.copy() if name in self._folded else weight)
 
-    def fold(self, input: SharedInput, scales: np.ndarray) -> None:
-        """Into the float tensors, and into the grid of a producer that is solved already."""
-        producer = input.producer
-        assert producer
-        for name in folding.folded_names(input.readers, producer):
+    def fold_scales(self, readers: Sequence[str], producer: Producer, scales: np.ndarray) -> None:
+        """Folds an input's scales into the float tensors, and into the grid of a producer that is solved already."""
+        for name in folded_tensor_names(readers, producer):
             if self.full_path(name) in self._float_model.tensors:
-                self._folded[name] = self._float_tensor(name)
-        folding.fold(self._folded, input.readers, producer, scales)
+                self._folded[name] = self._read_float(name)
+        fold_scales(self._folded, readers, producer, scales)
         if producer.layer in self.solved:
             solved = self.solved[producer.layer]
-            solved.weight = folding.fold_into_grid(solved.weight, producer, scales)
+            solved.weight = fold_into_grid(solved.weight, producer, scales)
 
-    def part(self, keeps_float_copies: bool) -> Part:
-        """Of what is solved so far."""
-        part = Part(notes=list(self.notes))
+    def encode(self, keeps_float_copies: bool) -> PartialResult:
+        """Returns all that is solved, folded or measured so far, as it will be stored."""
+        part = PartialResult(notes=list(self.notes))
         for layer, spec in self.untied.items():
             if layer in self.solved:
-                float_copy = self._float_tensor(encoding.weight_name(layer)) if keeps_float_copies else None
-                solving.record(part, self.full_path(layer), spec, self.solved[layer], float_copy)
+                float_copy = self._read_float(encoding.weight_name(layer)) if keeps_float_copies else None
+                part.add_layer(self.full_path(layer), spec, self.solved[layer], float_copy)
         for name, array in self._folded.items():
             if name.removesuffix(".weight") not in self.solved:
                 part.tensors[self.full_path(name)] = encoding.encode_float(array)
-        part.tensors |= self.steps
+        part.tensors |= self.static_scales
         return part
 
     def release(self) -> None:
-        """Frees the weights, once their part has been made."""
+        """Frees the weights, once they have been encoded."""
         self._folded = {}
         self.solved = {}
 
-    def in_float(self) -> BlockWeights:
-        """With any scales folded in."""
+    def float_weights(self) -> BlockWeights:
+        """Returns the block's weights in float, with any scales folded in."""
         return BlockWeights(dict(self._folded))
 
-    def so_far(self, before: SharedInput | None = None) -> BlockWeights:
-        """The solved layers run on integers, but for the readers of `before`, which still lack any static scale."""
-        weights = self.in_float()
+    def current_weights(self, in_float: Collection[str] = ()) -> BlockWeights:
+        """Returns weights under which the solved layers run on integers, except for those named `in_float`."""
+        weights = self.float_weights()
         for layer, solved in self.solved.items():
-            if before is None or layer not in before.readers:
-                self._add_matrix(weights, layer, solved.weight, self.steps)
+            if layer not in in_float:
+                self._add_matrix(weights, layer, solved.weight, self.static_scales)
         return weights
 
-    def with_only(self, layer: str, part: Part) -> BlockWeights:
-        """This layer is quantized, and all others are in float."""
-        weights = self.in_float()
-        self._add_stored(weights, layer, part)
-        return weights
-
-    def as_stored(self, part: Part, layers: Collection[str]) -> BlockWeights:
-        """With `layers` quantized. The stream advances on stored tensors alone, as that of a resumed run must."""
+    def stored_weights(self, part: PartialResult, layers: Collection[str]) -> BlockWeights:
+        """Returns weights with `layers` quantized, made from `part` alone, as those of a resumed run must be."""
         weights = BlockWeights()
         quantized = {encoding.weight_name(layer) for layer in layers}
         for full_name, tensor in part.tensors.items():
@@ -113,30 +105,30 @@ class BlockTensors:
             if full_name in self._float_model.tensors and name not in quantized:
                 weights.arrays[name] = np.asarray(tensor, np.float32)
         for layer in layers:
-            self._add_stored(weights, layer, part)
+            self.add_stored_layer(weights, layer, part)
         if self._block.attention:
             read = part.tensors.__getitem__
             weights.cache = cache_format(self._manifest, self._block.attention, self._kv_heads, read)
         return weights
 
-    def _float_tensor(self, name: str) -> np.ndarray:
-        """With any scales folded in."""
-        return self._folded[name] if name in self._folded else self._float_model.read(self.full_path(name))
-
-    def _add_stored(self, weights: BlockWeights, layer: str, part: Part) -> None:
+    def add_stored_layer(self, weights: BlockWeights, layer: str, part: PartialResult) -> None:
+        """Changes `weights` so that one layer runs with the quantized weight that `part` holds."""
         spec = self.specs[layer]
         weight = encoding.decode(self.full_path(layer), spec, part.tensors.__getitem__)
         if spec.kind == "convolution":
-            values = matrix_to_weight(self.layer(layer), spec, weight.dequantize())
-            weights.arrays[encoding.weight_name(layer)] = values
+            weights.arrays[encoding.weight_name(layer)] = matrix_to_weight(self.layer(layer), spec, weight.dequantize())
         else:
             self._add_matrix(weights, layer, weight, part.tensors)
 
-    def _add_matrix(self, weights: BlockWeights, layer: str, weight: QuantizedWeight, steps: Tensors) -> None:
+    def _add_matrix(self, weights: BlockWeights, layer: str, weight: QuantizedWeight, static_scales: Tensors) -> None:
         spec = self.specs[layer]
         bias_name = join_path(layer, "bias")
         bias = weights.arrays.get(bias_name)
         if bias is None and self.full_path(bias_name) in self._float_model.tensors:
-            bias = self._float_tensor(bias_name)
-        step = input_step(self.full_path(layer), spec, steps.__getitem__)
+            bias = self._read_float(bias_name)
+        step = input_step(self.full_path(layer), spec, static_scales.__getitem__)
         weights.matrices[layer] = Matrix.packed(weight, bias, spec.activations, step, spec.rotated)
+
+    def _read_float(self, name: str) -> np.ndarray:
+        """Returns a float tensor, with any scales folded in."""
+        return self._folded[name] if name in self._folded else self._float_model.read(self.full_path(name))

@@ -1,4 +1,4 @@
-"""Moves an input's scales into the layer that produces it, so that the block computes what it did."""
+"""Folds the scales of AWQ or SmoothQuant into the layer that produces an input, so that the block computes the same."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,9 +15,10 @@ TensorShapes = Mapping[str, tuple[int, ...]]
 
 @dataclass(frozen=True)
 class Producer:
-    """Channel c of an input is output channel `columns[sources[c]]` of `layer`, up to a linear mix over tokens.
+    """The norm or linear layer whose output channels make up an input, and which can therefore take its scales.
 
-    Channels with the same entry in `sources` must take the same scale. The layer adds `offset` to its weight.
+    Channel c of the input is output channel `columns[sources[c]]` of `layer`, up to a linear mix over tokens. Channels
+    with the same entry in `sources` must take the same scale. The layer adds `offset` to its weight.
     """
 
     layer: str
@@ -26,10 +27,10 @@ class Producer:
     offset: float = 0.0
 
 
-def producer_of(
+def find_producer(
     input: BlockInput, width: int, shapes: TensorShapes, heads: int | None, table: Architecture
 ) -> Producer | None:
-    """None if the block has no such source, or its shape does not fit. `shapes` are those of the block's tensors."""
+    """Returns the producer that a table names, or None if the block's tensor `shapes` have none that fits."""
     candidates = (input.source,) if isinstance(input.source, str) else input.source
     layer = next((name for name in candidates if f"{name}.weight" in shapes), None)
     if layer is None:
@@ -46,7 +47,7 @@ def producer_of(
 
 
 def _value_producer(layer: str, outputs: int, width: int, heads: int | None, by_head: bool) -> Producer | None:
-    """For values that several query heads share, or that are packed with the queries and keys."""
+    """Returns the producer of attention's values, which query heads may share, or which are packed with q and k."""
     if not heads or width % heads:
         return None
     head_dim = width // heads
@@ -64,17 +65,17 @@ def _value_producer(layer: str, outputs: int, width: int, heads: int | None, by_
     return Producer(layer, value_columns, value_channels.repeat(queries_per_value, 0).ravel())
 
 
-def folded_names(readers: Sequence[str], producer: Producer) -> list[str]:
-    """The tensors that `fold` changes, if the block has them."""
+def folded_tensor_names(readers: Sequence[str], producer: Producer) -> list[str]:
+    """Returns the names of the tensors that `fold_scales` changes, if the block has them."""
     return [f"{layer}.weight" for layer in (*readers, producer.layer)] + [f"{producer.layer}.bias"]
 
 
-def fold(arrays: Tensors, readers: Sequence[str], producer: Producer, scales: np.ndarray) -> None:
-    """In place: the readers' weights grow by the scales, and the producer's outputs shrink by them."""
+def fold_scales(arrays: Tensors, readers: Sequence[str], producer: Producer, scales: np.ndarray) -> None:
+    """Multiplies the readers' weights by the scales and divides the producer's outputs by them, in place."""
     for name in readers:
         arrays[f"{name}.weight"] *= scales[:, None]
     weight = arrays[f"{producer.layer}.weight"]
-    by_output = divisors(weight.shape[-1], producer, scales)
+    by_output = output_divisors(weight.shape[-1], producer, scales)
     weight += np.float32(producer.offset)
     weight /= by_output
     weight -= np.float32(producer.offset)
@@ -83,13 +84,13 @@ def fold(arrays: Tensors, readers: Sequence[str], producer: Producer, scales: np
 
 
 def fold_into_grid(weight: QuantizedWeight, producer: Producer, scales: np.ndarray) -> QuantizedWeight:
-    """For a producer that has been rounded already. Each output has a grid of its own, so its codes stay."""
-    divided = weight.grid.scales / divisors(weight.codes.shape[1], producer, scales)
+    """Divides the outputs of a producer that is quantized already. Each has its own scales, so the codes stay."""
+    divided = weight.grid.scales / output_divisors(weight.codes.shape[1], producer, scales)
     return replace(weight, grid=Grid(storable(divided, weight.format), weight.grid.zeros))
 
 
-def divisors(outputs: int, producer: Producer, scales: np.ndarray) -> np.ndarray:
-    """What each output of the producer is divided by."""
+def output_divisors(outputs: int, producer: Producer, scales: np.ndarray) -> np.ndarray:
+    """Returns what each output of the producer is divided by."""
     by_output = np.ones(outputs, np.float32)
     by_output[producer.columns[producer.sources]] = scales
     return by_output

@@ -9,12 +9,12 @@ from ..runtime.ranks import Ranks
 _PENDING_BYTES = 16 << 20
 _BAND = 256
 _PATCHES_PER_LAYER = 12_288
-_FEWEST_PATCHES = 64
+_MIN_PATCHES = 64
 
 
 def patches_per_batch(batches: int) -> int:
-    """An image has far more positions than a Gram matrix needs, so a convolution's patches are drawn at random."""
-    return max(_FEWEST_PATCHES, _PATCHES_PER_LAYER // max(batches, 1))
+    """Returns how many of a convolution's patches to draw from a batch. A Gram matrix needs far fewer than it has."""
+    return max(_MIN_PATCHES, _PATCHES_PER_LAYER // max(batches, 1))
 
 
 def gram_bytes(width: int) -> int:
@@ -34,7 +34,7 @@ class Moments:
         self._pending_bytes = pending_bytes
 
     def add(self, values: np.ndarray, weights: np.ndarray | None = None) -> None:
-        """With `weights`, one for each row, the Gram matrix is a weighted mean."""
+        """Adds the rows of `values`. With `weights`, one for each row, the Gram matrix is a weighted mean."""
         rows = values.reshape(-1, len(self.gram))
         if not len(rows):
             return
@@ -53,6 +53,7 @@ class Moments:
         algebra().add_gram(self.gram, rows)
 
     def finish(self, ranks: Ranks) -> None:
+        """Sums over the ranks, and turns the sum into the whole, mean Gram matrix."""
         self._flush()
         self.gram = ranks.sum(self.gram)
         self.peaks = ranks.max(self.peaks)
@@ -66,13 +67,14 @@ class Moments:
         self._mirror_lower_triangle()
 
     def _mirror_lower_triangle(self) -> None:
-        """In bands, so that no second matrix is needed."""
+        """Copies the lower triangle into the upper one, in bands, so that no second matrix is needed."""
         for start in range(0, len(self.gram), _BAND):
             band = slice(start, start + _BAND)
             self.gram[band, band] += np.tril(self.gram[band, band], -1).T
             self.gram[band, band.stop :] = self.gram[band.stop :, band].T
 
     def divide_input(self, scales: np.ndarray) -> None:
+        """Changes the finished moments to those of X / `scales`."""
         self.gram /= scales
         self.gram /= scales[:, None]
         self.peaks /= scales

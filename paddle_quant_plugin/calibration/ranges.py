@@ -8,35 +8,39 @@ from ..errors import QuantizationError
 from ..numerics.activations import ByteGrid
 from ..numerics.observers import BINS, Observed, Observer, bin_counts
 from ..runtime.ranks import Ranks
+from .static_steps import unreached
 
 _UNSEEN = -1
-_MOST_VALUES = 1 << 16
+_DEFAULT_MAX_DRAWN = 1 << 16
 _BYTE_CODES = 255
-_FEWEST_CODES = 8
+_MIN_CODES = 8
 
 
-class Magnitudes:
-    """For a symmetric scale: the histogram of all magnitudes and each sample's peak. They add up across ranks."""
+class MagnitudeHistogram:
+    """The magnitudes of one tensor and each sample's peak, over all ranks, from which a symmetric scale is chosen."""
 
-    def __init__(self, sample_count: int) -> None:
+    def __init__(self, observer: Observer, sample_count: int, ranks: Ranks) -> None:
+        self._observer = observer
+        self._ranks = ranks
         self._counts = np.zeros(BINS, np.int64)
         self._peaks = np.full(sample_count, _UNSEEN, np.float32)
 
     def add(self, values: np.ndarray, samples: list[int]) -> None:
-        """Unless the first axis runs over the `samples`, they all count with the same peak."""
+        """Counts the values of some of this rank's samples. Unless the first axis runs over them, they share a peak."""
         self._counts += bin_counts(values)
         rows = len(samples) if len(values) == len(samples) else 1
-        peaks = np.abs(values).reshape(rows, -1).max(1)
-        self._peaks[samples] = np.maximum(self._peaks[samples], peaks)
+        own_peaks = self._peaks[self._ranks.rank :: self._ranks.size]
+        own_peaks[samples] = np.maximum(own_peaks[samples], np.abs(values).reshape(rows, -1).max(1))
 
-    def finish(self, ranks: Ranks) -> Observed | None:
-        """None if no sample reached the tensor."""
-        counts = ranks.sum(self._counts)
-        peaks = ranks.max(self._peaks)
-        return Observed.from_bins(counts, peaks[peaks != _UNSEEN]) if counts.any() else None
+    def choose_scale(self, layer: str) -> float:
+        counts = self._ranks.sum(self._counts)
+        peaks = self._ranks.max(self._peaks)
+        if not counts.any():
+            raise unreached(layer)
+        return self._observer.step(Observed.from_bins(counts, peaks[peaks != _UNSEEN]))
 
 
-class _Side:
+class _OneSidedHistogram:
     """A tensor's magnitudes on one side of zero."""
 
     def __init__(self) -> None:
@@ -52,19 +56,19 @@ class _Side:
         return np.array(self.peaks or [0], np.float32)
 
     def threshold(self, observer: Observer, both_sides: np.float32) -> float:
-        """It gets its share of the codes, by its share of the whole range."""
+        """Returns the observer's threshold, given that this side's share of the codes is its share of the range."""
         peaks = self.sample_peaks()
         if peaks.max() <= 1e-20:
             return 0.0
-        codes = max(_FEWEST_CODES, round(_BYTE_CODES * peaks.max() / both_sides))
+        codes = max(_MIN_CODES, round(_BYTE_CODES * peaks.max() / both_sides))
         return observer.threshold(Observed.from_bins(self.counts, peaks, codes))
 
 
 class Range:
-    """For a grid with a zero point: histograms of a draw of the negative and the positive values.
+    """The range of one activation, as histograms of its negative and its positive values, for a scale and zero point.
 
     Values beyond the `limits` make no difference to what reads the tensor. The others are divided by the `factors`,
-    [channels, 1, ...]. Up to `most_drawn` values of each sample count, and always its extremes.
+    [channels, 1, ...]. Up to `max_drawn` values of each sample count, and always its extremes.
     """
 
     def __init__(
@@ -72,14 +76,14 @@ class Range:
         name: str,
         limits: tuple[float, float] = (-np.inf, np.inf),
         factors: np.ndarray | None = None,
-        most_drawn: int = _MOST_VALUES,
+        max_drawn: int = _DEFAULT_MAX_DRAWN,
     ) -> None:
         self._name = name
         self._factors = np.ones((), np.float32) if factors is None else factors
-        self._most_drawn = most_drawn
+        self._max_drawn = max_drawn
         self._limits = limits
-        self._negative = _Side()
-        self._positive = _Side()
+        self._negative = _OneSidedHistogram()
+        self._positive = _OneSidedHistogram()
 
     @property
     def samples(self) -> int:
@@ -96,16 +100,17 @@ class Range:
         highest = (by_channel.max((0, 2)).clip(*self._limits) / factors).max()
         if not np.isfinite([lowest, highest]).all():
             raise QuantizationError(f"{self._name} is NaN or overflows on the calibration data. Check both.")
-        if values.size > self._most_drawn:
-            places = np.random.default_rng(self.samples + 1).integers(values.size, size=self._most_drawn)
+        if values.size > self._max_drawn:
+            indices = np.random.default_rng(self.samples + 1).integers(values.size, size=self._max_drawn)
         else:
-            places = np.arange(values.size)
-        drawn = values.ravel()[places].clip(*self._limits) / factors[places // run % len(factors)]
+            indices = np.arange(values.size)
+        drawn = values.ravel()[indices].clip(*self._limits) / factors[indices // run % len(factors)]
         weight = values.size // drawn.size
         self._negative.add(drawn[drawn < 0], weight, max(-lowest, 0))
         self._positive.add(drawn[drawn > 0], weight, max(highest, 0))
 
     def grid(self, observer: Observer) -> ByteGrid:
+        """Returns the uint8 scale and zero point that cover the observer's threshold on each side."""
         both_sides = self._negative.sample_peaks().max() + self._positive.sample_peaks().max()
         low = -self._negative.threshold(observer, both_sides)
         high = self._positive.threshold(observer, both_sides)

@@ -1,4 +1,4 @@
-"""Reaches one block of any model by running the model's own forward pass, in which finished blocks only answer.
+"""Reaches one block of any model by running the model's own forward pass, with the finished blocks' outputs replayed.
 
 So the host computes masks, positions and whatever else lies between its blocks, and none of that needs describing.
 """
@@ -32,7 +32,7 @@ class BlockCall:
         return self.forward(*self.args, **self.kwargs)
 
     def copy(self) -> "BlockCall":
-        """With copies of its tensors, which a block may change in place."""
+        """Returns the call with copies of its tensors, which a block may change in place."""
 
         def copied(value: object) -> object:
             return value.clone() if isinstance(value, paddle.Tensor) else value
@@ -46,7 +46,7 @@ Output = TypeVar("Output")
 
 @dataclass(frozen=True)
 class _Slot:
-    """Stands for a float tensor in a recorded output."""
+    """A placeholder for a float tensor of a recorded output, which lies in the spill under `key`."""
 
     key: object
     shape: tuple[int, ...]
@@ -57,7 +57,10 @@ class _Reached(BaseException):
 
 
 class Replay:
-    """`paths` are the blocks. One with no recorded output runs in float, with its weights loaded for that call."""
+    """Runs a model while the blocks at `paths` return their recorded outputs.
+
+    A block with no recorded output runs in float, with its weights loaded for that call.
+    """
 
     def __init__(self, float_model: FloatModel, paths: Collection[str], spill: Spill) -> None:
         self._float_model = float_model
@@ -80,13 +83,13 @@ class Replay:
         self._recorded[path][batch] = map_structure(spilled, output)
 
     def forget(self, path: str) -> None:
-        """Frees the outputs of a block that no later one depends on. From now on it answers with ones."""
+        """Frees the outputs of a block that no later one depends on. From now on it returns ones."""
         self._forgotten.add(path)
         for key in self._keys[path]:
             self._spill.discard(key)
 
-    def answer(self, path: str, batch: int, ones: dict[tuple[int, ...], paddle.Tensor] | None = None) -> object:
-        """A block's recorded output. Given `ones`, a cache of tensors by shape, it has ones for its values."""
+    def restore(self, path: str, batch: int, ones: dict[tuple[int, ...], paddle.Tensor] | None = None) -> object:
+        """Returns a block's recorded output. Given `ones`, a cache of tensors by shape, its values are all ones."""
 
         def restored(value: object) -> object:
             if not isinstance(value, _Slot):
@@ -100,25 +103,27 @@ class Replay:
         return map_structure(restored, self._recorded[path][batch])
 
     def run(self, batch: int, forward: Callable[[], Output], visitors: Mapping[str, Visitor] | None = None) -> Output:
-        """Each visitor is given the first call of its block, and answers it."""
+        """Runs the model on a batch. A visitor is given the first call of its block, and returns its output."""
         ones: dict[tuple[int, ...], paddle.Tensor] = {}
         self.calls = Counter()
 
-        def stand_in(path: str, own_forward: Callable, /, *args: Any, **kwargs: Any) -> object:
+        def intercept(path: str, own_forward: Callable, /, *args: Any, **kwargs: Any) -> object:
             self.calls[path] += 1
             is_first = self.calls[path] == 1
             if is_first and visitors and path in visitors:
                 return visitors[path](BlockCall(own_forward, args, kwargs))
             if is_first and batch in self._recorded[path]:
-                return self.answer(path, batch, ones if path in self._forgotten else None)
+                return self.restore(path, batch, ones if path in self._forgotten else None)
             with self._float_model.loaded(self._float_model.names_within(path)):
                 return own_forward(*args, **kwargs)
 
-        with replacing_forward({layer: partial(stand_in, path, layer.forward) for path, layer in self._layers.items()}):
+        with replacing_forward(
+            {layer: partial(intercept, path, layer.forward) for path, layer in self._layers.items()}
+        ):
             return forward()
 
     def run_block(self, path: str, batch: int, forward: Forward) -> list[object]:
-        """Runs no further than this block. The list holds its output, unless this batch does not reach it."""
+        """Runs the model as far as this block. Returns a list of its output, empty if the batch does not reach it."""
         outputs = []
 
         def visit(call: BlockCall) -> None:

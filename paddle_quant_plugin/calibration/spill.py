@@ -25,7 +25,7 @@ class Spill:
         self._files_written = 0
 
     def __getitem__(self, key: Hashable) -> np.ndarray:
-        """A copy."""
+        """Returns a copy of the array."""
         entry = self._entries[key]
         if isinstance(entry, _OnDisk):
             return np.fromfile(entry.path, entry.dtype).reshape(entry.shape)

@@ -1,4 +1,4 @@
-"""The heavy algebra of calibration and solving. A run on an accelerator swaps in its own."""
+"""The heavy linear algebra of calibration and solving. A run on an accelerator swaps in its own."""
 
 import contextlib
 from contextvars import ContextVar
@@ -9,7 +9,7 @@ from ..context import set_context
 
 
 class Algebra:
-    """On the CPU, by BLAS. SciPy is imported on first use, since running a model needs none of it.
+    """Linear algebra on the CPU, by BLAS. SciPy is imported on first use, since running a model needs none of it.
 
     BLAS wants column-major arrays. The transpose of a row-major array is one, so passing that avoids a copy.
 
@@ -34,7 +34,7 @@ class Algebra:
         ssyrk(alpha=1.0, a=rows.T, beta=1.0, c=gram.T, overwrite_c=True)
 
     def cholesky(self, matrix: np.ndarray) -> np.ndarray | None:
-        """The lower factor of a symmetric `matrix`, which it may overwrite; None unless that is positive definite."""
+        """Returns the lower factor of a symmetric `matrix`, which it may overwrite, or None if there is no factor."""
         from scipy.linalg import LinAlgError, cholesky
 
         try:
@@ -43,7 +43,7 @@ class Algebra:
             return None
 
     def solve_factored(self, lower: np.ndarray, right: np.ndarray) -> np.ndarray:
-        """(L Lᵀ)⁻¹ `right`, for what `cholesky` gave."""
+        """Returns (L Lᵀ)⁻¹ `right`, where L is the factor that `cholesky` returned."""
         from scipy.linalg import cho_solve
 
         return cho_solve((lower, True), right, check_finite=False)
@@ -54,10 +54,10 @@ _current: ContextVar[Algebra] = ContextVar("algebra", default=ON_CPU)
 
 
 def algebra() -> Algebra:
-    """The one that `using_algebra` chose, or else `ON_CPU`."""
+    """Returns the algebra that `using_algebra` has chosen, or else `ON_CPU`."""
     return _current.get()
 
 
 def using_algebra(chosen: Algebra) -> contextlib.AbstractContextManager[None]:
-    """Makes `algebra()` return `chosen` meanwhile, in this thread."""
+    """Makes `chosen` the current algebra of this thread, within the context."""
     return set_context(_current, chosen)

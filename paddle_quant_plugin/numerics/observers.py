@@ -14,13 +14,13 @@ _BIN_SHIFT = 16
 _HALF_A_BIN = 1 << (_BIN_SHIFT - 1)
 
 _NEGLIGIBLE = 1e-30
-_LEAST_SHARE_OF_PEAK = 1e-6  # that a step covers, whatever the observer says
+_MIN_SHARE_OF_PEAK = 1e-6  # a scale covers at least this, whatever the observer says
 
 _DECAY = 0.9
 _PERCENTILE = 0.99999
 _CANDIDATE_SHARES_OF_PEAK = np.geomspace(1, 1 / 16, 65)
 _KL_BINS_PER_LEVEL = 8
-_KL_LEAST_SHARE_COVERED = 0.99
+_KL_MIN_SHARE_COVERED = 0.99
 _KL_EMPTY_BIN = 1e-9  # keeps the divergence finite
 
 
@@ -75,10 +75,10 @@ class Observer:
     aliases: tuple[str, ...] = ()
 
     def step(self, observed: Observed) -> float:
-        """The symmetric int8 scale that covers the threshold of `observed`. Positive, even if all values were zero."""
+        """Returns the symmetric int8 scale that covers the threshold of `observed`. It is always positive."""
         peak = _abs_max(observed)
         if peak > _NEGLIGIBLE:
-            threshold = max(self.threshold(observed), peak * _LEAST_SHARE_OF_PEAK)
+            threshold = max(self.threshold(observed), peak * _MIN_SHARE_OF_PEAK)
             return float(np.float32(threshold / INT8_MAX))
         return 1 / INT8_MAX
 
@@ -99,6 +99,7 @@ def _percentile(observed: Observed) -> float:
 
 
 def _best_threshold(observed: Observed, loss: Callable[[float], float]) -> float:
+    """Returns the threshold with the least `loss`, among candidates from the peak down to a sixteenth of it."""
     candidates = _abs_max(observed) * _CANDIDATE_SHARES_OF_PEAK
     return float(min(candidates, key=loss))
 
@@ -113,7 +114,7 @@ def _mse(observed: Observed) -> float:
 
 
 def _kl(observed: Observed) -> float:
-    """The threshold at which the clipped distribution differs least from its rounded self."""
+    """Returns the threshold at which the clipped distribution differs least from its quantized form."""
     nonzero = observed.magnitudes > _NEGLIGIBLE  # exact zeros round perfectly at any scale
     magnitudes = observed.magnitudes[nonzero]
     cumulative = observed.counts[nonzero].cumsum()
@@ -122,18 +123,18 @@ def _kl(observed: Observed) -> float:
         total = cumulative[-1]
         edges = np.linspace(0, threshold, observed.levels * _KL_BINS_PER_LEVEL + 1)
         covered = np.diff(np.interp(edges, magnitudes, cumulative, left=0))
-        if covered.sum() <= _KL_LEAST_SHARE_COVERED * total:
+        if covered.sum() <= _KL_MIN_SHARE_COVERED * total:
             return np.inf
 
-        # Clipping piles the rest onto the last bin. Rounding evens out the bins of each level.
+        # Clipping piles the rest onto the last bin. Quantization evens out the bins of each level.
         clipped = covered.copy()
         clipped[-1] += total - covered.sum()
         level_means = covered.reshape(-1, _KL_BINS_PER_LEVEL).mean(axis=1)
-        rounded = np.repeat(level_means, _KL_BINS_PER_LEVEL) + _KL_EMPTY_BIN
+        quantized = np.repeat(level_means, _KL_BINS_PER_LEVEL) + _KL_EMPTY_BIN
 
         filled = clipped > 0
         p = clipped[filled] / clipped.sum()
-        q = rounded[filled] / rounded.sum()
+        q = quantized[filled] / quantized.sum()
         return float(p @ np.log(p / q))
 
     return _best_threshold(observed, divergence)

@@ -1,4 +1,4 @@
-"""Codes of fewer than 8 bits as bytes, along the first axis. Of two nibbles, the even one is the low one."""
+"""Packs codes of fewer than 8 bits into bytes, along the first axis. Of two nibbles, the even one is the low one."""
 
 import math
 
@@ -8,7 +8,7 @@ LOW_NIBBLE = 0x0F
 
 
 def pack_nibbles(codes: np.ndarray) -> np.ndarray:
-    """uint8 [length, ...] as [(length + 1) // 2, ...]. After an odd length, the last high nibble is zero."""
+    """Packs uint8 [length, ...] into [(length + 1) // 2, ...]. After an odd length, the last high nibble is zero."""
     packed = codes[0::2].copy(order="K")
     odd_codes = codes[1::2]
     packed[: len(odd_codes)] |= odd_codes << 4
@@ -24,12 +24,12 @@ def unpack_nibbles(packed: np.ndarray, length: int) -> np.ndarray:
 
 
 def packed_length(length: int, bits: int) -> int:
-    """That of what `pack_codes` makes of so many codes."""
+    """Returns the length of what `pack_codes` makes of `length` codes."""
     return math.ceil(length / 2) + (bits - 4) * math.ceil(length / 8)
 
 
 def pack_codes(codes: np.ndarray, bits: int) -> np.ndarray:
-    """Their low four bits as nibbles, and then each higher bit by itself, eight to a byte."""
+    """Packs the codes' low four bits as nibbles, followed by each higher bit by itself, eight to a byte."""
     high_bits = [np.packbits(codes & (1 << bit), axis=0, bitorder="little") for bit in range(4, bits)]
     return np.concatenate([pack_nibbles(codes & LOW_NIBBLE), *high_bits])
 
@@ -38,6 +38,6 @@ def unpack_codes(packed: np.ndarray, length: int, bits: int) -> np.ndarray:
     """Undoes `pack_codes`, for codes that had this `length`."""
     codes = unpack_nibbles(packed[: packed_length(length, 4)], length)
     for bit in range(4, bits):
-        own = packed[packed_length(length, bit) : packed_length(length, bit + 1)]
-        codes |= np.unpackbits(own, axis=0, count=length, bitorder="little") << bit
+        plane = packed[packed_length(length, bit) : packed_length(length, bit + 1)]
+        codes |= np.unpackbits(plane, axis=0, count=length, bitorder="little") << bit
     return codes

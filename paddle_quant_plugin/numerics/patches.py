@@ -18,32 +18,26 @@ class Window(NamedTuple):
 
     @property
     def extents(self) -> tuple[int, ...]:
-        """The length of input that the dilated kernel covers."""
+        """Returns the length of input that the dilated kernel covers, along each axis."""
         return tuple((size - 1) * dilation + 1 for size, dilation in zip(self.kernel, self.dilations, strict=True))
 
 
-def _draw_positions(shape: tuple[int, ...], most: int, random: np.random.Generator) -> tuple[np.ndarray, ...]:
-    """An index of up to `most` distinct positions in an array of this shape, in their order there."""
+def _draw_positions(shape: tuple[int, ...], max_count: int, random: np.random.Generator) -> tuple[np.ndarray, ...]:
+    """Returns an index of up to `max_count` distinct positions in an array of this shape, in their order there."""
     count = math.prod(shape)
-    chosen = random.choice(count, min(most, count), replace=False)
+    chosen = random.choice(count, min(max_count, count), replace=False)
     return np.unravel_index(np.sort(chosen), shape)
 
 
-def _zero_padded(values: np.ndarray, window: Window) -> np.ndarray:
-    if not any(window.pads_before) and not any(window.pads_after):
-        return values
-    spatial_pads = zip(window.pads_before, window.pads_after, strict=True)
-    return np.pad(values, [(0, 0), (0, 0), *spatial_pads])
-
-
-def sample_patches(values: np.ndarray, window: Window, most: int, random: np.random.Generator) -> np.ndarray:
-    """Up to `most` of the patches that a convolution reads from `values` [batch, channels, *spatial].
+def sample_patches(values: np.ndarray, window: Window, max_count: int, random: np.random.Generator) -> np.ndarray:
+    """Draws up to `max_count` of the patches that a convolution reads from `values` [batch, channels, *spatial].
 
     The result is [patches, channels × kernel area], with its columns ordered as in `weight.reshape(outputs, -1)`.
     """
     rank = len(window.kernel)
     width = values.shape[1] * math.prod(window.kernel)
-    padded = _zero_padded(values, window)
+    spatial_pads = list(zip(window.pads_before, window.pads_after, strict=True))
+    padded = np.pad(values, [(0, 0), (0, 0), *spatial_pads]) if np.any(spatial_pads) else values
     if any(length < extent for length, extent in zip(padded.shape[2:], window.extents, strict=True)):
         return np.empty((0, width), values.dtype)
 
@@ -54,11 +48,11 @@ def sample_patches(values: np.ndarray, window: Window, most: int, random: np.ran
     patches = patches[(..., *steps)]
 
     by_position = np.moveaxis(patches, 1, 1 + rank)  # [batch, *positions, channels, *kernel]
-    drawn = by_position[_draw_positions(by_position.shape[: 1 + rank], most, random)]
+    drawn = by_position[_draw_positions(by_position.shape[: 1 + rank], max_count, random)]
     return drawn.reshape(len(drawn), width)
 
 
-def sample_rows(values: np.ndarray, most: int, random: np.random.Generator) -> np.ndarray:
-    """Up to `most` of the vectors in `values` [..., features], as [rows, features]."""
+def sample_rows(values: np.ndarray, max_count: int, random: np.random.Generator) -> np.ndarray:
+    """Draws up to `max_count` of the vectors in `values` [..., features], as [rows, features]."""
     values = np.atleast_2d(values)
-    return values[_draw_positions(values.shape[:-1], most, random)]
+    return values[_draw_positions(values.shape[:-1], max_count, random)]

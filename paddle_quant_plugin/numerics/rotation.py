@@ -17,31 +17,32 @@ SIGN_BITS = 0x9E3779B97F4A7C15
 
 @functools.cache
 def matrix() -> np.ndarray:
-    """R for one run, float32 [64, 64]: the signs, and then Sylvester's Hadamard matrix over 8."""
+    """Returns R for one run, float32 [64, 64]: the signs, and then Sylvester's Hadamard matrix over 8."""
     signs = np.array([-1 if SIGN_BITS >> bit & 1 else 1 for bit in range(WIDTH)])
     hadamard = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * (WIDTH.bit_length() - 1))
     return (signs[:, None] * hadamard / WIDTH**0.5).astype(np.float32)
 
 
 def rotate_inputs(rows: np.ndarray) -> np.ndarray:
-    """X R, as a new array. The inputs are on the last axis."""
+    """Returns X R, as a new array. The inputs are on the last axis."""
     whole = rows.shape[-1] // WIDTH * WIDTH
     result = np.array(rows, np.float32, order="C")
-    turned = rows[..., :whole].reshape(-1, WIDTH) @ matrix()
-    result[..., :whole] = turned.reshape(*rows.shape[:-1], whole)
+    rotated = rows[..., :whole].reshape(-1, WIDTH) @ matrix()
+    result[..., :whole] = rotated.reshape(*rows.shape[:-1], whole)
     return result
 
 
 def rotate_weight(weight: np.ndarray) -> np.ndarray:
-    """Rᵀ W, as a new array [inputs, outputs]."""
-    return _times_runs(matrix().T, weight)
+    """Returns Rᵀ W, as a new array [inputs, outputs]."""
+    return _multiply_runs(matrix().T, weight)
 
 
 def unrotate_weight(weight: np.ndarray) -> np.ndarray:
-    return _times_runs(matrix(), weight)
+    return _multiply_runs(matrix(), weight)
 
 
-def _times_runs(factor: np.ndarray, weight: np.ndarray) -> np.ndarray:
+def _multiply_runs(factor: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """Returns a copy of the weight in which each whole run of rows is multiplied by `factor` from the left."""
     result = np.array(weight, np.float32, order="C")
     for start in range(0, len(weight) - WIDTH + 1, WIDTH):
         run = result[start : start + WIDTH]

@@ -1,32 +1,23 @@
 """Fitting a grid to a weight, and rounding to it."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from .weight import Grid, QuantizedWeight, WeightFormat, column_chunks, grouped, ungrouped
 
 # A normal float32, and far enough from the subnormal ones to divide by.
-_SMALLEST_SCALE = 2.0**-120
+_MIN_SCALE = 2.0**-120
 # The bits of a float32 scale that are kept. The kernels put the zero point in the lowest byte.
 SCALE_BITS = np.uint32(0xFFFFFF00)
 _HALF_OF_LOWEST_BYTE = 0x80
 
 # A matrix's scales are float16 if its widest group spans at least the first, and no scale is above the second.
-_FLOAT16_NARROWEST_SPAN = 1e-3
-_FLOAT16_LARGEST_SCALE = 6e4
-_FLOAT16_SMALLEST_SCALE = 2.0**-24
-
-
-class SignedIntegers(NamedTuple):
-    """A tensor as integers × scales."""
-
-    integers: np.ndarray
-    scales: np.ndarray
+_FLOAT16_MIN_SPAN = 1e-3
+_FLOAT16_MAX_SCALE = 6e4
+_FLOAT16_MIN_SCALE = 2.0**-24
 
 
 def fit_range(low: np.ndarray, high: np.ndarray, format: WeightFormat) -> Grid:
-    """The grid that spans `low` to `high`, both [groups, outputs], and holds zero exactly."""
+    """Returns the grid that spans `low` to `high`, both [groups, outputs], and holds zero exactly."""
     low = np.minimum(low, 0)
     high = np.maximum(high, 0)
     lowest_code, highest_code = format.code_range
@@ -42,27 +33,27 @@ def fit_range(low: np.ndarray, high: np.ndarray, format: WeightFormat) -> Grid:
 
 
 def storable(scales: np.ndarray, format: WeightFormat) -> np.ndarray:
-    """Positive scales that survive storage: float16 for groups where it has the range, else 16 significant bits."""
+    """Returns positive scales that survive storage: float16 for groups if it fits, else 16 significant bits."""
     has_groups = format.group_size > 0
-    if has_groups and _FLOAT16_NARROWEST_SPAN / 2**format.bits <= scales.max() <= _FLOAT16_LARGEST_SCALE:
-        return np.maximum(scales, _FLOAT16_SMALLEST_SCALE).astype(np.float16).astype(np.float32)
-    return scale_words(np.maximum(scales, _SMALLEST_SCALE)).view(np.float32)
+    if has_groups and _FLOAT16_MIN_SPAN / 2**format.bits <= scales.max() <= _FLOAT16_MAX_SCALE:
+        return np.maximum(scales, _FLOAT16_MIN_SCALE).astype(np.float16).astype(np.float32)
+    return scale_words(np.maximum(scales, _MIN_SCALE)).view(np.float32)
 
 
 def scale_words(scales: np.ndarray) -> np.ndarray:
-    """The uint32 bits of the nearest float32 scales whose lowest byte is zero."""
+    """Returns the uint32 bits of the nearest float32 scales whose lowest byte is zero."""
     words = scales.astype(np.float32).view(np.uint32)
     return (words + _HALF_OF_LOWEST_BYTE) & SCALE_BITS
 
 
 def min_max_grid(weight: np.ndarray, format: WeightFormat) -> Grid:
-    """The grid that clips nothing of a weight [inputs, outputs]."""
+    """Returns the grid that clips nothing of a weight [inputs, outputs]."""
     groups = grouped(weight, format)
     return fit_range(groups.min(axis=1), groups.max(axis=1), format)
 
 
 def to_codes(values: np.ndarray, scales: np.ndarray, zeros: np.ndarray, format: WeightFormat) -> np.ndarray:
-    """The nearest codes, still as floats. `scales` and `zeros` broadcast to `values`."""
+    """Returns the nearest codes, still as floats. `scales` and `zeros` broadcast to `values`."""
     codes = values / scales
     np.rint(codes, out=codes)
     codes += zeros
@@ -73,7 +64,7 @@ def to_codes(values: np.ndarray, scales: np.ndarray, zeros: np.ndarray, format: 
 
 
 def rounding_error(groups: np.ndarray, grid: Grid, format: WeightFormat) -> np.ndarray:
-    """Rounded less exact values, for a weight in the shape that `grouped` gives."""
+    """Returns the dequantized less the float values, for a weight in the shape that `split_groups` gives."""
     scales = grid.scales[:, None]
     zeros = grid.zeros[:, None].astype(np.float32)
     error = to_codes(groups, scales, zeros, format)
@@ -95,8 +86,10 @@ def round_to_nearest(weight: np.ndarray, format: WeightFormat, grid: Grid | None
     return QuantizedWeight(codes, grid, format)
 
 
-def symmetric_integers(weight: np.ndarray, bits: int, axis: int | None, peak: float | None = None) -> SignedIntegers:
-    """Rounds a tensor of any shape to int8, or to int16 above 8 bits, with scales that broadcast to it.
+def symmetric_integers(
+    weight: np.ndarray, bits: int, axis: int | None, peak: float | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns a tensor of any shape as int8, or as int16 above 8 bits, and the scales that broadcast to it.
 
     Args:
         weight: The float32 tensor.
@@ -112,6 +105,6 @@ def symmetric_integers(weight: np.ndarray, bits: int, axis: int | None, peak: fl
         other_axes = tuple(each for each in range(weight.ndim) if each != axis % weight.ndim)
         peaks = np.abs(weight).max(other_axes, keepdims=True)
     largest = 2 ** (bits - 1) - 1
-    scales = np.maximum(peaks / np.float32(largest), np.float32(_SMALLEST_SCALE))
+    scales = np.maximum(peaks / np.float32(largest), np.float32(_MIN_SCALE))
     integers = np.rint(weight / scales).clip(-largest, largest)
-    return SignedIntegers(integers.astype(np.int8 if bits <= 8 else np.int16), scales)
+    return integers.astype(np.int8 if bits <= 8 else np.int16), scales

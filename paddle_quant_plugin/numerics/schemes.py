@@ -10,17 +10,17 @@ _INT8 = WeightFormat(8)
 
 @dataclass(frozen=True)
 class Scheme:
-    """A named choice of how weights and activations are rounded.
+    """A named choice of how weights and activations are quantized.
 
     Attributes:
         name: What `--scheme` calls it.
         weights: The format of the linear layers' weights.
-        activations: How the kernels round those layers' inputs, with a scale for each block of up to 64 values:
+        activations: How the kernels quantize those layers' inputs, with a scale for each block of up to 64 values:
             "int8" to 8 bits, or "int16" to about 15, as the sum of two int8 terms.
         algorithm: What `--algorithm auto` stands for: an algorithm's name, or several joined by "+".
         aliases: Other names that `--scheme` takes.
         table_weights: The format of embeddings and output heads.
-        weight_only: If true, only the native kernels round activations, because that makes them faster. The
+        weight_only: If true, only the native kernels quantize activations, because that makes them faster. The
             portable kernels and other engines take them as they are.
     """
 

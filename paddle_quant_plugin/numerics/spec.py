@@ -12,13 +12,13 @@ LayerKind = Literal["linear", "embedding", "head", "convolution"]
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """A layer's weight as a matrix [inputs, outputs], and the precision of what it multiplies.
+    """How one layer is quantized: its weight as a matrix [inputs, outputs], and the precision of its input.
 
     Attributes:
         transposed: Paddle holds the weight as [outputs, inputs].
-        tied_to: The layer whose weight it shares. It then stores none of its own.
-        weight_only: Its activations are rounded only where that is faster, which is on the native kernels.
-        rotated: Its weight is stored for an input that has been through `rotation.rotate_inputs`.
+        tied_to: The layer whose weight this one shares. It then stores none of its own.
+        weight_only: The activations are quantized only where that is faster, which is on the native kernels.
+        rotated: The weight is stored for an input that has been through `rotation.rotate_inputs`.
     """
 
     kind: LayerKind
@@ -33,7 +33,7 @@ class LayerSpec:
 
     @property
     def stored_bytes(self) -> int:
-        """The bytes of the codes, scales and zero points in a file."""
+        """Returns the bytes that the codes, scales and zero points take in a file."""
         if self.tied_to:
             return 0
         format = self.format

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 PER_CHANNEL = -1
 GROUP_MULTIPLE = 16
-MIDDLE_BITS = (5, 6)  # which only our own kernels and files hold as they are
+MIDDLE_BITS = (5, 6)  # only our own kernels and files hold these widths; exports widen them to 8 bits
 MIDDLE_GROUP_MULTIPLE = 32
 _CHUNK_MULTIPLE = 32  # a chunk of columns is whole panels of the kernels' layout
 
@@ -23,7 +23,7 @@ class CodeRange(NamedTuple):
 
 @dataclass(frozen=True)
 class WeightFormat:
-    """How a weight [inputs, outputs] is rounded.
+    """How a weight [inputs, outputs] is quantized.
 
     Attributes:
         bits: The width of a code, 4 or 8. A language model's budget also chooses 5 and 6.
@@ -46,23 +46,23 @@ class WeightFormat:
 
     @property
     def code_range(self) -> CodeRange:
-        """The codes in use. Symmetric 8 bits leave out code 0, to span -127 to 127; few bits cannot spare one."""
+        """Returns the codes in use. Symmetric 8 bits leave out code 0, to span -127 to 127; fewer cannot spare one."""
         low = 1 if self.symmetric and self.bits > max(MIDDLE_BITS) else 0
         return CodeRange(low, 2**self.bits - 1)
 
     def group_length(self, inputs: int) -> int:
-        """The inputs in a full group, for a weight with this many `inputs`."""
+        """Returns the number of inputs in a full group, for a weight with this many `inputs`."""
         if self.group_size == PER_CHANNEL:
             return inputs
         return min(self.group_size, inputs)
 
     def group_count(self, inputs: int) -> int:
-        """The groups of each output, for a weight with this many `inputs`."""
+        """Returns the number of groups of each output, for a weight with this many `inputs`."""
         return math.ceil(inputs / self.group_length(inputs))
 
 
 class GraphFormat(WeightFormat):
-    """The further widths of static models, which our own kernels do not run."""
+    """A format of 7 or 16 bits, which static graphs use and our own kernels do not run."""
 
     _BITS = (7, 16)
 
@@ -82,13 +82,13 @@ class Grid:
     zeros: NDArray[np.uint8]
 
     def columns(self, which: slice | np.ndarray) -> "Grid":
-        """The grid of the outputs that `which` selects. For a slice, it is a view."""
+        """Returns the grid of the outputs that `which` selects. For a slice, it is a view."""
         return Grid(self.scales[:, which], self.zeros[:, which])
 
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """A rounded weight.
+    """A quantized weight.
 
     Attributes:
         codes: uint8 [inputs, outputs], within `format.code_range`. A 4-bit code takes a whole byte here.
@@ -101,24 +101,24 @@ class QuantizedWeight:
     format: WeightFormat
 
     def dequantize(self) -> NDArray[np.float32]:
-        """The values that the codes stand for, as a new float32 [inputs, outputs]."""
+        """Returns the values that the codes stand for, as a new float32 [inputs, outputs]."""
         values = grouped(self.codes, self.format).astype(np.float32)
         values -= self.grid.zeros[:, None]
         values *= self.grid.scales[:, None]
         return ungrouped(values, len(self.codes))
 
     def columns(self, which: slice | np.ndarray) -> "QuantizedWeight":
-        """The weight of the outputs that `which` selects. For a slice, it is a view."""
+        """Returns the weight of the outputs that `which` selects. For a slice, it is a view."""
         return QuantizedWeight(self.codes[:, which], self.grid.columns(which), self.format)
 
 
 def standard_format(format: WeightFormat) -> WeightFormat:
-    """The format in which other engines take the same values."""
+    """Returns the format in which other engines take the same values: 8 bits in place of 5 or 6."""
     return replace(format, bits=8) if format.bits in MIDDLE_BITS else format
 
 
 def in_standard_format(weight: QuantizedWeight) -> QuantizedWeight:
-    """The same values, with codes of 5 or 6 bits moved to the middle of a byte's range."""
+    """Returns a weight of the same values, with codes of 5 or 6 bits moved to the middle of a byte's range."""
     format = standard_format(weight.format)
     if format == weight.format:
         return weight
@@ -127,7 +127,7 @@ def in_standard_format(weight: QuantizedWeight) -> QuantizedWeight:
 
 
 def grouped(matrix: np.ndarray, format: WeightFormat) -> np.ndarray:
-    """[inputs, outputs] as [groups, group length, outputs]; a short last group is padded with zeros."""
+    """Reshapes [inputs, outputs] to [groups, group length, outputs]. A short last group is padded with zeros."""
     inputs, outputs = matrix.shape
     length = format.group_length(inputs)
     missing = -inputs % length
@@ -137,12 +137,12 @@ def grouped(matrix: np.ndarray, format: WeightFormat) -> np.ndarray:
 
 
 def ungrouped(groups: np.ndarray, inputs: int) -> np.ndarray:
-    """Undoes `grouped`, for a matrix that had this many `inputs`."""
+    """Undoes `split_groups`, for a matrix that had this many `inputs`."""
     return groups.reshape(-1, groups.shape[2])[:inputs]
 
 
 def column_chunks(shape: tuple[int, ...], elements: int = 1 << 19) -> list[slice]:
-    """Slices of a matrix's columns, of about `elements` values each, so that temporaries stay in the cache."""
+    """Cuts a matrix's columns into slices of about `elements` values each, so that temporaries stay in the cache."""
     rows, columns = shape
     width = max(1, elements // rows // _CHUNK_MULTIPLE) * _CHUNK_MULTIPLE
     return [slice(start, start + width) for start in range(0, columns, width)]

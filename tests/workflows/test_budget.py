@@ -7,7 +7,7 @@ from scipy.special import log_softmax
 
 import paddle_quant_plugin as pq
 from paddle_quant_plugin.workflows import sequence
-from paddle_quant_plugin.workflows.dynamic import solution
+from paddle_quant_plugin.workflows.dynamic import backend
 
 QUICK = ("--scheme", "w4a16", "--calib-samples", 6, "--calib-seqlen", 128, "--json")
 
@@ -150,9 +150,9 @@ def kl(exact, other):
 
 def test_a_layers_rank_is_the_kl_that_its_rounding_alone_adds(monkeypatch):
     found = []
-    ranked = solution.ranked_promotions
+    ranked = backend.rank_promotions
     monkeypatch.setattr(
-        solution, "ranked_promotions", lambda *given: found.append(given[1].sensitivities) or ranked(*given)
+        backend, "rank_promotions", lambda *given: found.append(given[1].sensitivities) or ranked(*given)
     )
     exact = tiny.build("qwen2")
     pq.quantize(exact, "w8a16", list(tiny.ids(16, 128, seed=3).numpy()), algorithm="rtn", max_size="1MB")
@@ -168,7 +168,7 @@ def test_a_tight_size_takes_the_embedding_to_4_bits_and_a_loose_one_leaves_it_8(
 
 
 def test_the_chosen_bits_are_solved_as_if_the_recipe_had_named_them(monkeypatch):
-    monkeypatch.setattr(solution, "MIDDLE_BITS", ())  # which no recipe can name
+    monkeypatch.setattr(backend, "MIDDLE_BITS", ())  # which no recipe can name
     exact = tiny.build("llama")
     calib = list(tiny.ids(8, 64, seed=3).numpy())
     spent = pq.quantize(exact, "w4a16", calib, max_size="80kB")

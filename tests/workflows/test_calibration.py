@@ -83,7 +83,7 @@ def test_each_block_is_calibrated_on_the_quantized_output_of_the_one_before():
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt", "bert", "nezha"])
-def test_aiming_lowers_the_error_on_other_tokens(family, monkeypatch):
+def test_asymmetric_calibration_lowers_the_error_on_other_tokens(family, monkeypatch):
     exact = tiny.build(family, num_hidden_layers=4)
     held_out = tiny.ids(32, 40, seed=9)
     calib = [tiny.ids(32, 100, seed=5)]
@@ -92,9 +92,9 @@ def test_aiming_lowers_the_error_on_other_tokens(family, monkeypatch):
         quantized = pq.quantize(exact, "w4a16", calib)
         return tiny.error(*(tiny.output(each.base_model, held_out) for each in (quantized, exact)))
 
-    aimed = error()
-    monkeypatch.setattr(solve, "aims", lambda *arguments: False)
-    assert aimed < 0.97 * error()
+    asymmetric = error()
+    monkeypatch.setattr(solve, "uses_asymmetric_calibration", lambda *arguments: False)
+    assert asymmetric < 0.97 * error()
 
 
 def test_a_static_scale_is_the_observed_peak():

@@ -1,10 +1,8 @@
 """What a host knows about one dynamic model. The class itself serves any `paddle.nn.Layer`."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from paddle.nn import Layer
 from paddle.static import InputSpec
@@ -15,17 +13,14 @@ from ...nn.fused.fusion import Fusion
 from ...nn.fused.transformer import NotFusable, Transformer
 from .runner import BatchRunner, Runner
 
-if TYPE_CHECKING:
-    pass
-
 
 class Adapter:
-    """A host overrides what it knows better.
+    """What the workflows need to know about a model. A host overrides what it knows better.
 
     Attributes:
         host_name: Whose float model a speed is measured against.
         family: The name under which the model's table is looked up.
-        base_path: The model without its task's head.
+        base_path: The path of the model without its task's head.
         task_layers: The small layers that give a task's answer.
         keeps_convolutions: Its convolutions stay in float, because its folders cannot store quantized ones.
         needs_plain_weights_name: Its host takes a folder for a model only if that has a model.safetensors.
@@ -47,23 +42,23 @@ class Adapter:
         """Gives a layer to each vocabulary head that the model computes without one."""
 
     def layers_read_directly(self) -> Collection[Layer]:
-        """Those that stay in float, because another part of the model computes with their weight."""
+        """Returns the layers that stay in float because another part of the model computes with their weight."""
         return ()
 
     def amplifies_errors(self, name: str) -> bool:
-        """Whether this linear layer's 8-bit weights need finer scales than one for each output."""
+        """Returns whether this linear layer's 8-bit weights need finer scales than one for each output."""
         return False
 
     def has_outliers_in_vocabulary(self) -> bool:
-        """Whether its embedding and its head need finer scales, and the head's input more than 8 bits."""
+        """Returns whether the embedding and the head need finer scales, and the head's input more than 8 bits."""
         return False
 
     def runner(self, companions: Mapping[str, Path] | None = None) -> Runner:
-        """The files that came with the model may say more about its task."""
+        """Returns the model's runner. Its companion files may say more about its task."""
         return BatchRunner(self.model)
 
     def tables(self) -> list[BoundTable]:
-        """Of the model, or of any layers in it, by their class names."""
+        """Returns the architecture tables of the model or of any layers in it, found by their class names."""
         known = plugins.provided("architectures")
         return [
             BoundTable(known[type(layer).__name__], path, _attention_heads(layer))
@@ -75,11 +70,11 @@ class Adapter:
         return f"there is no architecture table for {self.family}"
 
     def transformer(self) -> Transformer:
-        """The model as the fused block sees it, not yet checked. Raises NotFusable."""
+        """Returns the model as the fused block sees it, not yet checked. Raises NotFusable."""
         raise NotFusable(f"{self.family} has no fused path" if self.tables() else self.why_no_table())
 
     def vision_encoder(self) -> Transformer | None:
-        """The same, of a vision encoder. None if it has none that a table describes."""
+        """Returns the model's vision encoder as the fused block sees it, or None if no table describes one."""
         return None
 
     def install(self, fusion: Fusion) -> None:
@@ -96,7 +91,7 @@ class Adapter:
         """Gives a finished model whatever else its host's users expect of it."""
 
     def settings(self) -> str:
-        """All that decides what the model computes, besides its tensors, as text."""
+        """Returns all that decides what the model computes, besides its tensors, as text."""
         return ""
 
     def write_config(self, folder: Path) -> dict[str, Any]:
@@ -104,31 +99,32 @@ class Adapter:
         return {}
 
     def portable_config(self) -> dict[str, Any]:
-        """Its config, in Hugging Face's terms."""
+        """Returns the model's config, in Hugging Face's terms."""
         return {}
 
     def input_specs(self) -> list[InputSpec] | None:
-        """The inputs of a graph of it, if they are known."""
+        """Returns the inputs of the model's exported graph, if they are known."""
         return None
 
     def output_names(self) -> Sequence[str]:
-        """For the first outputs of a graph of it."""
+        """Returns names for the first outputs of the model's exported graph."""
         return ()
 
     def exported_files(self, companions: Mapping[str, Path]) -> dict[str, Path]:
-        """Those of its companions that go into an export."""
+        """Returns the companion files that go into an export."""
         return {name: path for name, path in companions.items() if path.exists()}
 
     def for_export(self) -> Layer:
-        """The model, or a copy that gives only what a graph of it should."""
+        """Returns the model, or a copy of it that gives only the outputs that its graph should."""
         return self.model
 
 
 def _attention_heads(layer: Layer) -> int | None:
-    """By Hugging Face's convention, which most transformers follow."""
+    """Returns the count of attention heads by Hugging Face's convention, which most transformers follow."""
     return getattr(getattr(layer, "config", None), "num_attention_heads", None)
 
 
 def adapter_of(model: Layer) -> Adapter:
+    """Returns the adapter of the first host that claims the model, or else the generic one."""
     adapters = (host._adapt(model) for host in plugins.provided("hosts").values())
     return next(filter(None, adapters), None) or Adapter(model)

@@ -1,54 +1,50 @@
 """The backend of dynamic models. Its result is written to a folder or, by `in_memory`, built in place."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import cast
 
 from ... import plugins
 from ...calibration.moments import Moments
-from ...calibration.parts import Parts
-from ...checkpoints.lazy_tensors import QuantizedState
 from ...datasets.samples import TokenSample, summarize_samples
 from ...evaluation.fidelity import Reference
+from ...evaluation.tasks import Answer
 from ...kernels.memory import release_unused
 from ...manifest import CalibrationFacts, Manifest
-from ...recipe import Recipe, as_recipe, has_budget, needs_calibration, run_key
+from ...numerics.weight import MIDDLE_BITS
+from ...recipe import Recipe, as_recipe, has_budget, needs_calibration
 from ...result_files import CONFIG_NAME
 from ...runtime.ranks import Ranks
-from ..backend import Backend, Job, Solution, Workspace
+from ..backend import Backend, Job, Promotable, Solution, Workspace
 from ..data import DataSplits, SampleReader
-from .building import build_model
-from .plan import no_int8_cache, plan
-from .promotions import promoted_contents
+from .building import build_model, write_folder
+from .plan import int8_cache_error, plan
+from .promotions import (
+    Promotion,
+    apply_promotions,
+    measure_kl_effects,
+    promoted_bits,
+    rank_promotions,
+    select_affordable,
+)
 from .reference import open_reference
 from .result import DynamicResult
-from .sensitivity import effects_on_kl
-from .solution import DynamicSolution
-from .solve import Solver, streams_fused, uses_asymmetric_calibration
+from .runner import Runner
+from .solve import ModelSolver
 from .source import Checkpoint, ModelSource
 from .streams import Streams
 from .text_runner import TextRunner
 
-# These change what is read, checked or chosen afterwards, and no finished block.
-_NOT_IDENTITY = (
-    "encoding",
-    "eval_samples",
-    "eval_seqlen",
-    "label_column",
-    "max_drop",
-    "max_size",
-    "memory_budget",
-)
 
-
-def without_data(recipe: Recipe) -> Recipe:
-    """`auto` as round-to-nearest, unless data or another option asks for more."""
+def resolve_without_data(recipe: Recipe) -> Recipe:
+    """Turns the algorithm `auto` into round-to-nearest, unless data or another option asks for more."""
     plain = as_recipe(recipe, algorithm="rtn")
     return plain if recipe.algorithm == "auto" and recipe.calib is None and not needs_calibration(plain) else recipe
 
 
 class DynamicBackend(Backend):
+    """The steps of the quantization sequence, for a `paddle.nn.Layer` in memory or in a host's files."""
+
     manifest: Manifest
 
     def __init__(self, origin: ModelSource, recipe: Recipe, scratch: Path) -> None:
@@ -56,7 +52,7 @@ class DynamicBackend(Backend):
         self.recipe = recipe
         self.float_model = origin.open_float()
         self.streams = self._open_streams()
-        self.gradients: Mapping[str, Moments] = {}  # which only training has the memory to find
+        self.gradients: Mapping[str, Moments] = {}  # for two-sided GPTQ; only training has the memory to find them
         self._scratch = scratch
 
     def _open_streams(self) -> Streams:
@@ -78,8 +74,8 @@ class DynamicBackend(Backend):
         if self.writes_files or needs_calibration(self.recipe):
             self.origin.fetch_tokenizer(self._scratch)
         notes = []
-        if not self.origin.has_tokenizer() and without_data(self.recipe) is not self.recipe:
-            self.recipe = without_data(self.recipe)
+        if not self.origin.has_tokenizer() and resolve_without_data(self.recipe) is not self.recipe:
+            self.recipe = resolve_without_data(self.recipe)
             notes.append("The model has no tokenizer to read calibration text with, so it was rounded to nearest.")
         if self.recipe.calib is not None and not needs_calibration(self.recipe):
             notes.append("The calibration data went unused, because this recipe needs none.")
@@ -91,94 +87,46 @@ class DynamicBackend(Backend):
         return self.streams.runner.reader(self.recipe, origin.tokenizer())
 
     def solve(self, data: DataSplits, workspace: Workspace) -> Solution:
-        """Keeps the finished blocks in the workspace, where a later run can resume from them."""
+        """Solves the model, and keeps the finished blocks in the workspace, where a later run can resume from them."""
         # In memory there is nothing to resume, but a budget keeps a float copy of each layer.
         folder = workspace.resume if self.writes_files or has_budget(self.recipe) else None
-        ranks = workspace.job.ranks
-        notes = self.manifest.notes + data.notes
-        parts = self._run_solver(folder, data, ranks, workspace.scratch)
-        solve_again = None
-        if has_budget(self.recipe) and self.streams.is_language_model:
-            parts.sensitivities = self._effects_on_kl(parts, data)
-        if self._solves_twice:
-            solve_again = partial(self._solve_again, folder, data, ranks, workspace.scratch, notes)
-        reference = partial(self.reference, scratch=workspace.scratch)
-        return DynamicSolution(self.origin, self.streams, self.recipe, self.manifest, parts, reference, solve_again)
+        return DynamicSolution(self, self._make_solver(data, workspace.job.ranks, workspace.scratch, folder))
 
     def assist(self, data: DataSplits, job: Job) -> None:
-        self._run_solver(None, data, job.ranks, self._scratch)
-        if self._solves_twice:
-            self._solve_again(None, data, job.ranks, self._scratch, [], None)
+        solver = self._make_solver(data, job.ranks, self._scratch, None)
+        solver.solve()
+        if solver.needs_second_solve:
+            solver.solve_again(None)
 
-    def _run_solver(self, folder: Path | None, data: DataSplits, ranks: Ranks, scratch: Path) -> Parts:
+    def _make_solver(self, data: DataSplits, ranks: Ranks, scratch: Path, folder: Path | None) -> ModelSolver:
+        """Records the source and the data in the manifest, and returns the solver that will fill in the rest."""
         release_unused()  # tokenizing leaves over 100 bytes a character in the heap
-        self.manifest.source = self.origin.provenance() | {"fingerprint": self.fingerprint()}
-        self.manifest.notes += data.notes
-        if data.calibration:
-            self.manifest.calibration = self._describe(data.calibration)
-        plugins.kernels()  # says so now if it is the slow path
-        if self.manifest.kv_cache and self.streams.transformer is None:
-            raise no_int8_cache(self.streams.why_not_fused)
-
-        key = self._resume_key(data)
-        ranks.require_same(key)
-        parts = Parts(folder, key)
-        is_draft = has_budget(self.recipe)
-        solver = Solver(self.streams, self.recipe, self.manifest, parts, ranks, scratch, self.gradients, is_draft)
-        solver.run(data.calibration)
-        return parts
-
-    def _solve_again(
-        self,
-        folder: Path | None,
-        data: DataSplits,
-        ranks: Ranks,
-        scratch: Path,
-        notes: list[str],
-        promoted: Manifest | None,
-    ) -> QuantizedState:
-        """Solves in the formats that a budget has chosen. Only the first rank is given those, as `promoted`."""
-        manifest = cast(Manifest, ranks.broadcast(promoted)).model_copy(update={"notes": list(notes), "errors": {}})
-        parts = Parts(folder and folder / "final", self._resume_key(data, manifest.layers))
-        Solver(self.streams, self.recipe, manifest, parts, ranks, scratch, self.gradients).run(data.calibration)
-        return QuantizedState(manifest, parts.tensors)
-
-    def _resume_key(self, data: DataSplits, formats: object = None) -> str:
-        """Returns a key that is equal for two runs only if their finished blocks are interchangeable."""
         manifest = self.manifest
-        adapter = self.streams.adapter
-        facts = [
-            has_budget(self.recipe),
-            manifest.source["fingerprint"],
-            manifest.calibration,
-            adapter.settings(),
-            formats,
-        ]
-        if data.calibration and not streams_fused(self.streams, manifest):
-            facts += [adapter.tables(), manifest.layers]  # there the head is a block too, and `max_size` narrows it
-        return run_key(self.recipe, facts, _NOT_IDENTITY)
+        samples = data.calibration
+        manifest.source = self.origin.provenance() | {"fingerprint": self.fingerprint()}
+        manifest.notes += data.notes
+        if samples:
+            manifest.calibration = self._describe(samples)
+        plugins.kernels()  # says so now if it is the slow path
+        if manifest.kv_cache and self.streams.transformer is None:
+            raise int8_cache_error(self.streams.why_not_fused)
+        is_draft = has_budget(self.recipe)
+        return ModelSolver(
+            self.streams, self.recipe, manifest, samples, ranks, scratch, folder, self.gradients, is_draft
+        )
+
+    def _describe(self, samples: Sequence) -> CalibrationFacts | None:
+        """Returns what the manifest says of the calibration data, which is nothing for a caller's own batches."""
+        return cast(CalibrationFacts, summarize_samples(samples)) if isinstance(samples[0], TokenSample) else None
 
     def source_identity(self) -> object:
         return self.origin.identity()
-
-    @property
-    def _solves_twice(self) -> bool:
-        return has_budget(self.recipe) and uses_asymmetric_calibration(self.recipe, self.manifest)
-
-    def _effects_on_kl(self, parts: Parts, data: DataSplits) -> dict[str, float]:
-        draft = build_model(self.origin.spare_model(), promoted_contents(self.manifest, parts.tensors, []))
-        runner = cast(TextRunner, self.streams.runner_of(draft))
-        return effects_on_kl(runner, parts.tensors, data.calibration, self.recipe.seed)
-
-    def _describe(self, samples: Sequence) -> CalibrationFacts | None:
-        """Of a caller's own batches, nothing is known."""
-        return cast(CalibrationFacts, summarize_samples(samples)) if isinstance(samples[0], TokenSample) else None
 
     def reload(self, folder: Path) -> DynamicResult:
         return DynamicResult(self._checkpoint_at(folder), self.streams, self.origin.weight_bytes)
 
     def _checkpoint_at(self, folder: Path) -> Checkpoint:
-        """Only a model that came from files has a result in files."""
+        """Opens a result as the source's host does. Only a model that came from files has a result in files."""
         return cast(Checkpoint, self.origin).at(folder)
 
     def reference(self, samples: Sequence, scratch: Path | None) -> Reference:
@@ -189,3 +137,54 @@ class DynamicBackend(Backend):
 
     def path_to_load(self, workspace: Workspace) -> Path:
         return workspace.job.work_dir  # as it was given, which is how from_pretrained takes it too
+
+
+class DynamicSolution(Promotable):
+    """A dynamic model, solved as this is made. `contents` are its manifest and tensors, with the current promotions."""
+
+    def __init__(self, backend: DynamicBackend, solver: ModelSolver) -> None:
+        self._backend = backend
+        self._solver = solver
+        self._store = solver.solve()
+        self.contents = apply_promotions(backend.manifest, self._store.tensors, [])
+        self._promotions = self._find_promotions() if has_budget(backend.recipe) else []
+        self.counts = range(len(self._promotions) + 1)
+
+    def _find_promotions(self) -> list[Promotion]:
+        """Ranks the promotions that keep the result smaller than its source, and at least one layer quantized."""
+        backend = self._backend
+        is_language_model = backend.streams.is_language_model
+        if is_language_model:
+            self._store.sensitivities = measure_kl_effects(
+                cast(TextRunner, self._build_trial()), self._store.tensors, self._solver.samples, backend.recipe.seed
+            )
+        # Decoding takes as long as reading the weights. In any other model, 5 and 6 bits would be slower than 8.
+        widths = (*MIDDLE_BITS, 8) if is_language_model else (8,)
+        ranked = rank_promotions(backend.manifest, self._store, backend.streams.adapter.tables(), widths)
+        source_bytes = backend.origin.weight_bytes
+        limit = source_bytes if backend.recipe.max_size is None else min(backend.recipe.max_size, source_bytes)
+        return select_affordable(ranked[:-1], limit - self.contents.file_bytes())
+
+    def promote(self, count: int) -> dict[str, str]:
+        promotions = self._promotions[:count]
+        self.contents = apply_promotions(self._backend.manifest, self._store.tensors, promotions)
+        return {layer: f"{bits} bits" if bits else "float" for layer, bits in promoted_bits(promotions).items()}
+
+    def settle(self) -> None:
+        if self._solver.needs_second_solve:
+            self.contents = self._solver.solve_again(self.contents.manifest)
+
+    def _build_trial(self) -> Runner:
+        """Builds a model of the current contents, and returns its runner."""
+        return self._backend.streams.runner_of(build_model(self._backend.origin.spare_model(), self.contents))
+
+    def trial(self) -> Callable[[object], Answer]:
+        return self._build_trial().answer
+
+    def reference(self, samples: Sequence) -> Reference:
+        return self._backend.reference(samples, self._solver.scratch)
+
+    def write(self, folder: Path) -> None:
+        backend = self._backend
+        tensors = ({name: stored.read()} for name, stored in self.contents.tensors.items())
+        write_folder(folder, backend.streams.adapter, self.contents.manifest, tensors, backend.origin.companions)

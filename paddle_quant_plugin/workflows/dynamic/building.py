@@ -23,11 +23,11 @@ from ...recipe import KV_INT8
 from ...runtime.devices import solving_on
 from ...runtime.model_folders import copy_files
 from .adapter import Adapter, adapter_of
-from .plan import no_int8_cache
+from .plan import int8_cache_error
 
 
 def build_model(model: Layer, contents: QuantizedState, companions: Mapping[str, Path] | None = None) -> Layer:
-    """Every entrance ends here. It works in place, on a skeleton or a float model."""
+    """Turns a skeleton or a float model into the quantized one, in place. Every entry point ends here."""
     manifest = contents.manifest
     adapter_of(model).expose_heads()
     model = assemble(model, manifest, contents.tensors)
@@ -42,15 +42,16 @@ def build_model(model: Layer, contents: QuantizedState, companions: Mapping[str,
 
 
 def _fuse(adapter: Adapter, state: ModelState, read: TensorReader) -> None:
+    """Installs the fused path for the transformer and any vision encoder, or records the fallback reason."""
     try:
-        state.fusion = _checked_fusion(adapter.transformer(), state.manifest, read)
+        state.fusion = _make_fusion(adapter.transformer(), state.manifest, read)
     except NotFusable as reason:
         if state.manifest.kv_cache:
-            raise no_int8_cache(str(reason)) from None
+            raise int8_cache_error(str(reason)) from None
         state.why_not_fused = str(reason)
     try:
         vision_encoder = adapter.vision_encoder()
-        state.vision_encoder = _checked_fusion(vision_encoder, state.manifest, read) if vision_encoder else None
+        state.vision_encoder = _make_fusion(vision_encoder, state.manifest, read) if vision_encoder else None
     except NotFusable as reason:
         state.why_not_fused = str(reason)
 
@@ -60,7 +61,8 @@ def _fuse(adapter: Adapter, state: ModelState, read: TensorReader) -> None:
         adapter.install(fusion)
 
 
-def _checked_fusion(transformer: Transformer, manifest: Manifest, read: TensorReader) -> Fusion:
+def _make_fusion(transformer: Transformer, manifest: Manifest, read: TensorReader) -> Fusion:
+    """Returns the fused path of a transformer, after a comparison with the host's layers. Raises NotFusable."""
     users_code = transformer.snapshot().users_code()
     if users_code and manifest.kv_cache and transformer.table.causal:
         raise NotFusable(users_code)
@@ -102,6 +104,7 @@ def write_folder(
     companions: Mapping[str, Path],
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
+    """Writes a result's weights, companion files, config and manifest."""
     write_weights(folder, tensors, shard_bytes, plain_first=adapter.needs_plain_weights_name)
     copy_files(companions, folder)
     settings = adapter.write_config(folder)

@@ -1,4 +1,4 @@
-"""The verb `generate`."""
+"""The `generate` command, which answers prompts with a quantized text model."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ if TYPE_CHECKING:
     from ...importers.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
-_INCOMPLETE = "\ufffd"
+_REPLACEMENT_CHARACTER = "\ufffd"
 
 
 class _Printer:
-    """A streamer that holds a character back until all of its bytes have come."""
+    """A streamer that writes the text as it comes, and holds a character back until all of its bytes are there."""
 
     def __init__(self, tokenizer: Tokenizer, write: Callable[[str], object]) -> None:
         self.generated = Generated("", [])
@@ -36,7 +36,7 @@ class _Printer:
 
     def put(self, tokens: paddle.Tensor) -> None:
         self.generated.tokens += tokens.numpy().ravel().tolist()
-        self._show(self._tokenizer.decode(self.generated.tokens).rstrip(_INCOMPLETE))
+        self._show(self._tokenizer.decode(self.generated.tokens).rstrip(_REPLACEMENT_CHARACTER))
 
     def end(self) -> None:
         self._show(self._tokenizer.decode(self.generated.tokens))
@@ -49,7 +49,7 @@ class _Printer:
 
 
 class _Conversation:
-    """Without a chat template, each prompt stands alone."""
+    """The turns of a chat so far. Without a chat template, each prompt stands alone."""
 
     def __init__(self, tokenizer: Tokenizer, request: ChatRequest) -> None:
         self._tokenizer = tokenizer
@@ -59,35 +59,35 @@ class _Conversation:
             raise QuantizationError(
                 f"--system needs a chat template with a system message, and {cause}. Put that text into the prompt."
             )
-        self._opening = [] if request.system is None else [_message("system", request.system)]
+        self._opening = [] if request.system is None else [_make_message("system", request.system)]
         self._turns: list[Message] = []
 
-    def ask(self, prompt: str, most_tokens: int | None) -> np.ndarray:
-        """The ids to answer. The oldest turns are dropped while they are over `most_tokens`."""
-        question = _message("user", prompt)
+    def ask(self, prompt: str, max_tokens: int | None) -> np.ndarray:
+        """Adds a prompt and returns the token ids to answer, without the oldest turns if they exceed `max_tokens`."""
+        question = _make_message("user", prompt)
         if not self._is_chat:
             return np.array(self._tokenizer.encode(prompt)[0], np.int64)
         self._turns.append(question)
-        ids = self._encoded()
+        ids = self._encode_turns()
         dropped = 0
-        while most_tokens is not None and len(ids) > most_tokens and len(self._turns) > 1:
+        while max_tokens is not None and len(ids) > max_tokens and len(self._turns) > 1:
             del self._turns[:2]
             dropped += 1
-            ids = self._encoded()
+            ids = self._encode_turns()
         if dropped:
             _log.warning("The conversation is past the model's context, so its %d oldest turn(s) are dropped.", dropped)
         return np.array(ids, np.int64)
 
-    def _encoded(self) -> list[int]:
+    def _encode_turns(self) -> list[int]:
         text = self._tokenizer.render_chat([*self._opening, *self._turns], add_generation_prompt=True)
         return self._tokenizer.encode(text, special=False)[0]
 
-    def note_answer(self, text: str) -> None:
+    def add_answer(self, text: str) -> None:
         if self._is_chat:
-            self._turns.append(_message("assistant", text))
+            self._turns.append(_make_message("assistant", text))
 
 
-def _message(role: str, text: str) -> Message:
+def _make_message(role: str, text: str) -> Message:
     try:
         text.encode()
     except UnicodeEncodeError:  # Python keeps the bytes that it could not decode as surrogates
@@ -113,16 +113,20 @@ def chat(checkpoint: Checkpoint, request: ChatRequest, write: Callable[[str], ob
     text_model = runner.text_model
     conversation = _Conversation(tokenizer, request)
     paddle.seed(request.seed)
+    # A prompt leaves room for the tokens that were asked for, up to half of the context.
+    limit = text_model.context_limit
+    max_prompt = limit and limit - min(request.max_new_tokens, limit // 2)
     for prompt in request.prompts:
-        ids = conversation.ask(prompt, _longest_prompt(text_model.context_limit, request.max_new_tokens))
+        ids = conversation.ask(prompt, max_prompt)
+        _check_prompt(ids, text_model)
         printer = _Printer(tokenizer, write)
         count = _longest_answer(text_model, ids.size, request.max_new_tokens)
-        runner.call_generate(_checked(ids, text_model), max_new_tokens=count, streamer=printer, **_strategy(request))
-        conversation.note_answer(printer.generated.text)
+        runner.call_generate(ids, max_new_tokens=count, streamer=printer, **_decoding_options(request))
+        conversation.add_answer(printer.generated.text)
         yield printer.generated
 
 
-def _checked(ids: np.ndarray, text_model: TextModel) -> np.ndarray:
+def _check_prompt(ids: np.ndarray, text_model: TextModel) -> None:
     unknown = ids[ids >= text_model.vocabulary]
     if unknown.size:
         raise QuantizationError(
@@ -133,17 +137,10 @@ def _checked(ids: np.ndarray, text_model: TextModel) -> np.ndarray:
     if not 0 < ids.size <= (limit or ids.size):
         taken = f"1 to {limit}" if limit else "at least 1"
         raise QuantizationError(f"The prompt has {ids.size} tokens, and the model takes {taken}. Give another.")
-    return ids
-
-
-def _longest_prompt(limit: int | None, asked: int) -> int | None:
-    """It leaves the answer the tokens that were `asked` for, up to half of the context."""
-    if not limit:
-        return limit
-    return limit - min(asked, limit // 2)
 
 
 def _longest_answer(text_model: TextModel, prompt_length: int, asked: int) -> int:
+    """Returns the tokens that were `asked` for, or as many as the context has room for."""
     limit = text_model.context_limit
     if not limit:
         return asked
@@ -152,7 +149,7 @@ def _longest_answer(text_model: TextModel, prompt_length: int, asked: int) -> in
     return min(asked, room or asked)
 
 
-def _strategy(request: ChatRequest) -> dict[str, object]:
+def _decoding_options(request: ChatRequest) -> dict[str, object]:
     if not request.temperature:
         return {"decode_strategy": "greedy_search"}
     nucleus = {} if request.top_p is None else {"top_p": request.top_p, "top_k": 0}
@@ -161,7 +158,7 @@ def _strategy(request: ChatRequest) -> dict[str, object]:
 
 @dataclass(frozen=True)
 class ChatRequest:
-    """For the verb `generate`. A `temperature` of 0 is greedy, and `chat` uses the model's chat template.
+    """The options of `generate`. A `temperature` of 0 is greedy, and `chat` uses the model's chat template.
 
     The `prompts` are the turns of one conversation. Each is taken once the one before it has been answered.
     """
@@ -177,5 +174,7 @@ class ChatRequest:
 
 @dataclass
 class Generated:
+    """One answer, as text and as token ids."""
+
     text: str
     tokens: list[int]

@@ -20,11 +20,10 @@ from ...runtime.threads import compute_context
 from ..backend import Job, ReloadedModel, Solution, Workspace
 from ..data import SampleReader
 from ..sequence import run_sequence
-from .backend import DynamicBackend, without_data
+from .backend import DynamicBackend, DynamicSolution, resolve_without_data
 from .building import build_model, build_on_current_device
 from .facts import dynamic_facts
 from .plan import warn_of_float_layers
-from .solution import DynamicSolution
 from .source import LiveModel, ModelSource, float32_model
 
 _log = logging.getLogger(__name__)
@@ -65,7 +64,7 @@ def quantize(
 
 
 def _fold_weight_norms(model: Layer) -> None:
-    """Only training needs a weight's direction and length apart."""
+    """Removes weight normalization, since only training needs a weight's direction and length apart."""
     for layer in model.sublayers(include_self=True):
         for hook in list(layer._forward_pre_hooks.values()):
             if isinstance(hook, WeightNorm):
@@ -73,7 +72,7 @@ def _fold_weight_norms(model: Layer) -> None:
 
 
 class _UnwrittenResult(ReloadedModel):
-    """It is judged on a trial copy, so that a budget that fails leaves the caller's model as it was."""
+    """A result that is evaluated on a trial copy, so that a failed budget leaves the caller's model as it was."""
 
     def __init__(self, solution: DynamicSolution, float_bytes: int) -> None:
         self._solution = solution
@@ -91,7 +90,7 @@ class _UnwrittenResult(ReloadedModel):
 
 
 class InMemoryBackend(DynamicBackend):
-    """Once the sequence has run, `contents` hold the result. Its tensors may lie in the scratch folder."""
+    """A backend that writes no folder. The tensors of its `contents` may lie in the scratch folder."""
 
     writes_files = False
     contents: QuantizedState
@@ -106,6 +105,7 @@ class InMemoryBackend(DynamicBackend):
         return _UnwrittenResult(solution, self.origin.weight_bytes)
 
     def run(self) -> QuantizedState:
+        """Runs the quantization sequence, and returns the result's manifest and tensors."""
         scratch = self._scratch
         job = Job(scratch, verify=False)
         run_sequence(self, job, contextlib.nullcontext(Workspace(job, scratch, scratch, scratch / "parts", scratch)))
@@ -113,9 +113,10 @@ class InMemoryBackend(DynamicBackend):
 
 
 def quantize_in_memory(source: ModelSource, recipe: Recipe) -> Layer:
+    """Quantizes a source's model, and returns it on the current device."""
     if recipe.eval is not None and recipe.max_drop is None:
         _log.warning("`eval` goes unused without `max_drop`. For a report on that data, use the command.")
-    return build_on_current_device(lambda: _quantize_on_cpu(source, without_data(recipe)))
+    return build_on_current_device(lambda: _quantize_on_cpu(source, resolve_without_data(recipe)))
 
 
 def _quantize_on_cpu(source: ModelSource, recipe: Recipe) -> Layer:

@@ -26,8 +26,8 @@ from ..patterns import check_patterns, matches, why_left_out
 from .adapter import Adapter
 
 _log = logging.getLogger(__name__)
-_USUAL_GROUP_SIZE = 64
-_NAMED_LAYERS = 8
+_DEFAULT_GROUP_SIZE = 64
+_MAX_NAMED_LAYERS = 8
 _ALWAYS_IN_FLOAT = {
     "pooler.dense": "the model reads this weight directly",  # BERT and ERNIE take their dtype from it
     "relative_attention_bias": "it is tiny, and every block's attention adds it",
@@ -37,16 +37,10 @@ _SUPPORTED = (paddle.nn.Linear, paddle.nn.Embedding, paddle.nn.Conv2D, paddle.nn
 
 @dataclass(frozen=True)
 class ConvolutionPolicy:
-    """A convolution has one scale for each output channel. If it is `static`, its activations are integers too."""
+    """How convolutions are quantized, with a scale for each output channel. If `static`, their activations are too."""
 
     bits: int
     static: bool
-
-
-def _solved_convolutions(scheme: Scheme, recipe: Recipe) -> ConvolutionPolicy:
-    """Without training, 4 bits under one scale lose too much. And only data gives the activations' ranges."""
-    static = scheme.activations == "int8" and not scheme.weight_only and needs_calibration(recipe)
-    return ConvolutionPolicy(bits=8, static=static)
 
 
 def _why_unsupported(layer: Layer) -> str:
@@ -61,11 +55,17 @@ def _why_unsupported(layer: Layer) -> str:
 
 
 class _Planner:
-    def __init__(self, adapter: Adapter, recipe: Recipe, scheme: Scheme, convolutions: ConvolutionPolicy) -> None:
+    """Gives each layer that is added either a spec or a reason to stay in float."""
+
+    def __init__(
+        self, adapter: Adapter, recipe: Recipe, scheme: Scheme, convolutions: ConvolutionPolicy | None
+    ) -> None:
         self._adapter = adapter
         self._recipe = recipe
         self._scheme = scheme
-        self._convolutions = convolutions
+        # Without training, 4 bits under one scale lose too much. And only data gives the activations' ranges.
+        static = scheme.activations == "int8" and not scheme.weight_only and needs_calibration(recipe)
+        self._convolutions = convolutions or ConvolutionPolicy(bits=8, static=static)
         self._read_directly = adapter.layers_read_directly()
         self.specs: dict[str, LayerSpec] = {}
         self.float_reasons: dict[str, str] = {}
@@ -105,9 +105,9 @@ class _Planner:
             return "a task's output layer is tiny, and decides the answer"
         return reason
 
-    def _bits(self, name: str, usual: int) -> int:
+    def _bits(self, name: str, default: int) -> int:
         asked = [bits for pattern, bits in self._recipe.bits.items() if matches(name, pattern)]
-        return asked[-1] if asked else usual
+        return asked[-1] if asked else default
 
     def _convolution_spec(self, name: str, layer: Layer) -> LayerSpec:
         static = self._convolutions.static
@@ -120,7 +120,7 @@ class _Planner:
         in_base = is_within(name, self._adapter.base_path)
         static = self._recipe.static_activations and kind == "linear" and in_base
         inputs, outputs = layer.weight.shape[::-1] if transposed else layer.weight.shape
-        activations = "int16" if self._is_outlying_table(kind, in_base) else self._scheme.activations
+        activations = "int16" if self._has_vocabulary_outliers(kind, in_base) else self._scheme.activations
         return LayerSpec(
             kind=kind,
             inputs=inputs,
@@ -132,10 +132,12 @@ class _Planner:
             rotated=self._recipe.rotate and kind == "linear" and inputs >= rotation.WIDTH,
         )
 
-    def _is_outlying_table(self, kind: LayerKind, in_base: bool) -> bool:
+    def _has_vocabulary_outliers(self, kind: LayerKind, in_base: bool) -> bool:
+        """Returns whether this is an embedding or a layer of the head, in a model that has outliers there."""
         return (kind != "linear" or not in_base) and self._adapter.has_outliers_in_vocabulary()
 
     def _format(self, name: str, kind: LayerKind, in_base: bool) -> WeightFormat:
+        """Returns a weight's format: the scheme's, as the recipe's options and the model's outliers change it."""
         recipe = self._recipe
         format = self._scheme.weights
         if recipe.group_size is not None:
@@ -146,14 +148,14 @@ class _Planner:
         if bits == 8 and format.bits != 8:
             format = WeightFormat(8)
         elif bits == 4 and format.bits != 4:
-            format = WeightFormat(4, recipe.group_size or _USUAL_GROUP_SIZE, symmetric=False)
+            format = WeightFormat(4, recipe.group_size or _DEFAULT_GROUP_SIZE, symmetric=False)
         amplifies_errors = kind == "linear" and self._adapter.amplifies_errors(name)
-        if format == WeightFormat(8) and (amplifies_errors or self._is_outlying_table(kind, in_base)):
-            format = WeightFormat(8, recipe.group_size or _USUAL_GROUP_SIZE, symmetric=False)
+        if format == WeightFormat(8) and (amplifies_errors or self._has_vocabulary_outliers(kind, in_base)):
+            format = WeightFormat(8, recipe.group_size or _DEFAULT_GROUP_SIZE, symmetric=False)
         return replace(format, symmetric=True) if recipe.symmetric else format
 
     def tie(self, sharers: list[str]) -> None:
-        """Layers that share a weight are quantized together or not at all."""
+        """Makes layers that share a weight use one stored copy of it, or else leaves them all in float."""
         planned = [name for name in sharers if name in self.specs]
         in_float = [name for name in sharers if name not in self.specs]
         if in_float or len({self.specs[name].transposed for name in planned}) > 1:
@@ -170,8 +172,8 @@ class _Planner:
                 self.specs[name] = replace(self.specs[name], format=self.specs[owner].format, tied_to=owner)
 
 
-def _sharers(layers: Mapping[str, Layer]) -> list[list[str]]:
-    """For each weight, the layers that have it."""
+def _group_by_weight(layers: Mapping[str, Layer]) -> list[list[str]]:
+    """Returns, for each weight, the names of the layers that have it."""
     by_weight = defaultdict(list)
     for name, layer in layers.items():
         for matrix in weight_matrices(layer):
@@ -180,22 +182,22 @@ def _sharers(layers: Mapping[str, Layer]) -> list[list[str]]:
 
 
 def _cache_names(adapter: Adapter) -> dict[str, str]:
-    """The name that patterns know each attention layer's cache by."""
+    """Returns the name by which patterns know each attention layer's KV cache."""
     try:
         transformer = adapter.transformer()
         if not transformer.table.causal:
             raise NotFusable("an encoder has no cache")
     except NotFusable as reason:
-        raise no_int8_cache(str(reason)) from None
+        raise int8_cache_error(str(reason)) from None
     return {attention: f"{attention}.kv_cache" for attention in transformer.attention_names()}
 
 
-def no_int8_cache(reason: str) -> QuantizationError:
+def int8_cache_error(reason: str) -> QuantizationError:
     return QuantizationError(f"{KV_INT8} needs a known decoder, and {reason}. Drop it from the scheme.")
 
 
-def _cache_plan(caches: Mapping[str, str], recipe: Recipe) -> dict[str, CacheKind]:
-    """An `include` that names no cache is about the weights alone."""
+def _plan_caches(caches: Mapping[str, str], recipe: Recipe) -> dict[str, CacheKind]:
+    """Returns the KV caches to quantize. An `include` that names no cache is about the weights alone."""
 
     def named_by(patterns: Collection[str]) -> list[str]:
         return [name for name, cache in caches.items() if any(matches(cache, pattern) for pattern in patterns)]
@@ -206,22 +208,15 @@ def _cache_plan(caches: Mapping[str, str], recipe: Recipe) -> dict[str, CacheKin
     return {name: kind for name in included if name not in excluded}
 
 
-def _with_precise_head(specs: Mapping[str, LayerSpec]) -> dict[str, LayerSpec]:
-    """The final states have outliers, and a language model's head reads few of them, so 16 bits cost it little."""
-    return {
-        name: replace(spec, activations="int16") if spec.kind == "head" and spec.weight_only else spec
-        for name, spec in specs.items()
-    }
-
-
 def plan(
     adapter: Adapter, recipe: Recipe, convolutions: ConvolutionPolicy | None = None, is_language_model: bool = False
 ) -> Manifest:
+    """Returns a manifest that gives every layer with a weight matrix a format, or a reason to stay in float."""
     layers = {name: layer for name, layer in walk_layers(adapter.model) if weight_matrices(layer)}
     caches = _cache_names(adapter) if has_int8_cache(recipe) else {}
     check_patterns([*layers, *caches.values()], recipe)
     manifest = Manifest(
-        recipe=recipe_record(recipe), layers={}, kv_cache=_cache_plan(caches, recipe), versions=installed_versions()
+        recipe=recipe_record(recipe), layers={}, kv_cache=_plan_caches(caches, recipe), versions=installed_versions()
     )
 
     scheme = weight_scheme(recipe)
@@ -232,13 +227,16 @@ def plan(
     else:
         if is_language_model and recipe.max_size is not None and scheme.weights.bits < scheme.table_weights.bits:
             # The embedding and the head compete for the budget with the other layers.
-            scheme = replace(scheme, table_weights=replace(scheme.weights, group_size=_USUAL_GROUP_SIZE))
-        planner = _Planner(adapter, recipe, scheme, convolutions or _solved_convolutions(scheme, recipe))
+            scheme = replace(scheme, table_weights=replace(scheme.weights, group_size=_DEFAULT_GROUP_SIZE))
+        planner = _Planner(adapter, recipe, scheme, convolutions)
         for name, layer in layers.items():
             planner.add(name, layer)
-        for sharers in _sharers(layers):
+        for sharers in _group_by_weight(layers):
             planner.tie(sharers)
-        manifest.layers = _with_precise_head(planner.specs) if is_language_model else planner.specs
+        for name, spec in planner.specs.items():
+            # The final states have outliers, and a language model's head reads few of them, so 16 bits cost it little.
+            is_precise = is_language_model and spec.kind == "head" and spec.weight_only
+            manifest.layers[name] = replace(spec, activations="int16") if is_precise else spec
         manifest.float_layers = {name: planner.float_reasons[name] for name in layers if name in planner.float_reasons}
 
     if not (manifest.layers or manifest.kv_cache):
@@ -250,5 +248,5 @@ def plan(
 def warn_of_float_layers(manifest: Manifest) -> None:
     reasons = [f"{name or THE_MODEL} ({reason})" for name, reason in manifest.float_layers.items()]
     if reasons:
-        more = "; ..." if len(reasons) > _NAMED_LAYERS else ""
-        _log.warning("%d layer(s) stay in float: %s%s", len(reasons), "; ".join(reasons[:_NAMED_LAYERS]), more)
+        more = "; ..." if len(reasons) > _MAX_NAMED_LAYERS else ""
+        _log.warning("%d layer(s) stay in float: %s%s", len(reasons), "; ".join(reasons[:_MAX_NAMED_LAYERS]), more)

@@ -15,14 +15,14 @@ from ...recipe import Recipe
 from ...result_files import MANIFEST_NAME, has_manifest
 from ...runtime.model_folders import licence_and_card, needed_files
 from ..backend import Backend
-from .backend import DynamicBackend, without_data
+from .backend import DynamicBackend, resolve_without_data
 from .runner import BatchReader
 from .source import Checkpoint
 
 
 class _PluginBackend(DynamicBackend):
     def __init__(self, checkpoint: "PluginCheckpoint", recipe: Recipe, scratch: Path) -> None:
-        super().__init__(checkpoint, without_data(recipe), scratch)
+        super().__init__(checkpoint, resolve_without_data(recipe), scratch)
         self.streams.adapter.keeps_convolutions = True
         self._host = checkpoint.host
 
@@ -31,6 +31,8 @@ class _PluginBackend(DynamicBackend):
 
 
 class PluginCheckpoint(Checkpoint):
+    """A model's folder, which a plugin's `Host` knows how to build."""
+
     def __init__(self, host: Host, folder: Path) -> None:
         self.host = host
         self.name = os.path.abspath(folder.expanduser())

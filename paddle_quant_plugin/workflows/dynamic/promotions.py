@@ -1,30 +1,47 @@
-"""The order in which a dynamic model's layers are promoted to more bits or to float, and the tensors that result."""
+"""Ranks a dynamic model's layers for promotion to more bits or to float, and makes the tensors that result."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
+import paddle
+from paddle.nn import Layer
 
 from ...architectures.tables import BoundTable, inputs_of
-from ...calibration.parts import Parts, in_memory
-from ...calibration.solving import FLOAT_COPY, nearest
+from ...calibration.parts import FLOAT_COPY, PartialResultStore, in_memory, solve_without_data
 from ...checkpoints import encoding
 from ...checkpoints.lazy_tensors import LazyTensor, QuantizedState
+from ...datasets.samples import TokenSample
 from ...manifest import Manifest
+from ...nn.layers import QuantizedLayer
+from ...nn.surgery import remove_overrides, replacing_forward
+from ...nn.tensors import to_tensor
+from ...numerics.spec import LayerSpec
 from ...numerics.weight import MIDDLE_GROUP_MULTIPLE, PER_CHANNEL, WeightFormat
+from ...runtime.progress import track
+from ...runtime.threads import paddle_threads
+from .runner import call
+from .text_runner import TextRunner
 
-# As a share of the noise at 4 bits. A bit leaves a quarter, but these lack zero points, and 8 bits lack groups too.
+# The noise of each width, over that of 4 bits. A bit leaves a quarter, but these have no zero points,
+# and 8 bits have no groups either.
 _NOISE = {5: 0.28, 6: 0.07, 8: 1 / 64}
 
 Layers = tuple[str, ...]
 Widths = tuple[int, ...]  # in bits, the narrowest first
 
+_PASS_TOKENS = 256  # the activations of one backward pass are all in memory at once
+_TOTAL_TOKENS = 2048
+_MAX_PASSES = 16
+
 
 @dataclass(frozen=True)
 class Promotion:
-    """To so many `bits`, or with None to float. `gain` is the error that it removes, for each byte that it adds."""
+    """A step of some layers to more `bits`, or with None to float. `gain` is the error removed for each byte added."""
 
     layers: Layers
     bits: int | None
@@ -32,8 +49,8 @@ class Promotion:
     gain: float
 
 
-def promoted_together(manifest: Manifest, tables: Sequence[BoundTable]) -> list[Layers]:
-    """Each layer alone, but for a decoder's q, k and v, and its gate and up.
+def _group_layers(manifest: Manifest, tables: Sequence[BoundTable]) -> list[Layers]:
+    """Returns the groups that are promoted as one: each layer alone, but for a decoder's q, k and v, and gate and up.
 
     vLLM joins those into one matrix, so it loads an export only if they have one format.
     """
@@ -49,24 +66,29 @@ def promoted_together(manifest: Manifest, tables: Sequence[BoundTable]) -> list[
     return list(map(tuple, groups.values()))
 
 
-def ranked_promotions(manifest: Manifest, parts: Parts, groups: Sequence[Layers], widths: Widths) -> list[Promotion]:
-    """The largest gain first."""
-    promotions = [promotion for layers in groups for promotion in _promotions_of(layers, manifest, parts, widths)]
+def rank_promotions(
+    manifest: Manifest, store: PartialResultStore, tables: Sequence[BoundTable], widths: Widths
+) -> list[Promotion]:
+    """Returns every possible promotion, the largest gain first."""
+    groups = _group_layers(manifest, tables)
+    promotions = [promotion for layers in groups for promotion in _list_promotions(layers, manifest, store, widths)]
     return sorted(promotions, key=lambda promotion: -promotion.gain)
 
 
-def _promotions_of(layers: Layers, manifest: Manifest, parts: Parts, widths: Widths) -> Iterator[Promotion]:
-    """Those of them that have 4 bits go through the `widths`, and then all go to float."""
+def _list_promotions(
+    layers: Layers, manifest: Manifest, store: PartialResultStore, widths: Widths
+) -> Iterator[Promotion]:
+    """Yields one group's promotions: its 4-bit layers go through the `widths`, and then all go to float."""
     specs = {name: manifest.layers[name] for name in layers}
     # Where only blocks were measured, the error of an embedding's or a head's weight stands in.
-    harms = {name: parts.sensitivities.get(name, manifest.errors.get(name, 0.0) ** 2) for name in layers}
+    harms = {name: store.sensitivities.get(name, manifest.errors.get(name, 0.0) ** 2) for name in layers}
     narrow = {name: spec for name, spec in specs.items() if spec.format.bits == 4 and spec.kind != "convolution"}
     gain = math.inf  # it never rises, so that the steps keep their order
     noise = 1.0
     for bits in widths:
-        if not narrow or not all(_can_have(spec.format, bits) for spec in narrow.values()):
+        if not narrow or not all(_can_widen(spec.format, bits) for spec in narrow.values()):
             continue
-        wider = {name: replace(spec, format=_widened(spec.format, bits)) for name, spec in narrow.items()}
+        wider = {name: replace(spec, format=_widen_format(spec.format, bits)) for name, spec in narrow.items()}
         added_bytes = sum(wider[name].stored_bytes - specs[name].stored_bytes for name in narrow)
         share_left = _NOISE[bits] / noise
         gain = min(gain, sum(harms[name] for name in narrow) * (1 - share_left) / max(added_bytes, 1))
@@ -75,22 +97,22 @@ def _promotions_of(layers: Layers, manifest: Manifest, parts: Parts, widths: Wid
         harms |= {name: harms[name] * share_left for name in narrow}
         noise = _NOISE[bits]
 
-    float_bytes = sum(parts.tensors[encoding.weight_name(name) + FLOAT_COPY].read().nbytes for name in layers)
+    float_bytes = sum(store.tensors[encoding.weight_name(name) + FLOAT_COPY].read().nbytes for name in layers)
     added_bytes = float_bytes - sum(spec.stored_bytes for spec in specs.values())
     yield Promotion(layers, None, added_bytes, min(gain, sum(harms.values()) / max(added_bytes, 1)))
 
 
-def _can_have(format: WeightFormat, bits: int) -> bool:
+def _can_widen(format: WeightFormat, bits: int) -> bool:
     return bits == 8 or format.group_size == PER_CHANNEL or format.group_size % MIDDLE_GROUP_MULTIPLE == 0
 
 
-def _widened(format: WeightFormat, bits: int) -> WeightFormat:
-    """Symmetric, since an export holds 5 and 6 bits as 8, where engines take no zero points."""
+def _widen_format(format: WeightFormat, bits: int) -> WeightFormat:
+    """Returns a wider, symmetric format. An export holds 5 and 6 bits as 8, where engines take no zero points."""
     return WeightFormat(8) if bits == 8 else WeightFormat(bits, format.group_size)
 
 
-def affordable(promotions: Sequence[Promotion], room: float) -> list[Promotion]:
-    """Those that fit into `room` bytes, in order. A layer that cannot take a step takes no later one."""
+def select_affordable(promotions: Sequence[Promotion], room: float) -> list[Promotion]:
+    """Returns the promotions that fit into `room` bytes, in order. A layer that misses a step takes no later one."""
     taken = []
     refused: set[str] = set()
     for promotion in promotions:
@@ -103,41 +125,119 @@ def affordable(promotions: Sequence[Promotion], room: float) -> list[Promotion]:
 
 
 def promoted_bits(promotions: Sequence[Promotion]) -> dict[str, int | None]:
-    """Where each promoted layer ends up."""
+    """Returns the bits at which each promoted layer ends up, or None for float."""
     return {layer: promotion.bits for promotion in promotions for layer in promotion.layers}
 
 
-def promoted_contents(
+def apply_promotions(
     manifest: Manifest, solved: Mapping[str, LazyTensor], promotions: Sequence[Promotion]
 ) -> QuantizedState:
+    """Returns a solved model with these promotions and no float copies. Wider layers are rounded to nearest."""
+    manifest = manifest.model_copy(deep=True)
+    specs = manifest.layers
     tensors = {name: stored for name, stored in solved.items() if not name.endswith(FLOAT_COPY)}
-    contents = QuantizedState(manifest.model_copy(deep=True), tensors)
     for layer, bits in promoted_bits(promotions).items():
         weight = encoding.weight_name(layer)
         del tensors[weight + encoding.SCALES]
         tensors.pop(weight + encoding.ZERO_POINTS, None)
-        contents.manifest.errors.pop(layer, None)
-        sharers = [name for name, spec in contents.manifest.layers.items() if layer in (name, spec.tied_to)]
+        manifest.errors.pop(layer, None)
+        sharers = [name for name, spec in specs.items() if layer in (name, spec.tied_to)]
         if bits is None:
-            _to_float(contents, layer, sharers, solved[weight + FLOAT_COPY])
+            tensors[weight] = solved[weight + FLOAT_COPY]
+            for name in sharers:
+                del specs[name]
+                manifest.batch_norms.pop(name, None)
+                manifest.float_layers[name] = "raised to float for the budget"
+                tensors.pop(encoding.input_step_name(name), None)
         else:
-            _widen(contents, layer, sharers, solved[weight + FLOAT_COPY], bits)
-    return contents
+            specs |= {name: replace(specs[name], format=_widen_format(specs[name].format, bits)) for name in sharers}
+            tensors |= _requantize(layer, specs[layer], solved[weight + FLOAT_COPY])
+    return QuantizedState(manifest, tensors)
 
 
-def _to_float(contents: QuantizedState, layer: str, sharers: list[str], float_copy: LazyTensor) -> None:
-    contents.tensors[encoding.weight_name(layer)] = float_copy
-    for name in sharers:
-        del contents.manifest.layers[name]
-        contents.manifest.batch_norms.pop(name, None)
-        contents.manifest.float_layers[name] = "raised to float for the budget"
-        contents.tensors.pop(encoding.input_step_name(name), None)
-
-
-def _widen(contents: QuantizedState, layer: str, sharers: list[str], float_copy: LazyTensor, bits: int) -> None:
-    specs = contents.manifest.layers
-    for name in sharers:
-        specs[name] = replace(specs[name], format=_widened(specs[name].format, bits))
+def _requantize(layer: str, spec: LayerSpec, float_copy: LazyTensor) -> dict[str, LazyTensor]:
     weight = float_copy.read().astype(np.float32)
-    rounded = nearest(weight.T if specs[layer].transposed else weight, specs[layer]).weight
-    contents.tensors |= in_memory(encoding.encode(layer, specs[layer], rounded))
+    solved = solve_without_data(weight.T if spec.transposed else weight, spec)
+    return in_memory(encoding.encode(layer, spec, solved.weight))
+
+
+def measure_kl_effects(
+    runner: TextRunner, tensors: Mapping[str, LazyTensor], samples: Sequence[TokenSample], seed: int
+) -> dict[str, float]:
+    """Returns what quantizing each weight adds to a language model's KL divergence, in nats a token.
+
+    One backward pass serves all layers. Let δ be what quantization takes from a layer's output, and g the gradient
+    there of the log-probability of tokens that are drawn from the model itself. To second order, δ costs
+    ½ E[(g · δ)²] nats. Output channels are quantized apart from each other, so their terms can be squared one by one,
+    which leaves far less noise than one square for a text.
+
+    Martens, "New Insights and Perspectives on the Natural Gradient Method", arXiv:1412.1193, sections 5 and 6.
+
+    Args:
+        runner: The runner of a quantized model, which cannot be used afterwards.
+        tensors: The tensors that the model was built from, with the float copies.
+    """
+    model = runner.model
+    remove_overrides(model)  # the fused path has no gradients
+    for parameter in model.parameters():
+        parameter.stop_gradient = True
+    layers = {name: layer for name, layer in model.named_sublayers() if isinstance(layer, QuantizedLayer)}
+    random = np.random.default_rng(seed)
+    windows = _draw_windows(samples, random)
+    tokens = sum(len(window.ids) for window in windows)
+
+    effects: dict[str, float] = defaultdict(float)
+    for window in track(windows, "Ranking the layers"):
+        gates = {}
+        forwards: dict[Layer, Callable] = {}
+        for name, layer in layers.items():
+            width = layer.spec.inputs if layer.spec.kind == "embedding" else layer.spec.outputs
+            gates[name] = paddle.to_tensor(np.zeros(width, np.float32), stop_gradient=False)
+            float_copy = tensors[encoding.weight_name(layer.spec.tied_to or name) + FLOAT_COPY]
+            forwards[layer] = partial(_gated_forward, layer, layer.forward, float_copy, gates[name])
+        with replacing_forward(forwards), paddle.enable_grad(), paddle_threads():
+            _sampled_loss(call(model, runner.padded([window])), random).backward()
+        for name, gate in gates.items():
+            squares = 0.0 if gate.grad is None else float(gate.grad.square().sum())
+            effects[layers[name].spec.tied_to or name] += squares / 2 / tokens
+    return dict(effects)
+
+
+def _draw_windows(samples: Sequence[TokenSample], random: np.random.Generator) -> list[TokenSample]:
+    """Returns the starts of a few random samples."""
+    ordered = sorted(samples, key=lambda sample: sample.key)  # the result must not depend on their order
+    windows: list[TokenSample] = []
+    for index in random.permutation(len(ordered))[:_MAX_PASSES]:
+        if sum(len(window.ids) for window in windows) < _TOTAL_TOKENS:
+            windows.append(TokenSample(ordered[index].ids[:_PASS_TOKENS], ordered[index].segments[:_PASS_TOKENS]))
+    return windows
+
+
+def _gated_forward(
+    layer: QuantizedLayer,
+    forward: Callable,
+    float_copy: LazyTensor,
+    gate: paddle.Tensor,
+    input: paddle.Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> paddle.Tensor:
+    """Returns the output plus `gate` × δ. The gate is zero, so its gradient is g · δ for each channel."""
+    output = forward(input, *args, **kwargs)
+    with paddle.no_grad():
+        if layer.spec.kind == "embedding":
+            lost = to_tensor(float_copy.read()[input.numpy()].astype(np.float32)) - output
+        else:
+            weight = to_tensor(float_copy.read().astype(np.float32))
+            lost = paddle.matmul(input, weight, transpose_y=layer.spec.transposed) - output
+            lost = lost if layer.bias is None else lost + layer.bias
+    return output + gate * lost
+
+
+def _sampled_loss(output: Any, random: np.random.Generator) -> paddle.Tensor:
+    """Returns the cross-entropy of tokens that are drawn from the model's own predictions."""
+    logits = output if isinstance(output, paddle.Tensor) else output[0]
+    logits = logits.reshape([-1, logits.shape[-1]])
+    cumulative = paddle.nn.functional.softmax(logits.detach()).numpy().cumsum(-1)
+    drawn = (cumulative < random.random((len(cumulative), 1)) * cumulative[:, -1:]).sum(-1)
+    return paddle.nn.functional.cross_entropy(logits, paddle.to_tensor(drawn), reduction="sum")

@@ -1,9 +1,8 @@
-"""A quantized dynamic model, reloaded from its folder to be proved."""
+"""A quantized dynamic model, reloaded from its folder to be evaluated and timed."""
 
 import gc
 from collections.abc import Sequence
-
-import numpy as np
+from functools import partial
 
 from ...evaluation.fidelity import Comparison
 from ...evaluation.report import Example, Report, Runtime, Size
@@ -20,13 +19,13 @@ from .text_runner import TextRunner, decode
 
 
 class DynamicResult(ReloadedModel):
-    """The two models are never both whole in memory."""
+    """A reloaded result. It and the float model are never both whole in memory."""
 
     _runner: Runner
 
-    def __init__(self, checkpoint: Checkpoint, source: Streams, float_bytes: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, streams: Streams, float_bytes: int) -> None:
         self._checkpoint = checkpoint
-        self._source = source
+        self._source = streams
         self._float_bytes = float_bytes
 
     def facts(self) -> Report:
@@ -48,43 +47,39 @@ class DynamicResult(ReloadedModel):
         tokenizer = self._checkpoint.tokenizer()
         return [
             Example(
-                input=runner.input_in_words(each.sample, tokenizer),
-                float=runner.answer_in_words(each.sample, each.exact, tokenizer),
-                quantized=runner.answer_in_words(each.sample, each.rounded, tokenizer),
+                input=runner.describe_input(each.sample, tokenizer),
+                float=runner.describe_answer(each.sample, each.exact, tokenizer),
+                quantized=runner.describe_answer(each.sample, each.rounded, tokenizer),
             )
             for each in comparisons
         ]
 
     def time(self, samples: Sequence) -> Timing:
-        failure = timing.generation_failure(self._runner, samples)
-        prompts = [] if failure else timing.example_prompts(self._runner, samples)
-        rates = timing.time_quantized(self._runner, samples, generates=not failure)
-        continuations = timing.continuations(self._runner, prompts)
+        failure = timing.try_generation(self._runner, samples)
+        rates = timing.measure_rates(self._runner, samples, generates=not failure, is_float=False)
+        examples = [] if failure else timing.generate_examples(self._runner, samples)
         self._free_model()
 
+        float_runner = self._source.runner
         with timing.runnable_float(self._source) as is_whole:
-            float_failure = timing.generation_failure(self._source.runner, samples)
+            float_failure = timing.try_generation(float_runner, samples)
             if failure and not float_failure:
                 raise failure
-            float_rates = timing.time_float(self._source.runner, samples, generates=not failure)
-            float_continuations = timing.continuations(self._source.runner, prompts if is_whole else [])
+            float_rates = timing.measure_rates(float_runner, samples, generates=not failure, is_float=True)
+            float_examples = timing.generate_examples(float_runner, samples) if examples and is_whole else []
         result = timing.compare(rates, float_rates, self._source.adapter.host_name, samples)
         if failure:
-            result.notes.append(
-                "The model's `generate` fails on plain tokens, in float too, so whole passes were timed."
-            )
-        if float_continuations:
-            result.examples = self._examples(prompts, float_continuations, continuations)
+            note = "The model's `generate` fails on plain tokens, in float too, so whole passes were timed."
+            result.notes.append(note)
+        if float_examples:
+            to_text = partial(decode, tokenizer=self._checkpoint.tokenizer())
+            result.examples = [
+                Example(input=to_text(prompt), float=to_text(reference), quantized=to_text(quantized))
+                for (prompt, reference), (_, quantized) in zip(float_examples, examples, strict=True)
+            ]
         return result
 
     def _free_model(self) -> None:
         del self._runner
         gc.collect()
         release_unused()
-
-    def _examples(self, *columns: list[np.ndarray]) -> list[Example]:
-        tokenizer = self._checkpoint.tokenizer()
-        texts = [[decode(ids, tokenizer) for ids in column] for column in columns]
-        return [
-            Example(input=prompt, float=exact, quantized=rounded) for prompt, exact, rounded in zip(*texts, strict=True)
-        ]

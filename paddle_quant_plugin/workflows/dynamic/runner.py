@@ -1,6 +1,7 @@
 """How samples go through a dynamic model. Any layer runs on the batches that its caller gives."""
 
 import inspect
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,8 +13,7 @@ import numpy as np
 import paddle
 from paddle.nn import Layer
 
-from ...calibration.batches import SampleBatch
-from ...calibration.survey import Probes
+from ...calibration.batches import Forward, SampleBatch
 from ...errors import QuantizationError
 from ...evaluation.tasks import FEATURES, Answer, Task
 from ...nn.tensors import flat_outputs
@@ -26,7 +26,7 @@ NO_TOKEN = -1  # as the end token, it keeps a text from ending
 
 
 def call(model: Layer, inputs: object) -> object:
-    """Runs a dict of keyword arguments, a tuple of positional ones or a lone input. Labels are left out."""
+    """Calls a model on a dict of keyword arguments, a tuple of positional ones or a lone input, without any labels."""
     parameters = inspect.signature(model.forward).parameters
     kinds = [parameter.kind for parameter in parameters.values()]
     if isinstance(inputs, Mapping):
@@ -40,12 +40,15 @@ def call(model: Layer, inputs: object) -> object:
 
 
 def as_tensor(value: object) -> object:
+    """Converts a NumPy array to a tensor, in float32 if it holds floats. Any other value is returned as it is."""
     if not isinstance(value, np.ndarray):
         return value
     return paddle.to_tensor(value.astype(np.float32) if value.dtype.kind == "f" else value)
 
 
 class Runner(ABC, Generic[Sample]):
+    """Knows what samples a model takes, how to batch and run them, and what its outputs mean for its task."""
+
     task: Task = FEATURES
 
     def __init__(self, model: Layer) -> None:
@@ -56,20 +59,21 @@ class Runner(ABC, Generic[Sample]):
 
     @abstractmethod
     def run(self, samples: Sequence[Sample]) -> list[np.ndarray]:
-        """The outputs that count, for the samples of one of the `batches`."""
+        """Returns the outputs that are evaluated, for the samples of one of the `batches`."""
 
     @abstractmethod
     def batches(self, samples: Sequence[Sample]) -> list[SampleBatch]: ...
 
     def quick_sample(self, samples: Sequence[Sample]) -> Sample:
-        """One that is quick to run, and still shows how the model's layers are connected."""
+        """Returns a sample that is quick to run, and still shows how the model's layers are connected."""
         return samples[0]
 
-    def probes(self, samples: Sequence[Sample]) -> Probes:
-        studied = self.quick_sample(samples)
+    def probes(self, samples: Sequence[Sample]) -> list[Forward]:
+        """Returns a quick run of the model for `trace_layout`, and a second on another sample if they are not alike."""
+        first = self.quick_sample(samples)
         candidates = (self.quick_sample([sample]) for sample in samples)
-        other = next((sample for sample in candidates if sample.key != studied.key), None)
-        return Probes(partial(self.run, [studied]), None if other is None else partial(self.run, [other]))
+        others = itertools.islice((sample for sample in candidates if sample.key != first.key), 1)
+        return [partial(self.run, [sample]) for sample in (first, *others)]
 
     def answer_from(self, sample: Sample, outputs: list[np.ndarray]) -> Answer:
         return Answer(self.task, outputs)
@@ -80,7 +84,7 @@ class Runner(ABC, Generic[Sample]):
 
 @dataclass(frozen=True, eq=False)
 class GivenBatch:
-    """The caller's own objects, of any kind, so no two are taken to be equal."""
+    """One batch of the caller's own objects. They may be of any kind, so no two batches count as equal."""
 
     inputs: object
     where: str
@@ -91,6 +95,8 @@ class GivenBatch:
 
 
 class BatchReader(SampleReader[GivenBatch]):
+    """Reads the caller's input batches. `read_path` is how a plugin's host reads them from a file."""
+
     usual_counts: Mapping[Purpose, int] = {Purpose.CALIBRATION: 128, Purpose.SEARCH: 32, Purpose.EVALUATION: 128}
 
     def __init__(self, recipe: Recipe, read_path: Callable[[str], Iterable] | None = None) -> None:
@@ -120,6 +126,8 @@ class BatchReader(SampleReader[GivenBatch]):
 
 
 class BatchRunner(Runner[GivenBatch]):
+    """Runs any layer on the caller's input batches."""
+
     def reader(self, recipe: Recipe, tokenizer: Any = None) -> BatchReader:
         return BatchReader(recipe)
 
@@ -136,12 +144,11 @@ class BatchRunner(Runner[GivenBatch]):
         return super().answer_from(sample, outputs)
 
     def batches(self, samples: Sequence[GivenBatch]) -> list[SampleBatch]:
-        return [
-            SampleBatch([place], partial(self.run, [batch]), _visible(batch)) for place, batch in enumerate(samples)
-        ]
+        return [SampleBatch([index], partial(self.run, [each]), _visible(each)) for index, each in enumerate(samples)]
 
 
 def _visible(batch: GivenBatch) -> np.ndarray | None:
+    """Returns which of the batch's tokens are not padding, if it has an attention mask."""
     mask = batch.inputs.get("attention_mask") if isinstance(batch.inputs, Mapping) else None
     return None if mask is None else np.asarray(mask) != 0
 

@@ -1,78 +1,139 @@
-"""Quantizes a dynamic model piece by piece: read, calibrate, solve, store."""
+"""Quantizes a dynamic model piece by piece: its blocks, its head, and then all that calibration does not reach."""
 
 import contextlib
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import cast
 
 import numpy as np
-from paddle.nn import Layer
 
 from ... import plugins
 from ...algorithms.gptq import GPTQ
-from ...architectures.tables import BoundTable, inputs_of
-from ...calibration import solving
-from ...calibration.block_lists import blocks_of_table
-from ...calibration.block_solver import BlockSolver, Calibration
-from ...calibration.convolution_grids import measure_grids, static_convolutions
-from ...calibration.head_solver import head_to_solve, solve_head
+from ...architectures.tables import inputs_of
+from ...calibration.block_lists import find_table_blocks
+from ...calibration.block_solver import BlockSolver, SolveContext
+from ...calibration.fused_stream import FusedStream
+from ...calibration.layer_ranges import measure_convolution_grids, static_convolutions
 from ...calibration.moments import Moments
-from ...calibration.parts import Part, Parts
-from ...calibration.stream import Stream
-from ...calibration.survey import OUTSIDE
+from ...calibration.parts import PartialResult, PartialResultStore, SolvedWeight, solve_layers, solve_without_data
+from ...calibration.stream import OUTSIDE, Stream
 from ...checkpoints import encoding
+from ...checkpoints.lazy_tensors import QuantizedState
 from ...datasets.samples import TokenSample
 from ...kernels.memory import release_unused
 from ...manifest import Manifest
 from ...nn.convolution import weight_to_matrix
 from ...nn.surgery import is_within, sublayer, tensor_aliases
-from ...recipe import Recipe, algorithms
+from ...numerics.spec import LayerSpec
+from ...numerics.weight import Grid, QuantizedWeight
+from ...recipe import Recipe, algorithms, run_key
 from ...runtime.progress import track
 from ...runtime.ranks import Ranks
+from .adapter import Adapter
 from .streams import Streams
 
 _log = logging.getLogger(__name__)
 _FEW_DISTINCT_TOKENS = 16
 _PART_BYTES = 16 << 20
+_HEAD_CHUNK_WEIGHTS = 1 << 22
+
+# These options change what is read, checked or chosen afterwards, and no finished block.
+_EVALUATION_OPTIONS = ("eval_samples", "eval_seqlen", "label_column")
+_NOT_IN_RESUME_KEY = (*_EVALUATION_OPTIONS, "encoding", "max_drop", "max_size", "memory_budget")
+
+
+def uses_asymmetric_calibration(recipe: Recipe, manifest: Manifest) -> bool:
+    """Returns whether GPTQ solves any layer below 8 bits. With 8, the gain is not worth half as much time again."""
+    return GPTQ in algorithms(recipe) and any(spec.format.bits < 8 for spec in manifest.layers.values())
 
 
 @dataclass
-class Solver:
-    """Fills `parts` with every tensor of the result, and `manifest` with what was found on the way.
+class ModelSolver:
+    """Computes every tensor of the result, and adds what it finds on the way to the `manifest`.
 
-    A draft is for a budget to choose from. Its layers are not aimed, so that each can be promoted by itself.
+    Attributes:
+        folder: Where finished parts are kept for a resumed run. Without one they stay in memory.
+        gradients: The moments of the gradients at some layers' outputs, for two-sided GPTQ.
+        is_draft: The result is for a budget to choose from. It keeps float copies and has no asymmetric calibration,
+            so that each layer can be promoted by itself.
     """
 
     streams: Streams
     recipe: Recipe
     manifest: Manifest
-    parts: Parts
+    samples: Sequence
     ranks: Ranks
-    scratch: Path | None
+    scratch: Path
+    folder: Path | None
     gradients: Mapping[str, Moments]
-    is_draft: bool = False
+    is_draft: bool
 
-    def run(self, samples: Sequence) -> None:
+    def __post_init__(self) -> None:
+        self._notes_before = list(self.manifest.notes)
+
+    def solve(self) -> PartialResultStore:
+        """Solves the model as planned. Every rank calls this, and the first gets the result."""
+        resume_key = self._resume_key()
+        self.ranks.require_same(resume_key)
+        return self._run(resume_key)
+
+    @property
+    def needs_second_solve(self) -> bool:
+        return self.is_draft and uses_asymmetric_calibration(self.recipe, self.manifest)
+
+    def solve_again(self, promoted: Manifest | None) -> QuantizedState:
+        """Solves in the formats that a budget has chosen. Only the first rank is given those, as `promoted`."""
+        chosen = cast(Manifest, self.ranks.broadcast(promoted))
+        manifest = chosen.model_copy(update={"notes": list(self._notes_before), "errors": {}})
+        final = replace(self, manifest=manifest, folder=self.folder and self.folder / "final", is_draft=False)
+        return QuantizedState(manifest, final._run(self._resume_key(manifest.layers)).tensors)
+
+    def _resume_key(self, formats: object = None) -> str:
+        """Returns a key that is equal for two runs only if their finished blocks are interchangeable."""
+        manifest = self.manifest
+        adapter = self.streams.adapter
+        facts = [self.is_draft, manifest.source["fingerprint"], manifest.calibration, adapter.settings(), formats]
+        if self.samples and not self._uses_fused_stream():
+            facts += [adapter.tables(), manifest.layers]  # there the head is a block too, and `max_size` narrows it
+        return run_key(self.recipe, facts, _NOT_IN_RESUME_KEY)
+
+    def _uses_fused_stream(self) -> bool:
+        """Returns whether the fused stream will do. It sees no layer outside the blocks, to give it a static scale."""
+        transformer = self.streams.transformer
+        if transformer is None:
+            return False
+        if "static" in self.manifest.kv_cache.values():
+            return True
+        static = [name for name, spec in self.manifest.layers.items() if spec.activations == "static"]
+        in_blocks = all(any(is_within(name, block) for block in transformer.block_names) for name in static)
+        return in_blocks and self.streams.can_calibrate_fused()
+
+    def _run(self, resume_key: str) -> PartialResultStore:
+        store = PartialResultStore(self.folder, resume_key)
+        samples = self.samples
         if samples and isinstance(samples[0], TokenSample):
             samples = sorted(samples, key=lambda sample: sample.key)  # the result must not depend on their order
-            self._note_monotony(samples)
+            self._note_few_tokens(samples)
         if samples:
             with contextlib.closing(self._open_stream(samples)) as stream:
-                self._solve_blocks(stream, len(samples))
+                self._solve_blocks(stream, store)
         if self.ranks.rank:
-            return
+            return store
         if static_convolutions(self.manifest):
             batches = [batch.forward for batch in self.streams.runner.batches(samples)]
             observer = plugins.lookup("observers", self.recipe.observer)
-            self.parts.add("grids", measure_grids(self.streams.float_model, self.manifest, batches, observer))
+            store.add("grids", measure_convolution_grids(self.streams.float_model, self.manifest, batches, observer))
         release_unused()
-        self._store_the_rest()
+        self._store_the_rest(store)
         release_unused()
-        self.manifest.errors = self.parts.errors
-        self.manifest.notes += self.parts.notes
+        self.manifest.errors = store.errors
+        self.manifest.notes += store.notes
+        return store
 
-    def _note_monotony(self, samples: Sequence[TokenSample]) -> None:
+    def _note_few_tokens(self, samples: Sequence[TokenSample]) -> None:
         distinct = len(np.unique(np.concatenate([sample.ids for sample in samples])))
         if distinct < _FEW_DISTINCT_TOKENS:
             self.manifest.notes.append(
@@ -80,127 +141,134 @@ class Solver:
             )
 
     def _open_stream(self, samples: Sequence) -> Stream:
-        own_samples = samples[self.ranks.rank :: self.ranks.size]
-        if streams_fused(self.streams, self.manifest):
-            return self.streams.fused_for_calibration(own_samples, self.scratch)
-        layout = self.streams.survey(samples, self.scratch)
-        self.manifest.notes += layout.notes
-        if not any(input.producer for block in layout.blocks for input in block.inputs):
-            self._note_skipped_search()
-        return self.streams.through_host(layout, own_samples, self.scratch)
+        share = slice(self.ranks.rank, None, self.ranks.size)
+        if self._uses_fused_stream():
+            return self.streams.fused_for_calibration(samples[share], self.scratch)
+        stream = self.streams.open_host_stream(samples, self.scratch, share)
+        self.manifest.notes += stream.layout.notes
+        searches = " and ".join(algorithm.name for algorithm in algorithms(self.recipe) if algorithm.rescale)
+        if searches and not any(input.producer for block in stream.blocks for input in block.inputs):
+            reason = _why_no_producers(self.streams.adapter)
+            self.manifest.notes.append(f"The scale search of {searches} was skipped, because {reason}.")
+        return stream
 
-    def _note_skipped_search(self) -> None:
-        skipped = [algorithm.name for algorithm in algorithms(self.recipe) if algorithm.rescale]
-        if not skipped:
-            return
-        adapter = self.streams.adapter
-        tables = adapter.tables()
-        reason = _why_no_sources(adapter.model, tables[-1]) if tables else adapter.why_no_table()
-        self.manifest.notes.append(f"The scale search of {' and '.join(skipped)} was skipped, because {reason}.")
-
-    def _solve_blocks(self, stream: Stream, sample_count: int) -> None:
-        calibration = Calibration(
+    def _solve_blocks(self, stream: Stream, store: PartialResultStore) -> None:
+        """Solves or resumes each block in turn, and then the head."""
+        context = SolveContext(
             self.streams.float_model,
             self.recipe,
             self.manifest,
-            stream,
             self.ranks,
-            sample_count,
+            len(self.samples),
+            self.gradients,
             keeps_float_copies=self.is_draft,
             finds_sensitivities=self.is_draft and not self.streams.is_language_model,
-            gradients=self.gradients,
         )
-        head = head_to_solve(calibration) if uses_asymmetric_calibration(self.recipe, self.manifest) else None
-        solvers = [BlockSolver(calibration, block) for block in stream.blocks]
-        if not head:
-            solvers = _needed(solvers)
-        is_aimed = uses_asymmetric_calibration(self.recipe, self.manifest) and not self.is_draft
-        aiming = [place for place, solver in enumerate(solvers) if is_aimed and solver.can_aim]
-        for place, solver in track(list(enumerate(solvers)), "Quantizing blocks"):
-            key = f"block-{stream.blocks.index(solver.block)}"
-            part = self._finished_part(solver, key)
-            targets = None
-            if aiming and place <= aiming[-1]:  # the float stream passes every block up to the last aimed one
-                targets = solver.advance_float(aims=part is None and place in aiming)
-            part = part or solver.solve(targets)
+        streams = [stream, stream.successor] if stream.successor else [stream]
+        all_solvers = [BlockSolver(context, each, block) for each in streams for block in each.blocks]
+        head = self._find_head(stream)
+        solvers = all_solvers if head else _drop_idle_tail(all_solvers)
+        is_asymmetric = uses_asymmetric_calibration(self.recipe, self.manifest) and not self.is_draft
+        asymmetric = [index for index, solver in enumerate(solvers) if is_asymmetric and solver.supports_asymmetric]
+        for index, solver in track(list(enumerate(solvers)), "Quantizing blocks"):
+            name = f"block-{all_solvers.index(solver)}"
+            part = self.ranks.broadcast(store.resume(name)) if solver.has_work else PartialResult()
+            if part and solver.has_work:
+                _log.info("Resumed %s from an interrupted run.", solver.block.name)
+            if asymmetric and index <= asymmetric[-1]:  # the float model passes every block up to the last such one
+                solver.advance_float(part is None and index in asymmetric)
+            part = part or solver.solve(index in asymmetric)
             if solver.has_work and self.ranks.rank == 0:
-                self.parts.add(key, part)
+                store.add(name, part)
             if head or solver is not solvers[-1]:
                 solver.advance(part)
         if head:
-            self._solve_head(calibration, head)
+            name = f"head-{self.manifest.layers[head].format.bits}"  # a size limit narrows it, and changes no block
+            resumed = store.resume(name)
+            part = resumed if self.ranks.broadcast(resumed is not None) else self._solve_head(stream, head)
+            if part and self.ranks.rank == 0:
+                store.add(name, part)
 
-    def _solve_head(self, calibration: Calibration, head: str) -> None:
-        key = f"head-{self.manifest.layers[head].format.bits}"  # a size limit narrows it, and changes no block
-        finished = self.parts.finished(key)
-        part = finished if self.ranks.broadcast(finished is not None) else solve_head(calibration, head)
-        if part and self.ranks.rank == 0:
-            self.parts.add(key, part)
+    def _find_head(self, stream: Stream) -> str | None:
+        """Returns the owner of the head's weight, if that needs a solve of its own. In a host stream it is a block."""
+        is_fused_decoder = isinstance(stream, FusedStream) and stream.transformer.table.causal
+        if not (is_fused_decoder and uses_asymmetric_calibration(self.recipe, self.manifest)):
+            return None
+        return next((spec.tied_to or name for name, spec in self.manifest.layers.items() if spec.kind == "head"), None)
 
-    def _finished_part(self, solver: BlockSolver, key: str) -> Part | None:
-        if not solver.has_work:
-            return Part()
-        part = self.ranks.broadcast(self.parts.finished(key))
-        if part:
-            _log.info("Resumed %s from an interrupted run.", solver.block.name)
+    def _solve_head(self, stream: Stream, name: str) -> PartialResult | None:
+        """Solves a language model's head, and with it a tied embedding. Only the first rank gets the result.
+
+        The final states lie mostly along a few directions, so GPTQ removes most of the error of rounding to nearest.
+        """
+        spec = self.manifest.layers[name]
+        moments = Moments(name, spec.inputs)
+        for states in cast(FusedStream, stream).final_states():
+            moments.add(states)
+        moments.finish(self.ranks)
+        if self.ranks.rank:
+            return None
+        part = PartialResult()
+        self._add_layer(part, name, partial(_solve_in_chunks, moments))
         return part
 
-    def _store_the_rest(self) -> None:
+    def _add_layer(
+        self, part: PartialResult, name: str, solve: Callable[[np.ndarray, LayerSpec], SolvedWeight]
+    ) -> None:
+        """Reads a layer's float weight, solves it as a matrix, and adds it to `part`."""
+        float_model = self.streams.float_model
+        spec = self.manifest.layers[name]
+        weight = float_model.read(encoding.weight_name(name))
+        solved = solve(weight_to_matrix(sublayer(float_model.model, name), spec, weight), spec)
+        part.add_layer(name, spec, solved, weight if self.is_draft else None)
+
+    def _store_the_rest(self, store: PartialResultStore) -> None:
         """Rounds to nearest what calibration did not cover, and copies what stays in float."""
         float_model = self.streams.float_model
         missing = [
             names
             for names in tensor_aliases(float_model.model)
-            if names[0] in float_model.tensors and self.parts.tensors.keys().isdisjoint(names)
+            if names[0] in float_model.tensors and store.tensors.keys().isdisjoint(names)
         ]
         owners = {encoding.weight_name(name): name for name, spec in self.manifest.layers.items() if not spec.tied_to}
-        part = Part()
-        for number, names in track(list(enumerate(missing)), "Rounding weights"):
+        part = PartialResult()
+        for index, names in track(list(enumerate(missing)), "Rounding weights"):
             layer = next((owners[name] for name in names if name in owners), None)
             if layer is None:
                 part.tensors[names[0]] = encoding.encode_float(float_model.read(names[0]))
             else:
-                self._round_to_nearest(part, layer)
+                self._add_layer(part, layer, solve_without_data)
             if names is missing[-1] or sum(tensor.nbytes for tensor in part.tensors.values()) > _PART_BYTES:
-                self.parts.add(f"rest-{number}", part)
-                part = Part()
-
-    def _round_to_nearest(self, part: Part, layer: str) -> None:
-        float_model = self.streams.float_model
-        spec = self.manifest.layers[layer]
-        weight = float_model.read(encoding.weight_name(layer))
-        solved = solving.nearest(weight_to_matrix(sublayer(float_model.model, layer), spec, weight), spec)
-        solving.record(part, layer, spec, solved, weight if self.is_draft else None)
+                store.add(f"rest-{index}", part)
+                part = PartialResult()
 
 
-def uses_asymmetric_calibration(recipe: Recipe, manifest: Manifest) -> bool:
-    """Aiming takes half as long again, and 8-bit weights leave it little to make up for."""
-    return GPTQ in algorithms(recipe) and any(spec.format.bits < 8 for spec in manifest.layers.values())
+def _solve_in_chunks(moments: Moments, matrix: np.ndarray, spec: LayerSpec) -> SolvedWeight:
+    """Runs GPTQ on a wide matrix a few columns at a time, which bounds its temporaries."""
+    width = max(1, _HEAD_CHUNK_WEIGHTS // spec.inputs)
+    chunks = (np.ascontiguousarray(matrix[:, start : start + width]) for start in range(0, spec.outputs, width))
+    solved = [solve_layers([GPTQ], {moments.name: chunk}, spec, moments)[moments.name] for chunk in chunks]
+    weights = [each.weight for each in solved]
+    grid = Grid(np.hstack([each.grid.scales for each in weights]), np.hstack([each.grid.zeros for each in weights]))
+    weight = QuantizedWeight(np.hstack([each.codes for each in weights]), grid, spec.format)
+    return SolvedWeight(weight, float(np.mean([each.error for each in solved])), solved[0].notes)
 
 
-def _why_no_sources(model: Layer, bound: BoundTable) -> str:
-    table = bound.table
-    if not blocks_of_table(model, bound):
+def _why_no_producers(adapter: Adapter) -> str:
+    """Explains why no input of the model has a layer that its scales could fold into."""
+    tables = adapter.tables()
+    if not tables:
+        return adapter.why_no_table()
+    table = tables[-1].table
+    if not find_table_blocks(adapter.model, tables[-1]):
         return f"the {table.name} table has its blocks at {table.blocks!r}, where the model has none"
     if not inputs_of(table):
         return f"the {table.name} table names no inputs"
     return f"no input in the {table.name} table has a source that the model has and that takes a scale"
 
 
-def streams_fused(streams: Streams, manifest: Manifest) -> bool:
-    """The fused stream sees nothing outside the blocks, so no layer there may need a static scale."""
-    transformer = streams.transformer
-    if transformer is None:
-        return False
-    if "static" in manifest.kv_cache.values():
-        return True
-    static = [name for name, spec in manifest.layers.items() if spec.activations == "static"]
-    in_blocks = all(any(is_within(name, block) for block in transformer.block_names) for name in static)
-    return in_blocks and streams.can_calibrate_fused()
-
-
-def _needed(solvers: list[BlockSolver]) -> list[BlockSolver]:
-    """The samples need go no further than the last block with work. A head's outputs would be huge."""
+def _drop_idle_tail(solvers: list[BlockSolver]) -> list[BlockSolver]:
+    """Leaves out the blocks after the last one with work, since a head's outputs would be huge."""
     inside = [solver for solver in solvers if solver.block.name != OUTSIDE]
     while inside and not inside[-1].has_work:
         inside.pop()

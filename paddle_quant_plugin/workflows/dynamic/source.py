@@ -31,7 +31,7 @@ _LEGACY_CONFIG_NAME = "model_config.json"
 
 
 class ModelSource(ABC):
-    """`companions` are the tokenizer's and other files that go with the weights, by their names in a folder."""
+    """The source of a float model. `companions` are the tokenizer's and other files, by their names in a folder."""
 
     weights: list[Path]
     companions: Mapping[str, Path]
@@ -50,7 +50,7 @@ class ModelSource(ABC):
         return [(path.name, checksum(path)) for path in (*self.weights, *self.companions.values())]
 
     def spare_model(self) -> Layer:
-        """Another model of the same structure, to assemble a trial in."""
+        """Returns another model of the same structure, to assemble a trial in."""
         return self.open_float().model
 
     def leave_out(self, names: Collection[str]) -> None:  # noqa: B027
@@ -68,7 +68,7 @@ class ModelSource(ABC):
 
     @abstractmethod
     def provenance(self) -> dict[str, Any]:
-        """For the manifest: the model's `name`, and what else it takes to find it again."""
+        """Returns what the manifest records: the model's `name`, and what else it takes to find it again."""
 
     @property
     def weight_bytes(self) -> int:
@@ -76,6 +76,8 @@ class ModelSource(ABC):
 
 
 class LiveModel(ModelSource):
+    """A caller's model that is in memory already."""
+
     def __init__(self, model: Layer, tokenizer: Any = None) -> None:
         self.weights = []
         self.companions = {}
@@ -103,7 +105,7 @@ class LiveModel(ModelSource):
 
 
 def float32_model(layer: Layer, inplace: bool) -> Layer:
-    """A caller's layer or its copy, fit to be quantized."""
+    """Returns a caller's layer or a copy of it, in float32, after checking that it can be quantized."""
     if not isinstance(layer, Layer):
         raise QuantizationError(
             f"Expected a paddle.nn.Layer, not a {type(layer).__name__}. "
@@ -151,11 +153,11 @@ class Checkpoint(StoredModel, ModelSource):
         return contents
 
     def is_in_training(self) -> bool:
-        """Returns whether it was saved from a model that `prepare_qat` returned."""
+        """Returns whether the files were saved from a model that `prepare_qat` returned."""
         return False
 
     def require_text_model(self) -> None:
-        """Raises if it is known, even before loading, to take no text prompt."""
+        """Raises if the model is known, even before it is loaded, to take no text prompt."""
 
     def provenance(self) -> dict[str, Any]:
         return {"name": self.name}

@@ -27,11 +27,11 @@ _BUILT_IN_EVALUATION = _CORPUS / "evaluation.txt"
 _WINDOW = 512
 _CAUSAL_TOKENS = {Purpose.CALIBRATION: 32 * _WINDOW, Purpose.SEARCH: 8 * _WINDOW, Purpose.EVALUATION: 16 * _WINDOW}
 _ENCODER_TOKENS = {Purpose.CALIBRATION: 32 * _WINDOW, Purpose.SEARCH: 16 * _WINDOW, Purpose.EVALUATION: math.inf}
-_MOST_SAMPLES = 2000
-_MOST_WRITTEN = 16  # of the samples that both models write a text for
+_MAX_SAMPLES = 2000
+_MAX_GENERATED_SAMPLES = 16  # both encoder-decoders generate a text for each
 _NOISE_SAMPLES = 8
 _TOLERATED_SHARE = 0.1  # of the samples that lack a prompt, or of the labels that are cut off
-_USES = {
+_SAMPLE_PURPOSES = {
     tasks.INFORMATION_EXTRACTION: SamplePurpose.EXTRACTION,
     tasks.ENTITIES: SamplePurpose.TAGGING,
     tasks.TOKEN_CLASSIFICATION: SamplePurpose.TAGGING,
@@ -42,7 +42,7 @@ _USES = {
 
 
 class TextReader(SampleReader[TokenSample]):
-    """Without data, it reads a built-in text."""
+    """Reads token samples from the data of a recipe or, without any, from a built-in text."""
 
     holds_out = False
     noise_name = "random tokens (the model has no tokenizer)"
@@ -76,10 +76,10 @@ class TextReader(SampleReader[TokenSample]):
 
         model = self._model
         recipe = self.recipe
-        judges = purpose is Purpose.EVALUATION
-        length = recipe.eval_seqlen if judges else recipe.calib_seqlen
+        is_evaluation = purpose is Purpose.EVALUATION
+        length = recipe.eval_seqlen if is_evaluation else recipe.calib_seqlen
         is_built_in = self.is_built_in(purpose)
-        if judges and is_built_in and self._tokenizer is None:
+        if is_evaluation and is_built_in and self._tokenizer is None:
             raise QuantizationError(
                 "--max-drop needs data to judge on, and the model came without a tokenizer for the built-in text. "
                 "Give token ids as --eval, or pass tokenizer=."
@@ -93,36 +93,38 @@ class TextReader(SampleReader[TokenSample]):
             columns=Columns() if is_built_in else Columns(recipe.text_column, recipe.label_column),
             takes_segments=model.takes_segments,
             encoding=None if is_built_in else recipe.encoding,
-            use=_USES.get(model.task),
+            use=_SAMPLE_PURPOSES.get(model.task),
         )
         data = self.data(purpose)
         if is_built_in and isinstance(data, Path) and sampler.use in (SamplePurpose.EXTRACTION, SamplePurpose.RANKING):
-            data = as_pairs(data, sampler.use, several=judges)
-        for sample in sampler.read(data, held_out=judges):
-            if judges:
+            data = as_pairs(data, sampler.use, several=is_evaluation)
+        for sample in sampler.read(data, held_out=is_evaluation):
+            if is_evaluation:
                 self._check_label(sample)
             yield sample
 
     def _check_label(self, sample: TokenSample) -> None:
-        """A wrong one is refused before the long work."""
+        """Refuses a label that the model does not have, before the long work."""
         model = self._model
         if model.is_classifier:
-            model.classes_of(sample)
+            model.label_classes(sample)
         elif model.task is tasks.ENTITIES and isinstance(sample.label, TokenAnnotation):
             for tag in set(map(str, sample.label.tags or ())):
-                model.number_of(tag, sample.where)
+                model.class_index(tag, sample.where)
 
     def take(self, samples: Iterator[TokenSample], purpose: Purpose, count: int | None) -> list[TokenSample]:
         model = self._model
         tokens = _CAUSAL_TOKENS if model.causal else _ENCODER_TOKENS
         writes = model.task is tasks.TEXT_TO_TEXT and purpose is not Purpose.CALIBRATION
-        taken = token_samples.take_samples(samples, count, tokens[purpose], _MOST_WRITTEN if writes else _MOST_SAMPLES)
+        taken = token_samples.take_samples(
+            samples, count, tokens[purpose], _MAX_GENERATED_SAMPLES if writes else _MAX_SAMPLES
+        )
         if self._are_multi_label(taken):
             return [replace(sample, label=LabelList(sample.label)) for sample in taken]
         return taken
 
     def _are_multi_label(self, samples: Sequence[TokenSample]) -> bool:
-        """The config need not say so, since PaddleNLP's own scripts leave that out."""
+        """Returns whether the data is multi-label. PaddleNLP's own scripts leave that out of the config."""
         model = self._model
         if model.task is tasks.MULTI_LABEL:
             return any(sample.label is not None for sample in samples)

@@ -19,7 +19,7 @@ from ...nn.surgery import join_path
 from ...nn.tensors import borrowing
 from ...runtime.threads import paddle_threads
 from ..backend import Timing
-from . import reference
+from .reference import is_large
 from .runner import Runner
 from .streams import Streams
 from .text_answers import PROMPT_TOKENS
@@ -36,7 +36,7 @@ _EXAMPLE_TOKENS = 12
 _BLAS_SPIN_SECONDS = 0.25  # its threads keep spinning for a while after their last job
 
 
-def _generator(runner: Runner) -> TextRunner | None:
+def _as_generator(runner: Runner) -> TextRunner | None:
     return runner if isinstance(runner, TextRunner) and runner.task in (LANGUAGE_MODEL, TEXT_TO_TEXT) else None
 
 
@@ -45,14 +45,14 @@ def _half_context(runner: TextRunner) -> int:
 
 
 def generation_rates(runner: TextRunner, prompt: np.ndarray, new_tokens: int) -> TokenRates:
-    """Through the host's own `generate`."""
+    """Measures the speed of prefill and of decoding, through the host's own `generate`."""
     with plain_decoding():
         return token_rates(partial(runner.generate, prompt, new_tokens), len(prompt))
 
 
-def generation_failure(runner: Runner, samples: Sequence) -> Exception | None:
-    """Warms the host's `generate` up. For some of its own classes, that fails on plain tokens."""
-    generator = _generator(runner)
+def try_generation(runner: Runner, samples: Sequence) -> Exception | None:
+    """Warms up the host's `generate`, and returns its error if it fails. For some classes it takes no plain tokens."""
+    generator = _as_generator(runner)
     try:
         if generator:
             generation_rates(generator, np.resize(samples[0].ids, min(4, _half_context(generator))), 2)
@@ -61,25 +61,29 @@ def generation_failure(runner: Runner, samples: Sequence) -> Exception | None:
     return None
 
 
-def _time(runner: Runner, samples: Sequence, new_tokens: int, generates: bool) -> Rates:
-    generator = _generator(runner)
+def measure_rates(runner: Runner, samples: Sequence, generates: bool, is_float: bool) -> Rates:
+    """Times generation if the model is to be timed by that, and else whole forward passes."""
+    if not is_float:
+        time.sleep(_BLAS_SPIN_SECONDS)
+    generator = _as_generator(runner)
     if generator is None or not generates:
         return samples_per_second({"": lambda sample: runner.run([sample])}, samples[:_TIMED_SAMPLES])[""]
     room = _half_context(generator)
     prompt = np.resize(samples[0].ids, min(_TIMED_PROMPT_TOKENS, room))
-    return generation_rates(generator, prompt, max(2, min(new_tokens, room)))
+    return generation_rates(generator, prompt, max(2, min(_NEW_FLOAT_TOKENS if is_float else _NEW_TOKENS, room)))
 
 
-def time_quantized(runner: Runner, samples: Sequence, generates: bool) -> Rates:
-    time.sleep(_BLAS_SPIN_SECONDS)
-    return _time(runner, samples, _NEW_TOKENS, generates)
-
-
-def time_float(runner: Runner, samples: Sequence, generates: bool) -> Rates:
-    return _time(runner, samples, _NEW_FLOAT_TOKENS, generates)
+def generate_examples(runner: Runner, samples: Sequence[TokenSample]) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Returns a few prompts, each with the tokens that a language model generates after it."""
+    if not (isinstance(runner, TextRunner) and runner.task is LANGUAGE_MODEL):
+        return []
+    room = _half_context(runner)
+    prompts = [sample.ids[: min(PROMPT_TOKENS, room)] for sample in samples[:_EXAMPLES]]
+    return [(prompt, runner.generate(prompt, min(_EXAMPLE_TOKENS, room))) for prompt in prompts]
 
 
 def compare(rates: Rates, float_rates: Rates, host_name: str, samples: Sequence = ()) -> Timing:
+    """Returns the report's timing, from the rates of the quantized and of the float model."""
     baseline = f"float {host_name}"
     if isinstance(rates, TokenRates) and isinstance(float_rates, TokenRates):
         speed = Speed(
@@ -102,30 +106,16 @@ def compare(rates: Rates, float_rates: Rates, host_name: str, samples: Sequence 
     return Timing(speed, notes)
 
 
-def example_prompts(runner: Runner, samples: Sequence[TokenSample]) -> list[np.ndarray]:
-    generator = _generator(runner)
-    if generator is None or runner.task is TEXT_TO_TEXT:  # whose comparison has shown its texts already
-        return []
-    return [sample.ids[: min(PROMPT_TOKENS, _half_context(generator))] for sample in samples[:_EXAMPLES]]
-
-
-def continuations(runner: Runner, prompts: Sequence[np.ndarray]) -> list[np.ndarray]:
-    generator = _generator(runner)
-    if generator is None:
-        return []
-    return [generator.generate(prompt, min(_EXAMPLE_TOKENS, _half_context(generator))) for prompt in prompts]
-
-
 @contextlib.contextmanager
 def runnable_float(streams: Streams) -> Iterator[bool]:
-    """Loads the float model, and says whether it is whole.
+    """Loads the float model to be timed, and yields whether it has all of its own weights.
 
-    In a large one every block borrows the weights of the first that is like it, which takes the same time.
+    In a large model every block borrows the weights of the first that is like it, which takes the same time to run.
     """
     float_model = streams.float_model
     lenders = {}
-    if float_model.float32_bytes > reference.WHOLE_FLOAT_BYTES:
-        lenders = _lenders(float_model, listed_blocks(float_model.model, streams.adapter.tables()))
+    if is_large(float_model):
+        lenders = _find_lenders(float_model, listed_blocks(float_model.model, streams.adapter.tables()))
     state = float_model.model.state_dict()
     with (
         float_model.loaded(name for name in float_model.tensors if name not in lenders),
@@ -135,7 +125,8 @@ def runnable_float(streams: Streams) -> Iterator[bool]:
         yield not lenders
 
 
-def _lenders(float_model: FloatModel, blocks: Sequence[str]) -> dict[str, str]:
+def _find_lenders(float_model: FloatModel, blocks: Sequence[str]) -> dict[str, str]:
+    """Maps each tensor of a block to its counterpart in the first block that has the same shapes."""
     first_with_shapes: dict[tuple, str] = {}
     lenders: dict[str, str] = {}
     for block in blocks:

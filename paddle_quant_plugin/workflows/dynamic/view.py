@@ -23,7 +23,9 @@ from .adapter import adapter_of
 _INTEGER_TENSORS = ("qweight", "weight_scales", INPUT_STEP, CACHE_STEPS)
 
 
-class _Arrays(Mapping[str, np.ndarray]):
+class _LazyArrays(Mapping[str, np.ndarray]):
+    """Arrays by name, each of which is read only when it is asked for."""
+
     def __init__(self, readers: Mapping[str, Callable[[], np.ndarray]]) -> None:
         self._readers = readers
 
@@ -60,15 +62,19 @@ def view_of(model: Layer) -> ModelView:
     }
     adapter = adapter_of(model)
     state = find_state(model)
+    cache_scales = {}
+    if state and state.fusion:
+        static_scales = copy.deepcopy(state.fusion.static_cache_steps())
+        cache_scales = {name: static_scales.get(name) for name in state.manifest.kv_cache}
     return ModelView(
         family=adapter.family,
         base_path=adapter.base_path,
         config=MappingProxyType(copy.deepcopy(adapter.portable_config())),
         recipe=MappingProxyType(copy.deepcopy(state.manifest.recipe) if state else {}),
         layers=MappingProxyType(layers),
-        float_matrices=_Arrays(float_matrices),
-        tensors=_Arrays(tensors),
-        kv_cache=MappingProxyType(_cache_steps(model)),
+        float_matrices=_LazyArrays(float_matrices),
+        tensors=_LazyArrays(tensors),
+        kv_cache=MappingProxyType(cache_scales),
     )
 
 
@@ -81,13 +87,13 @@ def _matrix_view(layer: QuantizedLayer) -> LayerView:
     spec = layer.spec
     matrix = layer.matrix()
     is_static = spec.activations == "static"
-    is_rounded = spec.activations == "int8" and not spec.weight_only
+    is_dynamic = spec.activations == "int8" and not spec.weight_only
     return LayerView(
         kind=spec.kind,
         inputs=spec.inputs,
         outputs=spec.outputs,
         format=standard_format(spec.format),
-        activations="static" if is_static else "int8" if is_rounded else "float",
+        activations="static" if is_static else "int8" if is_dynamic else "float",
         input_step=layer.step if is_static else None,
         tied_to=spec.tied_to,
         weight=lambda: in_standard_format(matrix.unpack()),
@@ -96,22 +102,14 @@ def _matrix_view(layer: QuantizedLayer) -> LayerView:
 
 def _convolution_view(layer: QuantizedConvolution) -> LayerView:
     weight = layer.unpack()
-    rounding = layer.input_rounding
+    quantizer = layer.input_rounding
     return LayerView(
         kind="convolution",
         inputs=weight.codes.shape[0],
         outputs=weight.codes.shape[1],
         format=weight.format,
-        activations="float" if rounding is None else "static",
-        input_step=None if rounding is None else float(rounding.scale),
+        activations="float" if quantizer is None else "static",
+        input_step=None if quantizer is None else float(quantizer.scale),
         tied_to=None,
         weight=layer.unpack,
     )
-
-
-def _cache_steps(model: Layer) -> dict[str, np.ndarray | None]:
-    state = find_state(model)
-    if state is None or state.fusion is None:
-        return {}
-    static_steps = {name: steps.copy() for name, steps in state.fusion.static_cache_steps().items()}
-    return {name: static_steps.get(name) for name in state.manifest.kv_cache}
