@@ -1,18 +1,16 @@
 """How token samples go through a text model, and its answers in words."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from paddle.nn import Layer
 
 from ...calibration.batches import SampleBatch, batches_of_equal_length
-from ...datasets.samples import TokenSample
+from ...datasets.samples import Tokenizer, TokenSample
 from ...errors import ForwardError, QuantizationError
 from ...evaluation import tasks
 from ...evaluation.tasks import Answer
@@ -24,12 +22,13 @@ from .text_answers import PROMPT_TOKENS, SHOWN_TOKENS, text_answer
 from .text_model import SHORT_TOKENS, TextModel
 from .text_reader import TextReader
 
-if TYPE_CHECKING:
-    from ...importers.tokenizer import Tokenizer
-
 _MAX_GENERATED_TOKENS = 32
 # A config's own defaults would otherwise decide these.
 _GREEDY = {"decode_strategy": "greedy_search", "min_length": 0, "num_return_sequences": 1, "pad_token_id": 0}
+
+
+class DecodingTokenizer(Tokenizer, Protocol):
+    def decode(self, ids: list[int]) -> str: ...
 
 
 class TextRunner(Runner[TokenSample]):
@@ -41,7 +40,7 @@ class TextRunner(Runner[TokenSample]):
         self.task = text_model.task
 
     @abstractmethod
-    def tokenizer(self, given: Any) -> Tokenizer:
+    def tokenizer(self, given: Any) -> DecodingTokenizer:
         """Wraps one of the host's own tokenizers."""
 
     @abstractmethod
@@ -118,11 +117,11 @@ class TextRunner(Runner[TokenSample]):
         tokens = tuple(written.tolist())
         return Answer(self.task, Written(tokens, logits[0]), brief=tokens)
 
-    def describe_input(self, sample: TokenSample, tokenizer: Tokenizer | None) -> str:
+    def describe_input(self, sample: TokenSample, tokenizer: DecodingTokenizer | None) -> str:
         shown = PROMPT_TOKENS if self.task is tasks.LANGUAGE_MODEL else SHOWN_TOKENS
         return decode(sample.ids[:shown], tokenizer)
 
-    def describe_answer(self, sample: TokenSample, brief: Any, tokenizer: Tokenizer | None) -> str:
+    def describe_answer(self, sample: TokenSample, brief: Any, tokenizer: DecodingTokenizer | None) -> str:
         """Returns the `brief` of an answer as text, for the report's examples."""
 
         def span_text(first: int, last: int) -> str:
@@ -141,5 +140,5 @@ class TextRunner(Runner[TokenSample]):
         return " ".join(self.text_model.class_names.get(index, str(index)) for index in brief)
 
 
-def decode(ids: np.ndarray, tokenizer: Tokenizer | None) -> str:
+def decode(ids: np.ndarray, tokenizer: DecodingTokenizer | None) -> str:
     return tokenizer.decode(ids.tolist()) if tokenizer else " ".join(map(str, ids))
