@@ -11,7 +11,7 @@ from common import finish, parser, quantize, row, smol, target
 from paddlenlp.transformers import AutoModelForCausalLM, PretrainedModel
 from tokenizers import Tokenizer
 
-from paddle_quant_plugin.nn.fused.batching import plain_decoding
+from paddle_quant_plugin.nn.fused.generation import plain_decoding
 
 ROUNDS = 7
 NEW_TOKENS = 96

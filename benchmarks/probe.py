@@ -25,9 +25,9 @@ from paddlenlp.transformers import (
 )
 
 from paddle_quant_plugin.kernels.memory import zero_pages
-from paddle_quant_plugin.nn.fused.batching import plain_decoding
-from paddle_quant_plugin.workflows.dynamic.adapter import adapter_of
-from paddle_quant_plugin.workflows.dynamic.timing import generation_rates
+from paddle_quant_plugin.nn.fused.generation import plain_decoding
+from paddle_quant_plugin.workflows.dynamic.adapter import get_adapter
+from paddle_quant_plugin.workflows.dynamic.result import generation_rates
 
 REPEATS = int(os.environ.get("BENCHMARK_REPEATS", "3"))
 FIRST_ID = 1000  # past the special tokens
@@ -83,7 +83,7 @@ def context(folder: str) -> dict[str, float]:
     model = AutoModelForCausalLM.from_pretrained(folder)
     cache = model(token_ids(CACHED_TOKENS), use_cache=True)[1]
     prompt = np.arange(FIRST_ID, FIRST_ID + CONTEXT_TOKENS)
-    rates = generation_rates(adapter_of(model).runner(), prompt, TOKENS_AFTER_CONTEXT)
+    rates = generation_rates(get_adapter(model).runner(), prompt, TOKENS_AFTER_CONTEXT)
     return {"bytes_per_token": cache.nbytes / CACHED_TOKENS, "decode": rates.decoding}
 
 

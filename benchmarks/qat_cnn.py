@@ -11,8 +11,7 @@ from common import THREADS, finish, parser, row, target
 from paddle.nn import Layer
 
 import paddle_quant_plugin as pq
-from paddle_quant_plugin.engines.onnx_runtime import load_onnx
-from paddle_quant_plugin.engines.paddle_inference import load_program
+from paddle_quant_plugin.engines.engine import load_onnx, load_program
 from paddle_quant_plugin.graphs.files import find_graph
 
 INPUT_SPEC = [paddle.static.InputSpec([None, 3, 32, 32], name="x")]
@@ -99,7 +98,7 @@ def predict_with_layer(model: Layer, test: Split) -> np.ndarray:
 
 def measure(name: str, folder: Path, test: Split) -> Measured:
     files = find_graph(folder)
-    runtime = load_onnx(files.program) if files.is_onnx else load_program(files, onednn=True)
+    runtime = load_onnx(files.program) if files.format == "onnx" else load_program(files, onednn=True)
     answers = predict(lambda batch: runtime([batch])[0], test)
     accuracy = np.mean(answers == test.labels)
     row(name, files.weight_bytes / 1e3, accuracy)

@@ -5,7 +5,7 @@ from paddle_quant_plugin import plugins
 from paddle_quant_plugin.cli.app import script
 
 # No plugin may take a built-in family's name, so this goes behind the hook.
-plugins.provided("architectures")["llama"] = pq.Architecture(
+plugins.registry("architectures")["llama"] = pq.Architecture(
     name="llama",
     blocks="layers",
     inputs={

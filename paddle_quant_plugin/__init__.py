@@ -3,8 +3,8 @@
 # The start-up hook imports this package in every Python process, so it imports nothing until asked.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .algorithms.interface import Algorithm as Algorithm
-    from .algorithms.interface import Problem as Problem
+    from .algorithms.problem import Algorithm as Algorithm
+    from .algorithms.problem import Problem as Problem
     from .architectures.tables import Architecture as Architecture
     from .architectures.tables import BlockInput as BlockInput
     from .compat.imperative_ptq import ImperativePTQ as ImperativePTQ
@@ -14,13 +14,6 @@ if TYPE_CHECKING:
     from .compat.weight_quantization import WeightQuantization as WeightQuantization
     from .errors import BudgetError as BudgetError
     from .errors import QuantizationError as QuantizationError
-    from .exporter import Export as Export
-    from .exporter import Exporter as Exporter
-    from .exporter import LayerView as LayerView
-    from .exporter import ModelView as ModelView
-    from .hookspecs import hookimpl as hookimpl
-    from .host import Host as Host
-    from .host import Location as Location
     from .hosts.startup import activate as activate
     from .kernels.interface import Kernels as Kernels
     from .kernels.operands import Matrix as Matrix
@@ -30,6 +23,13 @@ if TYPE_CHECKING:
     from .numerics.weight import Grid as Grid
     from .numerics.weight import QuantizedWeight as QuantizedWeight
     from .numerics.weight import WeightFormat as WeightFormat
+    from .plugin_api import Export as Export
+    from .plugin_api import Exporter as Exporter
+    from .plugin_api import Host as Host
+    from .plugin_api import LayerView as LayerView
+    from .plugin_api import Location as Location
+    from .plugin_api import ModelView as ModelView
+    from .plugin_api import hookimpl as hookimpl
     from .recipe import Recipe as Recipe
     from .version import __version__ as __version__
     from .workflows.dynamic.in_memory import quantize as quantize
@@ -38,21 +38,19 @@ if TYPE_CHECKING:
     from .workflows.qat.prepare import prepare_qat as prepare_qat
 
 _MODULES = {
-    "algorithms.interface": ("Algorithm", "Problem"),
+    "algorithms.problem": ("Algorithm", "Problem"),
     "architectures.tables": ("Architecture", "BlockInput"),
     "compat.imperative_ptq": ("ImperativePTQ",),
     "compat.programs": ("convert", "quant_aware", "quant_post"),
     "compat.weight_quantization": ("WeightQuantization",),
     "errors": ("BudgetError", "QuantizationError"),
-    "exporter": ("Export", "Exporter", "LayerView", "ModelView"),
-    "hookspecs": ("hookimpl",),
-    "host": ("Host", "Location"),
     "hosts.startup": ("activate",),
     "kernels.interface": ("Kernels",),
     "kernels.operands": ("Matrix",),
     "numerics.observers": ("Observed", "Observer"),
     "numerics.schemes": ("Scheme",),
     "numerics.weight": ("Grid", "QuantizedWeight", "WeightFormat"),
+    "plugin_api": ("Export", "Exporter", "Host", "LayerView", "Location", "ModelView", "hookimpl"),
     "recipe": ("Recipe",),
     "version": ("__version__",),
     "workflows.dynamic.in_memory": ("quantize",),

@@ -5,13 +5,12 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from .exporter import Export, Exporter
-from .hookspecs import hookimpl
+from .plugin_api import Export, Exporter, hookimpl
 
 # Each format's module and function. They need Paddle, which `doctor` must do without.
 _WRITERS = {
-    "paddle": ("exporters.paddle_inference", "write"),
-    "onnx": ("exporters.onnx_runtime", "write"),
+    "paddle": ("exporters.graph_formats", "write_program"),
+    "onnx": ("exporters.graph_formats", "write_onnx"),
     "compressed-tensors": ("exporters.hugging_face", "write_compressed_tensors"),
     "awq": ("exporters.hugging_face", "write_awq"),
     "paddlenlp": ("exporters.paddlenlp_inference", "write"),
@@ -27,9 +26,9 @@ def paddle_quant_schemes() -> Iterable[object]:
 
 @hookimpl
 def paddle_quant_algorithms() -> Iterable[object]:
-    from .algorithms import gptq, interface, scaling
+    from .algorithms import gptq, problem, scaling
 
-    return interface.RTN, gptq.GPTQ, scaling.AWQ, scaling.SMOOTHQUANT
+    return problem.RTN, gptq.GPTQ, scaling.AWQ, scaling.SMOOTHQUANT
 
 
 @hookimpl
@@ -37,14 +36,14 @@ def paddle_quant_observers() -> Iterable[object]:
     from .hosts import paddleslim
     from .numerics.observers import OBSERVERS
 
-    return *OBSERVERS, *paddleslim.observers()
+    return *OBSERVERS, *paddleslim.list_observers()
 
 
 @hookimpl
 def paddle_quant_kernels() -> Iterable[object]:
     from .kernels import native, portable
 
-    return *native.installed(), portable.PORTABLE
+    return *native.load_installed(), portable.PORTABLE
 
 
 @hookimpl

@@ -23,7 +23,7 @@ class BudgetError(UnfinishedError):
         self.report = report
 
 
-def some_of(names: Sequence[str], limit: int = 8) -> str:
+def list_names(names: Sequence[str], limit: int = 8) -> str:
     """Lists names for a message, and only counts those past the limit."""
     listed = ", ".join(names[:limit])
     return listed if len(names) <= limit else f"{listed} and {len(names) - limit} more"

@@ -12,10 +12,10 @@ from typing_extensions import NotRequired, TypedDict
 
 from . import plugins
 from .errors import QuantizationError
-from .numerics.spec import LayerSpec
+from .numerics.schemes import LayerSpec
 from .numerics.weight import MIDDLE_BITS
-from .result_files import MANIFEST_NAME, without_data_paths
-from .runtime.json_io import read_json, write_json
+from .result_files import MANIFEST_NAME, redact_data_paths
+from .runtime.model_folders import read_json, write_json
 from .version import __version__
 
 FORMAT_VERSION = 2  # the latest. Only a result that needs it has it, as docs/format.md says.
@@ -55,7 +55,7 @@ class BaseManifest(pydantic.BaseModel):
     checksums: dict[str, str] = {}
 
     def as_json(self) -> dict[str, Any]:
-        return self.model_dump(mode="json") | {"recipe": without_data_paths(self.recipe)}
+        return self.model_dump(mode="json") | {"recipe": redact_data_paths(self.recipe)}
 
     def write(self, folder: Path) -> None:
         write_json(folder / MANIFEST_NAME, self.as_json())
@@ -137,5 +137,5 @@ def installed_version(distribution: str) -> str | None:
 def installed_versions() -> dict[str, str]:
     """Returns the versions that a manifest records: ours, Paddle's and those of the installed hosts."""
     versions = {"paddle-quant-plugin": __version__, "paddle": sys.modules["paddle"].__version__}
-    hosts = {name: installed_version(name) for name in plugins.provided("hosts")}
+    hosts = {name: installed_version(name) for name in plugins.registry("hosts")}
     return versions | {name: version for name, version in hosts.items() if version}

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import pluggy
 
-from . import hookspecs
+from . import plugin_api
 from .errors import QuantizationError
 
 if TYPE_CHECKING:
@@ -36,10 +36,10 @@ def _skip(plugin: str, error: BaseException) -> None:
 @functools.cache
 def manager() -> pluggy.PluginManager:
     """Returns the manager that holds the built-in plugin and every installed one that loads."""
-    plugins = pluggy.PluginManager(hookspecs.GROUP)
-    plugins.add_hookspecs(hookspecs)
+    plugins = pluggy.PluginManager(plugin_api.GROUP)
+    plugins.add_hookspecs(plugin_api)
     plugins.register(importlib.import_module(f"{__package__}.{_BUILTIN}"), _BUILTIN)
-    for entry in sorted(entry_points(group=hookspecs.GROUP), key=lambda entry: entry.name):
+    for entry in sorted(entry_points(group=plugin_api.GROUP), key=lambda entry: entry.name):
         name_was_free = not plugins.has_plugin(entry.name)
         try:
             plugins.register(entry.load(), entry.name)
@@ -52,7 +52,7 @@ def manager() -> pluggy.PluginManager:
 
 
 @functools.cache
-def provided(kind: str) -> dict[str, Any]:
+def registry(kind: str) -> dict[str, Any]:
     """Returns all that the plugins add of one of the `KINDS`, by name and alias.
 
     No plugin can take a name that is in use. But its architecture replaces a built-in one, so that the plugin keeps
@@ -100,7 +100,7 @@ def _index_by_name(kind: str, items: list[Any]) -> dict[str, Any]:
 
 def lookup(kind: str, name: str) -> Any:
     """Returns the item of that kind and name. An unknown name raises an error that lists the known ones."""
-    known = provided(kind)
+    known = registry(kind)
     if name in known:
         return known[name]
     close = difflib.get_close_matches(name, known, 1)
@@ -134,7 +134,7 @@ def _slow_path_reason() -> str:
 def _choose_kernels(name: str | None) -> Kernels:
     if name:
         return lookup("kernels", name)
-    best = max(provided("kernels").values(), key=lambda kernels: kernels.priority)
+    best = max(registry("kernels").values(), key=lambda kernels: kernels.priority)
     if best.name in _SLOW_KERNELS:
         _log.warning("Quantized layers are on the slow path: %s.", _slow_path_reason())
     return best

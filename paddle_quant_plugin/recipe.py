@@ -1,27 +1,32 @@
-"""A recipe: every choice that shapes a quantized model."""
+"""A recipe: every choice that shapes a quantized model, and the patterns by which it selects layers."""
 
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from itertools import chain
 from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic import BeforeValidator, Field
 
 from . import plugins
-from .algorithms.interface import Algorithm
+from .algorithms.problem import Algorithm
 from .errors import QuantizationError
 from .numerics.schemes import Scheme
 from .numerics.weight import PER_CHANNEL, WeightFormat
 from .result_files import DATA_FIELDS
-from .runtime.checksums import digest_of
+from .runtime.checksums import digest_json
 from .version import __version__
 
 KV_INT8 = "kvint8"
 _MIN_BARE_BYTES = 1e6
 
+_REGEX_PREFIX = "re:"
+_NAMES_IN_A_HINT = 3
 
-def as_tuple(value: object) -> object:
+
+def to_tuple(value: object) -> object:
     """Turns None or a lone string into a tuple, before pydantic validates a field that is one."""
     if value is None:
         return ()
@@ -42,7 +47,7 @@ def _strip_percent(value: object) -> object:
     return value.strip().removesuffix("%") if isinstance(value, str) else value
 
 
-_Patterns = Annotated[tuple[str, ...], BeforeValidator(as_tuple)]
+_Patterns = Annotated[tuple[str, ...], BeforeValidator(to_tuple)]
 _Size = Annotated[pydantic.ByteSize, BeforeValidator(_add_size_unit), pydantic.PlainSerializer(lambda size: f"{size}B")]
 _Count = Annotated[int, Field(gt=0, le=1 << 20)]
 _Drop = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -190,7 +195,7 @@ def has_budget(recipe: Recipe) -> bool:
     return recipe.max_drop is not None or recipe.max_size is not None
 
 
-def as_recipe(value: str | Mapping[str, Any] | Recipe, **changes: object) -> Recipe:
+def make_recipe(value: str | Mapping[str, Any] | Recipe, **changes: object) -> Recipe:
     """Makes a recipe from a scheme's name, a mapping of options or a recipe. `changes` win over its own options."""
     if isinstance(value, str):
         value = {"scheme": value}
@@ -205,9 +210,9 @@ def as_recipe(value: str | Mapping[str, Any] | Recipe, **changes: object) -> Rec
     return Recipe(**options)
 
 
-def with_chosen_options(own: Recipe | None, asked: Recipe, chosen: Iterable[str]) -> Recipe:
+def override_recipe(own: Recipe | None, asked: Recipe, chosen: Iterable[str]) -> Recipe:
     """Returns a model's `own` recipe with the `chosen` options of `asked`, or `asked` if the model has none."""
-    return asked if own is None else as_recipe(own, **{name: getattr(asked, name) for name in chosen})
+    return asked if own is None else make_recipe(own, **{name: getattr(asked, name) for name in chosen})
 
 
 def option_name(key: object) -> str:
@@ -215,9 +220,11 @@ def option_name(key: object) -> str:
     return str(key).replace("-", "_")
 
 
-def recipe_of_call(scheme: str | Mapping[str, Any] | Recipe, calib: object, options: Mapping[str, object]) -> Recipe:
+def make_recipe_from_arguments(
+    scheme: str | Mapping[str, Any] | Recipe, calib: object, options: Mapping[str, object]
+) -> Recipe:
     """Makes a recipe from the arguments of a public function. If `calib` is None, the recipe keeps its own."""
-    return as_recipe(scheme, **options) if calib is None else as_recipe(scheme, **options, calib=calib)
+    return make_recipe(scheme, **options) if calib is None else make_recipe(scheme, **options, calib=calib)
 
 
 def recipe_record(recipe: Recipe) -> dict[str, Any]:
@@ -241,4 +248,44 @@ def run_key(recipe: Recipe, facts: object, ignored: Collection[str] = ()) -> str
         ignored: The recipe's options that do not bear on the work in question.
     """
     options = {name: value for name, value in recipe_record(recipe).items() if name not in (*DATA_FIELDS, *ignored)}
-    return digest_of([__version__, options, facts])
+    return digest_json([__version__, options, facts])
+
+
+def matches_pattern(name: str, pattern: str) -> bool:
+    """Matches a regular expression after `re:`, or a glob for the whole name or for some of its dotted parts."""
+    if pattern.startswith(_REGEX_PREFIX):
+        try:
+            return bool(re.search(pattern.removeprefix(_REGEX_PREFIX), name))
+        except re.error as error:
+            raise QuantizationError(f"The pattern {pattern!r} is no regular expression: {error}.") from None
+    parts = pattern.strip(".")
+    return fnmatchcase(name, pattern) or fnmatchcase(f".{name}.", f"*.{parts}.*")
+
+
+def _matches_any(names: Collection[str], pattern: str) -> bool:
+    return any(matches_pattern(name, pattern) for name in names)
+
+
+def check_patterns(names: Collection[str], recipe: Recipe) -> None:
+    """Refuses a pattern that matches none of the layers' `names`."""
+    for pattern in (*recipe.include, *recipe.exclude, *recipe.bits):
+        if not _matches_any(names, pattern):
+            examples = ", ".join(list(names)[:_NAMES_IN_A_HINT])
+            raise QuantizationError(f"The pattern {pattern!r} matches no layer. Layers have names such as {examples}.")
+
+
+def exclusion_reason(names: Sequence[str], recipe: Recipe) -> str | None:
+    """Returns why the patterns leave out the layer that answers to any of `names`, or None if they do not."""
+    for pattern in recipe.exclude:
+        if _matches_any(names, pattern):
+            return f"excluded by {pattern!r}"
+    if recipe.include and not any(_matches_any(names, pattern) for pattern in recipe.include):
+        return "not among the included layers"
+    return None
+
+
+def find_excluded_layers(layers: Mapping[str, Sequence[str]], recipe: Recipe) -> dict[str, str]:
+    """Returns the reason for each layer that the patterns leave out. `layers` gives the names that each answers to."""
+    check_patterns(dict.fromkeys(chain.from_iterable(layers.values())), recipe)
+    reasons = {layer: exclusion_reason(names, recipe) for layer, names in layers.items()}
+    return {layer: reason for layer, reason in reasons.items() if reason}

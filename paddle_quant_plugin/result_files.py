@@ -35,6 +35,6 @@ def has_manifest(folder: str | Path) -> bool:
     return is_manifest(Path(folder, MANIFEST_NAME))
 
 
-def without_data_paths(recipe: Mapping[str, Any]) -> dict[str, Any]:
+def redact_data_paths(recipe: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a recipe's record with the paths of the user's data replaced by a placeholder."""
     return {name: YOUR_DATA if name in DATA_FIELDS and value else value for name, value in recipe.items()}

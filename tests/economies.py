@@ -39,7 +39,7 @@ def brief_timings(monkeypatch):
     """Speeds are the benchmarks' business."""
     if "paddle" in sys.modules:
         monkeypatch.setattr("paddle_quant_plugin.evaluation.speed.Rounds.maximum", 1)
-        monkeypatch.setattr("paddle_quant_plugin.workflows.dynamic.timing._BLAS_SPIN_SECONDS", 0)
+        monkeypatch.setattr("paddle_quant_plugin.workflows.dynamic.result._BLAS_SPIN_SECONDS", 0)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -74,9 +74,9 @@ def small_built_in_pages(tmp_path_factory, monkeypatch):
     """A corner of each. The tests' detector takes every letter for a line, so whole pages are slow."""
     from PIL import Image
 
-    from paddle_quant_plugin.datasets import built_in_pages
+    from paddle_quant_plugin.datasets import built_in
 
     folder = tmp_path_factory.mktemp("corners")
-    for page in built_in_pages.pages():
+    for page in built_in.list_pages():
         Image.open(page).crop((32, 32, 224, 224)).save(folder / f"{page.stem}.png")
-    monkeypatch.setattr(built_in_pages, "pages", lambda: sorted(folder.iterdir()))
+    monkeypatch.setattr(built_in, "list_pages", lambda: sorted(folder.iterdir()))

@@ -2,21 +2,20 @@
 
 from paddle_quant_plugin.checkpoints.float_model import FloatModel
 from paddle_quant_plugin.checkpoints.lazy_tensors import QuantizedState
-from paddle_quant_plugin.host import Location
 from paddle_quant_plugin.manifest import Manifest
-from paddle_quant_plugin.nn.state import state_of
-from paddle_quant_plugin.workflows.dynamic.building import build_model
-from paddle_quant_plugin.workflows.dynamic.facts import runtime_of
+from paddle_quant_plugin.nn.state import get_state
+from paddle_quant_plugin.plugin_api import Location
+from paddle_quant_plugin.workflows.dynamic.building import build_model, describe_runtime
 from paddle_quant_plugin.workflows.lookup import find_model
 
 
 def path_of(model):
-    runtime = runtime_of(model)
+    runtime = describe_runtime(model)
     return runtime.path, runtime.reason
 
 
 def manifest_of(model):
-    return state_of(model).manifest
+    return get_state(model).manifest
 
 
 def fuse(model):

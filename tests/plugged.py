@@ -14,7 +14,7 @@ EXAMPLE = Path(__file__).parents[1] / "examples/paddle-quant-example/paddle_quan
 
 
 def _forget():
-    for cached in (plugins.manager, plugins.provided, plugins._choose_kernels):
+    for cached in (plugins.manager, plugins.registry, plugins._choose_kernels):
         cached.cache_clear()
 
 
@@ -43,7 +43,7 @@ def installed(*modules):
 @contextlib.contextmanager
 def with_table(table):
     """In place of the built-in table of that name, which no plugin may replace."""
-    plugins.provided("architectures")[table.name] = table
+    plugins.registry("architectures")[table.name] = table
     try:
         yield
     finally:

@@ -20,7 +20,7 @@ from internals import stored
 
 import paddle_quant_plugin as pq
 from paddle_quant_plugin.cli.app import main
-from paddle_quant_plugin.cli.recipe_file import combine
+from paddle_quant_plugin.cli.recipe_file import merge_options
 from paddle_quant_plugin.datasets.arrays import read_arrays
 from paddle_quant_plugin.datasets.images import list_images
 from paddle_quant_plugin.datasets.sampler import Sampler
@@ -120,7 +120,7 @@ def test_recipes(tmp_path, name):
     (tmp_path / name).write_text(
         json.dumps(recipe) if "json" in name else "".join(f"{k}: {v}\n" for k, v in recipe.items())
     )
-    fuzz(tmp_path / name, lambda: combine(tmp_path / name, {"include": (), "exclude": ()}))
+    fuzz(tmp_path / name, lambda: merge_options(tmp_path / name, {"include": (), "exclude": ()}))
 
 
 class Bytes:

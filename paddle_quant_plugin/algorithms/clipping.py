@@ -6,9 +6,8 @@ ranges and keeps its best, as if the other groups made no error.
 
 import numpy as np
 
-from ..numerics.rounding import rounding_error
-from ..numerics.weight import Grid, column_chunks, grouped
-from .interface import Problem
+from ..numerics.weight import Grid, column_chunks, rounding_error, split_groups
+from .problem import Problem
 
 # A candidate range keeps these shares of a group's lowest and of its highest value.
 _EVEN_CANDIDATES = [(share, share) for share in (1, 0.95, 0.9, 0.85, 0.78, 0.7)]
@@ -21,7 +20,7 @@ _MIN_FLOOR = 1e-20
 
 def search_clipping(problem: Problem) -> Grid:
     """Returns the grid with the least output error, among the candidates."""
-    groups = grouped(problem.weight, problem.format)
+    groups = split_groups(problem.weight, problem.format)
     low = groups.min(axis=1)
     high = groups.max(axis=1)
     if problem.format.bits == 8:  # clipping a weight then costs more than the finer grid gains
@@ -47,14 +46,14 @@ def search_clipping(problem: Problem) -> Grid:
 def _group_costs(problem: Problem) -> np.ndarray:
     """Returns each group's block G of the Gram matrix, [groups, length, length], or a diagonal, [groups, length, 1]."""
     if problem.costs is not None:  # the rounding will use up the correlations
-        return grouped(problem.costs[:, None], problem.format)
+        return split_groups(problem.costs[:, None], problem.format)
 
     gram = problem.gram
     # Inputs that calibration never saw still count a little.
     floor = np.float32(_FLOOR_SHARE_OF_MEDIAN * np.median(gram.diagonal()) + _MIN_FLOOR)
     length = problem.format.group_length(len(gram))
     if length > _MAX_CORRELATED_GROUP:
-        return grouped(gram.diagonal()[:, None], problem.format) + floor
+        return split_groups(gram.diagonal()[:, None], problem.format) + floor
 
     blocks = np.zeros((problem.format.group_count(len(gram)), length, length), np.float32)
     for index, block in enumerate(blocks):

@@ -15,16 +15,18 @@ F is the `feedback` below. The inputs are sorted by rising mean square, so that 
 most others can still make up for them. The grid is fixed beforehand, so that order never shows in the result's layout.
 """
 
+import math
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from ..numerics.algebra import ON_CPU, algebra
-from ..numerics.rounding import to_codes
-from ..numerics.weight import Grid, QuantizedWeight
+from ..numerics.algebra import ON_CPU, current_algebra
+from ..numerics.weight import Grid, QuantizedWeight, to_codes
 from .clipping import search_clipping
-from .interface import Algorithm, Problem
+from .problem import Algorithm, Problem
 
 # The errors of finished rows reach a whole block in one matmul: the paper's lazy batches (step 2), at two sizes.
 _BLOCK = 128
@@ -35,6 +37,8 @@ _OUTLIER_RATIO = 100  # a larger mean square, over the median, gains no more noi
 _ROUNDOFF_DAMPING = 1e-4
 _ATTEMPTS = 4
 _DAMPING_GROWTH = 10  # from one attempt to the next
+
+_COLUMN_CHUNKS = 24  # of two-sided rounding; each takes one pass over the rows
 
 
 class Factorization(NamedTuple):
@@ -104,7 +108,7 @@ def factorize(gram: np.ndarray, added: np.ndarray) -> Factorization | None:
         multiple = _DAMPING_GROWTH**attempt
         hessian = _reorder(gram, order)
         hessian[np.diag_indices_from(hessian)] += added[order] * multiple
-        lower = algebra().cholesky(hessian)
+        lower = current_algebra().cholesky(hessian)
         if lower is not None and np.isfinite(lower.diagonal()).all():
             return Factorization(order, lower, multiple)
     return None
@@ -138,7 +142,7 @@ def round_with_feedback(problem: Problem, grid: Grid, order: np.ndarray, feedbac
     for block in split_backwards(slice(0, len(weight)), _BLOCK):
         done = slice(block.stop, None)
         block_targets = weight[order[block]]
-        algebra().add_product(block_targets, feedback[done, block], errors[done])
+        current_algebra().add_product(block_targets, feedback[done, block], errors[done])
         for inner in split_backwards(block, _INNER_BLOCK):
             done = slice(inner.stop, block.stop)
             inner_targets = block_targets[inner.start - block.start : inner.stop - block.start]
@@ -157,3 +161,43 @@ def split_backwards(span: slice, size: int) -> Iterator[slice]:
 
 
 GPTQ = Algorithm("gptq", clip=search_clipping, round=round_gptq, costs=remaining_costs)
+
+
+def two_sided_gptq(gradient_gram: np.ndarray, tokens: int) -> Algorithm:
+    """Returns GPTQ over one layer's columns as well as its rows, for a model whose answer depends on few directions.
+
+    With G the Gram matrix of the gradients at the layer's output, the answer's error is about tr(Eᵀ H E G), where E is
+    the weight less its quantized values. That has the form on the right which GPTQ treats on the left. So the columns
+    are rounded a chunk at a time, and each chunk makes up for the errors of those before it.
+
+    Tseng, Sun and De Sa, "Model-Preserving Adaptive Rounding", arXiv:2505.22988.
+
+    Args:
+        gradient_gram: G, [outputs, outputs].
+        tokens: How many tokens it was measured on.
+    """
+    return replace(GPTQ, round=partial(_round_two_sided, gradient_gram, tokens))
+
+
+def _round_two_sided(gradient_gram: np.ndarray, tokens: int, problem: Problem, grid: Grid) -> QuantizedWeight:
+    from scipy.linalg import solve_triangular
+
+    rows = factorize(problem.gram, damping(problem))
+    columns = factorize(gradient_gram, gram_damping(gradient_gram, tokens))
+    if rows is None or columns is None:
+        return round_gptq(problem, grid)
+    row_feedback = rows.lower / rows.lower.diagonal()
+
+    weight = problem.weight
+    codes = np.empty(weight.shape, np.uint8)
+    errors = np.empty(weight.shape, np.float32)  # with the columns in their order of rounding
+    for chunk in split_backwards(slice(0, weight.shape[1]), math.ceil(weight.shape[1] / _COLUMN_CHUNKS)):
+        done = slice(chunk.stop, None)
+        chosen = columns.order[chunk]
+        feedback = solve_triangular(columns.lower[chunk, chunk], columns.lower[done, chunk].T, trans="T", lower=True).T
+        targets = weight[:, chosen]
+        current_algebra().add_product(targets, errors[:, done].T, feedback)
+        subgrid = grid.columns(chosen)
+        codes[:, chosen] = round_with_feedback(replace(problem, weight=targets), subgrid, rows.order, row_feedback)
+        errors[:, chunk] = weight[:, chosen] - QuantizedWeight(codes[:, chosen], subgrid, problem.format).dequantize()
+    return QuantizedWeight(codes, grid, problem.format)

@@ -15,11 +15,9 @@ import itertools
 import numpy as np
 
 from ..numerics.activations import INT8_MAX
-from ..numerics.rounding import min_max_grid, rounding_error
-from ..numerics.weight import WeightFormat, grouped, ungrouped
+from ..numerics.weight import WeightFormat, join_groups, min_max_grid, rounding_error, split_groups
 from .clipping import search_clipping
-from .error import output_energy, some_columns
-from .interface import Algorithm, Problem
+from .problem import Algorithm, Problem, output_energy, sample_columns
 
 _AWQ_ALPHAS = (0, 0.2, 0.35, 0.5, 0.65)
 _AWQ_BETAS = (0, 0.5, 1)
@@ -103,8 +101,8 @@ def _error_of_nearest_codes(problem: Problem, weight: np.ndarray, scales: np.nda
     """Returns the squared output error of scaling `weight` and rounding it to nearest."""
     scaled = weight * scales[:, None]
     grid = min_max_grid(scaled, problem.format)
-    error = rounding_error(grouped(scaled, problem.format), grid, problem.format)
-    unscaled_error = ungrouped(error, len(weight)) / scales[:, None]
+    error = rounding_error(split_groups(scaled, problem.format), grid, problem.format)
+    unscaled_error = join_groups(error, len(weight)) / scales[:, None]
     return output_energy(unscaled_error, problem.gram)
 
 
@@ -112,7 +110,7 @@ def _weight_noise(problem: Problem, weight: np.ndarray, scales: np.ndarray) -> f
     """Returns the squared output error to expect from quantizing the scaled `weight`."""
     steps = min_max_grid(weight * scales[:, None], problem.format).scales
     scaled_costs = _error_costs(problem) / scales**2
-    group_costs = grouped(scaled_costs[:, None], problem.format).sum(axis=1)
+    group_costs = split_groups(scaled_costs[:, None], problem.format).sum(axis=1)
     return float((np.square(steps, dtype=np.float64) * group_costs).sum())
 
 
@@ -131,7 +129,7 @@ def _activation_noise(problem: Problem, row_energy: np.ndarray, scales: np.ndarr
 
 def _split_blocks(values: np.ndarray) -> np.ndarray:
     """Reshapes [inputs] to [blocks, block length, 1], where each block has one dynamic activation scale."""
-    return grouped(values[:, None], _ACTIVATION_BLOCK)
+    return split_groups(values[:, None], _ACTIVATION_BLOCK)
 
 
 def _error_costs(problem: Problem) -> np.ndarray:
@@ -140,7 +138,7 @@ def _error_costs(problem: Problem) -> np.ndarray:
 
 
 def _take_sample(weight: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(weight[:, some_columns(weight.shape[1])])
+    return np.ascontiguousarray(weight[:, sample_columns(weight.shape[1])])
 
 
 def _row_norms(weight: np.ndarray) -> np.ndarray:

@@ -129,7 +129,7 @@ def standard_inputs(table: Architecture) -> dict[str, BlockInput]:
     }
 
 
-def inputs_of(table: Architecture) -> Mapping[str, BlockInput]:
+def table_inputs(table: Architecture) -> Mapping[str, BlockInput]:
     """Returns the inputs that a table declares, or else those that its fused description implies."""
     if table.inputs or not has_fused_description(table):
         return table.inputs

@@ -17,11 +17,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..algorithms.gptq import add_damping
-from ..numerics.algebra import algebra
+from ..numerics.algebra import current_algebra
 from ..runtime.ranks import Ranks
 from .moments import Moments
-from .spill import Spill
-from .stream import CalibrationBlock, Observation, SharedInput, Stream
+from .stream import CalibrationBlock, Observation, SharedInput, Spill, Stream
 
 _MIN_TOKEN_SIZE = 1e-6
 _MAX_RELATIVE_ERROR = 1.0  # past this mean square, the two models are no longer working on the same tokens
@@ -77,7 +76,7 @@ class AsymmetricCorrection:
         else:
             self._moments.add(rows, weights=1 / squared_sizes)
             error /= squared_sizes[:, None]
-        algebra().add_product(self._product, rows, error)
+        current_algebra().add_product(self._product, rows, error)
 
     def apply(self, weights: dict[str, np.ndarray], ranks: Ranks) -> None:
         """Finishes the sums, and replaces the readers' weights, each [inputs, outputs], by corrected ones."""
@@ -87,13 +86,13 @@ class AsymmetricCorrection:
         relative_error = float(ranks.sum(np.array([self._relative_error]))[0]) / max(moments.tokens, 1)
         if not (0 < relative_error < _MAX_RELATIVE_ERROR):
             return
-        lower = algebra().cholesky(add_damping(moments.gram, moments.tokens))
+        lower = current_algebra().cholesky(add_damping(moments.gram, moments.tokens))
         if lower is None:
             return
-        change = algebra().solve_factored(lower, self._product)
+        change = current_algebra().solve_factored(lower, self._product)
         for layer, weight in weights.items():
             if self._input.sum_reader is None:
                 weights[layer] = weight.copy()
-                algebra().add_product(weights[layer], change.T, weight)
+                current_algebra().add_product(weights[layer], change.T, weight)
             else:
                 weights[layer] = weight + change

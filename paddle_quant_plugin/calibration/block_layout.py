@@ -1,7 +1,8 @@
-"""Finds out how any model can be calibrated block by block, by tracing one small batch through its own layers.
+"""Finds out how any model can be calibrated block by block.
 
-The trace shows which layers share an input, which of them feed the residual stream, whether a table's scales fold
-exactly, how long each block's output must be kept, and whether the blocks can be replayed at all.
+The blocks are guessed from its tree of layers, and then one small batch is traced through them. The trace shows which
+layers share an input, which of them feed the residual stream, whether a table's scales fold exactly, how long each
+block's output must be kept, and whether the blocks can be replayed at all.
 """
 
 import contextlib
@@ -14,31 +15,83 @@ from typing import Any
 import numpy as np
 import paddle
 import xxhash
-from paddle.nn import Layer
+from paddle.nn import Layer, LayerDict, LayerList, Sequential
 
-from ..architectures.tables import BoundTable, inputs_of
+from ..architectures.tables import BoundTable, table_inputs
 from ..checkpoints.float_model import FloatModel
 from ..errors import ForwardError, QuantizationError
 from ..nn.convolution import is_convolution, is_ungrouped
 from ..nn.layers import is_plain
-from ..nn.surgery import is_within, join_path, replacing_forward, shared_names, sublayer, walk_layers, watching
-from ..nn.tensors import flat_outputs
-from .batches import Forward, explaining_batch_failure
-from .block_lists import find_table_blocks, listed_blocks, walk_blocks
+from ..nn.surgery import (
+    is_within,
+    join_path,
+    replacing_forward,
+    shared_names,
+    sublayer,
+    walk_layers,
+    watching,
+    weight_matrices,
+)
+from ..nn.tensors import flatten_outputs
 from .folding import Producer, TensorShapes, find_producer, fold_scales, folded_tensor_names
-from .host_stream import BlockLayout, first_tensor, to_rows
-from .replay import BlockCall, Replay
-from .spill import Spill
-from .stream import BLOCK_OUTPUT, OUTSIDE, CalibrationBlock, SharedInput, mean_relative_error
+from .host_stream import BlockCall, BlockLayout, Replay, first_tensor, to_rows
+from .stream import (
+    BLOCK_OUTPUT,
+    OUTSIDE,
+    CalibrationBlock,
+    Forward,
+    SharedInput,
+    Spill,
+    explaining_batch_failure,
+    mean_relative_error,
+)
 
 _FOLD_TOLERANCE = 1e-8  # of the squared error. Float32 noise is far below it, and a wrong fold far above.
 _RESIDUAL_TOLERANCE = 1e-3  # as a share of the norm of the layer's output
 
 
+def _children_with_weights(layer: Layer) -> Iterator[tuple[str, Layer]]:
+    for name, child in layer._sub_layers.items():
+        if child is not None and any(map(weight_matrices, child.sublayers(include_self=True))):
+            yield name, child
+
+
+def find_table_blocks(model: Layer, bound: BoundTable) -> list[str]:
+    """Returns the paths of the blocks in the list that a table names, or none if the model lacks that list."""
+    path = join_path(bound.base_path, bound.table.blocks)
+    try:
+        return [join_path(path, name) for name, _ in _children_with_weights(sublayer(model, path))]
+    except KeyError:
+        return []
+
+
+def find_listed_blocks(model: Layer, tables: Sequence[BoundTable]) -> list[str]:
+    """Returns the blocks that tables name, and elsewhere the members of the outermost lists of like layers."""
+    named = [path for bound in tables for path in find_table_blocks(model, bound)]
+    return list(walk_blocks(model, named, only_in_lists=True))
+
+
+def walk_blocks(layer: Layer, known: Collection[str], only_in_lists: bool, path: str = "") -> Iterator[str]:
+    """Yields the `known` blocks, and the largest layers with weights beside them, such as an embedding or a head.
+
+    With `only_in_lists`, such a layer counts only if it stands in a list of like layers.
+    """
+    children = dict(_children_with_weights(layer))
+    has_like_children = len(set(map(type, children.values()))) < len(children)
+    may_hold_blocks = not only_in_lists or (isinstance(layer, LayerList | Sequential) and has_like_children)
+    for name, child in children.items():
+        child_path = join_path(path, name)
+        is_container = isinstance(child, LayerList | LayerDict) or any(is_within(each, child_path) for each in known)
+        if child_path in known or (may_hold_blocks and not is_container):
+            yield child_path
+        else:
+            yield from walk_blocks(child, known, only_in_lists, child_path)
+
+
 def _digest(values: object) -> bytes:
     """Hashes every tensor or array in a nest of them."""
     hashed = xxhash.xxh3_128()
-    for array in flat_outputs(values):
+    for array in flatten_outputs(values):
         hashed.update(str(array.shape).encode())
         hashed.update(np.ascontiguousarray(array).data)
     return hashed.digest()
@@ -237,7 +290,7 @@ class _LayoutTracer:
             inputs = [replace(input, sum_reader=residuals.find_sum_reader(input)) for input in log.find_inputs()]
             if path in self._tables:
                 shapes = self._float_model.shapes_within(path)
-                trial = partial(self._find_producer, path, shapes, unchanged_call, flat_outputs(output))
+                trial = partial(self._find_producer, path, shapes, unchanged_call, flatten_outputs(output))
                 inputs = [replace(input, producer=trial(input)) for input in inputs]
         self._blocks[path] = CalibrationBlock(path, tuple(inputs))
         return output
@@ -251,7 +304,7 @@ class _LayoutTracer:
         """
         bound = self._tables[path]
         shape = shapes[f"{input.readers[0]}.weight"]
-        for name, described in inputs_of(bound.table).items():
+        for name, described in table_inputs(bound.table).items():
             if not described.source or set(described.readers).isdisjoint(input.readers):
                 continue
             producer = find_producer(described, shape[0], shapes, bound.heads, bound.table) if len(shape) == 2 else None
@@ -276,7 +329,7 @@ class _LayoutTracer:
         scales = np.random.default_rng(0).uniform(0.5, 2, len(producer.columns)).astype(np.float32)
         fold_scales(arrays, readers, producer, scales[producer.sources])
         with float_model.holding({names[name]: array for name, array in arrays.items()}):
-            return all(map(_is_unchanged, flat_outputs(call.copy()()), expected))
+            return all(map(_is_unchanged, flatten_outputs(call.copy()()), expected))
 
 
 def trace_layout(
@@ -289,7 +342,7 @@ def trace_layout(
             one, overwrites any state that the first left on the blocks, which would else pass for a true replay.
     """
     model = float_model.model
-    listed = listed_blocks(model, tables)
+    listed = find_listed_blocks(model, tables)
 
     def trace(paths: list[str]) -> BlockLayout:
         with contextlib.closing(new_spill()) as spill:

@@ -9,23 +9,22 @@ from functools import partial
 import numpy as np
 
 from .. import plugins
-from ..algorithms.chain import find_scales
-from ..algorithms.two_sided import two_sided
+from ..algorithms.gptq import two_sided_gptq
+from ..algorithms.problem import find_scales
 from ..checkpoints import encoding
 from ..checkpoints.float_model import FloatModel
 from ..kernels.memory import release_unused
 from ..manifest import Manifest
-from ..nn.convolution import channels_first, window_of
+from ..nn.convolution import convolution_window, to_channels_first
 from ..numerics.patches import sample_patches
 from ..numerics.rotation import rotate_inputs
 from ..recipe import Recipe, algorithms
 from ..runtime.ranks import Ranks, Work
 from .asymmetric import AsymmetricCorrection, advance_reference
-from .block_tensors import BlockTensors
 from .folding import output_divisors
 from .moments import Moments, gram_bytes, patches_per_batch
-from .parts import PartialResult, SolvedWeight, make_problem, solve_layers
 from .ranges import MagnitudeHistogram
+from .solved_tensors import BlockTensors, PartialResult, SolvedWeight, make_problem, solve_layers
 from .stream import OUTSIDE, BlockWeights, CalibrationBlock, SharedInput, Stream, mean_relative_error
 
 _MAX_ASYMMETRIC_INPUTS = 8
@@ -187,7 +186,7 @@ class BlockSolver:
             return values
         layer = self._tensors.layer(reader)
         max_count = patches_per_batch(self._stream.batch_count)
-        return sample_patches(channels_first(layer, values), window_of(layer), max_count, random)
+        return sample_patches(to_channels_first(layer, values), convolution_window(layer), max_count, random)
 
     def _gather_and_correct(self, input: SharedInput, moments: Moments, matrices: Matrices) -> None:
         """Fills an input's moments with the block quantized so far, and corrects its readers' `matrices`."""
@@ -230,7 +229,7 @@ class BlockSolver:
             return solve_layers(self._chain, matrices, self._specs[next(iter(matrices))], moments)
         solved: dict[str, SolvedWeight] = {}
         for layer, gradient in gradients.items():
-            chain = [*self._chain, two_sided(gradient.gram, gradient.tokens)] if gradient else self._chain
+            chain = [*self._chain, two_sided_gptq(gradient.gram, gradient.tokens)] if gradient else self._chain
             solved |= solve_layers(chain, {layer: matrices[layer]}, self._specs[layer], moments)
         return solved
 
@@ -253,7 +252,7 @@ class BlockSolver:
             layers = [self._tensors.full_path(layer) for layer in self._static_readers(input)]
             scale = histogram.choose_scale(layers[0])
             for layer in layers:
-                self._tensors.static_scales[encoding.input_step_name(layer)] = np.array([scale], np.float32)
+                self._tensors.static_scales[encoding.input_scale_name(layer)] = np.array([scale], np.float32)
 
     def _measure_cache_scales(self) -> None:
         """Measures a static scale for each head's keys and then for each head's values, if the block needs them."""
@@ -267,7 +266,7 @@ class BlockSolver:
             for values, histogram in zip(by_head, histograms, strict=True):
                 histogram.add(values, observation.samples)
         scales = np.array([histogram.choose_scale(attention) for histogram in histograms], np.float32)
-        self._tensors.static_scales[encoding.cache_steps_name(attention)] = scales.reshape(2, -1)
+        self._tensors.static_scales[encoding.cache_scales_name(attention)] = scales.reshape(2, -1)
 
     def _new_histogram(self) -> MagnitudeHistogram:
         observer = plugins.lookup("observers", self._context.recipe.observer)

@@ -7,8 +7,7 @@ import numpy as np
 
 from ..architectures.tables import Architecture, BlockInput
 from ..checkpoints.encoding import Tensors
-from ..numerics.rounding import storable
-from ..numerics.weight import Grid, QuantizedWeight
+from ..numerics.weight import Grid, QuantizedWeight, to_storable_scales
 
 TensorShapes = Mapping[str, tuple[int, ...]]
 
@@ -86,7 +85,7 @@ def fold_scales(arrays: Tensors, readers: Sequence[str], producer: Producer, sca
 def fold_into_grid(weight: QuantizedWeight, producer: Producer, scales: np.ndarray) -> QuantizedWeight:
     """Divides the outputs of a producer that is quantized already. Each has its own scales, so the codes stay."""
     divided = weight.grid.scales / output_divisors(weight.codes.shape[1], producer, scales)
-    return replace(weight, grid=Grid(storable(divided, weight.format), weight.grid.zeros))
+    return replace(weight, grid=Grid(to_storable_scales(divided, weight.format), weight.grid.zeros))
 
 
 def output_divisors(outputs: int, producer: Producer, scales: np.ndarray) -> np.ndarray:

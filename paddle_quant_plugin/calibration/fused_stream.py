@@ -12,19 +12,18 @@ from ..kernels.cache import CacheFormat
 from ..kernels.interface import Pass, Stack, Tap
 from ..kernels.operands import Matrix
 from ..kernels.portable import PortableStack
-from ..nn.fused.check import stack_of
+from ..nn.fused.check import build_stack
 from ..nn.fused.transformer import Transformer, TransformerInputs
 from ..nn.surgery import join_path
-from ..numerics.algebra import ON_CPU, algebra
+from ..numerics.algebra import ON_CPU, current_algebra
 from .folding import find_producer
-from .spill import Spill
-from .stream import BLOCK_OUTPUT, TRIAL_TOKENS, BlockWeights, CalibrationBlock, Observation, SharedInput, Stream
+from .stream import BLOCK_OUTPUT, TRIAL_TOKENS, BlockWeights, CalibrationBlock, Observation, SharedInput, Spill, Stream
 
 _INPUT_TAPS = (Tap.QKV, Tap.OUTPUT, Tap.UP, Tap.DOWN)
 _SUM_TAPS = {Tap.OUTPUT: Tap.ATTENTION_SUM, Tap.DOWN: Tap.MLP_SUM}
 
 
-class EnteringBatch(NamedTuple):
+class InputBatch(NamedTuple):
     """The indices of a batch's samples among the stream's, and their input to the first block."""
 
     samples: list[int]
@@ -47,7 +46,7 @@ class FusedStream(Stream):
         self._positions: list[np.ndarray] = []
         self._waits_at_mlp = False
 
-    def enter(self, batches: Iterable[EnteringBatch]) -> None:
+    def enter(self, batches: Iterable[InputBatch]) -> None:
         """Puts batches before the first block."""
         for samples, inputs in batches:
             self.spill[self.batch_count] = inputs.hidden
@@ -131,7 +130,7 @@ class FusedStream(Stream):
 
         operands = self.transformer.block(self.transformer.block_names.index(block.name), matrix, array)
         # On an accelerator the portable block runs, and sends its matmuls there.
-        return stack_of(operands) if algebra() is ON_CPU else PortableStack([operands])
+        return build_stack(operands) if current_algebra() is ON_CPU else PortableStack([operands])
 
     def _make_pass(
         self, stack: Stack, batch: int, hidden: np.ndarray, cache: CacheFormat, ends_at_taps: bool = False
@@ -185,3 +184,13 @@ def _describe_block(float_model: FloatModel, transformer: Transformer, name: str
             producer = None
         inputs.append(SharedInput(readers, producer, sum_readers.get(readers[0])))
     return CalibrationBlock(name, tuple(inputs), join_path(name, table.attention), inputs[_INPUT_TAPS.index(Tap.UP)])
+
+
+def chain_streams(first: FusedStream, second: FusedStream, make_batches: Callable[[], Iterable[InputBatch]]) -> Stream:
+    """Returns `first`, set up so that after its last block the batches of `make_batches` enter `second`.
+
+    The float model's activations in `second` therefore start from what the quantized `first` made.
+    """
+    first.successor = second
+    first.start_successor = lambda: second.enter(make_batches())
+    return first

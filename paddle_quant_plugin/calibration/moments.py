@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..errors import QuantizationError
-from ..numerics.algebra import algebra
+from ..numerics.algebra import current_algebra
 from ..runtime.ranks import Ranks
 
 _PENDING_BYTES = 16 << 20
@@ -50,7 +50,7 @@ class Moments:
         rows = np.concatenate(self._pending)
         self._pending.clear()
         self.tokens += len(rows)
-        algebra().add_gram(self.gram, rows)
+        current_algebra().add_gram(self.gram, rows)
 
     def finish(self, ranks: Ranks) -> None:
         """Sums over the ranks, and turns the sum into the whole, mean Gram matrix."""

@@ -1,24 +1,119 @@
-"""The interface of a calibration stream, which takes the samples through a model one block at a time.
+"""The interface of a calibration stream, which takes batches of samples through a model one block at a time.
 
-A stream holds every batch's activations between two blocks, so only one block's weights need be in memory. There are
-two kinds: `FusedStream` runs blocks on the native kernels, and `HostStream` on the model's own layers.
+A stream holds every batch's activations between two blocks, in a `Spill`, so only one block's weights need be in
+memory. `FusedStream` runs the blocks on the native kernels, and `HostStream` on the model's own layers.
 """
 
+import contextlib
+import itertools
+import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from ..checkpoints.encoding import Tensors
+from ..datasets.samples import TokenSample
+from ..errors import QuantizationError
 from ..kernels.cache import CacheFormat, LayerStore
 from ..kernels.operands import Matrix
 from .folding import Producer
-from .spill import Spill
+
+_BATCH_TOKENS = 512
+
+Forward = Callable[[], list[np.ndarray]]  # runs the whole model on one batch, and gives the outputs that count
 
 TRIAL_TOKENS = 512  # of the samples on which a layer's sensitivity is measured
 OUTSIDE = ""  # the name of the pseudo-block that holds every layer outside the real blocks
 BLOCK_OUTPUT = ""  # the `sum_reader` of a residual sum that is the block's own output
+
+
+class _OnDisk(NamedTuple):
+    path: Path
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+
+class Spill:
+    """Arrays by key: in memory up to a budget of bytes, and past it in temporary files within `folder`."""
+
+    def __init__(self, budget: int, folder: Path | None) -> None:
+        self._room = budget
+        self._parent = folder
+        self._folder: tempfile.TemporaryDirectory | None = None
+        self._entries: dict[Hashable, np.ndarray | _OnDisk] = {}
+        self._files_written = 0
+
+    def __getitem__(self, key: Hashable) -> np.ndarray:
+        """Returns a copy of the array."""
+        entry = self._entries[key]
+        if isinstance(entry, _OnDisk):
+            return np.fromfile(entry.path, entry.dtype).reshape(entry.shape)
+        return entry.copy()
+
+    def __setitem__(self, key: Hashable, array: np.ndarray) -> None:
+        self.discard(key)
+        if array.nbytes <= self._room:
+            self._room -= array.nbytes
+            self._entries[key] = array
+            return
+        self._folder = self._folder or tempfile.TemporaryDirectory(prefix="spill-", dir=self._parent)
+        self._files_written += 1
+        path = Path(self._folder.name, str(self._files_written))
+        path.write_bytes(np.ascontiguousarray(array).data)  # NumPy's own writers do not say that the disk is full
+        self._entries[key] = _OnDisk(path, array.dtype, array.shape)
+
+    def discard(self, key: Hashable) -> None:
+        entry = self._entries.pop(key, None)
+        if isinstance(entry, _OnDisk):
+            entry.path.unlink()
+        elif entry is not None:
+            self._room += entry.nbytes
+
+    def close(self) -> None:
+        self._entries.clear()
+        if self._folder:
+            self._folder.cleanup()
+
+
+@dataclass(frozen=True)
+class SampleBatch:
+    """Samples that run together: their indices among all, and how to run them. `visible` is false for padding."""
+
+    samples: list[int]
+    forward: Forward
+    visible: np.ndarray | None = None
+
+
+def batches_of_equal_length(samples: Sequence[TokenSample]) -> list[list[int]]:
+    """Groups the samples' indices into batches that need no padding."""
+
+    def sample_lengths(index: int) -> tuple[int, int]:
+        sample = samples[index]
+        return len(sample.ids), 0 if sample.target is None else len(sample.target)
+
+    batches = []
+    for lengths, group in itertools.groupby(sorted(range(len(samples)), key=sample_lengths), sample_lengths):
+        indices = list(group)
+        size = max(1, _BATCH_TOKENS // max(lengths))
+        batches += [indices[start : start + size] for start in range(0, len(indices), size)]
+    return batches
+
+
+@contextlib.contextmanager
+def explaining_batch_failure(number: int) -> Iterator[None]:
+    """Turns an error of the user's own forward pass into one that names the batch, counted from 1."""
+    try:
+        yield
+    except (QuantizationError, OSError, MemoryError):
+        raise
+    except Exception as error:
+        raise QuantizationError(
+            f"The model fails on calibration batch {number}: {error!r}. Give batches that it accepts."
+        ) from error
 
 
 @dataclass(frozen=True, eq=False)

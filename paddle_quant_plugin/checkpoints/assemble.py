@@ -12,21 +12,21 @@ from ..kernels.cache import CacheFormat
 from ..kernels.layout import pack
 from ..manifest import Manifest
 from ..nn.convolution import QuantizedConvolution
-from ..nn.fused.fusion import CACHE_STEPS
+from ..nn.fused.fusion import CACHE_SCALES
 from ..nn.layers import INPUT_STEP, ROTATED, QuantizedEmbedding, QuantizedLayer, QuantizedLinear
-from ..nn.state import state_of
+from ..nn.state import get_state
 from ..nn.surgery import replace_at, replace_everywhere, sublayer, tensor_aliases
 from ..nn.tensors import fill, to_tensor
 from ..nn.vocabulary_head import drop_replaced_weights
-from ..numerics.spec import LayerSpec
+from ..numerics.schemes import LayerSpec
 from . import encoding
-from .encoding import TensorReader, Tensors, damaged, decode_grids
+from .encoding import TensorReader, Tensors, damaged_error, decode_grids
 from .lazy_tensors import BFLOAT16, LazyTensor
 
 _TABLE_BYTES = 64 << 20
 
 
-def reader_of(model: Layer, tensors: Mapping[str, LazyTensor]) -> TensorReader:
+def make_reader(model: Layer, tensors: Mapping[str, LazyTensor]) -> TensorReader:
     """Returns a function that reads a tensor by its name, and tells the user if one that the model needs is missing."""
     model_class = type(model).__name__
 
@@ -43,7 +43,7 @@ def reader_of(model: Layer, tensors: Mapping[str, LazyTensor]) -> TensorReader:
 
 def assemble(model: Layer, manifest: Manifest, tensors: Mapping[str, LazyTensor]) -> Layer:
     """Turns the model into the quantized one in place, and returns it, or its replacement if it is a lone layer."""
-    read = reader_of(model, tensors)
+    read = make_reader(model, tensors)
     convolutions = {name: spec for name, spec in manifest.layers.items() if spec.kind == "convolution"}
     packed: dict[str, paddle.Tensor] = {}
     # Packing a table takes its memory twice, so tables come while little else is in memory.
@@ -53,7 +53,7 @@ def assemble(model: Layer, manifest: Manifest, tensors: Mapping[str, LazyTensor]
         if owner not in packed:
             weight = encoding.decode(owner, manifest.layers.get(owner, spec), read)
             packed[owner] = to_tensor(pack(weight).view(np.int32))
-        layer = _build_layer(model, name, spec, packed[owner], input_step(name, spec, read))
+        layer = _build_layer(model, name, spec, packed[owner], read_input_scale(name, spec, read))
         model = replace_at(model, name, layer)
     drop_replaced_weights(model)
 
@@ -64,18 +64,18 @@ def assemble(model: Layer, manifest: Manifest, tensors: Mapping[str, LazyTensor]
     return model
 
 
-def input_step(name: str, spec: LayerSpec, read: TensorReader) -> float:
+def read_input_scale(name: str, spec: LayerSpec, read: TensorReader) -> float:
     """Returns the static scale of a linear layer's input, or 0 if it has none."""
     if spec.activations != "static":
         return 0.0
-    return float(encoding.decode_scales(encoding.input_step_name(name), (1,), read)[0])
+    return float(encoding.decode_scales(encoding.input_scale_name(name), (1,), read)[0])
 
 
-def cache_format(manifest: Manifest, attention: str, kv_heads: int, read: TensorReader) -> CacheFormat:
+def read_cache_format(manifest: Manifest, attention: str, kv_heads: int, read: TensorReader) -> CacheFormat:
     """Returns the format of one attention layer's KV cache, with any static scales."""
     if manifest.kv_cache.get(attention) != "static":
         return CacheFormat(attention in manifest.kv_cache)
-    return CacheFormat(True, encoding.decode_scales(encoding.cache_steps_name(attention), (2, kv_heads), read))
+    return CacheFormat(True, encoding.decode_scales(encoding.cache_scales_name(attention), (2, kv_heads), read))
 
 
 def _build_layer(model: Layer, name: str, spec: LayerSpec, qweight: paddle.Tensor, scale: float) -> QuantizedLayer:
@@ -84,9 +84,9 @@ def _build_layer(model: Layer, name: str, spec: LayerSpec, qweight: paddle.Tenso
         original = sublayer(model, name)
         shape = list(original._parameters["weight"].shape)
     except KeyError:
-        raise damaged(f"the model has no layer {name} with a weight") from None
+        raise damaged_error(f"the model has no layer {name} with a weight") from None
     if shape != ([spec.outputs, spec.inputs] if spec.transposed else [spec.inputs, spec.outputs]):
-        raise damaged(f"{name} has shape {shape} by the config, and another in the files")
+        raise damaged_error(f"{name} has shape {shape} by the config, and another in the files")
     if spec.kind != "embedding":
         return QuantizedLinear(spec, qweight, original._parameters.get("bias"), scale)
     embedding = QuantizedEmbedding(spec, qweight)
@@ -105,9 +105,9 @@ def _fill_tensors(model: Layer, tensors: Mapping[str, LazyTensor], read: TensorR
             continue
         values = read((stored_names or names)[0])
         if values.dtype.kind in "iu" and tensor.dtype == paddle.float32:
-            raise damaged(f"{names[0]} holds integers, but is not listed as quantized")
+            raise damaged_error(f"{names[0]} holds integers, but is not listed as quantized")
         if values.shape != tuple(tensor.shape):
-            raise damaged(f"{names[0]} has shape {list(values.shape)}, and {list(tensor.shape)} by the config")
+            raise damaged_error(f"{names[0]} has shape {list(values.shape)}, and {list(tensor.shape)} by the config")
         fill(tensor, values.astype(np.float32) if values.dtype in (np.float16, BFLOAT16) else values)
 
 
@@ -132,7 +132,7 @@ def _build_convolutions(
 
 def disassemble(model: Layer) -> Iterator[Tensors]:
     """Yields the tensors that `assemble` takes, a layer at a time, for a model without quantized convolutions."""
-    model_state = state_of(model)
+    model_state = get_state(model)
     for name, spec in model_state.manifest.layers.items():
         try:
             layer = sublayer(model, name)
@@ -143,14 +143,14 @@ def disassemble(model: Layer) -> Iterator[Tensors]:
         if not spec.tied_to:
             yield encoding.encode(name, spec, layer.matrix().unpack())
         if spec.activations == "static":
-            yield {encoding.input_step_name(name): np.array([layer.step], np.float32)}
+            yield {encoding.input_scale_name(name): np.array([layer.step], np.float32)}
 
     tensors = model.state_dict()
     for name, *_ in tensor_aliases(model):
-        if name.rpartition(".")[2] not in ("qweight", INPUT_STEP, ROTATED, CACHE_STEPS):
+        if name.rpartition(".")[2] not in ("qweight", INPUT_STEP, ROTATED, CACHE_SCALES):
             tensor = tensors[name].astype("float32") if tensors[name].is_floating_point() else tensors[name]
             yield {name: encoding.encode_float(tensor.numpy())}
 
     if model_state.fusion:
-        for attention, scales in model_state.fusion.static_cache_steps().items():
-            yield {encoding.cache_steps_name(attention): scales}
+        for attention, scales in model_state.fusion.static_cache_scales().items():
+            yield {encoding.cache_scales_name(attention): scales}

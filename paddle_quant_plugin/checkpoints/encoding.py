@@ -8,9 +8,8 @@ from numpy.typing import DTypeLike
 from ..errors import QuantizationError
 from ..nn.convolution import ActivationGrids
 from ..numerics.activations import ByteGrid
-from ..numerics.packing import pack_codes, packed_length, unpack_codes
-from ..numerics.spec import LayerSpec
-from ..numerics.weight import Grid, QuantizedWeight
+from ..numerics.schemes import LayerSpec
+from ..numerics.weight import Grid, QuantizedWeight, pack_codes, packed_length, unpack_codes
 from .lazy_tensors import BFLOAT16
 
 # What follows a weight's name in the names of its tensors.
@@ -30,11 +29,11 @@ def weight_name(layer: str) -> str:
     return f"{layer}.weight".lstrip(".")  # a model that is one layer has no name for it
 
 
-def input_step_name(layer: str) -> str:
+def input_scale_name(layer: str) -> str:
     return f"{layer}.input{SCALES}"
 
 
-def cache_steps_name(attention: str) -> str:
+def cache_scales_name(attention: str) -> str:
     return f"{attention}.kv_cache{SCALES}"
 
 
@@ -82,7 +81,7 @@ def decode(layer: str, spec: LayerSpec, read: TensorReader) -> QuantizedWeight:
         name = weight_name(layer) + suffix
         tensor = read(name).T if spec.transposed else read(name)
         if tensor.shape != (rows, spec.outputs) or tensor.dtype not in dtypes:
-            raise damaged(f"{name} is {tensor.dtype} {list(tensor.shape)}, which does not fit its layer")
+            raise damaged_error(f"{name} is {tensor.dtype} {list(tensor.shape)}, which does not fit its layer")
         return tensor
 
     format = spec.format
@@ -97,7 +96,7 @@ def decode(layer: str, spec: LayerSpec, read: TensorReader) -> QuantizedWeight:
     groups = format.group_count(spec.inputs)
     scales = read_part(SCALES, groups, np.float16, np.float32).astype(np.float32)
     if not np.isfinite(scales).all():
-        raise damaged(f"{layer}.weight{SCALES} is not finite")
+        raise damaged_error(f"{layer}.weight{SCALES} is not finite")
     if format.symmetric:
         return QuantizedWeight(codes, Grid(scales, np.full(scales.shape, 2 ** (bits - 1), np.uint8)), format)
     return QuantizedWeight(codes, Grid(scales, read_part(ZERO_POINTS, groups, np.uint8)), format)
@@ -108,11 +107,11 @@ def decode_scales(name: str, shape: tuple[int, ...], read: TensorReader) -> np.n
     scales = np.array(read(name), np.float32, order="C")
     are_valid = np.isfinite(scales) & (scales > 0)
     if scales.shape != shape or not are_valid.all():
-        raise damaged(f"{name} must hold positive scales of shape {list(shape)}")
+        raise damaged_error(f"{name} must hold positive scales of shape {list(shape)}")
     return scales
 
 
-def damaged(cause: str) -> QuantizationError:
+def damaged_error(cause: str) -> QuantizationError:
     return QuantizationError(f"The quantized model is damaged: {cause}. Copy it again or quantize its source again.")
 
 

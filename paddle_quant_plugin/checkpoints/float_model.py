@@ -60,7 +60,7 @@ class FloatModel:
             ) from None
         if values.dtype.kind != "f" and values.dtype != BFLOAT16:
             if name.endswith(".weight"):
-                raise already_quantized(f"{name} holds {values.dtype} values")
+                raise already_quantized_error(f"{name} holds {values.dtype} values")
             return values
         with np.errstate(over="ignore"):
             if values.ndim == 2 and not values.flags.c_contiguous:
@@ -115,7 +115,7 @@ class FloatModel:
                     _assign(tensor, self.read(name))
             yield
 
-    def whole(self) -> Layer:
+    def load_all(self) -> Layer:
         """Gives all of the skeleton's tensors their values for good, and returns the model."""
         state = self.model.state_dict()
         for name, *_ in tensor_aliases(self.model):
@@ -167,7 +167,7 @@ def _to_row_major(transposed: np.ndarray) -> np.ndarray:
     return result
 
 
-def already_quantized(evidence: str) -> QuantizationError:
+def already_quantized_error(evidence: str) -> QuantizationError:
     return QuantizationError(f"The model is already quantized: {evidence}. Start from its float original.")
 
 
@@ -175,6 +175,6 @@ def require_plain_float_tensors(names: Iterable[str]) -> None:
     """Refuses a checkpoint whose tensors' names show it to be quantized, or to hold a LoRA adapter."""
     for name in names:
         if _QUANTIZED_NAME.search(name):
-            raise already_quantized(f"it holds {name}")
+            raise already_quantized_error(f"it holds {name}")
         if _LORA_NAME.search(name):
             raise QuantizationError(f"The model holds the LoRA tensor {name}. {MERGE_FIRST}")

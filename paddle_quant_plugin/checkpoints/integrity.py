@@ -9,7 +9,7 @@ from ..errors import QuantizationError
 from ..manifest import BaseManifest, Manifest
 from ..result_files import MANIFEST_NAME
 from ..runtime.checksums import checksum, manifest_checksum
-from ..runtime.json_io import read_json
+from ..runtime.model_folders import read_json
 
 _log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 
 from ..errors import QuantizationError
 from ..result_files import WEIGHTS_FORMAT
-from ..runtime.json_io import write_json
+from ..runtime.model_folders import write_json
 from ..runtime.staging import flush_to_disk
 from .encoding import Tensors
 from .lazy_tensors import BFLOAT16, LazyTensor

@@ -38,7 +38,7 @@ def main(arguments: Sequence[str] | None = None, program: str = "paddle-quant") 
     command_line = [*program.split(), *arguments]  # a subcommand finds it in `context.obj`
     app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
     app.callback()(_root)
-    for name, command in plugins.provided("commands").items():
+    for name, command in plugins.registry("commands").items():
         app.command(name)(command)
     try:
         app(arguments, prog_name=program, obj=command_line, help_option_names=["-h", "--help"])

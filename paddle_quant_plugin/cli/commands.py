@@ -13,7 +13,7 @@ from typing import Annotated
 from typer import Argument, Context, Exit, Option
 
 from ..errors import QuantizationError
-from ..host import Location
+from ..plugin_api import Location
 from . import options
 from .session import open_session, read_turns
 
@@ -57,16 +57,16 @@ def quantize(
 ) -> None:
     """Make a model smaller and faster, and prove it."""
     from .printing import print_report, printing_failures
-    from .recipe_file import combine
+    from .recipe_file import merge_options
 
-    choices = combine(recipe, context.params)
+    choices = merge_options(recipe, context.params)
     run = choices.run
     if not run.model:
         raise QuantizationError("No model was given. Name a folder, a weights file, a PaddleNLP name or a hub id.")
     model_name = Path(run.model).absolute().name.removesuffix(".yaml")
     target = run.work_dir or Path(f"{model_name}-{choices.recipe.scheme}")
     with open_session(context.obj, run.threads) as session, printing_failures(run.json, session.out):
-        from ..workflows.verbs import quantize_to_folder
+        from ..workflows.commands import quantize_to_folder
 
         report = quantize_to_folder(choices.location(), choices.recipe, choices.job(target, session.log))
         if report is None:  # only the first rank has one
@@ -98,12 +98,12 @@ def qat(
     run = choices.run
     target = run.work_dir or Path(f"{Path(model).absolute().name}-{choices.recipe.scheme}-qat")
     with open_session(context.obj, run.threads) as session, printing_failures(run.json, session.out):
-        from ..workflows.qat.loop import Training
-        from ..workflows.train import TrainingData, train_to_folder
+        from ..workflows.qat.backends import TrainingData, train_to_folder
+        from ..workflows.qat.loop import TrainingSettings
 
         data = TrainingData(training.pop("train") or choices.recipe.calib, training.pop("train_samples"))
         job = choices.job(target, session.log)
-        report = train_to_folder(choices.location(), choices.recipe, job, data, Training(**training))
+        report = train_to_folder(choices.location(), choices.recipe, job, data, TrainingSettings(**training))
         if report is not None:  # only the first rank has one
             print_report(report, run.json, session.out)
 
@@ -122,12 +122,12 @@ def eval(
     **flags: object,
 ) -> None:
     """Measure size, speed and fidelity against float. Several results go in one table."""
-    from ..recipe import as_recipe
+    from ..recipe import make_recipe
     from .printing import print_report, print_table
 
-    recipe = as_recipe({name: value for name, value in flags.items() if value is not None}, seed=seed or 0)
+    recipe = make_recipe({name: value for name, value in flags.items() if value is not None}, seed=seed or 0)
     with open_session(context.obj, threads) as session:
-        from ..workflows.verbs import evaluate
+        from ..workflows.commands import evaluate
 
         reports = {model: evaluate(Location(model, hub=source), reference, recipe, device, adapter) for model in models}
         if len(models) == 1:
@@ -192,8 +192,8 @@ def generate(
         temperature = 1.0
     prompts = given or read_turns()
     with open_session(context.obj, threads) as session:
+        from ..workflows.commands import generate_text
         from ..workflows.dynamic.chat import ChatRequest
-        from ..workflows.verbs import generate_text
 
         def write(piece: str) -> None:
             if not json:
@@ -216,7 +216,7 @@ def inspect(
     from .printing import print_layers, print_report
 
     with open_session(context.obj) as session:
-        from ..workflows.verbs import inspect_result
+        from ..workflows.commands import inspect_result
 
         report = inspect_result(Location(model, hub=source))
         print_report(report, json, session.out)

@@ -15,8 +15,7 @@ from ..kernels.operands import Matrix
 from ..kernels.portable import PORTABLE
 from ..kernels.threads import thread_count
 from ..manifest import installed_version
-from ..numerics.rounding import round_to_nearest
-from ..numerics.weight import WeightFormat
+from ..numerics.weight import WeightFormat, round_to_nearest
 from ..runtime import result_cache
 from ..version import __version__
 
@@ -29,7 +28,7 @@ def check_installation(as_json: bool) -> bool:
     findings = _describe_installation()
     hosts = diagnose()
     findings.update(hosts.findings)
-    problems = [problem for problem in (*hosts.problems, paddleslim.opencv_clash()) if problem]
+    problems = [problem for problem in (*hosts.problems, paddleslim.find_opencv_clash()) if problem]
     try:
         findings["cache"] = _describe_cache()
     except (QuantizationError, OSError) as error:
@@ -69,7 +68,7 @@ def _describe_installation() -> dict[str, str | int]:
         findings["compiler"] = record.compiler
     findings["threads"] = thread_count()
     findings["plugins"] = ", ".join(name for name, _ in plugins.manager().list_name_plugin())
-    return findings | {kind: ", ".join(plugins.provided(kind)) for kind in plugins.KINDS if kind != "kernels"}
+    return findings | {kind: ", ".join(plugins.registry(kind)) for kind in plugins.KINDS if kind != "kernels"}
 
 
 def _describe_cache() -> str:

@@ -9,7 +9,7 @@ import typer
 _PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
 
 
-def add_commands(app: typer.Typer) -> typer.Typer:
+def add_paddlenlp_commands(app: typer.Typer) -> typer.Typer:
     """Adds our subcommands to PaddleNLP's Typer app."""
 
     @app.command(context_settings=_PASS_THROUGH)
@@ -29,7 +29,7 @@ def add_commands(app: typer.Typer) -> typer.Typer:
     return app
 
 
-def with_our_verbs(original: Callable) -> Callable:
+def add_paddlex_commands(original: Callable) -> Callable:
     """Wraps the `main` of PaddleX's script, so that our subcommands never reach its parser."""
 
     def main() -> None:

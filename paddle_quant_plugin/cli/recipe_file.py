@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import pydantic
 import yaml
 
-from ..datasets.text_files import read_text
+from ..datasets.files import read_text
 from ..errors import QuantizationError
-from ..host import Location
-from ..recipe import Recipe, as_recipe, describe_invalid, option_name, weight_scheme
-from ..runtime.yaml_keys import repeated_option
+from ..plugin_api import Location
+from ..recipe import Recipe, describe_invalid, make_recipe, option_name, weight_scheme
+from ..runtime.yaml_keys import describe_repeated_option
 from .options import RunOptions, TrainingOptions
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class Choices(NamedTuple):
         return Job(work_dir, run.overwrite, verify=not run.no_verify, device=run.device, log=log, given=self.given)
 
 
-def combine(path: Path | None, flags: Mapping[str, Any]) -> Choices:
+def merge_options(path: Path | None, flags: Mapping[str, Any]) -> Choices:
     """Merges the flags of `quantize` with the recipe file, if there is one. A flag that was given wins."""
     return _parse_choices(_read_options(path) | _given_flags(flags))
 
@@ -79,13 +79,13 @@ def _pop_options(group: type[Options], options: dict[str, object]) -> Options:
 def _parse_choices(options: dict[str, object]) -> Choices:
     run = _pop_options(RunOptions, options)
     if run.w_bits is None:
-        return Choices(as_recipe(options), run, tuple(options))
+        return Choices(make_recipe(options), run, tuple(options))
 
     # --w-bits chooses the scheme, or must agree with the one that is named.
     if run.w_bits not in _SCHEME_BY_BITS:
         raise QuantizationError(f"--w-bits takes 4 or 8, not {run.w_bits}.")
     options.setdefault("scheme", _SCHEME_BY_BITS[run.w_bits])
-    recipe = as_recipe(options)
+    recipe = make_recipe(options)
     scheme = weight_scheme(recipe)
     if scheme is None or scheme.weights is None or scheme.weights.bits != run.w_bits:
         raise QuantizationError(f"--w-bits {run.w_bits} contradicts the scheme {recipe.scheme}. Give one of them.")
@@ -138,7 +138,7 @@ def _load_mapping(path: Path) -> dict[object, object]:
         document = yaml.load(text, _LoaderWithoutAliases) or {}
         if not isinstance(document, dict):
             raise ValueError("it is no mapping of options to values")
-        repeated = repeated_option(yaml.compose(text, _LoaderWithoutAliases), _canonical_name)
+        repeated = describe_repeated_option(yaml.compose(text, _LoaderWithoutAliases), _canonical_name)
         if repeated:
             raise ValueError(repeated)
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:

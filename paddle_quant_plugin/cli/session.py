@@ -42,7 +42,7 @@ def open_session(command: Sequence[str], threads: int | None = None) -> Iterator
         command: The words of the command line, which head the log.
         threads: How many to compute on. None is the cores that this process may use.
     """
-    from ..runtime.disks import explaining_temporary_space
+    from ..runtime.staging import explaining_temporary_space
 
     try:
         startup.require_paddle()

@@ -16,15 +16,13 @@ from ..errors import QuantizationError
 from ..graphs.files import PIR_SUFFIX, STEM
 from ..graphs.pir import PirProgram
 from ..nn.state import is_being_prepared
-from ..nn.surgery import overridden, override, sublayer
-from ..numerics.rounding import fit_range
-from ..numerics.weight import Grid, WeightFormat
-from ..recipe import Recipe, as_recipe
+from ..nn.surgery import original_method, override, sublayer
+from ..numerics.weight import Grid, WeightFormat, fit_grid
+from ..recipe import Recipe, make_recipe
 from ..workflows.dynamic.plan import warn_of_float_layers
-from ..workflows.dynamic.source import float32_model
+from ..workflows.dynamic.source import to_float32_model
 from ..workflows.export import export
-from ..workflows.qat.preparation import Preparation, plan_for_training, preparation_of, trainable_recipe
-from ..workflows.qat.prepare import convert_layer
+from ..workflows.qat.prepare import Preparation, convert_prepared, get_preparation, plan_for_training, trainable_recipe
 
 if TYPE_CHECKING:
     from paddle.quantization import PTQConfig
@@ -59,15 +57,15 @@ def _fit_stock_grid(quantizer: Any, weight: np.ndarray, format: WeightFormat) ->
         peaks = np.full_like(peaks, peaks.max())
     max_code = 2 ** (min(quantizer.quant_bits, format.bits) - 1) - 1
     spans = peaks * np.float32((2 ** (format.bits - 1) - 1) / max_code)
-    return fit_range(-spans, spans, format)
+    return fit_grid(-spans, spans, format)
 
 
 def _calibrating_forward(model: Layer, *args: Any, **kwargs: Any) -> object:
     """Runs the model's own forward pass. Its first call also finds the conv fusions."""
-    run = partial(overridden(model, "forward"), *args, **kwargs)
-    preparation = preparation_of(model)
-    if preparation.wires is None:
-        preparation.find_wires(run)
+    run = partial(original_method(model, "forward"), *args, **kwargs)
+    preparation = get_preparation(model)
+    if preparation.conv_fusions is None:
+        preparation.find_fusions(run)
     return run()
 
 
@@ -100,12 +98,12 @@ class ImperativePTQ:
         self._weight_quantizer = getattr(config, "wt_quantizer", None)  # only a PTQConfig has one
         if self._weight_quantizer:
             config = _translate_config(config)
-        recipe = trainable_recipe(as_recipe("w8a8" if config is None else config), static=True)
+        recipe = trainable_recipe(make_recipe("w8a8" if config is None else config), static=True)
         if recipe.algorithm not in ("auto", "rtn") or recipe.calib is not None:
             raise QuantizationError(
                 "ImperativePTQ rounds to nearest, on the data that you run. For more, use quantize."
             )
-        self._recipe = as_recipe(recipe, algorithm="rtn")
+        self._recipe = make_recipe(recipe, algorithm="rtn")
 
     def quantize(
         self, model: Layer, inplace: bool = False, fuse: bool = False, fuse_list: Sequence[Sequence[str]] | None = None
@@ -118,9 +116,9 @@ class ImperativePTQ:
             fuse: Has no effect, since each batch norm that follows a convolution is folded into it in any case.
             fuse_list: Has no effect either.
         """
-        model = float32_model(model, inplace)
+        model = to_float32_model(model, inplace)
         FloatModel.live(model).fingerprint()  # refuses a diverged model
-        recipe = as_recipe(self._recipe, exclude=(*self._recipe.exclude, *_skipped_layers(model)))
+        recipe = make_recipe(self._recipe, exclude=(*self._recipe.exclude, *_skipped_layers(model)))
         preparation = Preparation(model, recipe, plan_for_training(model, recipe))
         if self._weight_quantizer:
             preparation.first_grid = partial(_fit_stock_grid, self._weight_quantizer)
@@ -132,7 +130,7 @@ class ImperativePTQ:
 
     def convert(self, model: Layer) -> Layer:
         """Works in place on what `quantize` returned, and returns the model with integer weights."""
-        return convert_layer(model)
+        return convert_prepared(model)
 
     def save_quantized_model(
         self, model: Layer, path: str | os.PathLike, input_spec: Any = None, output_spec: Sequence[int] | None = None
@@ -145,7 +143,7 @@ class ImperativePTQ:
             input_spec: As `export` takes it.
             output_spec: The positions of the outputs to keep. By default, all are kept.
         """
-        model = convert_layer(model) if is_being_prepared(model) else model
+        model = convert_prepared(model) if is_being_prepared(model) else model
         prefix = Path(path).absolute()
         if prefix.is_dir():
             raise QuantizationError(f"{prefix} is a folder. Give a prefix for the files, such as {prefix / STEM}.")

@@ -10,8 +10,8 @@ from paddle.pir import Block, Operation, Value
 
 from ..errors import QuantizationError
 from ..graphs.program import SCALES, channel_axis, operator_kind
-from ..nn.fake_quant import round_to_step
-from ..numerics.rounding import symmetric_integers
+from ..nn.fake_quant import fake_quantize
+from ..numerics.weight import quantize_symmetric
 from .program_config import TRACKING_METHODS, FrozenPrograms, ProgramEditor
 
 _log = logging.getLogger(__name__)
@@ -200,7 +200,7 @@ class PirEditor(ProgramEditor):
             peak.stop_gradient = True
             if quantizer.method in TRACKING_METHODS:
                 peak = self._track_peak(target, quantizer, peak.reshape([1]), tracks)  # oneDNN has no scalars
-            error = round_to_step(value, peak.clip(_MIN_DIVISOR) / max_code, -max_code, max_code) - value
+            error = fake_quantize(value, peak.clip(_MIN_DIVISOR) / max_code, -max_code, max_code) - value
         error.stop_gradient = True
         return value + error
 
@@ -246,7 +246,7 @@ class PirEditor(ProgramEditor):
         input_quantizer, quantizer = self._quantizers(target)
         self._read_tracked_peak(target, input_quantizer)  # only to refuse an input without a range
         axis = target.channel_axis if quantizer.method == "channel_wise_abs_max" else None
-        return symmetric_integers(weight, quantizer.bits, axis, self._read_tracked_peak(target, quantizer))
+        return quantize_symmetric(weight, quantizer.bits, axis, self._read_tracked_peak(target, quantizer))
 
     def _stop_tracking(self) -> None:
         """Removes each assignment to a quantizer's state, and lets the readers of the new state read the stored one."""

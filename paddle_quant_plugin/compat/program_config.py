@@ -11,7 +11,7 @@ from paddle.base.core import _Scope as Scope  # paddle.static.Scope is a functio
 
 from ..errors import QuantizationError
 from ..graphs.program import CONVOLUTIONS, operator_kind
-from ..recipe import as_tuple, describe_invalid
+from ..recipe import describe_invalid, to_tuple
 
 Config = Mapping[str, object] | None
 LiveProgram: TypeAlias = paddle.pir.Program | paddle.base.framework.Program
@@ -42,7 +42,7 @@ class QuantAwareConfig(pydantic.BaseModel):
     quantize_op_types: tuple[str, ...] = (*CONVOLUTIONS, *LEGACY_MATMULS)
     window_size: Annotated[int, pydantic.Field(ge=2, le=1 << 20)] = 10_000
     moving_rate: Annotated[float, pydantic.Field(ge=0, le=1)] = 0.9
-    not_quant_pattern: Annotated[tuple[str, ...], pydantic.BeforeValidator(as_tuple)] = ("skip_quant",)
+    not_quant_pattern: Annotated[tuple[str, ...], pydantic.BeforeValidator(to_tuple)] = ("skip_quant",)
     dtype: Literal["int8"] = "int8"
 
     @property

@@ -8,7 +8,7 @@ from paddle.base.framework import IrGraph
 from paddle.nn import Layer
 
 from ..errors import QuantizationError
-from ..workflows.qat.prepare import convert_layer
+from ..workflows.qat.prepare import convert_prepared
 from .pir_programs import PirEditor
 from .program_config import LEGACY_MATMULS, TRACKING_METHODS, Config, FrozenPrograms, LiveProgram, ProgramEditor
 
@@ -78,7 +78,7 @@ def convert(
     if program is None:
         program = model
     if isinstance(program, Layer):
-        return convert_layer(program)
+        return convert_prepared(program)
     return _open_editor(program, scope, place, config).freeze(save_int8)
 
 

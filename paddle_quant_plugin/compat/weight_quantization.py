@@ -11,7 +11,7 @@ from ..errors import QuantizationError
 from ..graphs.files import STEM, GraphFiles, find_graph
 from ..graphs.program import OPERATORS, operator_kind
 from ..recipe import Recipe
-from ..runtime.disks import scratch_folder
+from ..runtime.staging import scratch_folder
 from ..workflows.backend import Job
 from ..workflows.sequence import quantize_into_work_dir
 from ..workflows.static.backend import StaticBackend, StaticResult

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..errors import QuantizationError
+from .files import MAX_CHARACTERS, TextFile
 from .records import CHAT_COLUMNS, Columns, Row, is_known_column
-from .text_files import MAX_CHARACTERS, TextFile
 
 _BLOCK_CHARACTERS = 1 << 20
 _COMMA = re.compile(r"\s*,\s*")

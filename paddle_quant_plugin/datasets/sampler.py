@@ -11,9 +11,9 @@ import xxhash
 
 from ..errors import QuantizationError
 from . import json_files, sources, tables
+from .files import TextFile, get_format
 from .records import Columns, Record, Row, expand_row, parse_record
 from .samples import SamplePurpose, TextSpan, Tokenizer, TokenSample, align_to_tokens
-from .text_files import TextFile, get_format
 
 _MAX_CHARACTERS_PER_TOKEN = 64
 _IDENTIFYING_CHARACTERS = 4096  # two texts that start with the same ones count as one text
@@ -31,24 +31,24 @@ class Sampler:
     Attributes:
         tokenizer: The model's tokenizer, which may be None if the data is token ids.
         causal: If set, plain text is cut into windows and a pair becomes a chat. If not, each line is a sample.
-        vocabulary: The size of the model's vocabulary.
-        length: The number of tokens to which a sample is truncated.
+        vocab_size: The size of the model's vocabulary.
+        max_length: The number of tokens to which a sample is truncated.
         pad_id: The token that is stripped from the ends of token ids that have no attention mask.
         columns: The columns that the user chose.
-        takes_segments: Whether the model has token type ids. If not, they are all 0.
+        has_token_types: Whether the model has token type ids. If not, they are all 0.
         encoding: The encoding of text files. If it is None, each file's own is detected.
-        use: The model's task, if that changes how a row is read.
+        purpose: The model's task, if that changes how a row is read.
     """
 
     tokenizer: Tokenizer | None
     causal: bool
-    vocabulary: int
-    length: int
+    vocab_size: int
+    max_length: int
     pad_id: int | None = None
     columns: Columns = field(default_factory=Columns)
-    takes_segments: bool = True
+    has_token_types: bool = True
     encoding: str | None = None
-    use: SamplePurpose | None = None
+    purpose: SamplePurpose | None = None
 
     def read(self, data: object, held_out: bool = False) -> Generator[TokenSample, None, None]:
         """Yields the samples of a path, a hub data set or an iterable, in order and lazily.
@@ -76,7 +76,7 @@ class Sampler:
         is_table = format in sources.TABLE_FORMATS
         if format in sources.JSON_FORMATS or (not is_table and json_files.looks_like_json(file)):
             return self._encode_rows(json_files.read_json_rows(file, self.columns))
-        if self.use is SamplePurpose.TAGGING and tables.looks_like_conll(file):
+        if self.purpose is SamplePurpose.TAGGING and tables.looks_like_conll(file):
             return self._encode_rows(tables.read_conll(file))
         if is_table or (not self.causal and tables.looks_like_tsv(file)):
             return self._encode_rows(tables.read_table(file, self.columns))
@@ -85,51 +85,53 @@ class Sampler:
         return self._encode_rows(Row(file.locate(line.number), line.text) for line in file.read_lines())
 
     def _encode_rows(self, rows: Iterable[Row]) -> Iterator[TokenSample]:
-        with_passages = self.use in (SamplePurpose.RANKING, SamplePurpose.EMBEDDING) and not self.columns.texts
+        with_passages = self.purpose in (SamplePurpose.RANKING, SamplePurpose.EMBEDDING) and not self.columns.texts
         for nested_row in rows:
             for row in expand_row(nested_row, with_passages):
                 if isinstance(row.value, Mapping) and "input_ids" in row.value and not self.columns.texts:
                     for sample in sources.split_token_batch(row.where, row.value, self.pad_id):
                         yield self._fit_to_model(sample, sample.ids.astype(np.int64).tobytes())
-                elif record := parse_record(row, self.columns, self.use):
+                elif record := parse_record(row, self.columns, self.purpose):
                     yield from map(self._encode_record, self._split_record(record))
 
     def _split_record(self, record: Record) -> list[Record]:
         """Returns a record for each text of a pair if the model embeds single texts, and else the record itself."""
-        if self.use is SamplePurpose.EMBEDDING and len(record.texts) > 1:
+        if self.purpose is SamplePurpose.EMBEDDING and len(record.texts) > 1:
             return [replace(record, texts=(text,)) for text in record.texts]
         return [record]
 
     def _encode_record(self, record: Record) -> TokenSample:
         is_pair = len(record.texts) > 1
-        has_target = self.use is SamplePurpose.WRITING and is_pair
+        has_target = self.purpose is SamplePurpose.WRITING and is_pair
         ids, type_ids = self._encode("\n".join(record.texts[:-1])) if has_target else self._tokenize(record)
         sample = TokenSample(np.array(ids), np.array(type_ids or [0] * len(ids)), record.label, record.where)
         sample = self._fit_to_model(sample, repr((record.texts, record.messages)).encode())
         if has_target:
             target, _ = self._encode(record.texts[-1])
             return replace(sample, target=np.array(target, np.int64))
-        if self.use is SamplePurpose.RANKING and is_pair:
+        if self.purpose is SamplePurpose.RANKING and is_pair:
             return replace(sample, query=record.texts[0])
-        if self.use is SamplePurpose.EXTRACTION and not is_pair:
+        if self.purpose is SamplePurpose.EXTRACTION and not is_pair:
             return replace(sample, lacks_prompt=True)
         if record.annotation:
-            offsets = self._require_tokenizer().places(*self._truncate(*record.texts), self.length)
+            offsets = self._require_tokenizer().get_offsets(*self._truncate(*record.texts), self.max_length)
             return replace(sample, label=align_to_tokens(record.annotation, offsets))
         return sample
 
     def _fit_to_model(self, sample: TokenSample, content: bytes) -> TokenSample:
         """Truncates a sample, and zeroes type ids that the model lacks. `content` identifies the untruncated record."""
-        ids = sample.ids[: self.length].astype(np.int64)
-        type_ids = sample.segments[: self.length].astype(np.int64) if self.takes_segments else np.zeros_like(ids)
+        ids = sample.ids[: self.max_length].astype(np.int64)
+        type_ids = (
+            sample.token_type_ids[: self.max_length].astype(np.int64) if self.has_token_types else np.zeros_like(ids)
+        )
         span = TextSpan(xxhash.xxh3_128_hexdigest(content), 0, len(sample.ids))
         return TokenSample(ids, type_ids, sample.label, sample.where, span)
 
     def _check_vocabulary(self, sample: TokenSample) -> None:
         ids = sample.ids if sample.target is None else np.concatenate([sample.ids, sample.target])
-        if np.any((ids < 0) | (ids >= self.vocabulary)):
+        if np.any((ids < 0) | (ids >= self.vocab_size)):
             raise QuantizationError(
-                f"{sample.where}: a token id lies outside the model's vocabulary of {self.vocabulary}. "
+                f"{sample.where}: a token id lies outside the model's vocabulary of {self.vocab_size}. "
                 "Use the model's own tokenizer."
             )
 
@@ -155,11 +157,11 @@ class Sampler:
         return self._encode("\n".join(message["content"] for message in messages))
 
     def _encode(self, text: str, pair: str = "", special: bool = True) -> tuple[list[int], list[int]]:
-        return self._require_tokenizer().encode(*self._truncate(text, pair), special, self.length)
+        return self._require_tokenizer().encode(*self._truncate(text, pair), special, self.max_length)
 
     def _truncate(self, text: str, pair: str = "") -> tuple[str, str | None]:
         """Returns the texts without the characters that cannot fit into a sample, to save tokenizing them."""
-        end = self.length * _MAX_CHARACTERS_PER_TOKEN
+        end = self.max_length * _MAX_CHARACTERS_PER_TOKEN
         return text[:end], pair[:end] or None
 
     def _cut_windows(self, pieces: Iterator[str]) -> Iterator[TokenSample]:
@@ -172,7 +174,7 @@ class Sampler:
 
         with_special_tokens, _ = tokenizer.encode("a")
         start_token = [] if with_special_tokens[:1] == encode("a")[:1] else with_special_tokens[:1]
-        size = max(1, self.length - len(start_token))
+        size = max(1, self.max_length - len(start_token))
         first_piece = next(pieces, "")
         source = xxhash.xxh3_128_hexdigest(first_piece[:_IDENTIFYING_CHARACTERS].encode(errors="surrogatepass"))
         for index, window in enumerate(split_windows(itertools.chain([first_piece], pieces), encode, size)):

@@ -56,7 +56,7 @@ class Tokenizer(Protocol):
     ) -> tuple[list[int], list[int]]:
         """Returns token ids and token type ids, at most `limit` of each. `special` adds the special tokens."""
 
-    def places(self, text: str, pair: str | None = None, limit: int | None = None) -> list[CharacterSpan | None]:
+    def get_offsets(self, text: str, pair: str | None = None, limit: int | None = None) -> list[CharacterSpan | None]:
         """Returns the character offsets of each token that `encode` gives, or None for a special token."""
 
     def render_chat(self, messages: list[Message]) -> str: ...
@@ -85,7 +85,7 @@ class TokenSample:
     """One unpadded input of a text model.
 
     Attributes:
-        segments: Which text of a pair each token belongs to.
+        token_type_ids: Which text of a pair each token belongs to.
         label: The label, as the data gave it.
         where: The sample's location in its data, for error messages.
         span: What the sample was cut from, so that overlap with samples of other lengths can be found.
@@ -95,7 +95,7 @@ class TokenSample:
     """
 
     ids: np.ndarray
-    segments: np.ndarray
+    token_type_ids: np.ndarray
     label: object = None
     where: str = ""
     span: TextSpan | None = None
@@ -107,7 +107,7 @@ class TokenSample:
     def key(self) -> SampleKey:
         """Returns a hashable and sortable key, which is equal for samples with the same tokens."""
         target = b"" if self.target is None else self.target.tobytes()
-        return SampleKey(len(self.ids), self.ids.tobytes() + self.segments.tobytes() + target)
+        return SampleKey(len(self.ids), self.ids.tobytes() + self.token_type_ids.tobytes() + target)
 
 
 def take_samples(samples: Iterator[TokenSample], count: int | None, tokens: float, limit: int) -> list[TokenSample]:

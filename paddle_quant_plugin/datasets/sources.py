@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import QuantizationError
+from .files import get_format, list_files, warn_skipped
 from .records import Row
 from .samples import TokenSample
-from .text_files import get_format, list_files, warn_skipped
 
 JSON_FORMATS = (".json", ".jsonl", ".ndjson")
 TABLE_FORMATS = (".csv", ".tsv")

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ..errors import QuantizationError
+from .files import MAX_CHARACTERS, TextFile
 from .records import Columns, Row, is_known_column, is_number, normalize_name
-from .text_files import MAX_CHARACTERS, TextFile
 
 _log = logging.getLogger(__name__)
 

@@ -1,17 +1,21 @@
-"""What the workflows ask of an engine that runs static graphs, and which engine runs which file."""
+"""The engines that run static graphs: their protocols, ONNX Runtime and Paddle Inference."""
 
 from __future__ import annotations
 
+import contextlib
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 import numpy as np
 
-from ..graphs.files import GraphFiles
-from ..graphs.sessions import Feed, LoadedGraph
+from ..errors import QuantizationError
+from ..evaluation.metrics import squared_error
+from ..graphs.files import GraphFiles, UnsupportedGraphError
+from ..graphs.sessions import Feed, LoadedGraph, explaining_failure, onnx_session
+from ..kernels.threads import thread_count
 from ..manifest import EngineName
-from .onnx_runtime import OnnxRuntime
-from .paddle_inference import PaddleInference
 
 if TYPE_CHECKING:
     import onnx
@@ -19,6 +23,11 @@ if TYPE_CHECKING:
     from ..graphs.kernel_plan import KernelPlan, Shapes
     from ..graphs.layers import WeightedNode
     from ..graphs.network import Network
+
+_PADDLEX_OPTIMIZATION_LEVEL = 3
+_ONEDNN_TOLERANCE = 0.01
+_WRONG = "computes wrongly"
+_ASCII_ONLY = "On Windows it opens only paths in ASCII. Use folders, and a TEMP, whose paths have no other characters."
 
 
 class Engine(Protocol):
@@ -53,7 +62,133 @@ class IntegerEngine(Engine, Protocol):
         """
 
 
+def load_onnx(model: Path | onnx.ModelProto) -> LoadedGraph:
+    """Loads a model in ONNX Runtime, on the CPU."""
+    session = onnx_session(model)
+    input_names = [each.name for each in session.get_inputs()]
+    output_names = [each.name for each in session.get_outputs()]
+
+    def run(feed: Feed) -> list[np.ndarray]:
+        with _explaining_bad_input():
+            inputs = _inputs_by_name(input_names, feed)
+            outputs = session.run(None, inputs)
+            # Some versions hand an input back as a view of memory that they do not keep alive.
+            return [inputs.get(name, values) for name, values in zip(output_names, outputs, strict=True)]
+
+    return run
+
+
+class OnnxRuntime:
+    """ONNX Runtime, which has integer kernels for convolutions and matmuls."""
+
+    name: EngineName = "onnxruntime"
+    title = "ONNX Runtime"
+
+    def load(self, files: GraphFiles) -> LoadedGraph:
+        return load_onnx(files.program)
+
+    def load_fastest(self, files: GraphFiles, feed: Feed, allows_onednn: bool) -> tuple[str, LoadedGraph]:
+        return f"{self.title} float32", self.load(files)
+
+    def check_default_settings(self, result: GraphFiles, source: GraphFiles, feed: Feed) -> list[str]:
+        return []  # `load` uses the default optimizations
+
+    def load_model(self, model: onnx.ModelProto) -> LoadedGraph:
+        return load_onnx(model)
+
+    def plan_kernels(
+        self, network: Network, layers: Sequence[WeightedNode], shapes: Shapes, takes_all: bool
+    ) -> KernelPlan:
+        from ..graphs.kernel_plan import KernelPlan  # it needs the extra `onnx`
+
+        return KernelPlan.fastest(network, layers, shapes, takes_all)
+
+
+def load_program(files: GraphFiles, onednn: bool = False, default_config: bool = False) -> LoadedGraph:
+    """Loads a program in Paddle Inference as PaddleX sets it up, with oneDNN's kernels or with Paddle's own.
+
+    With `default_config`, it runs as under a new `Config` instead, which is with oneDNN where Paddle has it.
+    """
+    from paddle import inference
+
+    remedy = "Export the model again."
+    if os.name == "nt" and not str(files.program).isascii():
+        remedy = _ASCII_ONLY
+    with explaining_failure(f"Paddle Inference cannot load {files.program}", remedy):
+        config = inference.Config(str(files.program), str(files.parameters))
+        config.disable_gpu()
+        config.disable_glog_info()
+        config.set_cpu_math_library_num_threads(thread_count())
+        if not default_config:
+            if onednn:
+                config.enable_onednn()
+            else:
+                config.disable_onednn()
+            # In the new IR, oneDNN fails on an interpolation's scale, so a legacy program stays in the old one for it.
+            config.enable_new_ir(files.format == "pir" or not onednn)
+            config.enable_new_executor()
+            config.set_optimization_level(_PADDLEX_OPTIMIZATION_LEVEL)
+        predictor = inference.create_predictor(config)
+
+    def run(feed: Feed) -> list[np.ndarray]:
+        with _explaining_bad_input():
+            for name, value in _inputs_by_name(predictor.get_input_names(), feed).items():
+                predictor.get_input_handle(name).copy_from_cpu(value)
+            predictor.run()
+            return [predictor.get_output_handle(name).copy_to_cpu() for name in predictor.get_output_names()]
+
+    return run
+
+
+def _fault_with_default_config(files: GraphFiles, feed: Feed) -> str | None:
+    """Says whether a program fails or computes wrongly under Paddle Inference's default settings, if it does."""
+    try:
+        outputs = load_program(files, default_config=True)(feed)
+    except QuantizationError:
+        return "fails"
+    error = squared_error(load_program(files)(feed), outputs).value ** 0.5
+    return _WRONG if error > _ONEDNN_TOLERANCE else None
+
+
+class PaddleInference:
+    """Paddle Inference, which runs Paddle programs in float32, whatever their weights are stored in."""
+
+    name: EngineName = "paddle_static"
+    title = "Paddle Inference"
+
+    def load(self, files: GraphFiles) -> LoadedGraph:
+        return load_program(files)
+
+    def load_fastest(self, files: GraphFiles, feed: Feed, allows_onednn: bool) -> tuple[str, LoadedGraph]:
+        if allows_onednn:
+            with contextlib.suppress(QuantizationError):  # oneDNN fails on some programs
+                graph = load_program(files, onednn=True)
+                graph(feed)
+                return f"{self.title} float32, oneDNN", graph
+        return f"{self.title} float32", self.load(files)
+
+    def check_default_settings(self, result: GraphFiles, source: GraphFiles, feed: Feed) -> list[str]:
+        fault = _fault_with_default_config(result, feed)
+        if fault is None:
+            return []
+        if _fault_with_default_config(source, feed) not in (fault, _WRONG):
+            raise UnsupportedGraphError(
+                f"Paddle Inference {fault} on the result, in its default settings", "Use --scheme w8a8."
+            )
+        remedy = "Where you make its Config yourself, call config.disable_onednn()."
+        return [f"Paddle Inference {fault} on this model with oneDNN, which is its default. {remedy}"]
+
+
+def _explaining_bad_input() -> contextlib.AbstractContextManager[None]:
+    return explaining_failure("The model fails on its input", "Give data that it accepts.")
+
+
+def _inputs_by_name(names: list[str], feed: Feed) -> dict[str, np.ndarray]:
+    return {name: np.require(value, requirements="C") for name, value in zip(sorted(names), feed, strict=True)}
+
+
 ONNX_RUNTIME: IntegerEngine = OnnxRuntime()
+
 PADDLE_INFERENCE: Engine = PaddleInference()
 
 

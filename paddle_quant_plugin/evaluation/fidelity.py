@@ -7,10 +7,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from ..errors import QuantizationError
 from ..runtime.progress import track
-from .metrics import Totals
+from .metrics import Totals, neighbour_overlap, rank_correlation
 from .report import Example, Fidelity
 from .tasks import Answer, Task
-from .text_metrics import neighbour_overlap, rank_correlation
 
 Sample = TypeVar("Sample")
 
@@ -53,8 +52,8 @@ class Comparison(Generic[Sample]):
     """A sample, and the brief forms of the two answers to it."""
 
     sample: Sample
-    exact: Any
-    rounded: Any
+    reference: Any
+    quantized: Any
 
 
 class Measurement(NamedTuple):

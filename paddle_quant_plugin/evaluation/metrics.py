@@ -1,6 +1,6 @@
 """The metrics that tasks are scored by. Each adds one sample's terms to sums over all samples."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,6 +19,10 @@ _CHUNK_VALUES = 1 << 17
 Arrays = Sequence[np.ndarray]
 Terms = tuple[float, float]  # what one sample adds to a ratio's numerator and denominator
 Match = Callable[[Any, Any], Terms]
+
+
+_NEIGHBOURS = 5
+_MIN_RANKED = 3
 
 
 @dataclass
@@ -153,14 +157,14 @@ def add_span(totals: Totals, reference: np.ndarray, quantized: np.ndarray, truth
     totals.agreement.add(np.array_equal(reference.argmax(1), quantized.argmax(1)), 1)
 
 
-class Reading(NamedTuple):
+class GeneratedText(NamedTuple):
     """The `text` that a model wrote, and its `logits` for each token of what the float model wrote."""
 
     text: str
     logits: np.ndarray
 
 
-def add_reading(totals: Totals, reference: Reading, quantized: Reading, truth: None) -> None:
+def add_generated_text(totals: Totals, reference: GeneratedText, quantized: GeneratedText, truth: None) -> None:
     add_classes(totals, reference.logits, quantized.logits, None)
     totals.text_similarity.add(*edit_similarity(quantized.text, reference.text))
 
@@ -173,7 +177,7 @@ def add_match(match: Match, totals: Totals, reference: object, quantized: object
         totals.accuracy.add(*match(quantized, truth))
 
 
-def without_spaces(text: str) -> str:
+def remove_spaces(text: str) -> str:
     return "".join(text.split())
 
 
@@ -216,7 +220,7 @@ class Box(NamedTuple):
     outline: "Polygon"
 
     @classmethod
-    def around(cls, class_id: int | None, points: ArrayLike) -> "Box":
+    def from_points(cls, class_id: int | None, points: ArrayLike) -> "Box":
         """Makes a box from a polygon's corners, or from two opposite corners of a rectangle."""
         from shapely import geometry
 
@@ -247,3 +251,113 @@ def box_f_score(found: Sequence[Box], wanted: Sequence[Box], min_overlap: float)
             matched += 1
     required = sum(box.class_id is not None for box in wanted)
     return 2 * matched, len(found) - ignored + required
+
+
+class FoundItems(NamedTuple):
+    """The spans, entities or labels that a model finds, and the `outputs` that they are read from."""
+
+    items: frozenset
+    outputs: np.ndarray
+
+
+def _f_score(found: frozenset, wanted: frozenset) -> Terms:
+    return 2 * len(found & wanted), len(found) + len(wanted)
+
+
+def _add_items(totals: Totals, reference: FoundItems, quantized: FoundItems, truth: frozenset | None) -> None:
+    totals.f1_agreement.add(*_f_score(quantized.items, reference.items))
+    if truth is not None:
+        totals.float_f1.add(*_f_score(reference.items, truth))
+        totals.f1.add(*_f_score(quantized.items, truth))
+
+
+def add_spans(totals: Totals, reference: FoundItems, quantized: FoundItems, truth: frozenset | None) -> None:
+    """Adds the F1 of extracted spans, and the error of the probabilities that they are read from."""
+    add_outputs(totals, [reference.outputs], [quantized.outputs], None)
+    _add_items(totals, reference, quantized, truth)
+
+
+def add_choices(totals: Totals, reference: FoundItems, quantized: FoundItems, truth: frozenset | None) -> None:
+    """Adds the F1 of what is read from logits [choices, alternatives]: a token's tag, or a label's yes or no."""
+    add_classes(totals, reference.outputs, quantized.outputs, None)
+    _add_items(totals, reference, quantized, truth)
+
+
+def add_tags(totals: Totals, reference: FoundItems, quantized: FoundItems, truth: frozenset | None) -> None:
+    """Adds the agreement and the F1 of tags that a CRF has decoded."""
+    totals.agreement.add(np.sum(reference.outputs == quantized.outputs), len(reference.outputs))
+    if reference.items or quantized.items or truth:  # not every set of tags marks entities
+        _add_items(totals, reference, quantized, truth)
+
+
+class PooledEmbedding(NamedTuple):
+    """A text's `vector`, and the hidden `states` that it is pooled from."""
+
+    vector: np.ndarray
+    states: np.ndarray
+
+
+def add_embedding(totals: Totals, reference: PooledEmbedding, quantized: PooledEmbedding, truth: None) -> None:
+    add_outputs(totals, [reference.states], [quantized.states], None)
+    totals.cosine.add(*cosine(quantized.vector, reference.vector))
+    totals.vectors[reference.vector.tobytes()] = reference.vector, quantized.vector  # a repeated text is no neighbour
+
+
+def neighbour_overlap(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> float | None:
+    """Returns the share of each text's five nearest neighbours that both models find, or None for too few texts."""
+    if len(pairs) <= 2 * _NEIGHBOURS:
+        return None
+    reference, quantized = (_nearest(np.stack(vectors)) for vectors in zip(*pairs, strict=True))
+    return float((reference[:, :, None] == quantized[:, None]).any(2).mean())
+
+
+def _nearest(vectors: np.ndarray) -> np.ndarray:
+    directions = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30)
+    nearest = np.empty((len(vectors), _NEIGHBOURS), int)
+    for index, direction in enumerate(directions):
+        similarities = directions @ direction
+        similarities[index] = -np.inf
+        nearest[index] = np.argpartition(-similarities, _NEIGHBOURS)[:_NEIGHBOURS]
+    return nearest
+
+
+class PassageScore(NamedTuple):
+    """A passage's `score`, [1], for a `query`."""
+
+    score: np.ndarray
+    query: Hashable
+
+
+def add_score(totals: Totals, reference: PassageScore, quantized: PassageScore, truth: None) -> None:
+    add_outputs(totals, [reference.score], [quantized.score], None)
+    totals.scores.append((reference.query, reference.score.item(), quantized.score.item()))
+
+
+def rank_correlation(scores: Sequence[tuple[Hashable, float, float]]) -> float | None:
+    """Returns Spearman's correlation: the mean over queries if most have several passages, or else over all samples."""
+    from scipy.stats import spearmanr
+
+    by_query = defaultdict(list)
+    for query, *pair in scores:
+        by_query[query].append(pair)
+    rankings = [pairs for pairs in by_query.values() if len(pairs) >= _MIN_RANKED]
+    if 2 * sum(map(len, rankings)) < len(scores):
+        rankings = [[pair for _, *pair in scores]]
+
+    correlations = []
+    for reference, quantized in (np.array(pairs).T for pairs in rankings):
+        if len(reference) >= _MIN_RANKED and np.ptp(reference) > 0:
+            correlations.append(spearmanr(reference, quantized)[0] if np.ptp(quantized) > 0 else 0)
+    return float(np.mean(correlations)) if correlations else None
+
+
+class GeneratedTokens(NamedTuple):
+    """The `tokens` that a model wrote, and its `logits` for each token of what the float model wrote."""
+
+    tokens: tuple[int, ...]
+    logits: np.ndarray
+
+
+def add_generated_tokens(totals: Totals, reference: GeneratedTokens, quantized: GeneratedTokens, truth: None) -> None:
+    add_classes(totals, reference.logits, quantized.logits, None)
+    totals.equal_outputs.add(reference.tokens == quantized.tokens, 1)

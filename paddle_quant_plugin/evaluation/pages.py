@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .metrics import without_spaces
+from .metrics import remove_spaces
 from .report import Example, Outline, Picture
 
 Corners = tuple[tuple[float, float], ...]
@@ -36,7 +36,7 @@ class PageView:
 
     @property
     def texts(self) -> Counter[str]:
-        return Counter(without_spaces(finding.text) for finding in self.findings)
+        return Counter(remove_spaces(finding.text) for finding in self.findings)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, PageView) and self.texts == other.texts
@@ -50,9 +50,9 @@ def _mark_differences(view: PageView, other: PageView) -> list[Outline]:
     unmatched = other.texts
     outlines = []
     for corners, text in view.findings:
-        differs = bool(text) and unmatched[without_spaces(text)] <= 0
+        differs = bool(text) and unmatched[remove_spaces(text)] <= 0
         outlines.append(Outline(corners=corners, text=text, differs=differs))
-        unmatched[without_spaces(text)] -= 1
+        unmatched[remove_spaces(text)] -= 1
     return outlines
 
 

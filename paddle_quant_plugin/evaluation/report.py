@@ -13,7 +13,7 @@ class Size(BaseModel):
     ratio: float | None = None
 
     @classmethod
-    def of(cls, quantized_bytes: int, float_bytes: int | None) -> "Size":
+    def from_bytes(cls, quantized_bytes: int, float_bytes: int | None) -> "Size":
         ratio = quantized_bytes / float_bytes if float_bytes else None
         return cls(bytes=quantized_bytes, float_bytes=float_bytes, ratio=ratio)
 
@@ -124,7 +124,7 @@ class Speed(BaseModel):
     baselines: dict[str, float] = {}
 
     @classmethod
-    def of_samples(cls, threads: int, baseline: str, rate: float, float_rate: float) -> "Speed":
+    def from_sample_rates(cls, threads: int, baseline: str, rate: float, float_rate: float) -> "Speed":
         return cls(
             threads=threads,
             baseline=baseline,
@@ -153,7 +153,7 @@ class TrainingSummary(BaseModel):
 
 
 Loss = Literal["negligible", "noticeable", "serious", "unknown"]
-Doubt = Literal["noise", "built-in data", "little data", "no prompts", "long texts"]
+Caveat = Literal["noise", "built-in data", "little data", "no prompts", "long texts"]
 Goal = Literal["fidelity", "speed", "check"]
 
 
@@ -176,7 +176,7 @@ class Verdict(BaseModel):
     """
 
     loss: Loss
-    doubts: list[Doubt] = []
+    doubts: list[Caveat] = []
     next_command: str | None = None
     goal: Goal | None = Field(default=None, exclude=True)
     metric: GradedMetric | None = Field(default=None, exclude=True)

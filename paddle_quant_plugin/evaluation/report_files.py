@@ -12,8 +12,8 @@ from pathlib import Path
 
 import jinja2
 
-from ..result_files import LOG_NAME, PAGE_NAME, REPORT_NAME, without_data_paths
-from ..runtime.json_io import write_json
+from ..result_files import LOG_NAME, PAGE_NAME, REPORT_NAME, redact_data_paths
+from ..runtime.model_folders import write_json
 from .report import LayerReport, Report
 from .summary import comparison_rows, detail_lines
 from .verdict import command_caption, explain_verdict, headline
@@ -29,7 +29,7 @@ _OWNER_ONLY = 0o600
 def redact_report(report: Report) -> Report:
     """Returns a copy for the result's folder. It has all the figures, and samples only if those are built in."""
     copy = report.model_copy(deep=True)
-    copy.recipe = without_data_paths(report.recipe)
+    copy.recipe = redact_data_paths(report.recipe)
     copy.private_notes = []
     copy.stages = {name: redact_report(stage) for name, stage in report.stages.items()}
     if copy.fidelity and copy.fidelity.redacted_data:

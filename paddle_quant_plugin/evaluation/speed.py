@@ -8,8 +8,8 @@ import numpy as np
 
 Sample = TypeVar("Sample")
 
-NO_FASTER = 1.05  # a smaller speedup may be noise
-SLOWER = 0.95
+SPEEDUP_THRESHOLD = 1.05  # a smaller speedup may be noise
+SLOWDOWN_THRESHOLD = 0.95
 
 
 class Rounds(NamedTuple):
@@ -22,17 +22,17 @@ class Rounds(NamedTuple):
 
 
 _ONE_ROUND = Rounds()
-ONCE_MORE = Rounds(warms_up=False)  # for models that have just run on these samples
+ONE_WARM_ROUND = Rounds(warms_up=False)  # for models that have just run on these samples
 # The first round warms an engine up for each shape, and the median discards it.
-SEVERAL = Rounds(minimum=4, maximum=16, seconds=4.0)
-BRIEFLY = Rounds(minimum=3, maximum=16, seconds=1.0)
+THOROUGH_ROUNDS = Rounds(minimum=4, maximum=16, seconds=4.0)
+QUICK_ROUNDS = Rounds(minimum=3, maximum=16, seconds=1.0)
 
 
-def slowness(speedup: float, baseline: str) -> str | None:
+def describe_slowdown(speedup: float, baseline: str) -> str | None:
     """Returns a note that the quantized model is no faster than the baseline, or None if it is faster."""
-    if speedup < SLOWER:
+    if speedup < SLOWDOWN_THRESHOLD:
         return f"The quantized model is slower than {baseline} on this machine: it runs at {speedup:.2f} of its speed."
-    if speedup < NO_FASTER:
+    if speedup < SPEEDUP_THRESHOLD:
         return f"The quantized model is no faster than {baseline} on this machine."
     return None
 

@@ -8,7 +8,7 @@ from . import tasks
 from .report import Fidelity, Report, Speed
 from .text import EMPTY, Text, join_texts, pad_latin, pluralize, size_text, translate
 
-THE_MODEL = "the model's own weights"  # stands for the layer without a name
+ROOT_LAYER_NAME = "the model's own weights"  # stands for the layer without a name
 _MAX_LISTED_LAYERS = 4
 _SEMICOLON = Text("; ", "；")
 
@@ -241,7 +241,7 @@ def layer_lines(report: Report) -> Iterator[Text]:
 
     by_reason = defaultdict(list)
     for name, reason in report.float_layers.items():
-        by_reason[reason].append(name or THE_MODEL)
+        by_reason[reason].append(name or ROOT_LAYER_NAME)
     for reason, names in by_reason.items():
         listed = _list_layers(names)
         yield Text(

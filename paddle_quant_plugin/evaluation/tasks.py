@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from . import metrics, text_metrics
+from . import metrics
 from .metrics import Totals
 
 FAR_FROM_FLOAT = 10.0  # percent
@@ -83,19 +83,19 @@ TOKEN_CLASSIFICATION = Task("token classification", metrics.add_classes, has_sma
 SPAN_EXTRACTION = Task("span extraction", metrics.add_span, limits=None)
 
 # The answer is one of the named tuples among the metrics, and the truth a set of the items to find.
-INFORMATION_EXTRACTION = Task("information extraction", text_metrics.add_spans)
-MULTI_LABEL = Task("multi-label classification", text_metrics.add_choices)
-ENTITIES = Task(TOKEN_CLASSIFICATION.name, text_metrics.add_choices)
-DECODED_TAGS = Task(TOKEN_CLASSIFICATION.name, text_metrics.add_tags)
-TEXT_EMBEDDING = Task("text embedding", text_metrics.add_embedding, Limits(0.5, 5), _VECTORS, has_small_answers=False)
-RANKING = Task("ranking", text_metrics.add_score)
+INFORMATION_EXTRACTION = Task("information extraction", metrics.add_spans)
+MULTI_LABEL = Task("multi-label classification", metrics.add_choices)
+ENTITIES = Task(TOKEN_CLASSIFICATION.name, metrics.add_choices)
+DECODED_TAGS = Task(TOKEN_CLASSIFICATION.name, metrics.add_tags)
+TEXT_EMBEDDING = Task("text embedding", metrics.add_embedding, Limits(0.5, 5), _VECTORS, has_small_answers=False)
+RANKING = Task("ranking", metrics.add_score)
 TEXT_TO_TEXT = Task(
-    "text to text", text_metrics.add_written, limits=None, enough_samples=_VECTORS, has_small_answers=False
+    "text to text", metrics.add_generated_tokens, limits=None, enough_samples=_VECTORS, has_small_answers=False
 )
 
-# The answer is a `Reading`.
+# The answer is a `GeneratedText`.
 DOCUMENT_READING = Task(
-    "document reading", metrics.add_reading, limits=None, enough_samples=_PAGES, has_small_answers=False
+    "document reading", metrics.add_generated_text, limits=None, enough_samples=_PAGES, has_small_answers=False
 )
 
 # The answer is what postprocessing made of the outputs.

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from . import tasks
 from .fidelity import Measurement
-from .report import Doubt, Fidelity, Goal, GradedMetric, Loss, Report, Speed, Verdict
-from .speed import NO_FASTER, SLOWER
+from .report import Caveat, Fidelity, Goal, GradedMetric, Loss, Report, Speed, Verdict
+from .speed import SLOWDOWN_THRESHOLD, SPEEDUP_THRESHOLD
 from .summary import compared_things
 from .tasks import CHARACTER_LIMITS, KL_LIMITS, LABEL_LIMITS
 from .text import Text, join_sentences, pad_latin, pluralize, translate
@@ -31,7 +31,7 @@ _GOALS: dict[Goal, Text] = {
     "fidelity": Text("To lose less, try:", "要减少损失，请尝试："),
     "speed": Text("For more speed, try:", "要提高速度，请尝试："),
 }
-_CAVEATS: dict[Doubt, Text] = {
+_CAVEATS: dict[Caveat, Text] = {
     "noise": Text(
         "It was checked only on random input. That shows that it runs, and nothing about its answers.",
         "检验只用了随机输入，只能说明模型可以运行，不能说明结果是否正确。",
@@ -52,7 +52,7 @@ _CAVEATS: dict[Doubt, Text] = {
 }
 
 
-def grade(measured: Measurement, data_doubts: Iterable[Doubt] = ()) -> Verdict:
+def grade(measured: Measurement, data_doubts: Iterable[Caveat] = ()) -> Verdict:
     """Grades a measurement by its worst metric. `data_doubts` say what is wrong with the evaluation data."""
     metric = max(_graded_metrics(measured), key=lambda each: _GRADES_BEST_FIRST.index(_grade_metric(each)))
     doubts = list(data_doubts)
@@ -114,12 +114,12 @@ def headline(report: Report, verdict: Verdict) -> Text:
 
 def _describe_speed(speed: Speed) -> Text:
     baseline = translate(speed.baseline or "float")
-    if speed.speedup < SLOWER:
+    if speed.speedup < SLOWDOWN_THRESHOLD:
         return Text(
             f"slower than {baseline.english}, at {speed.speedup:.2f} of its speed",
             f"速度反而只有{pad_latin(baseline.chinese)}的 {speed.speedup:.2f} 倍",
         )
-    if speed.speedup < NO_FASTER:
+    if speed.speedup < SPEEDUP_THRESHOLD:
         return Text(f"no faster than {baseline.english}", f"速度与{pad_latin(baseline.chinese)}相当")
     return Text(
         f"{speed.speedup:.1f} times as fast as {baseline.english}",

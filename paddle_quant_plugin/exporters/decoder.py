@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from ..checkpoints.encoding import Tensors, encode_float
-from ..checkpoints.foreign.layers import ForeignLayer
+from ..checkpoints.foreign.common import ForeignLayer
 from ..checkpoints.weight_files import write_weights
 from ..errors import QuantizationError
-from ..exporter import ModelView
 from ..nn.surgery import join_path, relative_path
+from ..plugin_api import ModelView
 
 HEAD = "lm_head"
 EMBEDDING = "embed_tokens"

@@ -11,13 +11,11 @@ from ..checkpoints.foreign import awq, compressed_tensors
 from ..datasets.samples import TokenSample
 from ..errors import QuantizationError
 from ..evaluation.report import Fidelity
-from ..exporter import Export
-from ..host import Location
 from ..nn.surgery import join_path, sublayer
-from ..runtime.json_io import write_json
-from ..runtime.model_folders import copy_files
-from ..workflows.dynamic.adapter import adapter_of
-from ..workflows.dynamic.view import view_of
+from ..plugin_api import Export, Location
+from ..runtime.model_folders import copy_files, write_json
+from ..workflows.dynamic.adapter import get_adapter
+from ..workflows.dynamic.view import make_model_view
 from ..workflows.lookup import find_checkpoint
 from .check import excessive_error, measure_export
 from .decoder import EMBEDDING, HEAD, DecoderWeights, split_decoder, write_tensors
@@ -99,11 +97,11 @@ def _read_back(job: Export, decoder: DecoderWeights, format: str) -> Fidelity:
         ids = np.random.default_rng(0).integers(job.quantized.config["vocab_size"], size=_NOISE_TOKENS)
     sample = TokenSample(ids, np.zeros_like(ids))
     reloaded = find_checkpoint(Location(str(job.folder))).load()
-    layers = split_decoder(view_of(reloaded), format, FAMILIES).layers
+    layers = split_decoder(make_model_view(reloaded), format, FAMILIES).layers
     has_same_integers = all(
         np.array_equal(layer.weight.codes, layers[name].weight.codes) for name, layer in decoder.layers.items()
     )
-    expected, actual = ([adapter_of(model).runner().run([sample])] for model in (job.model, reloaded))
+    expected, actual = ([get_adapter(model).runner().run([sample])] for model in (job.model, reloaded))
     fidelity = measure_export(expected, actual)
     # The format does not say how a weight-only layer runs, so the reloaded one may quantize its activations.
     if not has_same_integers or excessive_error(expected, actual, has_int8_activations=True) is not None:

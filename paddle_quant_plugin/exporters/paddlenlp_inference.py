@@ -12,15 +12,14 @@ import paddlenlp.transformers as zoo
 
 from ..checkpoints.encoding import Tensors
 from ..errors import QuantizationError
-from ..exporter import Export, ModelView
-from ..importers.attention import attention_layers
+from ..importers.hugging_face.attention import find_attention_layers
 from ..nn.surgery import join_path
 from ..numerics.activations import INT8_MAX
+from ..plugin_api import Export, ModelView
 from ..result_files import CONFIG_NAME
-from ..runtime.disks import scratch_folder
-from ..runtime.json_io import read_json, write_json
-from ..runtime.model_folders import copy_files
-from ..workflows.dynamic.adapter import adapter_of
+from ..runtime.model_folders import copy_files, read_json, write_json
+from ..runtime.staging import scratch_folder
+from ..workflows.dynamic.adapter import get_adapter
 from .decoder import EMBEDDING, HEAD, DecoderWeights, split_decoder, write_tensors
 
 FAMILIES = ("llama", "qwen2")
@@ -39,12 +38,12 @@ _CONFIG_CHANGES = {
 def write(job: Export) -> dict[str, Any]:
     view = job.quantized
     decoder = split_decoder(view, "paddlenlp", FAMILIES)
-    _check_supported(view, decoder, any(getattr(layer, "window", None) for layer in attention_layers(job.model)))
+    _check_supported(view, decoder, any(getattr(layer, "window", None) for layer in find_attention_layers(job.model)))
     tensors = _tensors(view, decoder)
     size = write_tensors(job.folder, ({name: array} for name, array in tensors.items()), framework="np")
     _write_scales(view, decoder, job.folder)
     settings = {"quant_type": "a8w8c8" if view.kv_cache else "a8w8"}
-    adapter_of(job.model).write_config(job.folder)
+    get_adapter(job.model).write_config(job.folder)
     config = read_json(job.folder / CONFIG_NAME)
     write_json(job.folder / CONFIG_NAME, config | _CONFIG_CHANGES | {"quantization_config": settings})
     _check_scales(view, job.folder)

@@ -14,12 +14,12 @@ from paddle.nn import Layer
 from paddle.static import InputSpec
 
 from ..errors import QuantizationError
-from ..exporter import Export
 from ..graphs.files import STEM, GraphFiles
 from ..graphs.pir import PirProgram
 from ..graphs.sessions import Feed
-from ..nn.traceable import traceable
-from ..workflows.dynamic.adapter import adapter_of
+from ..nn.traceable import make_traceable
+from ..plugin_api import Export
+from ..workflows.dynamic.adapter import get_adapter
 
 _MAX_BATCHES = 32
 _NOISE_SIZES = ((3, 32), (5, 64))  # rows, and the length of any other free axis
@@ -69,12 +69,12 @@ def trace(job: Export, folder: Path, for_onnx: bool) -> TracedModel:
         raise QuantizationError("The model has no integer layer. Quantize it, or call convert, before exporting.")
     specs, batches = _choose_inputs(job)
     names = [spec.name for spec in specs]
-    adapter = adapter_of(job.model)
+    adapter = get_adapter(job.model)
     model = adapter.for_export()
     if adapter.takes_inputs_by_name:
-        files = _save_program(KeywordCaller(traceable(model, for_onnx), names), [specs], folder)
+        files = _save_program(KeywordCaller(make_traceable(model, for_onnx), names), [specs], folder)
     else:
-        files = _save_program(traceable(model, for_onnx), specs, folder)
+        files = _save_program(make_traceable(model, for_onnx), specs, folder)
     program = PirProgram(files.program)
     program.name_outputs(adapter.output_names())
     if not for_onnx:
@@ -107,7 +107,7 @@ def _choose_inputs(job: Export) -> tuple[list[InputSpec], list[InputArrays]]:
 
     A tensor in place of a spec stands for its own shape, with a free batch axis.
     """
-    adapter = adapter_of(job.model)
+    adapter = get_adapter(job.model)
     batches = _list_batches(job.examples)
     parameters = list(inspect.signature(job.model.forward).parameters)
     input_spec = job.input_spec

@@ -12,9 +12,9 @@ from google.protobuf.message import DecodeError
 from onnx import external_data_helper, helper, numpy_helper
 
 from ..errors import QuantizationError
-from ..runtime.model_folders import own_file
+from ..runtime.model_folders import require_own_file
 from ..runtime.shell import PACKAGE_PARENT
-from .files import DeclaredInputs, GraphFiles, NotConvertible
+from .files import ConversionError, DeclaredInputs, GraphFiles
 from .network import STANDARD_DOMAIN, attribute, copy_description, subgraphs
 from .program import FREE_SIZE
 from .storage import check_float_source, open_program, save_program
@@ -57,10 +57,10 @@ def convert(files: GraphFiles, scratch: Path, remedy: str = _USE_WEIGHT_ONLY) ->
             timeout=_TIMEOUT_SECONDS,
         )
     except subprocess.TimeoutExpired:
-        raise NotConvertible(f"paddle2onnx ran for {_TIMEOUT_SECONDS} s on {files.program}", remedy) from None
+        raise ConversionError(f"paddle2onnx ran for {_TIMEOUT_SECONDS} s on {files.program}", remedy) from None
     _log.info(process.stdout)
     if process.returncode != 0 or not output.exists() or output.stat().st_size == 0:
-        raise NotConvertible(f"paddle2onnx cannot convert {files.program}: {_describe_failure(process)}", remedy)
+        raise ConversionError(f"paddle2onnx cannot convert {files.program}: {_describe_failure(process)}", remedy)
     return output
 
 
@@ -76,7 +76,7 @@ def find_external_files(path: Path) -> list[Path]:
         raise _unreadable_error(path, error) from None
     tensors = [*external_data_helper._get_all_tensors(model), *(each.values for each in model.graph.sparse_initializer)]
     locations = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
-    return [own_file(path.parent / location, path.parent) for location in sorted(locations)]
+    return [require_own_file(path.parent / location, path.parent) for location in sorted(locations)]
 
 
 def _upgrade_opset(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -9,7 +9,7 @@ from typing import Literal
 from ..errors import QuantizationError
 from ..result_files import has_manifest
 from ..runtime.checksums import fingerprint
-from ..runtime.model_folders import is_own_file, licence_and_card, needed_files, own_file
+from ..runtime.model_folders import is_own_file, licence_and_card, needed_files, require_own_file
 
 STEM = "inference"
 PADDLEX_CONFIG = "inference.yml"
@@ -41,7 +41,7 @@ _TOKENIZER = (
 _COMPANIONS = (*_SETTINGS, *_TOKENIZER, *(f"tokenizer/{name}" for name in _TOKENIZER))
 
 
-class UnfitGraph(QuantizationError):
+class UnsupportedGraphError(QuantizationError):
     """A valid model cannot be quantized as asked. A pipeline then reports the `cause`, and goes on without it."""
 
     def __init__(self, cause: str, remedy: str) -> None:
@@ -49,7 +49,7 @@ class UnfitGraph(QuantizationError):
         self.cause = cause
 
 
-class NotConvertible(UnfitGraph):
+class ConversionError(UnsupportedGraphError):
     """A model cannot be converted to an ONNX graph that computes the same."""
 
 
@@ -112,7 +112,7 @@ def _find_parameters(program: Path) -> GraphFiles:
     for name in (program.stem + PARAMETERS_SUFFIX, *_OLDEST_PARAMETERS_NAMES):
         parameters = program.parent / name
         if parameters.is_file():
-            return GraphFiles(program, own_file(parameters, program.parent))
+            return GraphFiles(program, require_own_file(parameters, program.parent))
     return GraphFiles(program)
 
 
@@ -134,7 +134,7 @@ def _program_in_folder(folder: Path) -> Path | None:
     elif len(stems) > 1:
         raise QuantizationError(f"{folder} holds several programs ({', '.join(sorted(stems))}). Name one's file.")
     program = min(programs, key=_preference, default=None)
-    return program and own_file(program, folder)
+    return program and require_own_file(program, folder)
 
 
 def _preference(program: Path) -> tuple[bool, int]:
@@ -162,7 +162,7 @@ def find_graph(path: Path) -> GraphFiles | None:
     return _find_parameters(program) if program else None
 
 
-def in_onnx(files: GraphFiles) -> GraphFiles:
+def prefer_onnx(files: GraphFiles) -> GraphFiles:
     """Returns the ONNX edition that lies beside a program, or else the program."""
     path = files.program.with_suffix(ONNX_SUFFIX)
     return replace(files, program=path, parameters=None) if is_own_file(path, files.folder) else files

@@ -8,7 +8,7 @@ from ..errors import QuantizationError
 from ..manifest import GraphManifest, read_manifest
 from ..result_files import MANIFEST_NAME
 from ..runtime.checksums import checksum
-from ..runtime.extras import missing_from, require_extra
+from ..runtime.extras import first_missing_module, require_extra
 from .files import PADDLEX_CONFIG, GraphFiles
 from .storage import parse_program
 
@@ -36,7 +36,7 @@ def require_self_contained(files: GraphFiles) -> None:
     """Refuses a graph that would make its engine touch files outside the model."""
     if files.format != "onnx":
         parse_program(files)
-    elif not missing_from("onnx"):  # without it, nothing can load the graph
+    elif not first_missing_module("onnx"):  # without it, nothing can load the graph
         _external_files(files)
 
 
@@ -51,7 +51,7 @@ def verify_graph(files: GraphFiles) -> None:
         _log.warning("%s has changed since it was quantized. Unless you changed it, it is damaged.", files.folder)
 
 
-def graph_identity(files: GraphFiles) -> str:
+def digest_graph_files(files: GraphFiles) -> str:
     """Digests every file that the model reads, or that its result has a copy of."""
     further = {name: path for name, path in files.companions.items() if name != PADDLEX_CONFIG}
     if files.format == "onnx":

@@ -9,8 +9,7 @@ import xxhash
 from onnx import NodeProto, TensorProto, helper
 
 from ..numerics.activations import ByteGrid
-from ..numerics.packing import pack_nibbles
-from ..numerics.weight import QuantizedWeight
+from ..numerics.weight import QuantizedWeight, pack_nibbles
 from .gates import MAX_CODE
 from .layers import BIAS, WEIGHT, WeightedNode, find_layers
 from .network import Network, attribute

@@ -22,7 +22,7 @@ from typing import Any
 
 import numpy as np
 
-from ..runtime.json_io import read_json
+from ..runtime.model_folders import read_json
 from .files import PIR_SUFFIX, DeclaredInputs
 from .program import FREE_SIZE, OPERATORS, SCALES, Program, WeightUse, channel_axis, operator_kind
 

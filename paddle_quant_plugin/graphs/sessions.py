@@ -79,14 +79,6 @@ def explaining_failure(what: str, remedy: str) -> Iterator[None]:
         raise QuantizationError(f"{what}: {cause[:_MAX_CAUSE_LENGTH]} {remedy}") from None
 
 
-def explaining_bad_input() -> contextlib.AbstractContextManager[None]:
-    return explaining_failure("The model fails on its input", "Give data that it accepts.")
-
-
-def inputs_by_name(names: list[str], feed: Feed) -> dict[str, np.ndarray]:
-    return {name: np.require(value, requirements="C") for name, value in zip(sorted(names), feed, strict=True)}
-
-
 def onnx_session(
     model: "Path | onnx.ModelProto", fold_into: Path | None = None, without: Sequence[str] = ()
 ) -> ForkSafeSession:

@@ -8,7 +8,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from ..runtime.extras import why_absent
+from ..runtime.extras import explain_missing_module
 from ..runtime.shell import PACKAGE_PARENT
 from . import patching, startup
 from .patches import FEATURES
@@ -74,7 +74,7 @@ def _probe() -> Diagnosis:
     import paddle
 
     findings = {"paddle built for": paddle.get_device().partition(":")[0], "start-up hook": "active"}
-    absent = why_absent("paddlenlp", "paddlenlp")
+    absent = explain_missing_module("paddlenlp", "paddlenlp")
     if absent:
         findings["text models"] = f"need {absent}"
     if startup.is_disabled():

@@ -24,7 +24,7 @@ _PADDLEX_OPENCV = "opencv-contrib-python"
 _OTHER_OPENCVS = ("opencv-python", "opencv-python-headless", "opencv-contrib-python-headless")
 
 
-def observers() -> list[Observer]:
+def list_observers() -> list[Observer]:
     """Returns the observers if PaddleSlim is installed. It is imported only when one of them is used."""
     if not find_spec("paddleslim"):
         return []
@@ -64,7 +64,7 @@ def _draw_activations(observed: Observed) -> np.ndarray:
     return np.hstack([rows, peaks])
 
 
-def opencv_clash() -> str | None:
+def find_opencv_clash() -> str | None:
     """Returns the problem and its remedy, for `doctor`, if two OpenCV distributions overwrite each other.
 
     PaddleSlim pins opencv-python and PaddleX opencv-contrib-python. Both own `cv2`, and the last installed wins.

@@ -135,18 +135,20 @@ for method in ("__call__", "from_segments", "set_schema", "set_argument"):
     )
 
 PADDLENLP_COMMAND = Feature("The command paddlenlp quantize", "paddlenlp.cli.main")
-PADDLENLP_COMMAND.patch("paddlenlp.cli.main:app", ".cli.host_scripts:add_commands", "It has no hook for subcommands.")
+PADDLENLP_COMMAND.patch(
+    "paddlenlp.cli.main:app", ".cli.host_scripts:add_paddlenlp_commands", "It has no hook for subcommands."
+)
 
 PADDLEX_MODELS = Feature("Quantized models in PaddleX", "paddlex")
 PADDLEX_MODELS.patch(
     [f"{module}:create_predictor" for module in (_MODELS, "paddlex.inference", "paddlex.model", "paddlex")],
-    "paddlex.factories:predictor_factory",
+    "paddlex.entry_points:wrap_create_predictor",
     "It would ignore `quantize`, and does not choose the engine of a quantized folder.",
     takes_quantize=True,
 )
 PADDLEX_MODELS.patch(
     f"{_MODELS}.predictors:BasePredictor.__init__",
-    "paddlex.factories:refusing_quantize",
+    "paddlex.entry_points:wrap_constructor",
     _MISSED_PATCH,
     takes_quantize=True,
 )
@@ -154,107 +156,120 @@ PADDLEX_MODELS.patch(
 PADDLEX_PIPELINES = Feature("Quantized pipelines in PaddleX", "paddlex", needs=PADDLEX_MODELS)
 PADDLEX_PIPELINES.patch(
     [f"{module}:create_pipeline" for module in (_PIPELINES, "paddlex.inference", "paddlex")],
-    "paddlex.factories:pipeline_factory",
+    "paddlex.entry_points:wrap_create_pipeline",
     "It would ignore `quantize`, as a keyword and in a config.",
     takes_quantize=True,
 )
 PADDLEX_PIPELINES.patch(
     "paddlex.utils.subclass_register:AutoRegisterABCMetaClass.__call__",  # constructs every pipeline
-    "paddlex.factories:refusing_quantize",
+    "paddlex.entry_points:wrap_constructor",
     _MISSED_PATCH,
     takes_quantize=True,
 )
 PADDLEX_PIPELINES.patch(
     f"{_PIPELINES}.base:BasePipeline.create_model",
-    "paddlex.factories:module_factory",
+    "paddlex.entry_points:wrap_create_model",
     "It passes on only the keys of a module's config that it knows.",
     takes_quantize=True,
 )
 PADDLEX_PIPELINES.patch(
     [f"{module}:load_pipeline_config" for module in (_PIPELINES, "paddlex.inference")],
-    "paddlex.factories:config_loader",
+    "paddlex.entry_points:wrap_load_pipeline_config",
     "A config's paths are absolute, and a quantized pipeline's folder may have moved.",
 )
 
 ONNX_SESSIONS = Feature("ONNX Runtime sessions that share the cores and survive a fork", "paddlex")
 ONNX_SESSIONS.patch(
     f"{_MODELS}.runners.onnxruntime_runner:ONNXRuntimeRunner._build_session_options",
-    "paddlex.sessions:sharing_cores",
+    "paddlex.engine_options:wrap_build_session_options",
     "A model's idle threads would spin on the cores that the next model needs, and ignore a CPU quota.",
 )
 ONNX_SESSIONS.patch(
     f"{_MODELS}.runners.onnxruntime_runner:ONNXRuntimeRunner._create_session",
-    "paddlex.sessions:surviving_forks",
+    "paddlex.engine_options:wrap_create_session",
     "A forked process lacks a session's threads, and hangs when it frees the session.",
 )
 
 DOCUMENT_BATCHES = Feature("Decoding several crops at once", "paddlex")
 DOCUMENT_BATCHES.patch(
     f"{_DOCUMENTS}.predictor:DocVLMLocalPredictor.apply",
-    "paddlex.documents.batching:batched_apply",
+    "paddlex.documents.batching:wrap_apply",
     "It takes PaddleOCR-VL's crops one by one.",
 )
 DOCUMENT_BATCHES.patch(
     f"{_DOCUMENTS}.predictor:DocVLMLocalPredictor._build",
-    "paddlex.documents.batching:keeping_batch_size",
+    "paddlex.documents.batching:wrap_build",
     "Right after it, the host would warn of a batch size over 1, and drop it.",
 )
 
 PADDLEX_DYNAMIC_MODELS = Feature("Quantized dynamic models in PaddleX", _PADDLEX_PRETRAINED)
 PADDLEX_DYNAMIC_MODELS.patch(
     f"{_PADDLEX_PRETRAINED}:PretrainedModel.from_pretrained",
-    "paddlex.from_pretrained:model_loader",
+    "paddlex.entry_points:wrap_from_pretrained",
     "PaddleX has its own copy of PaddleNLP's loader, which knows neither quantized folders nor `quantize`.",
     takes_quantize=True,
 )
 
 PADDLEX_COMMAND = Feature("The command paddlex quantize", "paddlex.paddlex_cli")
-PADDLEX_COMMAND.patch("paddlex.paddlex_cli:main", ".cli.host_scripts:with_our_verbs", "It rejects unknown subcommands.")
+PADDLEX_COMMAND.patch(
+    "paddlex.paddlex_cli:main", ".cli.host_scripts:add_paddlex_commands", "It rejects unknown subcommands."
+)
 
 PADDLEX_FLAG = Feature("The flag --quantize of paddlex", "paddlex.paddlex_cli", needs=PADDLEX_PIPELINES)
 PADDLEX_FLAG.patch(
     "paddlex.paddlex_cli:args_cfg",
-    "paddlex.flag:with_our_flag",
+    "paddlex.entry_points:wrap_args_cfg",
     "The script passes on only the flags that it knows, whether it predicts or serves.",
 )
-PADDLEX_FLAG.patch("paddlex.paddlex_cli:create_pipeline", "paddlex.factories:pipeline_factory", _IMPORTED_EARLY)
+PADDLEX_FLAG.patch("paddlex.paddlex_cli:create_pipeline", "paddlex.entry_points:wrap_create_pipeline", _IMPORTED_EARLY)
 
 PADDLEOCR_MODELS = Feature("Quantized models in paddleocr", "paddleocr", needs=PADDLEX_MODELS)
 PADDLEOCR_PIPELINES = Feature("Quantized pipelines in paddleocr", "paddleocr", needs=PADDLEX_PIPELINES)
 for feature, module in ((PADDLEOCR_MODELS, _OCR_MODEL), (PADDLEOCR_PIPELINES, _OCR_PIPELINE)):
     feature.patch(
-        f"{module}:parse_common_args", "paddleocr.arguments:accepting", "It rejects new keywords.", takes_quantize=True
+        f"{module}:parse_common_args",
+        "paddleocr.entry_points:wrap_parse_common_args",
+        "It rejects new keywords.",
+        takes_quantize=True,
     )
-    feature.patch(f"{module}:prepare_common_init_args", "paddleocr.arguments:passing_on", "It drops new keywords.")
-PADDLEOCR_MODELS.patch(f"{_OCR_MODEL}:create_predictor", "paddlex.factories:predictor_factory", _IMPORTED_EARLY)
+    feature.patch(
+        f"{module}:prepare_common_init_args",
+        "paddleocr.entry_points:wrap_prepare_common_init_args",
+        "It drops new keywords.",
+    )
+PADDLEOCR_MODELS.patch(f"{_OCR_MODEL}:create_predictor", "paddlex.entry_points:wrap_create_predictor", _IMPORTED_EARLY)
 PADDLEOCR_MODELS.patch(
     f"{_OCR_MODEL}:PaddleXPredictorWrapper.__init__",
-    "paddleocr.model_names:model_constructor",
+    "paddleocr.entry_points:wrap_model_init",
     "It fills in its default model's name, and PaddleX then refuses any other model's folder.",
     takes_quantize=True,
 )
-PADDLEOCR_PIPELINES.patch(f"{_OCR_PIPELINE}:create_pipeline", "paddlex.factories:pipeline_factory", _IMPORTED_EARLY)
-PADDLEOCR_PIPELINES.patch(f"{_OCR_PIPELINE}:load_pipeline_config", "paddlex.factories:config_loader", _IMPORTED_EARLY)
+PADDLEOCR_PIPELINES.patch(
+    f"{_OCR_PIPELINE}:create_pipeline", "paddlex.entry_points:wrap_create_pipeline", _IMPORTED_EARLY
+)
+PADDLEOCR_PIPELINES.patch(
+    f"{_OCR_PIPELINE}:load_pipeline_config", "paddlex.entry_points:wrap_load_pipeline_config", _IMPORTED_EARLY
+)
 PADDLEOCR_PIPELINES.patch(
     f"{_OCR_PIPELINE}:PaddleXPipelineWrapper._get_merged_paddlex_config",
-    "paddleocr.model_names:merged_config",
+    "paddleocr.entry_points:wrap_get_merged_config",
     "It fills in its default models' names, even over those of a config.",
 )
 PADDLEOCR_PIPELINES.patch(
     "paddleocr._pipelines.ocr:PaddleOCR._get_ocr_model_names",
-    "paddleocr.model_names:default_names",
+    "paddleocr.entry_points:wrap_get_ocr_model_names",
     "Only this call shows that the user has named no model.",
 )
 PADDLEOCR_PIPELINES.patch(
     f"{_OCR_PIPELINE}:PaddleXPipelineWrapper.export_paddlex_config_to_yaml",
-    "paddleocr.arguments:config_exporter",
+    "paddleocr.entry_points:wrap_export_config",
     "The keyword is no part of the merged config, so the file would load the float models.",
 )
 
 PADDLEOCR_FLAG = Feature("The flag --quantize of paddleocr", "paddleocr")
 PADDLEOCR_FLAG.patch(
     [f"{_OCR_MODEL}:add_common_cli_opts", f"{_OCR_PIPELINE}:add_common_cli_opts"],
-    "paddleocr.arguments:with_our_flag",
+    "paddleocr.entry_points:wrap_add_common_cli_opts",
     "All of paddleocr's commands take their common flags from this function.",
 )
 

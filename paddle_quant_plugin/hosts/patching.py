@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from ..errors import QuantizationError
-from ..workflows.keyword import KEY, has_key, is_asked_for
+from ..workflows.keyword import KEY, has_key, is_requested
 from .patches import FEATURES, Feature, Patch
 
 _failures: dict[Feature, str | None] = {}  # each feature that has been tried: why it is lost, or None if it is active
@@ -58,7 +58,7 @@ def _wrap_lost_target(feature: Feature, original: Callable) -> Callable:
     """Returns a function that raises if it is asked to quantize, and otherwise calls the host's."""
 
     def refuse_quantize(*args: object, **kwargs: object) -> object:
-        if is_asked_for(kwargs.get(KEY)) or any(map(has_key, (*args, *kwargs.values()))):
+        if is_requested(kwargs.get(KEY)) or any(map(has_key, (*args, *kwargs.values()))):
             raise QuantizationError(f"The feature {_describe_loss(feature)}")
         return original(*args, **kwargs)
 

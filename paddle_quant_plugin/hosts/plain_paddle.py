@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from ..graphs.files import GraphFiles, find_graph
-from ..host import Host, Location
+from ..plugin_api import Host, Location
 
 
-def graph_at(location: Location) -> GraphFiles | None:
+def find_graph_at(location: Location) -> GraphFiles | None:
     """Returns the files of the static model at this location, or None if there is none."""
     return find_graph(Path(location.model, location.subfolder))
 
@@ -17,10 +17,10 @@ class PaddleHost(Host):
     priority = 10
 
     def claims(self, location: Location) -> bool:
-        return graph_at(location) is not None
+        return find_graph_at(location) is not None
 
     def _find(self, location: Location) -> Any:
         from ..workflows.static.backend import StaticModel
 
-        files = graph_at(location)
+        files = find_graph_at(location)
         return files and StaticModel(files)

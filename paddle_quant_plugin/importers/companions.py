@@ -16,8 +16,7 @@ from paddlenlp.generation import GenerationConfig
 from paddlenlp.utils import env
 
 from ..errors import QuantizationError
-from ..runtime.json_io import read_json
-from ..runtime.model_folders import licence_and_card, needed_files
+from ..runtime.model_folders import licence_and_card, needed_files, read_json
 
 _log = logging.getLogger(__name__)
 

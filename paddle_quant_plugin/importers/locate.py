@@ -14,8 +14,7 @@ from ..checkpoints.lazy_tensors import LazyTensor
 from ..checkpoints.weight_files import SUFFIXES, open_weights
 from ..errors import QuantizationError
 from ..result_files import MANIFEST_NAME
-from ..runtime.json_io import read_json
-from ..runtime.model_folders import own_file
+from ..runtime.model_folders import read_json, require_own_file
 from .companions import download_companions, find_companions
 from .folder_kinds import ModelConfig, holds_our_model
 from .hubs import HUBS, Repository, find_repository
@@ -137,7 +136,7 @@ def _locate_on_disk(path: Path, subfolder: str, config: ModelConfig | None, has_
     elif not find(_WEIGHTS):
         # The weights may have a name of their own. PyTorch's suffixes do not count, since other files have them too.
         candidates = [*folder.glob("*.safetensors"), *folder.glob("*.pdparams")]
-        weights_file = own_file(candidates[0], folder) if len(candidates) == 1 else None
+        weights_file = require_own_file(candidates[0], folder) if len(candidates) == 1 else None
 
     config = _read_config(str(folder), find) if config is None else config
     weights = _find_weights(str(folder), find, weights_file)
@@ -146,7 +145,7 @@ def _locate_on_disk(path: Path, subfolder: str, config: ModelConfig | None, has_
 
 def _find_in_folder(folder: Path, file_names: list[str]) -> Path | None:
     path = next((folder / name for name in file_names if os.path.isfile(folder / name)), None)
-    return path and own_file(path, folder)
+    return path and require_own_file(path, folder)
 
 
 def _confirm_manifest(path: Path | None) -> Path | None:

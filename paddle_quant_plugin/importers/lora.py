@@ -14,8 +14,7 @@ from ..checkpoints.float_model import MERGE_FIRST
 from ..checkpoints.lazy_tensors import LazyTensor
 from ..checkpoints.weight_files import open_weights
 from ..errors import QuantizationError
-from ..runtime.json_io import read_json
-from ..runtime.model_folders import needed_files, own_file
+from ..runtime.model_folders import needed_files, read_json, require_own_file
 from ..runtime.sandbox import first_match
 
 _PEFT_CONFIG = "adapter_config.json"
@@ -66,7 +65,7 @@ class LoRA:
         self.folder = folder
         self.files = list(files.values())
         self.is_peft = configs[0].name == _PEFT_CONFIG
-        self._settings = _read_settings(own_file(configs[0], folder))
+        self._settings = _read_settings(require_own_file(configs[0], folder))
 
     def merge(self, base: Mapping[str, LazyTensor], find_aliases: Callable[[str], list[str]]) -> dict[str, LazyTensor]:
         """Returns the `base` tensors with the adapter's changes. `find_aliases` maps the adapter's keys to theirs."""

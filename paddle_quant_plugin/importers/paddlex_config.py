@@ -11,9 +11,8 @@ import yaml
 
 from ..errors import QuantizationError
 from ..graphs.files import PADDLEX_CONFIG, find_graph
-from ..runtime.json_io import MOST_BYTES, read_json
-from ..runtime.model_folders import is_own_file, needed_files, own_file
-from ..runtime.sandbox import try_template
+from ..runtime.model_folders import MAX_JSON_BYTES, is_own_file, needed_files, read_json, require_own_file
+from ..runtime.sandbox import check_template
 from ..runtime.unpickling import data_only_pickles
 
 _MAX_VALUES = 2_000_000  # with every alias expanded
@@ -81,8 +80,8 @@ def read_config(folder: str | Path) -> Any:
     path = Path(folder, PADDLEX_CONFIG)
     if not os.path.lexists(path):
         return None
-    if own_file(path, path.parent).stat().st_size > MOST_BYTES:
-        raise _not_data_error(path, f"is larger than {MOST_BYTES >> 20} MB")
+    if require_own_file(path, path.parent).stat().st_size > MAX_JSON_BYTES:
+        raise _not_data_error(path, f"is larger than {MAX_JSON_BYTES >> 20} MB")
     try:
         content = path.read_bytes()
         _require_bounded(content, path)
@@ -139,7 +138,7 @@ def require_data_folder(folder: Path) -> None:
         if path.name == "tokenizer_config.json":
             _check_tokenizer_config(path, folder)
         elif name == "chat_template.jinja":
-            try_template(path.read_text("utf-8", "replace"))
+            check_template(path.read_text("utf-8", "replace"))
 
 
 @contextlib.contextmanager
@@ -158,4 +157,4 @@ def _check_tokenizer_config(path: Path, folder: Path) -> None:
         if isinstance(value, str) and os.path.exists(value) and not is_own_file(Path(value), folder):
             raise _not_data_error(path, f"has a {name} outside the folder")
     if isinstance(settings.get("chat_template"), str):
-        try_template(settings["chat_template"])
+        check_template(settings["chat_template"])

@@ -15,7 +15,7 @@ from paddle.nn import Layer
 
 from ..checkpoints import encoding
 from ..checkpoints.foreign import awq, compressed_tensors
-from ..checkpoints.foreign.layers import ForeignLayer, QuantizationConfig
+from ..checkpoints.foreign.common import ForeignLayer, QuantizationConfig
 from ..checkpoints.lazy_tensors import LazyTensor, QuantizedState
 from ..checkpoints.weight_files import Weights
 from ..errors import QuantizationError
@@ -24,7 +24,7 @@ from ..nn.layers import is_plain
 from ..nn.surgery import sublayer
 from ..nn.vocabulary_head import is_output_head
 from ..numerics.activations import Precision
-from ..numerics.spec import LayerKind, LayerSpec
+from ..numerics.schemes import LayerKind, LayerSpec
 from .locate import ModelFiles
 from .tensor_names import match_checkpoint, match_keys
 
@@ -84,7 +84,7 @@ def import_quantized_folder(model: Layer, files: ModelFiles, weights: Weights) -
         layer = folder.read_layer(stored_names[name])
         encoded = encoding.encode(name, specs[name], layer.weight)
         if specs[name].activations == "static":
-            encoded[encoding.input_step_name(name)] = np.array([layer.step], np.float32)
+            encoded[encoding.input_scale_name(name)] = np.array([layer.step], np.float32)
         return encoded
 
     def read_encoded(name: str, key: str) -> np.ndarray:

@@ -17,12 +17,11 @@ from paddlenlp.transformers.tokenizer_utils import ChatTemplate
 from paddlenlp.transformers.tokenizer_utils_base import PretrainedTokenizerBase
 from paddlenlp.utils import env
 
-from ..datasets.annotations import CharacterSpan
-from ..datasets.records import Message
+from ..datasets.samples import CharacterSpan, Message
 from ..errors import QuantizationError
-from ..runtime.disks import scratch_folder
-from ..runtime.json_io import read_json, write_json
-from ..runtime.sandbox import render_template, try_template
+from ..runtime.model_folders import read_json, write_json
+from ..runtime.sandbox import check_template, render_template
+from ..runtime.staging import scratch_folder
 from ..runtime.unpickling import data_only_pickles
 from .companions import VOCABULARIES, find_companions
 from .folder_kinds import LOADER_OPTIONS
@@ -82,7 +81,7 @@ class Tokenizer:
         token = self._settings.special_tokens["pad_token"]
         return self._fast.token_to_id(token) if token and self._fast is not None else None
 
-    def places(self, text: str, pair: str | None = None, limit: int | None = None) -> list[CharacterSpan | None]:
+    def get_offsets(self, text: str, pair: str | None = None, limit: int | None = None) -> list[CharacterSpan | None]:
         """Returns the character offsets of each token that `encode` gives, or None for a special token."""
         if self._fast is not None:
             encoded = self._encode_fast(text, pair, True, limit)
@@ -233,7 +232,7 @@ def _check_for_host(files: Mapping[str, Path]) -> dict[str, None]:
     for part in template.values() if isinstance(template, dict) else [template]:
         for source in part if isinstance(part, list) else [part]:
             if isinstance(source, str):
-                try_template(source)
+                check_template(source)
     config = read_json(files[env.TOKENIZER_CONFIG_NAME]) if env.TOKENIZER_CONFIG_NAME in files else {}
     names = [name for name in config if name.endswith(("_file", "_path", "word_dict", "chat_template"))]
     return {name: None for name in names if isinstance(config[name], str) and os.path.exists(config[name])}

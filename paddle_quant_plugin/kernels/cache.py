@@ -8,7 +8,7 @@ from functools import cache, partial
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..numerics.activations import round_heads
+from ..numerics.activations import quantize_heads
 from .memory import zero_pages
 from .operands import check_array
 
@@ -101,7 +101,7 @@ class LayerStore:
         if self.scales is None:
             return heads
         static_scales = None if self.static_scales is None else self.static_scales[which, :, None]
-        quantized = round_heads(heads, static_scales)
+        quantized = quantize_heads(heads, static_scales)
         self.scales[which][:, :, positions] = quantized.steps
         return quantized.integers
 

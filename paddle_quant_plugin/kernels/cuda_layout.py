@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from ..numerics.packing import pack_nibbles
-from ..numerics.weight import MIDDLE_BITS, PER_CHANNEL, QuantizedWeight, WeightFormat
+from ..numerics.weight import MIDDLE_BITS, PER_CHANNEL, QuantizedWeight, WeightFormat, pack_nibbles
 
 ARCHITECTURES = (75, 80, 86, 89, 90)
 _FIRST_WITH_GROUPS = 80

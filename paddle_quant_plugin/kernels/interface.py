@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from ..numerics.rotation import rotate_inputs
 from .cache import CacheFormat, CacheStore
-from .operands import Block, Matrix, Norm, check_array
-from .sampling import Sampling
+from .operands import Block, Matrix, Norm, SamplingSettings, check_array
 
 
 class Tap(enum.IntEnum):
@@ -234,7 +233,7 @@ class Kernels:
     # `matmul` on the addresses of the input and the output, with the count of rows between them. It checks nothing.
     _matmul_at: Callable[[Matrix, int, int, int], None] | None = field(default=None, repr=False)
     # Draws a token from each row of logits. Without it, `portable.sample` does.
-    _sample: Callable[[Sampling, np.ndarray, np.ndarray], None] | None = field(default=None, repr=False)
+    _sample: Callable[[SamplingSettings, np.ndarray, np.ndarray], None] | None = field(default=None, repr=False)
     # Whether `matmul` itself rotates the input of a rotated matrix.
     _rotates: bool = field(default=False, repr=False)
 

@@ -13,9 +13,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..numerics.packing import LOW_NIBBLE
-from ..numerics.rounding import SCALE_BITS, scale_words
-from ..numerics.weight import MIDDLE_BITS, Grid, QuantizedWeight, WeightFormat, column_chunks
+from ..numerics.weight import (
+    LOW_NIBBLE,
+    MIDDLE_BITS,
+    SCALE_BITS,
+    Grid,
+    QuantizedWeight,
+    WeightFormat,
+    column_chunks,
+    scale_words,
+)
 from .memory import allocate
 
 PANEL = 32

@@ -19,8 +19,7 @@ from ..numerics.activations import PRECISIONS
 from .build import BuildRecord
 from .cache import CacheStore, LayerStore
 from .interface import DecodeStep, Kernels, PackedBatch, Pass, Stack, Tap
-from .operands import ACTIVATIONS, Block, Matrix, Norm, are_indices, check_array
-from .sampling import DRAW, Sampling
+from .operands import ACTIVATIONS, DRAW, Block, Matrix, Norm, SamplingSettings, are_indices, check_array
 from .threads import thread_count
 
 FLOAT_BITS = 32
@@ -242,7 +241,7 @@ def _normalize(library: ctypes.CDLL, isa: int, norm: Norm, rows: np.ndarray) -> 
     return output
 
 
-def _sample(library: ctypes.CDLL, isa: int, settings: Sampling, logits: np.ndarray, draws: np.ndarray) -> None:
+def _sample(library: ctypes.CDLL, isa: int, settings: SamplingSettings, logits: np.ndarray, draws: np.ndarray) -> None:
     rows, width = logits.shape
     check_array("the logits", logits, (rows, width))
     check_array("the draws", draws, (rows,), DRAW)
@@ -348,7 +347,7 @@ def load(path: Path) -> list[Kernels]:
     ]
 
 
-def installed() -> list[Kernels]:
+def load_installed() -> list[Kernels]:
     """Returns the kernels of the package's own library. If there are none, `why_missing` says why."""
     path = _library_path()
     try:

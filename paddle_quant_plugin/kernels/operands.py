@@ -15,6 +15,10 @@ from .layout import PackedLayout, pack, unpack
 # In the order of `Nonlinearity` in csrc/api.h.
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
 
+# A row's random number from 0 up to 1, the token that it leads to, and that token's log-probability before any of the
+# settings. A row of logits with a NaN in it gives the token -1.
+DRAW = np.dtype([("uniform", np.float64), ("token", np.int64), ("log_probability", np.float64)])
+
 
 def check_array(name: str, array: np.ndarray, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> None:
     """Raises unless C++ can read `array` as this `shape` and `dtype`. The message calls it `name`."""
@@ -213,3 +217,23 @@ class Block:
             and all(matrix.inputs == self.width for matrix in (*self.qkv, *self.up))
             and self.output.outputs == self.width
         )
+
+
+@dataclass(frozen=True)
+class SamplingSettings:
+    """The settings of sampling, as PaddleNLP reads them. A token exactly as likely as a kept one is kept too.
+
+    Attributes:
+        top_k: Only so many of the likeliest tokens are kept. 0 keeps all.
+        top_p: A token is kept if the likelier ones have at most this share of the probability, before `top_k`.
+    """
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not 0 < self.temperature < math.inf:
+            raise ValueError(f"sampling needs a temperature above 0, not {self.temperature}; greedy search takes none")
+        if not (self.top_k >= 0 and self.top_p >= 0):
+            raise ValueError(f"top_k and top_p must not be negative, and are {self.top_k} and {self.top_p}")

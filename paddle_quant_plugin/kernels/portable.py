@@ -6,13 +6,13 @@ from itertools import pairwise
 
 import numpy as np
 
-from ..numerics.activations import round_activations
-from ..numerics.algebra import algebra
+from ..numerics.activations import fake_quantize_activations
+from ..numerics.algebra import current_algebra
 from ..numerics.rotation import rotate_inputs
 from ..numerics.weight import column_chunks
 from .cache import CacheFormat, LayerStore
 from .interface import Kernels, PackedBatch, Pass, Stack, Tap
-from .operands import Block, Matrix, Norm, check_array
+from .operands import Block, Matrix, Norm, SamplingSettings, check_array
 
 _TWICE_SQRT_2_OVER_PI = 1.59576912
 _GELU_CUBIC = 0.044715
@@ -24,7 +24,7 @@ def matmul(matrix: Matrix, rows: np.ndarray) -> np.ndarray:
     """Returns float32 `rows` [rows, inputs] times the matrix, plus its bias."""
     check_array("a matmul's input", rows, (len(rows), matrix.inputs))
     if matrix.layout is None:
-        output = algebra().matmul(rows, matrix.data)
+        output = current_algebra().matmul(rows, matrix.data)
     else:
         output = _quantized_matmul(matrix, rows, matrix.layout.block)
     return output if matrix.bias is None else output + matrix.bias
@@ -72,9 +72,9 @@ def _quantized_matmul(matrix: Matrix, rows: np.ndarray, block: int) -> np.ndarra
     if matrix.rotated:
         rows = rotate_inputs(rows)
     if not matrix.weight_only:
-        rows = round_activations(rows, matrix.precision, block, matrix.step)
+        rows = fake_quantize_activations(rows, matrix.precision, block, matrix.step)
     for chunk in column_chunks((matrix.inputs, matrix.outputs)):
-        output[:, chunk] = algebra().matmul(rows, matrix.unpack(chunk).dequantize())
+        output[:, chunk] = current_algebra().matmul(rows, matrix.unpack(chunk).dequantize())
     return output
 
 
@@ -182,3 +182,19 @@ def _tap(job: Pass, tap: Tap, rows: np.ndarray) -> None:
 
 
 PORTABLE = Kernels("portable", 0, matmul, PortableStack, _rotates=True)
+
+
+def sample(sampling: SamplingSettings, logits: np.ndarray, draws: np.ndarray) -> None:
+    """Draws a token from each row of the float32 `logits`, and writes it into that row's entry of `draws`."""
+    for row, draw in zip(logits.astype(np.float64), draws, strict=True):
+        if not np.isfinite(row.max()):
+            draw["token"] = -1
+            continue
+        gaps = row - row.max()
+        weights = np.exp(gaps / sampling.temperature)
+        falling = np.sort(weights)[::-1][: sampling.top_k or None]
+        likelier = falling.cumsum() - falling
+        least = falling[likelier <= sampling.top_p * weights.sum()][-1]
+        bounds = np.where(weights >= least, weights, 0).cumsum()
+        draw["token"] = np.searchsorted(bounds, draw["uniform"] * bounds[-1], side="right")
+        draw["log_probability"] = gaps[draw["token"]] - np.log(np.exp(gaps).sum())

@@ -6,8 +6,8 @@ from paddle.base.core import Place
 
 from ..kernels import cuda_layout
 from ..numerics import rotation
-from ..numerics.spec import LayerSpec
-from ..numerics.weight import QuantizedWeight, grouped
+from ..numerics.schemes import LayerSpec
+from ..numerics.weight import QuantizedWeight, split_groups
 
 _NIBBLE_VALUES = 16
 _MIN_ROW_PEAK = 1e-6  # keeps a row of zeros from being divided by zero
@@ -48,7 +48,7 @@ class DeviceWeight:
             return
 
         # As [outputs, groups, group length], so that a look-up dequantizes only its own rows.
-        codes = grouped(weight.codes, spec.format).transpose(2, 0, 1)
+        codes = split_groups(weight.codes, spec.format).transpose(2, 0, 1)
         self.group_length = codes.shape[2]
         if spec.format.bits == 4:  # a group's first half goes in the low nibbles, and its second in the high ones
             low, high = np.split(np.pad(codes, ((0, 0), (0, 0), (0, self.group_length % 2))), 2, axis=2)

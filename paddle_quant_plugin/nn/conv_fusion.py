@@ -11,8 +11,8 @@ import paddle
 from paddle.nn import Layer
 from paddle.nn.layer.norm import _BatchNormBase
 
-from .surgery import hooked, own_method
-from .tensors import flat_outputs
+from .surgery import adding_hooks, own_method
+from .tensors import flatten_outputs
 
 _RELU_CEILINGS = (np.inf, 6)  # ReLU and ReLU6
 _TOLERANCE = 1e-4  # as a share of an output's largest magnitude
@@ -65,7 +65,7 @@ def find_conv_fusions(model: Layer, run: Callable[[], object], names: list[str])
         names: The names of the convolutions.
     """
     layers = dict(model.named_sublayers(include_self=True))
-    expected = flat_outputs(run())
+    expected = flatten_outputs(run())
 
     def keeps_outputs(fusions: Mapping[str, ConvFusion]) -> bool:
         hooks: list[tuple[Layer, Callable]] = []
@@ -73,8 +73,8 @@ def find_conv_fusions(model: Layer, run: Callable[[], object], names: list[str])
             hooks.append((layers[name], partial(_apply_fusion, layers, fusion)))
             if fusion.norm:
                 hooks.append((layers[fusion.norm], lambda norm, inputs, output: inputs[0]))
-        with hooked(hooks):
-            outputs = flat_outputs(run())
+        with adding_hooks(hooks):
+            outputs = flatten_outputs(run())
         return bool(expected) and all(_is_close(*pair) for pair in zip(outputs, expected, strict=True))
 
     def safe_part(name: str, fusion: ConvFusion) -> ConvFusion:
@@ -109,7 +109,9 @@ def _guess_fusions(run: Callable[[], object], layers: Mapping[str, Layer], names
         if inputs:
             calls.append(_LayerCall(name, inputs[0], output, output[:1].numpy()))
 
-    with hooked((each, partial(record, name)) for name, each in layers.items() if name in names or is_batch_norm(each)):
+    with adding_hooks(
+        (each, partial(record, name)) for name, each in layers.items() if name in names or is_batch_norm(each)
+    ):
         run()
     counts = Counter(call.name for call in calls)
     convolutions = [call for call in calls if counts[call.name] == 1 and call.name in names]

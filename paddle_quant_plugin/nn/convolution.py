@@ -12,10 +12,10 @@ from paddle.nn import Conv2D, Conv2DTranspose, Layer
 
 from ..numerics.activations import ByteGrid
 from ..numerics.patches import Window
-from ..numerics.spec import LayerSpec
+from ..numerics.schemes import LayerSpec
 from ..numerics.weight import GraphFormat, Grid, QuantizedWeight, WeightFormat
 from .conv_fusion import batch_norm_terms
-from .fake_quant import round_to_step
+from .fake_quant import fake_quantize
 from .layers import is_plain
 
 Values = TypeVar("Values", np.ndarray, paddle.Tensor)
@@ -50,7 +50,7 @@ def convolution_format(layer: Layer, bits: int, integer_input: bool) -> WeightFo
     return GraphFormat(7) if saturates else WeightFormat(bits)
 
 
-def window_of(layer: Conv2D) -> Window:
+def convolution_window(layer: Conv2D) -> Window:
     """Returns a convolution's window. Any padding counts as zeros on all sides, which suffices for statistics."""
     kernel = tuple(layer._kernel_size)
     dilations = tuple(layer._dilation)
@@ -59,7 +59,7 @@ def window_of(layer: Conv2D) -> Window:
     return Window(kernel, tuple(layer._stride), dilations, pads, pads)
 
 
-def channels_first(layer: Layer, images: np.ndarray) -> np.ndarray:
+def to_channels_first(layer: Layer, images: np.ndarray) -> np.ndarray:
     """Returns a convolution's input images as NCHW."""
     return images if layer._data_format == "NCHW" else np.moveaxis(images, -1, 1)
 
@@ -152,7 +152,7 @@ class StaticFakeQuant(_CastSafeLayer):
         if paddle.in_dynamic_mode():
             self._zero = float(self.zero_point)  # a state dict may have been loaded
         low, high = (-127.0, 127.0) if self._symmetric else (-self._zero, 255 - self._zero)
-        return round_to_step(values, self.scale, low, high, self.for_onnx)
+        return fake_quantize(values, self.scale, low, high, self.for_onnx)
 
 
 class QuantizedConvolution(_CastSafeLayer):

@@ -16,7 +16,7 @@ from ..errors import QuantizationError
 _SHARED_TYPES = (ContextVar, type(threading.Lock()), type(threading.RLock()), threading.local)
 
 
-def copy_of(model: Layer) -> Layer:
+def copy_model(model: Layer) -> Layer:
     """Returns a deep copy of the model, in which a `forward` that was set on an instance calls the copied layers."""
     layers = model.sublayers(include_self=True)
     copies: dict[int, Any] = {  # by the id of each original, as `deepcopy` keeps them

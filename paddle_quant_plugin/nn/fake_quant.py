@@ -8,15 +8,14 @@ from paddle.autograd import PyLayer
 
 from ..kernels.layout import PackedLayout
 from ..numerics.activations import ByteGrid
-from ..numerics.rounding import round_to_nearest, storable
-from ..numerics.weight import Grid, QuantizedWeight, WeightFormat
+from ..numerics.weight import Grid, QuantizedWeight, WeightFormat, round_to_nearest, to_storable_scales
 
 Bound: TypeAlias = float | paddle.Tensor
 
 _MAX_CODE = 127.0
 
 
-def round_to_step(
+def fake_quantize(
     values: paddle.Tensor, scale: paddle.Tensor, low: Bound, high: Bound, for_onnx: bool = False
 ) -> paddle.Tensor:
     """Quantizes the values to the integers from `low` to `high`, and dequantizes them again.
@@ -40,7 +39,7 @@ class _LSQ(PyLayer):
     @staticmethod
     def forward(ctx: Any, values: paddle.Tensor, log_scale: paddle.Tensor, low: Bound, high: Bound) -> paddle.Tensor:
         scale = log_scale.exp()
-        quantized = round_to_step(values, scale, low, high)
+        quantized = fake_quantize(values, scale, low, high)
         is_clipped = quantized != paddle.round(values / scale) * scale
         inside = 1 - is_clipped.astype(values.dtype)
         ctx.save_for_backward(inside, quantized - values * inside)
@@ -101,7 +100,7 @@ class WeightFakeQuant(paddle.nn.Layer):
         """Returns the codes that `forward` gives this matrix, with scales that can be stored."""
         grid = Grid(self.log_scales.exp().numpy(), self.zero_points.numpy().astype(np.uint8))
         codes = round_to_nearest(matrix, self.format, grid).codes
-        return QuantizedWeight(codes, Grid(storable(grid.scales, self.format), grid.zeros), self.format)
+        return QuantizedWeight(codes, Grid(to_storable_scales(grid.scales, self.format), grid.zeros), self.format)
 
 
 class ActivationFakeQuant(paddle.nn.Layer):
@@ -139,6 +138,6 @@ def fake_quantize_blocks(values: paddle.Tensor, layout: PackedLayout) -> paddle.
         pair_sums = blocks[:, 0::2] + blocks[:, 1::2]
         peaks = paddle.maximum(blocks.abs().max(1, keepdim=True), pair_sums.abs().max(1, keepdim=True))
         scales = peaks.clip(2.0**-120) / _MAX_CODE
-        quantized = round_to_step(blocks, scales, -_MAX_CODE, _MAX_CODE).reshape(rows.shape)[:, : layout.inputs]
+        quantized = fake_quantize(blocks, scales, -_MAX_CODE, _MAX_CODE).reshape(rows.shape)[:, : layout.inputs]
         change = quantized.reshape(values.shape) - values
     return values + change

@@ -20,7 +20,7 @@ from paddle.nn import Layer
 from .. import plugins
 from ..kernels.layout import PackedLayout
 from ..kernels.operands import Matrix, are_indices
-from ..numerics.spec import LayerSpec
+from ..numerics.schemes import LayerSpec
 from .accelerated import DeviceWeight, rotate_inputs
 from .tensors import CPU, CachedValue, is_cpu, is_dense, to_array, to_tensor, view
 from .vocabulary_head import is_output_head, is_transposed_head
@@ -187,10 +187,10 @@ class QuantizedLinear(QuantizedLayer):
                 return _StraightThroughMatmul.apply(self.matrix(), input, self.bias)
             if not input.stop_gradient:
                 return _StraightThroughMatmul.apply(self.matrix(), input)
-        return multiply(self.matrix(), input)
+        return quantized_matmul(self.matrix(), input)
 
 
-def multiply(matrix: Matrix, input: paddle.Tensor) -> paddle.Tensor:
+def quantized_matmul(matrix: Matrix, input: paddle.Tensor) -> paddle.Tensor:
     """Returns input @ weight + bias from the CPU kernels, without gradients."""
     kernels = plugins.kernels()
     if kernels._matmul_at and is_dense(input) and input.shape[-1] == matrix.inputs:
@@ -220,7 +220,7 @@ class _StraightThroughMatmul(PyLayer):
         context.matrix = matrix
         context.input_needs_gradient = not input.stop_gradient
         context.bias_needs_gradient = trained_bias is not None
-        return multiply(matrix, input)
+        return quantized_matmul(matrix, input)
 
     @staticmethod
     def backward(context: PyLayerContext, gradient: paddle.Tensor) -> paddle.Tensor | tuple[paddle.Tensor | None, ...]:
@@ -293,12 +293,12 @@ def linear_operand(layer: Layer) -> Matrix:
 
 
 def is_plain_head(head: Layer) -> bool:
-    """Returns whether `head_logits` can stand in for this layer."""
+    """Returns whether `compute_logits` can stand in for this layer."""
     is_plain_linear = is_plain(head, paddle.nn.Linear) and head.bias is None
     return isinstance(head, QuantizedLinear) or is_output_head(head) or is_plain_linear
 
 
-def head_logits(head: Layer, rows: np.ndarray) -> np.ndarray:
+def compute_logits(head: Layer, rows: np.ndarray) -> np.ndarray:
     """Computes a language model's head, quantized or float, on arrays."""
     rows = np.ascontiguousarray(rows)
     if isinstance(head, QuantizedLinear):

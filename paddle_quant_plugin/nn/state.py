@@ -9,7 +9,7 @@ from paddle.nn import Layer
 
 from ..errors import QuantizationError
 from .layers import ROTATED
-from .surgery import overridden, override
+from .surgery import original_method, override
 
 if TYPE_CHECKING:
     from ..manifest import Manifest
@@ -70,7 +70,7 @@ def find_state(layer: Layer) -> ModelState | None:
     return vars(layer).get(_ATTRIBUTE)
 
 
-def state_of(layer: Layer) -> ModelState:
+def get_state(layer: Layer) -> ModelState:
     return vars(layer)[_ATTRIBUTE]
 
 
@@ -100,4 +100,4 @@ def _set_state_dict(model: Layer, state_dict: Mapping[str, Any], *args: Any, **k
         mark = name.removesuffix(_PACKED_WEIGHT) + ROTATED
         if given is not None and (list(given.shape) != list(tensor.shape) or (mark in own) != (mark in state_dict)):
             raise QuantizationError(f"The state dict has {name} of another size or recipe than this model.")
-    return overridden(model, "set_state_dict")(state_dict, *args, **kwargs)
+    return original_method(model, "set_state_dict")(state_dict, *args, **kwargs)

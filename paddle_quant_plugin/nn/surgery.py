@@ -104,7 +104,7 @@ class _Override(functools.partial):
     def __signature__(self) -> inspect.Signature:
         """Returns the replaced method's signature, since a trainer chooses its data's columns by that of `forward`."""
         (layer,) = self.args
-        return inspect.signature(overridden(layer, self.name))
+        return inspect.signature(original_method(layer, self.name))
 
 
 def override(layer: Layer, name: str, function: Callable) -> None:
@@ -125,7 +125,7 @@ def own_method(layer: Layer, name: str) -> Callable | None:
     return method.displaced if isinstance(method, _Override) else method
 
 
-def overridden(layer: Layer, name: str) -> Callable:
+def original_method(layer: Layer, name: str) -> Callable:
     """Returns the bound method that the layer would have without `override`."""
     method = vars(layer).get(name)
     if isinstance(method, _Override) and method.displaced:
@@ -179,7 +179,7 @@ def has_hooks(layer: Layer) -> bool:
 
 
 @contextlib.contextmanager
-def hooked(hooks: Iterable[tuple[Layer, Callable]]) -> Iterator[None]:
+def adding_hooks(hooks: Iterable[tuple[Layer, Callable]]) -> Iterator[None]:
     """Temporarily has each hook called after its layer, with the layer, its inputs and its output."""
     with contextlib.ExitStack() as undo:
         for layer, hook in hooks:

@@ -75,7 +75,7 @@ def view(tensor: paddle.Tensor) -> np.ndarray:
     return np.from_dlpack(tensor.detach())
 
 
-def operand_of(layer: paddle.nn.Layer, build: Callable[[paddle.nn.Layer], _Operand], *settings: object) -> _Operand:
+def cached_operand(layer: paddle.nn.Layer, build: Callable[[paddle.nn.Layer], _Operand], *settings: object) -> _Operand:
     """Returns `build(layer)`, an operand made of views of a small float layer, for a path that runs with every call.
 
     The result is cached until a parameter has other memory, or one of the `settings` changes.
@@ -109,7 +109,7 @@ def to_array(tensor: paddle.Tensor, name: str, integers: bool | None = None) -> 
     return np.asarray(tensor.numpy(), order="C")
 
 
-def flat_outputs(output: object) -> list[np.ndarray]:
+def flatten_outputs(output: object) -> list[np.ndarray]:
     """Returns every tensor or array of a layer's output, in order, however it is nested."""
     if isinstance(output, paddle.Tensor):
         return [output.numpy()]
@@ -118,7 +118,7 @@ def flat_outputs(output: object) -> list[np.ndarray]:
     if isinstance(output, dict):
         output = list(output.values())
     if isinstance(output, list | tuple):
-        return [array for part in output for array in flat_outputs(part)]
+        return [array for part in output for array in flatten_outputs(part)]
     return []
 
 
@@ -179,8 +179,8 @@ class CachedValue:
         return CachedValue, ()
 
 
-def flat_ids(ids: TokenIds) -> list[int]:
+def flatten_ids(ids: TokenIds) -> list[int]:
     """Returns token ids as a flat list, whether they are one id, nested lists or None."""
     if isinstance(ids, Sequence):
-        return [token for each in ids for token in flat_ids(each)]
+        return [token for each in ids for token in flatten_ids(each)]
     return [] if ids is None else [ids]

@@ -5,9 +5,9 @@ import paddle
 from paddle.nn import Layer
 
 from ..numerics.activations import ByteGrid
-from ..numerics.weight import QuantizedWeight, grouped
+from ..numerics.weight import QuantizedWeight, split_groups
 from .convolution import StaticFakeQuant
-from .copying import copy_of
+from .copying import copy_model
 from .layers import QuantizedLayer
 from .surgery import remove_overrides, replace_everywhere
 
@@ -20,7 +20,7 @@ class _Integers(Layer):
     def __init__(self, weight: QuantizedWeight) -> None:
         super().__init__()
         self.inputs, self.outputs = weight.codes.shape
-        codes = grouped(weight.codes, weight.format).astype(np.int16) - weight.grid.zeros[:, None]
+        codes = split_groups(weight.codes, weight.format).astype(np.int16) - weight.grid.zeros[:, None]
         # An 8-bit code less its own zero point needs 9 bits.
         dtype = np.int8 if weight.format.symmetric or weight.format.bits < 8 else np.int16
         self.register_buffer("codes", paddle.to_tensor(np.ascontiguousarray(codes, dtype)))
@@ -62,9 +62,9 @@ class _Plain(Layer):
         return rows * is_token.astype("float32").unsqueeze(-1)
 
 
-def traceable(model: Layer, for_onnx: bool) -> Layer:
+def make_traceable(model: Layer, for_onnx: bool) -> Layer:
     """Returns a copy of the model that can be traced, in eval mode. Tied layers still share their integers."""
-    model = copy_of(model)
+    model = copy_model(model)
     remove_overrides(model)  # the fused path
     integers: dict[int, _Integers] = {}
     replacements = {}

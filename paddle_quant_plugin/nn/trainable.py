@@ -7,7 +7,7 @@ import paddle
 from paddle.nn import Layer
 
 from ..kernels.layout import PackedLayout
-from ..numerics.spec import LayerSpec
+from ..numerics.schemes import LayerSpec
 from ..numerics.weight import Grid
 from .accelerated import rotate_inputs
 from .convolution import ActivationGrids, LayerProxy, fold_batch_norm, kernel_to_matrix, matrix_to_kernel

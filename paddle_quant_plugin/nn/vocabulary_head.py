@@ -50,7 +50,7 @@ class _DroppedParameter(NamedTuple):
         return paddle.float32
 
 
-def lend(holder: Layer, name: str) -> None:
+def lend_parameter(holder: Layer, name: str) -> None:
     """Notes that a head now computes with this parameter. Its holder keeps it only for its name in checkpoints."""
     vars(holder)[_LENT] = name
 

@@ -37,14 +37,14 @@ class ByteGrid:
         return cls(1 / _UINT8_MAX, 0)
 
 
-class RoundedHeads(NamedTuple):
+class QuantizedHeads(NamedTuple):
     """Keys or values as int8 [..., head_dim], with a float32 scale for each vector, [...]."""
 
     integers: np.ndarray
     steps: np.ndarray
 
 
-def round_activations(rows: np.ndarray, precision: str, block: int, step: float = 0.0) -> np.ndarray:
+def fake_quantize_activations(rows: np.ndarray, precision: str, block: int, step: float = 0.0) -> np.ndarray:
     """Quantizes and dequantizes activations, which gives the float32 values that an integer matmul multiplies.
 
     Args:
@@ -65,14 +65,14 @@ def round_activations(rows: np.ndarray, precision: str, block: int, step: float 
     return rounded.reshape(count, -1)[:, :width]
 
 
-def round_heads(heads: np.ndarray, steps: np.ndarray | None = None) -> RoundedHeads:
+def quantize_heads(heads: np.ndarray, steps: np.ndarray | None = None) -> QuantizedHeads:
     """Quantizes keys or values [..., head_dim], each vector with its own scale unless static `steps` are given."""
     if steps is None:
         steps = _scales_for_peaks(np.abs(heads).max(axis=-1))
     steps = np.broadcast_to(steps, heads.shape[:-1])
     with np.errstate(invalid="ignore", over="ignore"):
         integers = np.clip(np.rint(heads / steps[..., None]), -INT8_MAX, INT8_MAX)
-        return RoundedHeads(integers.astype(np.int8), steps)
+        return QuantizedHeads(integers.astype(np.int8), steps)
 
 
 def _fake_quantize_blocks(blocks: np.ndarray) -> np.ndarray:

@@ -53,7 +53,7 @@ ON_CPU = Algebra()
 _current: ContextVar[Algebra] = ContextVar("algebra", default=ON_CPU)
 
 
-def algebra() -> Algebra:
+def current_algebra() -> Algebra:
     """Returns the algebra that `using_algebra` has chosen, or else `ON_CPU`."""
     return _current.get()
 

@@ -1,4 +1,8 @@
-"""The quantized weight: w = (code - zero) * scale, with one scale for each group of inputs and each output."""
+"""The quantized weight, w = (code - zero) * scale, with one scale for each group of inputs and each output.
+
+This module has its formats, the fitting of a grid, rounding to nearest, and the packing of narrow codes into bytes.
+Codes are packed along the first axis, and of two nibbles the even one is the low one.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -12,6 +16,20 @@ GROUP_MULTIPLE = 16
 MIDDLE_BITS = (5, 6)  # only our own kernels and files hold these widths; exports widen them to 8 bits
 MIDDLE_GROUP_MULTIPLE = 32
 _CHUNK_MULTIPLE = 32  # a chunk of columns is whole panels of the kernels' layout
+
+
+# A normal float32, and far enough from the subnormal ones to divide by.
+_MIN_SCALE = 2.0**-120
+# The bits of a float32 scale that are kept. The kernels put the zero point in the lowest byte.
+SCALE_BITS = np.uint32(0xFFFFFF00)
+_HALF_OF_LOWEST_BYTE = 0x80
+
+# A matrix's scales are float16 if its widest group spans at least the first, and no scale is above the second.
+_FLOAT16_MIN_SPAN = 1e-3
+_FLOAT16_MAX_SCALE = 6e4
+_FLOAT16_MIN_SCALE = 2.0**-24
+
+LOW_NIBBLE = 0x0F
 
 
 class CodeRange(NamedTuple):
@@ -102,10 +120,10 @@ class QuantizedWeight:
 
     def dequantize(self) -> NDArray[np.float32]:
         """Returns the values that the codes stand for, as a new float32 [inputs, outputs]."""
-        values = grouped(self.codes, self.format).astype(np.float32)
+        values = split_groups(self.codes, self.format).astype(np.float32)
         values -= self.grid.zeros[:, None]
         values *= self.grid.scales[:, None]
-        return ungrouped(values, len(self.codes))
+        return join_groups(values, len(self.codes))
 
     def columns(self, which: slice | np.ndarray) -> "QuantizedWeight":
         """Returns the weight of the outputs that `which` selects. For a slice, it is a view."""
@@ -117,7 +135,7 @@ def standard_format(format: WeightFormat) -> WeightFormat:
     return replace(format, bits=8) if format.bits in MIDDLE_BITS else format
 
 
-def in_standard_format(weight: QuantizedWeight) -> QuantizedWeight:
+def to_standard_format(weight: QuantizedWeight) -> QuantizedWeight:
     """Returns a weight of the same values, with codes of 5 or 6 bits moved to the middle of a byte's range."""
     format = standard_format(weight.format)
     if format == weight.format:
@@ -126,7 +144,7 @@ def in_standard_format(weight: QuantizedWeight) -> QuantizedWeight:
     return QuantizedWeight(weight.codes + offset, Grid(weight.grid.scales, weight.grid.zeros + offset), format)
 
 
-def grouped(matrix: np.ndarray, format: WeightFormat) -> np.ndarray:
+def split_groups(matrix: np.ndarray, format: WeightFormat) -> np.ndarray:
     """Reshapes [inputs, outputs] to [groups, group length, outputs]. A short last group is padded with zeros."""
     inputs, outputs = matrix.shape
     length = format.group_length(inputs)
@@ -136,7 +154,7 @@ def grouped(matrix: np.ndarray, format: WeightFormat) -> np.ndarray:
     return matrix.reshape(-1, length, outputs)
 
 
-def ungrouped(groups: np.ndarray, inputs: int) -> np.ndarray:
+def join_groups(groups: np.ndarray, inputs: int) -> np.ndarray:
     """Undoes `split_groups`, for a matrix that had this many `inputs`."""
     return groups.reshape(-1, groups.shape[2])[:inputs]
 
@@ -146,3 +164,133 @@ def column_chunks(shape: tuple[int, ...], elements: int = 1 << 19) -> list[slice
     rows, columns = shape
     width = max(1, elements // rows // _CHUNK_MULTIPLE) * _CHUNK_MULTIPLE
     return [slice(start, start + width) for start in range(0, columns, width)]
+
+
+def fit_grid(low: np.ndarray, high: np.ndarray, format: WeightFormat) -> Grid:
+    """Returns the grid that spans `low` to `high`, both [groups, outputs], and holds zero exactly."""
+    low = np.minimum(low, 0)
+    high = np.maximum(high, 0)
+    lowest_code, highest_code = format.code_range
+    if format.symmetric:
+        middle = (highest_code + 1) // 2
+        scales_above = high / (highest_code - middle)
+        scales_below = -low / (middle - lowest_code)
+        scales = to_storable_scales(np.maximum(scales_above, scales_below), format)
+        return Grid(scales, np.full(scales.shape, middle, np.uint8))
+    scales = to_storable_scales(high / highest_code - low / highest_code, format)  # high - low could overflow
+    zeros = np.clip(np.rint(-low / scales), 0, highest_code)
+    return Grid(scales, zeros.astype(np.uint8))
+
+
+def to_storable_scales(scales: np.ndarray, format: WeightFormat) -> np.ndarray:
+    """Returns positive scales that survive storage: float16 for groups if it fits, else 16 significant bits."""
+    has_groups = format.group_size > 0
+    if has_groups and _FLOAT16_MIN_SPAN / 2**format.bits <= scales.max() <= _FLOAT16_MAX_SCALE:
+        return np.maximum(scales, _FLOAT16_MIN_SCALE).astype(np.float16).astype(np.float32)
+    return scale_words(np.maximum(scales, _MIN_SCALE)).view(np.float32)
+
+
+def scale_words(scales: np.ndarray) -> np.ndarray:
+    """Returns the uint32 bits of the nearest float32 scales whose lowest byte is zero."""
+    words = scales.astype(np.float32).view(np.uint32)
+    return (words + _HALF_OF_LOWEST_BYTE) & SCALE_BITS
+
+
+def min_max_grid(weight: np.ndarray, format: WeightFormat) -> Grid:
+    """Returns the grid that clips nothing of a weight [inputs, outputs]."""
+    groups = split_groups(weight, format)
+    return fit_grid(groups.min(axis=1), groups.max(axis=1), format)
+
+
+def to_codes(values: np.ndarray, scales: np.ndarray, zeros: np.ndarray, format: WeightFormat) -> np.ndarray:
+    """Returns the nearest codes, still as floats. `scales` and `zeros` broadcast to `values`."""
+    codes = values / scales
+    np.rint(codes, out=codes)
+    codes += zeros
+    low, high = format.code_range
+    np.maximum(codes, np.float32(low), out=codes)  # these two are faster than np.clip
+    np.minimum(codes, np.float32(high), out=codes)
+    return codes
+
+
+def rounding_error(groups: np.ndarray, grid: Grid, format: WeightFormat) -> np.ndarray:
+    """Returns the dequantized less the float values, for a weight in the shape that `split_groups` gives."""
+    scales = grid.scales[:, None]
+    zeros = grid.zeros[:, None].astype(np.float32)
+    error = to_codes(groups, scales, zeros, format)
+    error -= zeros
+    error *= scales
+    error -= groups
+    return error
+
+
+def round_to_nearest(weight: np.ndarray, format: WeightFormat, grid: Grid | None = None) -> QuantizedWeight:
+    """Rounds a weight [inputs, outputs] to `grid`, by default the one that clips nothing."""
+    if grid is None:
+        grid = min_max_grid(weight, format)
+    codes = np.empty_like(weight, np.uint8)
+    for chunk in column_chunks(weight.shape):
+        groups = split_groups(weight[:, chunk], format)
+        rounded = to_codes(groups, grid.scales[:, None, chunk], grid.zeros[:, None, chunk], format)
+        codes[:, chunk] = join_groups(rounded, len(weight))
+    return QuantizedWeight(codes, grid, format)
+
+
+def quantize_symmetric(
+    weight: np.ndarray, bits: int, axis: int | None, peak: float | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns a tensor of any shape as int8, or as int16 above 8 bits, and the scales that broadcast to it.
+
+    Args:
+        weight: The float32 tensor.
+        bits: The width of the integers, sign included.
+        axis: The axis with a scale for each index, or None for one scale.
+        peak: If given, the magnitude that one scale covers, whatever the tensor holds.
+    """
+    if peak is not None:
+        peaks = np.full([1] * weight.ndim, peak, np.float32)
+    elif axis is None:
+        peaks = np.abs(weight).max(keepdims=True)
+    else:
+        other_axes = tuple(each for each in range(weight.ndim) if each != axis % weight.ndim)
+        peaks = np.abs(weight).max(other_axes, keepdims=True)
+    largest = 2 ** (bits - 1) - 1
+    scales = np.maximum(peaks / np.float32(largest), np.float32(_MIN_SCALE))
+    integers = np.rint(weight / scales).clip(-largest, largest)
+    return integers.astype(np.int8 if bits <= 8 else np.int16), scales
+
+
+def pack_nibbles(codes: np.ndarray) -> np.ndarray:
+    """Packs uint8 [length, ...] into [(length + 1) // 2, ...]. After an odd length, the last high nibble is zero."""
+    packed = codes[0::2].copy(order="K")
+    odd_codes = codes[1::2]
+    packed[: len(odd_codes)] |= odd_codes << 4
+    return packed
+
+
+def unpack_nibbles(packed: np.ndarray, length: int) -> np.ndarray:
+    """Undoes `pack_nibbles`, for codes that had this `length`."""
+    codes = np.empty((2 * len(packed), *packed.shape[1:]), np.uint8)
+    np.bitwise_and(packed, LOW_NIBBLE, out=codes[0::2])
+    np.right_shift(packed, 4, out=codes[1::2])
+    return codes[:length]
+
+
+def packed_length(length: int, bits: int) -> int:
+    """Returns the length of what `pack_codes` makes of `length` codes."""
+    return math.ceil(length / 2) + (bits - 4) * math.ceil(length / 8)
+
+
+def pack_codes(codes: np.ndarray, bits: int) -> np.ndarray:
+    """Packs the codes' low four bits as nibbles, followed by each higher bit by itself, eight to a byte."""
+    high_bits = [np.packbits(codes & (1 << bit), axis=0, bitorder="little") for bit in range(4, bits)]
+    return np.concatenate([pack_nibbles(codes & LOW_NIBBLE), *high_bits])
+
+
+def unpack_codes(packed: np.ndarray, length: int, bits: int) -> np.ndarray:
+    """Undoes `pack_codes`, for codes that had this `length`."""
+    codes = unpack_nibbles(packed[: packed_length(length, 4)], length)
+    for bit in range(4, bits):
+        plane = packed[packed_length(length, bit) : packed_length(length, bit + 1)]
+        codes |= np.unpackbits(plane, axis=0, count=length, bitorder="little") << bit
+    return codes

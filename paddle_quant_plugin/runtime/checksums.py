@@ -36,10 +36,10 @@ def fingerprint(paths: Iterable[Path]) -> str:
 
 def manifest_checksum(document: Mapping[str, object]) -> str:
     """Digests the keys of a manifest that say what the weights mean."""
-    return digest_of({key: document[key] for key in _MEANING_KEYS if key in document})
+    return digest_json({key: document[key] for key in _MEANING_KEYS if key in document})
 
 
-def checksums_of(folder: Path) -> dict[str, str]:
+def folder_checksums(folder: Path) -> dict[str, str]:
     """Returns the checksum of each of a result's files, but for the manifest and the reports.
 
     So two runs that give the same model also give the same checksums.
@@ -54,6 +54,6 @@ def nested_files(folder: Path) -> list[str]:
     return [path.relative_to(folder).as_posix() for path in paths]
 
 
-def digest_of(values: object) -> str:
+def digest_json(values: object) -> str:
     """Digests JSON values. Any other object counts by its `repr`."""
     return xxhash.xxh3_128(json.dumps(values, sort_keys=True, default=repr).encode()).hexdigest()

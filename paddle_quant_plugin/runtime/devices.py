@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 
 from ..errors import QuantizationError
-from ..numerics.algebra import Algebra, algebra, using_algebra
+from ..numerics.algebra import Algebra, current_algebra, using_algebra
 
 _log = logging.getLogger(__name__)
 _KINDS = ("gpu", "npu", "gcu", "rocm", "xpu", "mlu", "intel_hpu")
@@ -110,5 +110,5 @@ def default_device(device: str) -> Iterator[None]:
 @contextlib.contextmanager
 def solving_on(device: str) -> Iterator[None]:
     """Builds models on the CPU, and sends the solvers' algebra to `device`. "cpu" keeps an outer choice."""
-    with default_device("cpu"), using_algebra(algebra() if device == "cpu" else PaddleAlgebra(device)):
+    with default_device("cpu"), using_algebra(current_algebra() if device == "cpu" else PaddleAlgebra(device)):
         yield

@@ -17,7 +17,7 @@ def _install_hint(extra: str) -> str:
     return f'Run: pip install ".[{extra}]" in the paddle-quant-plugin folder'
 
 
-def why_absent(module: str, extra: str) -> str | None:
+def explain_missing_module(module: str, extra: str) -> str | None:
     """Says why paddlenlp or paddle2onnx is missing, or returns None. Both install only up to Python 3.12."""
     if module in sys.modules or find_spec(module):
         return None
@@ -26,22 +26,22 @@ def why_absent(module: str, extra: str) -> str | None:
     return f"{module}, which is missing. {_install_hint(extra)}"
 
 
-def why_no_converter() -> str | None:
+def explain_missing_converter() -> str | None:
     """Says why paddle2onnx cannot be used, or returns None.
 
     Its builds for Windows import functions from a library in which Paddle 3.3 no longer has them.
     """
     if sys.platform == "win32":
         return "paddle2onnx, which does not load on Windows with Paddle 3.3"
-    return why_absent("paddle2onnx", "onnx")
+    return explain_missing_module("paddle2onnx", "onnx")
 
 
-def missing_from(extra: str) -> str | None:
+def first_missing_module(extra: str) -> str | None:
     """Returns the first of the extra's modules that is not installed, or None."""
     return next((name for name in _MODULES[extra] if find_spec(name) is None), None)
 
 
 def require_extra(extra: str) -> None:
-    name = missing_from(extra)
+    name = first_missing_module(extra)
     if name:
         raise QuantizationError(f"This needs {name}, which is missing. {_install_hint(extra)}")

@@ -1,10 +1,12 @@
-"""Decides which files of a model folder are read. The folder may be a stranger's, so nothing outside it is."""
+"""Reads and copies the files of a model folder. The folder may be a stranger's, so nothing outside it is read."""
 
+import json
 import os
 import re
 import shutil
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from ..errors import QuantizationError
 
@@ -13,6 +15,8 @@ _LICENCE_AND_CARD = re.compile(
     r"|(MODEL_)?LICEN[CS]E(-MIT|-APACHE|-MODEL)?)(\.md|\.txt)?",
     re.IGNORECASE,
 )
+
+MAX_JSON_BYTES = 64 << 20
 
 
 def _roots(folder: Path) -> list[Path]:
@@ -27,7 +31,7 @@ def is_own_file(path: Path, folder: Path) -> bool:
     return os.path.isfile(path) and any(map(path.resolve().is_relative_to, _roots(folder)))
 
 
-def own_file(path: Path, folder: Path) -> Path:
+def require_own_file(path: Path, folder: Path) -> Path:
     """Returns the path, and raises an error unless it leads to a regular file in the folder."""
     if is_own_file(path, folder):
         return path
@@ -41,7 +45,7 @@ def own_file(path: Path, folder: Path) -> Path:
 def needed_files(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
     """Returns the files that match the globs, by their names in the folder. Each must be the folder's own."""
     paths = sorted(path for pattern in patterns for path in folder.glob(pattern) if not os.path.isdir(path))
-    return {path.relative_to(folder).as_posix(): own_file(path, folder) for path in paths}
+    return {path.relative_to(folder).as_posix(): require_own_file(path, folder) for path in paths}
 
 
 def licence_and_card(folder: Path) -> dict[str, Path]:
@@ -61,3 +65,23 @@ def names_left_out(folder: Path, used: Collection[Path]) -> list[str]:
     """Returns the folder's entries that neither are nor hold one of the `used` files."""
     used_names = {path.relative_to(folder).parts[0] for path in used if path.is_relative_to(folder)}
     return sorted(name for name in os.listdir(folder) if name not in used_names and not name.startswith("."))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        if path.exists() and not path.is_file():
+            raise ValueError("it is no regular file")
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise ValueError(f"it is larger than {MAX_JSON_BYTES >> 20} MB")
+        document = json.loads(path.read_bytes())  # from bytes, json accepts a BOM and UTF-16
+        if not isinstance(document, dict):
+            raise ValueError("it holds no JSON object")
+    except (OSError, ValueError, RecursionError) as error:
+        raise QuantizationError(f"Cannot read {path}: {error}. Restore the file or download it again.") from None
+    return document
+
+
+def write_json(path: Path, document: object) -> None:
+    text = json.dumps(document, indent=2, ensure_ascii=False)
+    # A file name that is not UTF-8 holds surrogates, which this writes as JSON's own escapes.
+    path.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")

@@ -34,7 +34,7 @@ def track(items: Steps[T], description: str) -> Iterable[T]:
 
 
 @contextlib.contextmanager
-def working(description: str) -> Iterator[None]:
+def showing_progress(description: str) -> Iterator[None]:
     """Shows a piece of work that has no steps to count."""
     for _ in track([description], description):
         yield

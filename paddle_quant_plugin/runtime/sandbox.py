@@ -29,7 +29,7 @@ _lock = threading.Lock()
 _workers: dict[int, subprocess.Popen[str]] = {}  # by the process that started each, since a fork must not share one
 
 
-class Failed(Exception):
+class SandboxError(Exception):
     """The template or the expression raised an error, which the message gives."""
 
 
@@ -38,7 +38,7 @@ class _LimitExceeded(Exception):
 
 
 def render_template(source: str, variables: dict[str, Any], keeps_last_newline: bool = False) -> str:
-    """Renders a chat template in the worker process. Raises Failed if the template raises an error."""
+    """Renders a chat template in the worker process. Raises SandboxError if the template raises an error."""
     try:
         return _call_worker("render", source, variables, keeps_last_newline)
     except _LimitExceeded:
@@ -48,10 +48,10 @@ def render_template(source: str, variables: dict[str, Any], keeps_last_newline: 
         ) from None
 
 
-def try_template(source: str) -> None:
+def check_template(source: str) -> None:
     """Refuses a template that would hang a host, which compiles and renders it in the user's own process."""
     for content in _TRIAL_CONTENTS:
-        with contextlib.suppress(Failed):  # the host reports that itself
+        with contextlib.suppress(SandboxError):  # the host reports that itself
             render_template(source, {"messages": [{"role": "user", "content": content}], "add_generation_prompt": True})
 
 
@@ -59,7 +59,7 @@ def first_match(patterns: list[str], text: str) -> int | None:
     """Returns the index of the first regular expression that matches the whole text."""
     try:
         return _call_worker("match", patterns, text)
-    except (Failed, _LimitExceeded) as error:
+    except (SandboxError, _LimitExceeded) as error:
         cause = str(error) or f"it takes over {SECONDS} seconds"
         raise QuantizationError(f"A pattern in the model's config cannot be matched: {cause}. Simplify it.") from None
 
@@ -77,7 +77,7 @@ def _call_worker(function: str, *arguments: object) -> Any:
                 raise _LimitExceeded from None
             raise
     if failure:
-        raise Failed(failure)
+        raise SandboxError(failure)
     return result
 
 

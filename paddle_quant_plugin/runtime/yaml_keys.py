@@ -18,7 +18,7 @@ def _repeated_key(node: yaml.Node | None, normalize: Callable[[str], str] = str)
     return None
 
 
-def repeated_option(options: yaml.Node | None, normalize: Callable[[str], str]) -> str | None:
+def describe_repeated_option(options: yaml.Node | None, normalize: Callable[[str], str]) -> str | None:
     """Describes a key that is repeated among the options of a recipe, or within one of them."""
     values = [value for _, value in options.value] if isinstance(options, yaml.MappingNode) else []
     repeats = [_repeated_key(options, normalize), *map(_repeated_key, values)]

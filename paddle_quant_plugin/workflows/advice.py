@@ -9,8 +9,8 @@ from typing import Any
 
 from .. import plugins
 from ..evaluation.report import Goal, Report, Verdict
-from ..evaluation.speed import NO_FASTER, SLOWER
-from ..host import Location
+from ..evaluation.speed import SLOWDOWN_THRESHOLD, SPEEDUP_THRESHOLD
+from ..plugin_api import Location
 from ..recipe import KV_INT8, Recipe, recipe_record
 from ..result_files import YOUR_DATA
 from ..runtime.shell import command_text
@@ -188,11 +188,11 @@ def _tighter_budget(report: Report, verdict: Verdict) -> Options | None:
 
 def _speed_remedy(report: Report) -> Options | None:
     """Returns a change of options that may speed up a result that is no faster than float."""
-    if report.speed is None or report.speed.speedup >= NO_FASTER:
+    if report.speed is None or report.speed.speedup >= SPEEDUP_THRESHOLD:
         return None
     scheme = _weight_scheme(report)
     if not _is_static(report):
         return _change_scheme(report, "w8a8") if scheme == "w8a16" else None
     if scheme != "w8a8":
         return {"scheme": "w8a8", "calib": report.recipe["calib"] or YOUR_DATA}
-    return {"scheme": "w8a16", "static_activations": False} if report.speed.speedup < SLOWER else None
+    return {"scheme": "w8a16", "static_activations": False} if report.speed.speedup < SLOWDOWN_THRESHOLD else None

@@ -14,7 +14,7 @@ from ..evaluation.report import Example, LayerReport, Report, Runtime, Size, Spe
 from ..evaluation.tasks import Answer
 from ..manifest import BaseManifest, CalibrationFacts
 from ..recipe import Recipe
-from ..runtime.checksums import digest_of
+from ..runtime.checksums import digest_json
 from ..runtime.ranks import Ranks
 from .advice import Invocation
 from .data import DataSplits, Keyed, Purpose, Sample, SampleReader
@@ -92,7 +92,7 @@ class Promotable(Solution, Generic[Sample]):
     def promote(self, count: int) -> Promoted:
         """Makes the first `count` promotions, and undoes any others. Returns them as the report gives them."""
 
-    def settle(self) -> None:
+    def finalize_promotions(self) -> None:
         """Makes the current promotions final. The solution may solve itself again for them."""
 
     @abstractmethod
@@ -131,9 +131,9 @@ class ReloadedModel(ABC, Generic[Sample]):
         """Times the result against the float model. This is its last use, so it may free its model."""
         raise NotImplementedError
 
-    def in_words(self, comparisons: Sequence[Comparison[Sample]]) -> list[Example]:
+    def make_examples(self, comparisons: Sequence[Comparison[Sample]]) -> list[Example]:
         """Turns a few compared answers into the report's examples."""
-        return [_make_example(each.sample.where, each.exact, each.rounded) for each in comparisons]
+        return [_make_example(each.sample.where, each.reference, each.quantized) for each in comparisons]
 
 
 def _make_example(where: str, reference: object, quantized: object) -> Example:
@@ -164,7 +164,7 @@ class Backend(ABC, Generic[Sample]):
         """Returns the names of what lies in the source's folder, and goes into no result."""
         return []
 
-    def spare(self, names: Collection[str]) -> None:
+    def avoid_files(self, names: Collection[str]) -> None:
         """Leaves out of the result any optional file that would replace one of the user's with these names."""
 
     @abstractmethod
@@ -234,7 +234,9 @@ class StoredModel(ABC):
     def inspect(self) -> Report: ...
 
 
-def facts_of(manifest: BaseManifest, size: Size, kinds: Mapping[str, str], bits: Mapping[str, int]) -> Report:
+def report_from_manifest(
+    manifest: BaseManifest, size: Size, kinds: Mapping[str, str], bits: Mapping[str, int]
+) -> Report:
     """Returns the part of a report that a manifest gives. `kinds` describes each quantized layer's format."""
     notes = list(manifest.notes)
     if kinds and (size.ratio or 0) >= 1:
@@ -255,4 +257,4 @@ def describe_calibration(samples: Sequence[Keyed], settings: object = None) -> C
     """Returns the manifest's record of the calibration samples, or None if there are none."""
     if not samples:
         return None
-    return {"samples": len(samples), "fingerprint": digest_of([[sample.key for sample in samples], settings])}
+    return {"samples": len(samples), "fingerprint": digest_json([[sample.key for sample in samples], settings])}

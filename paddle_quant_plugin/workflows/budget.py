@@ -23,7 +23,7 @@ def spend_budget(solution: Solution, recipe: Recipe, data: DataSplits) -> Promot
     if not isinstance(solution, Promotable):
         return []
     promoted = _search_promotions(solution, recipe, data)
-    solution.settle()
+    solution.finalize_promotions()
     return promoted
 
 
@@ -43,7 +43,7 @@ def _search_promotions(solution: Promotable, recipe: Recipe, data: DataSplits) -
         try:
             if solution.tries_none_first and holds(0):
                 return solution.promote(0)
-            return solution.promote(fewest(solution.counts, holds))
+            return solution.promote(find_lowest_count(solution.counts, holds))
         except NothingMeasured:
             if recipe.max_drop is not None:
                 raise
@@ -60,7 +60,7 @@ def _is_close_enough(measured: Measurement, max_drop: float | None, tolerance: f
     return round(measured.distance, 9) <= max(default_limit, max_drop or 0)
 
 
-def fewest(counts: range, holds: Callable[[int], bool]) -> int:
+def find_lowest_count(counts: range, holds: Callable[[int], bool]) -> int:
     """Returns the lowest count that holds, or the highest if none does.
 
     Few promotions are usually enough, so it gallops up from the lowest, and then bisects.

@@ -10,10 +10,10 @@ from ..evaluation.verdict import opening_lines
 from ..graphs.sessions import collect_garbage_before_forks
 from ..manifest import BaseManifest, read_manifest
 from ..recipe import recipe_record, run_key
-from ..result_files import MANIFEST_NAME, without_data_paths
+from ..result_files import MANIFEST_NAME, redact_data_paths
 from ..runtime import result_cache
-from ..runtime.checksums import checksums_of, manifest_checksum
-from ..runtime.json_io import read_json
+from ..runtime.checksums import folder_checksums, manifest_checksum
+from ..runtime.model_folders import read_json
 from ..runtime.threads import compute_context
 from .advice import Keyword
 from .backend import Backend, Job
@@ -56,7 +56,7 @@ def _build(backend: Backend, folder: Path) -> None:
     _log.warning("Quantizing to %s, once. The result and its report go to %s.", backend.recipe.scheme, folder)
     collect_garbage_before_forks()
     shutil.rmtree(folder, ignore_errors=True)
-    request = f"{KEY}: {json.dumps(without_data_paths(recipe_record(backend.recipe)), ensure_ascii=False)}"
+    request = f"{KEY}: {json.dumps(redact_data_paths(recipe_record(backend.recipe)), ensure_ascii=False)}"
     job = Job(folder, log=lambda: request, announce=_log.warning, invocation=Keyword())
     report = quantize_into_work_dir(backend, job)
     assert report
@@ -69,7 +69,7 @@ def _is_intact(folder: Path) -> bool:
     try:
         document = read_json(folder / MANIFEST_NAME)
         stored = read_manifest(folder / MANIFEST_NAME, BaseManifest).checksums
-        found = checksums_of(folder) | {MANIFEST_NAME: manifest_checksum(document)}
+        found = folder_checksums(folder) | {MANIFEST_NAME: manifest_checksum(document)}
     except (QuantizationError, OSError):
         return False
     stages = [folder / str(name) for name in document.get("stages", ())]

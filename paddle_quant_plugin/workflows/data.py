@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
 from ..errors import QuantizationError
-from ..evaluation.report import Doubt
+from ..evaluation.report import Caveat
 from ..recipe import Recipe
 from ..result_files import YOUR_DATA
 
@@ -54,21 +54,21 @@ class DataSplits(Generic[Sample]):
     search: list[Sample] = field(default_factory=list)
     evaluation: list[Sample] = field(default_factory=list)
     source: str = ""
-    wording: str = "{}"
+    name_template: str = "{}"
     is_noise: bool = False
     is_built_in: bool = False
-    doubts: list[Doubt] = field(default_factory=list)
+    doubts: list[Caveat] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     private_notes: list[str] = field(default_factory=list)
 
     @property
     def evaluation_name(self) -> str:
-        return self.wording.format(self.source)
+        return self.name_template.format(self.source)
 
     @property
     def redacted_name(self) -> str | None:
         """Returns `evaluation_name` without the path, or None unless the data is the user's."""
-        return None if self.is_noise or self.is_built_in else self.wording.format(YOUR_DATA)
+        return None if self.is_noise or self.is_built_in else self.name_template.format(YOUR_DATA)
 
 
 class SampleReader(ABC, Generic[Sample]):
@@ -82,8 +82,8 @@ class SampleReader(ABC, Generic[Sample]):
         noise_name: What the report calls the samples that `noise` makes.
     """
 
-    usual_counts: Mapping[Purpose, int] = {}
-    wording = "{}"
+    default_counts: Mapping[Purpose, int] = {}
+    name_template = "{}"
     holds_out = True
     searches_apart = True
     noise_name = "random input (no data was given)"
@@ -124,14 +124,14 @@ class SampleReader(ABC, Generic[Sample]):
     def counts(self, purpose: Purpose) -> list[int]:
         """Returns how many samples may be asked for: without and with those that are held out."""
         asked = self.recipe.eval_samples if purpose is Purpose.EVALUATION else self.recipe.calib_samples
-        count = asked or self.usual_counts[purpose]
+        count = asked or self.default_counts[purpose]
         return [count] if purpose is Purpose.EVALUATION else [count, _with_held_out(count)]
 
     def identity(self, purpose: Purpose) -> list[object]:
         """Returns values that are equal only if the data would give the same samples, wherever it lies."""
         raise NotImplementedError
 
-    def doubts(self, evaluation: Sequence[Sample]) -> list[Doubt]:
+    def doubts(self, evaluation: Sequence[Sample]) -> list[Caveat]:
         """Returns why a check on these samples would be weak, however many they are."""
         return []
 
@@ -151,7 +151,7 @@ def choose_data(reader: SampleReader[Sample], verify: bool, calibrate: bool = Tr
     if evaluates and reader.data(Purpose.EVALUATION) is not None:
         data.evaluation = read_samples(reader, Purpose.EVALUATION, reader.recipe.eval_samples)
         data.source = reader.name(Purpose.EVALUATION)
-        data.wording = reader.wording
+        data.name_template = reader.name_template
         data.is_built_in = reader.is_built_in(Purpose.EVALUATION)
         data.doubts = reader.doubts(data.evaluation)
     if calibrate and reader.calibrates():
@@ -164,7 +164,7 @@ def choose_data(reader: SampleReader[Sample], verify: bool, calibrate: bool = Tr
 
 
 def read_samples(reader: SampleReader[Sample], purpose: Purpose, count: int | None) -> list[Sample]:
-    count = count or reader.usual_counts.get(purpose)
+    count = count or reader.default_counts.get(purpose)
     with contextlib.closing(reader.read(purpose, count)) as samples:
         return _require_samples(reader.take(samples, purpose, count), reader, purpose)
 
@@ -184,7 +184,7 @@ def _with_held_out(count: int) -> int:
 
 def _add_calibration(reader: SampleReader[Sample], data: DataSplits[Sample], holds_out: bool) -> None:
     has_max_drop = reader.recipe.max_drop is not None
-    count = reader.recipe.calib_samples or reader.usual_counts.get(Purpose.CALIBRATION)
+    count = reader.recipe.calib_samples or reader.default_counts.get(Purpose.CALIBRATION)
     if holds_out and count:
         count = _with_held_out(count)
     reserved = data.evaluation if has_max_drop else []
@@ -195,7 +195,7 @@ def _add_calibration(reader: SampleReader[Sample], data: DataSplits[Sample], hol
         if not reserved:
             _require_samples(samples, reader, Purpose.CALIBRATION)
         if has_max_drop and reader.searches_apart:
-            data.search = reader.take(unseen, Purpose.SEARCH, reader.usual_counts.get(Purpose.SEARCH))
+            data.search = reader.take(unseen, Purpose.SEARCH, reader.default_counts.get(Purpose.SEARCH))
 
     if holds_out:
         samples = _hold_out(reader, data, samples)
@@ -219,7 +219,7 @@ def _hold_out(reader: SampleReader[Sample], data: DataSplits[Sample], samples: l
     kept, held_out = _set_aside(samples)
     data.evaluation = held_out or samples
     data.source = reader.name(Purpose.CALIBRATION)
-    data.wording = "{}, held out" if held_out else "{}, which also calibrated it"
+    data.name_template = "{}, held out" if held_out else "{}, which also calibrated it"
     data.is_built_in = reader.is_built_in(Purpose.CALIBRATION)
     if reader.recipe.max_drop is None:
         return kept

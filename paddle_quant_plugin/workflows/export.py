@@ -13,21 +13,20 @@ from paddle.nn import Layer
 from .. import plugins
 from ..errors import QuantizationError
 from ..evaluation.report import ExportReport, LayerReport, Size
-from ..exporter import Export, ModelView
-from ..host import Location
-from ..nn.copying import copy_of
+from ..nn.copying import copy_model
 from ..nn.layers import QuantizedLayer
 from ..nn.state import find_state, is_being_prepared
+from ..plugin_api import Export, Location, ModelView
 from ..recipe import Recipe, describe_invalid
-from ..result_files import without_data_paths
+from ..result_files import redact_data_paths
 from ..runtime.devices import default_device
 from ..runtime.staging import Staging
 from ..runtime.threads import compute_context
 from .data import Purpose, read_samples
-from .dynamic.adapter import adapter_of
+from .dynamic.adapter import get_adapter
 from .dynamic.source import Checkpoint
 from .dynamic.text_runner import TextRunner
-from .dynamic.view import view_of
+from .dynamic.view import make_model_view
 from .lookup import find_checkpoint
 
 _log = logging.getLogger(__name__)
@@ -78,7 +77,7 @@ def _to_cpu_float32(model: Layer) -> Layer:
     is_plain = all(tensor.place.is_cpu_place() and tensor.dtype == paddle.float32 for tensor in floats)
     if is_plain and not (is_moved or is_cast):
         return model
-    return copy_of(model).to("cpu").float()
+    return copy_model(model).to("cpu").float()
 
 
 def export_to_folder(
@@ -112,8 +111,8 @@ def export_to_folder(
             )
 
         state = find_state(model)
-        companions = adapter_of(model).exported_files(state.companions) if state else {}
-        view = view_of(model)
+        companions = get_adapter(model).exported_files(state.companions) if state else {}
+        view = make_model_view(model)
         with staging.publishing() as folder:
             findings = exporter.write(Export(model, folder, companions, input_spec, examples, view))
             report = _make_report(findings, view, format)
@@ -126,7 +125,7 @@ def _make_report(findings: dict[str, Any], view: ModelView, format: str) -> Expo
     facts: dict[str, Any] = {
         "format": format,
         "source": None,
-        "recipe": without_data_paths(view.recipe),
+        "recipe": redact_data_paths(view.recipe),
         "calibration": None,
         "layers": Counter(f"int{layer.format.bits}" for layer in view.layers.values()),
         "per_layer": {name: LayerReport(bits=layer.format.bits, error=None) for name, layer in view.layers.items()},
@@ -146,7 +145,7 @@ def _make_report(findings: dict[str, Any], view: ModelView, format: str) -> Expo
 
 def _read_text_batches(model: Layer, checkpoint: Checkpoint, recipe: Recipe) -> list[dict[str, Any]] | None:
     """Returns padded batches of the evaluation text, or None unless this is a text model that has some."""
-    runner = adapter_of(model).runner()
+    runner = get_adapter(model).runner()
     reader = runner.reader(recipe, checkpoint.tokenizer())
     if not isinstance(runner, TextRunner) or reader.data(Purpose.EVALUATION) is None:
         return None

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 KEY = "quantize"
 
 
-def is_asked_for(quantize: object) -> bool:
+def is_requested(quantize: object) -> bool:
     """Returns whether a value of `quantize` turns quantization on."""
     return quantize is not None and quantize is not False
 
@@ -20,13 +20,13 @@ def has_key(config: object) -> bool:
     """Returns whether a config asks to quantize, at any depth."""
     if not isinstance(config, Mapping):
         return False
-    return is_asked_for(config.get(KEY)) or any(map(has_key, config.values()))
+    return is_requested(config.get(KEY)) or any(map(has_key, config.values()))
 
 
-def recipe_asked_for(quantize: Any) -> Recipe | None:
+def requested_recipe(quantize: Any) -> Recipe | None:
     """Returns the recipe that a value of `quantize` names, or None if it turns quantization off."""
-    if not is_asked_for(quantize):
+    if not is_requested(quantize):
         return None
-    from ..recipe import as_recipe  # a float model's process need not import it
+    from ..recipe import make_recipe  # a float model's process need not import it
 
-    return as_recipe(quantize)
+    return make_recipe(quantize)

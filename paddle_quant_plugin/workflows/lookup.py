@@ -6,7 +6,7 @@ from paddle.nn import Layer
 
 from .. import plugins
 from ..errors import QuantizationError
-from ..host import Location
+from ..plugin_api import Location
 from .backend import StoredModel
 from .dynamic.building import build_on_current_device
 from .dynamic.source import Checkpoint
@@ -14,13 +14,13 @@ from .dynamic.source import Checkpoint
 
 def find_model(location: Location) -> StoredModel:
     """Resolves a model's files, and downloads them if need be."""
-    hosts = sorted(plugins.provided("hosts").values(), key=lambda host: -host.priority)
+    hosts = sorted(plugins.registry("hosts").values(), key=lambda host: -host.priority)
     host = next(host for host in hosts if host.claims(location))
     if location.adapter and host.name != "paddlenlp":
         raise QuantizationError(f"{location.model} is no PaddleNLP model, so it takes no --adapter.")
     stored = host._find(location)
     if stored is None:
-        from .dynamic.plugin_models import PluginCheckpoint
+        from .dynamic.backend import PluginCheckpoint
 
         stored = PluginCheckpoint(host, host.find_folder(location))
     return stored

@@ -4,14 +4,14 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..errors import some_of
+from ..errors import list_names
 from ..evaluation.fidelity import Measurement, NothingMeasured, measure
 from ..evaluation.report import Report, Verdict
 from ..evaluation.report_files import redact_report, write_report
 from ..evaluation.verdict import grade, grade_by_stages
 from ..recipe import recipe_record
 from ..result_files import DATA_FIELDS, REPORT_FILES
-from ..runtime.progress import working
+from ..runtime.progress import showing_progress
 from ..runtime.staging import Staging
 from .advice import advise
 from .backend import Backend, Job, NotComparable, ReloadedModel, Workspace
@@ -50,7 +50,7 @@ def run_sequence(
         report.verdict = grade_by_stages(report.stages)
         measured = None
         if backend.recipe.max_drop is not None or (job.verify and not is_too_large(report, backend.recipe)):
-            measured = prove(backend, result, data, report, timed=job.verify, scratch=workspace.scratch)
+            measured = evaluate_result(backend, result, data, report, timed=job.verify, scratch=workspace.scratch)
         enforce_budget(report, backend.recipe, promoted, measured, data)
         if backend.writes_files:
             report.work_dir = str(backend.path_to_load(workspace))
@@ -63,7 +63,7 @@ def quantize_into_work_dir(backend: Backend, job: Job) -> Report | None:
     staging = Staging(job.work_dir, job.overwrite)
     if job.ranks.rank == 0:
         staging.refuse_source(backend.source_files(), backend.owns_its_folder())
-        backend.spare(staging.foreign())
+        backend.avoid_files(staging.foreign())
         staging.check([*REPORT_FILES, *backend.output_names()])
 
     @contextlib.contextmanager
@@ -92,10 +92,10 @@ def _add_private_facts(report: Report, backend: Backend, data: DataSplits) -> No
     report.private_notes = data.private_notes + report.private_notes
     left_out = backend.files_left_out()
     if left_out:
-        report.private_notes.append(f"No loader reads these, so the result does not have them: {some_of(left_out)}.")
+        report.private_notes.append(f"No loader reads these, so the result does not have them: {list_names(left_out)}.")
 
 
-def prove(
+def evaluate_result(
     backend: Backend[Sample],
     result: ReloadedModel[Sample],
     data: DataSplits[Sample],
@@ -117,7 +117,7 @@ def prove(
     with contextlib.closing(reference):
         report.runtime = result.load()
         try:
-            measured = measure(reference, result.answer, "Comparing with float", result.in_words)
+            measured = measure(reference, result.answer, "Comparing with float", result.make_examples)
         except NothingMeasured as reason:
             if backend.recipe.max_drop is not None:
                 raise
@@ -128,7 +128,7 @@ def prove(
         _add_fidelity(report, measured, data)
 
     if timed:
-        with working("Timing"):
+        with showing_progress("Timing"):
             timing = result.time(data.evaluation)
         report.speed = timing.speed
         report.notes += timing.notes

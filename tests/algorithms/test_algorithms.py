@@ -4,14 +4,12 @@ import numpy as np
 import pytest
 
 from paddle_quant_plugin.algorithms import gptq
-from paddle_quant_plugin.algorithms.chain import find_scales, rescaled, solve
 from paddle_quant_plugin.algorithms.clipping import search_clipping
-from paddle_quant_plugin.algorithms.interface import Problem
+from paddle_quant_plugin.algorithms.gptq import two_sided_gptq
+from paddle_quant_plugin.algorithms.problem import Problem, find_scales, rescale_problem, solve
 from paddle_quant_plugin.algorithms.scaling import AWQ, SMOOTHQUANT
-from paddle_quant_plugin.algorithms.two_sided import two_sided
-from paddle_quant_plugin.numerics.activations import round_activations
-from paddle_quant_plugin.numerics.rounding import min_max_grid, round_to_nearest
-from paddle_quant_plugin.numerics.weight import WeightFormat
+from paddle_quant_plugin.numerics.activations import fake_quantize_activations
+from paddle_quant_plugin.numerics.weight import WeightFormat, min_max_grid, round_to_nearest
 
 INT4 = WeightFormat(4, 64, False)
 RANDOM = np.random.default_rng(0)
@@ -31,8 +29,8 @@ def error(chain, format=INT4, activations="int8"):
     """On inputs that the algorithms never saw, rounded as the kernels round them."""
     posed = problem(format, activations=activations)
     scales = find_scales(chain, posed)
-    inputs = round_activations(UNSEEN / scales, activations, 64, np.abs(SEEN / scales).max() / 127)
-    return np.linalg.norm(inputs @ solve(chain, rescaled(posed, scales)).dequantize() - UNSEEN @ WEIGHT)
+    inputs = fake_quantize_activations(UNSEEN / scales, activations, 64, np.abs(SEEN / scales).max() / 127)
+    return np.linalg.norm(inputs @ solve(chain, rescale_problem(posed, scales)).dequantize() - UNSEEN @ WEIGHT)
 
 
 def test_each_algorithm_beats_rounding_to_nearest():
@@ -72,14 +70,14 @@ def test_two_sided_rounding_spares_the_directions_that_the_answer_depends_on():
     def error_of_answers(chain):
         return np.linalg.norm(UNSEEN @ (solve(chain, problem()).dequantize() - WEIGHT) @ head)
 
-    for_the_answer = two_sided(gradients.T @ gradients / len(gradients), len(gradients))
+    for_the_answer = two_sided_gptq(gradients.T @ gradients / len(gradients), len(gradients))
     assert error_of_answers([gptq.GPTQ, for_the_answer]) < 0.7 * error_of_answers([gptq.GPTQ])
 
 
 def test_two_sided_rounding_is_gptq_when_all_directions_count_alike():
     posed = problem()
     grid = min_max_grid(WEIGHT, INT4)
-    codes = two_sided(np.eye(48, dtype=np.float32), 4000).round(posed, grid).codes
+    codes = two_sided_gptq(np.eye(48, dtype=np.float32), 4000).round(posed, grid).codes
     assert (codes == gptq.round_gptq(posed, grid).codes).mean() > 0.99
 
 
@@ -118,7 +116,7 @@ def test_channels_with_one_source_get_one_scale():
 def test_degenerate_inputs_do_little_harm(inputs):
     posed = problem(inputs=inputs)
     scales = find_scales([AWQ], posed)
-    rounded = solve([AWQ, gptq.GPTQ], rescaled(posed, scales)).dequantize() / scales[:, None]
+    rounded = solve([AWQ, gptq.GPTQ], rescale_problem(posed, scales)).dequantize() / scales[:, None]
     assert np.linalg.norm(rounded - WEIGHT) < 0.25 * np.linalg.norm(WEIGHT)
 
 

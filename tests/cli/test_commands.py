@@ -104,7 +104,7 @@ def test_each_task_is_checked_even_without_a_tokenizer(cli, tmp_path, family, ki
 
 
 def test_a_large_float_model_is_timed_with_one_block(cli, result, monkeypatch):
-    monkeypatch.setattr("paddle_quant_plugin.workflows.dynamic.reference.WHOLE_FLOAT_BYTES", 0)
+    monkeypatch.setattr("paddle_quant_plugin.workflows.dynamic.streams.WHOLE_FLOAT_BYTES", 0)
     assert cli("eval", result, "--json").json["speed"]["float_tokens_per_second"] > 0
 
 

@@ -16,9 +16,8 @@ from test_report import Page
 
 from paddle_quant_plugin.evaluation import tasks, text
 from paddle_quant_plugin.evaluation.fidelity import Reference, measure
-from paddle_quant_plugin.evaluation.metrics import Reading
+from paddle_quant_plugin.evaluation.metrics import FoundItems, GeneratedText
 from paddle_quant_plugin.evaluation.tasks import Answer
-from paddle_quant_plugin.evaluation.text_metrics import Found
 from paddle_quant_plugin.evaluation.verdict import grade
 
 PACKAGE = Path(text.__file__).parents[1]
@@ -59,14 +58,14 @@ def test_a_language_model_is_graded_by_its_kl(share, loss):
 
 
 def test_a_document_model_with_floats_probabilities_is_still_held_to_floats_text():
-    exact, rounded = (Reading(text, np.zeros((4, 3))) for text in ("abcdefghij", "abcdefghix"))
+    exact, rounded = (GeneratedText(text, np.zeros((4, 3))) for text in ("abcdefghij", "abcdefghix"))
     verdict = verdict_of(tasks.DOCUMENT_READING, [exact], [rounded])
     assert (verdict.loss, verdict.doubts) == ("serious", ["little data"])
 
 
 @pytest.mark.parametrize(("found", "doubts"), [(0, ["little data"]), (149, ["little data"]), (150, [])])
 def test_an_f1_needs_enough_spans_however_many_samples_have_none(found, doubts):
-    answers = [Found(frozenset([(1, 2)] if place < found else []), np.ones(2)) for place in range(300)]
+    answers = [FoundItems(frozenset([(1, 2)] if place < found else []), np.ones(2)) for place in range(300)]
     assert verdict_of(tasks.INFORMATION_EXTRACTION, answers, answers).doubts == doubts
 
 

@@ -6,8 +6,8 @@ from reading import read, samples, text_of, write
 
 from paddle_quant_plugin import QuantizationError
 from paddle_quant_plugin.datasets import json_files
+from paddle_quant_plugin.datasets.files import TextFile
 from paddle_quant_plugin.datasets.records import Columns
-from paddle_quant_plugin.datasets.text_files import TextFile
 
 LAYOUTS = {
     "lines": lambda records: "\n".join(map(json.dumps, records)),
@@ -74,7 +74,7 @@ def test_uie_data_is_json_lines_in_a_txt_file(tmp_path):
     path = write(tmp_path / "train.txt", "\n".join(json.dumps(each, ensure_ascii=False) for each in records))
     first, second = samples(path)
     assert [text_of(first), text_of(second)] == ["地点周五去上海", "人物今天下雨"]
-    assert first.segments.tolist() == [0, 0, 1, 1, 1, 1, 1]
+    assert first.token_type_ids.tolist() == [0, 0, 1, 1, 1, 1, 1]
     assert read(path, causal=True, texts=("content",)) == [("周五去上海", None), ("今天下雨", None)]
 
 

@@ -81,7 +81,7 @@ def test_dialogues_go_through_the_chat_template(tmp_path, row):
 
 
 def test_a_pair_keeps_its_segments():
-    assert samples([{"sentence1": "ab", "sentence2": "c"}])[0].segments.tolist() == [0, 0, 1]
+    assert samples([{"sentence1": "ab", "sentence2": "c"}])[0].token_type_ids.tolist() == [0, 0, 1]
 
 
 def test_plain_text_is_cut_into_windows_and_read_only_as_far_as_needed(tmp_path):

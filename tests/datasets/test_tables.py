@@ -2,9 +2,9 @@ import pytest
 from reading import read, write
 
 from paddle_quant_plugin import QuantizationError
+from paddle_quant_plugin.datasets.files import TextFile
 from paddle_quant_plugin.datasets.records import Columns
 from paddle_quant_plugin.datasets.tables import read_table
-from paddle_quant_plugin.datasets.text_files import TextFile
 
 
 def joined(rows, delimiter="\t"):

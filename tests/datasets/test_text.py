@@ -6,7 +6,7 @@ import zstandard
 from reading import read, write
 
 from paddle_quant_plugin import QuantizationError
-from paddle_quant_plugin.datasets.text_files import read_text
+from paddle_quant_plugin.datasets.files import read_text
 
 SENTENCES = {
     "gbk": "房间太小，隔音很差，不会再来了。",

@@ -4,7 +4,7 @@ import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers, trainers
 
 from paddle_quant_plugin.datasets.sampler import split_windows
-from paddle_quant_plugin.workflows.dynamic.text_reader import BUILT_IN_CALIBRATION
+from paddle_quant_plugin.workflows.dynamic.text_runner import BUILT_IN_CALIBRATION
 
 CORPUS = BUILT_IN_CALIBRATION.read_text("utf-8")
 RANDOM = np.random.default_rng(0)

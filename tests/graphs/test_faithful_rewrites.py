@@ -164,15 +164,15 @@ def test_a_slim_export_is_named_as_quantized(quantize, tmp_path, scheme):
 
 
 def test_a_result_that_only_the_default_engine_gets_wrong_is_not_written(refused, tmp_path, monkeypatch):
-    from paddle_quant_plugin.engines import paddle_inference
+    from paddle_quant_plugin.engines import engine
 
-    load_program = paddle_inference.load_program
+    load_program = engine.load_program
 
     def wrong_on_results(files, onednn=False, default_config=False):
         runtime = load_program(files, onednn)
         return lambda feed: [each * (2 if default_config and files.is_quantized else 1) for each in runtime(feed)]
 
-    monkeypatch.setattr(paddle_inference, "load_program", wrong_on_results)
+    monkeypatch.setattr(engine, "load_program", wrong_on_results)
     source = pictures.save(pictures.cnn(), tmp_path / "source")
     assert "computes wrongly on the result" in refused(
         "quantize", source, "--scheme", "w8", "--work-dir", tmp_path / "o"

@@ -5,13 +5,13 @@ import pytest
 from paddle import nn
 
 from paddle_quant_plugin.evaluation.fidelity import NothingMeasured, Reference, measure
-from paddle_quant_plugin.workflows.pipeline.answers import prediction_answer
+from paddle_quant_plugin.workflows.pipeline.answers import to_answer
 from paddle_quant_plugin.workflows.static.samples import GraphSample
 
 
 def fidelity(found, wanted, label=None):
-    reference = Reference([GraphSample(dict, "", "a page", label)], lambda page: prediction_answer(wanted, page))
-    return measure(reference, lambda page: prediction_answer(found, page)).fidelity
+    reference = Reference([GraphSample(dict, "", "a page", label)], lambda page: to_answer(wanted, page))
+    return measure(reference, lambda page: to_answer(found, page)).fidelity
 
 
 def square(x, size=10):

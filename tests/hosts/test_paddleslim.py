@@ -6,7 +6,7 @@ import paddle
 import pytest
 
 import paddle_quant_plugin as pq
-from paddle_quant_plugin.hosts.paddleslim import opencv_clash
+from paddle_quant_plugin.hosts.paddleslim import find_opencv_clash
 
 
 @pytest.mark.skipif(not (find_spec("paddleslim") or os.environ.get("CI")), reason="PaddleSlim is not installed")
@@ -28,8 +28,8 @@ def test_its_observers_choose_what_they_would_on_the_tensor_itself(name, kind):
 
 
 def test_doctor_finds_two_opencvs(tmp_path, monkeypatch):
-    assert opencv_clash() is None
+    assert find_opencv_clash() is None
     (record := tmp_path / "opencv_python-4.6.0.66.dist-info").mkdir()
     (record / "METADATA").write_text("Metadata-Version: 2.1\nName: opencv-python\nVersion: 4.6.0.66\n")
     monkeypatch.syspath_prepend(tmp_path)
-    assert "pip uninstall -y opencv-python &&" in opencv_clash()
+    assert "pip uninstall -y opencv-python &&" in find_opencv_clash()

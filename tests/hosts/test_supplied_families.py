@@ -57,7 +57,7 @@ def test_its_mixture_of_experts_is_refused_as_such(name, options, tmp_path):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_fused_block_gives_those_logits_in_float(name):
-    model = stored(FOLDER / name).open_float().whole()
+    model = stored(FOLDER / name).open_float().load_all()
     fuse(model)
     assert tiny.error(tiny.output(model, IDS), EXPECTED[name]) < 1e-5
     assert path_of(model)[0] == "fused"

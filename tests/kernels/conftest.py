@@ -8,11 +8,10 @@ import pytest
 
 from paddle_quant_plugin.kernels import native
 from paddle_quant_plugin.kernels.operands import Matrix
-from paddle_quant_plugin.numerics.rounding import round_to_nearest
-from paddle_quant_plugin.numerics.weight import WeightFormat
+from paddle_quant_plugin.numerics.weight import WeightFormat, round_to_nearest
 
 LIBRARY = os.environ.get("KERNEL_LIBRARY_UNDER_TEST")
-KERNELS = native.load(Path(LIBRARY)) if LIBRARY else native.installed()
+KERNELS = native.load(Path(LIBRARY)) if LIBRARY else native.load_installed()
 if "KERNELS_UNDER_TEST" in os.environ:
     KERNELS = [kernels for kernels in KERNELS if kernels.name in os.environ["KERNELS_UNDER_TEST"].split()]
 assert KERNELS, "the native library is not built"

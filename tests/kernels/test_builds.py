@@ -14,8 +14,7 @@ import pytest
 from paddle_quant_plugin.kernels import build as installing
 from paddle_quant_plugin.kernels import cache, layout, native
 from paddle_quant_plugin.kernels.interface import Tap
-from paddle_quant_plugin.kernels.operands import ACTIVATIONS
-from paddle_quant_plugin.kernels.sampling import DRAW
+from paddle_quant_plugin.kernels.operands import ACTIVATIONS, DRAW
 from paddle_quant_plugin.numerics import rotation
 from paddle_quant_plugin.numerics.activations import PRECISIONS
 
@@ -124,14 +123,14 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
-    names = [kernels.name for kernels in native.installed()]
+    names = [kernels.name for kernels in native.load_installed()]
     run_tests(library, names, LD_PRELOAD=" ".join(runtime), ASAN_OPTIONS="detect_leaks=0")
 
 
 def test_the_x86_instruction_sets_that_this_cpu_lacks_through_simde(tmp_path):
     require("g++", "/usr/include/simde/x86/avx512.h")
     library = build(tmp_path / "emulated.so", "g++", ["-O0", "-DPQ_EMULATE"])
-    lacking = {"avx512_vnni", "avx512", "avx_vnni", "avx2"} - {kernels.name for kernels in native.installed()}
+    lacking = {"avx512_vnni", "avx512", "avx_vnni", "avx2"} - {kernels.name for kernels in native.load_installed()}
     run_tests(library, sorted(lacking) or ["avx_vnni"])
 
 
@@ -170,7 +169,7 @@ def test_the_library_for_windows_under_wine(tmp_path):
     client = build(tmp_path / "client.so", "g++", [], sources=[relay])
     wine = {"WINEPREFIX": str(tmp_path / "wine"), "WINEDEBUG": "-all", "WINEDLLOVERRIDES": "mscoree,mshtml="}
     try:
-        run_tests(client, [native.installed()[0].name], RELAY_SERVER=f"wine {server}", **wine)
+        run_tests(client, [native.load_installed()[0].name], RELAY_SERVER=f"wine {server}", **wine)
     finally:
         subprocess.run(["wineserver", "--kill"], env=os.environ | wine, check=False)
 
@@ -187,13 +186,15 @@ def test_the_library_for_macos_on_arm_links(tmp_path):
 
 def test_a_compiler_loses_only_the_instruction_sets_that_it_lacks(tmp_path, monkeypatch):
     require("g++")
-    best = native.installed()[0].name
+    best = native.load_installed()[0].name
     compiler = tmp_path / "old-g++"
     compiler.write_text(f'#!/bin/sh\ncase "$*" in *csrc/isa_{best}.cpp) set -- -mno-such "$@";; esac\nexec g++ "$@"\n')
     compiler.chmod(0o755)
     record = installing.build(tmp_path / "kernels.so", [str(compiler)], ["-O0"])
     assert record.failure is None and list(record.left_out) == [best]
-    names = [[kernels.name for kernels in each] for each in (native.load(tmp_path / "kernels.so"), native.installed())]
+    names = [
+        [kernels.name for kernels in each] for each in (native.load(tmp_path / "kernels.so"), native.load_installed())
+    ]
     assert names[0] == names[1][1:]
 
     monkeypatch.setattr(native, "_library_path", lambda: tmp_path / "kernels.so")
@@ -201,7 +202,7 @@ def test_a_compiler_loses_only_the_instruction_sets_that_it_lacks(tmp_path, monk
     assert f"could not build the {best} kernels" in native.why_missing() and "-mno-such" in native.why_missing()
     (tmp_path / "damaged.so").write_text("Not a library.")
     monkeypatch.setattr(native, "_library_path", lambda: tmp_path / "damaged.so")
-    assert "does not load" in native.why_missing() and native.installed() == []
+    assert "does not load" in native.why_missing() and native.load_installed() == []
 
 
 def test_zig_builds_where_the_system_has_no_compiler_that_can(tmp_path, monkeypatch):

@@ -4,8 +4,7 @@ import pytest
 from paddle_quant_plugin.kernels import portable
 from paddle_quant_plugin.kernels.operands import Matrix, Norm
 from paddle_quant_plugin.kernels.threads import using_threads
-from paddle_quant_plugin.numerics.rounding import round_to_nearest
-from paddle_quant_plugin.numerics.weight import Grid, QuantizedWeight, WeightFormat
+from paddle_quant_plugin.numerics.weight import Grid, QuantizedWeight, WeightFormat, round_to_nearest
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -27,13 +27,13 @@ def written(model, ids, **options):
 def passes(monkeypatch):
     """The tokens of each pass that is no plain step of one token."""
     lengths = []
-    run = decoder.run
+    run = decoder.run_fused
 
     def counted(transformer, stack, tokens, *args, **kwargs):
         lengths.append(tokens.values.shape[1])
         return run(transformer, stack, tokens, *args, **kwargs)
 
-    monkeypatch.setattr(decoder, "run", counted)
+    monkeypatch.setattr(decoder, "run_fused", counted)
     return lengths
 
 

@@ -8,7 +8,7 @@ import pytest
 import tiny
 
 import paddle_quant_plugin as pq
-from paddle_quant_plugin.nn.fused.kv_cache import KVCache
+from paddle_quant_plugin.nn.fused.decoder import KVCache
 
 PROMPTS = [[9, 30, 41, 77, 130, 6], [55, 12], [200, 9, 9, 14]]
 

@@ -1,9 +1,7 @@
 import numpy as np
 import pytest
 
-from paddle_quant_plugin.numerics.packing import pack_nibbles, unpack_nibbles
-from paddle_quant_plugin.numerics.rounding import round_to_nearest
-from paddle_quant_plugin.numerics.weight import WeightFormat
+from paddle_quant_plugin.numerics.weight import WeightFormat, pack_nibbles, round_to_nearest, unpack_nibbles
 
 FORMATS = [WeightFormat(8), WeightFormat(4), WeightFormat(4, 128, False), WeightFormat(4, -1, False)]
 

@@ -15,8 +15,8 @@ from plugged import Witness, installed, offering, with_table
 import paddle_quant_plugin as pq
 from paddle_quant_plugin import plugins
 from paddle_quant_plugin.architectures.paddlenlp import ARCHITECTURES
-from paddle_quant_plugin.architectures.tables import inputs_of
-from paddle_quant_plugin.calibration import spill
+from paddle_quant_plugin.architectures.tables import table_inputs
+from paddle_quant_plugin.calibration import stream
 from paddle_quant_plugin.checkpoints.float_model import FloatModel
 
 CALIB = [tiny.ids(8, 100, seed) for seed in (5, 6)]
@@ -24,8 +24,10 @@ WIDTH = 32
 
 
 def without_fused_description(family):
-    table = plugins.provided("architectures")[family.removesuffix("-fused")]
-    bare = pq.Architecture(name=table.name, blocks=table.blocks, inputs=inputs_of(table), norm_offset=table.norm_offset)
+    table = plugins.registry("architectures")[family.removesuffix("-fused")]
+    bare = pq.Architecture(
+        name=table.name, blocks=table.blocks, inputs=table_inputs(table), norm_offset=table.norm_offset
+    )
     return with_table(bare)
 
 
@@ -172,14 +174,14 @@ def test_a_block_runs_as_often_however_deep_the_model_and_few_outputs_are_kept(m
         exact = pictures.randomized(Tower(depth))
         runs, held = [], []
         exact.blocks[0].norm.register_forward_post_hook(lambda *arguments: runs.append(1))
-        store = spill.Spill.__setitem__
+        store = stream.Spill.__setitem__
 
         def counting(self, key, array):
             store(self, key, array)
             held.append(len(self._entries))
 
         with monkeypatch.context() as patch:
-            patch.setattr(spill.Spill, "__setitem__", counting)
+            patch.setattr(stream.Spill, "__setitem__", counting)
             pq.quantize(exact, "w4a16", BATCHES * 8, algorithm="gptq", memory_budget="10kB", inplace=True)
         return len(runs), max(held)
 
@@ -269,7 +271,7 @@ def test_a_budget_without_a_tokenizer_asks_for_ids_to_judge_on():
 
 def test_a_checkpoint_without_a_table_never_holds_two_blocks(cli, tmp_path, monkeypatch):
     source = tiny.save(tiny.build("nezha", num_hidden_layers=4), tmp_path / "source")
-    monkeypatch.setattr("paddle_quant_plugin.workflows.dynamic.reference.WHOLE_FLOAT_BYTES", 0)
+    monkeypatch.setattr("paddle_quant_plugin.workflows.dynamic.streams.WHOLE_FLOAT_BYTES", 0)
     read, resident = FloatModel.read, []
 
     def watching(self, name):
@@ -321,6 +323,6 @@ def test_a_budget_promotes_the_layer_that_does_harm():
 
 
 def test_a_table_with_a_misspelt_list_of_blocks_says_so(caplog):
-    with with_table(pq.Architecture(name="llama", blocks="layer", inputs=inputs_of(ARCHITECTURES[0]))):
+    with with_table(pq.Architecture(name="llama", blocks="layer", inputs=table_inputs(ARCHITECTURES[0]))):
         pq.quantize(tiny.build("llama"), "w4a16", CALIB, algorithm="awq")
     assert "has its blocks at 'layer', where the model has none" in caplog.text

@@ -76,7 +76,7 @@ def test_the_old_result_survives_a_failed_overwrite(cli, refused, llama, tmp_pat
     assert "No space is left" in refused(*arguments, "--scheme", "w4a16")
     assert tiny.snapshot(tmp_path) == before
     monkeypatch.undo()
-    monkeypatch.setattr(sequence, "prove", raising(KeyboardInterrupt))
+    monkeypatch.setattr(sequence, "evaluate_result", raising(KeyboardInterrupt))
     cli(*arguments, "--scheme", "w4a16", status=130)
     assert tiny.snapshot(tmp_path) == before
 

@@ -9,14 +9,16 @@ from paddle import nn
 from plugged import installed, offering
 
 import paddle_quant_plugin as pq
-from paddle_quant_plugin.workflows.budget import fewest
+from paddle_quant_plugin.workflows.budget import find_lowest_count
 
 
 @pytest.mark.parametrize("counts", [range(1), range(2), range(3, 9), range(400)], ids=str)
 def test_the_search_finds_the_fewest_promotions_in_few_trials(counts):
     for enough in range(counts.start, counts.stop + 1):
         tried = []
-        found = fewest(counts, lambda count, enough=enough, tried=tried: tried.append(count) or count >= enough)
+        found = find_lowest_count(
+            counts, lambda count, enough=enough, tried=tried: tried.append(count) or count >= enough
+        )
         best = min(enough, counts[-1])
         assert best <= found <= min(best * 16 / 15, counts[-1])
         assert len(tried) == len(set(tried)) <= 12

@@ -11,23 +11,20 @@ import numpy as np
 from onnx import helper
 
 from ... import plugins
-from ...algorithms.chain import solve
-from ...algorithms.error import relative_error, some_columns
-from ...algorithms.interface import Algorithm, Problem
-from ...engines.onnx_runtime import load_onnx
+from ...algorithms.problem import Algorithm, Problem, relative_error, sample_columns, solve
+from ...engines.engine import load_onnx
 from ...graphs.kernel_plan import CHANNEL_AXIS, KernelPlan, Shapes
 from ...graphs.layers import WeightedNode, find_layers
 from ...graphs.network import Network
 from ...graphs.qdq import ActivationQuantization, IntegerLayer, input_key
 from ...graphs.sessions import Feed, Feeds
 from ...numerics.patches import sample_patches, sample_rows
-from ...numerics.rounding import round_to_nearest
-from ...numerics.weight import WeightFormat
+from ...numerics.weight import WeightFormat, round_to_nearest
 from ...recipe import Recipe, algorithms
 from ...runtime.progress import track
 from ...runtime.ranks import Ranks
 from ..moments import Moments, gram_bytes, patches_per_batch
-from ..ranges import Range
+from ..ranges import ActivationRange
 from . import equalization
 from .equalization import NO_LIMITS, UNSATURATED, Activation
 
@@ -124,7 +121,9 @@ def calibrate(
 
     drawn = max(_MIN_DRAWN_PER_SAMPLE, _DRAWN_PER_TENSOR // len(feeds))
     static = {key: each for key, each in activations.items() if not each.is_dynamic}
-    ranges = {key: Range(each.tensor, each.limits, each.broadcast_factors, drawn) for key, each in static.items()}
+    ranges = {
+        key: ActivationRange(each.tensor, each.limits, each.broadcast_factors, drawn) for key, each in static.items()
+    }
     layers = {}
     for chosen in _split_into_passes(plan.layers, recipe.memory_budget):
         inputs = [LayerInput(layer, len(feeds), recipe.seed) for layer in chosen]
@@ -224,6 +223,6 @@ def _solve_layer(input: LayerInput, factors: np.ndarray | None, chain: Sequence[
     means_by_output = means.repeat(values.shape[1] // layer.groups, 1)
     bias = layer.bias + ((matrix - values) * means_by_output).sum(0)
     codes = (weight.codes.astype(np.int16) - weight.grid.zeros).astype(np.int8)
-    columns = some_columns(matrix.shape[1])
+    columns = sample_columns(matrix.shape[1])
     error = relative_error(matrix[:, columns], values[:, columns], gram)
     return IntegerLayer(codes, weight.grid.scales[0], bias, error, notes)

@@ -11,9 +11,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from ...algorithms.chain import find_scales
-from ...algorithms.error import some_columns
-from ...algorithms.interface import Algorithm, Problem
+from ...algorithms.problem import Algorithm, Problem, find_scales, sample_columns
 from ...errors import QuantizationError
 from ...graphs.gates import hard_sigmoid_terms
 from ...graphs.kernel_plan import IntegerOp, OpKind
@@ -175,7 +173,7 @@ def equalize_matmul_input(input: Activation, readers: Sequence[WeightedNode], ch
 
     The recipe's algorithms choose them, from the diagonal of the input's Gram matrix.
     """
-    weight = np.hstack([layer.matrix[:, some_columns(layer.matrix.shape[1])] for layer in readers])
+    weight = np.hstack([layer.matrix[:, sample_columns(layer.matrix.shape[1])] for layer in readers])
     mean_squares = (input.squares / max(input.rows, 1)).astype(np.float32)
     factors = find_scales(chain, Problem(weight, UNSATURATED, np.diag(mean_squares), input.peaks, input.rows, "static"))
     gain = _noise_gain(input.peaks, factors, np.square(weight).sum(1))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from ...engines.onnx_runtime import load_onnx
+from ...engines.engine import load_onnx
 from ...evaluation.metrics import Totals, add_outputs
 from ...graphs.layers import find_layers
 from ...graphs.network import Network

@@ -7,8 +7,8 @@ import numpy as np
 from ...errors import QuantizationError
 from ...numerics.weight import QuantizedWeight
 from ..encoding import Tensors
-from . import layers as common
-from .layers import ForeignLayer, PartReader, QuantizationConfig
+from . import common
+from .common import ForeignLayer, PartReader, QuantizationConfig
 
 METHOD = "awq"
 MARK = "qweight"  # each quantized layer has this tensor

@@ -8,8 +8,8 @@ import numpy as np
 
 from ...numerics.weight import QuantizedWeight
 from ..encoding import Tensors, unsigned_codes
-from . import layers as common
-from .layers import ForeignLayer, PartReader, QuantizationConfig
+from . import common
+from .common import ForeignLayer, PartReader, QuantizationConfig
 
 METHOD = "compressed-tensors"
 MARK = "weight_scale"  # each quantized layer has this tensor

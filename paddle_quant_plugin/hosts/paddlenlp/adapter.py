@@ -18,30 +18,29 @@ from ...checkpoints.assemble import disassemble
 from ...checkpoints.weight_files import SHARD_BYTES
 from ...errors import QuantizationError
 from ...evaluation.tasks import LANGUAGE_MODEL, SEQUENCE_CLASSIFICATION, SPAN_EXTRACTION
-from ...importers.attention import prepare_attention_mask_for_generation
 from ...importers.companions import ESSENTIAL_FILES, load_generation_config
 from ...importers.folder_kinds import CONFIG_MARKER, ModelName
+from ...importers.hugging_face.attention import prepare_attention_mask_for_generation
 from ...importers.hugging_face.config import (
     AS_IN_TRANSFORMERS,
     decides_computation,
     has_invented_pad_id,
     to_hugging_face_config,
 )
-from ...nn.copying import copy_of
-from ...nn.fused.change_detection import is_users
-from ...nn.fused.decoder_forward import decoder_forward, install_decoder
+from ...nn.copying import copy_model
+from ...nn.fused.change_detection import is_users_function
+from ...nn.fused.decoder import decoder_forward, install_decoder
 from ...nn.fused.fusion import Fusion
-from ...nn.fused.transformer import NotFusable, TextTransformer, Transformer, bind
-from ...nn.state import find_state, state_of
+from ...nn.fused.transformer import NotFusable, TextTransformer, Transformer, bind_transformer
+from ...nn.state import find_state, get_state
 from ...nn.surgery import has_override, override, sublayer
 from ...result_files import TRAINING_PLAN_NAME, YOUR_DATA
-from ...runtime.disks import scratch_folder
-from ...runtime.json_io import write_json
-from ...runtime.staging import Staging
-from ...workflows.dynamic.adapter import Adapter, adapter_of
+from ...runtime.model_folders import write_json
+from ...runtime.staging import Staging, scratch_folder
+from ...workflows.dynamic.adapter import Adapter, get_adapter
 from ...workflows.dynamic.building import write_folder
 from ...workflows.dynamic.runner import Runner
-from ..generate import greedy_search, sample
+from ..fused_generate import greedy_search, sample
 from ..patches import PADDLENLP_MODELS
 from ..patching import is_active
 from . import generation
@@ -66,7 +65,7 @@ class PaddleNLPAdapter(Adapter):
         super().__init__(model)
         self.family = type(model.config).model_type or type(model).__name__  # the instance may have Hugging Face's word
         self.base_path = model.base_model_prefix if model.base_model_prefix in model._sub_layers else ""
-        self._table: Architecture | None = plugins.provided("architectures").get(self.family)
+        self._table: Architecture | None = plugins.registry("architectures").get(self.family)
 
     def expose_heads(self) -> None:
         expose_heads(self.model)
@@ -99,7 +98,7 @@ class PaddleNLPAdapter(Adapter):
             return super().transformer()
         if not has_fused_description(self._table):
             raise NotFusable(f"the {self.family} table has no fused description")
-        return bind(PaddleNLPTransformer, self.model, self.tables()[0])
+        return bind_transformer(PaddleNLPTransformer, self.model, self.tables()[0])
 
     def _find_transformer(self) -> Transformer | None:
         try:
@@ -129,14 +128,14 @@ class PaddleNLPAdapter(Adapter):
     def adopt(self) -> None:
         model = self.model
         # A user's own method ends in the host's, which the patch has taught about quantized models.
-        if not (is_active(PADDLENLP_MODELS) and is_users(type(model).save_pretrained, HOST_PACKAGES)):
+        if not (is_active(PADDLENLP_MODELS) and is_users_function(type(model).save_pretrained, HOST_PACKAGES)):
             override(model, "save_pretrained", save_quantized)
         restore_float_weights(model)
         speed_up_t5(model)
         is_decoder_classifier = find_class_task(type(model)) is SEQUENCE_CLASSIFICATION and "score" in model._sub_layers
         if is_decoder_classifier and getattr(model.config, AS_IN_TRANSFORMERS, False):
             classify_by_last_token(model)
-        load_generation_config(model, state_of(model).companions)
+        load_generation_config(model, get_state(model).companions)
         if model.can_generate() and find_task(model) is LANGUAGE_MODEL:
             override(model, "generate", generation.generate)
             override(model, "get_logits_processor", generation.get_logits_processor)
@@ -185,7 +184,7 @@ class PaddleNLPAdapter(Adapter):
             raise QuantizationError(
                 f"A graph of this {type(self.model).__name__} would judge a padding token. Run it in Python."
             )
-        model = copy_of(self.model)
+        model = copy_model(self.model)
         restore_float_weights(model, everywhere=True)
         switch_off(model, "use_cache")
         switch_off(model, "return_dict")
@@ -220,7 +219,7 @@ def save_quantized(model: Layer, save_dir: ModelName, is_main_process: bool = Tr
         present = {name: path for name, path in state.companions.items() if path.exists()}
         present |= {path.name: path for path in scratch.iterdir()}
         companions = {name: path for name, path in present.items() if name.partition("/")[0] not in user_files}
-        write_folder(folder, adapter_of(model), state.manifest, disassemble(model), companions, shard_bytes)
+        write_folder(folder, get_adapter(model), state.manifest, disassemble(model), companions, shard_bytes)
         if model.can_generate():
             model.generation_config.save_pretrained(folder)
 

@@ -14,11 +14,11 @@ import paddle
 from paddle.base.framework import EagerParamBase
 from paddle.nn import Layer
 
-from ...nn.fused.change_detection import is_users
+from ...nn.fused.change_detection import is_users_function
 from ...nn.layers import QuantizedLayer
 from ...nn.surgery import has_override, override, own_method, sublayer
 from ...nn.tensors import to_tensor
-from ...nn.vocabulary_head import HEAD, VocabularyHead, lend, lent_name
+from ...nn.vocabulary_head import HEAD, VocabularyHead, lend_parameter, lent_name
 from ..patches import VOCABULARY_HEADS
 from ..patching import apply_on_first_use
 
@@ -93,7 +93,7 @@ def _has_host_forward(owner: Layer) -> bool:
     host_class = _find_host_class(owner, _WEIGHT_PATHS)
     forward = type(owner).forward
     is_inherited = host_class is not None and forward is host_class.forward
-    return is_inherited and not (own_method(owner, "forward") or is_users(forward, ("paddlenlp",)))
+    return is_inherited and not (own_method(owner, "forward") or is_users_function(forward, ("paddlenlp",)))
 
 
 def _replace_lambda(model: Layer, layer: Layer) -> None:
@@ -111,7 +111,7 @@ def _add_head(owner: Layer) -> None:
         return
     holder, name = _find_weight(owner)
     if not isinstance(holder, paddle.nn.Embedding):
-        lend(holder, name)
+        lend_parameter(holder, name)
     elif not owner._sub_layers.keys().isdisjoint(_UNTIED_HEADS):
         return
     is_transposed = _find_host_class(owner, ["Chatglmv2LMHead"]) is None
@@ -185,7 +185,7 @@ class _View:
 
 def _forward_through_view(owner: Layer, *args: Any, **kwargs: Any) -> object:
     forward = type(owner).forward
-    if is_users(forward, ("paddlenlp",)):
+    if is_users_function(forward, ("paddlenlp",)):
         raise TypeError(f"{forward.__qualname__} was patched after the model was built; load the model again")
     apply_on_first_use(VOCABULARY_HEADS)
     view = _View(owner, _find_weight_path(owner).split("."), _Placeholder(owner._sub_layers[HEAD]))

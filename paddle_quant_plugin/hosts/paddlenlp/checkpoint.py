@@ -17,14 +17,14 @@ from paddlenlp.taskflow.models import SkepSequenceModel
 from paddlenlp.transformers import PretrainedConfig, PretrainedModel
 from paddlenlp.utils import env
 
-from ...checkpoints.float_model import FloatModel, already_quantized
+from ...checkpoints.float_model import FloatModel, already_quantized_error
 from ...checkpoints.lazy_tensors import LazyTensor, QuantizedState
 from ...checkpoints.weight_files import Weights, open_weights
 from ...errors import QuantizationError
-from ...host import Location
-from ...importers import companions, folder_kinds, qwen3_ernie, tensor_names
-from ...importers.attention import resize_heads
+from ...importers import companions, folder_kinds, tensor_names
 from ...importers.folder_kinds import ModelConfig, ModelName, has_our_marker, is_foreign
+from ...importers.hugging_face import qwen3_ernie
+from ...importers.hugging_face.attention import resize_heads
 from ...importers.hugging_face.config import (
     AS_IN_TRANSFORMERS,
     check_settings,
@@ -40,10 +40,11 @@ from ...manifest import Manifest, read_manifest
 from ...nn.surgery import tensor_aliases
 from ...nn.tensors import fill, move
 from ...nn.trainable import is_training_state
-from ...recipe import Recipe, with_chosen_options
+from ...plugin_api import Location
+from ...recipe import Recipe, override_recipe
 from ...result_files import TRAINING_PLAN_NAME
 from ...runtime.devices import default_device
-from ...runtime.model_folders import own_file
+from ...runtime.model_folders import require_own_file
 from ...workflows.backend import Backend
 from ...workflows.dynamic.building import build_model, build_on_current_device
 from ...workflows.dynamic.source import Checkpoint
@@ -51,7 +52,7 @@ from ..skeleton import build_skeleton
 from .bare_heads import expose_heads
 
 if TYPE_CHECKING:
-    from ...workflows.qat.checkpoints import LearnedScales
+    from ...workflows.qat.backends import LearnedScales
 
 _log = logging.getLogger(__name__)
 
@@ -97,10 +98,10 @@ class PaddleNLPCheckpoint(Checkpoint):
         tensors = {name: each for name, each in open_weights(self.weights).tensors.items() if is_training_state(name)}
         if not tensors:
             return None
-        from ...workflows.qat.checkpoints import LearnedScales
+        from ...workflows.qat.backends import LearnedScales
 
         path = self.weights[0].with_name(TRAINING_PLAN_NAME)
-        plan = read_manifest(own_file(path, path.parent), Manifest) if path.is_file() else None
+        plan = read_manifest(require_own_file(path, path.parent), Manifest) if path.is_file() else None
         return LearnedScales(self.name, tensors, plan)
 
     def is_in_training(self) -> bool:
@@ -115,7 +116,7 @@ class PaddleNLPCheckpoint(Checkpoint):
             from ...workflows.dynamic.backend import DynamicBackend
 
             return DynamicBackend(self, recipe, scratch)
-        from ...workflows.qat.checkpoints import FinishingBackend
+        from ...workflows.qat.backends import FinishingBackend
 
         return FinishingBackend(self, recipe, scratch, self.learned_scales)
 
@@ -192,10 +193,10 @@ class PaddleNLPCheckpoint(Checkpoint):
 
     def open_float(self) -> FloatModel:
         if has_our_marker(self._quantization_config):
-            raise already_quantized(f"{self.name} is an output of paddle-quant-plugin")
+            raise already_quantized_error(f"{self.name} is an output of paddle-quant-plugin")
         for key in ("quant_method", "weight_quantize_algo", "quant_type"):
             if isinstance(self._quantization_config, dict) and self._quantization_config.get(key):
-                raise already_quantized(f"its config names {self._quantization_config[key]}")
+                raise already_quantized_error(f"its config names {self._quantization_config[key]}")
         return super().open_float()
 
     def match_tensors(self, model: Layer, weights: Weights) -> dict[str, LazyTensor]:
@@ -231,7 +232,7 @@ class PaddleNLPCheckpoint(Checkpoint):
 
     def load_float(self) -> Layer:
         with default_device("cpu"):
-            model = self.open_float().whole()
+            model = self.open_float().load_all()
         companions.load_generation_config(model, self.companions)
         move(model, paddle.get_device())
         return model
@@ -333,7 +334,7 @@ def load_model(
     if recipe is None:
         return build_on_current_device(checkpoint.load)
     if checkpoint.learned_scales:
-        recipe = with_chosen_options(checkpoint.own_recipe(), recipe, recipe.model_fields_set)
+        recipe = override_recipe(checkpoint.own_recipe(), recipe, recipe.model_fields_set)
         return checkpoint.learned_scales.finish(checkpoint, recipe)
     from ...workflows.dynamic.in_memory import quantize_in_memory
 

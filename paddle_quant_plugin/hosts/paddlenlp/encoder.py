@@ -15,21 +15,22 @@ import paddle
 from paddle.nn import Layer
 from paddlenlp.transformers.model_outputs import BaseModelOutputWithPastAndCrossAttentions
 
-from ...nn.fused.calls import Arguments, by_name, has_users_forward, is_set, only_hides_padding, route_of
-from ...nn.fused.change_detection import is_users
-from ...nn.fused.encoder import Packing, encode
-from ...nn.fused.encoder_model import (
+from ...nn.fused.calls import Arguments, bind_arguments, has_users_forward, is_set, only_hides_padding, route_call
+from ...nn.fused.change_detection import is_users_function
+from ...nn.fused.encoder import (
     ArrayForward,
     EncoderHead,
     HeadOutput,
+    LazyTuple,
+    Packing,
     config_options,
-    embed,
+    embed_packed,
+    encode,
     has_plain_layers,
-    tokens_of,
+    read_tokens,
     visible_tokens,
 )
-from ...nn.fused.fusion import Fusion, fusion_of
-from ...nn.fused.lazy_tuple import LazyTuple
+from ...nn.fused.fusion import Fusion, get_fusion
 from ...nn.fused.transformer import NotFusable, Transformer
 from ...nn.surgery import evaluating, own_method, replacing_forward, without_hooks
 from ...nn.tensors import to_array, to_tensor
@@ -44,7 +45,7 @@ def install_encoder(fusion: Fusion) -> None:
     transformer = fusion.transformer
     fusion.override(transformer.stack_owner, "forward", _encoder_forward)
     for owner in dict.fromkeys([transformer.base, transformer.model]):  # a model without a head is its own base
-        if own_method(owner, "forward") or is_users(type(owner).forward, transformer.host_packages):
+        if own_method(owner, "forward") or is_users_function(type(owner).forward, transformer.host_packages):
             continue
         on_arrays = _find_array_forward(transformer, owner)
         if on_arrays:
@@ -56,7 +57,7 @@ class EncoderCall:
 
     def __init__(self, encoder: Layer, /, *args: Any, **kwargs: Any) -> None:
         self._encoder = encoder
-        self.options = by_name(encoder, args, kwargs)
+        self.options = bind_arguments(encoder, args, kwargs)
         hidden_name, mask_name, *_ = self.options
         self.hidden: paddle.Tensor = self.options.pop(hidden_name)
         self.mask: paddle.Tensor | None = self.options.pop(mask_name)
@@ -126,14 +127,14 @@ class _LayerOutputs(LazyTuple):
 
 def _encoder_forward(encoder: Layer, *args: Any, **kwargs: Any) -> object:
     """Runs the blocks on the fused path, or through the host's own `forward` if that path cannot serve the call."""
-    fusion = fusion_of(encoder)
+    fusion = get_fusion(encoder)
     if has_users_forward(fusion, encoder):
         return type(encoder).forward(encoder, *args, **kwargs)
     call = EncoderCall(encoder, *args, **kwargs)
 
-    route = route_of(fusion, call.options, {"return_dict"}, call.hidden)
+    route = route_call(fusion, call.options, {"return_dict"}, call.hidden)
     if route.stack is None:
-        fusion.note_path(route.obstacle)
+        fusion.note_path(route.fallback_reason)
         return type(encoder).forward(encoder, *args, **kwargs)
     hidden = to_array(call.hidden, "the encoder's input", integers=False)
     if hidden.ndim != 3 or not hidden.size:
@@ -215,11 +216,11 @@ def _is_close(actual: np.ndarray, expected: np.ndarray) -> bool:
 
 def _embeddings_match(transformer: Transformer, run: _HostRun, pad_ids: tuple[int, ...]) -> bool:
     """Returns whether the form on arrays gives the blocks the embeddings and the mask that the host gave them."""
-    tokens = tokens_of(run.call)
+    tokens = read_tokens(run.call)
     packing = Packing(np.ones(tokens.ids.shape, bool))
     if run.visible is None or not np.array_equal(visible_tokens(pad_ids, tokens, run.call), run.visible):
         return False
-    return _is_close(packing.unpack(embed(transformer, tokens, packing)), run.embeddings)
+    return _is_close(packing.unpack(embed_packed(transformer, tokens, packing)), run.embeddings)
 
 
 def _head_matches(owner: Layer, head: EncoderHead, run: _HostRun, gives_cache: bool) -> bool:

@@ -15,14 +15,12 @@ from ... import plugins
 from ...context import set_context
 from ...importers.hugging_face.config import has_invented_pad_id
 from ...kernels.operands import Norm
-from ...nn.fused.calls import Arguments, by_name, has_users_forward, positional_by_name
-from ...nn.fused.change_detection import is_users
-from ...nn.fused.decoder import Tokens, positions_without_padding
-from ...nn.fused.decoder_forward import run_decoder
-from ...nn.fused.fusion import Fusion, fusion_of
-from ...nn.fused.kv_cache import KVCache
-from ...nn.surgery import overridden, override, own_method
-from ...nn.tensors import is_dense, operand_of, to_array, to_tensor, to_tensor_like, view
+from ...nn.fused.calls import Arguments, bind_arguments, bind_positional, has_users_forward
+from ...nn.fused.change_detection import is_users_function
+from ...nn.fused.decoder import DecoderTokens, KVCache, positions_without_padding, run_decoder
+from ...nn.fused.fusion import Fusion, get_fusion
+from ...nn.surgery import original_method, override, own_method
+from ...nn.tensors import cached_operand, is_dense, to_array, to_tensor, to_tensor_like, view
 from .transformer import HOST_PACKAGES
 
 _last_positions: ContextVar[np.ndarray | None] = ContextVar("last_positions", default=None)
@@ -30,9 +28,9 @@ _last_positions: ContextVar[np.ndarray | None] = ContextVar("last_positions", de
 
 def opt_forward(base: Layer, *args: Any, **kwargs: Any) -> object:
     """Runs OPT on the fused path. Unlike Llama, it calls its cache `cache`, and counts positions by its mask."""
-    if has_users_forward(fusion_of(base), base):
+    if has_users_forward(get_fusion(base), base):
         return type(base).forward(base, *args, **kwargs)
-    call = by_name(base, args, kwargs)
+    call = bind_arguments(base, args, kwargs)
     call["past_key_values"] = call.pop("cache")
     call["use_cache"] = bool(call["use_cache"])
     call["position_ids"] = None
@@ -44,7 +42,7 @@ def opt_forward(base: Layer, *args: Any, **kwargs: Any) -> object:
     return run_decoder(base, call, _run_opt_layers)
 
 
-def _run_opt_layers(base: Layer, fusion: Fusion, call: Arguments, tokens: Tokens) -> object:
+def _run_opt_layers(base: Layer, fusion: Fusion, call: Arguments, tokens: DecoderTokens) -> object:
     """Runs the host's own `forward`, for a call that the fused path cannot serve."""
     past = call.pop("past_key_values")
     if isinstance(past, KVCache):
@@ -63,7 +61,7 @@ def speed_up_t5(model: Layer) -> None:
     forwards: dict[type, Callable] = {T5LayerNorm: _t5_norm, NewGELUActivation: _gelu, Dropout: _dropout}
     for layer in layers:
         forward = forwards.get(type(layer))
-        if forward and not (own_method(layer, "forward") or is_users(type(layer).forward, HOST_PACKAGES)):
+        if forward and not (own_method(layer, "forward") or is_users_function(type(layer).forward, HOST_PACKAGES)):
             override(layer, "forward", forward)
 
 
@@ -71,7 +69,7 @@ def _t5_norm(layer: Layer, hidden: paddle.Tensor) -> paddle.Tensor:
     normalize = plugins.kernels()._normalize
     if paddle.is_grad_enabled() or not (normalize and is_dense(hidden) and is_dense(layer.weight)):
         return T5LayerNorm.forward(layer, hidden)
-    return to_tensor(normalize(operand_of(layer, _make_norm_operand, layer.variance_epsilon), hidden.numpy()))
+    return to_tensor(normalize(cached_operand(layer, _make_norm_operand, layer.variance_epsilon), hidden.numpy()))
 
 
 def _make_norm_operand(layer: Layer) -> Norm:
@@ -97,9 +95,9 @@ def classify_by_last_token(model: Layer) -> None:
 
 def _classifier_forward(model: Layer, *args: Any, **options: Any) -> Any:
     input_ids = args[0] if args else options.get("input_ids")
-    mask = (positional_by_name(model, args) | options).get("attention_mask")
+    mask = (bind_positional(model, args) | options).get("attention_mask")
     with set_context(_last_positions, None if input_ids is None else _find_last_positions(model, input_ids, mask)):
-        return overridden(model, "forward")(*args, **options)
+        return original_method(model, "forward")(*args, **options)
 
 
 def _find_last_positions(model: Layer, input_ids: paddle.Tensor, mask: paddle.Tensor | None) -> np.ndarray:
@@ -115,7 +113,7 @@ def _find_last_positions(model: Layer, input_ids: paddle.Tensor, mask: paddle.Te
 
 def _score_last_token(layer: Layer, hidden: paddle.Tensor) -> paddle.Tensor:
     """Returns the last token's scores at every position, so that it does not matter which one the host takes."""
-    score = overridden(layer, "forward")
+    score = original_method(layer, "forward")
     positions = _last_positions.get()
     if positions is None:
         return score(hidden)

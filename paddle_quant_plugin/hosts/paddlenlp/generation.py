@@ -15,13 +15,13 @@ from paddlenlp.generation import (
 from paddlenlp.generation.logits_process import NoRepeatNGramLogitsProcessor
 
 from ...context import set_context
-from ...importers.attention import is_distinct_pad_id
+from ...importers.hugging_face.attention import is_distinct_pad_id
 from ...nn.fused.calls import Arguments
-from ...nn.fused.fusion import fusion_of
-from ...nn.fused.kv_cache import HostCache, KVCache
-from ...nn.surgery import overridden
-from ...nn.tensors import flat_ids, to_array, to_tensor_like
-from ..generate import read_positions
+from ...nn.fused.decoder import HostCache, KVCache
+from ...nn.fused.fusion import get_fusion
+from ...nn.surgery import original_method
+from ...nn.tensors import flatten_ids, to_array, to_tensor_like
+from ..fused_generate import read_positions
 
 _PER_TOKEN_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids")
 
@@ -31,7 +31,7 @@ _prompt_mask: ContextVar[np.ndarray | None] = ContextVar("prompt_mask", default=
 
 def generate(model: Layer, input_ids: paddle.Tensor | None = None, *args: Any, **options: Any) -> Any:
     """Calls the host's `generate` with all padding moved to the left, so that each row gives what it gives alone."""
-    host_generate = overridden(model, "generate")
+    host_generate = original_method(model, "generate")
     config = args[0] if args else options.get("generation_config")
     if _is_batch(options.get("attention_mask")):
         options["attention_mask"] = options["attention_mask"].astype("int64")  # GPT's steps fail on any other type
@@ -76,7 +76,7 @@ def _read_token_mask(model: Layer, config: GenerationConfig | None, inputs: Argu
     end_ids = _read_option("eos_token_id", model, config, inputs)
     if is_distinct_pad_id(pad_id, end_ids):
         return ids != pad_id
-    return _mask_end_token_padding(np.isin(ids, flat_ids(end_ids)))
+    return _mask_end_token_padding(np.isin(ids, flatten_ids(end_ids)))
 
 
 def _mask_end_token_padding(is_end: np.ndarray) -> np.ndarray:
@@ -114,7 +114,7 @@ class _UnpaddedProcessor(LogitsProcessor):
 
 def get_logits_processor(model: Layer, *args: Any, **kwargs: Any) -> LogitsProcessorList:
     """Returns the host's processors, with those that penalize repetition kept from seeing the padding."""
-    processors = overridden(model, "get_logits_processor")(*args, **kwargs)
+    processors = original_method(model, "get_logits_processor")(*args, **kwargs)
     mask = _prompt_mask.get()
     for key, processor in list(processors._processors.items()):
         if mask is not None and isinstance(processor, RepetitionPenaltyLogitsProcessor | NoRepeatNGramLogitsProcessor):
@@ -138,7 +138,7 @@ def prepare_inputs_for_generation(
         inputs = {"inputs_embeds": options["inputs_embeds"]}
     else:
         inputs = {"input_ids": input_ids}
-    fusion = fusion_of(model)
+    fusion = get_fusion(model)
     if use_cache and not past_key_values and fusion.may_skip_surroundings() and fusion.route().stack:
         past_key_values = KVCache.empty(fusion, input_ids.shape[0], 0, generating=True)
     return inputs | {

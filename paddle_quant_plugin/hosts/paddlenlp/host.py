@@ -3,9 +3,9 @@
 from typing import Any
 
 from ...errors import QuantizationError
-from ...host import Host, Location
-from ...runtime.extras import require_extra, why_absent
-from ..plain_paddle import graph_at
+from ...plugin_api import Host, Location
+from ...runtime.extras import explain_missing_module, require_extra
+from ..plain_paddle import find_graph_at
 
 
 class PaddleNLPHost(Host):
@@ -14,10 +14,10 @@ class PaddleNLPHost(Host):
 
     def claims(self, location: Location) -> bool:
         """Claims all but a static model, since any name may be a hub's."""
-        return graph_at(location) is None
+        return find_graph_at(location) is None
 
     def _find(self, location: Location) -> Any:
-        absent = why_absent("paddlenlp", "paddlenlp")
+        absent = explain_missing_module("paddlenlp", "paddlenlp")
         if absent:
             raise QuantizationError(
                 f"{location.model} is no static model, and none of PaddleX's. A text model needs {absent}."

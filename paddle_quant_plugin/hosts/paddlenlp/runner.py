@@ -11,7 +11,7 @@ import numpy as np
 import paddle
 from paddle.nn import Layer
 
-from ...calibration.batches import SampleBatch
+from ...calibration.stream import SampleBatch
 from ...datasets.samples import TokenSample
 from ...evaluation import tasks
 from ...evaluation.tasks import Task
@@ -19,9 +19,8 @@ from ...importers.companions import read_class_names, read_pooling
 from ...importers.tokenizer import Tokenizer
 from ...nn.fused.transformer import Transformer
 from ...nn.tensors import to_tensor
-from ...workflows.dynamic.runner import call
-from ...workflows.dynamic.text_answers import marks_entities
-from ...workflows.dynamic.text_model import TextModel
+from ...workflows.dynamic.runner import call_model
+from ...workflows.dynamic.text_model import TextModel, marks_entities
 from ...workflows.dynamic.text_runner import TextRunner
 
 _TASKS = {  # by the end of the class's name
@@ -99,7 +98,7 @@ def describe_text_model(model: Layer, transformer: Transformer | None, companion
         context_limit=None if context_limit == -1 else context_limit,  # XLNet writes -1 for no limit
         pad_id=config.pad_token_id,
         ends_with_pad=causal and config.pad_token_id == config.eos_token_id,
-        takes_segments=not causal and getattr(config, "type_vocab_size", 0) > 1,
+        has_token_types=not causal and getattr(config, "type_vocab_size", 0) > 1,
         class_count=config.num_labels,
         class_names=read_class_names(model, companions),
         predicts_tokens=task in (tasks.LANGUAGE_MODEL, tasks.TEXT_TO_TEXT) or type(model).__name__.endswith("MaskedLM"),
@@ -161,23 +160,23 @@ def call_on_tokens(model: Layer, samples: Sequence[TokenSample], with_mask: bool
         targets = [sample.ids if sample.target is None else sample.target for sample in samples]
         shifted = [np.concatenate([[_find_start_id(model)], target[:-1]]) for target in targets]
         tensors["decoder_input_ids"] = to_tensor(np.stack(shifted))
-    return call(model, tensors)
+    return call_model(model, tensors)
 
 
 def _pad_samples(samples: Sequence[TokenSample], pad_id: int) -> dict[str, np.ndarray]:
     """Returns the samples as a batch that is padded on the right. It has token types only if some are not 0."""
     shape = (len(samples), max(len(sample.ids) for sample in samples))
     ids = np.full(shape, pad_id, np.int64)
-    segments = np.zeros(shape, np.int64)
+    token_type_ids = np.zeros(shape, np.int64)
     mask = np.zeros(shape, np.int64)
     for row, sample in enumerate(samples):
         tokens = slice(len(sample.ids))
         ids[row, tokens] = sample.ids
-        segments[row, tokens] = sample.segments
+        token_type_ids[row, tokens] = sample.token_type_ids
         mask[row, tokens] = 1
     arrays = {"input_ids": ids, "attention_mask": mask}
-    if segments.any():
-        arrays["token_type_ids"] = segments
+    if token_type_ids.any():
+        arrays["token_type_ids"] = token_type_ids
     return arrays
 
 

@@ -22,7 +22,7 @@ from ...importers.companions import VOCABULARIES, find_companions
 from ...importers.tokenizer import copy_for_host
 from ...kernels.threads import using_threads
 from ...nn.state import find_state
-from ...nn.tensors import flat_outputs
+from ...nn.tensors import flatten_outputs
 from ...recipe import Recipe
 from ...result_files import MANIFEST_NAME
 from ...runtime.model_folders import needed_files
@@ -247,4 +247,4 @@ class _Predictor:
                 undo.callback(paddle.enable_static)
             with paddle.no_grad(), using_threads(self._threads):
                 output = self._function(*(paddle.to_tensor(handle.copy_to_cpu()) for handle in self.inputs))
-                self.outputs[:] = map(_Handle, flat_outputs(output))
+                self.outputs[:] = map(_Handle, flatten_outputs(output))

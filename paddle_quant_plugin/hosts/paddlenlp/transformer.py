@@ -14,12 +14,12 @@ from paddlenlp.transformers.model_outputs import BaseModelOutputWithPastAndCross
 
 from ...architectures.tables import Architecture
 from ...datasets.samples import TokenSample
-from ...importers.attention import WindowedMistralAttention, WindowedQwen2Attention
-from ...importers.qwen3_ernie import Qwen3ErnieAttention
+from ...importers.hugging_face.attention import WindowedMistralAttention, WindowedQwen2Attention
+from ...importers.hugging_face.qwen3_ernie import Qwen3ErnieAttention
 from ...kernels.operands import Block, HeadNorms, Matrix
-from ...nn.fused.prefix_cache import PrefixCache
+from ...nn.fused.generation import PrefixCache
 from ...nn.fused.transformer import Dimensions, NotFusable, TextTransformer, fused_activation
-from ...nn.layers import head_logits, look_up
+from ...nn.layers import compute_logits, look_up
 from ...nn.surgery import join_path, replacing_forward, sublayer
 from ...nn.tensors import CachedValue, to_array, to_tensor, view
 from ...nn.vocabulary_head import is_output_head
@@ -192,7 +192,7 @@ class PaddleNLPTransformer(TextTransformer):
         hidden = self.final_norm(hidden)
         head = self.model._sub_layers.get("lm_head")
         if self.table.causal and head is not None and is_output_head(head):
-            return head_logits(head, hidden[0])[None]
+            return compute_logits(head, hidden[0])[None]
 
         output = to_tensor(hidden)
 

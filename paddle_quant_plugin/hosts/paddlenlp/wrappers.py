@@ -18,10 +18,10 @@ from paddlenlp.transformers import AutoConfig, PretrainedModel
 
 from ...context import set_context
 from ...errors import QuantizationError
-from ...importers import qwen3_ernie
 from ...importers.folder_kinds import ModelName, has_our_marker, is_foreign, is_fused_export, is_quantized, read_setting
+from ...importers.hugging_face import qwen3_ernie
 from ...runtime.unpickling import data_only_pickles
-from ...workflows.keyword import KEY, is_asked_for, recipe_asked_for
+from ...workflows.keyword import KEY, is_requested, requested_recipe
 
 if TYPE_CHECKING:
     from ...recipe import Recipe
@@ -51,7 +51,7 @@ def wrap_from_pretrained(original: Callable) -> Callable:
             raise QuantizationError(
                 f"{name} is for PaddleNLP's fused GPU inference. Load the folder that it came from."
             )
-        recipe = recipe_asked_for(kwargs.pop(KEY, None)) or task_recipe.get()
+        recipe = requested_recipe(kwargs.pop(KEY, None)) or task_recipe.get()
         if recipe is None and not is_quantized(name, subfolder) and not qwen3_ernie.is_our_class(cls):
             # A model on a hub is known to be quantized only once its config is downloaded.
             with set_context(_host_is_loading, True), contextlib.suppress(_FoundQuantized):
@@ -76,7 +76,7 @@ def wrap_auto_from_pretrained(original: Callable) -> Callable:
         from .checkpoint import find_files
 
         if quantize:
-            recipe_asked_for(quantize)  # a typo should not wait for a download
+            requested_recipe(quantize)  # a typo should not wait for a download
         files = find_files(name, kwargs)
         if files.is_built_in:  # the host knows the classes of its own names
             return original(cls, name, task, *args, **kwargs)
@@ -163,7 +163,7 @@ def wrap_taskflow_init(original: Callable) -> Callable:
 
     def __init__(self: Any, *args: object, **options: Any) -> None:
         folder = options.get("task_path")
-        is_ours = is_asked_for(options.get(KEY)) or is_quantized(folder)
+        is_ours = is_requested(options.get(KEY)) or is_quantized(folder)
         with data_only_pickles(folder or "the task's folder") if is_ours else contextlib.nullcontext():
             original(self, *args, **options)
 
@@ -176,10 +176,10 @@ def wrap_task_init(original: Callable) -> Callable:
     def __init__(self: Any, *args: object, quantize: object = None, **options: Any) -> None:
         original(self, *args, **options)
         has_quantized_folder = is_quantized(options.get("task_path"))
-        if has_quantized_folder or is_asked_for(quantize):
+        if has_quantized_folder or is_requested(quantize):
             from .taskflow import TaskBuilder
 
-            TaskBuilder(self, recipe_asked_for(quantize), task_recipe).install(has_quantized_folder)
+            TaskBuilder(self, requested_recipe(quantize), task_recipe).install(has_quantized_folder)
             _task_locks[self] = threading.RLock()
 
     return __init__

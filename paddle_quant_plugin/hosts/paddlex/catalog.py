@@ -13,7 +13,7 @@ from typing import Any
 
 from ...architectures.ocr import Role
 from ...errors import QuantizationError
-from ...graphs.files import GraphFiles, find_graph, in_onnx
+from ...graphs.files import GraphFiles, find_graph, prefer_onnx
 
 PredictorOptions = dict[str, Any]  # the keyword arguments of `create_predictor`
 
@@ -171,7 +171,7 @@ def find_static_graph(name: str, options: PredictorOptions) -> GraphFiles | None
     if not options.get("model_dir"):
         return find_graph(fetch_official_model(name, engine)) if get_task(name) else None
     files = find_graph(require_folder(name, options["model_dir"]))
-    return in_onnx(files) if files and engine == "onnxruntime" else files
+    return prefer_onnx(files) if files and engine == "onnxruntime" else files
 
 
 def require_folder(name: str, model_dir: str | Path) -> Path:

@@ -1,13 +1,21 @@
-"""Sets up the engine on which PaddleX runs a static model. It is imported with PaddleX, so it needs no Paddle."""
+"""Sets up the engine and the ONNX Runtime sessions on which PaddleX runs a static model.
 
+This module is imported with PaddleX, so it may not import Paddle.
+"""
+
+import copy
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from paddlex.inference.models.engines import InferenceEngine
-from paddlex.inference.models.runners.onnxruntime_runner import ONNXRuntimeRunnerConfig
+from paddlex.inference.models.runners.onnxruntime_runner import ONNXRuntimeRunner, ONNXRuntimeRunnerConfig
 from paddlex.utils.device import get_default_device
 
+from ...graphs.sessions import ForkSafeSession
 from ...kernels.threads import thread_count
+from ...result_files import has_manifest
 from .catalog import STATIC_PADDLE_ENGINES, PredictorOptions, bind_onnx_runtime
 
 
@@ -63,3 +71,26 @@ def _is_default_cpu_mode(options: PredictorOptions) -> bool:
         return False
     device = options.get("device") or get_default_device()
     return device.startswith("cpu")
+
+
+def wrap_build_session_options(original: Callable) -> Callable:
+    """Makes a quantized model's session respect the CPU quota, and stop its threads from spinning after a run."""
+
+    def _build_session_options(self: ONNXRuntimeRunner) -> Any:
+        options = original(self)
+        if has_manifest(self.model_dir):
+            options.add_session_config_entry("session.force_spinning_stop", "1")
+            options.intra_op_num_threads = options.intra_op_num_threads or thread_count()
+        return options
+
+    return _build_session_options
+
+
+def wrap_create_session(original: Callable) -> Callable:
+    """Makes every session survive a fork, since even a float stage's session would hang a pipeline's worker."""
+
+    def _create_session(self: ONNXRuntimeRunner) -> ForkSafeSession:
+        # Without the copy, the runner and its session would keep each other alive.
+        return ForkSafeSession(partial(original, copy.copy(self)))
+
+    return _create_session

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 from ...errors import QuantizationError
 from ...graphs.files import PADDLEX_CONFIG, find_graph
-from ...host import Host, Location
 from ...importers.paddlex_config import missing_name_error, read_model_name
-from ...runtime.extras import missing_from, require_extra
+from ...plugin_api import Host, Location
+from ...runtime.extras import first_missing_module, require_extra
 from ...workflows.pipeline.config import PIPELINE_CONFIG, whole_pipeline_error
-from ..plain_paddle import graph_at
+from ..plain_paddle import find_graph_at
 from .catalog import fetch_official_model, find_series, list_document_classes
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 def _may_be_official_name(model: str) -> bool:
     """Returns whether it is worth importing PaddleX to look this name up."""
-    return not ("/" in model or os.path.exists(model) or missing_from("paddlex"))
+    return not ("/" in model or os.path.exists(model) or first_missing_module("paddlex"))
 
 
 def _is_pipeline(model: str) -> bool:
@@ -80,7 +80,7 @@ class PaddleXHost(Host):
         if path.exists() and os.path.lexists(folder / PADDLEX_CONFIG):
             return True
         # A bare graph may be a PP-OCR model without its config.
-        return graph_at(location) is not None and not missing_from("paddlex")
+        return find_graph_at(location) is not None and not first_missing_module("paddlex")
 
     def _find(self, location: Location) -> StoredModel:
         model = location.model

@@ -15,7 +15,7 @@ from ...graphs.files import GraphFiles
 from ...graphs.sessions import LoadedGraph
 from ...importers.paddlex_config import read_model_name, require_model_name
 from ...recipe import Recipe
-from ...runtime.disks import scratch_folder
+from ...runtime.staging import scratch_folder
 from ...workflows.backend import StoredModel
 from ...workflows.dynamic.source import Checkpoint
 from ...workflows.keyword import KEY

@@ -21,17 +21,16 @@ from ...graphs.files import PADDLEX_CONFIG, STEM, GraphFiles
 from ...graphs.sessions import Feed, LoadedGraph
 from ...importers import paddlex_config
 from ...recipe import Recipe
-from ...runtime.disks import scratch_folder
-from ...runtime.extras import missing_from, require_extra, why_no_converter
+from ...runtime.extras import explain_missing_converter, first_missing_module, require_extra
 from ...runtime.model_folders import copy_files
+from ...runtime.staging import scratch_folder
 from ...workflows.cache import cached_result
 from ...workflows.data import Purpose
-from ...workflows.pipeline.answers import Prediction, prediction_answer
-from ...workflows.static.backend import StaticBackend, StaticModel, needs_data
-from ...workflows.static.bare_ocr import DICTIONARY_KEY, InferenceConfig, recognized_config
-from ...workflows.static.images import ImageReader, turned, wants_built_in_pages
-from ...workflows.static.runner import GraphRunner
-from ...workflows.static.samples import GraphReader, GraphSample, has_images
+from ...workflows.pipeline.answers import Prediction, to_answer
+from ...workflows.static.backend import StaticBackend, StaticModel, needs_calibration
+from ...workflows.static.bare_ocr import DICTIONARY_KEY, InferenceConfig, infer_ocr_config
+from ...workflows.static.images import ImageReader, rotate_samples, wants_built_in_pages
+from ...workflows.static.samples import GraphReader, GraphRunner, GraphSample, has_images
 from . import catalog
 from .catalog import PredictorOptions
 
@@ -62,7 +61,7 @@ def choose_download(name: str, options: PredictorOptions, recipe: Recipe) -> Pre
 
     has_onnx_edition = name in ONNX_SUPPORTED_MODELS and not options.get("model_dir")
     runs_on_paddle = options.get("engine") in catalog.STATIC_PADDLE_ENGINES
-    if has_onnx_edition and runs_on_paddle and needs_data(recipe) and why_no_converter():
+    if has_onnx_edition and runs_on_paddle and needs_calibration(recipe) and explain_missing_converter():
         return options | {"engine": "onnxruntime"}
     return options
 
@@ -72,7 +71,7 @@ def require_device(recipe: Recipe, options: PredictorOptions) -> None:
     from paddlex.utils.device import get_default_device
 
     device = str(options.get("device") or get_default_device())
-    if device.startswith("cpu") or not needs_data(recipe):
+    if device.startswith("cpu") or not needs_calibration(recipe):
         return
     require_extra("onnx")
     import onnxruntime
@@ -180,7 +179,7 @@ class PredictorRunner(GraphRunner):
             outputs[:] = runtime(feed)
             return [output.copy() for output in outputs]  # postprocessing may work in place
 
-        return prediction_answer(self._predict(sample, run_and_record), sample) or Answer(OUTPUT_ERROR, outputs)
+        return to_answer(self._predict(sample, run_and_record), sample) or Answer(OUTPUT_ERROR, outputs)
 
     def reference(
         self, samples: Sequence[GraphSample], open_float: Callable[[], LoadedGraph]
@@ -194,7 +193,7 @@ class PredictorRunner(GraphRunner):
 
         return Reference(samples, answer)
 
-    def try_on(self, sample: GraphSample) -> None:
+    def check_processing(self, sample: GraphSample) -> None:
         self._predict(sample, self._float_engine)
 
     def check_opens(self, files: GraphFiles) -> None:
@@ -228,7 +227,7 @@ class PaddleXBackend(StaticBackend):
         self._scratch = scratch
         self._is_bare = PADDLEX_CONFIG not in self.files.companions
         self._config = self._infer_config() if self._is_bare else paddlex_config.read_config(self.files.folder)
-        self._name = None if missing_from("paddlex") else paddlex_config.get_model_name(self._config)
+        self._name = None if first_missing_module("paddlex") else paddlex_config.get_model_name(self._config)
         if self._name and expected_name:
             paddlex_config.require_model_name(self.files.folder, self._name, expected_name)
         self._role = catalog.get_role(self._name) if self._name else Role.OTHER
@@ -241,7 +240,7 @@ class PaddleXBackend(StaticBackend):
             return None
         inputs = self.graph.inputs
         metadata = self.graph.metadata()
-        return recognized_config(inputs, load_graph(self.graph.runnable), metadata)
+        return infer_ocr_config(inputs, load_graph(self.graph.runnable), metadata)
 
     def metadata(self) -> dict[str, str]:
         """Returns a recognizer's dictionary for the result's ONNX metadata, where RapidOCR looks for it."""
@@ -256,7 +255,7 @@ class PaddleXBackend(StaticBackend):
         return wants_built_in_pages(self.recipe) and self._role.suits_built_in_pages
 
     def plan(self) -> None:
-        if needs_data(self.recipe) and self._name and catalog.needs_paddle_engine(self._name):
+        if needs_calibration(self.recipe) and self._name and catalog.needs_paddle_engine(self._name):
             raise QuantizationError(
                 f"{self._name} has CUDA operators of its own, which ONNX Runtime lacks, so it cannot run in "
                 f"{self.recipe.scheme}. Use the scheme w8a16, which stays a Paddle program."
@@ -312,7 +311,7 @@ class PaddleXBackend(StaticBackend):
         return self.graph.save(folder)
 
     def select_inputs(self, inputs: list[GraphSample], purpose: Purpose) -> list[GraphSample]:
-        return turned(inputs, self._role)
+        return rotate_samples(inputs, self._role)
 
     def source_identity(self) -> object:
         return [super().source_identity(), self._options if self.reader().calibrates() else None]

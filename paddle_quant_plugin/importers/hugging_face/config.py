@@ -18,8 +18,8 @@ from ...errors import QuantizationError
 from ...nn.fused.transformer import Transformer
 from ...nn.surgery import tensor_aliases
 from ...nn.vocabulary_head import HEAD, tie_heads_to_embedding
-from ..attention import add_sliding_windows, fix_deberta_mask
 from ..folder_kinds import ModelConfig
+from .attention import add_sliding_windows, fix_deberta_mask
 from .families import FAMILIES, IRRELEVANT_SETTINGS, Family
 
 _log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ import paddle
 from paddle.nn import Layer
 
 from ..surgery import own_method
-from .change_detection import is_users
+from .change_detection import is_users_function
 from .fusion import Fusion, Route
 from .transformer import Transformer
 
@@ -24,15 +24,15 @@ def _defaults(method: Callable) -> Arguments:
     return {each.name: each.default for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD}
 
 
-def positional_by_name(layer: Layer, args: tuple, method: str = "forward") -> Arguments:
+def bind_positional(layer: Layer, args: tuple, method: str = "forward") -> Arguments:
     """Returns a call's positional arguments by name, without any that the method takes as `*args`."""
     return dict(zip(_defaults(getattr(type(layer), method)), args, strict=False))
 
 
-def by_name(layer: Layer, args: tuple, kwargs: Arguments, method: str = "forward") -> Arguments:
+def bind_arguments(layer: Layer, args: tuple, kwargs: Arguments, method: str = "forward") -> Arguments:
     """Returns every argument of a call of the layer's method by name, with its default unless it was given."""
     defaults = _defaults(getattr(type(layer), method))
-    positional = positional_by_name(layer, args, method)
+    positional = bind_positional(layer, args, method)
     if len(args) > len(defaults) or positional.keys() & kwargs.keys():
         raise TypeError(f"{type(layer).__name__}.{method} got too many arguments, or one of them twice")
     return defaults | positional | kwargs
@@ -50,7 +50,7 @@ def has_users_forward(fusion: Fusion, layer: Layer) -> bool:
 
     Such a `forward` may take any arguments, so this comes before they are read.
     """
-    if not is_users(type(layer).forward, fusion.transformer.table_packages):
+    if not is_users_function(type(layer).forward, fusion.transformer.table_packages):
         return False
     fusion.note_path(f"the forward of its {type(layer).__name__} is not the host's own code")
     return True
@@ -61,20 +61,20 @@ def is_set(value: object) -> bool:
     return value is not None and value is not False
 
 
-def route_of(fusion: Fusion, call: Arguments, supported: Container[str], input: paddle.Tensor | None = None) -> Route:
+def route_call(fusion: Fusion, call: Arguments, supported: Container[str], input: paddle.Tensor | None = None) -> Route:
     """Returns how this call runs. The fused path knows only the `supported` arguments."""
     for name, value in call.items():
         if name not in supported and is_set(value):
-            return Route(obstacle=f"the call asks for {name}")
+            return Route(fallback_reason=f"the call asks for {name}")
     if input is not None and paddle.is_grad_enabled() and not input.stop_gradient:
-        return Route(obstacle="the input needs gradients")
+        return Route(fallback_reason="the input needs gradients")
     return fusion.route()
 
 
 def is_users_method(transformer: Transformer, name: str) -> bool:
     """Returns whether the model's method of this name is a user's, on the instance or on its class."""
     model = transformer.model
-    return bool(own_method(model, name)) or is_users(getattr(type(model), name), transformer.table_packages)
+    return bool(own_method(model, name)) or is_users_function(getattr(type(model), name), transformer.table_packages)
 
 
 def only_hides_padding(mask: np.ndarray) -> bool:

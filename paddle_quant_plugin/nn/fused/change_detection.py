@@ -120,7 +120,7 @@ class Snapshot:
     def needs_gradients(self) -> bool:
         return paddle.is_grad_enabled() and not all(parameter.stop_gradient for parameter in self.parameters)
 
-    def users_code(self) -> str | None:
+    def find_users_code(self) -> str | None:
         """Returns a fallback reason if a layer would run a method or a function that is not the host's."""
         for layer in self.layers:
             for name in vars(layer):
@@ -128,11 +128,11 @@ class Snapshot:
                     return f"the {name} of a {type(layer).__name__} is not the host's own code"
         for space, members in self._code.items():
             for name, member in members.items():
-                if name not in _NOT_COMPUTING and is_users(member, self._packages):
+                if name not in _NOT_COMPUTING and is_users_function(member, self._packages):
                     return f"{space}.{name} is not the host's own code"
         return None
 
-    def obstacle(self) -> str | None:
+    def fallback_reason(self) -> str | None:
         """Returns why the fused path cannot replace these layers, or None if it can."""
         if any(layer.training for layer in self.layers if not isinstance(layer, QuantizedLayer)):
             return IN_TRAINING
@@ -144,10 +144,10 @@ class Snapshot:
         is_cast = any(layer.float_type != "float32" for layer in self._quantized)
         if is_cast or any(parameter.dtype != paddle.float32 for parameter in self.parameters):
             return "the model was cast to another type than float32"
-        return self.users_code()
+        return self.find_users_code()
 
 
-def is_users(member: object, packages: Collection[str]) -> bool:
+def is_users_function(member: object, packages: Collection[str]) -> bool:
     """Returns whether this is a function from outside these `packages`. `functools.wraps` does not hide that."""
     function = getattr(member, "__func__", member)
     if not isinstance(function, FunctionType):
@@ -156,4 +156,4 @@ def is_users(member: object, packages: Collection[str]) -> bool:
     if package not in packages and package not in _LIBRARIES:
         return True
     # PaddleNLP wraps a patch on its `forward`.
-    return is_users(getattr(function, "__wrapped__", None), packages)
+    return is_users_function(getattr(function, "__wrapped__", None), packages)

@@ -14,9 +14,9 @@ from ...kernels.cache import CacheFormat
 from ...kernels.interface import Pass, Stack
 from ...kernels.operands import Block, Matrix
 from ...kernels.portable import PortableStack
-from ..layers import QuantizedLinear, linear_operand, multiply
+from ..layers import QuantizedLinear, linear_operand, quantized_matmul
 from ..surgery import evaluating, replacing_forward, sublayer, without_hooks
-from ..tensors import flat_outputs
+from ..tensors import flatten_outputs
 from .encoder import Packing, encode
 from .transformer import NotFusable, TextTransformer, Transformer, TransformerInputs
 
@@ -28,7 +28,7 @@ class _StackFinished(BaseException):
     """The signal that leaves the host's forward pass where the fused path ends."""
 
 
-def stack_of(*blocks: Block) -> Stack:
+def build_stack(*blocks: Block) -> Stack:
     """Returns a stack of these blocks, on the native kernels if there are any."""
     make_stack = plugins.kernels()._stack or PortableStack
     return make_stack(blocks)
@@ -72,7 +72,7 @@ def _run_host(transformer: Transformer, matrices: Mapping[Layer, Matrix]) -> tup
     seen: dict[str, Any] = {}
 
     def run_first_block(*args: Any, **kwargs: Any) -> object:
-        seen["input"] = flat_outputs([args, kwargs])[0].copy()
+        seen["input"] = flatten_outputs([args, kwargs])[0].copy()
         seen["output"] = block_forward(*args, **kwargs)
         return seen["output"]
 
@@ -85,16 +85,16 @@ def _run_host(transformer: Transformer, matrices: Mapping[Layer, Matrix]) -> tup
     forwards[transformer.stack_owner] = run_stack
     for layer, matrix in matrices.items():
         if isinstance(layer, QuantizedLinear):
-            forwards[layer] = partial(multiply, matrix)
+            forwards[layer] = partial(quantized_matmul, matrix)
     base = transformer.base
     with evaluating(base), without_hooks(base), replacing_forward(forwards), contextlib.suppress(_StackFinished):
         transformer.run_trial()
-    return seen["input"], flat_outputs(seen["output"])[0], seen["final"]
+    return seen["input"], flatten_outputs(seen["output"])[0], seen["final"]
 
 
 def _run_fused(transformer: Transformer, inputs: TransformerInputs, matrices: Mapping[Layer, Matrix]) -> np.ndarray:
     """Returns the fused first block's output for these inputs."""
-    stack = stack_of(transformer.current_block(0, matrices.__getitem__))
+    stack = build_stack(transformer.current_block(0, matrices.__getitem__))
     batch, tokens, _ = inputs.hidden.shape
     if isinstance(transformer, TextTransformer) and not transformer.table.causal:
         packing = Packing(np.ones((batch, tokens), bool))

@@ -20,7 +20,7 @@ from .transformer import Transformer
 
 _log = logging.getLogger(__name__)
 _ATTRIBUTE = "_paddle_quant_fusion"
-CACHE_STEPS = "kv_cache_steps"  # the buffer of an attention layer whose cache has static scales
+CACHE_SCALES = "kv_cache_steps"  # the buffer of an attention layer whose cache has static scales
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Route:
     """How a call runs: through the fused `stack`, or layer by layer for a fallback reason."""
 
     stack: Stack | None = None
-    obstacle: str | None = None
+    fallback_reason: str | None = None
 
 
 class _CachedRoute(NamedTuple):
@@ -49,16 +49,16 @@ class Fusion:
         self.transformer = transformer
         self.block_count = len(cache_formats)
         self.has_int8_cache = any(format.int8 for format in cache_formats)
-        self.last_obstacle: str | None = None
+        self.last_fallback_reason: str | None = None
         self._cache_formats = tuple(cache_formats)
         for attention, format in zip(self._attentions(), cache_formats, strict=True):
             if format.static_scales is not None:
-                attention.register_buffer(CACHE_STEPS, paddle.to_tensor(format.static_scales))
+                attention.register_buffer(CACHE_SCALES, paddle.to_tensor(format.static_scales))
         self._warned_reasons: set[str] = set()
         self.take_as_original()
 
     def override(self, layer: Layer, name: str, function: Callable) -> None:
-        """Replaces one of a layer's methods with a function that finds this object through `fusion_of`."""
+        """Replaces one of a layer's methods with a function that finds this object through `get_fusion`."""
         vars(layer)[_ATTRIBUTE] = self
         override(layer, name, function)
 
@@ -78,7 +78,7 @@ class Fusion:
         """Returns each block's cache format. Static scales come from their buffers, which a state dict may refill."""
         if all(format.static_scales is None for format in self._cache_formats):
             return self._cache_formats
-        buffers = (layer._buffers.get(CACHE_STEPS) for layer in self._attentions())
+        buffers = (layer._buffers.get(CACHE_SCALES) for layer in self._attentions())
         return tuple(
             format if format.static_scales is None else CacheFormat(True, scales.astype("float32").numpy())
             for format, scales in zip(self._cache_formats, buffers, strict=True)
@@ -88,9 +88,9 @@ class Fusion:
         """Returns how a call would run at this moment."""
         kernels = plugins.kernels()
         if kernels._stack is None or kernels.name == "portable":
-            return Route(obstacle=f"the {kernels.name} kernels have no fused block")
+            return Route(fallback_reason=f"the {kernels.name} kernels have no fused block")
         if self.transformer.base.training:
-            return Route(obstacle=IN_TRAINING)
+            return Route(fallback_reason=IN_TRAINING)
 
         key = (kernels, self.transformer.bypassed_roots())
         cached: _CachedRoute | None = self._route.value
@@ -99,7 +99,9 @@ class Fusion:
             cached = _CachedRoute(snapshot, self._build_route(kernels._stack, snapshot))
             self._route.value = cached
             self._route.key = key
-        return Route(obstacle="a parameter needs gradients") if cached.snapshot.needs_gradients() else cached.route
+        return (
+            Route(fallback_reason="a parameter needs gradients") if cached.snapshot.needs_gradients() else cached.route
+        )
 
     def may_skip_surroundings(self, owner: Layer | None = None) -> bool:
         """Returns whether nothing would be missed if the layers around the blocks were not called.
@@ -111,23 +113,23 @@ class Fusion:
         cached: _CachedRoute | None = slot.value
         if cached is None or not cached.snapshot.is_current():
             snapshot = Snapshot(transformer.surroundings(owner), transformer.host_packages)
-            reason = snapshot.obstacle()
+            reason = snapshot.fallback_reason()
             # An encoder's embeddings and head were verified as they stood. A decoder's head is checked for each call.
             if not (reason or transformer.table.causal):
                 current = transformer.describe(transformer.surroundings())
                 reason = describe_difference(self._original_surroundings, current)
-            cached = _CachedRoute(snapshot, Route(obstacle=reason))
+            cached = _CachedRoute(snapshot, Route(fallback_reason=reason))
             slot.value = cached
-        return cached.route.obstacle is None and not cached.snapshot.needs_gradients()
+        return cached.route.fallback_reason is None and not cached.snapshot.needs_gradients()
 
-    def static_cache_steps(self) -> dict[str, np.ndarray]:
+    def static_cache_scales(self) -> dict[str, np.ndarray]:
         """Returns the scales [keys and values, heads] of each attention layer whose cache has static ones."""
         formats = zip(self.transformer.attention_names(), self.cache_formats, strict=True)
         return {name: format.static_scales for name, format in formats if format.static_scales is not None}
 
     def note_path(self, reason: str | None) -> None:
         """Records a call's fallback reason, or None for the fused path, and warns once of each reason."""
-        self.last_obstacle = reason
+        self.last_fallback_reason = reason
         if reason and reason not in self._warned_reasons:
             self._warned_reasons.add(reason)
             warn_of_slow_path(reason)
@@ -136,10 +138,10 @@ class Fusion:
         transformer = self.transformer
         changed = describe_difference(self._original, transformer.describe(snapshot.layers))
         if changed:
-            return Route(obstacle=f"{changed} was replaced after quantization")
-        reason = snapshot.obstacle() or transformer.unlike_blocks()
+            return Route(fallback_reason=f"{changed} was replaced after quantization")
+        reason = snapshot.fallback_reason() or transformer.find_unlike_block()
         if reason:
-            return Route(obstacle=reason)
+            return Route(fallback_reason=reason)
         return Route(make_stack([transformer.current_block(index) for index in range(len(transformer.blocks))]))
 
 
@@ -152,6 +154,6 @@ def find_fusion(layer: Layer) -> Fusion | None:
     return vars(layer).get(_ATTRIBUTE)
 
 
-def fusion_of(layer: Layer) -> Fusion:
+def get_fusion(layer: Layer) -> Fusion:
     """Returns the fused path of a layer that is known to have one."""
     return vars(layer)[_ATTRIBUTE]

@@ -8,8 +8,8 @@ import numpy as np
 from paddle.nn import Layer
 
 from ...context import set_context
-from .calls import Arguments, by_name
-from .decoder_forward import decoder_forward
+from .calls import Arguments, bind_arguments
+from .decoder import decoder_forward
 from .transformer import Transformer, TransformerInputs
 
 # A model may serve several threads, so nothing on it can say that a call is to stop at the decoder.
@@ -25,7 +25,7 @@ class InputsCaptured(BaseException):
 
 def stop_at_decoder(decoder: Layer, *args: Any, **kwargs: Any) -> NoReturn:
     """Replaces a decoder's `forward`, and raises `InputsCaptured` with what it was given."""
-    call = by_name(decoder, args, kwargs)
+    call = bind_arguments(decoder, args, kwargs)
     raise InputsCaptured(TransformerInputs(call["inputs_embeds"].numpy(), call["position_ids"].numpy()))
 
 

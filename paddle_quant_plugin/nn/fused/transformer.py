@@ -16,8 +16,8 @@ from ...kernels import portable
 from ...kernels.operands import Block, Matrix, Norm
 from ..layers import is_linear, linear_operand, look_up
 from ..surgery import join_path, own_method, sublayer
-from ..tensors import flat_outputs, operand_of, view
-from .change_detection import LayerDescription, Snapshot, describe_difference, describe_layer, is_users
+from ..tensors import cached_operand, flatten_outputs, view
+from .change_detection import LayerDescription, Snapshot, describe_difference, describe_layer, is_users_function
 
 _TRIAL_TOKENS = 8
 _ACTIVATIONS = {
@@ -156,7 +156,7 @@ class Transformer(ABC):
     def describe(self, layers: Sequence[Layer]) -> list[LayerDescription]:
         return [describe_layer(layer, self.idle_settings) for layer in layers]
 
-    def unlike_blocks(self) -> str | None:
+    def find_unlike_block(self) -> str | None:
         """Returns a fallback reason if a block differs from the first, which alone is compared with the host's."""
         first, *others = (self.describe(block.sublayers(include_self=True)) for block in self.blocks)
         for index, other in enumerate(others, 1):
@@ -216,7 +216,7 @@ class Transformer(ABC):
     def normalize(self, layer: Layer, hidden: np.ndarray) -> np.ndarray:
         """Computes one of the host's norm layers on an array."""
         epsilons = (vars(layer).get(name) for name in ("_epsilon", "variance_epsilon"))
-        norm = operand_of(layer, self._current_norm, *epsilons)
+        norm = cached_operand(layer, self._current_norm, *epsilons)
         normalize = plugins.kernels()._normalize or portable.normalize
         return normalize(norm, np.ascontiguousarray(hidden))
 
@@ -237,7 +237,7 @@ class Transformer(ABC):
 
     def final_states(self, output: Any) -> np.ndarray:
         """Returns the final hidden states among the outputs of the `stack_owner`."""
-        return flat_outputs(output)[0]
+        return flatten_outputs(output)[0]
 
     def distance_bias(self, length: int) -> np.ndarray | None:
         """Returns the position bias of attention's scores, [heads, length, length], or None if the model has none."""
@@ -265,7 +265,9 @@ class Transformer(ABC):
         """Runs the inputs of `trial` through the host's own `stack_owner`."""
 
 
-def bind(kind: Callable[[Layer, str, Architecture], Transformer], model: Layer, bound: BoundTable) -> Transformer:
+def bind_transformer(
+    kind: Callable[[Layer, str, Architecture], Transformer], model: Layer, bound: BoundTable
+) -> Transformer:
     """Returns a host's `kind` of transformer for a model. Raises NotFusable unless the table describes the model."""
     try:
         transformer = kind(model, bound.base_path, bound.table)
@@ -276,7 +278,7 @@ def bind(kind: Callable[[Layer, str, Architecture], Transformer], model: Layer, 
     for layer in linears:
         if not is_linear(layer):
             raise NotFusable(f"a {type(layer).__name__} stands where a linear layer belongs")
-    if own_method(owner, "forward") or is_users(type(owner).forward, transformer.table_packages):
+    if own_method(owner, "forward") or is_users_function(type(owner).forward, transformer.table_packages):
         raise NotFusable(f"the forward of its {type(owner).__name__} is not the host's own code")
     if len(set(linears)) < len(linears):
         raise NotFusable("the blocks share layers")
@@ -303,12 +305,12 @@ class TextTransformer(Transformer):
         return TokenSample(ids, np.zeros_like(ids))
 
     def trial(self) -> TransformerInputs:
-        return self.enter([self.trial_tokens()])
+        return self.make_inputs([self.trial_tokens()])
 
     def run_trial(self) -> None:
         self.run_base(self.trial_tokens())
 
-    def enter(self, samples: Sequence[TokenSample]) -> TransformerInputs:
+    def make_inputs(self, samples: Sequence[TokenSample]) -> TransformerInputs:
         """Returns the first block's hidden states and positions, for samples of one length."""
         hidden = self.embed(samples)
         batch, tokens, _ = hidden.shape

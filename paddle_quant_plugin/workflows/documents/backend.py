@@ -15,16 +15,14 @@ from paddle.nn import Layer
 
 from ... import plugins
 from ...architectures.paddlex import HEAD
-from ...calibration.block_lists import listed_blocks
-from ...calibration.chained_stream import ChainedStream
-from ...calibration.fused_stream import EnteringBatch, FusedStream
-from ...calibration.replay import Replay
-from ...calibration.spill import Spill
-from ...calibration.stream import Stream
+from ...calibration.block_layout import find_listed_blocks
+from ...calibration.fused_stream import FusedStream, InputBatch, chain_streams
+from ...calibration.host_stream import Replay
+from ...calibration.stream import Spill, Stream
 from ...checkpoints.float_model import FloatModel
 from ...errors import QuantizationError
 from ...evaluation.fidelity import Comparison, Reference
-from ...evaluation.metrics import Reading
+from ...evaluation.metrics import GeneratedText
 from ...evaluation.report import Example
 from ...evaluation.speed import TokenRates, token_rates
 from ...evaluation.tasks import DOCUMENT_READING, Answer
@@ -32,26 +30,23 @@ from ...kernels.cache import CacheFormat
 from ...kernels.memory import release_unused
 from ...kernels.operands import Block, Matrix
 from ...manifest import CalibrationFacts
-from ...nn.fused.batching import Decoder, DecodeRequest, run_continuous_batching
-from ...nn.fused.check import stack_of
+from ...nn.fused.check import build_stack
+from ...nn.fused.generation import Decoder, DecodeRequest, run_continuous_batching
 from ...nn.fused.multimodal import InputsCaptured, VisionEncoder
 from ...nn.fused.transformer import NotFusable, Transformer, TransformerInputs
 from ...nn.surgery import join_path, replacing_forward
 from ...nn.vocabulary_head import is_transposed_head
-from ...numerics.rounding import round_to_nearest
-from ...numerics.weight import WeightFormat
+from ...numerics.weight import WeightFormat, round_to_nearest
 from ...recipe import Recipe
-from ...runtime.progress import track, working
+from ...runtime.progress import showing_progress, track
 from ...runtime.threads import paddle_threads
 from ..backend import NotComparable, Timing, Workspace, describe_calibration
 from ..data import Purpose
-from ..dynamic import timing
 from ..dynamic.backend import DynamicBackend
-from ..dynamic.reference import run_blocks
-from ..dynamic.result import DynamicResult
+from ..dynamic.result import DynamicResult, compare_rates, loading_float_for_timing
 from ..dynamic.source import Checkpoint
-from ..dynamic.streams import Streams
-from ..static.images import spread
+from ..dynamic.streams import StreamFactory, run_blocks
+from ..static.images import spread_indices
 from ..static.samples import GraphSample
 from .crops import CropReader, CropRunner, Processor, ReferenceCrop, count_pixels, take_within_budget
 
@@ -94,14 +89,14 @@ def _loading_decoder(float_model: FloatModel, transformer: Transformer, in_int8:
     with float_model.loaded(float_model.names_within(final_norm)):
         yield Decoder(
             transformer=transformer,
-            stack=stack_of(*blocks),
+            stack=build_stack(*blocks),
             cache_formats=[CacheFormat()] * len(blocks),
             embed=lambda ids: table[ids].astype(np.float32),
             head=partial(plugins.kernels().matmul, head),
         )
 
 
-class DocumentStreams(Streams):
+class DocumentStreams(StreamFactory):
     """The streams that take crops through a float document model.
 
     A vision encoder that has no table, or that fails its check, runs on the host's layers and is not calibrated.
@@ -114,7 +109,7 @@ class DocumentStreams(Streams):
         self._calibration_length = recipe.calib_seqlen
         super().__init__(float_model, recipe.memory_budget)
 
-    def runner_of(self, model: Layer) -> CropRunner:
+    def make_runner(self, model: Layer) -> CropRunner:
         return CropRunner(model, self._processor)
 
     @functools.cached_property
@@ -123,21 +118,21 @@ class DocumentStreams(Streams):
         with contextlib.suppress(NotFusable):  # the result warns of that as it loads
             vision_encoder = self.adapter.vision_encoder()
             if isinstance(vision_encoder, VisionEncoder):
-                self._checked(vision_encoder)
+                self._check_against_host(vision_encoder)
                 return vision_encoder
         return None
 
     def can_calibrate_fused(self) -> bool:
         return self.transformer is not None
 
-    def fused_for_calibration(self, samples: Sequence[GraphSample], scratch: Path | None) -> Stream:
+    def open_fused_stream(self, samples: Sequence[GraphSample], scratch: Path | None) -> Stream:
         assert self.transformer
         decoder = FusedStream(self.float_model, self.transformer, self._memory_budget, scratch)
         if self._vision_encoder is None:
             decoder.enter(self._append_texts(self._build_prompts_on_host(samples)))
             return decoder
         vision = self._start_vision_stream(self._vision_encoder, samples, scratch)
-        return ChainedStream(vision, decoder, lambda: self._append_texts(self._build_prompts(vision, samples)))
+        return chain_streams(vision, decoder, lambda: self._append_texts(self._build_prompts(vision, samples)))
 
     def build_float_prompts(self, crops: Sequence[GraphSample], scratch: Path | None) -> list[TransformerInputs]:
         """Returns the decoder's inputs for each crop, as the float vision encoder makes them."""
@@ -161,21 +156,24 @@ class DocumentStreams(Streams):
         list(run_continuous_batching(decoder, requests, _DECODE_BATCH_SIZE))
         return requests
 
-    def _append_texts(self, prompts: Sequence[TransformerInputs]) -> list[EnteringBatch]:
+    def _append_texts(self, prompts: Sequence[TransformerInputs]) -> list[InputBatch]:
         """Returns the decoder's calibration inputs: each prompt, followed by the text that the model generates for it.
 
         Weights that are rounded to int8 are near enough to generate those texts, in a quarter of the memory.
         """
         assert self.transformer
-        with working("Drafting texts"), _loading_decoder(self.float_model, self.transformer, in_int8=True) as decoder:
+        with (
+            showing_progress("Drafting texts"),
+            _loading_decoder(self.float_model, self.transformer, in_int8=True) as decoder,
+        ):
             requests = self.generate(decoder, prompts, self._calibration_length)
-            batches = [EnteringBatch([index], decoder.with_its_tokens(each)) for index, each in enumerate(requests)]
+            batches = [InputBatch([index], decoder.full_sequence(each)) for index, each in enumerate(requests)]
         del decoder
         release_unused()
         return batches
 
     def _list_blocks(self) -> list[str]:
-        return listed_blocks(self.float_model.model, self.adapter.tables())
+        return find_listed_blocks(self.float_model.model, self.adapter.tables())
 
     def _loading_prompt_layers(self) -> contextlib.AbstractContextManager[None]:
         """Loads the weights that a prompt needs besides the vision encoder's blocks."""
@@ -191,7 +189,7 @@ class DocumentStreams(Streams):
 
         stream = FusedStream(self.float_model, vision_encoder, self._memory_budget, scratch)
         with self._loading_prompt_layers(), replacing_forward({vision_encoder.stack_owner: capture}):
-            stream.enter(EnteringBatch([index], self.runner.capture_prompt(crop)) for index, crop in enumerate(crops))
+            stream.enter(InputBatch([index], self.runner.capture_prompt(crop)) for index, crop in enumerate(crops))
         return stream
 
     def _build_prompts(self, vision: FusedStream, crops: Sequence[GraphSample]) -> list[TransformerInputs]:
@@ -232,11 +230,11 @@ class _DocumentReference(Reference):
         prompts = streams.build_float_prompts(crops, scratch)
         assert streams.transformer
         float_decoder = _loading_decoder(streams.float_model, streams.transformer, in_int8=False)
-        with working("Reading in float"), float_decoder as decoder:
+        with showing_progress("GeneratedText in float"), float_decoder as decoder:
             for crop, request in zip(crops, streams.generate(decoder, prompts, length), strict=True):
-                hidden, _ = decoder.read(decoder.with_its_tokens(request))
+                hidden, _ = decoder.prefill(decoder.full_sequence(request))
                 before_each_token = hidden[request.prompt.length - 1 : -1].copy()
-                self._final_states.append((ReferenceCrop(crop, request.tokens, request.most_tokens), before_each_token))
+                self._final_states.append((ReferenceCrop(crop, request.tokens, request.max_tokens), before_each_token))
         del decoder
         release_unused()
 
@@ -244,24 +242,29 @@ class _DocumentReference(Reference):
         head = _load_head(self._streams.float_model, in_int8=False)
         for sample, hidden in self._final_states:
             text = self._streams.runner.processor.decode(sample.float_tokens)
-            yield sample, Answer(DOCUMENT_READING, Reading(text, plugins.kernels().matmul(head, hidden)), brief=text)
+            yield (
+                sample,
+                Answer(DOCUMENT_READING, GeneratedText(text, plugins.kernels().matmul(head, hidden)), brief=text),
+            )
 
 
 class _DocumentResult(DynamicResult):
     _runner: CropRunner
-    _source: DocumentStreams
+    _streams: DocumentStreams
 
-    def in_words(self, comparisons: Sequence[Comparison]) -> list[Example]:
-        return [Example(input=each.sample.where, float=each.exact, quantized=each.rounded) for each in comparisons]
+    def make_examples(self, comparisons: Sequence[Comparison]) -> list[Example]:
+        return [
+            Example(input=each.sample.where, float=each.reference, quantized=each.quantized) for each in comparisons
+        ]
 
     def time(self, samples: Sequence[GraphSample]) -> Timing:
         """Times both models on the smallest crop. The prompt's time includes the vision encoder's."""
         crop = min(samples, key=count_pixels)
         rates = _measure_rates(self._runner, crop)
         self._free_model()
-        with timing.runnable_float(self._source):
-            float_rates = _measure_rates(self._source.runner, crop)
-        return timing.compare(rates, float_rates, self._source.adapter.host_name)
+        with loading_float_for_timing(self._streams):
+            float_rates = _measure_rates(self._streams.runner, crop)
+        return compare_rates(rates, float_rates, self._streams.adapter.host_name)
 
 
 def _measure_rates(runner: CropRunner, crop: GraphSample) -> TokenRates:
@@ -291,15 +294,15 @@ class DocumentBackend(DynamicBackend):
         if self.reader().is_built_in(purpose):
             return []
         asked = self.recipe.eval_samples if purpose is Purpose.EVALUATION else self.recipe.calib_samples
-        count = asked or CropReader.usual_counts[purpose]
-        chosen = [inputs[index] for index in spread(len(inputs), count)]
+        count = asked or CropReader.default_counts[purpose]
+        chosen = [inputs[index] for index in spread_indices(len(inputs), count)]
         return chosen if asked else take_within_budget(chosen, count)
 
-    def _describe(self, samples: Sequence[GraphSample]) -> CalibrationFacts | None:
+    def _describe_calibration(self, samples: Sequence[GraphSample]) -> CalibrationFacts | None:
         return describe_calibration(samples, [dict(crop.options) for crop in samples])
 
     def reload(self, folder: Path) -> DynamicResult:
-        return _DocumentResult(self._checkpoint_at(folder), self.streams, self.origin.weight_bytes)
+        return _DocumentResult(self._checkpoint_at(folder), self.streams, self.source.weight_bytes)
 
     def path_to_load(self, workspace: Workspace) -> Path:
         return workspace.target

@@ -12,22 +12,22 @@ import numpy as np
 import paddle
 from paddle.nn import Layer
 
-from ...calibration.batches import SampleBatch
-from ...datasets import built_in_pages
+from ...calibration.stream import SampleBatch
+from ...datasets import built_in
 from ...errors import QuantizationError
-from ...evaluation.metrics import Reading
+from ...evaluation.metrics import GeneratedText
 from ...evaluation.tasks import DOCUMENT_READING, Answer
 from ...nn.fused.calls import Arguments
 from ...nn.fused.multimodal import capture_decoder_inputs, stop_at_decoder
 from ...nn.fused.transformer import TransformerInputs
 from ...nn.surgery import replacing_forward, sublayer
-from ...nn.tensors import flat_ids, flat_outputs, to_tensor
+from ...nn.tensors import flatten_ids, flatten_outputs, to_tensor
 from ...recipe import Recipe, needs_calibration
 from ..data import Purpose
-from ..dynamic.adapter import adapter_of
-from ..dynamic.runner import NO_TOKEN, BatchRunner, GivenBatch, Runner, TokenNotifier, as_tensor
-from ..static.images import ImageReader, spread
-from ..static.samples import GraphSample, digest
+from ..dynamic.adapter import get_adapter
+from ..dynamic.runner import NO_TOKEN, BatchRunner, Runner, TokenNotifier, UserBatch, to_model_input
+from ..static.images import ImageReader, spread_indices
+from ..static.samples import GraphSample, digest_arrays
 
 _BAND_PIXELS = 200_000  # about 1,000 patches. The vision encoder's attention grows with their square.
 _MAX_BAND_ASPECT = 8  # a band's width over its height
@@ -104,7 +104,7 @@ def take_within_budget(crops: Iterable[GraphSample], count: int) -> list[GraphSa
 class CropReader(ImageReader):
     """A reader that cuts pages into bands of a few lines. Without data, it reads the built-in pages."""
 
-    usual_counts: Mapping[Purpose, int] = {Purpose.CALIBRATION: 12, Purpose.EVALUATION: 4}
+    default_counts: Mapping[Purpose, int] = {Purpose.CALIBRATION: 12, Purpose.EVALUATION: 4}
 
     def __init__(self, recipe: Recipe, processor: Processor) -> None:
         if not (is_image_data(recipe.calib) and is_image_data(recipe.eval)):
@@ -119,8 +119,8 @@ class CropReader(ImageReader):
         """Returns what to read, or None if evaluation takes a held-out share of the calibration data."""
         evaluates = purpose is Purpose.EVALUATION
         if self.is_built_in(purpose):
-            held_out = built_in_pages.pages()[_EVALUATION_PAGES]
-            return held_out if evaluates else [page for page in built_in_pages.pages() if page not in held_out]
+            held_out = built_in.list_pages()[_EVALUATION_PAGES]
+            return held_out if evaluates else [page for page in built_in.list_pages() if page not in held_out]
         if evaluates and (self.recipe.eval is not None or self.calibrates()):
             return self.recipe.eval
         return self.recipe.calib
@@ -139,7 +139,7 @@ class CropReader(ImageReader):
             yield from self._read_requests(data, count)
             return
         if purpose is Purpose.CALIBRATION and self.is_built_in(purpose):
-            self.notes.append(built_in_pages.NOTE)
+            self.notes.append(built_in.PAGES_NOTE)
         pages = list(super().read(purpose, count))
         per_page = math.ceil(count / len(pages))
         by_page = [self._cut_page(page, index, per_page) for index, page in enumerate(pages)]
@@ -160,7 +160,7 @@ class CropReader(ImageReader):
 
     def _read_requests(self, data: Sequence[Any], count: int) -> Iterator[GraphSample]:
         """Yields up to `count` of the predictor's own inputs. Each is one crop, uncut and with its own query."""
-        for index in spread(len(data), count):
+        for index in spread_indices(len(data), count):
             request = data[index] if _is_request(data[index]) else {"image": data[index]}
             pages, _ = self._samples(self._images([request["image"]]), 1)
             for page in pages:
@@ -179,7 +179,7 @@ class CropReader(ImageReader):
 
 
 def _make_crop(page: GraphSample, rows: slice, query: str, where: str) -> GraphSample:
-    key = digest(np.frombuffer(repr((page.key, rows, query)).encode(), np.uint8))
+    key = digest_arrays(np.frombuffer(repr((page.key, rows, query)).encode(), np.uint8))
     return GraphSample(lambda: {"image": page.load()[rows].copy(), "query": query}, key, where, options=_PIXEL_LIMITS)
 
 
@@ -208,10 +208,10 @@ class PromptRunner(BatchRunner):
     It completes a batch that comes straight from the predictor's processor, whose positions ignore the image.
     """
 
-    def run(self, samples: Sequence[GivenBatch]) -> list[np.ndarray]:
+    def run(self, samples: Sequence[UserBatch]) -> list[np.ndarray]:
         (batch,) = samples
         if isinstance(batch.inputs, Mapping) and np.ndim(batch.inputs.get("position_ids", [])) < _MROPE_POSITION_AXES:
-            inputs = {name: as_tensor(value) for name, value in batch.inputs.items()}
+            inputs = {name: to_model_input(value) for name, value in batch.inputs.items()}
             batch = replace(batch, inputs=self.model.prepare_inputs_for_generation(**inputs))
         return super().run([batch])
 
@@ -236,7 +236,7 @@ class CropRunner(Runner):
     def __init__(self, model: Layer, processor: Processor) -> None:
         super().__init__(model)
         self.processor = processor
-        self._decoder = sublayer(model, adapter_of(model).base_path)
+        self._decoder = sublayer(model, get_adapter(model).base_path)
 
     def reader(self, recipe: Recipe, tokenizer: Any = None) -> CropReader:
         return CropReader(recipe, self.processor)
@@ -244,7 +244,7 @@ class CropRunner(Runner):
     def run(self, samples: Sequence[GraphSample]) -> list[np.ndarray]:
         (crop,) = samples
         inputs = self.model.prepare_inputs_for_generation(**self.processor.preprocess(crop))
-        return flat_outputs(self.model(**inputs))[:1]
+        return flatten_outputs(self.model(**inputs))[:1]
 
     def batches(self, samples: Sequence[GraphSample]) -> list[SampleBatch]:
         return [SampleBatch([index], partial(self.run, [crop])) for index, crop in enumerate(samples)]
@@ -260,7 +260,7 @@ class CropRunner(Runner):
 
     def get_eos_ids(self) -> list[int]:
         given = self.model.generation_config.eos_token_id
-        return flat_ids(self.model.config.eos_token_id if given is None else given)
+        return flatten_ids(self.model.config.eos_token_id if given is None else given)
 
     def generate(self, crop: GraphSample, count: int, on_token: Callable[[], None] | None = None) -> list[int]:
         """Generates up to `count` tokens greedily, through the host. Given `on_token`, it never stops early."""
@@ -271,7 +271,7 @@ class CropRunner(Runner):
 
     def answer(self, sample: ReferenceCrop) -> Answer:
         text = self.processor.decode(self.generate(sample.crop, sample.max_tokens))
-        return Answer(self.task, Reading(text, self._compute_forced_logits(sample)), brief=text)
+        return Answer(self.task, GeneratedText(text, self._compute_forced_logits(sample)), brief=text)
 
     def _compute_forced_logits(self, sample: ReferenceCrop) -> np.ndarray:
         """Returns the logits that predict each of the float model's tokens from those before it (teacher forcing)."""

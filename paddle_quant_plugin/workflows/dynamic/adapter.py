@@ -59,7 +59,7 @@ class Adapter:
 
     def tables(self) -> list[BoundTable]:
         """Returns the architecture tables of the model or of any layers in it, found by their class names."""
-        known = plugins.provided("architectures")
+        known = plugins.registry("architectures")
         return [
             BoundTable(known[type(layer).__name__], path, _attention_heads(layer))
             for path, layer in self.model.named_sublayers(include_self=True)
@@ -124,7 +124,7 @@ def _attention_heads(layer: Layer) -> int | None:
     return getattr(getattr(layer, "config", None), "num_attention_heads", None)
 
 
-def adapter_of(model: Layer) -> Adapter:
+def get_adapter(model: Layer) -> Adapter:
     """Returns the adapter of the first host that claims the model, or else the generic one."""
-    adapters = (host._adapt(model) for host in plugins.provided("hosts").values())
+    adapters = (host._adapt(model) for host in plugins.registry("hosts").values())
     return next(filter(None, adapters), None) or Adapter(model)

@@ -1,24 +1,34 @@
-"""The backend of dynamic models. Its result is written to a folder or, by `in_memory`, built in place."""
+"""The backend of dynamic models, including those of a plugin's host, and its solution."""
 
+import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import cast
 
+from paddle.nn import Layer
+
 from ... import plugins
 from ...calibration.moments import Moments
+from ...checkpoints.lazy_tensors import LazyTensor
+from ...checkpoints.weight_files import Weights
 from ...datasets.samples import TokenSample, summarize_samples
+from ...errors import QuantizationError
 from ...evaluation.fidelity import Reference
 from ...evaluation.tasks import Answer
+from ...importers.state_dicts import match_state_dict
 from ...kernels.memory import release_unused
 from ...manifest import CalibrationFacts, Manifest
+from ...nn.tensors import release
 from ...numerics.weight import MIDDLE_BITS
-from ...recipe import Recipe, as_recipe, has_budget, needs_calibration
-from ...result_files import CONFIG_NAME
+from ...plugin_api import Host
+from ...recipe import Recipe, has_budget, make_recipe, needs_calibration
+from ...result_files import CONFIG_NAME, MANIFEST_NAME, has_manifest
+from ...runtime.model_folders import licence_and_card, needed_files
 from ...runtime.ranks import Ranks
 from ..backend import Backend, Job, Promotable, Solution, Workspace
 from ..data import DataSplits, SampleReader
 from .building import build_model, write_folder
-from .plan import int8_cache_error, plan
+from .plan import int8_cache_error, plan_layers
 from .promotions import (
     Promotion,
     apply_promotions,
@@ -27,18 +37,17 @@ from .promotions import (
     rank_promotions,
     select_affordable,
 )
-from .reference import open_reference
 from .result import DynamicResult
-from .runner import Runner
+from .runner import BatchReader, Runner
 from .solve import ModelSolver
 from .source import Checkpoint, ModelSource
-from .streams import Streams
+from .streams import StreamFactory, open_reference
 from .text_runner import TextRunner
 
 
 def resolve_without_data(recipe: Recipe) -> Recipe:
     """Turns the algorithm `auto` into round-to-nearest, unless data or another option asks for more."""
-    plain = as_recipe(recipe, algorithm="rtn")
+    plain = make_recipe(recipe, algorithm="rtn")
     return plain if recipe.algorithm == "auto" and recipe.calib is None and not needs_calibration(plain) else recipe
 
 
@@ -47,44 +56,44 @@ class DynamicBackend(Backend):
 
     manifest: Manifest
 
-    def __init__(self, origin: ModelSource, recipe: Recipe, scratch: Path) -> None:
-        self.origin = origin
+    def __init__(self, source: ModelSource, recipe: Recipe, scratch: Path) -> None:
+        self.source = source
         self.recipe = recipe
-        self.float_model = origin.open_float()
+        self.float_model = source.open_float()
         self.streams = self._open_streams()
         self.gradients: Mapping[str, Moments] = {}  # for two-sided GPTQ; only training has the memory to find them
         self._scratch = scratch
 
-    def _open_streams(self) -> Streams:
-        return Streams(self.float_model, self.recipe.memory_budget, self.origin.companions)
+    def _open_streams(self) -> StreamFactory:
+        return StreamFactory(self.float_model, self.recipe.memory_budget, self.source.companions)
 
     def source_files(self) -> Iterable[Path]:
-        return self.origin.source_files()
+        return self.source.source_files()
 
     def output_names(self) -> Iterable[str]:
-        return [CONFIG_NAME, *(name.partition("/")[0] for name in self.origin.companions)]
+        return [CONFIG_NAME, *(name.partition("/")[0] for name in self.source.companions)]
 
     def files_left_out(self) -> list[str]:
-        return self.origin.files_left_out()
+        return self.source.files_left_out()
 
-    def spare(self, names: Collection[str]) -> None:
-        self.origin.leave_out(names)
+    def avoid_files(self, names: Collection[str]) -> None:
+        self.source.leave_out(names)
 
     def plan(self) -> None:
         if self.writes_files or needs_calibration(self.recipe):
-            self.origin.fetch_tokenizer(self._scratch)
+            self.source.fetch_tokenizer(self._scratch)
         notes = []
-        if not self.origin.has_tokenizer() and resolve_without_data(self.recipe) is not self.recipe:
+        if not self.source.has_tokenizer() and resolve_without_data(self.recipe) is not self.recipe:
             self.recipe = resolve_without_data(self.recipe)
             notes.append("The model has no tokenizer to read calibration text with, so it was rounded to nearest.")
         if self.recipe.calib is not None and not needs_calibration(self.recipe):
             notes.append("The calibration data went unused, because this recipe needs none.")
-        self.manifest = plan(self.streams.adapter, self.recipe, is_language_model=self.streams.is_language_model)
+        self.manifest = plan_layers(self.streams.adapter, self.recipe, is_language_model=self.streams.is_language_model)
         self.manifest.notes += notes
 
     def reader(self, result_folder: Path | None = None) -> SampleReader:
-        origin = self._checkpoint_at(result_folder) if result_folder else self.origin
-        return self.streams.runner.reader(self.recipe, origin.tokenizer())
+        source = self._checkpoint_at(result_folder) if result_folder else self.source
+        return self.streams.runner.reader(self.recipe, source.tokenizer())
 
     def solve(self, data: DataSplits, workspace: Workspace) -> Solution:
         """Solves the model, and keeps the finished blocks in the workspace, where a later run can resume from them."""
@@ -103,10 +112,10 @@ class DynamicBackend(Backend):
         release_unused()  # tokenizing leaves over 100 bytes a character in the heap
         manifest = self.manifest
         samples = data.calibration
-        manifest.source = self.origin.provenance() | {"fingerprint": self.fingerprint()}
+        manifest.source = self.source.provenance() | {"fingerprint": self.fingerprint()}
         manifest.notes += data.notes
         if samples:
-            manifest.calibration = self._describe(samples)
+            manifest.calibration = self._describe_calibration(samples)
         plugins.kernels()  # says so now if it is the slow path
         if manifest.kv_cache and self.streams.transformer is None:
             raise int8_cache_error(self.streams.why_not_fused)
@@ -115,19 +124,19 @@ class DynamicBackend(Backend):
             self.streams, self.recipe, manifest, samples, ranks, scratch, folder, self.gradients, is_draft
         )
 
-    def _describe(self, samples: Sequence) -> CalibrationFacts | None:
+    def _describe_calibration(self, samples: Sequence) -> CalibrationFacts | None:
         """Returns what the manifest says of the calibration data, which is nothing for a caller's own batches."""
         return cast(CalibrationFacts, summarize_samples(samples)) if isinstance(samples[0], TokenSample) else None
 
     def source_identity(self) -> object:
-        return self.origin.identity()
+        return self.source.identity()
 
     def reload(self, folder: Path) -> DynamicResult:
-        return DynamicResult(self._checkpoint_at(folder), self.streams, self.origin.weight_bytes)
+        return DynamicResult(self._checkpoint_at(folder), self.streams, self.source.weight_bytes)
 
     def _checkpoint_at(self, folder: Path) -> Checkpoint:
         """Opens a result as the source's host does. Only a model that came from files has a result in files."""
-        return cast(Checkpoint, self.origin).at(folder)
+        return cast(Checkpoint, self.source).at(folder)
 
     def reference(self, samples: Sequence, scratch: Path | None) -> Reference:
         return open_reference(self.streams, samples, scratch)
@@ -161,7 +170,7 @@ class DynamicSolution(Promotable):
         # Decoding takes as long as reading the weights. In any other model, 5 and 6 bits would be slower than 8.
         widths = (*MIDDLE_BITS, 8) if is_language_model else (8,)
         ranked = rank_promotions(backend.manifest, self._store, backend.streams.adapter.tables(), widths)
-        source_bytes = backend.origin.weight_bytes
+        source_bytes = backend.source.weight_bytes
         limit = source_bytes if backend.recipe.max_size is None else min(backend.recipe.max_size, source_bytes)
         return select_affordable(ranked[:-1], limit - self.contents.file_bytes())
 
@@ -170,13 +179,13 @@ class DynamicSolution(Promotable):
         self.contents = apply_promotions(self._backend.manifest, self._store.tensors, promotions)
         return {layer: f"{bits} bits" if bits else "float" for layer, bits in promoted_bits(promotions).items()}
 
-    def settle(self) -> None:
+    def finalize_promotions(self) -> None:
         if self._solver.needs_second_solve:
             self.contents = self._solver.solve_again(self.contents.manifest)
 
     def _build_trial(self) -> Runner:
         """Builds a model of the current contents, and returns its runner."""
-        return self._backend.streams.runner_of(build_model(self._backend.origin.spare_model(), self.contents))
+        return self._backend.streams.make_runner(build_model(self._backend.source.spare_model(), self.contents))
 
     def trial(self) -> Callable[[object], Answer]:
         return self._build_trial().answer
@@ -187,4 +196,45 @@ class DynamicSolution(Promotable):
     def write(self, folder: Path) -> None:
         backend = self._backend
         tensors = ({name: stored.read()} for name, stored in self.contents.tensors.items())
-        write_folder(folder, backend.streams.adapter, self.contents.manifest, tensors, backend.origin.companions)
+        write_folder(folder, backend.streams.adapter, self.contents.manifest, tensors, backend.source.companions)
+
+
+class _PluginBackend(DynamicBackend):
+    def __init__(self, checkpoint: "PluginCheckpoint", recipe: Recipe, scratch: Path) -> None:
+        super().__init__(checkpoint, resolve_without_data(recipe), scratch)
+        self.streams.adapter.keeps_convolutions = True
+        self._host = checkpoint.host
+
+    def reader(self, result_folder: Path | None = None) -> BatchReader:
+        return BatchReader(self.recipe, self._host.read_batches)
+
+
+class PluginCheckpoint(Checkpoint):
+    """A model's folder, which a plugin's `Host` knows how to build."""
+
+    def __init__(self, host: Host, folder: Path) -> None:
+        self.host = host
+        self.name = os.path.abspath(folder.expanduser())
+        folder = Path(self.name)
+        weights = needed_files(folder, ["*.safetensors"]) or needed_files(folder, ["*.pdparams"])
+        if not weights:
+            raise QuantizationError(f"{folder} has no .safetensors or .pdparams file. Give the model's folder.")
+        self.weights = list(weights.values())
+        self.companions = needed_files(folder, host.companions) | licence_and_card(folder)
+        self.manifest = folder / MANIFEST_NAME if has_manifest(folder) else None
+
+    def at(self, folder: Path) -> "PluginCheckpoint":
+        return PluginCheckpoint(self.host, folder)
+
+    def open(self, recipe: Recipe, scratch: Path) -> Backend:
+        return _PluginBackend(self, recipe, scratch)
+
+    def build_skeleton(self, weights: Weights) -> Layer:
+        model = self.host.build(Path(self.name))
+        model.eval()
+        for parameter in model.parameters():
+            release(parameter)
+        return model
+
+    def match_tensors(self, model: Layer, weights: Weights) -> dict[str, LazyTensor]:
+        return match_state_dict(model, weights.tensors, transposed=False, source=self.name)

@@ -1,40 +1,45 @@
-"""Builds the model that users get: assembled from its tensors, fused if that checks out, and on their device."""
+"""Builds the model that users get, fused if that passes its check, and writes it or describes it for the report."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import paddle
 from paddle.nn import Layer
 
-from ...checkpoints.assemble import assemble, cache_format, reader_of
+from ... import plugins
+from ...checkpoints.assemble import assemble, make_reader, read_cache_format
 from ...checkpoints.encoding import TensorReader, Tensors
 from ...checkpoints.lazy_tensors import QuantizedState
 from ...checkpoints.weight_files import SHARD_BYTES, write_weights
 from ...errors import QuantizationError
+from ...evaluation.report import Report, Runtime, Size
 from ...kernels.memory import release_unused
 from ...manifest import Manifest
 from ...nn.fused.check import check_against_host
 from ...nn.fused.fusion import Fusion, warn_of_slow_path
 from ...nn.fused.transformer import NotFusable, Transformer
 from ...nn.layers import QuantizedLayer
-from ...nn.state import ModelState, guard_state_dicts, state_of
+from ...nn.state import ModelState, get_state, guard_state_dicts
 from ...nn.tensors import move
+from ...numerics.schemes import LayerSpec
 from ...recipe import KV_INT8
 from ...runtime.devices import solving_on
 from ...runtime.model_folders import copy_files
-from .adapter import Adapter, adapter_of
+from ..backend import report_from_manifest
+from .adapter import Adapter, get_adapter
 from .plan import int8_cache_error
 
 
 def build_model(model: Layer, contents: QuantizedState, companions: Mapping[str, Path] | None = None) -> Layer:
     """Turns a skeleton or a float model into the quantized one, in place. Every entry point ends here."""
     manifest = contents.manifest
-    adapter_of(model).expose_heads()
+    get_adapter(model).expose_heads()
     model = assemble(model, manifest, contents.tensors)
     state = ModelState(manifest, companions or {})
     state.attach(model)
-    adapter = adapter_of(model)
-    _fuse(adapter, state, reader_of(model, contents.tensors))
+    adapter = get_adapter(model)
+    _fuse(adapter, state, make_reader(model, contents.tensors))
     adapter.adopt()
     guard_state_dicts(model)
     release_unused()
@@ -63,7 +68,7 @@ def _fuse(adapter: Adapter, state: ModelState, read: TensorReader) -> None:
 
 def _make_fusion(transformer: Transformer, manifest: Manifest, read: TensorReader) -> Fusion:
     """Returns the fused path of a transformer, after a comparison with the host's layers. Raises NotFusable."""
-    users_code = transformer.snapshot().users_code()
+    users_code = transformer.snapshot().find_users_code()
     if users_code and manifest.kv_cache and transformer.table.causal:
         raise NotFusable(users_code)
     try:
@@ -72,7 +77,9 @@ def _make_fusion(transformer: Transformer, manifest: Manifest, read: TensorReade
         warn_of_slow_path(str(reason))
         raise
     kv_heads = transformer.dimensions.kv_heads
-    return Fusion(transformer, [cache_format(manifest, name, kv_heads, read) for name in transformer.attention_names()])
+    return Fusion(
+        transformer, [read_cache_format(manifest, name, kv_heads, read) for name in transformer.attention_names()]
+    )
 
 
 def build_on_current_device(construct: Callable[[], Layer]) -> Layer:
@@ -85,7 +92,7 @@ def build_on_current_device(construct: Callable[[], Layer]) -> Layer:
 
 def accelerate(model: Layer, device: str) -> Layer:
     """Moves a built model to an accelerator, where it runs layer by layer."""
-    if state_of(model).manifest.kv_cache:
+    if get_state(model).manifest.kv_cache:
         raise QuantizationError(
             f"{KV_INT8} runs on the CPU alone, and the device is {device}. Use the CPU, or drop it."
         )
@@ -109,3 +116,34 @@ def write_folder(
     copy_files(companions, folder)
     settings = adapter.write_config(folder)
     manifest.model_copy(update={"settings": settings}).write(folder)
+
+
+def _describe_format(spec: LayerSpec) -> str:
+    format = spec.format
+    scales = f"groups of {format.group_size}" if format.group_size > 0 else "per channel"
+    return f"int{format.bits}, {scales}" + (", rotated" if spec.rotated else "")
+
+
+def describe_manifest(manifest: Manifest, size: Size) -> Report:
+    """Returns the part of the report that the manifest gives, without running the model."""
+    kinds = {name: _describe_format(spec) for name, spec in manifest.layers.items()}
+    report = report_from_manifest(
+        manifest, size, kinds, {name: spec.format.bits for name, spec in manifest.layers.items()}
+    )
+    report.kv_cache = dict(Counter(manifest.kv_cache.values()))
+    return report
+
+
+def describe_runtime(model: Layer) -> Runtime:
+    """Returns the path that an ordinary call takes. It makes one, since a config can send every call to the layers."""
+    state = get_state(model)
+    adapter = get_adapter(model)
+    reason = state.why_not_fused
+    for fusion in state.fusions():
+        if not reason:
+            fusion.last_fallback_reason = "its forward pass does not reach the fused blocks"
+            adapter.call_on_trial(fusion.transformer)
+            reason = fusion.last_fallback_reason
+    if reason:
+        return Runtime(kernels=plugins.describe_kernels(), path="layer-by-layer", reason=reason)
+    return Runtime(kernels=plugins.describe_kernels(), path="fused", reason=adapter.describe_fused_path())

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 import paddle
 
-from ...datasets.records import Message
+from ...datasets.samples import Message
 from ...errors import QuantizationError
 from ...evaluation.tasks import LANGUAGE_MODEL, TEXT_TO_TEXT
-from .adapter import adapter_of
+from .adapter import get_adapter
 from .building import build_on_current_device
 from .source import Checkpoint
 from .text_model import TextModel
@@ -101,7 +101,7 @@ def chat(checkpoint: Checkpoint, request: ChatRequest, write: Callable[[str], ob
     """Answers each prompt on the current device. `write` gets the text of an answer as it comes."""
     checkpoint.require_text_model()
     model = build_on_current_device(checkpoint.load)
-    runner = adapter_of(model).runner()
+    runner = get_adapter(model).runner()
     if not isinstance(runner, TextRunner) or runner.task not in (LANGUAGE_MODEL, TEXT_TO_TEXT):
         raise QuantizationError(
             f"{checkpoint.name} is a {type(model).__name__}, which generates no text. Use `eval` to try it."

@@ -12,19 +12,18 @@ from paddle.nn.utils.weight_norm_hook import WeightNorm, remove_weight_norm
 from ...checkpoints.lazy_tensors import QuantizedState
 from ...evaluation.report import Report, Size
 from ...evaluation.tasks import Answer
-from ...nn.state import state_of
+from ...nn.state import get_state
 from ...nn.tensors import move
-from ...recipe import Recipe, needs_calibration, recipe_of_call
-from ...runtime.disks import scratch_folder
+from ...recipe import Recipe, make_recipe_from_arguments, needs_calibration
+from ...runtime.staging import scratch_folder
 from ...runtime.threads import compute_context
 from ..backend import Job, ReloadedModel, Solution, Workspace
 from ..data import SampleReader
 from ..sequence import run_sequence
 from .backend import DynamicBackend, DynamicSolution, resolve_without_data
-from .building import build_model, build_on_current_device
-from .facts import dynamic_facts
+from .building import build_model, build_on_current_device, describe_manifest
 from .plan import warn_of_float_layers
-from .source import LiveModel, ModelSource, float32_model
+from .source import LiveModel, ModelSource, to_float32_model
 
 _log = logging.getLogger(__name__)
 
@@ -53,13 +52,13 @@ def quantize(
         QuantizationError: The model, the recipe or the data is unfit.
         BudgetError: `max_drop` or `max_size` cannot be met.
     """
-    recipe = recipe_of_call(scheme, calib, options)
-    model = float32_model(layer, inplace)
+    recipe = make_recipe_from_arguments(scheme, calib, options)
+    model = to_float32_model(layer, inplace)
     _fold_weight_norms(model)
     model.eval()
     move(model, "cpu")
     quantized = quantize_in_memory(LiveModel(model, tokenizer), recipe)
-    state_of(quantized).keep_tokenizer(tokenizer)
+    get_state(quantized).keep_tokenizer(tokenizer)
     return quantized
 
 
@@ -80,7 +79,7 @@ class _UnwrittenResult(ReloadedModel):
 
     def facts(self) -> Report:
         contents = self._solution.contents
-        return dynamic_facts(contents.manifest, Size.of(contents.file_bytes(), self._float_bytes))
+        return describe_manifest(contents.manifest, Size.from_bytes(contents.file_bytes(), self._float_bytes))
 
     def load(self) -> None:
         self._answer = self._solution.trial()
@@ -96,13 +95,13 @@ class InMemoryBackend(DynamicBackend):
     contents: QuantizedState
 
     def reader(self, result_folder: Path | None = None) -> SampleReader:
-        tokenizer = self.origin.tokenizer() if needs_calibration(self.recipe) else None  # it is slow to load
+        tokenizer = self.source.tokenizer() if needs_calibration(self.recipe) else None  # it is slow to load
         return self.streams.runner.reader(self.recipe, tokenizer)
 
     def store(self, solution: Solution, workspace: Workspace) -> ReloadedModel:
         assert isinstance(solution, DynamicSolution)
         self.contents = solution.contents
-        return _UnwrittenResult(solution, self.origin.weight_bytes)
+        return _UnwrittenResult(solution, self.source.weight_bytes)
 
     def run(self) -> QuantizedState:
         """Runs the quantization sequence, and returns the result's manifest and tensors."""

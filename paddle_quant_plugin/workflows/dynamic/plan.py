@@ -9,7 +9,7 @@ import paddle
 from paddle.nn import Layer
 
 from ...errors import QuantizationError
-from ...evaluation.summary import THE_MODEL
+from ...evaluation.summary import ROOT_LAYER_NAME
 from ...manifest import CacheKind, Manifest, installed_versions
 from ...nn.convolution import convolution_format, is_convolution, matrix_shape
 from ...nn.fused.transformer import NotFusable
@@ -18,11 +18,19 @@ from ...nn.surgery import is_within, own_method, walk_layers, weight_matrices
 from ...nn.vocabulary_head import is_output_head, is_transposed_head
 from ...numerics import rotation
 from ...numerics.activations import Precision
-from ...numerics.schemes import Scheme
-from ...numerics.spec import LayerKind, LayerSpec
+from ...numerics.schemes import LayerKind, LayerSpec, Scheme
 from ...numerics.weight import GraphFormat, WeightFormat
-from ...recipe import KV_INT8, Recipe, has_int8_cache, needs_calibration, recipe_record, weight_scheme
-from ..patterns import check_patterns, matches, why_left_out
+from ...recipe import (
+    KV_INT8,
+    Recipe,
+    check_patterns,
+    exclusion_reason,
+    has_int8_cache,
+    matches_pattern,
+    needs_calibration,
+    recipe_record,
+    weight_scheme,
+)
 from .adapter import Adapter
 
 _log = logging.getLogger(__name__)
@@ -100,13 +108,13 @@ class _Planner:
 
     def _float_reason(self, name: str) -> str | None:
         by_name = (reason for ending, reason in _ALWAYS_IN_FLOAT.items() if name.endswith(ending))
-        reason = why_left_out([name], self._recipe) or next(by_name, None)
+        reason = exclusion_reason([name], self._recipe) or next(by_name, None)
         if not reason and name in self._adapter.task_layers and not self._recipe.include:
             return "a task's output layer is tiny, and decides the answer"
         return reason
 
     def _bits(self, name: str, default: int) -> int:
-        asked = [bits for pattern, bits in self._recipe.bits.items() if matches(name, pattern)]
+        asked = [bits for pattern, bits in self._recipe.bits.items() if matches_pattern(name, pattern)]
         return asked[-1] if asked else default
 
     def _convolution_spec(self, name: str, layer: Layer) -> LayerSpec:
@@ -200,7 +208,7 @@ def _plan_caches(caches: Mapping[str, str], recipe: Recipe) -> dict[str, CacheKi
     """Returns the KV caches to quantize. An `include` that names no cache is about the weights alone."""
 
     def named_by(patterns: Collection[str]) -> list[str]:
-        return [name for name, cache in caches.items() if any(matches(cache, pattern) for pattern in patterns)]
+        return [name for name, cache in caches.items() if any(matches_pattern(cache, pattern) for pattern in patterns)]
 
     included = named_by(recipe.include) or list(caches)
     excluded = named_by(recipe.exclude)
@@ -208,7 +216,7 @@ def _plan_caches(caches: Mapping[str, str], recipe: Recipe) -> dict[str, CacheKi
     return {name: kind for name in included if name not in excluded}
 
 
-def plan(
+def plan_layers(
     adapter: Adapter, recipe: Recipe, convolutions: ConvolutionPolicy | None = None, is_language_model: bool = False
 ) -> Manifest:
     """Returns a manifest that gives every layer with a weight matrix a format, or a reason to stay in float."""
@@ -246,7 +254,7 @@ def plan(
 
 
 def warn_of_float_layers(manifest: Manifest) -> None:
-    reasons = [f"{name or THE_MODEL} ({reason})" for name, reason in manifest.float_layers.items()]
+    reasons = [f"{name or ROOT_LAYER_NAME} ({reason})" for name, reason in manifest.float_layers.items()]
     if reasons:
         more = "; ..." if len(reasons) > _MAX_NAMED_LAYERS else ""
         _log.warning("%d layer(s) stay in float: %s%s", len(reasons), "; ".join(reasons[:_MAX_NAMED_LAYERS]), more)

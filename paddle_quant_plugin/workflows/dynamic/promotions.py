@@ -11,8 +11,8 @@ import numpy as np
 import paddle
 from paddle.nn import Layer
 
-from ...architectures.tables import BoundTable, inputs_of
-from ...calibration.parts import FLOAT_COPY, PartialResultStore, in_memory, solve_without_data
+from ...architectures.tables import BoundTable, table_inputs
+from ...calibration.solved_tensors import FLOAT_COPY, PartialResultStore, solve_without_data, to_lazy_tensors
 from ...checkpoints import encoding
 from ...checkpoints.lazy_tensors import LazyTensor, QuantizedState
 from ...datasets.samples import TokenSample
@@ -20,11 +20,11 @@ from ...manifest import Manifest
 from ...nn.layers import QuantizedLayer
 from ...nn.surgery import remove_overrides, replacing_forward
 from ...nn.tensors import to_tensor
-from ...numerics.spec import LayerSpec
+from ...numerics.schemes import LayerSpec
 from ...numerics.weight import MIDDLE_GROUP_MULTIPLE, PER_CHANNEL, WeightFormat
 from ...runtime.progress import track
 from ...runtime.threads import paddle_threads
-from .runner import call
+from .runner import call_model
 from .text_runner import TextRunner
 
 # The noise of each width, over that of 4 bits. A bit leaves a quarter, but these have no zero points,
@@ -54,7 +54,7 @@ def _group_layers(manifest: Manifest, tables: Sequence[BoundTable]) -> list[Laye
 
     vLLM joins those into one matrix, so it loads an export only if they have one format.
     """
-    decoder_inputs = [each for bound in tables if bound.table.causal for each in inputs_of(bound.table).items()]
+    decoder_inputs = [each for bound in tables if bound.table.causal for each in table_inputs(bound.table).items()]
     input_of_reader = {f".{reader}": name for name, each in decoder_inputs for reader in each.readers}
     groups = defaultdict(list)
     for layer, spec in manifest.layers.items():
@@ -148,7 +148,7 @@ def apply_promotions(
                 del specs[name]
                 manifest.batch_norms.pop(name, None)
                 manifest.float_layers[name] = "raised to float for the budget"
-                tensors.pop(encoding.input_step_name(name), None)
+                tensors.pop(encoding.input_scale_name(name), None)
         else:
             specs |= {name: replace(specs[name], format=_widen_format(specs[name].format, bits)) for name in sharers}
             tensors |= _requantize(layer, specs[layer], solved[weight + FLOAT_COPY])
@@ -158,7 +158,7 @@ def apply_promotions(
 def _requantize(layer: str, spec: LayerSpec, float_copy: LazyTensor) -> dict[str, LazyTensor]:
     weight = float_copy.read().astype(np.float32)
     solved = solve_without_data(weight.T if spec.transposed else weight, spec)
-    return in_memory(encoding.encode(layer, spec, solved.weight))
+    return to_lazy_tensors(encoding.encode(layer, spec, solved.weight))
 
 
 def measure_kl_effects(
@@ -196,7 +196,7 @@ def measure_kl_effects(
             float_copy = tensors[encoding.weight_name(layer.spec.tied_to or name) + FLOAT_COPY]
             forwards[layer] = partial(_gated_forward, layer, layer.forward, float_copy, gates[name])
         with replacing_forward(forwards), paddle.enable_grad(), paddle_threads():
-            _sampled_loss(call(model, runner.padded([window])), random).backward()
+            _sampled_loss(call_model(model, runner.padded([window])), random).backward()
         for name, gate in gates.items():
             squares = 0.0 if gate.grad is None else float(gate.grad.square().sum())
             effects[layers[name].spec.tied_to or name] += squares / 2 / tokens
@@ -209,7 +209,7 @@ def _draw_windows(samples: Sequence[TokenSample], random: np.random.Generator) -
     windows: list[TokenSample] = []
     for index in random.permutation(len(ordered))[:_MAX_PASSES]:
         if sum(len(window.ids) for window in windows) < _TOTAL_TOKENS:
-            windows.append(TokenSample(ordered[index].ids[:_PASS_TOKENS], ordered[index].segments[:_PASS_TOKENS]))
+            windows.append(TokenSample(ordered[index].ids[:_PASS_TOKENS], ordered[index].token_type_ids[:_PASS_TOKENS]))
     return windows
 
 

@@ -1,21 +1,44 @@
 """A quantized dynamic model, reloaded from its folder to be evaluated and timed."""
 
+import contextlib
 import gc
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from functools import partial
 
+import numpy as np
+
+from ...calibration.block_layout import find_listed_blocks
+from ...checkpoints.float_model import FloatModel
+from ...datasets.samples import TokenSample
 from ...evaluation.fidelity import Comparison
-from ...evaluation.report import Example, Report, Runtime, Size
-from ...evaluation.tasks import Answer
+from ...evaluation.report import Example, Report, Runtime, Size, Speed
+from ...evaluation.speed import SPEEDUP_THRESHOLD, TokenRates, samples_per_second, token_rates
+from ...evaluation.tasks import LANGUAGE_MODEL, TEXT_TO_TEXT, Answer
 from ...kernels.memory import release_unused
+from ...kernels.threads import thread_count
 from ...manifest import Manifest, read_manifest
+from ...nn.fused.generation import plain_decoding
+from ...nn.surgery import join_path
+from ...nn.tensors import borrowing
+from ...runtime.threads import paddle_threads
 from ..backend import ReloadedModel, Timing
-from . import timing
-from .facts import dynamic_facts, runtime_of
+from .building import describe_manifest, describe_runtime
 from .runner import Runner
 from .source import Checkpoint
-from .streams import Streams
+from .streams import StreamFactory, is_large
+from .text_model import PROMPT_TOKENS
 from .text_runner import TextRunner, decode
+
+Rates = TokenRates | float  # tokens a second for a model that generates, else samples a second
+
+_TIMED_SAMPLES = 40
+_TIMED_PROMPT_TOKENS = 64
+_NEW_TOKENS = 32
+_NEW_FLOAT_TOKENS = 8
+_EXAMPLES = 2
+_EXAMPLE_TOKENS = 12
+_BLAS_SPIN_SECONDS = 0.25  # its threads keep spinning for a while after their last job
 
 
 class DynamicResult(ReloadedModel):
@@ -23,24 +46,24 @@ class DynamicResult(ReloadedModel):
 
     _runner: Runner
 
-    def __init__(self, checkpoint: Checkpoint, streams: Streams, float_bytes: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, streams: StreamFactory, float_bytes: int) -> None:
         self._checkpoint = checkpoint
-        self._source = streams
+        self._streams = streams
         self._float_bytes = float_bytes
 
     def facts(self) -> Report:
         manifest = read_manifest(self._checkpoint.manifest_path(), Manifest)
-        return dynamic_facts(manifest, Size.of(self._checkpoint.weight_bytes, self._float_bytes))
+        return describe_manifest(manifest, Size.from_bytes(self._checkpoint.weight_bytes, self._float_bytes))
 
     def load(self) -> Runtime:
         model = self._checkpoint.load()
-        self._runner = self._source.runner_of(model)
-        return runtime_of(model)
+        self._runner = self._streams.make_runner(model)
+        return describe_runtime(model)
 
     def answer(self, sample: object) -> Answer:
         return self._runner.answer(sample)
 
-    def in_words(self, comparisons: Sequence[Comparison]) -> list[Example]:
+    def make_examples(self, comparisons: Sequence[Comparison]) -> list[Example]:
         runner = self._runner
         if not (comparisons and isinstance(runner, TextRunner)):
             return []
@@ -48,26 +71,26 @@ class DynamicResult(ReloadedModel):
         return [
             Example(
                 input=runner.describe_input(each.sample, tokenizer),
-                float=runner.describe_answer(each.sample, each.exact, tokenizer),
-                quantized=runner.describe_answer(each.sample, each.rounded, tokenizer),
+                float=runner.describe_answer(each.sample, each.reference, tokenizer),
+                quantized=runner.describe_answer(each.sample, each.quantized, tokenizer),
             )
             for each in comparisons
         ]
 
     def time(self, samples: Sequence) -> Timing:
-        failure = timing.try_generation(self._runner, samples)
-        rates = timing.measure_rates(self._runner, samples, generates=not failure, is_float=False)
-        examples = [] if failure else timing.generate_examples(self._runner, samples)
+        failure = try_generation(self._runner, samples)
+        rates = measure_rates(self._runner, samples, generates=not failure, is_float=False)
+        examples = [] if failure else generate_examples(self._runner, samples)
         self._free_model()
 
-        float_runner = self._source.runner
-        with timing.runnable_float(self._source) as is_whole:
-            float_failure = timing.try_generation(float_runner, samples)
+        float_runner = self._streams.runner
+        with loading_float_for_timing(self._streams) as is_whole:
+            float_failure = try_generation(float_runner, samples)
             if failure and not float_failure:
                 raise failure
-            float_rates = timing.measure_rates(float_runner, samples, generates=not failure, is_float=True)
-            float_examples = timing.generate_examples(float_runner, samples) if examples and is_whole else []
-        result = timing.compare(rates, float_rates, self._source.adapter.host_name, samples)
+            float_rates = measure_rates(float_runner, samples, generates=not failure, is_float=True)
+            float_examples = generate_examples(float_runner, samples) if examples and is_whole else []
+        result = compare_rates(rates, float_rates, self._streams.adapter.host_name, samples)
         if failure:
             note = "The model's `generate` fails on plain tokens, in float too, so whole passes were timed."
             result.notes.append(note)
@@ -83,3 +106,106 @@ class DynamicResult(ReloadedModel):
         del self._runner
         gc.collect()
         release_unused()
+
+
+def _as_generator(runner: Runner) -> TextRunner | None:
+    return runner if isinstance(runner, TextRunner) and runner.task in (LANGUAGE_MODEL, TEXT_TO_TEXT) else None
+
+
+def _half_context(runner: TextRunner) -> int:
+    return (runner.text_model.context_limit or 2 * _TIMED_PROMPT_TOKENS) // 2
+
+
+def generation_rates(runner: TextRunner, prompt: np.ndarray, new_tokens: int) -> TokenRates:
+    """Measures the speed of prefill and of decoding, through the host's own `generate`."""
+    with plain_decoding():
+        return token_rates(partial(runner.generate, prompt, new_tokens), len(prompt))
+
+
+def try_generation(runner: Runner, samples: Sequence) -> Exception | None:
+    """Warms up the host's `generate`, and returns its error if it fails. For some classes it takes no plain tokens."""
+    generator = _as_generator(runner)
+    try:
+        if generator:
+            generation_rates(generator, np.resize(samples[0].ids, min(4, _half_context(generator))), 2)
+    except Exception as error:
+        return error
+    return None
+
+
+def measure_rates(runner: Runner, samples: Sequence, generates: bool, is_float: bool) -> Rates:
+    """Times generation if the model is to be timed by that, and else whole forward passes."""
+    if not is_float:
+        time.sleep(_BLAS_SPIN_SECONDS)
+    generator = _as_generator(runner)
+    if generator is None or not generates:
+        return samples_per_second({"": lambda sample: runner.run([sample])}, samples[:_TIMED_SAMPLES])[""]
+    room = _half_context(generator)
+    prompt = np.resize(samples[0].ids, min(_TIMED_PROMPT_TOKENS, room))
+    return generation_rates(generator, prompt, max(2, min(_NEW_FLOAT_TOKENS if is_float else _NEW_TOKENS, room)))
+
+
+def generate_examples(runner: Runner, samples: Sequence[TokenSample]) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Returns a few prompts, each with the tokens that a language model generates after it."""
+    if not (isinstance(runner, TextRunner) and runner.task is LANGUAGE_MODEL):
+        return []
+    room = _half_context(runner)
+    prompts = [sample.ids[: min(PROMPT_TOKENS, room)] for sample in samples[:_EXAMPLES]]
+    return [(prompt, runner.generate(prompt, min(_EXAMPLE_TOKENS, room))) for prompt in prompts]
+
+
+def compare_rates(rates: Rates, float_rates: Rates, host_name: str, samples: Sequence = ()) -> Timing:
+    """Returns the report's timing, from the rates of the quantized and of the float model."""
+    baseline = f"float {host_name}"
+    if isinstance(rates, TokenRates) and isinstance(float_rates, TokenRates):
+        speed = Speed(
+            threads=thread_count(),
+            baseline=baseline,
+            batch_size=1,
+            prompt_tokens=rates.prompt_tokens,
+            prompt_tokens_per_second=rates.prompt,
+            tokens_per_second=rates.decoding,
+            float_prompt_tokens_per_second=float_rates.prompt,
+            float_tokens_per_second=float_rates.decoding,
+            speedup=rates.decoding / float_rates.decoding,
+        )
+    else:
+        assert isinstance(rates, float) and isinstance(float_rates, float)
+        speed = Speed.from_sample_rates(thread_count(), baseline, rates, float_rates)
+        lengths = [len(sample.ids) for sample in samples[:_TIMED_SAMPLES] if isinstance(sample, TokenSample)]
+        speed.sample_tokens = round(np.mean(lengths)) if lengths else None
+    notes = (
+        ["The quantized model is no faster than float on this machine."] if speed.speedup < SPEEDUP_THRESHOLD else []
+    )
+    return Timing(speed, notes)
+
+
+@contextlib.contextmanager
+def loading_float_for_timing(streams: StreamFactory) -> Iterator[bool]:
+    """Loads the float model to be timed, and yields whether it has all of its own weights.
+
+    In a large model every block borrows the weights of the first that is like it, which takes the same time to run.
+    """
+    float_model = streams.float_model
+    lenders = {}
+    if is_large(float_model):
+        lenders = _find_lenders(float_model, find_listed_blocks(float_model.model, streams.adapter.tables()))
+    state = float_model.model.state_dict()
+    with (
+        float_model.loaded(name for name in float_model.tensors if name not in lenders),
+        borrowing((state[name], state[lender]) for name, lender in lenders.items() if state[name] is not state[lender]),
+        paddle_threads(),
+    ):
+        yield not lenders
+
+
+def _find_lenders(float_model: FloatModel, blocks: Sequence[str]) -> dict[str, str]:
+    """Maps each tensor of a block to its counterpart in the first block that has the same shapes."""
+    first_with_shapes: dict[tuple, str] = {}
+    lenders: dict[str, str] = {}
+    for block in blocks:
+        shapes = float_model.shapes_within(block)
+        first = first_with_shapes.setdefault(tuple(shapes.items()), block)
+        if first != block:
+            lenders |= {join_path(block, name): join_path(first, name) for name in shapes}
+    return lenders

@@ -13,10 +13,10 @@ import numpy as np
 import paddle
 from paddle.nn import Layer
 
-from ...calibration.batches import Forward, SampleBatch
+from ...calibration.stream import Forward, SampleBatch
 from ...errors import QuantizationError
 from ...evaluation.tasks import FEATURES, Answer, Task
-from ...nn.tensors import flat_outputs
+from ...nn.tensors import flatten_outputs
 from ...recipe import Recipe, needs_calibration
 from ..data import Purpose, Sample, SampleReader
 
@@ -25,21 +25,21 @@ _LABELS = ("label", "labels")
 NO_TOKEN = -1  # as the end token, it keeps a text from ending
 
 
-def call(model: Layer, inputs: object) -> object:
+def call_model(model: Layer, inputs: object) -> object:
     """Calls a model on a dict of keyword arguments, a tuple of positional ones or a lone input, without any labels."""
     parameters = inspect.signature(model.forward).parameters
     kinds = [parameter.kind for parameter in parameters.values()]
     if isinstance(inputs, Mapping):
         takes_any = inspect.Parameter.VAR_KEYWORD in kinds
         names = [name for name in inputs if name in parameters or (takes_any and name not in _LABELS)]
-        return model(**{name: as_tensor(inputs[name]) for name in names})
+        return model(**{name: to_model_input(inputs[name]) for name in names})
     arguments = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
     if inspect.Parameter.VAR_POSITIONAL not in kinds:
         arguments = arguments[: len(parameters)]
-    return model(*map(as_tensor, arguments))
+    return model(*map(to_model_input, arguments))
 
 
-def as_tensor(value: object) -> object:
+def to_model_input(value: object) -> object:
     """Converts a NumPy array to a tensor, in float32 if it holds floats. Any other value is returned as it is."""
     if not isinstance(value, np.ndarray):
         return value
@@ -75,15 +75,15 @@ class Runner(ABC, Generic[Sample]):
         others = itertools.islice((sample for sample in candidates if sample.key != first.key), 1)
         return [partial(self.run, [sample]) for sample in (first, *others)]
 
-    def answer_from(self, sample: Sample, outputs: list[np.ndarray]) -> Answer:
+    def make_answer(self, sample: Sample, outputs: list[np.ndarray]) -> Answer:
         return Answer(self.task, outputs)
 
     def answer(self, sample: Sample) -> Answer:
-        return self.answer_from(sample, self.run([sample]))
+        return self.make_answer(sample, self.run([sample]))
 
 
 @dataclass(frozen=True, eq=False)
-class GivenBatch:
+class UserBatch:
     """One batch of the caller's own objects. They may be of any kind, so no two batches count as equal."""
 
     inputs: object
@@ -94,10 +94,10 @@ class GivenBatch:
         return self
 
 
-class BatchReader(SampleReader[GivenBatch]):
+class BatchReader(SampleReader[UserBatch]):
     """Reads the caller's input batches. `read_path` is how a plugin's host reads them from a file."""
 
-    usual_counts: Mapping[Purpose, int] = {Purpose.CALIBRATION: 128, Purpose.SEARCH: 32, Purpose.EVALUATION: 128}
+    default_counts: Mapping[Purpose, int] = {Purpose.CALIBRATION: 128, Purpose.SEARCH: 32, Purpose.EVALUATION: 128}
 
     def __init__(self, recipe: Recipe, read_path: Callable[[str], Iterable] | None = None) -> None:
         super().__init__(recipe)
@@ -106,7 +106,7 @@ class BatchReader(SampleReader[GivenBatch]):
     def calibrates(self) -> bool:
         return needs_calibration(self.recipe)
 
-    def read(self, purpose: Purpose, count: int | None) -> Generator[GivenBatch, None, None]:
+    def read(self, purpose: Purpose, count: int | None) -> Generator[UserBatch, None, None]:
         data: Any = self.data(purpose)
         if data is None:
             raise QuantizationError(
@@ -122,32 +122,32 @@ class BatchReader(SampleReader[GivenBatch]):
             )
         is_one_batch = hasattr(data, "dtype") or isinstance(data, Mapping)
         for number, inputs in enumerate([data] if is_one_batch else data, 1):
-            yield GivenBatch(inputs, f"batch {number}")
+            yield UserBatch(inputs, f"batch {number}")
 
 
-class BatchRunner(Runner[GivenBatch]):
+class BatchRunner(Runner[UserBatch]):
     """Runs any layer on the caller's input batches."""
 
     def reader(self, recipe: Recipe, tokenizer: Any = None) -> BatchReader:
         return BatchReader(recipe)
 
-    def run(self, samples: Sequence[GivenBatch]) -> list[np.ndarray]:
+    def run(self, samples: Sequence[UserBatch]) -> list[np.ndarray]:
         (batch,) = samples
-        return [output for output in flat_outputs(call(self.model, batch.inputs)) if output.dtype.kind == "f"]
+        return [output for output in flatten_outputs(call_model(self.model, batch.inputs)) if output.dtype.kind == "f"]
 
-    def answer_from(self, sample: GivenBatch, outputs: list[np.ndarray]) -> Answer:
+    def make_answer(self, sample: UserBatch, outputs: list[np.ndarray]) -> Answer:
         if not outputs:
             raise QuantizationError(
                 "The model returns no float tensor, so max_drop has nothing to measure. "
                 "Quantize the layer that returns the scores, before any argmax."
             )
-        return super().answer_from(sample, outputs)
+        return super().make_answer(sample, outputs)
 
-    def batches(self, samples: Sequence[GivenBatch]) -> list[SampleBatch]:
+    def batches(self, samples: Sequence[UserBatch]) -> list[SampleBatch]:
         return [SampleBatch([index], partial(self.run, [each]), _visible(each)) for index, each in enumerate(samples)]
 
 
-def _visible(batch: GivenBatch) -> np.ndarray | None:
+def _visible(batch: UserBatch) -> np.ndarray | None:
     """Returns which of the batch's tokens are not padding, if it has an attention mask."""
     mask = batch.inputs.get("attention_mask") if isinstance(batch.inputs, Mapping) else None
     return None if mask is None else np.asarray(mask) != 0

@@ -12,13 +12,19 @@ import numpy as np
 
 from ... import plugins
 from ...algorithms.gptq import GPTQ
-from ...architectures.tables import inputs_of
-from ...calibration.block_lists import find_table_blocks
+from ...architectures.tables import table_inputs
+from ...calibration.block_layout import find_table_blocks
 from ...calibration.block_solver import BlockSolver, SolveContext
 from ...calibration.fused_stream import FusedStream
-from ...calibration.layer_ranges import measure_convolution_grids, static_convolutions
 from ...calibration.moments import Moments
-from ...calibration.parts import PartialResult, PartialResultStore, SolvedWeight, solve_layers, solve_without_data
+from ...calibration.ranges import measure_convolution_grids, static_convolutions
+from ...calibration.solved_tensors import (
+    PartialResult,
+    PartialResultStore,
+    SolvedWeight,
+    solve_layers,
+    solve_without_data,
+)
 from ...calibration.stream import OUTSIDE, Stream
 from ...checkpoints import encoding
 from ...checkpoints.lazy_tensors import QuantizedState
@@ -27,13 +33,13 @@ from ...kernels.memory import release_unused
 from ...manifest import Manifest
 from ...nn.convolution import weight_to_matrix
 from ...nn.surgery import is_within, sublayer, tensor_aliases
-from ...numerics.spec import LayerSpec
+from ...numerics.schemes import LayerSpec
 from ...numerics.weight import Grid, QuantizedWeight
 from ...recipe import Recipe, algorithms, run_key
 from ...runtime.progress import track
 from ...runtime.ranks import Ranks
 from .adapter import Adapter
-from .streams import Streams
+from .streams import StreamFactory
 
 _log = logging.getLogger(__name__)
 _FEW_DISTINCT_TOKENS = 16
@@ -61,7 +67,7 @@ class ModelSolver:
             so that each layer can be promoted by itself.
     """
 
-    streams: Streams
+    streams: StreamFactory
     recipe: Recipe
     manifest: Manifest
     samples: Sequence
@@ -143,7 +149,7 @@ class ModelSolver:
     def _open_stream(self, samples: Sequence) -> Stream:
         share = slice(self.ranks.rank, None, self.ranks.size)
         if self._uses_fused_stream():
-            return self.streams.fused_for_calibration(samples[share], self.scratch)
+            return self.streams.open_fused_stream(samples[share], self.scratch)
         stream = self.streams.open_host_stream(samples, self.scratch, share)
         self.manifest.notes += stream.layout.notes
         searches = " and ".join(algorithm.name for algorithm in algorithms(self.recipe) if algorithm.rescale)
@@ -262,7 +268,7 @@ def _why_no_producers(adapter: Adapter) -> str:
     table = tables[-1].table
     if not find_table_blocks(adapter.model, tables[-1]):
         return f"the {table.name} table has its blocks at {table.blocks!r}, where the model has none"
-    if not inputs_of(table):
+    if not table_inputs(table):
         return f"the {table.name} table names no inputs"
     return f"no input in the {table.name} table has a source that the model has and that takes a scale"
 

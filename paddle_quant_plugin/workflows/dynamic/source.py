@@ -8,24 +8,22 @@ from typing import Any
 import paddle
 from paddle.nn import Layer
 
-from ...checkpoints.float_model import FloatModel, already_quantized, require_plain_float_tensors
+from ...checkpoints.float_model import FloatModel, already_quantized_error, require_plain_float_tensors
 from ...checkpoints.integrity import require_same_settings, verify
 from ...checkpoints.lazy_tensors import LazyTensor, QuantizedState
 from ...checkpoints.weight_files import Weights, open_weights
 from ...errors import QuantizationError
 from ...evaluation.report import LayerReport, Report, Size
 from ...manifest import Manifest, read_manifest
-from ...nn.copying import copy_of
-from ...nn.state import is_being_prepared, state_of
+from ...nn.copying import copy_model
+from ...nn.state import get_state, is_being_prepared
 from ...nn.tensors import fill
 from ...result_files import CONFIG_NAME, MANIFEST_NAME, TRAINING_PLAN_NAME
 from ...runtime.checksums import checksum
-from ...runtime.json_io import read_json
-from ...runtime.model_folders import names_left_out
+from ...runtime.model_folders import names_left_out, read_json
 from ..backend import StoredModel
-from .adapter import adapter_of
-from .building import build_model
-from .facts import dynamic_facts, runtime_of
+from .adapter import get_adapter
+from .building import build_model, describe_manifest, describe_runtime
 
 _LEGACY_CONFIG_NAME = "model_config.json"
 
@@ -88,7 +86,7 @@ class LiveModel(ModelSource):
         return FloatModel.live(self._model)
 
     def spare_model(self) -> Layer:
-        return copy_of(self._model)
+        return copy_model(self._model)
 
     def has_tokenizer(self) -> bool:
         return self._tokenizer is not None
@@ -104,7 +102,7 @@ class LiveModel(ModelSource):
         return self.open_float().float32_bytes
 
 
-def float32_model(layer: Layer, inplace: bool) -> Layer:
+def to_float32_model(layer: Layer, inplace: bool) -> Layer:
     """Returns a caller's layer or a copy of it, in float32, after checking that it can be quantized."""
     if not isinstance(layer, Layer):
         raise QuantizationError(
@@ -114,13 +112,13 @@ def float32_model(layer: Layer, inplace: bool) -> Layer:
     if is_being_prepared(layer):
         raise QuantizationError("The model is already being calibrated or trained. Finish that with convert(model).")
     require_plain_float_tensors(layer.state_dict())
-    model = layer if inplace else copy_of(layer)
+    model = layer if inplace else copy_model(layer)
     for original, copied in zip(layer.parameters(), model.parameters(), strict=True):
         copied.name = original.name  # an optimizer's checkpoint knows parameters by these
     for tensor in model.parameters() + model.buffers():
         if tensor.dtype in (paddle.float16, paddle.bfloat16, paddle.float64):
             fill(tensor, tensor.astype("float32").numpy())
-    adapter_of(model).expose_heads()
+    get_adapter(model).expose_heads()
     return model
 
 
@@ -170,7 +168,7 @@ class Checkpoint(StoredModel, ModelSource):
 
     def open_float(self) -> FloatModel:
         if self.manifest:
-            raise already_quantized(f"{self.name} is an output of paddle-quant-plugin")
+            raise already_quantized_error(f"{self.name} is an output of paddle-quant-plugin")
         weights = self.read_weights()
         require_plain_float_tensors(weights.tensors)
         model = self.build_skeleton(weights)
@@ -200,10 +198,10 @@ class Checkpoint(StoredModel, ModelSource):
 
     def inspect(self) -> Report:
         model = self.load()
-        manifest = state_of(model).manifest
-        report = dynamic_facts(manifest, Size(bytes=self.weight_bytes))
+        manifest = get_state(model).manifest
+        report = describe_manifest(manifest, Size(bytes=self.weight_bytes))
         for name, entry in manifest.model_dump(mode="json")["layers"].items():
             report.per_layer[name] = LayerReport(**entry, **report.per_layer[name].model_dump())
         report.format_version = manifest.format_version
-        report.runtime = runtime_of(model)
+        report.runtime = describe_runtime(model)
         return report

@@ -1,28 +1,40 @@
-"""Chooses how samples stream through a float model: on the fused block if that passes its check, else on the host's."""
+"""Runs a float model with little of it in memory, to calibrate it and to get its reference answers.
+
+The samples stream through the fused block if that passes its check, and else through the host's layers.
+"""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, cast
 
+import numpy as np
 from paddle.nn import Layer
 
-from ...architectures.tables import inputs_of, standard_inputs
-from ...calibration.batches import batches_of_equal_length
+from ...architectures.tables import standard_inputs, table_inputs
 from ...calibration.block_layout import trace_layout
-from ...calibration.fused_stream import EnteringBatch, FusedStream
+from ...calibration.fused_stream import FusedStream, InputBatch
 from ...calibration.host_stream import HostStream
-from ...calibration.spill import Spill
-from ...calibration.stream import Stream
+from ...calibration.stream import BlockWeights, CalibrationBlock, Spill, Stream, batches_of_equal_length
 from ...checkpoints.float_model import FloatModel
+from ...datasets.samples import TokenSample
 from ...errors import QuantizationError
-from ...evaluation.tasks import LANGUAGE_MODEL
+from ...evaluation.fidelity import Reference
+from ...evaluation.tasks import LANGUAGE_MODEL, TEXT_TO_TEXT, Answer
+from ...nn.fused.change_detection import Snapshot
 from ...nn.fused.check import check_against_host
 from ...nn.fused.transformer import NotFusable, TextTransformer, Transformer
-from .adapter import adapter_of
+from ...runtime.progress import track
+from ...runtime.threads import paddle_threads
+from .adapter import get_adapter
 from .runner import Runner
+from .text_runner import TextRunner
+
+WHOLE_FLOAT_BYTES = 1_000_000_000  # a larger float model is never in memory at once
 
 
-class Streams:
+class StreamFactory:
     """A float model with its adapter and runner, which opens streams that take samples through it block by block.
 
     Activations past `memory_budget` go to the scratch folder that each stream is given.
@@ -34,25 +46,25 @@ class Streams:
         self._companions = companions or {}
         self._memory_budget = memory_budget
         self.float_model = float_model
-        self.adapter = adapter_of(float_model.model)
-        self.runner = self.runner_of(float_model.model)
+        self.adapter = get_adapter(float_model.model)
+        self.runner = self.make_runner(float_model.model)
         self.is_language_model = self.runner.task is LANGUAGE_MODEL
         self.why_not_fused = ""
 
-    def runner_of(self, model: Layer) -> Runner:
+    def make_runner(self, model: Layer) -> Runner:
         """Returns the runner of the float model, or of a quantized one that is to take the same samples."""
-        return adapter_of(model).runner(self._companions)
+        return get_adapter(model).runner(self._companions)
 
     @functools.cached_property
     def transformer(self) -> Transformer | None:
         """Returns the model as the fused block sees it, or None unless that computes what the host does."""
         try:
-            return self._checked(self.adapter.transformer())
+            return self._check_against_host(self.adapter.transformer())
         except NotFusable as reason:
             self.why_not_fused = str(reason)
             return None
 
-    def _checked(self, transformer: Transformer) -> Transformer:
+    def _check_against_host(self, transformer: Transformer) -> Transformer:
         """Compares the first fused block with the host's. Returns the transformer, or raises NotFusable."""
         in_base = set(self.float_model.names_within(transformer.base_path))
         with self.float_model.loaded(in_base - set(self.float_model.names_within(*transformer.block_names[1:]))):
@@ -64,15 +76,15 @@ class Streams:
         transformer = self.transformer
         if not (isinstance(transformer, TextTransformer) and transformer.can_stream):
             return False
-        return not (transformer.snapshot().obstacle() or transformer.unlike_blocks())
+        return not (transformer.snapshot().fallback_reason() or transformer.find_unlike_block())
 
     def can_calibrate_fused(self) -> bool:
         """Returns whether the fused stream can also show all inputs of the model's table. It has the standard four."""
         if self.transformer is None or not self.can_run_fused():
             return False
-        return inputs_of(self.transformer.table) == standard_inputs(self.transformer.table)
+        return table_inputs(self.transformer.table) == standard_inputs(self.transformer.table)
 
-    def fused_for_calibration(self, samples: Sequence, scratch: Path | None) -> Stream:
+    def open_fused_stream(self, samples: Sequence, scratch: Path | None) -> Stream:
         """Opens the fused stream, which is the only one that can measure static KV scales."""
         transformer = self.transformer
         if not isinstance(transformer, TextTransformer):
@@ -80,7 +92,7 @@ class Streams:
         stream = FusedStream(self.float_model, transformer, self._memory_budget, scratch)
         with self.float_model.loaded(self.float_model.names_within(*transformer.embedding_paths())):
             for indices in batches_of_equal_length(samples):
-                stream.enter([EnteringBatch(indices, transformer.enter([samples[index] for index in indices]))])
+                stream.enter([InputBatch(indices, transformer.make_inputs([samples[index] for index in indices]))])
         return stream
 
     def open_host_stream(self, samples: Sequence, scratch: Path | None, share: slice = slice(None)) -> HostStream:
@@ -88,3 +100,89 @@ class Streams:
         new_spill = functools.partial(Spill, self._memory_budget, scratch)
         layout = trace_layout(self.float_model, self.adapter.tables(), self.runner.probes(samples), new_spill)
         return HostStream(self.float_model, layout, self.runner.batches(samples[share]), new_spill())
+
+
+def is_large(float_model: FloatModel) -> bool:
+    return float_model.float32_bytes > WHOLE_FLOAT_BYTES
+
+
+def open_reference(streams: StreamFactory, samples: Sequence, scratch: Path | None) -> Reference:
+    """Returns the float model's answers to the samples, by the cheapest way that the model allows."""
+    float_model = streams.float_model
+    runner = streams.runner
+    if isinstance(runner, TextRunner) and runner.task is TEXT_TO_TEXT:
+        # An encoder-decoder generates token by token, so it is whole in memory. Its texts become the targets.
+        with float_model.loaded(float_model.tensors), paddle_threads():
+            samples = [replace(each, target=runner.generate_text(each)) for each in track(samples, "Writing in float")]
+        return _WholeReference(float_model, samples, lambda sample: runner.answer_with_text(sample, sample.target))
+    transformer = streams.transformer
+    if transformer and streams.can_run_fused():
+        around_blocks = Snapshot(transformer.surroundings(), transformer.table_packages)
+        if around_blocks.fallback_reason() is None:
+            return _FusedReference(streams, samples, scratch)
+    if float_model.is_live or not is_large(float_model):
+        return _WholeReference(float_model, samples, runner.answer)
+    return _HostReference(streams, samples, scratch)
+
+
+def run_blocks(stream: Stream, blocks: Sequence[CalibrationBlock]) -> None:
+    """Takes a stream past these blocks, in float."""
+    for block in track(blocks, "Running the float model"):
+        stream.advance(block, BlockWeights())
+
+
+class _WholeReference(Reference):
+    """A reference that loads the whole float model for each iteration."""
+
+    def __init__(self, float_model: FloatModel, samples: Sequence, answer: Callable[[Any], Answer]) -> None:
+        super().__init__(samples, answer)
+        self._float_model = float_model
+
+    def __iter__(self) -> Iterator[tuple[object, Answer]]:
+        with self._float_model.loaded(self._float_model.tensors):
+            yield from super().__iter__()
+
+
+class _FusedReference(Reference[TokenSample]):
+    """A reference whose blocks run once, fused. Each iteration runs the head, whose outputs are too large to keep."""
+
+    def __init__(self, streams: StreamFactory, samples: Sequence[TokenSample], scratch: Path | None) -> None:
+        super().__init__(samples, streams.runner.answer)
+        self._float_model = streams.float_model
+        self._runner = cast(TextRunner, streams.runner)
+        self._stream = cast(FusedStream, streams.open_fused_stream(samples, scratch))
+        run_blocks(self._stream, self._stream.blocks)
+
+    def __iter__(self) -> Iterator[tuple[TokenSample, Answer]]:
+        with self._float_model.loaded(self._float_model.names_outside(*self._stream.transformer.block_names)):
+            for batch, indices in enumerate(self._stream.batches):
+                for index, hidden in zip(indices, self._stream.hidden_states(batch), strict=True):
+                    yield self.samples[index], self._run_head(self.samples[index], hidden)
+
+    def _run_head(self, sample: TokenSample, hidden: np.ndarray) -> Answer:
+        output = cast(TextTransformer, self._stream.transformer).finish(sample, hidden[None])
+        return self._runner.make_answer(sample, self._runner.select_outputs(output))
+
+    def close(self) -> None:
+        self._stream.close()
+
+
+class _HostReference(Reference):
+    """A reference whose blocks run once, on the host's layers. Each iteration runs what comes after them."""
+
+    def __init__(self, streams: StreamFactory, samples: Sequence, scratch: Path | None) -> None:
+        super().__init__(samples, streams.runner.answer)
+        self._runner = streams.runner
+        self._stream = streams.open_host_stream(samples, scratch)
+        layout = self._stream.layout
+        end = layout.paths.index(layout.listed[-1]) + 1 if layout.listed else 0
+        run_blocks(self._stream, layout.blocks[:end])
+
+    def __iter__(self) -> Iterator[tuple[object, Answer]]:
+        for indices, outputs in self._stream.model_outputs():
+            for row, index in enumerate(indices):
+                own_outputs = outputs if len(indices) == 1 else [output[row : row + 1] for output in outputs]
+                yield self.samples[index], self._runner.make_answer(self.samples[index], own_outputs)
+
+    def close(self) -> None:
+        self._stream.close()

@@ -1,30 +1,180 @@
-"""How token samples go through a text model, and its answers in words."""
+"""Reads the token samples of a text model, runs them through it, and puts its answers into words."""
 
+import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 from paddle.nn import Layer
 
-from ...calibration.batches import SampleBatch, batches_of_equal_length
-from ...datasets.samples import Tokenizer, TokenSample
+from ...calibration.stream import SampleBatch, batches_of_equal_length
+from ...datasets import samples as token_samples
+from ...datasets.records import Columns
+from ...datasets.samples import SamplePurpose, TextSpan, TokenAnnotation, Tokenizer, TokenSample
 from ...errors import ForwardError, QuantizationError
 from ...evaluation import tasks
+from ...evaluation.metrics import GeneratedTokens
+from ...evaluation.report import Caveat
 from ...evaluation.tasks import Answer
-from ...evaluation.text_metrics import Written
-from ...nn.tensors import flat_outputs
-from ...recipe import Recipe
+from ...nn.tensors import flatten_outputs
+from ...recipe import Recipe, needs_calibration
+from ...runtime.extras import require_extra
+from ..data import Purpose, SampleReader
 from .runner import NO_TOKEN, Runner, TokenNotifier
-from .text_answers import PROMPT_TOKENS, SHOWN_TOKENS, text_answer
-from .text_model import SHORT_TOKENS, TextModel
-from .text_reader import TextReader
+from .text_model import PROMPT_TOKENS, SHORT_TOKENS, SHOWN_TOKENS, LabelList, TextModel, text_answer
+
+_CORPUS = Path(token_samples.__file__).parent / "corpus"
+BUILT_IN_CALIBRATION = _CORPUS / "calibration.txt"
+_BUILT_IN_EVALUATION = _CORPUS / "evaluation.txt"
+
+_WINDOW = 512
+_CAUSAL_TOKENS = {Purpose.CALIBRATION: 32 * _WINDOW, Purpose.SEARCH: 8 * _WINDOW, Purpose.EVALUATION: 16 * _WINDOW}
+_ENCODER_TOKENS = {Purpose.CALIBRATION: 32 * _WINDOW, Purpose.SEARCH: 16 * _WINDOW, Purpose.EVALUATION: math.inf}
+_MAX_SAMPLES = 2000
+_MAX_GENERATED_SAMPLES = 16  # both encoder-decoders generate a text for each
+_NOISE_SAMPLES = 8
+_TOLERATED_SHARE = 0.1  # of the samples that lack a prompt, or of the labels that are cut off
+_SAMPLE_PURPOSES = {
+    tasks.INFORMATION_EXTRACTION: SamplePurpose.EXTRACTION,
+    tasks.ENTITIES: SamplePurpose.TAGGING,
+    tasks.TOKEN_CLASSIFICATION: SamplePurpose.TAGGING,
+    tasks.TEXT_EMBEDDING: SamplePurpose.EMBEDDING,
+    tasks.RANKING: SamplePurpose.RANKING,
+    tasks.TEXT_TO_TEXT: SamplePurpose.WRITING,
+}
 
 _MAX_GENERATED_TOKENS = 32
 # A config's own defaults would otherwise decide these.
 _GREEDY = {"decode_strategy": "greedy_search", "min_length": 0, "num_return_sequences": 1, "pad_token_id": 0}
+
+
+class TextReader(SampleReader[TokenSample]):
+    """Reads token samples from the data of a recipe or, without any, from a built-in text."""
+
+    holds_out = False
+    noise_name = "random tokens (the model has no tokenizer)"
+
+    def __init__(self, recipe: Recipe, model: TextModel, tokenizer: Tokenizer | None) -> None:
+        super().__init__(recipe)
+        self._model = model
+        self._tokenizer = tokenizer
+
+    def calibrates(self) -> bool:
+        return needs_calibration(self.recipe)
+
+    def is_built_in(self, purpose: Purpose) -> bool:
+        return super().data(purpose) is None
+
+    def data(self, purpose: Purpose) -> object:
+        if not self.is_built_in(purpose):
+            return super().data(purpose)
+        if purpose is not Purpose.EVALUATION:
+            return BUILT_IN_CALIBRATION
+        can_use_noise = self._tokenizer is None and self.recipe.max_drop is None
+        return None if can_use_noise else _BUILT_IN_EVALUATION
+
+    def name(self, purpose: Purpose) -> str:
+        return "built-in text" if self.is_built_in(purpose) else super().name(purpose)
+
+    def read(self, purpose: Purpose, count: int | None) -> Generator[TokenSample, None, None]:
+        require_extra("paddlenlp")
+        from ...datasets.built_in import read_pairs
+        from ...datasets.sampler import Sampler  # a process that only runs a model needs none of the parsers
+
+        model = self._model
+        recipe = self.recipe
+        is_evaluation = purpose is Purpose.EVALUATION
+        length = recipe.eval_seqlen if is_evaluation else recipe.calib_seqlen
+        is_built_in = self.is_built_in(purpose)
+        if is_evaluation and is_built_in and self._tokenizer is None:
+            raise QuantizationError(
+                "--max-drop needs data to judge on, and the model came without a tokenizer for the built-in text. "
+                "Give token ids as --eval, or pass tokenizer=."
+            )
+        sampler = Sampler(
+            tokenizer=self._tokenizer,
+            causal=model.causal,
+            vocab_size=model.vocabulary,
+            max_length=min(length, model.context_limit or length),
+            pad_id=None if model.ends_with_pad else model.pad_id,
+            columns=Columns() if is_built_in else Columns(recipe.text_column, recipe.label_column),
+            has_token_types=model.has_token_types,
+            encoding=None if is_built_in else recipe.encoding,
+            purpose=_SAMPLE_PURPOSES.get(model.task),
+        )
+        data = self.data(purpose)
+        if (
+            is_built_in
+            and isinstance(data, Path)
+            and sampler.purpose in (SamplePurpose.EXTRACTION, SamplePurpose.RANKING)
+        ):
+            data = read_pairs(data, sampler.purpose, several=is_evaluation)
+        for sample in sampler.read(data, held_out=is_evaluation):
+            if is_evaluation:
+                self._check_label(sample)
+            yield sample
+
+    def _check_label(self, sample: TokenSample) -> None:
+        """Refuses a label that the model does not have, before the long work."""
+        model = self._model
+        if model.is_classifier:
+            model.label_classes(sample)
+        elif model.task is tasks.ENTITIES and isinstance(sample.label, TokenAnnotation):
+            for tag in set(map(str, sample.label.tags or ())):
+                model.class_index(tag, sample.where)
+
+    def take(self, samples: Iterator[TokenSample], purpose: Purpose, count: int | None) -> list[TokenSample]:
+        model = self._model
+        tokens = _CAUSAL_TOKENS if model.causal else _ENCODER_TOKENS
+        writes = model.task is tasks.TEXT_TO_TEXT and purpose is not Purpose.CALIBRATION
+        taken = token_samples.take_samples(
+            samples, count, tokens[purpose], _MAX_GENERATED_SAMPLES if writes else _MAX_SAMPLES
+        )
+        if self._are_multi_label(taken):
+            return [replace(sample, label=LabelList(sample.label)) for sample in taken]
+        return taken
+
+    def _are_multi_label(self, samples: Sequence[TokenSample]) -> bool:
+        """Returns whether the data is multi-label. PaddleNLP's own scripts leave that out of the config."""
+        model = self._model
+        if model.task is tasks.MULTI_LABEL:
+            return any(sample.label is not None for sample in samples)
+        return model.is_classifier and any(map(model.has_several_labels, samples))
+
+    def seen_in(self, samples: Sequence[TokenSample]) -> Callable[[TokenSample], bool]:
+        has_same_tokens = super().seen_in(samples)
+        spans: dict[str, list[TextSpan]] = defaultdict(list)
+        for sample in samples:
+            if sample.span:
+                spans[sample.span.source].append(sample.span)
+
+        def is_seen(sample: TokenSample) -> bool:
+            span = sample.span
+            return has_same_tokens(sample) or bool(span and any(map(span.overlaps, spans.get(span.source, ()))))
+
+        return is_seen
+
+    def doubts(self, evaluation: Sequence[TokenSample]) -> list[Caveat]:
+        doubts: list[Caveat] = []
+        if sum(sample.lacks_prompt for sample in evaluation) > _TOLERATED_SHARE * len(evaluation):
+            doubts.append("no prompts")
+        labels = [sample.label for sample in evaluation if isinstance(sample.label, TokenAnnotation)]
+        kept = sum(len(label.spans) for label in labels)
+        cut_off = sum(label.cut_off for label in labels)
+        if cut_off > _TOLERATED_SHARE * (kept + cut_off):
+            doubts.append("long texts")
+        return doubts
+
+    def noise(self) -> list[TokenSample]:
+        random = np.random.default_rng(self.recipe.seed)
+        rows = random.integers(self._model.vocabulary, size=(_NOISE_SAMPLES, self._model.short_length))
+        return [TokenSample(ids, np.zeros_like(ids), where=self.noise_name) for ids in rows]
 
 
 class DecodingTokenizer(Tokenizer, Protocol):
@@ -85,7 +235,7 @@ class TextRunner(Runner[TokenSample]):
         """Returns the logits or the features. A span has an output for its start and one for its end."""
         parts = list(output.values()) if isinstance(output, dict) else output
         count = 2 if self.task in (tasks.SPAN_EXTRACTION, tasks.INFORMATION_EXTRACTION) else 1
-        return flat_outputs(parts[:count] if isinstance(parts, list | tuple) else parts)
+        return flatten_outputs(parts[:count] if isinstance(parts, list | tuple) else parts)
 
     def batches(self, samples: Sequence[TokenSample]) -> list[SampleBatch]:
         return [
@@ -95,9 +245,9 @@ class TextRunner(Runner[TokenSample]):
 
     def quick_sample(self, samples: Sequence[TokenSample]) -> TokenSample:
         longest = max(samples, key=lambda sample: len(sample.ids))
-        return TokenSample(longest.ids[:SHORT_TOKENS], longest.segments[:SHORT_TOKENS])
+        return TokenSample(longest.ids[:SHORT_TOKENS], longest.token_type_ids[:SHORT_TOKENS])
 
-    def answer_from(self, sample: TokenSample, outputs: list[np.ndarray]) -> Answer:
+    def make_answer(self, sample: TokenSample, outputs: list[np.ndarray]) -> Answer:
         return text_answer(self.text_model, sample, outputs)
 
     def answer(self, sample: TokenSample) -> Answer:
@@ -115,7 +265,7 @@ class TextRunner(Runner[TokenSample]):
         """Returns an encoder-decoder's answer: the text that it has `written`, and its logits along the target."""
         (logits,) = self.run([sample])
         tokens = tuple(written.tolist())
-        return Answer(self.task, Written(tokens, logits[0]), brief=tokens)
+        return Answer(self.task, GeneratedTokens(tokens, logits[0]), brief=tokens)
 
     def describe_input(self, sample: TokenSample, tokenizer: DecodingTokenizer | None) -> str:
         shown = PROMPT_TOKENS if self.task is tasks.LANGUAGE_MODEL else SHOWN_TOKENS

@@ -10,17 +10,17 @@ import paddle
 from paddle.nn import Layer
 
 from ...checkpoints.encoding import weight_name
-from ...exporter import LayerView, ModelView
 from ...nn.convolution import QuantizedConvolution
-from ...nn.fused.fusion import CACHE_STEPS
+from ...nn.fused.fusion import CACHE_SCALES
 from ...nn.layers import INPUT_STEP, QuantizedLayer, is_plain
 from ...nn.state import find_state
 from ...nn.surgery import walk_layers
 from ...nn.vocabulary_head import is_output_head, is_transposed_head
-from ...numerics.weight import in_standard_format, standard_format
-from .adapter import adapter_of
+from ...numerics.weight import standard_format, to_standard_format
+from ...plugin_api import LayerView, ModelView
+from .adapter import get_adapter
 
-_INTEGER_TENSORS = ("qweight", "weight_scales", INPUT_STEP, CACHE_STEPS)
+_INTEGER_TENSORS = ("qweight", "weight_scales", INPUT_STEP, CACHE_SCALES)
 
 
 class _LazyArrays(Mapping[str, np.ndarray]):
@@ -42,7 +42,7 @@ class _LazyArrays(Mapping[str, np.ndarray]):
         return len(self._readers)
 
 
-def view_of(model: Layer) -> ModelView:
+def make_model_view(model: Layer) -> ModelView:
     layers = {}
     float_matrices: dict[str, Callable[[], np.ndarray]] = {}
     for name, layer in walk_layers(model):
@@ -60,11 +60,11 @@ def view_of(model: Layer) -> ModelView:
         for name, tensor in model.state_dict().items()
         if name not in matrix_names and name.rpartition(".")[2] not in _INTEGER_TENSORS
     }
-    adapter = adapter_of(model)
+    adapter = get_adapter(model)
     state = find_state(model)
     cache_scales = {}
     if state and state.fusion:
-        static_scales = copy.deepcopy(state.fusion.static_cache_steps())
+        static_scales = copy.deepcopy(state.fusion.static_cache_scales())
         cache_scales = {name: static_scales.get(name) for name in state.manifest.kv_cache}
     return ModelView(
         family=adapter.family,
@@ -96,7 +96,7 @@ def _matrix_view(layer: QuantizedLayer) -> LayerView:
         activations="static" if is_static else "int8" if is_dynamic else "float",
         input_step=layer.step if is_static else None,
         tied_to=spec.tied_to,
-        weight=lambda: in_standard_format(matrix.unpack()),
+        weight=lambda: to_standard_format(matrix.unpack()),
     )
 
 

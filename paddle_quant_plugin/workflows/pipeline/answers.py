@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from ...errors import QuantizationError
 from ...evaluation import tasks
-from ...evaluation.metrics import Box, without_spaces
+from ...evaluation.metrics import Box, remove_spaces
 from ...evaluation.pages import Corners, Finding, PageView, Thumbnail
 from ...evaluation.tasks import Answer, Task
 from ..static.samples import GraphSample
@@ -41,17 +41,17 @@ class _ValueKind(NamedTuple):
 
 def _read_labelled_boxes(label: str) -> list[Box]:
     return [
-        Box.around(None if box.get("transcription") == _UNREADABLE else _TEXT_CLASS, box["points"])
+        Box.from_points(None if box.get("transcription") == _UNREADABLE else _TEXT_CLASS, box["points"])
         for box in json.loads(label)
     ]
 
 
 def _read_text_boxes(outlines: list[np.ndarray]) -> list[Box]:
-    return [Box.around(_TEXT_CLASS, each) for each in outlines]
+    return [Box.from_points(_TEXT_CLASS, each) for each in outlines]
 
 
 def _read_object_boxes(boxes: list[Prediction]) -> list[Box]:
-    return [Box.around(box["cls_id"], box["coordinate"]) for box in boxes]
+    return [Box.from_points(box["cls_id"], box["coordinate"]) for box in boxes]
 
 
 def _read_object_finding(box: Prediction) -> Finding:
@@ -60,7 +60,7 @@ def _read_object_finding(box: Prediction) -> Finding:
 
 def _read_line_text(text: str | tuple[str, object]) -> str:
     """Returns a recognizer's text without spaces. With `return_word_box`, it comes in a pair with its words."""
-    return without_spaces(text if isinstance(text, str) else text[0])
+    return remove_spaces(text if isinstance(text, str) else text[0])
 
 
 def _read_table_tokens(structure: list[str]) -> list[str]:
@@ -70,17 +70,17 @@ def _read_table_tokens(structure: list[str]) -> list[str]:
 
 _KIND_BY_KEY = {
     "class_ids": _ValueKind(tasks.TOP_1, lambda ranked: int(np.ravel(ranked)[0]), int),
-    "rec_text": _ValueKind(tasks.TEXT_MATCH, _read_line_text, without_spaces),
+    "rec_text": _ValueKind(tasks.TEXT_MATCH, _read_line_text, remove_spaces),
     "dt_polys": _ValueKind(tasks.BOXES, _read_text_boxes, _read_labelled_boxes, lambda box: Finding(_to_corners(box))),
     "boxes": _ValueKind(tasks.BOXES, _read_object_boxes, read_finding=_read_object_finding),
     "pred": _ValueKind(tasks.MASKS, np.asarray),
     "structure": _ValueKind(tasks.TABLE_STRUCTURE, _read_table_tokens),
-    "rec_formula": _ValueKind(tasks.FORMULA, without_spaces, without_spaces),
+    "rec_formula": _ValueKind(tasks.FORMULA, remove_spaces, remove_spaces),
     "feature": _ValueKind(tasks.EMBEDDING, np.ravel),
 }
 
 
-def prediction_answer(prediction: Prediction, sample: GraphSample) -> Answer | None:
+def to_answer(prediction: Prediction, sample: GraphSample) -> Answer | None:
     """Returns a prediction as an answer, with the sample's label, or None if no task measures its kind."""
     if any(key in prediction for key in _OCR_KEYS):
         return _read_lines(prediction, sample)
@@ -122,7 +122,7 @@ def _read_lines(prediction: Prediction, sample: GraphSample) -> Answer:
     whole_page = prediction.get("overall_ocr_res", prediction)
     tables = [table.get("table_ocr_pred", {}) for table in prediction.get("table_res_list", ())]
     readings = [whole_page, *prediction.get("seal_res_list", ()), *tables]
-    lines = Counter(without_spaces(line) for reading in readings for line in reading.get("rec_texts", ()))
+    lines = Counter(remove_spaces(line) for reading in readings for line in reading.get("rec_texts", ()))
     return Answer(tasks.LINES, lines, brief=_view_lines(whole_page, sample) if "rec_polys" in whole_page else None)
 
 

@@ -14,24 +14,24 @@ from ...engines.engine import engine_for
 from ...errors import QuantizationError
 from ...evaluation.fidelity import Reference
 from ...evaluation.report import Report, Size, Speed
-from ...evaluation.speed import ONCE_MORE, samples_per_second
+from ...evaluation.speed import ONE_WARM_ROUND, samples_per_second
 from ...evaluation.tasks import Answer
 from ...graphs.files import GraphFiles, find_graph
-from ...graphs.integrity import graph_identity
+from ...graphs.integrity import digest_graph_files
 from ...graphs.sessions import LoadedGraph
 from ...kernels.threads import thread_count
 from ...manifest import PipelineManifest, installed_versions, read_manifest
-from ...recipe import Recipe, as_recipe, recipe_record
+from ...recipe import Recipe, make_recipe, recipe_record
 from ...result_files import DATA_FIELDS, MANIFEST_NAME
-from ...runtime.checksums import digest_of
-from ...runtime.json_io import read_json
+from ...runtime.checksums import digest_json
+from ...runtime.model_folders import read_json
 from ..backend import Backend, ReloadedModel, Solution, Timing, Workspace
 from ..cache import cache_key, cached_result
 from ..data import DataSplits, Purpose, choose_data
 from ..dynamic.source import Checkpoint
 from ..keyword import KEY
 from ..static.backend import StaticBackend, require_data
-from ..static.graph import require_convertible
+from ..static.graph import require_converter
 from ..static.images import PageReader, wants_built_in_pages
 from ..static.samples import CALIBRATION_SAMPLES, GraphSample, is_arrays
 from .config import PIPELINE_CONFIG, PipelineConfig, StagePath, copy_config, folder_name, read_recipe, stage_name, walk
@@ -114,7 +114,7 @@ class PipelineBackend(Backend[GraphSample]):
 
     def _open_part(self, path: StagePath, part: PipelineConfig) -> Backend[GraphSample] | None:
         """Returns the backend of a sub-pipeline or a module, or None for a dynamic model that can use no data."""
-        recipe = as_recipe(part[KEY])
+        recipe = make_recipe(part[KEY])
         if path not in self._stages:
             sub_pipeline = PipelineBackend(part, recipe, self._make_folder(), type(self._pipeline), path)
             self.stage_plan.keys |= sub_pipeline.stage_plan.keys
@@ -158,7 +158,7 @@ class PipelineBackend(Backend[GraphSample]):
 
     def _open_document_stage(self, path: StagePath) -> Backend:
         # If there are static stages, the recipe's patterns are about their layers.
-        recipe = as_recipe(self.recipe, include=(), exclude=()) if self.stage_plan.static else self.recipe
+        recipe = make_recipe(self.recipe, include=(), exclude=()) if self.stage_plan.static else self.recipe
         return self._stages[path].checkpoint.open(recipe, self._scratch)
 
     def _open_static_stage(self, path: StagePath) -> StaticBackend:
@@ -169,7 +169,7 @@ class PipelineBackend(Backend[GraphSample]):
             backend.plan()
             backend.reader()
             if backend.engine is not backend.graph.engine:
-                require_convertible()
+                require_converter()
         return backend
 
     def reader(self, result_folder: Path | None = None) -> PageReader:
@@ -211,7 +211,9 @@ class PipelineBackend(Backend[GraphSample]):
                 continue
             if backend and path in cutting and self._pipeline.reads_lines(pages.calibration):
                 finished = self._load_results(reports.keys(), workspace.output)
-                backend.page_judge = PageJudge(self._pipeline, path, finished, pages.calibration[:_MAX_SEARCH_PAGES])
+                backend.page_evaluator = PageJudge(
+                    self._pipeline, path, finished, pages.calibration[:_MAX_SEARCH_PAGES]
+                )
 
             workspace.job.announce(f"Quantizing {stage_name(path)}, model {number} of {len(paths)}.")
             recording = Recording(pages, {Purpose.CALIBRATION: calibration[path], Purpose.EVALUATION: evaluation[path]})
@@ -238,7 +240,7 @@ class PipelineBackend(Backend[GraphSample]):
         return Reference(samples, self._pipeline.float_answer)
 
     def fingerprint(self) -> str:
-        return digest_of(self.source_identity())
+        return digest_json(self.source_identity())
 
     def source_identity(self) -> object:
         config = copy_config(self._config)
@@ -248,7 +250,7 @@ class PipelineBackend(Backend[GraphSample]):
                 part.pop(key, None)
         return [
             config,
-            {stage_name(path): graph_identity(files) for path, files in self._find_graphs().items()},
+            {stage_name(path): digest_graph_files(files) for path, files in self._find_graphs().items()},
             [checkpoint.identity() for checkpoint in self._documents.values()],
             [cache_key(part) for part in self._parts_with_own_data.values()],
         ]
@@ -318,7 +320,7 @@ class QuantizedPipeline(Solution, ReloadedModel[GraphSample]):
             layers={},
             per_layer={},
             float_layers={},
-            size=Size.of(quantized_bytes, float_bytes),
+            size=Size.from_bytes(quantized_bytes, float_bytes),
             notes=self.notes + stage_notes,
             private_notes=[f"{name}: {note}" for name, report in reports.items() for note in report.private_notes],
             stages=reports,
@@ -332,8 +334,8 @@ class QuantizedPipeline(Solution, ReloadedModel[GraphSample]):
 
     def time(self, samples: Sequence[GraphSample]) -> Timing:
         pipelines = {_BASELINE: self.float_pipeline.predict, "quantized": self._pipeline.predict}
-        rates = samples_per_second(pipelines, samples[:_MAX_TIMED_PAGES], ONCE_MORE)
-        speed = Speed.of_samples(thread_count(), _BASELINE, rates["quantized"], rates[_BASELINE])
+        rates = samples_per_second(pipelines, samples[:_MAX_TIMED_PAGES], ONE_WARM_ROUND)
+        speed = Speed.from_sample_rates(thread_count(), _BASELINE, rates["quantized"], rates[_BASELINE])
         speed.sample_shape = list(samples[0].load().shape[:2])
         speed.baselines = {_BASELINE: rates[_BASELINE]}
         return Timing(speed)

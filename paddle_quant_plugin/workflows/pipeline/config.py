@@ -14,10 +14,10 @@ from typing import Any
 import yaml
 
 from ...errors import QuantizationError
-from ...recipe import Recipe, as_recipe, option_name, recipe_record
+from ...recipe import Recipe, make_recipe, option_name, recipe_record
 from ...result_files import DATA_FIELDS, has_manifest
-from ...runtime.yaml_keys import repeated_option
-from ..keyword import KEY, recipe_asked_for
+from ...runtime.yaml_keys import describe_repeated_option
+from ..keyword import KEY, requested_recipe
 
 _log = logging.getLogger(__name__)
 
@@ -66,14 +66,14 @@ def read_recipe(part: Mapping[str, Any]) -> Recipe | None:
     for key in map(str, part):
         if key != KEY and difflib.get_close_matches(key.lower(), _LIKELY_SPELLINGS, n=1, cutoff=0.85):
             raise QuantizationError(f"The config has the key {key!r}, which PaddleX would ignore. Write {KEY!r}.")
-    return recipe_asked_for(part.get(KEY))
+    return requested_recipe(part.get(KEY))
 
 
 def dump_recipe(quantize: Any) -> object:
     """Returns a value of `quantize=` in the form that a config file holds."""
     if isinstance(quantize, str | bool):
         return quantize
-    recipe = as_recipe(quantize)
+    recipe = make_recipe(quantize)
     record = recipe_record(recipe)
     for name in DATA_FIELDS:
         if getattr(recipe, name) is not None and record[name] is None:
@@ -105,7 +105,7 @@ def _refuse_repeated_keys(path: Path) -> None:
             continue
         visited.add(id(node))
         recipes = [value for key, value in node.value if key.value == KEY]
-        repeated = recipes and repeated_option(recipes[0], option_name)
+        repeated = recipes and describe_repeated_option(recipes[0], option_name)
         if len(recipes) > 1:
             repeated = f"line {recipes[1].start_mark.line + 1} gives {KEY!r} a second time"
         if repeated:

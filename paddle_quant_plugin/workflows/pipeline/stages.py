@@ -18,9 +18,9 @@ from ...errors import QuantizationError
 from ...evaluation.fidelity import Reference
 from ...evaluation.report import Report
 from ...evaluation.tasks import LINES, Answer
-from ...graphs.files import GraphFiles, NotConvertible, UnfitGraph
+from ...graphs.files import ConversionError, GraphFiles, UnsupportedGraphError
 from ...graphs.sessions import LoadedGraph
-from ...recipe import Recipe, as_recipe
+from ...recipe import Recipe, make_recipe
 from ...runtime.progress import track
 from ...runtime.ranks import Ranks
 from ..backend import Backend, NotComparable, Workspace
@@ -28,11 +28,10 @@ from ..data import DataSplits, Purpose, SampleReader, read_samples
 from ..dynamic.source import Checkpoint
 from ..keyword import KEY
 from ..sequence import run_sequence
-from ..static.backend import StaticBackend, static_scheme
+from ..static.backend import StaticBackend, require_static_scheme
 from ..static.images import wants_built_in_pages
-from ..static.runner import Judge
-from ..static.samples import GraphSample
-from .answers import Prediction, prediction_answer
+from ..static.samples import GraphEvaluator, GraphSample
+from .answers import Prediction, to_answer
 from .config import PipelineConfig, StagePath, folder_name, read_recipe, stage_name, walk
 
 _RECIPE_FIELDS = {Purpose.CALIBRATION: "calib", Purpose.EVALUATION: "eval"}
@@ -98,7 +97,7 @@ class Pipeline(ABC):
 
     def answer(self, page: GraphSample) -> Answer:
         """Runs the pipeline on a page. Raises NotComparable if no task measures its kind of result."""
-        return _require_answer(prediction_answer(self.predict(page), page))
+        return _require_answer(to_answer(self.predict(page), page))
 
     def float_answer(self, page: GraphSample) -> Answer:
         """Returns the float pipeline's answer, without running it again if `record` has kept that."""
@@ -121,7 +120,7 @@ class Pipeline(ABC):
             for page in track(pages, "Running the float pipeline" if pages else ""):
                 for path, reservoir in reservoirs.items():
                     self.stages[path].on_input = partial(reservoir.offer, page.where)
-                answer = prediction_answer(self.predict(page), page)
+                answer = to_answer(self.predict(page), page)
                 if answer is None or answer.task.has_small_answers:
                     self._float_answers[page.key] = answer
         finally:
@@ -178,7 +177,7 @@ class StagePlan:
         self.notes: list[str] = []
         static_error = None
         try:
-            static_scheme(recipe)
+            require_static_scheme(recipe)
         except QuantizationError as error:
             static_error = error
         for path, stage in stages.items():
@@ -233,7 +232,7 @@ def _why_unavailable(stage: Stage) -> str | None:
 
 
 @dataclass
-class PageJudge(Judge):
+class PageJudge(GraphEvaluator):
     """An evaluator of one stage's graph by what the whole pipeline reads from `pages`, not by the stage's own samples.
 
     The stages that are `finished` run their quantized graphs too, so that all errors count.
@@ -277,7 +276,7 @@ class _RecordingReader(SampleReader[GraphSample]):
         self._fallback = backend.reader()
         self._pages, self._inputs = recording
         if self._inputs[Purpose.EVALUATION]:
-            self.wording = f"what reaches it from {self._pages.wording}"
+            self.name_template = f"what reaches it from {self._pages.name_template}"
 
     def calibrates(self) -> bool:
         return self._fallback.calibrates()
@@ -313,7 +312,7 @@ def quantize_stage(backend: Backend, workspace: Workspace, path: StagePath, reco
     if recording:
         inputs = {purpose: backend.select_inputs(each, purpose) for purpose, each in recording.inputs.items()}
         unreached = {field: None for purpose, field in _RECIPE_FIELDS.items() if not inputs[purpose]}
-        backend.recipe = as_recipe(backend.recipe, **unreached)
+        backend.recipe = make_recipe(backend.recipe, **unreached)
         reader = _RecordingReader(backend, Recording(recording.pages, inputs))
     name = folder_name(path)
     (workspace.output / name).mkdir()
@@ -330,13 +329,13 @@ def quantize_or_fall_back(
     """Quantizes a static stage, in w8a16 if it has no sound ONNX form. Returns None if it has to stay in float."""
     try:
         return quantize_stage(backend, workspace, path, recording)
-    except UnfitGraph as error:
+    except UnsupportedGraphError as error:
         shutil.rmtree(workspace.output / folder_name(path))
-        if backend.engine is backend.graph.engine or not isinstance(error, NotConvertible):
+        if backend.engine is backend.graph.engine or not isinstance(error, ConversionError):
             plan.leave_in_float(path, error.cause)
             return None
         cause = error.cause
-    backend.recipe = as_recipe(backend.recipe, scheme="w8a16", algorithm="auto", static_activations=False)
+    backend.recipe = make_recipe(backend.recipe, scheme="w8a16", algorithm="auto", static_activations=False)
     report = quantize_or_fall_back(backend, workspace, path, recording, plan)
     if report:
         plan.notes.append(f"{stage_name(path)} is stored in w8a16, which is no faster: {cause}.")

@@ -12,7 +12,7 @@ from paddle.nn.functional import log_softmax
 from ...calibration.moments import Moments
 from ...datasets.samples import TokenSample, take_samples
 from ...nn.layers import is_plain
-from ...nn.surgery import evaluating, hooked, overridden
+from ...nn.surgery import adding_hooks, evaluating, original_method
 from ...runtime.progress import track
 from ...runtime.ranks import Ranks
 from ...runtime.threads import paddle_threads
@@ -57,7 +57,7 @@ def forward_with_distillation(
     model: Layer, teacher: Layer, args: tuple, kwargs: dict[str, Any]
 ) -> tuple[paddle.Tensor, paddle.Tensor]:
     """Runs the model and its teacher, and returns the loss and the logits. With labels, its own loss is added."""
-    output = overridden(model, "forward")(*args, **kwargs)
+    output = original_method(model, "forward")(*args, **kwargs)
     with evaluating(teacher):
         reference = teacher(*args, **{name: value for name, value in kwargs.items() if name not in _LABELS})
     logits = extract_logits(output, model)
@@ -81,7 +81,7 @@ def collect_gradient_moments(
     layers = {name: each for name, each in model.named_sublayers() if name in names and is_plain(each, Linear)}
     moments = {name: Moments(name, layer.weight.shape[1], _PENDING_BYTES) for name, layer in layers.items()}
     random = np.random.default_rng(seed)
-    with hooked((layer, partial(_gather_gradients, moments[name])) for name, layer in layers.items()):
+    with adding_hooks((layer, partial(_gather_gradients, moments[name])) for name, layer in layers.items()):
         for batch in track(_choose_batches(samples, random), "Following gradients"):
             inputs = {name: paddle.to_tensor(array) for name, array in runner.padded(batch).items()}
             with paddle_threads(), paddle.enable_grad():

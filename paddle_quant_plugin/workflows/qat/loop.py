@@ -36,7 +36,7 @@ _IGNORED = -100  # the target that `cross_entropy` skips
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingSettings:
     epochs: int
     steps: int | None
     batch_size: int
@@ -45,7 +45,7 @@ class Training:
     save_steps: int
 
 
-def _schedule_batches(samples: Sequence[TokenSample], settings: Training, seed: int) -> list[list[int]]:
+def _schedule_batches(samples: Sequence[TokenSample], settings: TrainingSettings, seed: int) -> list[list[int]]:
     """Returns the indices of each step's samples. The batches are shuffled, and of like length to save padding."""
     random = np.random.default_rng(seed)
     size = settings.batch_size
@@ -85,7 +85,7 @@ class Trainer:
         self._optimizer = paddle.optimizer.Adam(parameters=list(self._parameters.values()), grad_clip=clip)
 
     def run(
-        self, samples: Sequence[TokenSample], settings: Training, seed: int, path: Path | None, identity: str
+        self, samples: Sequence[TokenSample], settings: TrainingSettings, seed: int, path: Path | None, identity: str
     ) -> TrainingSummary:
         """Trains on the samples. The first rank keeps a checkpoint at `path`, for runs of the same `identity`."""
         batches = _schedule_batches(samples, settings, seed)
@@ -163,7 +163,7 @@ class Trainer:
         if self._runner.task is LANGUAGE_MODEL:
             targets = paddle.where(mask[:, 1:] == 1, inputs["input_ids"][:, 1:], paddle.full([1], _IGNORED, "int64"))
             return cross_entropy(logits[:, :-1], targets)
-        return cross_entropy(logits, paddle.to_tensor(list(map(self._runner.text_model.class_of, samples))))
+        return cross_entropy(logits, paddle.to_tensor(list(map(self._runner.text_model.label_class, samples))))
 
 
 def _divergence_error(loss: float, step: int, saved_step: int | None) -> UnfinishedError:

@@ -1,6 +1,7 @@
-"""Prepares a model for quantization-aware training in any loop, and converts it afterwards."""
+"""Prepares a model for quantization-aware training in any loop, or for calibration by hooks, and converts it."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,37 +9,270 @@ import numpy as np
 import paddle
 from paddle.nn import Layer
 
+from ... import plugins
 from ...calibration.moments import Moments
+from ...calibration.ranges import LayerRanges, no_data_error
+from ...calibration.solved_tensors import to_lazy_tensors
 from ...checkpoints import encoding
-from ...checkpoints.assemble import input_step, reader_of
+from ...checkpoints.assemble import make_reader, read_input_scale
+from ...checkpoints.encoding import encode_grids
 from ...checkpoints.float_model import FloatModel
+from ...checkpoints.lazy_tensors import QuantizedState
 from ...errors import QuantizationError
+from ...manifest import Manifest
 from ...nn import trainable
-from ...nn.convolution import is_convolution, matrix_to_weight
-from ...nn.copying import copy_of
+from ...nn.conv_fusion import ConvFusion, find_conv_fusions, is_batch_norm
+from ...nn.convolution import is_convolution, matrix_to_weight, weight_to_matrix
+from ...nn.copying import copy_model
 from ...nn.fake_quant import ActivationFakeQuant, is_learned_scale
-from ...nn.state import state_of
-from ...nn.surgery import evaluating, has_override, overridden, override, replacing_forward
+from ...nn.state import ModelState, find_state, get_state
+from ...nn.surgery import (
+    evaluating,
+    has_override,
+    original_method,
+    override,
+    remove_overrides,
+    replacing_forward,
+    sublayer,
+)
 from ...nn.tensors import move
 from ...numerics.activations import ByteGrid
-from ...numerics.rotation import unrotate_weight
-from ...recipe import Recipe, as_recipe, recipe_of_call
+from ...numerics.rotation import rotate_weight, unrotate_weight
+from ...numerics.weight import Grid, WeightFormat, min_max_grid, round_to_nearest
+from ...recipe import Recipe, has_budget, make_recipe, make_recipe_from_arguments, weight_scheme
 from ...runtime.devices import solving_on
-from ...runtime.disks import scratch_folder
+from ...runtime.staging import scratch_folder
 from ...runtime.threads import compute_context
 from ..data import Purpose, read_samples
-from ..dynamic.adapter import adapter_of
-from ..dynamic.building import build_on_current_device
+from ..dynamic.adapter import get_adapter
+from ..dynamic.building import build_model, build_on_current_device
 from ..dynamic.in_memory import InMemoryBackend
-from ..dynamic.plan import warn_of_float_layers
-from ..dynamic.runner import BatchReader, call
+from ..dynamic.plan import ConvolutionPolicy, plan_layers, warn_of_float_layers
+from ..dynamic.runner import BatchReader, call_model
 from ..dynamic.solve import uses_asymmetric_calibration
-from ..dynamic.source import LiveModel, float32_model
+from ..dynamic.source import LiveModel, to_float32_model
 from ..dynamic.text_runner import TextRunner
 from .distillation import forward_with_distillation
-from .preparation import SYMMETRIC_ZERO, Preparation, plan_for_training, preparation_of, trainable_recipe
+
+SYMMETRIC_ZERO = 128
+_FUSIONS_FOUND = [1, 1]  # the last row of the table of conv fusions, once they are known
 
 GradientFinder = Callable[[Collection[str]], Mapping[str, Moments]]  # by the names of the layers
+
+
+def trainable_recipe(recipe: Recipe, static: bool) -> Recipe:
+    """Returns the recipe for training, and refuses what only `quantize` does. `static` fixes 8-bit inputs' scales."""
+    scheme = weight_scheme(recipe)
+    if not scheme or has_budget(recipe) or recipe.static_kv:
+        raise QuantizationError(
+            "This takes a weight scheme, and neither a budget nor static KV scales. Leave them out."
+        )
+    return make_recipe(recipe, static_activations=True) if static and scheme.activations == "int8" else recipe
+
+
+def plan_for_training(model: Layer, recipe: Recipe) -> Manifest:
+    """Returns the plan for training. Convolutions take the scheme as it is, each with its own scales even if tied."""
+    scheme = weight_scheme(recipe)
+    assert scheme
+    policy = ConvolutionPolicy(scheme.weights.bits, static=scheme.activations == "int8")
+    manifest = plan_layers(get_adapter(model), recipe, policy)
+    for name, spec in manifest.layers.items():
+        if spec.kind == "convolution":
+            manifest.layers[name] = replace(spec, tied_to=None)
+    return manifest
+
+
+class Preparation:
+    """The state of a model that is being calibrated or trained, which lives in the model until that is converted.
+
+    Attributes:
+        static: The layers whose activations get fixed scales.
+        conv_fusions: What is fused into each convolution, once data or a checkpoint has shown it.
+        ranges: The observers of the activations, while the model is calibrated.
+        teacher: The float model, if the loss is the distance from it.
+        first_grid: Gives a weight the grid that it starts on.
+    """
+
+    def __init__(self, model: Layer, recipe: Recipe, manifest: Manifest) -> None:
+        self.model = model
+        self.recipe = recipe
+        self.manifest = manifest
+        self.convolutions = [name for name, spec in manifest.layers.items() if spec.kind == "convolution"]
+        self.static = [name for name, spec in manifest.layers.items() if spec.activations == "static"]
+        self.norms = [name for name, layer in model.named_sublayers() if is_batch_norm(layer)]
+        self.conv_fusions: dict[str, ConvFusion] | None = None
+        self.ranges: LayerRanges | None = None
+        self.teacher: Layer | None = None
+        self.first_grid: Callable[[np.ndarray, WeightFormat], Grid] = min_max_grid
+        self.is_trainable = False
+        self._output_scales: dict[str, float] = {}
+        ModelState(manifest, preparation=self).attach(model)
+
+    def layer(self, name: str) -> Layer:
+        return sublayer(self.model, name)
+
+    def watch(self) -> None:
+        """Starts to observe the activations that get static scales."""
+        rotated = [self.layer(name) for name in self.static if self.manifest.layers[name].rotated]
+        self.ranges = LayerRanges({name: self.layer(name) for name in self.static}, rotated)
+
+    def find_fusions(self, run: Callable[[], Any]) -> None:
+        """Finds the conv fusions by calling `run` a few times. The observers ignore those calls."""
+        assert self.ranges
+        self.ranges.is_paused = True
+        try:
+            with evaluating(self.model):
+                self.conv_fusions = find_conv_fusions(self.model, run, self.convolutions) if self.convolutions else {}
+        finally:
+            self.ranges.is_paused = False
+        self.ranges.follow(self.conv_fusions, dict(self.model.named_sublayers()))
+
+    def make_trainable(self, grids: Mapping[str, Grid] | None = None) -> None:
+        """Adds fake quantization to each layer. A weight starts on its entry of `grids`, or on its `first_grid`."""
+        for name, spec in self.manifest.layers.items():
+            layer = self.layer(name)
+            given = (grids or {}).get(spec.tied_to or name)
+            grid = None
+            if self._is_learned(name):
+                grid = given or self.first_grid(self._matrix(name), spec.format)
+            else:
+                if given and not spec.tied_to:
+                    trainable.freeze_grid(layer, spec, given)
+                quantized = round_to_nearest(self._matrix(name), spec.format, given).dequantize()
+                layer.weight.set_value(matrix_to_weight(layer, spec, quantized))
+                layer.weight.stop_gradient = True
+            if spec.kind != "embedding":
+                trainable.add_fake_quantization(layer, spec, grid)
+        self.is_trainable = True
+
+    def _is_learned(self, name: str) -> bool:
+        """Returns whether a weight is trained. Embeddings, heads and shared weights are quantized once, and frozen."""
+        kind = self.manifest.layers[name].kind
+        if kind != "linear":
+            return kind == "convolution"
+        layer = self.layer(name)
+        others = (self.layer(each) for each in self.manifest.layers)
+        return not any(other.weight is layer.weight and other is not layer for other in others)
+
+    def _matrix(self, name: str) -> np.ndarray:
+        """Returns a layer's current weight as the matrix that is quantized."""
+        layer = self.layer(name)
+        spec = self.manifest.layers[name]
+        matrix = weight_to_matrix(layer, spec, layer.weight.numpy())
+        return rotate_weight(matrix) if spec.rotated else matrix
+
+    def start_from_ranges(self) -> None:
+        """Ends the calibration, and sets each static scale from the range that was observed."""
+        ranges = self.ranges
+        assert ranges
+        missed = [name for name in self.static if not ranges.inputs[name].samples]
+        if missed and missed == self.static:
+            raise QuantizationError(
+                "No data has run through the model, so it has no scales. Call it on calibration batches first."
+            )
+        if missed:
+            raise no_data_error(missed[0])
+        ranges.close()
+        self.ranges = None
+        if not self.is_trainable:
+            self.make_trainable()
+
+        observer = plugins.lookup("observers", self.recipe.observer)
+        for name in self.static:
+            layer = self.layer(name)
+            if name in self.convolutions:
+                grids = ranges.grids(name, observer)
+                layer.input_rounder.start_at(grids.input)
+                layer.output_rounder.start_at(grids.output)
+            else:
+                layer.input_rounder.start_at(ByteGrid(ranges.inputs[name].symmetric_step(observer), SYMMETRIC_ZERO))
+                self._output_scales[name] = ranges.outputs[name].symmetric_step(observer)
+
+    def apply_fusions(self) -> None:
+        """Makes each convolution's fake quantization include its batch norm and its ReLU."""
+        for name, fusion in (self.conv_fusions or {}).items():
+            norm = None if fusion.norm is None else self.layer(fusion.norm)
+            reader = None if fusion.reader is None else self.layer(fusion.reader)
+            trainable.fuse_convolution(self.layer(name), norm, reader)
+
+    def create_fusion_table(self) -> None:
+        """Adds the buffer that keeps the conv fusions in the state dict, so a checkpoint resumes as it was trained.
+
+        A state dict holds only tensors. So each convolution has a row with the indices of its norm and its reader, or
+        -1, and a last row says whether the fusions are known. Users' checkpoints hold this table, so its form is fixed.
+        """
+        self.model.register_buffer(trainable.CONV_FUSIONS, paddle.zeros([len(self.convolutions) + 1, 2]))
+
+    def store_fusions(self) -> None:
+        """Writes the conv fusions into the model's table, and marks them as known."""
+        norms = [None, *self.norms]
+        readers = [None, *self.convolutions]
+        fusions = ((self.conv_fusions or {}).get(name, ConvFusion()) for name in self.convolutions)
+        rows = [[norms.index(fusion.norm) - 1, readers.index(fusion.reader) - 1] for fusion in fusions]
+        self.model._buffers[trainable.CONV_FUSIONS].set_value(np.array([*rows, _FUSIONS_FOUND], np.float32))
+
+    def restore_fusions(self) -> bool:
+        """Applies the conv fusions of the model's table. Returns False if it has seen neither data nor a checkpoint."""
+        *rows, last_row = self.model._buffers[trainable.CONV_FUSIONS].numpy().astype(int).tolist()
+        if last_row != _FUSIONS_FOUND:
+            return False
+        norms = [*self.norms, None]
+        readers = [*self.convolutions, None]
+        stored = (ConvFusion(norms[norm], readers[reader]) for norm, reader in rows)
+        fusions = dict(zip(self.convolutions, stored, strict=True))
+        if fusions != self.conv_fusions:
+            self.conv_fusions = fusions
+            self.apply_fusions()
+        return True
+
+    def _encode_layers(self) -> encoding.Tensors:
+        """Returns the stored tensors of the quantized layers, with the scales that they have learned."""
+        tensors: encoding.Tensors = {}
+        for name, spec in self.manifest.layers.items():
+            layer = self.layer(name)
+            if spec.activations == "static" and spec.kind == "convolution":
+                tensors |= encode_grids(name, trainable.activation_grids(layer))
+            elif spec.activations == "static":
+                tensors[encoding.input_scale_name(name)] = np.array([layer.input_rounder.grid().step], np.float32)
+            if not spec.tied_to:
+                quantizer = layer._sub_layers.get("weight_rounder") or layer._sub_layers.get(trainable.FROZEN_QUANTIZER)
+                matrix = self._matrix(name)
+                weight = round_to_nearest(matrix, spec.format) if quantizer is None else quantizer.quantize(matrix)
+                tensors |= encoding.encode(name, spec, weight)
+        return tensors
+
+    def convert(self) -> Layer:
+        """Removes the fake quantization, and returns the model with integer weights."""
+        model = self.model
+        for name, tensor in model.state_dict().items():
+            if not np.isfinite(tensor.numpy()).all():
+                raise QuantizationError(
+                    f"The tensor {name} holds NaN or infinity. Go back to a checkpoint from before that."
+                )
+        quantized = self._encode_layers()
+        fusions = self.conv_fusions or {}
+        self.manifest.batch_norms = {name: fusion.norm for name, fusion in fusions.items() if fusion.norm}
+
+        remove_overrides(model)
+        trainable.remove_fake_quantization(model)
+        model._buffers.pop(trainable.CONV_FUSIONS, None)
+        tensors = {name: tensor.numpy() for name, tensor in model.state_dict().items()} | quantized
+        tokenizer = get_state(model).tokenizer
+        ModelState(self.manifest).attach(model)  # ends the preparation, also for a lone layer that is replaced
+        model = build_model(model, QuantizedState(self.manifest, to_lazy_tensors(tensors)))
+        get_state(model).keep_tokenizer(tokenizer)
+        for name in self.manifest.layers.keys() - self.convolutions:
+            sublayer(model, name).output_step = self._output_scales.get(name)
+        return model
+
+
+def get_preparation(model: Layer) -> Preparation:
+    """Returns the preparation of a model, which may be wrapped in `DataParallel`, and refuses one without any."""
+    model = model._layers if isinstance(model, paddle.DataParallel) else model
+    state = find_state(model) if isinstance(model, Layer) else None
+    if not (state and state.preparation):
+        raise QuantizationError("convert takes the model that prepare_qat or ImperativePTQ.quantize returned, once.")
+    return state.preparation
 
 
 def prepare_qat(
@@ -63,15 +297,15 @@ def prepare_qat(
         inplace: Changes `model` itself, which saves a copy of it.
         **options: Further fields of `Recipe`.
     """
-    recipe = recipe_of_call(scheme, calib, options)
-    model = float32_model(model, inplace)
+    recipe = make_recipe_from_arguments(scheme, calib, options)
+    model = to_float32_model(model, inplace)
     if "weight" in model._parameters and not model._sub_layers:
         model = paddle.nn.Sequential(model)  # the model and each of its layers get a `forward` of their own
-    teacher = copy_of(model) if distill else None
-    has_convolutions = not adapter_of(model).keeps_convolutions and any(map(is_convolution, model.sublayers()))
+    teacher = copy_model(model) if distill else None
+    has_convolutions = not get_adapter(model).keeps_convolutions and any(map(is_convolution, model.sublayers()))
     preparation = prepare(model, trainable_recipe(recipe, static=has_convolutions), tokenizer)
     preparation.teacher = teacher
-    state_of(model).keep_tokenizer(tokenizer)
+    get_state(model).keep_tokenizer(tokenizer)
     for name, parameter in model.named_parameters():
         if is_learned_scale(name):
             parameter.name = name  # the same in the run that resumes this one
@@ -89,22 +323,22 @@ def prepare(model: Layer, recipe: Recipe, tokenizer: Any, find_gradients: Gradie
     FloatModel.live(model).fingerprint()  # refuses a diverged model
     names_a_solver = recipe.algorithm not in ("auto", "rtn")
     uses_data = recipe.calib is not None and (recipe.algorithm == "auto" or recipe.static_activations)
-    if isinstance(adapter_of(model).runner(), TextRunner) and (names_a_solver or uses_data):
+    if isinstance(get_adapter(model).runner(), TextRunner) and (names_a_solver or uses_data):
         preparation = _start_from_solution(model, recipe, tokenizer, find_gradients)
     elif names_a_solver:
         raise QuantizationError("Only a text model starts from another algorithm than rtn. Leave it out.")
     else:
-        recipe = as_recipe(recipe, algorithm="rtn")
+        recipe = make_recipe(recipe, algorithm="rtn")
         preparation = Preparation(model, recipe, plan_for_training(model, recipe))
         preparation.make_trainable()
 
     preparation.create_fusion_table()
-    needs_data = preparation.wires is None and (preparation.static or preparation.convolutions)
+    needs_data = preparation.conv_fusions is None and (preparation.static or preparation.convolutions)
     if not needs_data:
         preparation.store_fusions()
     elif recipe.calib is not None:
         batches = read_samples(BatchReader(recipe), Purpose.CALIBRATION, recipe.calib_samples)
-        _calibrate(preparation, [partial(call, model, batch.inputs) for batch in batches])
+        _calibrate(preparation, [partial(call_model, model, batch.inputs) for batch in batches])
     return preparation
 
 
@@ -122,10 +356,10 @@ def _start_from_solution(
         contents = backend.run()
     move(model, device)
     preparation = Preparation(model, recipe, contents.manifest)
-    preparation.wires = {}
+    preparation.conv_fusions = {}
 
     # The solution gives the weights, the scales, and whatever its scale search folded elsewhere.
-    read = reader_of(model, contents.tensors)
+    read = make_reader(model, contents.tensors)
     grids = {}
     for name, spec in contents.manifest.layers.items():
         if not spec.tied_to:
@@ -140,7 +374,7 @@ def _start_from_solution(
             tensor.set_value(np.array(read(name), np.float32))
     preparation.make_trainable(grids)
     for name in preparation.static:
-        scale = input_step(name, contents.manifest.layers[name], read)
+        scale = read_input_scale(name, contents.manifest.layers[name], read)
         preparation.layer(name).input_rounder.start_at(ByteGrid(scale, SYMMETRIC_ZERO))
     return preparation
 
@@ -149,10 +383,10 @@ def _calibrate(preparation: Preparation, runs: Sequence[Callable[[], object]]) -
     """Finds the conv fusions and the static scales, with fake quantization off. Every rank takes the first rank's."""
     model = preparation.model
     faked = [layer for layer in model.sublayers(include_self=True) if has_override(layer, "forward")]
-    with replacing_forward({layer: overridden(layer, "forward") for layer in faked}), evaluating(model):
+    with replacing_forward({layer: original_method(layer, "forward") for layer in faked}), evaluating(model):
         preparation.watch()
         try:
-            preparation.find_wires(runs[0])
+            preparation.find_fusions(runs[0])
             for run in runs:
                 run()
             preparation.start_from_ranges()
@@ -167,14 +401,14 @@ def _calibrate(preparation: Preparation, runs: Sequence[Callable[[], object]]) -
             if isinstance(layer, ActivationFakeQuant):
                 paddle.distributed.broadcast(layer.log_step, 0)
                 paddle.distributed.broadcast(layer.zero_point, 0)
-    preparation.wires = None
+    preparation.conv_fusions = None
     preparation.restore_fusions()
 
 
 def _training_forward(model: Layer, *args: Any, **kwargs: Any) -> object:
     """Replaces a prepared model's `forward`. It calibrates on the first batch if need be, and adds distillation."""
-    preparation = preparation_of(model)
-    run = partial(overridden(model, "forward"), *args, **kwargs)
+    preparation = get_preparation(model)
+    run = partial(original_method(model, "forward"), *args, **kwargs)
     if not preparation.restore_fusions():
         _calibrate(preparation, [run])
     if preparation.teacher is not None and model.training:
@@ -182,9 +416,9 @@ def _training_forward(model: Layer, *args: Any, **kwargs: Any) -> object:
     return run()
 
 
-def convert_layer(model: Layer) -> Layer:
+def convert_prepared(model: Layer) -> Layer:
     """Converts a model that was trained, or calibrated by hooks, to integer weights, on the current device."""
-    preparation = preparation_of(model)
+    preparation = get_preparation(model)
     if not preparation.is_trainable:
         preparation.start_from_ranges()
         preparation.apply_fusions()

@@ -12,16 +12,16 @@ from ...errors import QuantizationError
 from ...evaluation.fidelity import Reference
 from ...evaluation.metrics import require_finite
 from ...evaluation.report import Report, Size, Speed
-from ...evaluation.speed import BRIEFLY, NO_FASTER, SEVERAL, samples_per_second, slowness
+from ...evaluation.speed import QUICK_ROUNDS, SPEEDUP_THRESHOLD, THOROUGH_ROUNDS, describe_slowdown, samples_per_second
 from ...evaluation.tasks import Answer
-from ...graphs.files import GraphFiles, UnfitGraph, find_graph, in_onnx
-from ...graphs.integrity import graph_identity, manifest_path, read_graph_manifest, verify_graph
+from ...graphs.files import GraphFiles, UnsupportedGraphError, find_graph, prefer_onnx
+from ...graphs.integrity import digest_graph_files, manifest_path, read_graph_manifest, verify_graph
 from ...graphs.sessions import Feed, LoadedGraph
 from ...kernels.threads import thread_count
 from ...manifest import BaseManifest, installed_versions
 from ...numerics.schemes import Scheme
 from ...recipe import Recipe, has_int8_cache, recipe_record, weight_scheme
-from ...runtime.extras import why_no_converter
+from ...runtime.extras import explain_missing_converter
 from ...runtime.model_folders import names_left_out
 from ..backend import (
     Backend,
@@ -31,12 +31,11 @@ from ..backend import (
     Timing,
     Workspace,
     describe_calibration,
-    facts_of,
+    report_from_manifest,
 )
 from ..data import DataSplits
 from .graph import FloatGraph, SourceOutputs
-from .runner import GraphRunner, Judge
-from .samples import GraphReader, GraphSample, has_images
+from .samples import GraphEvaluator, GraphReader, GraphRunner, GraphSample, has_images
 from .solution import GraphQuantizer, ProgramWeightQuantizer, StaticSolution, WeightOptions
 
 _log = logging.getLogger(__name__)
@@ -47,7 +46,7 @@ _RESULT = "the result"
 _SIMPLIFIED = "float32, simplified as the result is"
 
 
-def static_scheme(recipe: Recipe) -> Scheme:
+def require_static_scheme(recipe: Recipe) -> Scheme:
     """Returns the recipe's scheme, and refuses the options that only a dynamic model takes."""
     scheme = weight_scheme(recipe)
     if not scheme or has_int8_cache(recipe) or scheme.weights.bits == 4:
@@ -55,12 +54,12 @@ def static_scheme(recipe: Recipe) -> Scheme:
     for name in ("group_size", "bits", "max_size", "rotate"):
         if getattr(recipe, name) not in (None, {}, -1, False):
             raise QuantizationError(f"The option {name} does not apply to a static model. Leave it out.")
-    if not needs_data(recipe) and recipe.algorithm not in ("auto", "rtn"):
+    if not needs_calibration(recipe) and recipe.algorithm not in ("auto", "rtn"):
         raise QuantizationError(f"On a static model, {scheme.name} rounds to nearest. Leave the algorithm out.")
     return scheme
 
 
-def needs_data(recipe: Recipe) -> bool:
+def needs_calibration(recipe: Recipe) -> bool:
     """Says whether a recipe quantizes activations, which a static model then needs calibration data for."""
     scheme = weight_scheme(recipe)
     return scheme is not None and scheme.activations == "int8"
@@ -68,9 +67,9 @@ def needs_data(recipe: Recipe) -> bool:
 
 def require_data(recipe: Recipe, has_own_data: bool) -> None:
     """Refuses a recipe that lacks data. A host's built-in data can calibrate a model, but cannot vouch for a budget."""
-    if recipe.calib is None and needs_data(recipe) and not has_own_data:
+    if recipe.calib is None and needs_calibration(recipe) and not has_own_data:
         raise QuantizationError(
-            f"{static_scheme(recipe).name} needs calibration data for a static model. Give calib: "
+            f"{require_static_scheme(recipe).name} needs calibration data for a static model. Give calib: "
             "a folder of images, a PDF, a list file or an .npz file. Or use the scheme w8a16, which needs none."
         )
     if recipe.calib is None and recipe.max_drop is not None:
@@ -84,10 +83,10 @@ class StaticBackend(Backend[GraphSample]):
     """
 
     is_stage = False
-    page_judge: Judge | None = None  # a pipeline may evaluate a stage on whole pages
+    page_evaluator: GraphEvaluator | None = None  # a pipeline may evaluate a stage on whole pages
 
     def __init__(self, files: GraphFiles, recipe: Recipe, scratch: Path) -> None:
-        self.files = in_onnx(files) if needs_data(recipe) and why_no_converter() else files
+        self.files = prefer_onnx(files) if needs_calibration(recipe) and explain_missing_converter() else files
         self.recipe = recipe
         self.graph = FloatGraph(self.files, scratch)
 
@@ -112,7 +111,7 @@ class StaticBackend(Backend[GraphSample]):
         return False
 
     def plan(self) -> None:
-        static_scheme(self.recipe)
+        require_static_scheme(self.recipe)
         require_data(self.recipe, self.has_own_data())
 
     def reader(self, result_folder: Path | None = None) -> GraphReader:
@@ -134,7 +133,7 @@ class StaticBackend(Backend[GraphSample]):
 
     def solve(self, data: DataSplits[GraphSample], workspace: Workspace) -> StaticSolution:
         if data.calibration and not self.is_stage:  # a pipeline has run its stages already
-            self.runner.try_on(data.calibration[0])
+            self.runner.check_processing(data.calibration[0])
         is_rewritten = isinstance(self.engine, IntegerEngine)
         source = self._run_source(data) if is_rewritten or workspace.job.verify else None
         if source and is_rewritten:
@@ -143,7 +142,7 @@ class StaticBackend(Backend[GraphSample]):
         if not quantizer.layers:
             reason = next(iter(quantizer.float_layers.values()), "it has no convolution, matmul or embedding weight")
             cause = f"{self.files.program} has nothing to quantize ({reason})"
-            raise UnfitGraph(cause, "Check the model and the patterns.")
+            raise UnsupportedGraphError(cause, "Check the model and the patterns.")
         record = BaseManifest(
             recipe=self.recorded_recipe(),
             notes=data.notes,
@@ -152,13 +151,13 @@ class StaticBackend(Backend[GraphSample]):
             versions=installed_versions(),
         )
         # A few pages cannot show that no line will ever change. Only a good gain in speed is worth that risk.
-        evaluator = self.page_judge if self.page_judge and quantizer.is_much_faster else self.runner
+        evaluator = self.page_evaluator if self.page_evaluator and quantizer.is_much_faster else self.runner
         return StaticSolution(quantizer, evaluator, record, self.files.companions, self.is_stage, source)
 
     @property
     def engine(self) -> Engine:
         """Returns the engine that the result is for."""
-        return ONNX_RUNTIME if needs_data(self.recipe) else self.graph.engine
+        return ONNX_RUNTIME if needs_calibration(self.recipe) else self.graph.engine
 
     def _run_source(self, data: DataSplits[GraphSample]) -> SourceOutputs | None:
         samples = data.calibration or data.evaluation or GraphReader(self.recipe, self.graph.inputs).noise()
@@ -172,19 +171,19 @@ class StaticBackend(Backend[GraphSample]):
         return {}
 
     def quantizer(self, samples: Sequence[GraphSample]) -> GraphQuantizer:
-        bits = static_scheme(self.recipe).weights.bits
+        bits = require_static_scheme(self.recipe).weights.bits
         if not isinstance(self.engine, IntegerEngine):
             return ProgramWeightQuantizer(self.graph, self.recipe, WeightOptions(bits))
         network = self.graph.network
         network.add_metadata(self.metadata())
         from .integers import IntegerQuantizer  # needs the extra that `network` has just asked for
 
-        feeds = [partial(self.runner.calibration_feed, sample) for sample in samples if needs_data(self.recipe)]
+        feeds = [partial(self.runner.calibration_feed, sample) for sample in samples if needs_calibration(self.recipe)]
         return IntegerQuantizer(self.engine, network, self.recipe, bits, feeds, self.is_stage)
 
     def recorded_recipe(self) -> dict[str, Any]:
         record = recipe_record(self.recipe)
-        return record if needs_data(self.recipe) else record | {"algorithm": "rtn"}
+        return record if needs_calibration(self.recipe) else record | {"algorithm": "rtn"}
 
     def reload(self, folder: Path) -> "StaticResult":
         files = find_graph(folder)
@@ -207,7 +206,7 @@ class StaticBackend(Backend[GraphSample]):
         return self.files.fingerprint()
 
     def source_identity(self) -> object:
-        return graph_identity(self.files)
+        return digest_graph_files(self.files)
 
 
 def _describe_result(files: GraphFiles, float_bytes: int | None = None) -> Report:
@@ -218,7 +217,7 @@ def _describe_result(files: GraphFiles, float_bytes: int | None = None) -> Repor
         for name, layer in manifest.layers.items()
     }
     bits = {name: layer.bits for name, layer in manifest.layers.items()}
-    report = facts_of(manifest, Size.of(files.weight_bytes, float_bytes), kinds, bits)
+    report = report_from_manifest(manifest, Size.from_bytes(files.weight_bytes, float_bytes), kinds, bits)
     report.engine = manifest.engine
     return report
 
@@ -231,7 +230,7 @@ class StaticResult(ReloadedModel[GraphSample]):
         self._engine = engine_for(files)
         self._source = backend.graph
         self._runner = backend.runner
-        self._rounds = BRIEFLY if backend.is_stage else SEVERAL
+        self._rounds = QUICK_ROUNDS if backend.is_stage else THOROUGH_ROUNDS
 
     def facts(self) -> Report:
         return _describe_result(self.files, self._source.files.weight_bytes)
@@ -260,7 +259,7 @@ class StaticResult(ReloadedModel[GraphSample]):
             baselines |= samples_per_second(self._load_baselines(source.engine, feeds[0]), feeds, self._rounds)
         rate = baselines.pop(_RESULT)
         baseline = next(iter(baselines))
-        speed = Speed.of_samples(thread_count(), baseline, rate, baselines[baseline])
+        speed = Speed.from_sample_rates(thread_count(), baseline, rate, baselines[baseline])
         speed.sample_shape = list(max(feeds[0], key=lambda array: array.size).shape)
         speed.baselines = baselines
         notes = self._speed_notes(speed, rate)
@@ -284,9 +283,9 @@ class StaticResult(ReloadedModel[GraphSample]):
             return [
                 "Weight-only storage makes the file smaller, and the model no faster: it still computes in float32."
             ]
-        if slow := slowness(speed.speedup, f"{self._engine.title} float32"):
+        if slow := describe_slowdown(speed.speedup, f"{self._engine.title} float32"):
             return [slow]
-        if rate < NO_FASTER * speed.baselines[f"{self._engine.title} {_SIMPLIFIED}"]:
+        if rate < SPEEDUP_THRESHOLD * speed.baselines[f"{self._engine.title} {_SIMPLIFIED}"]:
             return ["int8 itself makes the model no faster on this machine: the gain comes from simplifying the graph."]
         return []
 

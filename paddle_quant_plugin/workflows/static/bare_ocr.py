@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...datasets import built_in_pages
+from ...datasets import built_in
 from ...errors import QuantizationError
 from ...graphs.files import DeclaredInputs
 from ...graphs.sessions import LoadedGraph
@@ -39,7 +39,7 @@ def _probabilities(runtime: LoadedGraph, size: Sequence[int]) -> np.ndarray:
     return np.empty(0)
 
 
-def recognized_config(
+def infer_ocr_config(
     inputs: DeclaredInputs, runtime: LoadedGraph, metadata: Mapping[str, str]
 ) -> InferenceConfig | None:
     """Returns the inference.yml of a text detector, recognizer or line classifier. Its model name is a stand-in."""
@@ -77,7 +77,7 @@ def _detects_upside_down_lines(runtime: LoadedGraph, rows: int, columns: int) ->
         return False
     normalize = _LINE_CLASSIFIERS[rows, columns]
     right = []
-    for line in built_in_pages.lines()[::_LINE_STRIDE]:
+    for line in built_in.read_lines()[::_LINE_STRIDE]:
         image = (cv2.resize(line[..., ::-1], (columns, rows)) / 255 - normalize["mean"]) / normalize["std"]
         upright = image.transpose(2, 0, 1)[None].astype(np.float32)
         for turn, batch in enumerate((upright, upright[..., ::-1, ::-1].copy())):

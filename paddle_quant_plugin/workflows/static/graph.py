@@ -7,15 +7,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...checkpoints.float_model import already_quantized
-from ...engines.engine import engine_for
-from ...engines.onnx_runtime import load_onnx
+from ...checkpoints.float_model import already_quantized_error
+from ...engines.engine import engine_for, load_onnx
 from ...errors import QuantizationError
 from ...evaluation.metrics import squared_error
-from ...graphs.files import ONNX_SUFFIX, STEM, DeclaredInputs, GraphFiles, NotConvertible
+from ...graphs.files import ONNX_SUFFIX, STEM, ConversionError, DeclaredInputs, GraphFiles
 from ...graphs.sessions import Feed, LoadedGraph
 from ...graphs.storage import check_float_source, open_program, save_program
-from ...runtime.extras import require_extra, why_no_converter
+from ...runtime.extras import explain_missing_converter, require_extra
 
 if TYPE_CHECKING:
     import onnx
@@ -32,10 +31,10 @@ _MAX_DIFFERING = 0.25
 _SPARE_ROWS = 2
 
 
-def require_convertible(remedy: str = _WITHOUT_CONVERTER) -> None:
+def require_converter(remedy: str = _WITHOUT_CONVERTER) -> None:
     """Refuses to go on without the packages that convert a Paddle program to ONNX."""
     require_extra("onnx")
-    if absent := why_no_converter():
+    if absent := explain_missing_converter():
         raise QuantizationError(f"Converting a Paddle model to ONNX needs {absent}. {remedy}")
 
 
@@ -132,7 +131,7 @@ class FloatGraph:
     def inputs(self) -> DeclaredInputs:
         """Returns the model's inputs. Reading them also checks that the model is whole, and not yet quantized."""
         if self.files.is_quantized:
-            raise already_quantized(f"{self.files.folder} is an output of paddle-quant-plugin")
+            raise already_quantized_error(f"{self.files.folder} is an output of paddle-quant-plugin")
         if self._is_program:
             program = open_program(self.files)
             check_float_source(program.parameters, sorted(program.operators()))
@@ -176,7 +175,7 @@ class FloatGraph:
             raise too_large
         path = self.files.program
         if self._is_program:
-            require_convertible()
+            require_converter()
             path = conversion.convert(self.files, self.scratch)
         model = conversion.open_onnx(path)
         if sum(len(tensor.raw_data) for tensor in model.graph.initializer) > conversion.MAX_WEIGHT_BYTES:
@@ -195,7 +194,7 @@ class FloatGraph:
             if not self._is_program:
                 raise
             cause = f"paddle2onnx converts {self.files.program} to a graph that does not load"
-            raise NotConvertible(cause, str(error)) from None
+            raise ConversionError(cause, str(error)) from None
         check_float_source(network.constants)
         return network
 
@@ -209,8 +208,8 @@ class FloatGraph:
         remedy = "Use --scheme w8a16, which needs no conversion."
         if source.find_mismatch(load_onnx(self.converted), has_selection) is None:
             remedy = remedy if self._is_program else "Give its Paddle program, with --scheme w8a16."
-            raise NotConvertible(f"paddle-quant-plugin simplifies {path} wrongly: {mismatch}", remedy)
+            raise ConversionError(f"paddle-quant-plugin simplifies {path} wrongly: {mismatch}", remedy)
         if self._is_program:
-            raise NotConvertible(f"paddle2onnx converts {path} wrongly: {mismatch}", remedy)
+            raise ConversionError(f"paddle2onnx converts {path} wrongly: {mismatch}", remedy)
         cause = f"ONNX's upgrade of the opset converts {path} wrongly: {mismatch}"
-        raise NotConvertible(cause, "Export it again, with opset 13 or later.")
+        raise ConversionError(cause, "Export it again, with opset 13 or later.")

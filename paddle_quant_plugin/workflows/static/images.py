@@ -10,16 +10,15 @@ from pathlib import Path
 import numpy as np
 
 from ...architectures.ocr import Role
-from ...datasets import built_in_pages
-from ...datasets.image_files import Unreadable, image_file
-from ...datasets.images import PDF_SUFFIX, ListedImage, list_images, warn_skipped_image
+from ...datasets import built_in
+from ...datasets.images import PDF_SUFFIX, ImageError, ListedImage, list_images, open_image_file, warn_skipped_image
 from ...errors import QuantizationError
 from ...graphs.files import DeclaredInputs
 from ...recipe import Recipe
 from ...runtime.checksums import checksum, fingerprint
 from ..data import Purpose
-from .backend import needs_data
-from .samples import GraphReader, GraphSample, digest, is_arrays
+from .backend import needs_calibration
+from .samples import GraphReader, GraphSample, digest_arrays, is_arrays
 
 _MIN_IMAGES = 4
 _NO_PAGES_FOR_LINES = "this model reads single lines, so pages suit only its whole pipeline"
@@ -33,17 +32,17 @@ class _ImageSource:
     def __init__(self, image: Image, index: int, takes_pages: bool) -> None:
         self._image = image
         self._index = index
-        self._fault: Unreadable | None = None
+        self._fault: ImageError | None = None
         self.page_count = 1
         if isinstance(image, np.ndarray):
             return
-        self._file = image_file(image.path)
+        self._file = open_image_file(image.path)
         if image.path.suffix.lower() == PDF_SUFFIX and not takes_pages:
-            self._fault = Unreadable(_NO_PAGES_FOR_LINES)
+            self._fault = ImageError(_NO_PAGES_FOR_LINES)
         elif image.label is None:  # a label is the first page's
             try:
                 self.page_count = max(1, self._file.page_count())
-            except Unreadable as fault:
+            except ImageError as fault:
                 self._fault = fault
 
     def where(self, page: int) -> str:
@@ -58,7 +57,7 @@ class _ImageSource:
     def sample(self, page: int) -> GraphSample:
         """Returns a page as a sample, or raises Unreadable."""
         if isinstance(self._image, np.ndarray):
-            return GraphSample(self._image.copy, digest(self._image), self.where(page))
+            return GraphSample(self._image.copy, digest_arrays(self._image), self.where(page))
         if self._fault:
             raise self._fault
         self._file.check(page)
@@ -76,7 +75,7 @@ class ImageReader(GraphReader):
         self._role = role
         self._uses_built_in_pages = uses_built_in_pages
         if uses_built_in_pages:
-            self.notes.append(built_in_pages.NOTE)
+            self.notes.append(built_in.PAGES_NOTE)
 
     def calibrates(self) -> bool:
         return self._uses_built_in_pages or super().calibrates()
@@ -85,7 +84,7 @@ class ImageReader(GraphReader):
         return self._uses_built_in_pages and purpose is not Purpose.EVALUATION
 
     def name(self, purpose: Purpose) -> str:
-        return built_in_pages.NAME if self.is_built_in(purpose) else super().name(purpose)
+        return built_in.PAGES_NAME if self.is_built_in(purpose) else super().name(purpose)
 
     def read(self, purpose: Purpose, count: int | None) -> Generator[GraphSample, None, None]:
         assert count
@@ -108,15 +107,15 @@ class ImageReader(GraphReader):
         if data is None or self.is_built_in(purpose):
             return []
         images = self._images(data)
-        indices = sorted({index for count in self.counts(purpose) for index in spread(len(images), count)})
+        indices = sorted({index for count in self.counts(purpose) for index in spread_indices(len(images), count)})
         return [len(images), *(_identify(images[index]) for index in indices)]
 
     def _built_in_samples(self, count: int) -> list[GraphSample]:
         unit = "line" if self._role.reads_lines else "page"
-        data = built_in_pages.lines() if self._role.reads_lines else built_in_pages.pages()
+        data = built_in.read_lines() if self._role.reads_lines else built_in.list_pages()
         samples, _ = self._samples(self._images(data), count)
         named = [replace(sample, where=f"built-in {unit} {number}") for number, sample in enumerate(samples, 1)]
-        return turned(named, self._role)
+        return rotate_samples(named, self._role)
 
     def _images(self, data: object) -> Sequence[Image]:
         if isinstance(data, str | os.PathLike):
@@ -130,31 +129,31 @@ class ImageReader(GraphReader):
     def _samples(self, images: Sequence[Image], count: int) -> tuple[list[GraphSample], int]:
         """Chooses up to `count` pages, and opens no more files. Returns the readable ones, and how many were chosen."""
         takes_pages = not self._role.reads_lines
-        sources = [_ImageSource(images[index], index, takes_pages) for index in spread(len(images), count)]
+        sources = [_ImageSource(images[index], index, takes_pages) for index in spread_indices(len(images), count)]
         shares = _share_pages([source.page_count for source in sources], count)
         samples = []
         for source, share in zip(sources, shares, strict=True):
-            for page in spread(source.page_count, share):
+            for page in spread_indices(source.page_count, share):
                 try:
                     samples.append(source.sample(page))
-                except Unreadable as fault:
+                except ImageError as fault:
                     self.private_notes.append(warn_skipped_image(source.where(page), fault))
         return samples, sum(shares)
 
 
 def _identify(image: Image) -> object:
     if isinstance(image, np.ndarray):
-        return digest(image)
+        return digest_arrays(image)
     return image.label, checksum(image.path) if os.path.isfile(image.path) and os.access(image.path, os.R_OK) else None
 
 
 class PageReader(ImageReader):
     """Reads the pages for a pipeline. It takes fewer, since each gives the later models many samples."""
 
-    usual_counts: Mapping[Purpose, int] = {**ImageReader.usual_counts, Purpose.CALIBRATION: 18}
+    default_counts: Mapping[Purpose, int] = {**ImageReader.default_counts, Purpose.CALIBRATION: 18}
 
 
-def spread(length: int, count: int) -> list[int]:
+def spread_indices(length: int, count: int) -> list[int]:
     """Returns up to `count` evenly spaced indices, since lists are often sorted by class."""
     return np.linspace(0, length - 1, min(count, length)).round().astype(int).tolist()
 
@@ -169,7 +168,7 @@ def _share_pages(page_counts: Sequence[int], count: int) -> list[int]:
     return shares
 
 
-def turned(samples: Sequence[GraphSample], role: Role) -> list[GraphSample]:
+def rotate_samples(samples: Sequence[GraphSample], role: Role) -> list[GraphSample]:
     """Rotates the samples for an orientation classifier, which must see more than upright pages and lines."""
     turns = role.quarter_turns
     if len(turns) == 1:
@@ -192,4 +191,4 @@ def _rotate(sample: GraphSample, quarters: int) -> GraphSample:
 
 def wants_built_in_pages(recipe: Recipe) -> bool:
     """Says whether a recipe needs images to calibrate on, and names none."""
-    return recipe.calib is None and needs_data(recipe) and not is_arrays(recipe.eval)
+    return recipe.calib is None and needs_calibration(recipe) and not is_arrays(recipe.eval)

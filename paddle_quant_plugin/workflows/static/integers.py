@@ -16,9 +16,8 @@ from ...graphs.network import Network
 from ...graphs.qdq import ActivationQuantization, GraphWriter, IntegerLayer, QdqWriter, input_key
 from ...graphs.sessions import Feeds, LoadedGraph
 from ...manifest import GraphLayer
-from ...numerics.rounding import symmetric_integers
-from ...recipe import Recipe
-from ..patterns import select
+from ...numerics.weight import quantize_symmetric
+from ...recipe import Recipe, find_excluded_layers
 from .solution import GraphQuantizer, LayerRanking
 
 _KERNEL_BITS = 8
@@ -55,7 +54,9 @@ class IntegerQuantizer(GraphQuantizer):
         self._solved: dict[str, IntegerLayer] = {}
         self._activations: dict[str, ActivationQuantization] = {}
 
-        self.float_layers = select({name: (name, each.operator) for name, each in self._weights.items()}, recipe)
+        self.float_layers = find_excluded_layers(
+            {name: (name, each.operator) for name, each in self._weights.items()}, recipe
+        )
         for name, weight in self._weights.items():
             if weight.values.dtype != np.float32:
                 self.float_layers[name] = f"it is {weight.values.dtype}, not float32"
@@ -100,7 +101,7 @@ class IntegerQuantizer(GraphQuantizer):
         stored = {name: self.stored[name] for name in names if name in self.stored}
         for name in self.layers:
             if promoted_bits and name not in names:
-                stored[name] = symmetric_integers(self._weights[name].values, promoted_bits, self._weights[name].axis)
+                stored[name] = quantize_symmetric(self._weights[name].values, promoted_bits, self._weights[name].axis)
         network = QdqWriter(self._plan.only(names), self._solved, self._activations).rewrite()
         writer = GraphWriter(network)
         by_output = {}

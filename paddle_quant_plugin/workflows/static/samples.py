@@ -1,6 +1,7 @@
-"""The samples of a static model, from arrays or from noise. A host may add images."""
+"""The samples of a static model: how they are read from arrays or made of noise, and how a graph answers them."""
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,7 +13,10 @@ import xxhash
 
 from ...datasets.arrays import read_arrays
 from ...errors import QuantizationError
-from ...graphs.files import DeclaredInputs
+from ...evaluation.fidelity import Reference
+from ...evaluation.tasks import OUTPUT_ERROR, TOP_1, Answer
+from ...graphs.files import DeclaredInputs, GraphFiles
+from ...graphs.sessions import Feed, LoadedGraph
 from ...recipe import Recipe
 from ..data import Purpose, SampleReader
 
@@ -52,7 +56,7 @@ def has_images(recipe: Recipe) -> bool:
     return any(data is not None and not is_arrays(data) for data in (recipe.calib, recipe.eval))
 
 
-def digest(*arrays: np.ndarray) -> str:
+def digest_arrays(*arrays: np.ndarray) -> str:
     return xxhash.xxh3_128(b"".join(str(array.shape).encode() + array.tobytes() for array in arrays)).hexdigest()
 
 
@@ -76,7 +80,7 @@ class GraphReader(SampleReader[GraphSample]):
     An input without a batch axis takes a whole row, or the same value for every sample.
     """
 
-    usual_counts: Mapping[Purpose, int] = {Purpose.CALIBRATION: CALIBRATION_SAMPLES, Purpose.EVALUATION: 2000}
+    default_counts: Mapping[Purpose, int] = {Purpose.CALIBRATION: CALIBRATION_SAMPLES, Purpose.EVALUATION: 2000}
     searches_apart = False
 
     def __init__(self, recipe: Recipe, inputs: DeclaredInputs) -> None:
@@ -116,7 +120,7 @@ class GraphReader(SampleReader[GraphSample]):
 
         for start in range(0, min(lengths) - batch_size + 1, batch_size)[:count]:
             label = None if labels is None or batch_size > 1 else str(int(labels[start]))
-            yield GraphSample(partial(load, start), digest(*load(start)), f"{name}, row {start + 1}", label)
+            yield GraphSample(partial(load, start), digest_arrays(*load(start)), f"{name}, row {start + 1}", label)
 
     def identity(self, purpose: Purpose) -> list[object]:
         """Returns values that are equal only if the data would give the same samples, wherever it lies."""
@@ -157,7 +161,7 @@ class GraphReader(SampleReader[GraphSample]):
         samples = []
         for _ in range(_NOISE_SAMPLES):
             feed = [_noise(random, shape, dtype) for _, (shape, dtype) in sorted(self._inputs.items())]
-            samples.append(GraphSample(feed.copy, digest(*feed), "random input", is_noise=True))
+            samples.append(GraphSample(feed.copy, digest_arrays(*feed), "random input", is_noise=True))
         return samples
 
 
@@ -166,3 +170,46 @@ def _noise(random: np.random.Generator, shape: list[int], dtype: str) -> np.ndar
     sizes = [size if size >= 0 else default for size, default in zip(shape, default_shape, strict=False)]
     values = random.uniform(-1, 1, sizes) if "float" in dtype else random.integers(0, 2, sizes)
     return values.astype(dtype)
+
+
+class GraphEvaluator(ABC):
+    """Turns a sample into the answer by which a quantized graph is compared with the float one."""
+
+    @abstractmethod
+    def answer(self, runtime: LoadedGraph, sample: GraphSample) -> Answer: ...
+
+    def reference(
+        self, samples: Sequence[GraphSample], open_float: Callable[[], LoadedGraph]
+    ) -> Reference[GraphSample]:
+        """Returns the answers to compare with, by default those of the graph that `open_float` loads."""
+        return Reference(samples, partial(self.answer, open_float()))
+
+
+class GraphRunner(GraphEvaluator):
+    """Runs a graph on samples that are its inputs. A host puts its own preprocessing and postprocessing around it."""
+
+    def feed(self, sample: GraphSample) -> Feed:
+        return sample.load()
+
+    def calibration_feed(self, sample: GraphSample) -> Feed:
+        """Returns the input to calibrate on. Calibration holds all tensors at once, so a host may crop a large one."""
+        return self.feed(sample)
+
+    def answer(self, runtime: LoadedGraph, sample: GraphSample) -> Answer:
+        outputs = runtime(self.feed(sample))
+        has_class_scores = np.squeeze(outputs[0]).ndim == 1
+        if sample.label is None or not has_class_scores:
+            return Answer(OUTPUT_ERROR, outputs)
+        if not -1 <= int(sample.label) < outputs[0].size:
+            raise QuantizationError(
+                f"{sample.where}: the label is {sample.label}, and the model scores {outputs[0].size} classes. "
+                "Number them from 0, or leave the labels out."
+            )
+        top_class = int(outputs[0].argmax())
+        return Answer(TOP_1, top_class, truth=int(sample.label), brief=top_class)
+
+    def check_processing(self, sample: GraphSample) -> None:
+        """Raises, before the long work, if the host's preprocessing or postprocessing fails on a sample."""
+
+    def check_opens(self, files: GraphFiles) -> None:
+        """Raises unless a result opens in the way that users open its source."""

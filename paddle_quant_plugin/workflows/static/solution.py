@@ -10,24 +10,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...algorithms.error import relative_error
+from ...algorithms.problem import relative_error
 from ...engines.engine import engine_for, load_graph
 from ...errors import QuantizationError
 from ...evaluation.fidelity import Reference
 from ...evaluation.tasks import FAR_FROM_FLOAT, Answer
-from ...graphs.files import STEM, GraphFiles, NotConvertible
+from ...graphs.files import STEM, ConversionError, GraphFiles
 from ...graphs.program import OPERATORS, WeightUse
 from ...graphs.sessions import LoadedGraph
 from ...graphs.storage import open_program, save_program
 from ...manifest import BaseManifest, GraphLayer, GraphManifest
-from ...numerics.rounding import symmetric_integers
-from ...recipe import Recipe
+from ...numerics.weight import quantize_symmetric
+from ...recipe import Recipe, find_excluded_layers
 from ...runtime.model_folders import copy_files
 from ..backend import Promotable
-from ..patterns import select
 from .graph import FloatGraph, SourceOutputs
-from .runner import Judge
-from .samples import GraphSample
+from .samples import GraphEvaluator, GraphSample
 
 _STAGE_TOLERANCE = 2.0  # the errors of a pipeline's stages compound
 
@@ -84,7 +82,7 @@ class GraphQuantizer(ABC):
             raise QuantizationError(f"The tensor {name} holds NaN or infinity. Export a checkpoint from before that.")
         limit = np.quantile(np.abs(weight), 1 - clipped_share, method="inverted_cdf") if clipped_share else 0
         clipped = weight.clip(-limit, limit) if limit > 0 else weight  # or a sparse weight would lose all its values
-        codes, scales = symmetric_integers(clipped, layer.bits, axis)
+        codes, scales = quantize_symmetric(clipped, layer.bits, axis)
         self.stored[name] = codes, scales
         self.layers[name] = layer
         self.errors[name] = relative_error(weight, codes * scales, None)
@@ -133,7 +131,7 @@ class ProgramWeightQuantizer(GraphQuantizer):
             elif tensor.dtype != np.float32:
                 del uses[name]
                 self.float_layers[name] = f"it is {tensor.dtype}, not float32"
-        self.float_layers |= select({name: (name, use.kind) for name, use in uses.items()}, recipe)
+        self.float_layers |= find_excluded_layers({name: (name, use.kind) for name, use in uses.items()}, recipe)
         for name, use in uses.items():
             if name not in self.float_layers:
                 layer = GraphLayer(operator=use.kind, bits=options.bits)
@@ -168,7 +166,7 @@ class StaticSolution(Promotable[GraphSample]):
     """
 
     quantizer: GraphQuantizer
-    evaluator: Judge
+    evaluator: GraphEvaluator
     record: BaseManifest
     companions: Mapping[str, Path]
     is_stage: bool
@@ -206,7 +204,7 @@ class StaticSolution(Promotable[GraphSample]):
         files = quantizer.write(folder, self._quantized_layers())
         fault = self.source and self.source.find_mismatch(load_graph(files), quantizer.has_selection, is_float=False)
         if fault:
-            raise NotConvertible(f"{self.record.source['name']} is quantized wrongly: {fault}", "Try another scheme.")
+            raise ConversionError(f"{self.record.source['name']} is quantized wrongly: {fault}", "Try another scheme.")
         copy_files(self.companions, folder)
 
         manifest = GraphManifest(

@@ -15,17 +15,24 @@ from ....architectures.paddlex import DECODERS, HEAD, VISION_ENCODERS
 from ....architectures.tables import Architecture, BoundTable
 from ....errors import QuantizationError
 from ....kernels.interface import Pass
-from ....nn.fused.calls import Arguments, by_name, fill_from_config, has_users_forward, route_of
-from ....nn.fused.decoder_forward import install_decoder
-from ....nn.fused.fusion import Fusion, fusion_of
+from ....nn.fused.calls import Arguments, bind_arguments, fill_from_config, has_users_forward, route_call
+from ....nn.fused.decoder import install_decoder
+from ....nn.fused.fusion import Fusion, get_fusion
 from ....nn.fused.multimodal import VisionEncoder, document_decoder_forward
-from ....nn.fused.transformer import Dimensions, NotFusable, Transformer, TransformerInputs, bind, fused_activation
+from ....nn.fused.transformer import (
+    Dimensions,
+    NotFusable,
+    Transformer,
+    TransformerInputs,
+    bind_transformer,
+    fused_activation,
+)
 from ....nn.surgery import is_within, sublayer
 from ....nn.tensors import to_array, to_tensor
 from ....workflows.documents.crops import PromptRunner
 from ....workflows.dynamic.adapter import Adapter
 from ....workflows.dynamic.runner import Runner
-from ...generate import greedy_search, sample
+from ...fused_generate import greedy_search, sample
 from ..catalog import list_document_classes
 from .checkpoint import mark_config
 
@@ -79,10 +86,10 @@ class DocumentAdapter(Adapter):
     def transformer(self) -> Transformer:
         if self.decoder_table is None:
             raise NotFusable(f"a {self.family} has no decoder")
-        return bind(DocumentDecoder, self.model, self.decoder_table)
+        return bind_transformer(DocumentDecoder, self.model, self.decoder_table)
 
     def vision_encoder(self) -> Transformer | None:
-        return bind(SiglipEncoder, self.model, self.vision_table) if self.vision_table else None
+        return bind_transformer(SiglipEncoder, self.model, self.vision_table) if self.vision_table else None
 
     def install(self, fusion: Fusion) -> None:
         if fusion.transformer.table.causal:
@@ -229,15 +236,15 @@ class SiglipEncoder(_PaddleXTransformer, VisionEncoder):
 
 def vision_encoder_forward(encoder: Layer, *args: Any, **kwargs: Any) -> object:
     """Runs the vision encoder's blocks on the fused path, or through PaddleX's `forward` if the call needs that."""
-    fusion = fusion_of(encoder)
+    fusion = get_fusion(encoder)
     if has_users_forward(fusion, encoder):
         return type(encoder).forward(encoder, *args, **kwargs)
     call = _bind_vision_call(encoder, args, kwargs)
     fill_from_config(encoder, call, ("output_attentions", "output_hidden_states"))
     if call["window_size"] <= 0:  # this means no window, and so asks for nothing
         call["window_size"] = None
-    route = route_of(fusion, call, _SUPPORTED_ARGUMENTS, call["inputs_embeds"])
-    fusion.note_path(route.obstacle)
+    route = route_call(fusion, call, _SUPPORTED_ARGUMENTS, call["inputs_embeds"])
+    fusion.note_path(route.fallback_reason)
     if route.stack is None:
         return type(encoder).forward(encoder, *args, **kwargs)
 
@@ -253,7 +260,7 @@ def vision_encoder_forward(encoder: Layer, *args: Any, **kwargs: Any) -> object:
 
 def _bind_vision_call(encoder: Layer, args: tuple, kwargs: Arguments) -> Arguments:
     """Returns the arguments of the vision encoder by name, and refuses an image with too many patches."""
-    call = by_name(encoder, args, kwargs)
+    call = bind_arguments(encoder, args, kwargs)
     count = call["inputs_embeds"].shape[1]
     if count > _MAX_PATCHES:
         raise ValueError(f"an image of {count} patches is past the model's limit of {_MAX_PATCHES}; lower max_pixels")

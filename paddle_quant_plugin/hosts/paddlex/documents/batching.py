@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from paddlex.inference.models.doc_vlm.predictor import DocVLMLocalPredictor as Predictor
 
-    from ....nn.fused.batching import Decoder, DecodeRequest
-    from ...generate import GenerateCall
+    from ....nn.fused.generation import Decoder, DecodeRequest
+    from ...fused_generate import GenerateCall
 
 Prediction = dict[str, Any]
 
@@ -37,14 +37,14 @@ class _PendingText:
 def _find_fused_decoder(model: Any) -> Decoder | None:
     if "greedy_search" not in vars(model):  # a float model's process need not import the rest
         return None
-    from ...generate import fused_decoder
+    from ...fused_generate import find_fused_decoder
 
-    return fused_decoder(model)
+    return find_fused_decoder(model)
 
 
 def _defer_decoding(predictor: Predictor) -> Predictor:
     """Returns a copy of the predictor whose predictions hold a `_PendingText`, and are not decoded yet."""
-    from ...generate import GenerateCall, generate_deferred
+    from ...fused_generate import GenerateCall, generate_deferred
 
     def postprocess(generated: object, **options: object) -> list:
         if isinstance(generated, GenerateCall):
@@ -64,7 +64,7 @@ def _decode_predictions(predictions: Iterator[Prediction], decoder: Decoder, bat
 
     Like PaddleX, it yields all that come before a bad crop, and then raises.
     """
-    from ....nn.fused.batching import run_continuous_batching
+    from ....nn.fused.generation import run_continuous_batching
 
     started: deque[Prediction] = deque()
     failures = []
@@ -74,7 +74,7 @@ def _decode_predictions(predictions: Iterator[Prediction], decoder: Decoder, bat
             for prediction in predictions:
                 started.append(prediction)
                 if isinstance(prediction["result"], _PendingText):
-                    yield from prediction["result"].call.continuations
+                    yield from prediction["result"].call.requests
         except Exception as error:  # whatever PaddleX makes of a crop
             failures.append(error)
 
@@ -90,13 +90,13 @@ def _pop_finished(started: deque[Prediction]) -> Iterator[Prediction]:
     while started:
         text = started[0]["result"]
         if isinstance(text, _PendingText):
-            if not text.call.continuations[0].is_finished:
+            if not text.call.requests[0].is_finished:
                 return
             started[0]["result"] = text.postprocess(text.call.result())[0]
         yield started.popleft()
 
 
-def batched_apply(original: Callable) -> Callable:
+def wrap_apply(original: Callable) -> Callable:
     """Makes the predictor decode several crops at once, if its model has the fused path."""
 
     def apply(self: Predictor, input: object, **options: object) -> Iterator[Prediction]:
@@ -108,7 +108,7 @@ def batched_apply(original: Callable) -> Callable:
     return apply
 
 
-def keeping_batch_size(original: Callable) -> Callable:
+def wrap_build(original: Callable) -> Callable:
     """Makes the predictor keep the caller's batch size as `decode_batch_size`, before PaddleX drops it."""
 
     def _build(self: Predictor, decode_batch_size: int | None = None, **options: Any) -> tuple:

@@ -14,7 +14,7 @@ from paddlex.inference.models.common.transformers import transformers
 from paddlex.inference.models.common.transformers.generation import GenerationConfig, GenerationMixin
 from paddlex.inference.models.doc_vlm.predictor import DocVLMLocalPredictor
 
-from ....checkpoints.float_model import FloatModel, already_quantized
+from ....checkpoints.float_model import FloatModel, already_quantized_error
 from ....checkpoints.lazy_tensors import LazyTensor
 from ....checkpoints.weight_files import Weights
 from ....errors import QuantizationError
@@ -26,10 +26,9 @@ from ....nn.surgery import sublayer
 from ....nn.tensors import to_tensor
 from ....recipe import Recipe
 from ....result_files import CONFIG_NAME, MANIFEST_NAME, has_manifest
-from ....runtime.disks import scratch_folder
 from ....runtime.extras import require_extra
-from ....runtime.json_io import read_json, write_json
-from ....runtime.model_folders import licence_and_card, needed_files, own_file
+from ....runtime.model_folders import licence_and_card, needed_files, read_json, require_own_file, write_json
+from ....runtime.staging import scratch_folder
 from ....workflows.backend import Backend
 from ....workflows.documents.crops import is_image_data
 from ....workflows.dynamic.building import build_on_current_device
@@ -147,7 +146,7 @@ class DocumentCheckpoint(Checkpoint):
 
     def open_float(self) -> FloatModel:
         if not self.manifest and read_json(self.folder / CONFIG_NAME).get("quantization_config"):
-            raise already_quantized("its config has a quantization_config")
+            raise already_quantized_error("its config has a quantization_config")
         return super().open_float()
 
     def build_skeleton(self, weights: Weights) -> Layer:
@@ -170,7 +169,7 @@ def _find_weights(folder: Path) -> list[Path]:
     """Returns the weight files that PaddleX would load."""
     with explaining_errors(lambda error: f"PaddleX finds no weights in {folder} ({error!r}). {_DOWNLOAD_AGAIN}"):
         lone_file, shards, _, is_sharded = transformers.PretrainedModel._resolve_model_file_path(str(folder))
-    return [own_file(Path(path), folder) for path in (shards if is_sharded else [lone_file])]
+    return [require_own_file(Path(path), folder) for path in (shards if is_sharded else [lone_file])]
 
 
 def _read_settings(folder: Path) -> dict[str, Any]:
@@ -192,7 +191,7 @@ def load_quantized(model_class: type[Layer], folder: Path, options: Arguments, r
     and any data is images.
     """
     if recipe and has_manifest(folder):
-        raise already_quantized(f"{folder} is an output of paddle-quant-plugin")
+        raise already_quantized_error(f"{folder} is an output of paddle-quant-plugin")
     name = read_model_name(folder) or ""
     series = find_series(name)
     overrides = {key: value for key, value in options.items() if key not in (*_LOADER_OPTIONS, *_FLOAT_ONLY_OPTIONS)}

@@ -9,19 +9,18 @@ from ..errors import QuantizationError
 from ..evaluation.report import Report
 from ..evaluation.report_files import write_samples_page
 from ..evaluation.verdict import grade_by_stages
-from ..host import Location
 from ..manifest import BaseManifest, read_manifest
-from ..recipe import Recipe, recipe_record, with_chosen_options
+from ..plugin_api import Location
+from ..recipe import Recipe, override_recipe, recipe_record
 from ..runtime.devices import choose_device, default_device, solving_on
-from ..runtime.disks import scratch_folder
 from ..runtime.ranks import Ranks
-from ..runtime.staging import Staging
+from ..runtime.staging import Staging, scratch_folder
 from .advice import CommandLine, advise
 from .backend import Backend, Job, StoredModel
 from .data import OVERLAP_NOTE, choose_data
 from .dynamic.chat import ChatRequest, Generated, chat
 from .lookup import find_checkpoint, find_model
-from .sequence import prove, quantize_into_work_dir
+from .sequence import evaluate_result, quantize_into_work_dir
 
 Opener = Callable[[StoredModel, Recipe, Path], Backend]
 
@@ -41,7 +40,7 @@ def quantize_to_folder(location: Location, recipe: Recipe, job: Job, open_model:
         staging.check()  # before a long download
     with solving_on(job.device), scratch_folder() as scratch:
         stored = find_model(location)
-        recipe = with_chosen_options(stored.own_recipe(), recipe, job.given)
+        recipe = override_recipe(stored.own_recipe(), recipe, job.given)
         backend = open_model(stored, recipe, scratch) if open_model else stored.open(recipe, scratch)
         report = quantize_into_work_dir(backend, job)
     if report:
@@ -65,7 +64,7 @@ def evaluate(
         report.notes = [note for note in report.notes if not note.endswith(OVERLAP_NOTE)]
         report.notes += data.notes + data.private_notes
         report.verdict = grade_by_stages(report.stages)
-        prove(backend, result, data, report)
+        evaluate_result(backend, result, data, report)
 
     checking = {name: value for name, value in recipe_record(recipe).items() if name in _CHECK_OPTIONS}
     advise(report, CommandLine(source, Path(location.model), checking))

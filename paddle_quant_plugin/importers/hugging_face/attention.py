@@ -12,10 +12,10 @@ from paddlenlp.transformers.llama.modeling import LlamaAttention
 from paddlenlp.transformers.mistral.modeling import MistralAttention
 from paddlenlp.transformers.qwen2.modeling import Qwen2Attention
 
-from ..nn.tensors import TokenIds, flat_ids, to_array, to_tensor_like
+from ...nn.tensors import TokenIds, flatten_ids, to_array, to_tensor_like
 
 
-def attention_layers(model: PretrainedModel) -> list[Layer]:
+def find_attention_layers(model: PretrainedModel) -> list[Layer]:
     """Returns the model's attention layers, if it is built on Llama, Mistral or Qwen2."""
     kinds = LlamaAttention | MistralAttention | Qwen2Attention
     return [layer for layer in model.sublayers() if isinstance(layer, kinds)]
@@ -25,7 +25,7 @@ def resize_heads(model: PretrainedModel) -> None:
     """Rebuilds the attention layers for the config's `head_dim`. The host's constructors ignore that setting."""
     config = model.config
     head_dim = getattr(config, "head_dim", None)
-    for attention in attention_layers(model):
+    for attention in find_attention_layers(model):
         if not head_dim or head_dim == attention.head_dim:
             continue
         attention.head_dim = head_dim
@@ -95,7 +95,7 @@ _WINDOWED = {Qwen2Attention: WindowedQwen2Attention, MistralAttention: WindowedM
 
 def add_sliding_windows(model: PretrainedModel) -> None:
     """Gives each attention layer the window that its config asks for, and a class that honours it."""
-    layers = attention_layers(model)
+    layers = find_attention_layers(model)
     if not (layers and any(_list_windows(model.config))):
         return
     for attention, window in zip(layers, _list_windows(model.config), strict=True):
@@ -131,7 +131,7 @@ def fix_deberta_mask(layer: Layer) -> None:
 
 def is_distinct_pad_id(pad_token_id: int | None, eos_token_id: TokenIds) -> bool:
     """Returns whether the pad id marks padding and nothing else, which it does not if it also ends a text."""
-    return pad_token_id is not None and pad_token_id not in flat_ids(eos_token_id)
+    return pad_token_id is not None and pad_token_id not in flatten_ids(eos_token_id)
 
 
 def prepare_attention_mask_for_generation(

@@ -14,7 +14,7 @@ from typing import IO, NamedTuple
 
 import chardet
 
-from ..errors import QuantizationError, some_of
+from ..errors import QuantizationError, list_names
 
 _log = logging.getLogger(__name__)
 
@@ -168,7 +168,7 @@ def list_files(folder: Path, is_data: Callable[[Path], bool]) -> Iterator[Path]:
 @functools.cache
 def warn_skipped(folder: Path, *names: str) -> None:
     """Warns that these files are not read. It does so once, though a run may list a folder several times."""
-    _log.warning("These files of %s are not read as data: %s.", folder, some_of(names))
+    _log.warning("These files of %s are not read as data: %s.", folder, list_names(names))
 
 
 def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:

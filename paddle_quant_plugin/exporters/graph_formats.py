@@ -1,32 +1,108 @@
-"""Runs an exported graph in its engine before it counts as done."""
+"""The formats paddle and onnx. Each export runs in its engine before it counts as done."""
 
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import paddle
+from paddle.nn import Layer
 
-from ..engines.engine import PADDLE_INFERENCE, engine_for, load_graph
-from ..engines.paddle_inference import load_program
+from ..engines.engine import ONNX_RUNTIME, PADDLE_INFERENCE, engine_for, load_graph, load_onnx, load_program
 from ..errors import QuantizationError
 from ..evaluation.metrics import require_finite
-from ..exporter import Export, LayerView
-from ..graphs.files import GraphFiles
+from ..evaluation.report import Speed
+from ..evaluation.speed import QUICK_ROUNDS, describe_slowdown, samples_per_second
+from ..graphs.files import STEM, GraphFiles
+from ..kernels.threads import thread_count
 from ..manifest import GraphLayer, GraphManifest, installed_versions
+from ..nn.convolution import QuantizedConvolution
 from ..nn.fused.encoder import computing_padding
 from ..nn.layers import QuantizedLayer
 from ..nn.state import find_state
-from ..nn.surgery import evaluating
-from ..nn.tensors import flat_outputs
+from ..nn.surgery import evaluating, sublayer
+from ..nn.tensors import flatten_outputs
+from ..numerics.weight import to_standard_format
+from ..plugin_api import Export, LayerView
 from ..runtime.model_folders import copy_files
+from ..runtime.staging import scratch_folder
+from ..workflows.static.graph import require_converter
 from .check import Outputs, excessive_error, measure_export
-from .tracing import KeywordCaller, TracedModel
+from .tracing import KeywordCaller, TracedModel, trace
+
+if TYPE_CHECKING:
+    from ..graphs.lowering import TracedWeight
 
 _log = logging.getLogger(__name__)
 _FAILS_WITH_ONEDNN = "Paddle Inference fails on this model with oneDNN, its default. Call config.disable_onednn()."
 
+_NOT_FOUND = "the graph does not use it, or not in a form with an integer kernel"
+_REMEDY = "Export for Paddle instead."
+_TIMED_BATCHES = 2
+_MIN_TELLING_SECONDS = 5e-4  # a shorter run is mostly the call itself
 
-def finish_graph(
+
+def write_program(job: Export) -> dict[str, Any]:
+    """Exports a program for Paddle Inference, whose weights are stored as integers."""
+    traced = trace(job, job.folder, for_onnx=False)
+    report = _finish_graph(job, traced, traced.files, float_layers={})
+    is_slower = _has_static_activations(job)
+    pace = "and rounds its activations too, so it is slower than" if is_slower else "so it is no faster than"
+    report["notes"] = [f"The program computes in float32, {pace} the float model. For speed, export it as onnx."]
+    return report
+
+
+def write_onnx(job: Export) -> dict[str, Any]:
+    """Exports an ONNX graph. The traced program is converted, and its weights are found again and lowered."""
+    require_converter(_REMEDY)
+    import onnx
+
+    from ..graphs import conversion, lowering, simplify
+
+    if 4 * sum(layer.inputs * layer.outputs for layer in job.quantized.layers.values()) > conversion.MAX_WEIGHT_BYTES:
+        raise QuantizationError(f"The export to ONNX passes through a float graph, which holds at most 2 GB. {_REMEDY}")
+    with scratch_folder() as scratch:
+        traced = trace(job, scratch, for_onnx=True)
+        converted = conversion.convert(traced.files, scratch, _REMEDY)
+        network = simplify.fold_constants(onnx.load(converted), scratch, into_weights=False)
+
+    weights = {name: _describe_weight(sublayer(job.model, name)) for name in job.quantized.layers}
+    writer = lowering.LoweringWriter(network, weights.values())
+    path = job.folder / f"{STEM}.onnx"
+    onnx.save(writer.rewrite().model(), path)
+    float_layers = {name: _NOT_FOUND for name, weight in weights.items() if weight.digest not in writer.lowered}
+    report = _finish_graph(job, traced, GraphFiles(path), float_layers)
+
+    graphs = {"float": load_onnx(lowering.remove_fake_quantizers(network).model()), "export": load_onnx(path)}
+    rates = samples_per_second(graphs, traced.feeds[:_TIMED_BATCHES], QUICK_ROUNDS)
+    baseline = f"{ONNX_RUNTIME.title} float32"
+    report["speed"] = Speed.from_sample_rates(thread_count(), baseline, rates["export"], rates["float"])
+    slow = describe_slowdown(report["speed"].speedup, baseline)
+    if slow and 1 / rates["float"] >= _MIN_TELLING_SECONDS:
+        report["warnings"].append(slow)
+    return report
+
+
+def _describe_weight(layer: Layer) -> "TracedWeight":
+    """Returns a quantized layer's integers, with the digest by which its weight is found in the traced graph."""
+    from ..graphs.lowering import TracedWeight, digest_weight
+
+    if isinstance(layer, QuantizedConvolution):
+        codes = layer.qweight.numpy()
+        scales = layer.weight_scales.numpy()
+        return TracedWeight(digest_weight(codes * scales), codes, scales)
+
+    weight = to_standard_format(layer.matrix().unpack())
+    scales = weight.grid.scales
+    signed_codes = weight.codes.astype(np.int16) - weight.grid.zeros[:1]
+    codes = signed_codes.astype(np.int8) if weight.format.symmetric else signed_codes
+    if layer.spec.kind == "embedding":
+        digest = digest_weight(weight.dequantize().T)
+        return TracedWeight(digest, np.ascontiguousarray(codes.T), np.ascontiguousarray(scales.T))
+    return TracedWeight(digest_weight(weight.dequantize()), codes, scales, weight, layer.spec.activations)
+
+
+def _finish_graph(
     job: Export, traced: TracedModel, files: GraphFiles, float_layers: Mapping[str, str]
 ) -> dict[str, Any]:
     """Checks the written `files`, completes their folder, and returns the report.
@@ -68,7 +144,7 @@ def finish_graph(
     }
 
 
-def has_static_activations(job: Export) -> bool:
+def _has_static_activations(job: Export) -> bool:
     return any(layer.activations == "static" for layer in job.quantized.layers.values())
 
 
@@ -85,7 +161,7 @@ def _run_model(traced: TracedModel) -> Outputs:
         tensors = list(map(paddle.to_tensor, batch))
         with evaluating(model), computing_padding():
             output = KeywordCaller(model, traced.names)(tensors) if traced.by_name else model(*tensors)
-        outputs.append(flat_outputs(paddle.utils.flatten(output)))  # as the tracer does, it sorts a dict by its keys
+        outputs.append(flatten_outputs(paddle.utils.flatten(output)))  # as the tracer does, it sorts a dict by its keys
         require_finite(outputs[-1])
     if not any(array.any() for arrays in outputs for array in arrays):
         raise QuantizationError(
@@ -114,7 +190,7 @@ def _check_with_onednn(job: Export, traced: TracedModel, without_onednn: Outputs
     except QuantizationError as error:  # users will see this crash too, so nothing is silently wrong
         _log.info("%s", error)
         return [_FAILS_WITH_ONEDNN]
-    distance = excessive_error(without_onednn, with_onednn, has_static_activations(job))
+    distance = excessive_error(without_onednn, with_onednn, _has_static_activations(job))
     if distance is not None:
         raise QuantizationError(
             f"The exported model is {distance:.0%} away from the quantized one in Paddle Inference's default settings, "

@@ -1,20 +1,65 @@
-"""Lets a quantized folder bring its model's name.
+"""Adds `quantize` to paddleocr, which hands it on to PaddleX, and lets a quantized folder name its own model.
 
-paddleocr fills in its default names, even over those of a config, and PaddleX then refuses any other model's folder.
-A name that the user gives still stands, and so does the refusal if it is wrong.
+A model name that the user gives still stands, and so does PaddleX's refusal if it is wrong.
 """
 
+import argparse
+import copy
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from ...importers.paddlex_config import read_model_name
 from ...result_files import has_manifest
-from ...workflows.keyword import KEY, is_asked_for
-from ...workflows.pipeline.config import PipelineConfig, copy_config, has_quantized_model, walk
+from ...workflows.keyword import KEY, is_requested
+from ...workflows.pipeline.config import PipelineConfig, copy_config, dump_recipe, has_quantized_model, walk
 from ..paddlex.catalog import do_same_job
+from ..paddlex.entry_points import add_quantize_flag
 
 _TAKES_DEFAULT_NAMES = "_paddle_quant_takes_default_names"  # an attribute that we set on a `PaddleOCR`
+
+
+def wrap_parse_common_args(original: Callable) -> Callable:
+    """Makes `quantize` one of the arguments that all of paddleocr's classes take."""
+
+    def parse_common_args(kwargs: dict[str, Any], **options: object) -> dict[str, Any]:
+        others = {name: value for name, value in kwargs.items() if name != KEY}
+        return original(others, **options) | {KEY: kwargs.get(KEY)}
+
+    return parse_common_args
+
+
+def wrap_prepare_common_init_args(original: Callable) -> Callable:
+    """Makes paddleocr pass `quantize` to PaddleX's `create_predictor` or `create_pipeline`."""
+
+    def prepare_common_init_args(model_name: str | None, common_args: dict[str, Any]) -> dict[str, Any]:
+        arguments = original(model_name, common_args)
+        return arguments if common_args.get(KEY) is None else arguments | {KEY: common_args[KEY]}
+
+    return prepare_common_init_args
+
+
+def wrap_add_common_cli_opts(original: Callable) -> Callable:
+    """Adds `--quantize` to each of paddleocr's commands."""
+
+    def add_common_cli_opts(parser: argparse.ArgumentParser, **options: object) -> None:
+        original(parser, **options)
+        add_quantize_flag(parser)
+
+    return add_common_cli_opts
+
+
+def wrap_export_config(original: Callable) -> Callable:
+    """Makes an exported config hold the pipeline's `quantize`."""
+
+    def export_paddlex_config_to_yaml(self: Any, yaml_path: object) -> None:
+        quantize = self._common_args.get(KEY)
+        if quantize is not None:
+            self = copy.copy(self)
+            self._merged_paddlex_config = {**self._merged_paddlex_config, KEY: dump_recipe(quantize)}
+        original(self, yaml_path)
+
+    return export_paddlex_config_to_yaml
 
 
 def _choose_name(folder: str, default_name: str) -> str:
@@ -23,18 +68,18 @@ def _choose_name(folder: str, default_name: str) -> str:
     return name if name and do_same_job(name, default_name) else default_name
 
 
-def model_constructor(original: Callable) -> Callable:
+def wrap_model_init(original: Callable) -> Callable:
     """Makes a single model that is or gets quantized take its name from its folder, unless the user names it."""
 
     def __init__(self: Any, *, model_name: str | None = None, model_dir: str | None = None, **options: Any) -> None:
-        if model_name is None and model_dir and (is_asked_for(options.get(KEY)) or has_manifest(model_dir)):
+        if model_name is None and model_dir and (is_requested(options.get(KEY)) or has_manifest(model_dir)):
             model_name = _choose_name(model_dir, self.default_model_name)
         original(self, model_name=model_name, model_dir=model_dir, **options)
 
     return __init__
 
 
-def default_names(original: Callable) -> Callable:
+def wrap_get_ocr_model_names(original: Callable) -> Callable:
     """Makes `PaddleOCR` record whether its models' names are mere defaults, or follow from the user's arguments."""
 
     def _get_ocr_model_names(self: object, lang: str | None, ocr_version: str | None) -> object:
@@ -52,7 +97,7 @@ def _prepare_float_stage(module: PipelineConfig) -> None:
         del module["engine"]  # it was the engine of the quantized folder that the user has replaced
 
 
-def merged_config(original: Callable) -> Callable:
+def wrap_get_merged_config(original: Callable) -> Callable:
     """Makes each model of a pipeline that is or gets quantized take its name from its folder, unless it is named.
 
     paddleocr fills in its default names, even over those of a config, and PaddleX then refuses another model's folder.
@@ -62,7 +107,7 @@ def merged_config(original: Callable) -> Callable:
         merged = original(self)
         config = copy_config(merged)
         keys = [self._common_args.get(KEY), *(part.get(KEY) for _, part in walk(config))]
-        is_quantizing = any(map(is_asked_for, keys))
+        is_quantizing = any(map(is_requested, keys))
         if not (is_quantizing or has_quantized_model(config)):
             return merged
 

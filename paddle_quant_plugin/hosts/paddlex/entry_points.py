@@ -1,39 +1,54 @@
-"""Adds `quantize`, which PaddleX would ignore in silence, to its factories of predictors and pipelines.
+"""Adds `quantize`, which PaddleX would ignore in silence, to its entry points.
 
-This module is imported with PaddleX, which refuses to import if Paddle is loaded meanwhile. So whatever needs Paddle is
+Those are the factories of predictors and pipelines, its own copy of `from_pretrained`, and its command line. This
+module is imported with PaddleX, which refuses to import if Paddle is loaded meanwhile. So whatever needs Paddle is
 imported on first use.
 """
 
 from __future__ import annotations
 
+import argparse
+import contextlib
 import os
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import yaml
 from paddlex.inference import pipelines
 
 from ...context import set_context
 from ...errors import QuantizationError
 from ...graphs.files import find_graph
 from ...importers.paddlex_config import opening_as_data
-from ...recipe import Recipe, as_recipe
+from ...recipe import Recipe, make_recipe
 from ...result_files import has_manifest
-from ...workflows.keyword import KEY, is_asked_for
+from ...runtime.unpickling import data_only_pickles
+from ...workflows.keyword import KEY, is_requested, requested_recipe
 from ...workflows.pipeline import config as configs
 from ...workflows.pipeline.config import PREDICTOR_FACTORY, PipelineConfig
-from .catalog import PredictorOptions, find_series, find_static_graph
+from ..patches import PADDLEX_DYNAMIC_MODELS
+from ..patching import apply_on_first_use
+from .catalog import PredictorOptions, find_series, find_static_graph, is_document_class
 from .documents.batching import AUTO_BATCH_OPTION
 from .engine_options import avoid_onednn_crash, choose_result_engine
-from .from_pretrained import quantizing_loaded_models
 
 if TYPE_CHECKING:
+    from paddle.nn import Layer
     from paddlex.inference.models import BasePredictor
     from paddlex.inference.pipelines.base import BasePipeline
 
 # Whether the folders that are being opened were chosen by `quantize=`. Otherwise the user has named them.
 _is_from_cache: ContextVar[bool] = ContextVar("is_from_cache", default=False)
+
+_FLAG_HELP = (
+    "Run a quantized model, which is made once and cached: a scheme such as w8a8, "
+    'or a recipe such as "{scheme: w8a8, calib: pages.pdf}".'
+)
 
 
 def _open_predictor(original: Callable, name: str, options: PredictorOptions) -> BasePredictor:
@@ -63,7 +78,7 @@ def _open_quantized(original: Callable, name: str, recipe: Recipe, options: Pred
     return _open_predictor(original, name, options | {"model_dir": str(folder)})
 
 
-def predictor_factory(original: Callable) -> Callable:
+def wrap_create_predictor(original: Callable) -> Callable:
     """Makes `create_predictor` take `quantize` and quantized folders."""
 
     def create_predictor(model_name: str, *, quantize: Any = None, **options: Any) -> BasePredictor:
@@ -71,8 +86,8 @@ def predictor_factory(original: Callable) -> Callable:
             return options.pop(PREDICTOR_FACTORY)(model_name, options)
         if find_series(model_name) and "batch_size" not in options:
             options |= AUTO_BATCH_OPTION
-        if is_asked_for(quantize):
-            return _open_quantized(original, model_name, as_recipe(quantize), options)
+        if is_requested(quantize):
+            return _open_quantized(original, model_name, make_recipe(quantize), options)
         folder = options.get("model_dir")
         if folder and has_manifest(folder):
             if not _is_from_cache.get():
@@ -89,7 +104,7 @@ def predictor_factory(original: Callable) -> Callable:
     return create_predictor
 
 
-def module_factory(original: Callable) -> Callable:
+def wrap_create_model(original: Callable) -> Callable:
     """Makes a pipeline pass our keys of a module's config on to `create_predictor`."""
 
     def create_model(self: BasePipeline, config: PipelineConfig, **options: object) -> BasePredictor:
@@ -108,7 +123,7 @@ def _may_ask_to_quantize(config: object) -> bool:
     return any(str(key).lower().startswith("q") or _may_ask_to_quantize(value) for key, value in config.items())
 
 
-def pipeline_factory(original: Callable) -> Callable:
+def wrap_create_pipeline(original: Callable) -> Callable:
     """Makes `create_pipeline` take `quantize`, as a keyword and as a key of the config."""
 
     def create_pipeline(
@@ -134,7 +149,7 @@ def pipeline_factory(original: Callable) -> Callable:
     return create_pipeline
 
 
-def config_loader(original: Callable) -> Callable:
+def wrap_load_pipeline_config(original: Callable) -> Callable:
     """Makes `load_pipeline_config` find the stages of a quantized pipeline whose folder has moved."""
 
     def load_pipeline_config(pipeline: str) -> PipelineConfig:
@@ -145,12 +160,12 @@ def config_loader(original: Callable) -> Callable:
     return load_pipeline_config
 
 
-def refusing_quantize(original: Callable) -> Callable:
+def wrap_constructor(original: Callable) -> Callable:
     """Makes the constructor of a predictor or a pipeline refuse `quantize`, which it would ignore."""
 
     def construct(*args: object, **options: Any) -> object:
         config = options.get("config")
-        if is_asked_for(options.get(KEY)) or (isinstance(config, Mapping) and is_asked_for(config.get(KEY))):
+        if is_requested(options.get(KEY)) or (isinstance(config, Mapping) and is_requested(config.get(KEY))):
             raise QuantizationError(
                 "PaddleX would ignore `quantize` in this call. Give it to create_model or create_pipeline, "
                 "and import those after any call of paddle_quant_plugin.activate()."
@@ -158,3 +173,93 @@ def refusing_quantize(original: Callable) -> Callable:
         return original(*args, **options)
 
     return construct
+
+
+@dataclass
+class _PendingRecipe:
+    """A recipe on its way from `create_predictor` to `from_pretrained`. The predictor between passes nothing on."""
+
+    recipe: Recipe
+    was_applied: bool = False
+
+
+_pending_recipe: ContextVar[_PendingRecipe | None] = ContextVar("pending_recipe", default=None)
+
+
+@contextlib.contextmanager
+def quantizing_loaded_models(recipe: Recipe, model_name: str) -> Iterator[None]:
+    """Has `from_pretrained` quantize each model that it loads within the block, and raises if it loads none."""
+    apply_on_first_use(PADDLEX_DYNAMIC_MODELS)
+    pending = _PendingRecipe(recipe)
+    with set_context(_pending_recipe, pending):
+        yield
+    if not pending.was_applied:
+        raise QuantizationError(f"{model_name} runs on an engine that cannot be quantized. Use a Paddle engine for it.")
+
+
+def wrap_from_pretrained(original: Callable) -> Callable:
+    """Makes `from_pretrained` take `quantize` and the folders of quantized document models."""
+
+    def from_pretrained(
+        cls: type, pretrained_model_name_or_path: object, *args: object, quantize: Any = None, **options: Any
+    ) -> Layer:
+        name = pretrained_model_name_or_path
+        is_folder = isinstance(name, str | os.PathLike) and os.path.isdir(name)
+        document_folder = Path(str(name)) if is_folder and not args and is_document_class(cls) else None
+        pending = _pending_recipe.get()
+        recipe = pending.recipe if pending else requested_recipe(quantize)
+        if pending:
+            pending.was_applied = True
+
+        if document_folder and (recipe or has_manifest(document_folder)):
+            from .documents.checkpoint import load_quantized
+
+            model = load_quantized(cls, document_folder, options, recipe)
+            if model is not None:
+                return model
+        if recipe is None:
+            return original(cls, name, *args, **options)
+        from ...workflows.dynamic import in_memory
+
+        with data_only_pickles(document_folder or "the model's folder"):
+            model = original(cls, name, *args, **options)
+        return in_memory.quantize(model, recipe, inplace=True)
+
+    return from_pretrained
+
+
+def wrap_args_cfg(original: Callable) -> Callable:
+    """Adds `--quantize` to the `paddlex` command, which then passes it to its `create_pipeline`."""
+
+    def args_cfg() -> tuple[argparse.ArgumentParser, Any]:
+        given = list(sys.argv)
+        sys.argv[1:] = [each for each in given[1:] if each not in ("-h", "--help")]  # its help would lack our flag
+        try:
+            parser, pipeline_arguments = original()
+        finally:
+            sys.argv[:] = given
+        add_quantize_flag(parser)
+        quantize = parser.parse_known_args()[0].quantize
+        if quantize is not None:
+            script = original.__globals__
+            script["create_pipeline"] = partial(script["create_pipeline"], quantize=quantize)
+        return parser, pipeline_arguments
+
+    return args_cfg
+
+
+def _parse_quantize_flag(text: str) -> object:
+    """Returns the flag's value as `quantize=` takes it. A mistake ends the command before any model is fetched."""
+    try:
+        value = yaml.safe_load(text)
+        if value is not False:
+            make_recipe(text if value is None else value)
+    except yaml.YAMLError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is no scheme, and no recipe in YAML: {error}") from None
+    except QuantizationError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return value
+
+
+def add_quantize_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--quantize", type=_parse_quantize_flag, metavar="SCHEME", help=_FLAG_HELP)

@@ -15,18 +15,16 @@ import paddle
 from paddle.nn import Layer
 
 from ..context import set_context
-from ..kernels.sampling import Sampling
-from ..nn.fused.batching import Decoder, DecodeRequest, run_continuous_batching
-from ..nn.fused.calls import Arguments, by_name, is_set, is_users_method, only_hides_padding
-from ..nn.fused.decoder import Tokens, positions_without_padding, require_room
-from ..nn.fused.decoder_forward import generating
-from ..nn.fused.fusion import find_fusion, fusion_of
+from ..kernels.operands import SamplingSettings
+from ..nn.fused.calls import Arguments, bind_arguments, is_set, is_users_method, only_hides_padding
+from ..nn.fused.decoder import DecoderTokens, check_context_length, generating, positions_without_padding
+from ..nn.fused.fusion import find_fusion, get_fusion
+from ..nn.fused.generation import Decoder, DecodeRequest, TokenSampler, run_continuous_batching
 from ..nn.fused.multimodal import capture_decoder_inputs
-from ..nn.fused.sampling import TokenSampler
 from ..nn.fused.transformer import TextTransformer, TransformerInputs
-from ..nn.layers import head_logits, is_plain_head, look_up
+from ..nn.layers import compute_logits, is_plain_head, look_up
 from ..nn.surgery import sublayer
-from ..nn.tensors import flat_ids, to_array, to_tensor
+from ..nn.tensors import flatten_ids, to_array, to_tensor
 from ..nn.vocabulary_head import HEAD
 
 IdsAndScores = tuple[paddle.Tensor, paddle.Tensor]
@@ -76,7 +74,7 @@ class GenerateCall:
         prompts: list[TransformerInputs],
         visible: np.ndarray,
         call: Arguments,
-        settings: Sampling | None,
+        settings: SamplingSettings | None,
         context_limit: int,
     ) -> None:
         ids = to_array(call["input_ids"], "input_ids", integers=True)
@@ -84,19 +82,19 @@ class GenerateCall:
         self._wanted_tokens = call["max_length"] - ids.shape[1]
         self._context_limit = context_limit
         self._sampler = TokenSampler(ids, call, settings)
-        end_ids = flat_ids(call["eos_token_id"])
-        self.continuations = []
+        end_ids = flatten_ids(call["eos_token_id"])
+        self.requests = []
         for row, prompt in enumerate(prompts):
             max_tokens = min(self._wanted_tokens, context_limit + 1 - prompt.length)  # the last is not fed back
             prompt_ids = ids[row, visible[row]].tolist()
-            self.continuations.append(DecodeRequest(prompt, max_tokens, end_ids, prompt_ids, self._sampler, row))
+            self.requests.append(DecodeRequest(prompt, max_tokens, end_ids, prompt_ids, self._sampler, row))
 
     def result(self) -> IdsAndScores:
         """Returns what the host's loop would, once the requests are finished."""
-        for each in self.continuations:
-            is_cut_short = len(each.tokens) == each.most_tokens < self._wanted_tokens
+        for each in self.requests:
+            is_cut_short = len(each.tokens) == each.max_tokens < self._wanted_tokens
             if is_cut_short and each.tokens[-1] not in each.end_ids:
-                require_room(self._context_limit, each.prompt.length + len(each.tokens))
+                check_context_length(self._context_limit, each.prompt.length + len(each.tokens))
         if self._sampler.streamer is not None:
             self._sampler.streamer.end()
         return to_tensor(self._sampler.ids[:, self._first_returned :]), to_tensor(self._sampler.mean_scores())
@@ -108,7 +106,7 @@ def generate_deferred(model: Layer, *args: Any, **kwargs: Any) -> GenerateCall |
         return model.generate(*args, **kwargs)
 
 
-def fused_decoder(model: Layer) -> Decoder | None:
+def find_fused_decoder(model: Layer) -> Decoder | None:
     """Returns the model's fused decoder, or None if the model, as it is now, must generate through its own layers."""
     fusion = find_fusion(model)
     stack = fusion.route().stack if fusion else None
@@ -120,34 +118,36 @@ def fused_decoder(model: Layer) -> Decoder | None:
         return None
     embed = partial(look_up, sublayer(transformer.base, transformer.table.embedding))
     prefix_cache = getattr(transformer, "prefix_cache", None)
-    return Decoder(transformer, stack, fusion.cache_formats, embed, partial(head_logits, head), prefix_cache)
+    return Decoder(transformer, stack, fusion.cache_formats, embed, partial(compute_logits, head), prefix_cache)
 
 
 def greedy_search(model: Layer, *args: Any, **kwargs: Any) -> GenerateCall | IdsAndScores:
     """Replaces the model's method of this name. The host's loop serves the calls that the fused one cannot."""
-    call = by_name(model, args, kwargs, "greedy_search")
+    call = bind_arguments(model, args, kwargs, "greedy_search")
     return _run_fused_loop(model, call, None) or _run_host_loop(type(model).greedy_search, model, args, kwargs)
 
 
 def sample(model: Layer, *args: Any, **kwargs: Any) -> GenerateCall | IdsAndScores:
     """Replaces the model's method of this name. The host's loop serves the calls that the fused one cannot."""
-    call = by_name(model, args, kwargs, "sample")
+    call = bind_arguments(model, args, kwargs, "sample")
     temperature = call.pop("temperature")
     top_k = call.pop("top_k")
     top_p = call.pop("top_p")
-    settings = Sampling(1 if temperature is None else temperature, top_k or 0, 1 if top_p is None else top_p)
+    settings = SamplingSettings(1 if temperature is None else temperature, top_k or 0, 1 if top_p is None else top_p)
     generated = _run_fused_loop(model, call, settings) if call.pop("min_tokens_to_keep") == 1 else None
     return generated or _run_host_loop(type(model).sample, model, args, kwargs)
 
 
 def _run_host_loop(loop: Callable, model: Layer, args: tuple, kwargs: Arguments) -> IdsAndScores:
-    with generating() if fusion_of(model).may_skip_surroundings() else contextlib.nullcontext():
+    with generating() if get_fusion(model).may_skip_surroundings() else contextlib.nullcontext():
         return loop(model, *args, **kwargs)
 
 
-def _run_fused_loop(model: Layer, call: Arguments, settings: Sampling | None) -> GenerateCall | IdsAndScores | None:
+def _run_fused_loop(
+    model: Layer, call: Arguments, settings: SamplingSettings | None
+) -> GenerateCall | IdsAndScores | None:
     """Generates, greedily if `settings` is None. Returns None if only the host's loop can serve the call."""
-    decoder = fused_decoder(model)
+    decoder = find_fused_decoder(model)
     visible = _read_token_mask(call)
     if decoder is None or visible is None or call["max_length"] is None:
         return None
@@ -155,14 +155,14 @@ def _run_fused_loop(model: Layer, call: Arguments, settings: Sampling | None) ->
     prompts = _embed_text_prompts(decoder, call, visible) if is_text else _embed_image_prompt(model, call, visible)
     if prompts is None:
         return None
-    fusion_of(model).note_path(None)
+    get_fusion(model).note_path(None)
 
     search = GenerateCall(prompts, visible, call, settings, decoder.transformer.dimensions.context_limit)
     if _is_deferring.get() and len(prompts) == 1 and call["streamer"] is None:
         return search
     if len(prompts) > 1:
-        decoder = replace(decoder, kept=None)
-    list(run_continuous_batching(decoder, search.continuations, len(prompts)))
+        decoder = replace(decoder, prefix_cache=None)
+    list(run_continuous_batching(decoder, search.requests, len(prompts)))
     return search.result()
 
 
@@ -183,7 +183,7 @@ def _embed_text_prompts(decoder: Decoder, call: Arguments, visible: np.ndarray) 
     if any(is_set(value) for name, value in call.items() if name not in (*_SEARCH_ARGUMENTS, *_TEXT_INPUTS)):
         return None
     ids = to_array(call["input_ids"], "input_ids", integers=True)
-    tokens = Tokens(ids, 0, read_positions(call["input_ids"], call), visible)
+    tokens = DecoderTokens(ids, 0, read_positions(call["input_ids"], call), visible)
     positions = tokens.checked_positions(decoder.transformer.dimensions)
     return [
         TransformerInputs(decoder.embed(ids[row, is_text][None]), positions[row, is_text][None])
@@ -195,7 +195,9 @@ def _embed_image_prompt(model: Layer, call: Arguments, visible: np.ndarray) -> l
     """Returns the decoder inputs of a document model's one unpadded prompt, or None for any other call."""
     if len(visible) > 1 or not visible.all() or any(is_set(call.get(name)) for name in _UNSUPPORTED_WITH_IMAGES):
         return None
-    require_room(fusion_of(model).transformer.dimensions.context_limit, visible.size)  # before the image's long work
+    check_context_length(
+        get_fusion(model).transformer.dimensions.context_limit, visible.size
+    )  # before the image's long work
     inputs = {
         name: value for name, value in call.items() if name not in (*_SEARCH_ARGUMENTS, *_UNSUPPORTED_WITH_IMAGES)
     }

@@ -14,17 +14,17 @@ import paddle
 from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM, LlamaModel, PretrainedModel
 from paddlenlp.transformers.llama import modeling as llama
 
-from ..errors import QuantizationError
+from ...errors import QuantizationError
 from .attention import (
     add_sliding_windows,
-    attention_layers,
+    find_attention_layers,
     mask_outside_window,
     prepare_attention_mask_for_generation,
     resize_heads,
 )
 
 if TYPE_CHECKING:
-    from ..checkpoints.weight_files import Weights
+    from ...checkpoints.weight_files import Weights
 
 # What transformers takes for a setting that a config leaves out.
 _QWEN3_DEFAULTS = {
@@ -126,7 +126,7 @@ def _replace_attention(base: LlamaModel) -> None:
     if config.fuse_attention_qkv:
         raise ValueError(f"fuse_attention_qkv is not supported for {config.model_type}")
     resize_heads(base)
-    for layer in attention_layers(base):
+    for layer in find_attention_layers(base):
         layer.__class__ = Qwen3ErnieAttention
         layer.interleaved_rope = isinstance(config, Ernie4_5Config)
         if isinstance(config, Qwen3Config):

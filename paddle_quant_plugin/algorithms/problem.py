@@ -1,17 +1,27 @@
-"""What an algorithm is given, and what it provides."""
+"""The problem that an algorithm is given, the stages that it provides, and the error by which it is measured.
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+A chain of algorithms runs in two steps: `find_scales`, whose result the caller folds into the model, and then `solve`.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..numerics.activations import Precision
-from ..numerics.rounding import fit_range, round_to_nearest
-from ..numerics.weight import Grid, QuantizedWeight, WeightFormat
+from ..numerics.algebra import current_algebra
+from ..numerics.weight import Grid, QuantizedWeight, WeightFormat, fit_grid, min_max_grid, round_to_nearest
 
 _MIN_CHANNEL_SCALE = 1e-2
 _MAX_CHANNEL_SCALE = 1e2
+
+_CHANNELS_TO_CORRELATE = 64
+_CORRELATION_TOLERANCE = 1e-3
+
+_MAX_SAMPLED_COLUMNS = 384
+_MIN_ENERGY = 1e-30
 
 
 @dataclass(frozen=True)
@@ -57,7 +67,7 @@ class Problem:
             low: float32 [groups, outputs], the lowest value to cover, where groups is `format.group_count(inputs)`.
             high: The same for the highest value. A range that leaves out zero is widened to hold it.
         """
-        return fit_range(low, high, self.format)
+        return fit_grid(low, high, self.format)
 
     def rounded(self, values: NDArray[np.float32], grid: Grid) -> QuantizedWeight:
         """Returns the weight whose codes are nearest to some values.
@@ -108,3 +118,78 @@ class Algorithm:
 
 # Round to nearest, which is what a chain does without any stage.
 RTN = Algorithm("rtn")
+
+
+def find_scales(chain: Sequence[Algorithm], problem: Problem) -> np.ndarray:
+    """Returns the product of the chain's `rescale` stages, float32 [inputs]. Each sees the effect of those before."""
+    scales = np.ones(len(problem.weight), np.float32)
+    if _input_is_constant(problem.gram):
+        return scales
+    stages = [algorithm.rescale for algorithm in chain if algorithm.rescale]
+    for index, rescale in enumerate(stages):
+        current = problem if index == 0 else rescale_problem(problem, scales)
+        costs = _find_costs(chain, replace(current, rotated=False))
+        further_scales = rescale(replace(current, costs=costs))
+        scales = problem.shared(scales * further_scales)
+    return scales
+
+
+def solve(chain: Sequence[Algorithm], problem: Problem) -> QuantizedWeight:
+    """Quantizes the weight, by the chain's last `clip` and its last `round`."""
+    choose_grid = next((algorithm.clip for algorithm in reversed(chain) if algorithm.clip), None)
+    choose_codes = next((algorithm.round for algorithm in reversed(chain) if algorithm.round), None)
+    if (choose_grid or choose_codes) and _input_is_constant(problem.gram):
+        problem.notes.append("fell back to round-to-nearest, because every token gave the same input")
+        return round_to_nearest(problem.weight, problem.format)
+    if choose_grid:
+        grid = choose_grid(replace(problem, costs=_find_costs(chain, problem)))
+    else:
+        grid = min_max_grid(problem.weight, problem.format)
+    return choose_codes(problem, grid) if choose_codes else problem.rounded(problem.weight, grid)
+
+
+def _find_costs(chain: Sequence[Algorithm], problem: Problem) -> np.ndarray | None:
+    """Returns the `costs` of the algorithm that will choose the codes, if it has any."""
+    last = next((algorithm for algorithm in reversed(chain) if algorithm.round), RTN)
+    return last.costs(problem) if last.costs else problem.costs
+
+
+def rescale_problem(problem: Problem, scales: np.ndarray) -> Problem:
+    """Returns the problem with the rows of its weight multiplied by `scales` [inputs], and its input divided."""
+    gram = problem.gram / scales
+    gram /= scales[:, None]
+    weight = problem.weight * scales[:, None]
+    return replace(problem, weight=weight, gram=gram, peaks=problem.peaks / scales, costs=None)
+
+
+def _input_is_constant(gram: np.ndarray) -> bool:
+    """Returns whether every token gave the same input, so that all channels correlate. Fitting to that does harm."""
+    active = np.flatnonzero(gram.diagonal() > 0)
+    channels = active[:: max(1, len(active) // _CHANNELS_TO_CORRELATE)]
+    if len(channels) < 2:
+        return False
+    root_mean_squares = np.sqrt(gram.diagonal()[channels])
+    correlations = gram[np.ix_(channels, channels)] / root_mean_squares / root_mean_squares[:, None]
+    return np.allclose(np.abs(correlations), 1, atol=_CORRELATION_TOLERANCE)
+
+
+def sample_columns(outputs: int) -> slice:
+    """Returns enough evenly spread columns, of a weight with this many `outputs`, to compare two candidates."""
+    return slice(None, None, math.ceil(outputs / _MAX_SAMPLED_COLUMNS))
+
+
+def output_energy(weight: np.ndarray, gram: np.ndarray | None) -> float:
+    """Returns the mean squared norm of a row of X @ weight, from the Gram matrix of X. None stands for the identity."""
+    weighted = weight
+    if gram is not None:
+        weighted = np.zeros(weight.shape, np.float32)
+        current_algebra().add_product(weighted, gram, weight)
+    return float(np.sum(weight * weighted, dtype=np.float64))
+
+
+def relative_error(reference: np.ndarray, quantized: np.ndarray, gram: np.ndarray | None) -> float:
+    """Returns ‖X @ (quantized - reference)‖ / ‖X @ reference‖. Without its `gram`, X is the identity."""
+    unit = np.abs(reference).max() or 1  # keeps the squares within float32
+    error_energy = max(output_energy((quantized - reference) / unit, gram), 0)
+    reference_energy = max(output_energy(reference / unit, gram), _MIN_ENERGY)
+    return (error_energy / reference_energy) ** 0.5

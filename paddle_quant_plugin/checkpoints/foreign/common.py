@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import QuantizationError
-from ...numerics.packing import LOW_NIBBLE
-from ...numerics.weight import PER_CHANNEL, Grid, QuantizedWeight, WeightFormat
+from ...numerics.weight import LOW_NIBBLE, PER_CHANNEL, Grid, QuantizedWeight, WeightFormat
 
 QuantizationConfig = Mapping[str, Any]  # the JSON under "quantization_config" in config.json
 PartReader = Callable[[str], np.ndarray | None]  # reads a layer's tensor by the last part of its name

@@ -1,9 +1,19 @@
-"""Turns the built-in text into pairs, for UIE and rerankers, which take only pairs."""
+"""The data for models that come without any: pages in Chinese and English, and pairs made of the built-in text."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from .samples import SamplePurpose
+
+PAGES_NAME = "the built-in pages"
+PAGES_NOTE = (
+    "No calib was given, so it was calibrated and checked on built-in pages, in Chinese and English. "
+    "Your own pages do better: give a folder of images or a PDF as calib."
+)
+_PAGES_FOLDER = Path(__file__).with_name("pages")
 
 _ENGLISH_PROMPTS = ("time", "location", "person", "organization")
 _CHINESE_PROMPTS = ("时间", "地点", "人物", "组织机构")
@@ -11,7 +21,23 @@ _QUERY_CHARACTERS = 30
 _PASSAGE_CHARACTERS = 400
 
 
-def as_pairs(path: Path, use: SamplePurpose, several: bool) -> Iterator[tuple[str, str]]:
+def list_pages() -> list[Path]:
+    """Returns the files of the built-in pages. tools/render_pages.py makes them."""
+    return sorted(_PAGES_FOLDER.glob("*.webp"))
+
+
+def read_lines() -> list[np.ndarray]:
+    """Returns the text lines of the built-in pages, as BGR crops."""
+    import PIL.Image
+
+    crops = []
+    for name, boxes in json.loads((_PAGES_FOLDER / "lines.json").read_bytes()).items():
+        with PIL.Image.open(_PAGES_FOLDER / name) as page:
+            crops += [np.asarray(page.crop(box))[..., ::-1] for box in boxes]
+    return crops
+
+
+def read_pairs(path: Path, use: SamplePurpose, several: bool) -> Iterator[tuple[str, str]]:
     """Yields a pair for each line of a built-in text, or four if `several` is set, for models that take only pairs.
 
     For UIE, a pair is a usual prompt and the line. For a reranker, it is the line's start as the query, and that line
