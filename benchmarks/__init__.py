@@ -1,0 +1,1 @@
+"""The benchmarks, which `python -m benchmarks` runs. They use only the plugin's public interfaces."""

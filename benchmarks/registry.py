@@ -1,0 +1,148 @@
+"""The benchmarks by name, with their targets and their rows in the README."""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from .run import FLOAT, Rows, Run
+from .suites import encoders, language, resources, vision
+
+_RELATIONS = {"at least": operator.ge, "at most": operator.le}
+
+
+class Target(NamedTuple):
+    """A limit on one figure, in every row whose title ends with `row`."""
+
+    row: str
+    figure: str
+    relation: str
+    limit: float
+
+    def misses(self, rows: Rows) -> dict[str, float]:
+        values = {title: row[self.figure] for title, row in rows.items() if title.endswith(self.row)}
+        return {title: value for title, value in values.items() if not _RELATIONS[self.relation](value, self.limit)}
+
+
+class Headline(NamedTuple):
+    """A row of the README: its titles, our row, the figure that shows the loss, and the peer whose loss is given."""
+
+    english: str
+    chinese: str
+    scheme: str
+    loss: str
+    peer: str
+
+
+class Benchmark(NamedTuple):
+    summary: str
+    measure: Callable[[Run], Rows]
+    targets: list[Target]
+    headline: Headline | None = None
+
+
+def at_least(row: str, figure: str, limit: float) -> Target:
+    return Target(row, figure, "at least", limit)
+
+
+def at_most(row: str, figure: str, limit: float) -> Target:
+    return Target(row, figure, "at most", limit)
+
+
+_LEADS_LLAMA_CPP = [at_least(row, figure, 1) for row in ("Q4_0", "Q8_0") for figure in ("lead", "prompt_lead")]
+_OCR_TARGETS = [
+    at_least(FLOAT, "lead", 1.4),
+    at_least("faster-paddle", "lead", 1),
+    at_most("w8a8", "added_error", 0.005),
+]
+
+BENCHMARKS = {
+    "decoding": Benchmark(
+        "SmolLM2-135M in w4a16 against llama.cpp and ik_llama.cpp",
+        language.decoding,
+        [*_LEADS_LLAMA_CPP, at_most("w4a16", "kl", 0.056), at_most("w4a16", "mb", 90)],
+        Headline("SmolLM2-135M, decoding", "SmolLM2-135M，解码", "w4a16", "perplexity", "llama.cpp Q4_0"),
+    ),
+    "distilbert": Benchmark(
+        "DistilBERT on single sentences against ONNX Runtime",
+        encoders.distilbert,
+        [at_least(encoders.PEER, "lead", 1.15), at_least("w8a8", "agreement", 0.99)],
+        Headline("DistilBERT, on sentences", "DistilBERT，单句", "w8a8", "accuracy", encoders.PEER),
+    ),
+    "minilm": Benchmark(
+        "all-MiniLM-L6-v2 in padded batches against ONNX Runtime",
+        encoders.minilm,
+        [at_least(encoders.PEER, "lead", 1.5), at_least("w8a8", "cosine", 0.999)],
+        Headline("all-MiniLM-L6-v2, in batches", "all-MiniLM-L6-v2，批量", "w8a8", "cosine", encoders.PEER),
+    ),
+    "multilingual-bert": Benchmark(
+        "Multilingual BERT on long passages against ONNX Runtime",
+        encoders.multilingual_bert,
+        [at_least(encoders.PEER, "lead", 1)],
+        Headline(
+            "Multilingual BERT, which has UIE's blocks, on long texts",
+            "多语言 BERT（编码层与 UIE 相同），长文本",
+            "w8a8",
+            "cosine",
+            encoders.PEER,
+        ),
+    ),
+    "ocr": Benchmark(
+        "PP-OCRv6 small on real pages against faster-paddle",
+        partial(vision.ocr, size="small"),
+        _OCR_TARGETS,
+        Headline(
+            "PP-OCRv6 small, on real pages", "PP-OCRv6 small，真实页面", "w8a8", "character_error", "faster-paddle"
+        ),
+    ),
+    "resnet18": Benchmark(
+        "ResNet18 against NNCF on OpenVINO",
+        vision.resnet18,
+        [at_least(FLOAT, "lead", 1.8), at_least(vision.OPENVINO, "lead", 1)],
+        Headline("ResNet18", "ResNet18", "w8a8", "accuracy", vision.OPENVINO),
+    ),
+    "language-speed": Benchmark(
+        "Three sizes of SmolLM2 in w4a16 and w8a8 against llama.cpp and ik_llama.cpp",
+        language.language_speed,
+        [*_LEADS_LLAMA_CPP, at_most("--rotate", "lead", 1.05), at_most("--rotate", "prompt_lead", 1.05)],
+    ),
+    "fidelity": Benchmark(
+        "The loss of each scheme and algorithm on SmolLM2-135M",
+        language.fidelity,
+        [
+            at_most("w8a8", "kl", 0.008),
+            at_most("w4a16", "kl", 0.056),
+            at_most("w4a16 --rotate", "kl", 0.046),
+            at_most("awq", "kl", 0.105),
+            at_most("105MB", "kl", 0.024),
+            at_most("built-in text", "kl", 0.11),
+        ],
+    ),
+    "generation": Benchmark(
+        "Sampling against greedy search, and a chat's later turn against its first",
+        language.generation,
+        [at_least("batch 1", "speedup", 0.9), at_least("batch 8", "speedup", 0.9)],
+    ),
+    "kv-cache": Benchmark(
+        "The int8 KV cache after a long prompt",
+        language.kv_cache,
+        [at_least("+kvint8", "speedup", 1), at_most("float weights", "kl", 0.002)],
+    ),
+    "taskflow": Benchmark("UIE through Taskflow against float", encoders.taskflow, [at_least(FLOAT, "lead", 2.2)]),
+    "ocr-tiny": Benchmark("PP-OCRv6 tiny on the pages of ocr", partial(vision.ocr, size="tiny"), _OCR_TARGETS),
+    "documents": Benchmark(
+        "PaddleOCR-VL with random weights against float",
+        vision.documents,
+        [at_least(FLOAT, "lead", 6), at_most("w8a8", "peak_mb", 1800)],
+    ),
+    "qat": Benchmark("Training against calibration on DistilBERT", encoders.qat, [at_most("qat", "kl_ratio", 0.75)]),
+    "resources": Benchmark(
+        "The tool's own start-up, time and memory",
+        resources.resources,
+        [
+            at_most("--help", "seconds", 0.5),
+            at_most("README's command", "seconds", 180),
+            at_most("with the check", "peak_mb", 3000),
+        ],
+    ),
+}
