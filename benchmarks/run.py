@@ -69,8 +69,8 @@ class Run(ExitStack):
         worker.close()
         return worker.output
 
-    def time(self, jobs: Mapping[str, Job], rounds: int = 7) -> dict[str, Timing]:
-        return alternate(jobs, self.choose(rounds, 1))
+    def time(self, jobs: Mapping[str, Job], rounds: int = 7, warm_up: bool = True) -> dict[str, Timing]:
+        return alternate(jobs, self.choose(rounds, 1), warm_up)
 
     def quantize(self, model: Path, *options: object, command: str = "quantize") -> Result:
         folder = Path(tempfile.mkdtemp(dir=self.scratch)) / "result"

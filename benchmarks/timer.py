@@ -40,16 +40,18 @@ def stopwatch(work: Callable[..., Any], *arguments: object) -> Timed:
     return Timed(time.perf_counter() - start, output)
 
 
-def alternate(jobs: Mapping[str, Job], rounds: int, pause: float = PAUSE_SECONDS) -> dict[str, Timing]:
-    """Runs every job once a round, after a round that warms up. Each round reverses the order of the last."""
+def alternate(
+    jobs: Mapping[str, Job], rounds: int, warm_up: bool = True, pause: float = PAUSE_SECONDS
+) -> dict[str, Timing]:
+    """Runs every job once a round, in the reverse of the last round's order. A round to `warm_up` is not counted."""
     seconds: dict[str, list[float]] = {name: [] for name in jobs}
     outputs = {}
     order = list(jobs)
-    for _ in range(1 + rounds):
+    for _ in range(rounds + 1 if warm_up else rounds):
         for name in order:
             time.sleep(pause)
             timed = jobs[name]()
             seconds[name].append(timed.seconds)
             outputs[name] = timed.output
         order.reverse()
-    return {name: Timing(seconds[name][1:], outputs[name]) for name in jobs}
+    return {name: Timing(seconds[name][-rounds:], outputs[name]) for name in jobs}

@@ -60,4 +60,5 @@ def write_resnet18(source: Path, folder: Path, graph: Path) -> None:
 
     converter = Path(sysconfig.get_path("scripts")) / "paddle2onnx"
     files = ["--model_filename", "inference.json", "--params_filename", "inference.pdiparams"]
-    subprocess.run([converter, "--model_dir", folder, *files, "--save_file", graph], check=True)
+    no_optimizer = ["--optimize_tool", "None"]  # The default one installs packages as it runs.
+    subprocess.run([converter, "--model_dir", folder, *files, *no_optimizer, "--save_file", graph], check=True)

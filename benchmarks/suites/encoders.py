@@ -42,21 +42,21 @@ def compare(run: Run, model: str, texts: Sequence[str], batch_size: int) -> tupl
 
     result = run.quantize(source, "--scheme", "w8a8", "--no-verify", *run.choose([], ["--algorithm", "rtn"]))
     float_file, int8_file = run.call(run.peers, "onnx_encoders.export", source, run.scratch)
+    reference = run.start(run.peers, "engines.OnnxRuntime", float_file).call("infer", batches).output
     workers = {
-        FLOAT: run.start(run.peers, "engines.OnnxRuntime", float_file),
         "w8a8": run.start(run.product, "paddlenlp_models.Encoder", result.folder, model == DISTILBERT),
         PEER: run.start(run.peers, "engines.OnnxRuntime", int8_file),
     }
     timings = run.time({name: partial(worker.call, "infer", batches) for name, worker in workers.items()}, rounds=5)
 
-    rows = speed_rows(timings, "w8a8")
-    rows[FLOAT]["mb"] = result.float_mb
+    rows = {FLOAT: {"mb": result.float_mb}} | speed_rows(timings, "w8a8")
     rows["w8a8"]["mb"] = result.mb
     rows[PEER]["mb"] = int8_file.stat().st_size / 1e6
     lengths = [mask.sum() for batch in batches for mask in batch["attention_mask"]]
+    batched = {FLOAT: reference} | {name: timing.output for name, timing in timings.items()}
     outputs = {}
-    for name, timing in timings.items():
-        padded = [output for batch in timing.output for output in batch]
+    for name, output_batches in batched.items():
+        padded = [output for batch in output_batches for output in batch]
         outputs[name] = [output[:length] for output, length in zip(padded, lengths, strict=True)]
     return rows, outputs
 
@@ -120,6 +120,6 @@ def qat(run: Run) -> Rows:
     rows = {FLOAT: {"accuracy": results["qat"].report["fidelity"]["float_accuracy"]}}
     for name, result in results.items():
         scores = result.report["fidelity"]
-        rows[name] = {"accuracy": scores["accuracy"], "kl": scores["kl"], "seconds": result.seconds}
+        rows[name] = {"accuracy": scores["accuracy"], "kl": scores["kl"], "quantizing_seconds": result.seconds}
     rows["qat"]["kl_ratio"] = rows["qat"]["kl"] / rows["quantize"]["kl"]
     return rows

@@ -164,7 +164,7 @@ def fidelity(run: Run) -> Rows:
     built_in = quantize_and_score(run, "w4a16", calibrates=False)
     results["w4a16, on the built-in text"] = built_in
     references = reference_rows(run, built_in, ["Q4_0", "Q4_K_M"])
-    rows = {name: fidelity_of(result) | {"seconds": result.seconds} for name, result in results.items()}
+    rows = {name: fidelity_of(result) | {"quantizing_seconds": result.seconds} for name, result in results.items()}
     return {FLOAT: references[FLOAT]} | rows | references
 
 

@@ -56,7 +56,10 @@ def ocr(run: Run, size: str) -> Rows:
     workers["faster-paddle"] = run.start(run.peers, "engines.FasterPaddle", size)
 
     paths = [page.path for page in pages]
-    timings = run.time({name: partial(worker.call, "read", paths) for name, worker in workers.items()}, rounds=3)
+    for worker in workers.values():
+        worker.call("read", paths[:1])  # A whole round to warm up would take minutes.
+    jobs = {name: partial(worker.call, "read", paths) for name, worker in workers.items()}
+    timings = run.time(jobs, rounds=3, warm_up=False)
     rows = speed_rows(timings, "w8a8")
     for name, row in rows.items():
         row["character_error"] = character_error(pages, timings[name].output)
