@@ -13,7 +13,7 @@ _WRITERS = {
     "onnx": ("exporters.graph_formats", "write_onnx"),
     "compressed-tensors": ("exporters.hugging_face", "write_compressed_tensors"),
     "awq": ("exporters.hugging_face", "write_awq"),
-    "paddlenlp": ("exporters.paddlenlp_inference", "write"),
+    "paddlenlp": ("exporters.paddlenlp_inference", "write_fused_inference"),
 }
 
 

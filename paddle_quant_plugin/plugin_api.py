@@ -12,13 +12,11 @@ import pluggy
 from .errors import QuantizationError
 
 if TYPE_CHECKING:
-    from .algorithms.problem import Algorithm
-    from .architectures.tables import Architecture
-
-    pass
     import numpy as np
     from paddle.nn import Layer
 
+    from .algorithms.problem import Algorithm
+    from .architectures.tables import Architecture
     from .kernels.interface import Kernels
     from .numerics.observers import Observer
     from .numerics.schemes import Scheme

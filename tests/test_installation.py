@@ -133,7 +133,7 @@ def test_without_the_packages_that_python_3_13_lacks(llama, tmp_path):
     environment = Environment(tmp_path / "env", without=("paddlenlp", "paddle2onnx"))
     source = pictures.colour_classifier(tmp_path / "env/program")
     shutil.copytree(source, tmp_path / "env/graph", ignore=shutil.ignore_patterns("*.json", "*.pdiparams"))
-    conversion.convert(find_graph(source), tmp_path).rename(tmp_path / "env/graph/inference.onnx")
+    conversion.convert_to_onnx(find_graph(source), tmp_path).rename(tmp_path / "env/graph/inference.onnx")
     pictures.write_images(tmp_path / "env/images")
     commands = ["quantize program --scheme w8a16", "quantize graph --calib images", "doctor"]
     commands += ["quantize program --calib images", f"quantize {llama}"]

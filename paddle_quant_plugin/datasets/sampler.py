@@ -13,7 +13,7 @@ from ..errors import QuantizationError
 from . import json_files, sources, tables
 from .files import TextFile, get_format
 from .records import Columns, Record, Row, expand_row, parse_record
-from .samples import SamplePurpose, TextSpan, Tokenizer, TokenSample, align_to_tokens
+from .samples import SamplePurpose, TextEncoder, TextSpan, TokenSample, align_to_tokens
 
 _MAX_CHARACTERS_PER_TOKEN = 64
 _IDENTIFYING_CHARACTERS = 4096  # two texts that start with the same ones count as one text
@@ -40,7 +40,7 @@ class Sampler:
         purpose: The model's task, if that changes how a row is read.
     """
 
-    tokenizer: Tokenizer | None
+    tokenizer: TextEncoder | None
     causal: bool
     vocab_size: int
     max_length: int
@@ -135,7 +135,7 @@ class Sampler:
                 "Use the model's own tokenizer."
             )
 
-    def _require_tokenizer(self) -> Tokenizer:
+    def _require_tokenizer(self) -> TextEncoder:
         if self.tokenizer is None:
             raise QuantizationError(
                 "The data is text, and the model came without a tokenizer. "

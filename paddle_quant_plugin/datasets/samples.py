@@ -45,8 +45,8 @@ class TokenAnnotation(NamedTuple):
     cut_off: int = 0
 
 
-class Tokenizer(Protocol):
-    """What reading data needs of a model's tokenizer."""
+class TextEncoder(Protocol):
+    """The part of a model's tokenizer that reading data needs."""
 
     @property
     def has_chat_template(self) -> bool: ...

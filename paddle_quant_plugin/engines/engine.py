@@ -141,7 +141,7 @@ def load_program(files: GraphFiles, onednn: bool = False, default_config: bool =
 
 
 def _fault_with_default_config(files: GraphFiles, feed: Feed) -> str | None:
-    """Says whether a program fails or computes wrongly under Paddle Inference's default settings, if it does."""
+    """Returns whether a program fails or computes wrongly under Paddle Inference's default settings, if it does."""
     try:
         outputs = load_program(files, default_config=True)(feed)
     except QuantizationError:

@@ -48,7 +48,7 @@ random tokens (the model has no tokenizer): 随机 token（模型没有分词器
 The result loads, but there was no data to compare it on. Give --eval.: 结果可以加载，但没有数据可供对比。请提供 --eval。
 Each stage was checked, but there is no measure for this pipeline's own results.: 各模块均已检验，但这条产线的最终结果没有可用的指标。
 Even on random input, the result is far from float.: 即使在随机输入上，结果也与浮点模型相差很大。
-Judged by itself, its loss is serious.: 单独评估时，该模块的精度损失严重。
+Evaluated by itself, its loss is serious.: 单独评估时，该模块的精度损失严重。
 The result is no smaller than its source.: 结果不比原模型小。
 The quantized model is no faster than float on this machine.: 在本机上，量化模型不比浮点模型快。
 "The quantized model is no faster than {baseline} on this machine.": "在本机上，量化模型不比 {baseline} 快。"

@@ -86,7 +86,7 @@ def _graded_metrics(measured: Measurement) -> Iterator[GradedMetric]:
     has_labels = fidelity.drop_unit in _LABEL_UNITS
     if has_labels:
         yield GradedMetric("labels", fidelity.drop, *LABEL_LIMITS)
-    # Labels forgive changed answers that are as often right, unless so many changed that this alone is serious.
+    # If over 10% of the answers change, the grade is serious even when accuracy holds.
     if not has_labels or _grade_metric(distance) == "serious":
         yield distance
 

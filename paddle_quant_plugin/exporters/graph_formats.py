@@ -63,7 +63,7 @@ def write_onnx(job: Export) -> dict[str, Any]:
         raise QuantizationError(f"The export to ONNX passes through a float graph, which holds at most 2 GB. {_REMEDY}")
     with scratch_folder() as scratch:
         traced = trace(job, scratch, for_onnx=True)
-        converted = conversion.convert(traced.files, scratch, _REMEDY)
+        converted = conversion.convert_to_onnx(traced.files, scratch, _REMEDY)
         network = simplify.fold_constants(onnx.load(converted), scratch, into_weights=False)
 
     weights = {name: _describe_weight(sublayer(job.model, name)) for name in job.quantized.layers}
@@ -172,7 +172,7 @@ def _run_model(traced: TracedModel) -> Outputs:
 
 
 def _has_int8_activations(job: Export) -> bool:
-    """Says whether the model quantizes any activation to 8 bits, as our kernels may in a weight-only layer too."""
+    """Returns whether the model quantizes any activation to 8 bits, as our kernels may in a weight-only layer too."""
     view = job.quantized
     if view.kv_cache or any(layer.activations != "float" for layer in view.layers.values()):
         return True

@@ -35,7 +35,7 @@ _CONFIG_CHANGES = {
 }
 
 
-def write(job: Export) -> dict[str, Any]:
+def write_fused_inference(job: Export) -> dict[str, Any]:
     view = job.quantized
     decoder = split_decoder(view, "paddlenlp", FAMILIES)
     _check_supported(view, decoder, any(getattr(layer, "window", None) for layer in find_attention_layers(job.model)))

@@ -42,7 +42,7 @@ def _describe_failure(process: subprocess.CompletedProcess[str]) -> str:
     return first_errors or f"the converter ended with status {process.returncode}"
 
 
-def convert(files: GraphFiles, scratch: Path, remedy: str = _USE_WEIGHT_ONLY) -> Path:
+def convert_to_onnx(files: GraphFiles, scratch: Path, remedy: str = _USE_WEIGHT_ONLY) -> Path:
     """Converts a Paddle program to an ONNX file in the folder `scratch`. `remedy` ends the message of a failure."""
     source = save_program(open_program(files), scratch, "source")
     output = scratch / "converted.onnx"

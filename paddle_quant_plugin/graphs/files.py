@@ -144,7 +144,7 @@ def _preference(program: Path) -> tuple[bool, int]:
 
 
 def _is_loose(program: Path) -> bool:
-    """Says whether a file is unrelated to its folder. Under an unusual name, it must be alone with an inference.yml."""
+    """Returns whether a file is unrelated to its folder, as an oddly named one is, unless alone with inference.yml."""
     if program.stem == STEM or program.name in _STANDARD_PROGRAM_NAMES:
         return False
     stems = {path.stem for path in _files_in(program.parent) if _is_program(path)}

@@ -93,7 +93,7 @@ def _evaluate(network: Network, node: NodeProto, known: dict[str, np.ndarray]) -
 
 
 def _is_closed(network: Network, nodes: list[NodeProto]) -> bool:
-    """Says whether the rest of the graph uses no output of these nodes but the last one's."""
+    """Returns whether the rest of the graph uses no output of these nodes but the last one's."""
     outputs = [node.output[0] for node in nodes]
     readers = {reader.output[0] for tensor in outputs[:-1] for reader in network.readers[tensor]}
     return readers.issubset(outputs) and set(network.outputs).isdisjoint(outputs[:-1])

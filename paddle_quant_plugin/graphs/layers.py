@@ -63,7 +63,7 @@ class WeightedNode:
 
     @property
     def is_widely_shared(self) -> bool:
-        """Says whether so many nodes read the weight that an int8 copy for each would be no smaller than the floats."""
+        """Returns whether so many nodes read the weight that an int8 copy for each would save no space."""
         return len(self.network.readers[self.node.input[WEIGHT]]) >= _BYTES_PER_FLOAT
 
     @property
@@ -131,7 +131,7 @@ class GraphWeight:
 
 
 def _is_layer(node: NodeProto, constants: dict[str, np.ndarray]) -> bool:
-    """Says whether a node computes input × weight + bias, with float constants and the same bias for each row."""
+    """Returns whether a node computes input × weight + bias, with float constants and the same bias for each row."""
     if node.op_type not in ("Conv", "Gemm", "MatMul") or node.input[0] in constants:
         return False
     parameters = [name for name in node.input[WEIGHT:] if name]

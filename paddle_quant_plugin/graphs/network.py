@@ -98,7 +98,7 @@ class Network:
 
     @property
     def has_selection(self) -> bool:
-        """Says whether the graph selects among values, as NMS does, so that a tiny error may change which it gives."""
+        """Returns whether the graph selects among values, as NMS does, so that a tiny error may change its choice."""
         return any(node.op_type in _SELECTING_OPS for node in self.nodes)
 
     def producer(self, tensor: str, *op_types: str) -> NodeProto | None:

@@ -115,7 +115,7 @@ def _rewrite_transposed_convolutions(network: Network) -> None:
 
 
 def _fills_separate_blocks(network: Network, node: NodeProto) -> bool:
-    """Says whether a node is a plain transposed convolution whose strides equal its square kernel."""
+    """Returns whether a node is a plain transposed convolution whose strides equal its square kernel."""
     parameters = [network.constants.get(name) for name in node.input[WEIGHT:] if name]
     if node.op_type != "ConvTranspose" or any(each is None or each.dtype != np.float32 for each in parameters):
         return False

@@ -195,9 +195,8 @@ def _embed_image_prompt(model: Layer, call: Arguments, visible: np.ndarray) -> l
     """Returns the decoder inputs of a document model's one unpadded prompt, or None for any other call."""
     if len(visible) > 1 or not visible.all() or any(is_set(call.get(name)) for name in _UNSUPPORTED_WITH_IMAGES):
         return None
-    check_context_length(
-        get_fusion(model).transformer.dimensions.context_limit, visible.size
-    )  # before the image's long work
+    limit = get_fusion(model).transformer.dimensions.context_limit
+    check_context_length(limit, visible.size)  # before the image's long work
     inputs = {
         name: value for name, value in call.items() if name not in (*_SEARCH_ARGUMENTS, *_UNSUPPORTED_WITH_IMAGES)
     }

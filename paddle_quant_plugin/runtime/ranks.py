@@ -31,7 +31,7 @@ class Work(Generic[T]):
 
 @dataclass(frozen=True)
 class Ranks:
-    """This process among the others. Every rank must call the same methods in the same order.
+    """A process's place in a distributed job. Every rank must call the same methods in the same order.
 
     Attributes:
         rank: This process's index, from 0.

@@ -17,7 +17,7 @@ import tiny_tasks
 import yaml
 
 import paddle_quant_plugin as pq
-from paddle_quant_plugin.graphs.conversion import convert
+from paddle_quant_plugin.graphs.conversion import convert_to_onnx
 from paddle_quant_plugin.graphs.files import find_graph
 
 QUICK = ("--scheme", "w8a16", "--algorithm", "rtn", "--no-verify")
@@ -108,7 +108,7 @@ def test_a_pipe_is_not_opened(refused, llama, tmp_path, name):
 
 def test_an_onnx_files_weights_must_lie_in_its_folder(refused, classifier, tmp_path):
     (folder := tmp_path / "graph").mkdir()
-    model = onnx.load(convert(find_graph(classifier), tmp_path))
+    model = onnx.load(convert_to_onnx(find_graph(classifier), tmp_path))
     onnx.save(model, folder / "model.onnx", save_as_external_data=True, location="weights", convert_attribute=True)
     (folder / "weights").symlink_to((folder / "weights").rename(tmp_path / "outside"))
     assert "leads out of the model's folder" in refused("quantize", folder, *QUICK, "--work-dir", tmp_path / "out")

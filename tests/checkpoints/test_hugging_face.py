@@ -119,7 +119,7 @@ def test_every_head_gives_what_transformers_does_of_a_padded_batch_or_is_refused
     assert "tie_word_embeddings" in refusals["MT5ForConditionalGeneration"]
     assert {"DebertaV2ForSequenceClassification", "XLMRobertaForMaskedLM"} <= set(errors)
     assert {"BartForConditionalGeneration", "MPNetForMaskedLM", "OPTForCausalLM"} <= set(errors)
-    for family in ("GPT2", "Qwen2", "Bloom"):  # in float, these judge the token that the host chooses
+    for family in ("GPT2", "Qwen2", "Bloom"):  # in float, these score the token that the host chooses
         assert errors.pop(f"{family}ForSequenceClassification")[1] < 0.03
     assert not {name: both for name, both in errors.items() if not (both[0] < 5e-4 and both[1] < 0.1)}
 
@@ -246,7 +246,7 @@ def test_a_decoders_classifier_reads_a_mask_that_is_given_by_position():
 def test_the_export_of_a_decoders_classifier_is_refused(tmp_path):
     exact = tiny.build("gpt", zoo.GPTForSequenceClassification)
     setattr(exact.config, AS_IN_TRANSFORMERS, True)
-    with pytest.raises(pq.QuantizationError, match="would judge a padding token"):
+    with pytest.raises(pq.QuantizationError, match="would score a padding token"):
         pq.export(pq.quantize(exact, "w8a16"), tmp_path / "out", "onnx")
 
 

@@ -23,7 +23,7 @@ def classifier(tmp_path_factory):
     """As ONNX, which spares each test a conversion."""
     folder = pictures.colour_classifier(tmp_path_factory.mktemp("classifier") / "paddle")
     (target := folder.with_name("onnx")).mkdir()
-    shutil.move(conversion.convert(files.find_graph(folder), folder.parent), target / "inference.onnx")
+    shutil.move(conversion.convert_to_onnx(files.find_graph(folder), folder.parent), target / "inference.onnx")
     shutil.copy(folder / "inference.yml", target)
     return target
 
@@ -69,7 +69,9 @@ def test_simplifying_keeps_the_function_and_patches_match_each_convolution(tmp_p
         nn.Conv2D(12, 5, (3, 2), (1, 2), (2, 0), dilation=2),
     )
     folder, x = pictures.save(pictures.randomized(model), tmp_path / "source"), noise(2, 3, 32, 32)
-    network = simplify.simplify_graph(onnx.load(conversion.convert(files.find_graph(folder), tmp_path)), tmp_path)
+    network = simplify.simplify_graph(
+        onnx.load(conversion.convert_to_onnx(files.find_graph(folder), tmp_path)), tmp_path
+    )
 
     def values(*names):
         return onnxruntime.InferenceSession(network.model(names).SerializeToString()).run(None, {"x": x})
@@ -296,7 +298,7 @@ class Applies(nn.Layer):
 )
 def test_an_attribute_that_paddle_writes_as_a_double_is_converted(tmp_path, function):
     source = pictures.save(Applies(function), tmp_path / "source", (None, 8))
-    converted = conversion.convert(files.find_graph(source), source)
+    converted = conversion.convert_to_onnx(files.find_graph(source), source)
     expected = run_paddle(source / "inference.json", noise(4, 8), onednn=False)
     assert error(run_onnx(converted, noise(4, 8))[0], expected) < 1e-5
 

@@ -37,7 +37,7 @@ def read(pipeline):
 
 @pytest.mark.parametrize(("stage", "task"), [("det", "box F-score"), ("rec", "text match")])
 def test_a_bare_onnx_file_takes_images_in_any_folder(cli, ocr, tmp_path, stage, task):
-    conversion.convert(find_graph(tmp_path / stage), tmp_path).rename(tmp_path / "my model.onnx")
+    conversion.convert_to_onnx(find_graph(tmp_path / stage), tmp_path).rename(tmp_path / "my model.onnx")
     (tmp_path / "dict.txt").write_text("another model's")
     (tmp_path / "lines").mkdir()
     for number in range(8):

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -25,6 +26,8 @@ import paddle_quant_plugin as pq
 from paddle_quant_plugin import QuantizationError
 from paddle_quant_plugin.kernels.interface import Stack
 from paddle_quant_plugin.nn.fused import fusion
+from paddle_quant_plugin.workflows.data import Purpose
+from paddle_quant_plugin.workflows.documents.crops import CropReader
 
 SHAPES = [(56, 56), (28, 300), (150, 84), (90, 130)]
 QUICK = {"calib_samples": 3, "eval_samples": 2, "calib_seqlen": 48, "eval_seqlen": 48}
@@ -127,6 +130,15 @@ def test_each_model_is_calibrated_and_proved_on_the_built_in_pages(cli, tmp_path
     assert report["fidelity"]["data"] == "the built-in pages" and 0 < report["fidelity"]["kl"] < 0.01
     assert report["speed"]["tokens_per_second"] > 0 and report["size"]["ratio"] < 0.7
     assert_close(predictor_of(tmp_path / "out", name), predictor_of(source, name), 0.08, SHAPES[:1])
+
+
+def test_no_built_in_page_both_calibrates_and_evaluates():
+    reader = CropReader(pq.Recipe(), SimpleNamespace(query="OCR:", reads_whole_images=True))
+    calibration, evaluation = (
+        {crop.load()["image"].tobytes() for crop in reader.read(purpose, 100)}
+        for purpose in (Purpose.CALIBRATION, Purpose.EVALUATION)
+    )
+    assert calibration and evaluation and calibration.isdisjoint(evaluation)
 
 
 @pytest.mark.parametrize("changes", [{"num_key_value_heads": 4}, {"use_bias": True}, {"num_key_value_heads": 1}])

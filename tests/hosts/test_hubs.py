@@ -79,6 +79,12 @@ def test_a_download_is_the_model(cli, hub, llama, tmp_path, source):
         assert (tmp_path / "out" / name).read_bytes() == (tmp_path / "local" / name).read_bytes()
 
 
+def test_the_keyword_records_the_subfolder(hub, tmp_path):
+    model = zoo.LlamaForCausalLM.from_pretrained(NAME, subfolder="inner", from_hf_hub=True, quantize="w8a16")
+    model.save_pretrained(str(tmp_path / "out"))
+    assert tiny.manifest(tmp_path / "out")["source"]["subfolder"] == "inner"
+
+
 @pytest.mark.parametrize("source", ["huggingface", "bos"])
 @pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json", "model.safetensors", "config.json"])
 @pytest.mark.parametrize("status", [503, 429])

@@ -17,7 +17,7 @@ from paddleocr._models.base import PaddleXPredictorWrapper
 from paddleocr._pipelines.base import PaddleXPipelineWrapper
 
 from paddle_quant_plugin import QuantizationError
-from paddle_quant_plugin.graphs.conversion import convert
+from paddle_quant_plugin.graphs.conversion import convert_to_onnx
 from paddle_quant_plugin.graphs.files import find_graph
 
 TEXT = ["r", "g", "b"]
@@ -69,7 +69,7 @@ def test_where_nothing_converts_to_onnx_the_official_onnx_editions_are_quantized
     for name in ("PP-OCRv6_medium_det", "PP-OCRv6_medium_rec", "UVDoc"):
         edition = (tmp_path / "official_models" / name).rename(tmp_path / f"official_models/{name}_onnx")
         files = find_graph(edition)
-        convert(files, tmp_path).rename(edition / "inference.onnx")
+        convert_to_onnx(files, tmp_path).rename(edition / "inference.onnx")
         files.parameters.unlink()  # an edition keeps its inference.json
     monkeypatch.setattr("paddle_quant_plugin.runtime.extras.sys", SimpleNamespace(platform="win32"))
 

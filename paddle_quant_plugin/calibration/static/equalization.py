@@ -20,7 +20,7 @@ from ...graphs.network import Network
 from ...numerics.patches import sample_rows
 from ...numerics.weight import GraphFormat
 
-Limits = tuple[float, float]
+Bounds = tuple[float, float]
 NO_LIMITS = (-np.inf, np.inf)
 # Without VNNI, ONNX Runtime adds pairs of u8 × s8 products in 16 bits, which only 7-bit weights cannot overflow.
 UNSATURATED = GraphFormat(7)
@@ -36,7 +36,7 @@ _MIN_GAIN_FOR_MATMUL = 4.0
 _MIN_GAIN_ON_FEW_ROWS = 16.0
 
 
-def find_limits(network: Network, ops: Sequence[IntegerOp], tensor: str) -> Limits:
+def find_limits(network: Network, ops: Sequence[IntegerOp], tensor: str) -> Bounds:
     """Returns the values beyond which a tensor is clipped or its readers saturate, so that no code is needed there."""
     for op in ops:
         if op.output == tensor and op.is_clipped:  # only saturation does the clipping
@@ -68,7 +68,7 @@ class Activation:
         is_dynamic: Its scale and zero point are found as the graph runs, so it needs no range.
     """
 
-    def __init__(self, tensor: str, shape: Sequence[int], axis: int, limits: Limits, is_dynamic: bool = False) -> None:
+    def __init__(self, tensor: str, shape: Sequence[int], axis: int, limits: Bounds, is_dynamic: bool = False) -> None:
         self.tensor = tensor
         self.limits = limits
         self.is_dynamic = is_dynamic

@@ -182,7 +182,7 @@ class PaddleNLPAdapter(Adapter):
         # A graph is traced from the host's own code, without our overrides.
         if "score" in self.model._sub_layers and has_override(self.model.score, "forward"):
             raise QuantizationError(
-                f"A graph of this {type(self.model).__name__} would judge a padding token. Run it in Python."
+                f"A graph of this {type(self.model).__name__} would score a padding token. Run it in Python."
             )
         model = copy_model(self.model)
         restore_float_weights(model, everywhere=True)

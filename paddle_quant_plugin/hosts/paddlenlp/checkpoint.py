@@ -69,7 +69,7 @@ class PaddleNLPCheckpoint(Checkpoint):
     """A text model's files.
 
     Attributes:
-        location: How the user named the model on the command line.
+        location: How the user named the model.
         model_class: The class that `from_pretrained` was called on. By default it is the one that saved the files.
         args: The positional arguments for its constructor.
         overrides: Changes to the config, and keywords for the constructor.
@@ -328,7 +328,8 @@ def load_model(
         if is_foreign(settings):
             files.config["quantization_config"] = settings
     overrides = {key: value for key, value in options.items() if key not in _NOT_FOR_THE_MODEL}
-    checkpoint = PaddleNLPCheckpoint(files, model_class=model_class, args=args, overrides=overrides)
+    location = Location(files.name, options.get("subfolder") or "")
+    checkpoint = PaddleNLPCheckpoint(files, location, model_class=model_class, args=args, overrides=overrides)
     if recipe is None and qwen3_ernie.is_our_class(model_class) and not checkpoint.is_quantized:
         return checkpoint.load_float()
     if recipe is None:

@@ -25,9 +25,9 @@ from ...nn.fused.encoder import (
     Packing,
     config_options,
     embed_packed,
-    encode,
     has_plain_layers,
     read_tokens,
+    run_encoder,
     visible_tokens,
 )
 from ...nn.fused.fusion import Fusion, get_fusion
@@ -142,7 +142,7 @@ def _encoder_forward(encoder: Layer, *args: Any, **kwargs: Any) -> object:
     visible = call.read_token_mask()
     bias = call.read_attention_bias() if visible is None else None
     packing = Packing(np.ones(hidden.shape[:2], bool) if visible is None else visible)
-    rows = encode(fusion.transformer, route.stack, packing.pack(hidden), packing, bias)
+    rows = run_encoder(fusion.transformer, route.stack, packing.pack(hidden), packing, bias)
     fusion.note_path(None)
     return call.make_result(to_tensor(packing.unpack(fusion.transformer.final_norm(rows))))
 

@@ -27,7 +27,7 @@ from ...runtime.staging import scratch_folder
 from ...workflows.cache import cached_result
 from ...workflows.data import Purpose
 from ...workflows.pipeline.answers import Prediction, to_answer
-from ...workflows.static.backend import StaticBackend, StaticModel, needs_calibration
+from ...workflows.static.backend import StaticBackend, StaticModel, quantizes_activations
 from ...workflows.static.bare_ocr import DICTIONARY_KEY, InferenceConfig, infer_ocr_config
 from ...workflows.static.images import ImageReader, rotate_samples, wants_built_in_pages
 from ...workflows.static.samples import GraphReader, GraphRunner, GraphSample, has_images
@@ -61,7 +61,7 @@ def choose_download(name: str, options: PredictorOptions, recipe: Recipe) -> Pre
 
     has_onnx_edition = name in ONNX_SUPPORTED_MODELS and not options.get("model_dir")
     runs_on_paddle = options.get("engine") in catalog.STATIC_PADDLE_ENGINES
-    if has_onnx_edition and runs_on_paddle and needs_calibration(recipe) and explain_missing_converter():
+    if has_onnx_edition and runs_on_paddle and quantizes_activations(recipe) and explain_missing_converter():
         return options | {"engine": "onnxruntime"}
     return options
 
@@ -71,7 +71,7 @@ def require_device(recipe: Recipe, options: PredictorOptions) -> None:
     from paddlex.utils.device import get_default_device
 
     device = str(options.get("device") or get_default_device())
-    if device.startswith("cpu") or not needs_calibration(recipe):
+    if device.startswith("cpu") or not quantizes_activations(recipe):
         return
     require_extra("onnx")
     import onnxruntime
@@ -255,7 +255,7 @@ class PaddleXBackend(StaticBackend):
         return wants_built_in_pages(self.recipe) and self._role.suits_built_in_pages
 
     def plan(self) -> None:
-        if needs_calibration(self.recipe) and self._name and catalog.needs_paddle_engine(self._name):
+        if quantizes_activations(self.recipe) and self._name and catalog.needs_paddle_engine(self._name):
             raise QuantizationError(
                 f"{self._name} has CUDA operators of its own, which ONNX Runtime lacks, so it cannot run in "
                 f"{self.recipe.scheme}. Use the scheme w8a16, which stays a Paddle program."

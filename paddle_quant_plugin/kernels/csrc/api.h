@@ -1,4 +1,4 @@
-// The library's C interface. kernels/abi.py mirrors these structs, and the binding validates every field.
+// The library's C interface. kernels/native.py mirrors these structs, and the binding validates every field.
 #pragma once
 #include <cstdint>
 
@@ -108,7 +108,7 @@ struct Pass {
   int64_t only_token;  // unless kEveryToken, the last block finishes this token alone, into hidden's first `batch` rows
 };
 
-// As in kernels/sampling.py.
+// As in kernels/operands.py.
 struct Sampling {
   double temperature;
   int64_t top_k;

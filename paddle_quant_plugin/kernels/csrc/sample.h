@@ -1,4 +1,4 @@
-// Draws a token from each row of logits, as kernels/sampling.py describes. Nothing is sorted.
+// Draws a token from each row of logits, as kernels/portable.py describes. Nothing is sorted.
 #pragma once
 #include <algorithm>
 #include <cmath>

@@ -17,7 +17,7 @@ from ...kernels.portable import PortableStack
 from ..layers import QuantizedLinear, linear_operand, quantized_matmul
 from ..surgery import evaluating, replacing_forward, sublayer, without_hooks
 from ..tensors import flatten_outputs
-from .encoder import Packing, encode
+from .encoder import Packing, run_encoder
 from .transformer import NotFusable, TextTransformer, Transformer, TransformerInputs
 
 _TOLERANCE = 5e-3  # of what the block adds to its input, which can be small beside the input
@@ -98,6 +98,6 @@ def _run_fused(transformer: Transformer, inputs: TransformerInputs, matrices: Ma
     batch, tokens, _ = inputs.hidden.shape
     if isinstance(transformer, TextTransformer) and not transformer.table.causal:
         packing = Packing(np.ones((batch, tokens), bool))
-        return packing.unpack(encode(transformer, stack, packing.pack(inputs.hidden), packing))
+        return packing.unpack(run_encoder(transformer, stack, packing.pack(inputs.hidden), packing))
     cache = stack.new_cache([CacheFormat()], batch, tokens)
     return stack.run(Pass(inputs.hidden.copy(), cache, rotary=transformer.rotary(inputs.positions, tokens)))

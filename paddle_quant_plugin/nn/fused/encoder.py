@@ -84,7 +84,7 @@ class Packing:
         return starmap(slice, pairwise([*firsts, len(self.starts)]))
 
 
-def encode(
+def run_encoder(
     transformer: Transformer, stack: Stack, rows: np.ndarray, packing: Packing, penalties: np.ndarray | None = None
 ) -> np.ndarray:
     """Runs the packed `rows` through the blocks, overwrites them, and returns the last block's output.
@@ -210,7 +210,7 @@ class HeadOutput(NamedTuple):
         return [sublayer(owner, step) for step in self.steps if isinstance(step, str)]
 
     def compute(self, owner: Layer, rows: np.ndarray, packing: Packing) -> np.ndarray:
-        """Returns this output, from the packed `rows` that `encode` gave."""
+        """Returns this output, from the packed `rows` that `run_encoder` gave."""
         if self.is_pooled and not packing.only_first:
             rows = rows[packing.starts]
         for step in self.steps:
@@ -258,7 +258,9 @@ class ArrayForward:
         tokens = read_tokens(call)
         only_first = all(output and output.is_pooled for output in self.head)
         packing = Packing(visible_tokens(self.masked_ids, tokens, call), only_first)
-        rows = transformer.final_norm(encode(transformer, stack, embed_packed(transformer, tokens, packing), packing))
+        rows = transformer.final_norm(
+            run_encoder(transformer, stack, embed_packed(transformer, tokens, packing), packing)
+        )
         outputs = [output and to_tensor(output.compute(owner, rows, packing)) for output in self.head]
         fusion.note_path(None)
         if self.gives_cache:

@@ -230,7 +230,7 @@ class _DocumentReference(Reference):
         prompts = streams.build_float_prompts(crops, scratch)
         assert streams.transformer
         float_decoder = _loading_decoder(streams.float_model, streams.transformer, in_int8=False)
-        with showing_progress("GeneratedText in float"), float_decoder as decoder:
+        with showing_progress("Reading in float"), float_decoder as decoder:
             for crop, request in zip(crops, streams.generate(decoder, prompts, length), strict=True):
                 hidden, _ = decoder.prefill(decoder.full_sequence(request))
                 before_each_token = hidden[request.prompt.length - 1 : -1].copy()

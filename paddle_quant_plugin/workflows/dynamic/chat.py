@@ -26,6 +26,30 @@ _log = logging.getLogger(__name__)
 _REPLACEMENT_CHARACTER = "\ufffd"
 
 
+@dataclass(frozen=True)
+class ChatRequest:
+    """The options of `generate`. A `temperature` of 0 is greedy, and `chat` uses the model's chat template.
+
+    The `prompts` are the turns of one conversation. Each is taken once the one before it has been answered.
+    """
+
+    prompts: Iterable[str]
+    system: str | None
+    max_new_tokens: int
+    temperature: float
+    top_p: float | None
+    chat: bool
+    seed: int
+
+
+@dataclass
+class Generated:
+    """One answer, as text and as token ids."""
+
+    text: str
+    tokens: list[int]
+
+
 class _Printer:
     """A streamer that writes the text as it comes, and holds a character back until all of its bytes are there."""
 
@@ -154,27 +178,3 @@ def _decoding_options(request: ChatRequest) -> dict[str, object]:
         return {"decode_strategy": "greedy_search"}
     nucleus = {} if request.top_p is None else {"top_p": request.top_p, "top_k": 0}
     return {"decode_strategy": "sampling", "temperature": request.temperature, **nucleus}
-
-
-@dataclass(frozen=True)
-class ChatRequest:
-    """The options of `generate`. A `temperature` of 0 is greedy, and `chat` uses the model's chat template.
-
-    The `prompts` are the turns of one conversation. Each is taken once the one before it has been answered.
-    """
-
-    prompts: Iterable[str]
-    system: str | None
-    max_new_tokens: int
-    temperature: float
-    top_p: float | None
-    chat: bool
-    seed: int
-
-
-@dataclass
-class Generated:
-    """One answer, as text and as token ids."""
-
-    text: str
-    tokens: list[int]

@@ -28,7 +28,7 @@ from .runner import Runner
 from .source import Checkpoint
 from .streams import StreamFactory, is_large
 from .text_model import PROMPT_TOKENS
-from .text_runner import TextRunner, decode
+from .text_runner import TextRunner, decode_tokens
 
 Rates = TokenRates | float  # tokens a second for a model that generates, else samples a second
 
@@ -95,7 +95,7 @@ class DynamicResult(ReloadedModel):
             note = "The model's `generate` fails on plain tokens, in float too, so whole passes were timed."
             result.notes.append(note)
         if float_examples:
-            to_text = partial(decode, tokenizer=self._checkpoint.tokenizer())
+            to_text = partial(decode_tokens, tokenizer=self._checkpoint.tokenizer())
             result.examples = [
                 Example(input=to_text(prompt), float=to_text(reference), quantized=to_text(quantized))
                 for (prompt, reference), (_, quantized) in zip(float_examples, examples, strict=True)

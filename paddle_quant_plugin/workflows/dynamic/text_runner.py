@@ -16,7 +16,7 @@ from paddle.nn import Layer
 from ...calibration.stream import SampleBatch, batches_of_equal_length
 from ...datasets import samples as token_samples
 from ...datasets.records import Columns
-from ...datasets.samples import SamplePurpose, TextSpan, TokenAnnotation, Tokenizer, TokenSample
+from ...datasets.samples import SamplePurpose, TextEncoder, TextSpan, TokenAnnotation, TokenSample
 from ...errors import ForwardError, QuantizationError
 from ...evaluation import tasks
 from ...evaluation.metrics import GeneratedTokens
@@ -60,7 +60,7 @@ class TextReader(SampleReader[TokenSample]):
     holds_out = False
     noise_name = "random tokens (the model has no tokenizer)"
 
-    def __init__(self, recipe: Recipe, model: TextModel, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, recipe: Recipe, model: TextModel, tokenizer: TextEncoder | None) -> None:
         super().__init__(recipe)
         self._model = model
         self._tokenizer = tokenizer
@@ -94,7 +94,7 @@ class TextReader(SampleReader[TokenSample]):
         is_built_in = self.is_built_in(purpose)
         if is_evaluation and is_built_in and self._tokenizer is None:
             raise QuantizationError(
-                "--max-drop needs data to judge on, and the model came without a tokenizer for the built-in text. "
+                "--max-drop needs data to evaluate on, and the model came without a tokenizer for the built-in text. "
                 "Give token ids as --eval, or pass tokenizer=."
             )
         sampler = Sampler(
@@ -177,7 +177,9 @@ class TextReader(SampleReader[TokenSample]):
         return [TokenSample(ids, np.zeros_like(ids), where=self.noise_name) for ids in rows]
 
 
-class DecodingTokenizer(Tokenizer, Protocol):
+class TextCodec(TextEncoder, Protocol):
+    """A tokenizer that also turns ids back into text."""
+
     def decode(self, ids: list[int]) -> str: ...
 
 
@@ -190,7 +192,7 @@ class TextRunner(Runner[TokenSample]):
         self.task = text_model.task
 
     @abstractmethod
-    def tokenizer(self, given: Any) -> DecodingTokenizer:
+    def tokenizer(self, given: Any) -> TextCodec:
         """Wraps one of the host's own tokenizers."""
 
     @abstractmethod
@@ -267,15 +269,15 @@ class TextRunner(Runner[TokenSample]):
         tokens = tuple(written.tolist())
         return Answer(self.task, GeneratedTokens(tokens, logits[0]), brief=tokens)
 
-    def describe_input(self, sample: TokenSample, tokenizer: DecodingTokenizer | None) -> str:
+    def describe_input(self, sample: TokenSample, tokenizer: TextCodec | None) -> str:
         shown = PROMPT_TOKENS if self.task is tasks.LANGUAGE_MODEL else SHOWN_TOKENS
-        return decode(sample.ids[:shown], tokenizer)
+        return decode_tokens(sample.ids[:shown], tokenizer)
 
-    def describe_answer(self, sample: TokenSample, brief: Any, tokenizer: DecodingTokenizer | None) -> str:
+    def describe_answer(self, sample: TokenSample, brief: Any, tokenizer: TextCodec | None) -> str:
         """Returns the `brief` of an answer as text, for the report's examples."""
 
         def span_text(first: int, last: int) -> str:
-            return decode(sample.ids[first : last + 1], tokenizer)
+            return decode_tokens(sample.ids[first : last + 1], tokenizer)
 
         if self.task is tasks.RANKING:
             return brief
@@ -286,9 +288,9 @@ class TextRunner(Runner[TokenSample]):
         if self.task is tasks.ENTITIES:
             return "; ".join(f"{span_text(first, last)} ({kind})" for first, last, kind in brief)
         if self.text_model.predicts_tokens:
-            return decode(np.array(brief), tokenizer)
+            return decode_tokens(np.array(brief), tokenizer)
         return " ".join(self.text_model.class_names.get(index, str(index)) for index in brief)
 
 
-def decode(ids: np.ndarray, tokenizer: DecodingTokenizer | None) -> str:
+def decode_tokens(ids: np.ndarray, tokenizer: TextCodec | None) -> str:
     return tokenizer.decode(ids.tolist()) if tokenizer else " ".join(map(str, ids))

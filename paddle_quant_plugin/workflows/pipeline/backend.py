@@ -35,7 +35,7 @@ from ..static.graph import require_converter
 from ..static.images import PageReader, wants_built_in_pages
 from ..static.samples import CALIBRATION_SAMPLES, GraphSample, is_arrays
 from .config import PIPELINE_CONFIG, PipelineConfig, StagePath, copy_config, folder_name, read_recipe, stage_name, walk
-from .stages import PageJudge, Pipeline, Recording, StagePlan, quantize_or_fall_back, quantize_stage
+from .stages import PageEvaluator, Pipeline, Recording, StagePlan, quantize_or_fall_back, quantize_stage
 
 _log = logging.getLogger(__name__)
 
@@ -211,7 +211,7 @@ class PipelineBackend(Backend[GraphSample]):
                 continue
             if backend and path in cutting and self._pipeline.reads_lines(pages.calibration):
                 finished = self._load_results(reports.keys(), workspace.output)
-                backend.page_evaluator = PageJudge(
+                backend.page_evaluator = PageEvaluator(
                     self._pipeline, path, finished, pages.calibration[:_MAX_SEARCH_PAGES]
                 )
 
@@ -389,5 +389,5 @@ def _list_stage_notes(stage: Report) -> list[str]:
     if stage.recipe["scheme"] == "w8a8" and promoted > len(stage.per_layer) / 2:
         notes.append(f"To stay close to float, {promoted} of its {len(stage.per_layer)} layers compute in float.")
     if stage.verdict and stage.verdict.loss == "serious":
-        notes.append("Judged by itself, its loss is serious.")
+        notes.append("Evaluated by itself, its loss is serious.")
     return notes + stage.notes

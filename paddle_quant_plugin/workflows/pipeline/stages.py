@@ -232,7 +232,7 @@ def _why_unavailable(stage: Stage) -> str | None:
 
 
 @dataclass
-class PageJudge(GraphEvaluator):
+class PageEvaluator(GraphEvaluator):
     """An evaluator of one stage's graph by what the whole pipeline reads from `pages`, not by the stage's own samples.
 
     The stages that are `finished` run their quantized graphs too, so that all errors count.

@@ -54,20 +54,20 @@ def require_static_scheme(recipe: Recipe) -> Scheme:
     for name in ("group_size", "bits", "max_size", "rotate"):
         if getattr(recipe, name) not in (None, {}, -1, False):
             raise QuantizationError(f"The option {name} does not apply to a static model. Leave it out.")
-    if not needs_calibration(recipe) and recipe.algorithm not in ("auto", "rtn"):
+    if not quantizes_activations(recipe) and recipe.algorithm not in ("auto", "rtn"):
         raise QuantizationError(f"On a static model, {scheme.name} rounds to nearest. Leave the algorithm out.")
     return scheme
 
 
-def needs_calibration(recipe: Recipe) -> bool:
-    """Says whether a recipe quantizes activations, which a static model then needs calibration data for."""
+def quantizes_activations(recipe: Recipe) -> bool:
+    """Returns whether a recipe quantizes activations, which a static model then needs calibration data for."""
     scheme = weight_scheme(recipe)
     return scheme is not None and scheme.activations == "int8"
 
 
 def require_data(recipe: Recipe, has_own_data: bool) -> None:
     """Refuses a recipe that lacks data. A host's built-in data can calibrate a model, but cannot vouch for a budget."""
-    if recipe.calib is None and needs_calibration(recipe) and not has_own_data:
+    if recipe.calib is None and quantizes_activations(recipe) and not has_own_data:
         raise QuantizationError(
             f"{require_static_scheme(recipe).name} needs calibration data for a static model. Give calib: "
             "a folder of images, a PDF, a list file or an .npz file. Or use the scheme w8a16, which needs none."
@@ -86,7 +86,7 @@ class StaticBackend(Backend[GraphSample]):
     page_evaluator: GraphEvaluator | None = None  # a pipeline may evaluate a stage on whole pages
 
     def __init__(self, files: GraphFiles, recipe: Recipe, scratch: Path) -> None:
-        self.files = prefer_onnx(files) if needs_calibration(recipe) and explain_missing_converter() else files
+        self.files = prefer_onnx(files) if quantizes_activations(recipe) and explain_missing_converter() else files
         self.recipe = recipe
         self.graph = FloatGraph(self.files, scratch)
 
@@ -107,7 +107,7 @@ class StaticBackend(Backend[GraphSample]):
         return [name.partition("/")[0] for name in self.files.companions]
 
     def has_own_data(self) -> bool:
-        """Says whether the host has built-in calibration data for this model."""
+        """Returns whether the host has built-in calibration data for this model."""
         return False
 
     def plan(self) -> None:
@@ -157,7 +157,7 @@ class StaticBackend(Backend[GraphSample]):
     @property
     def engine(self) -> Engine:
         """Returns the engine that the result is for."""
-        return ONNX_RUNTIME if needs_calibration(self.recipe) else self.graph.engine
+        return ONNX_RUNTIME if quantizes_activations(self.recipe) else self.graph.engine
 
     def _run_source(self, data: DataSplits[GraphSample]) -> SourceOutputs | None:
         samples = data.calibration or data.evaluation or GraphReader(self.recipe, self.graph.inputs).noise()
@@ -178,12 +178,14 @@ class StaticBackend(Backend[GraphSample]):
         network.add_metadata(self.metadata())
         from .integers import IntegerQuantizer  # needs the extra that `network` has just asked for
 
-        feeds = [partial(self.runner.calibration_feed, sample) for sample in samples if needs_calibration(self.recipe)]
+        feeds = [
+            partial(self.runner.calibration_feed, sample) for sample in samples if quantizes_activations(self.recipe)
+        ]
         return IntegerQuantizer(self.engine, network, self.recipe, bits, feeds, self.is_stage)
 
     def recorded_recipe(self) -> dict[str, Any]:
         record = recipe_record(self.recipe)
-        return record if needs_calibration(self.recipe) else record | {"algorithm": "rtn"}
+        return record if quantizes_activations(self.recipe) else record | {"algorithm": "rtn"}
 
     def reload(self, folder: Path) -> "StaticResult":
         files = find_graph(folder)

@@ -70,7 +70,7 @@ def infer_ocr_config(
 
 
 def _detects_upside_down_lines(runtime: LoadedGraph, rows: int, columns: int) -> bool:
-    """Says whether a model tells upright lines from upside-down ones. Many other models have two classes too."""
+    """Returns whether a model tells upright lines from upside-down ones. Many other models have two classes too."""
     import cv2
 
     if _probabilities(runtime, (rows, columns)).shape != (1, 2):

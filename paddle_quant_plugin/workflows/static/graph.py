@@ -60,7 +60,7 @@ def _grow_free_axes(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
 
 
 def _selections_differ(expected: np.ndarray, actual: np.ndarray) -> bool:
-    """Says whether two outputs of a graph that selects, such as lists of boxes, differ by more than near ties do."""
+    """Returns whether two outputs of a graph that selects, such as lists of boxes, differ by more than near ties do."""
     if expected.shape != actual.shape:
         allowed = _MAX_DIFFERING * expected.size + _SPARE_ROWS * max(actual.shape, default=1)
         return abs(expected.size - actual.size) > allowed
@@ -176,7 +176,7 @@ class FloatGraph:
         path = self.files.program
         if self._is_program:
             require_converter()
-            path = conversion.convert(self.files, self.scratch)
+            path = conversion.convert_to_onnx(self.files, self.scratch)
         model = conversion.open_onnx(path)
         if sum(len(tensor.raw_data) for tensor in model.graph.initializer) > conversion.MAX_WEIGHT_BYTES:
             raise too_large  # its weights lay in files under other names

@@ -17,7 +17,7 @@ from ...graphs.files import DeclaredInputs
 from ...recipe import Recipe
 from ...runtime.checksums import checksum, fingerprint
 from ..data import Purpose
-from .backend import needs_calibration
+from .backend import quantizes_activations
 from .samples import GraphReader, GraphSample, digest_arrays, is_arrays
 
 _MIN_IMAGES = 4
@@ -55,7 +55,7 @@ class _ImageSource:
         return fingerprint([self._file.path])
 
     def sample(self, page: int) -> GraphSample:
-        """Returns a page as a sample, or raises Unreadable."""
+        """Returns a page as a sample, or raises ImageError."""
         if isinstance(self._image, np.ndarray):
             return GraphSample(self._image.copy, digest_arrays(self._image), self.where(page))
         if self._fault:
@@ -83,13 +83,18 @@ class ImageReader(GraphReader):
     def is_built_in(self, purpose: Purpose) -> bool:
         return self._uses_built_in_pages and purpose is not Purpose.EVALUATION
 
+    def data(self, purpose: Purpose) -> object:
+        if not self.is_built_in(purpose):
+            return super().data(purpose)
+        return built_in.read_lines() if self._role.reads_lines else built_in.list_pages()
+
     def name(self, purpose: Purpose) -> str:
         return built_in.PAGES_NAME if self.is_built_in(purpose) else super().name(purpose)
 
     def read(self, purpose: Purpose, count: int | None) -> Generator[GraphSample, None, None]:
         assert count
         if self.is_built_in(purpose):
-            yield from self._built_in_samples(count)
+            yield from self._built_in_samples(self.data(purpose), count)
             return
         samples, wanted = self._samples(self._images(self.data(purpose)), count)
         if wanted == 1 and not samples:
@@ -110,9 +115,8 @@ class ImageReader(GraphReader):
         indices = sorted({index for count in self.counts(purpose) for index in spread_indices(len(images), count)})
         return [len(images), *(_identify(images[index]) for index in indices)]
 
-    def _built_in_samples(self, count: int) -> list[GraphSample]:
+    def _built_in_samples(self, data: object, count: int) -> list[GraphSample]:
         unit = "line" if self._role.reads_lines else "page"
-        data = built_in.read_lines() if self._role.reads_lines else built_in.list_pages()
         samples, _ = self._samples(self._images(data), count)
         named = [replace(sample, where=f"built-in {unit} {number}") for number, sample in enumerate(samples, 1)]
         return rotate_samples(named, self._role)
@@ -190,5 +194,5 @@ def _rotate(sample: GraphSample, quarters: int) -> GraphSample:
 
 
 def wants_built_in_pages(recipe: Recipe) -> bool:
-    """Says whether a recipe needs images to calibrate on, and names none."""
-    return recipe.calib is None and needs_calibration(recipe) and not is_arrays(recipe.eval)
+    """Returns whether a recipe needs images to calibrate on, and names none."""
+    return recipe.calib is None and quantizes_activations(recipe) and not is_arrays(recipe.eval)

@@ -46,7 +46,7 @@ class GraphSample:
 
 
 def is_arrays(data: object) -> bool:
-    """Says whether a recipe's data is a graph's inputs as arrays, and not images."""
+    """Returns whether a recipe's data is a graph's inputs as arrays, and not images."""
     if isinstance(data, str | os.PathLike):
         return os.fspath(data).lower().endswith((".npz", ".npy"))
     return isinstance(data, Mapping)
@@ -61,7 +61,7 @@ def digest_arrays(*arrays: np.ndarray) -> str:
 
 
 def _fits(given: Sequence[int], declared: Sequence[int]) -> bool:
-    """Says whether a shape matches a declared one, in which a free axis is negative."""
+    """Returns whether a shape matches a declared one, in which a free axis is negative."""
     if len(given) != len(declared):
         return False
     return all(wanted < 0 or wanted == size for size, wanted in zip(given, declared, strict=True))
