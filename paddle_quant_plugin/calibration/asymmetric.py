@@ -2,11 +2,11 @@
 
 Let X be a layer's input in the float model, and X̃ its input in the model quantized so far. With its float weight W, the
 layer's output is off by E = (X - X̃) W. If that output is added to the residual stream, E is the difference of the two
-sums, which takes in that stream's error too. Ridge regression gives the change in W that removes most of E:
+models' sums, which includes that stream's error too. Ridge regression gives the change in W that removes most of E:
 
     (X̃ᵀX̃ + damping)⁻¹ X̃ᵀE
 
-The later norms divide each token's sum by its size, and its error with it. So tokens are weighted by the inverse size.
+The later norms divide each token's residual sum, and so its error, by its RMS. So tokens are weighted by 1 / RMS².
 
 Li et al., "GPTAQ: Efficient Finetuning-Free Quantization for Asymmetric Calibration", arXiv:2504.02692, section 4.
 Zhang et al., "Qronos: Correcting the Past by Shaping the Future", arXiv:2505.11695, section 3.
@@ -27,7 +27,7 @@ _MAX_RELATIVE_ERROR = 1.0  # past this mean square, the two models are no longer
 
 
 def advance_reference(stream: Stream, block: CalibrationBlock, inputs: Sequence[SharedInput]) -> None:
-    """Takes the float model past the block, and leaves its activations for these inputs in the stream's spill."""
+    """Takes the float model past the block, and leaves its activations for these inputs in `stream.spill`."""
     for batch, observation in enumerate(stream.advance_float(block, inputs)):
         for input in inputs:
             stream.spill[input.readers, batch] = _compared_rows(input, observation)
@@ -45,7 +45,7 @@ def _compared_rows(input: SharedInput, observation: Observation) -> np.ndarray:
 class AsymmetricCorrection:
     """Sums X̃ᵀE for the readers of one input, and fills its `moments` on the way.
 
-    Without a residual sum it sums X̃ᵀ(X - X̃), which serves every reader. `width` is that of E or of X, accordingly.
+    Without a residual sum it sums X̃ᵀ(X - X̃), which serves every reader. `width` is then the width of X, and else of E.
     """
 
     def __init__(self, input: SharedInput, moments: Moments, width: int) -> None:

@@ -1,8 +1,11 @@
 """Finds out how any model can be calibrated block by block.
 
 The blocks are guessed from its tree of layers, and then one small batch is traced through them. The trace shows which
-layers share an input, which of them feed the residual stream, whether a table's scales fold exactly, how long each
-block's output must be kept, and whether the blocks can be replayed at all.
+layers share an input, which of them feed the residual stream, whether AWQ or SmoothQuant scales fold exactly, how long
+each block's output must be kept, and whether the blocks can be replayed at all.
+
+To "replay" a block is to return its recorded output without running it. A "table" is an architecture table, which names
+a model family's list of blocks and the layers in each.
 """
 
 import contextlib
@@ -66,7 +69,7 @@ def find_table_blocks(model: Layer, bound: BoundTable) -> list[str]:
 
 
 def find_listed_blocks(model: Layer, tables: Sequence[BoundTable]) -> list[str]:
-    """Returns the blocks that tables name, and elsewhere the members of the outermost lists of like layers."""
+    """Returns the blocks that tables name, and elsewhere the members of the outermost lists of same-class layers."""
     named = [path for bound in tables for path in find_table_blocks(model, bound)]
     return list(walk_blocks(model, named, only_in_lists=True))
 
@@ -74,7 +77,7 @@ def find_listed_blocks(model: Layer, tables: Sequence[BoundTable]) -> list[str]:
 def walk_blocks(layer: Layer, known: Collection[str], only_in_lists: bool, path: str = "") -> Iterator[str]:
     """Yields the `known` blocks, and the largest layers with weights beside them, such as an embedding or a head.
 
-    With `only_in_lists`, such a layer counts only if it stands in a list of like layers.
+    If `only_in_lists` is set, such a layer counts only if it is in a list in which some layer class repeats.
     """
     children = dict(_children_with_weights(layer))
     has_like_children = len(set(map(type, children.values()))) < len(children)
@@ -98,13 +101,14 @@ def _digest(values: object) -> bytes:
 
 
 def _solvable_layers(block: Layer) -> Iterator[tuple[str, Layer]]:
+    """Yields the layers that calibration can quantize: plain linear layers and ungrouped convolutions."""
     for name, layer in walk_layers(block):
         if is_plain(layer, paddle.nn.Linear) or (is_convolution(layer) and is_ungrouped(layer)):
             yield name, layer
 
 
 class _InputLog:
-    """A digest of what each of some layers reads, in each of its calls."""
+    """Records a digest of each layer's input in each call, to find the layers that share an input."""
 
     def __init__(self, layers: Mapping[str, Layer]) -> None:
         self._layers = layers
@@ -139,7 +143,7 @@ class _InputLog:
 
 
 class _ResidualLog:
-    """The last token's values in whatever each layer of a block reads and returns, in the order of the calls."""
+    """Finds a block's residual sums, by logging the last token's values in each layer's input and output."""
 
     def __init__(self) -> None:
         self._reads: list[tuple[str, np.ndarray]] = []
@@ -147,7 +151,7 @@ class _ResidualLog:
         self._calls: Counter[str] = Counter()
 
     def run(self, block: Layer, call: BlockCall) -> object:
-        """Makes the call of the block while it logs its layers, and returns the output."""
+        """Calls the block while logging its layers, and returns the output."""
         self._record_read(BLOCK_OUTPUT, (*call.args, *call.kwargs.values()))
         forwards = {layer: partial(self._call, name, layer.forward) for name, layer in walk_layers(block) if name}
         with replacing_forward(forwards):
@@ -168,7 +172,10 @@ class _ResidualLog:
             self._reads.append((name, token))
 
     def find_sum_reader(self, input: SharedInput) -> str | None:
-        """Returns the layer that reads the output of the input's one reader plus something that was read earlier."""
+        """Returns the layer that reads a residual sum: the output of `input`'s only reader plus an earlier tensor.
+
+        It returns `BLOCK_OUTPUT` if that sum is the block's output, and None if there is no such sum.
+        """
         reads_before, output = self._outputs.get(input.readers[0], (0, None))
         if len(input.readers) > 1 or output is None or not input.is_read_once:
             return None
@@ -238,7 +245,10 @@ class _LayoutTracer:
         return [path for path in calls if calls[path] == 1 and path not in self._called_by_others]
 
     def make_layout(self, order: Sequence[str], listed: Collection[str]) -> BlockLayout:
-        """Checks that replaying the recorded blocks changes nothing, and finds out which block depends on which."""
+        """Checks that replaying the recorded blocks changes nothing, and finds out which block depends on which.
+
+        `order` is what `record` returned, and `listed` are the blocks that are members of a list.
+        """
         with self._loading_outside():
             if order and len(self._probes) > 1:
                 self._replay.run(1, self._probes[1])
@@ -262,7 +272,7 @@ class _LayoutTracer:
         return digests | {OUTSIDE: log.digest() + _digest(outputs)}, log
 
     def _replay_probe(self, spoiled: str | None = None) -> dict[str, bytes]:
-        """Returns the digests of a run in which the blocks return their recorded outputs, and `spoiled` ones."""
+        """Returns the digests of a replay of every block, in which the block `spoiled` returns all ones instead."""
         digests, _ = self._run_probe(lambda path, _: self._replay.restore(path, 0, {} if path == spoiled else None))
         return digests
 
@@ -298,9 +308,9 @@ class _LayoutTracer:
     def _find_producer(
         self, path: str, shapes: TensorShapes, call: BlockCall, outputs: list[np.ndarray], input: SharedInput
     ) -> Producer | None:
-        """Returns the producer that the block's table names for an input, if random scales fold into it exactly.
+        """Returns the layer that can absorb an input's scales: the one in the table, if random scales fold exactly.
 
-        A reader that the table does not list is folded along with those that it does.
+        A reader that the table does not list is folded along with the listed readers.
         """
         bound = self._tables[path]
         shape = shapes[f"{input.readers[0]}.weight"]
@@ -312,7 +322,7 @@ class _LayoutTracer:
             expected = outputs[:1] if described.through_attention else outputs
             if producer and self._folds_exactly(path, input.readers, producer, call, expected):
                 return producer
-            if name in bound.table.inputs:  # an input that a fused description only implies need not fold
+            if name in bound.table.inputs:  # warn only of inputs that the table lists explicitly
                 subject = f"The input {name!r} of the {bound.table.name} table"
                 self._notes[f"{subject} got no scales, because they do not fold into its source."] = None
         return None
@@ -335,11 +345,13 @@ class _LayoutTracer:
 def trace_layout(
     float_model: FloatModel, tables: Sequence[BoundTable], probes: Sequence[Forward], new_spill: Callable[[], Spill]
 ) -> BlockLayout:
-    """Returns the finest layout that works. A model that reads a layer's weight without calling it rules one out.
+    """Returns the finest division into blocks that can be replayed, or else treats the whole model as one block.
+
+    A division fails if, for example, the model reads a block's weight without calling that block.
 
     Args:
-        probes: Quick runs of the model. The first is recorded and replayed. The second, on another sample if there is
-            one, overwrites any state that the first left on the blocks, which would else pass for a true replay.
+        probes: Quick forward passes. The first is recorded and replayed. The second, on another sample if there is
+            one, overwrites any state that the first left on the blocks, which could otherwise hide a faulty replay.
     """
     model = float_model.model
     listed = find_listed_blocks(model, tables)
@@ -354,7 +366,7 @@ def trace_layout(
 
     for paths in (list(walk_blocks(model, listed, only_in_lists=False)), listed):
         try:
-            first_paths: dict[Layer, str] = {}  # a layer that stands in several places goes by the first
+            first_paths: dict[Layer, str] = {}  # a layer that is in several places keeps its first path
             for path in paths:
                 first_paths.setdefault(sublayer(model, path), path)
             return trace(list(first_paths.values()))
@@ -362,7 +374,7 @@ def trace_layout(
             continue
         except (QuantizationError, OSError, MemoryError):
             raise
-        except Exception:  # whatever the model makes of a block that only returns its recorded output
+        except Exception:  # the model may raise anything when a block only returns its recorded output
             continue
     with explaining_batch_failure(1):
         layout = trace([])

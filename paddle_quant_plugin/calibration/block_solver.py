@@ -1,4 +1,9 @@
-"""Calibrates and quantizes one block, on either kind of stream."""
+"""Calibrates and quantizes one block of a model, usually a transformer block.
+
+A `Stream` holds the samples' activations before the block. The "readers" of an input are the layers that multiply it,
+and to "solve" a layer is to choose its integers and scales. An "asymmetric" solve also makes up for the errors of
+earlier layers, by comparing with the float model's activations (see asymmetric.py).
+"""
 
 import itertools
 from collections import defaultdict
@@ -34,14 +39,15 @@ Matrices = dict[str, np.ndarray]  # float weights [inputs, outputs], by layer
 
 @dataclass(frozen=True)
 class SolveContext:
-    """What all blocks of a run share.
+    """What all blocks of one quantization job share.
 
     Attributes:
-        sample_count: The samples of all ranks. A rank's stream holds every `ranks.size`th of them.
+        sample_count: The number of samples over all ranks. A rank's stream holds every `ranks.size`th of them.
         gradients: The moments of the gradients at some layers' outputs. Under asymmetric calibration, those layers
             are rounded by two-sided GPTQ.
-        keeps_float_copies: The float weights are stored too, so that a budget can promote some layers.
-        finds_sensitivities: Each layer's effect on its block's output is measured, so that a budget can rank them.
+        keeps_float_copies: The float weights are stored too, so that a layer can later get more bits or stay in
+            float, to meet the user's limit on loss or size.
+        finds_sensitivities: Each layer's effect on its block's output is measured, to rank the layers for that.
     """
 
     float_model: FloatModel
@@ -55,7 +61,7 @@ class SolveContext:
 
 
 class BlockSolver:
-    """Gathers one block's statistics from a stream and solves its layers, which it names by their paths in it."""
+    """Gathers one block's statistics from a stream and solves its layers. Layer names are relative to the block."""
 
     def __init__(self, context: SolveContext, stream: Stream, block: CalibrationBlock) -> None:
         self.block = block
@@ -71,7 +77,10 @@ class BlockSolver:
 
     @property
     def supports_asymmetric(self) -> bool:
-        """Returns whether asymmetric calibration fits. It takes a pass an input, too many in a mixture of experts."""
+        """Returns whether this block can be solved asymmetrically.
+
+        That takes one pass over the samples for each input, which is too many in a mixture of experts.
+        """
         are_linear = all(spec.kind == "linear" for spec in self._specs.values())
         is_small_block = self.block.name != OUTSIDE and 0 < len(self._inputs) <= _MAX_ASYMMETRIC_INPUTS
         return are_linear and is_small_block and all(input.is_read_once for input in self._inputs)
@@ -98,12 +107,12 @@ class BlockSolver:
         return part
 
     def advance(self, part: PartialResult) -> None:
-        """Hands the next block this one's quantized output."""
+        """Runs the samples through the block as `part` quantizes it, which gives the next block's input."""
         self._stream.advance(self.block, self._tensors.stored_weights(part, self._tensors.untied))
         release_unused()
 
     def _solve_asymmetrically(self, input: SharedInput) -> None:
-        """Solves one input's readers on what the layers before them, already quantized, make of the samples."""
+        """Solves one input's readers, on the activations that the earlier, already quantized layers produce."""
         if input is self.block.mlp_input:  # the attention is final, so no later pass need repeat it
             self._measure_cache_scales()
             self._advance_to_mlp()
@@ -113,11 +122,12 @@ class BlockSolver:
         self._measure_input_scales([input], self._tensors.current_weights(in_float=input.readers))
 
     def _advance_to_mlp(self) -> None:
+        """Runs the samples through the quantized attention, so that later passes start at the MLP."""
         part = self._tensors.encode(self._context.keeps_float_copies)
         self._stream.advance_to_mlp(self.block, self._tensors.stored_weights(part, self._tensors.solved))
 
     def _group_by_format(self, input: SharedInput) -> list[list[str]]:
-        """Returns the input's readers that are to be solved, in groups of one format, the narrowest first."""
+        """Returns the input's readers that are to be solved, in groups of one format, the fewest bits first."""
         groups = defaultdict(list)
         for layer in filter(self._tensors.untied.get, input.readers):
             groups[self._specs[layer].format].append(layer)
@@ -126,18 +136,19 @@ class BlockSolver:
     def _width(self, input: SharedInput) -> int:
         return self._specs[self._group_by_format(input)[0][0]].inputs
 
-    def _takes_scales(self, input: SharedInput) -> bool:
+    def _is_rescaled(self, input: SharedInput) -> bool:
+        """Returns whether an algorithm such as AWQ or SmoothQuant will rescale this input's channels."""
         return input.producer is not None and any(algorithm.rescale for algorithm in self._chain)
 
     def _split_into_passes(self) -> Iterator[list[SharedInput]]:
-        """Yields as many inputs at a time as the memory budget has room for Gram matrices.
+        """Yields the inputs in groups whose Gram matrices fit in the memory budget, one group for each pass.
 
-        Folding scales changes weights, so all inputs that take scales are in the first pass.
+        Folding scales changes weights, so all inputs that AWQ or SmoothQuant rescales are in the first pass.
         """
         budget = self._ranks.broadcast(self._context.recipe.memory_budget)
-        inputs = list(filter(self._takes_scales, self._inputs))
+        inputs = list(filter(self._is_rescaled, self._inputs))
         room = budget - sum(gram_bytes(self._width(input)) for input in inputs)
-        for input in itertools.filterfalse(self._takes_scales, self._inputs):
+        for input in itertools.filterfalse(self._is_rescaled, self._inputs):
             needed = gram_bytes(self._width(input))
             if inputs and needed > room:
                 yield inputs
@@ -197,8 +208,8 @@ class BlockSolver:
         correction.apply(matrices, self._ranks)
 
     def _search_and_fold_scales(self, moments: Mapping[SharedInput, Moments], matrices: Matrices) -> None:
-        """Runs the chain's `rescale` stages, and folds their scales into the block, the `moments` and `matrices`."""
-        inputs = [input for input in moments if self._takes_scales(input) and moments[input].tokens]
+        """Finds AWQ's or SmoothQuant's scales, and folds them into the block, the `moments` and the `matrices`."""
+        inputs = [input for input in moments if self._is_rescaled(input) and moments[input].tokens]
         searches = [
             Work(self._width(input) ** 2, partial(self._search_scales, input, moments[input], matrices))
             for input in inputs
@@ -215,7 +226,7 @@ class BlockSolver:
                 matrices[producer.layer] /= output_divisors(self._specs[producer.layer].outputs, producer, scales)
 
     def _search_scales(self, input: SharedInput, moments: Moments, matrices: Matrices) -> tuple[np.ndarray, list[str]]:
-        """Returns the scales that suit the input's narrowest readers, and the search's notes."""
+        """Returns the scales that suit the input's readers with the fewest bits, and the search's warnings."""
         assert input.producer
         narrowest = self._group_by_format(input)[0]
         problem = make_problem([matrices[layer] for layer in narrowest], self._specs[narrowest[0]], moments)
@@ -224,7 +235,7 @@ class BlockSolver:
     def _solve_group(self, matrices: Matrices, moments: Moments, asymmetric: bool) -> dict[str, SolvedWeight]:
         """Solves layers of one input and one format: jointly, or one by one if their gradients are known."""
         gradients = {layer: self._context.gradients.get(self._tensors.full_path(layer)) for layer in matrices}
-        # Only an asymmetric solve comes before any fold into these outputs, so only there do the gradients hold.
+        # Folding scales into a layer's outputs invalidates its gradients. Only an asymmetric solve precedes that fold.
         if not (asymmetric and any(gradients.values())):
             return solve_layers(self._chain, matrices, self._specs[next(iter(matrices))], moments)
         solved: dict[str, SolvedWeight] = {}
@@ -234,7 +245,7 @@ class BlockSolver:
         return solved
 
     def _static_readers(self, input: SharedInput) -> list[str]:
-        """Returns the linear readers that need a static scale. A convolution's is measured after all blocks."""
+        """Returns the linear readers that need a static scale. Convolutions are measured after all blocks."""
         specs = {layer: self._specs[layer] for layer in input.readers if layer in self._specs}
         return [layer for layer, spec in specs.items() if spec.activations == "static" and spec.kind == "linear"]
 

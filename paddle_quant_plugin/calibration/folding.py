@@ -14,10 +14,11 @@ TensorShapes = Mapping[str, tuple[int, ...]]
 
 @dataclass(frozen=True)
 class Producer:
-    """The norm or linear layer whose output channels make up an input, and which can therefore take its scales.
+    """The norm or linear layer whose output channels make up an input, and which can therefore absorb its scales.
 
     Channel c of the input is output channel `columns[sources[c]]` of `layer`, up to a linear mix over tokens. Channels
-    with the same entry in `sources` must take the same scale. The layer adds `offset` to its weight.
+    with the same entry in `sources` must take the same scale. The layer multiplies by (weight + `offset`),
+    as Gemma's norms do.
     """
 
     layer: str
@@ -29,7 +30,7 @@ class Producer:
 def find_producer(
     input: BlockInput, width: int, shapes: TensorShapes, heads: int | None, table: Architecture
 ) -> Producer | None:
-    """Returns the producer that a table names, or None if the block's tensor `shapes` have none that fits."""
+    """Returns the producer that an architecture table names for an input, or None if none fits the block's `shapes`."""
     candidates = (input.source,) if isinstance(input.source, str) else input.source
     layer = next((name for name in candidates if f"{name}.weight" in shapes), None)
     if layer is None:
@@ -46,7 +47,10 @@ def find_producer(
 
 
 def _value_producer(layer: str, outputs: int, width: int, heads: int | None, by_head: bool) -> Producer | None:
-    """Returns the producer of attention's values, which query heads may share, or which are packed with q and k."""
+    """Returns the producer of attention's values, under grouped-query attention or in a joint QKV projection.
+
+    If `by_head` is set, the joint projection's columns are grouped by KV head.
+    """
     if not heads or width % heads:
         return None
     head_dim = width // heads
@@ -83,7 +87,7 @@ def fold_scales(arrays: Tensors, readers: Sequence[str], producer: Producer, sca
 
 
 def fold_into_grid(weight: QuantizedWeight, producer: Producer, scales: np.ndarray) -> QuantizedWeight:
-    """Divides the outputs of a producer that is quantized already. Each has its own scales, so the codes stay."""
+    """Divides the outputs of a producer that is quantized already. Only its scales change, not its integers."""
     divided = weight.grid.scales / output_divisors(weight.codes.shape[1], producer, scales)
     return replace(weight, grid=Grid(to_storable_scales(divided, weight.format), weight.grid.zeros))
 

@@ -1,4 +1,8 @@
-"""The fast calibration stream: blocks with a fused description run on the native kernels."""
+"""The fast calibration stream, which runs each transformer block in one call of our C++ kernels.
+
+It serves the models whose architecture table describes the whole block. A `Stack` is the kernels' object for a list of
+blocks, here always one, and a `Tap` is a point in the block at which the kernels copy activations out.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -31,7 +35,7 @@ class InputBatch(NamedTuple):
 
 
 class FusedStream(Stream):
-    """A stream that holds one array of hidden states for each batch that has entered it."""
+    """Takes calibration batches through a transformer block by block, and holds each batch's hidden states."""
 
     def __init__(
         self, float_model: FloatModel, transformer: Transformer, memory_budget: int, scratch: Path | None
@@ -55,6 +59,7 @@ class FusedStream(Stream):
             self.batch_count += 1
 
     def hidden_states(self, batch: int) -> np.ndarray:
+        """Returns a copy of a batch's current hidden states, [samples, tokens, width]."""
         return self.spill[batch]
 
     def final_states(self) -> Iterator[np.ndarray]:
@@ -68,12 +73,14 @@ class FusedStream(Stream):
     def observe(
         self, block: CalibrationBlock, weights: BlockWeights, inputs: Sequence[SharedInput]
     ) -> Iterator[Observation]:
+        """Yields each batch's values of these inputs and of their residual sums, without advancing the stream."""
         stack = self._build_stack(block, weights)
         for batch in range(self.batch_count):
             job = self._make_pass(stack, batch, self.spill[batch], weights.cache, ends_at_taps=True)
             yield self._run_with_taps(block, inputs, stack, batch, job)
 
     def advance_float(self, block: CalibrationBlock, inputs: Sequence[SharedInput]) -> Iterator[Observation]:
+        """Takes the float model's hidden states, which are kept separately, past the block. Observes `inputs`."""
         stack = self._build_stack(block, BlockWeights())
         for batch in range(self.batch_count):
             key = ("float", batch)
@@ -84,6 +91,7 @@ class FusedStream(Stream):
             yield observation
 
     def trial_output(self, block: CalibrationBlock, weights: BlockWeights) -> np.ndarray:
+        """Returns the block's output for the last few batches, as [tokens, width], without advancing the stream."""
         stack = self._build_stack(block, weights)
         outputs: list[np.ndarray] = []
         for batch in reversed(range(self.batch_count)):  # the longest samples first
@@ -95,9 +103,11 @@ class FusedStream(Stream):
         return np.concatenate(outputs)
 
     def advance_to_mlp(self, block: CalibrationBlock, weights: BlockWeights) -> None:
+        """Takes every batch through the block's attention. Until `advance`, later passes start at the MLP."""
         self._advance(block, weights, block.mlp_input)
 
     def advance(self, block: CalibrationBlock, weights: BlockWeights) -> None:
+        """Takes every batch to the end of the block. After the last block, it fills any successor stream."""
         self._advance(block, weights, None)
         if self.start_successor and block is self.blocks[-1]:
             self.start_successor()
@@ -129,7 +139,7 @@ class FusedStream(Stream):
             return Matrix(weight, array(f"{layer}.bias"))
 
         operands = self.transformer.block(self.transformer.block_names.index(block.name), matrix, array)
-        # On an accelerator the portable block runs, and sends its matmuls there.
+        # With an accelerator, the NumPy version of the block runs, and sends its matmuls to the device.
         return build_stack(operands) if current_algebra() is ON_CPU else PortableStack([operands])
 
     def _make_pass(
@@ -161,12 +171,12 @@ class FusedStream(Stream):
 
 
 def _describe_block(float_model: FloatModel, transformer: Transformer, name: str) -> CalibrationBlock:
-    """Returns a block with the four standard inputs, from its table alone."""
+    """Describes a block from its architecture table, with the inputs of the QKV, output, up and down projections."""
     shapes = float_model.shapes_within(name)
     projections = transformer.projections
     table = transformer.table
 
-    # A scale passes through the MLP's activation only if that is a ReLU, or if it goes around it, by a gate.
+    # A scale passes through the MLP's activation only if that is a ReLU, or bypasses it in a gated MLP (GLU).
     inner_width = shapes[f"{table.down}.weight"][0]
     is_gated = sum(shapes[f"{layer}.weight"][1] for layer in projections.up) == 2 * inner_width
     passes_scales = is_gated or transformer.dimensions.activation == "relu"
@@ -189,7 +199,7 @@ def _describe_block(float_model: FloatModel, transformer: Transformer, name: str
 def chain_streams(first: FusedStream, second: FusedStream, make_batches: Callable[[], Iterable[InputBatch]]) -> Stream:
     """Returns `first`, set up so that after its last block the batches of `make_batches` enter `second`.
 
-    The float model's activations in `second` therefore start from what the quantized `first` made.
+    The float model's activations in `second` therefore start from the output of the quantized `first`.
     """
     first.successor = second
     first.start_successor = lambda: second.enter(make_batches())

@@ -1,7 +1,7 @@
-"""The calibration stream that needs no kernel: every block runs through the host's own layers.
+"""The calibration stream for any model: it runs every block through the model's own Paddle layers.
 
 To reach a block, it runs the model's own forward pass, in which the finished blocks only replay their outputs. So the
-host computes masks, positions and whatever else lies between its blocks, and none of that needs describing.
+model itself computes masks, positions and whatever else is between its blocks, and none of that needs describing.
 """
 
 import contextlib
@@ -64,7 +64,7 @@ Output = TypeVar("Output")
 
 @dataclass(frozen=True)
 class _Slot:
-    """A placeholder for a float tensor of a recorded output, which lies in the spill under `key`."""
+    """A placeholder for a float tensor of a recorded output, which is stored in the `Spill` under `key`."""
 
     key: object
     shape: tuple[int, ...]
@@ -90,6 +90,8 @@ class Replay:
         self.calls: Counter[str] = Counter()  # of each block in the latest run, in the order of their first calls
 
     def record(self, path: str, batch: int, output: object) -> None:
+        """Stores a block's output for a batch. Its float32 tensors go to the spill, which may put them on disk."""
+
         def spilled(value: object) -> object:
             if not (isinstance(value, paddle.Tensor) and value.dtype == paddle.float32):
                 return value
@@ -101,13 +103,16 @@ class Replay:
         self._recorded[path][batch] = map_structure(spilled, output)
 
     def forget(self, path: str) -> None:
-        """Frees the outputs of a block that no later one depends on. From now on it returns ones."""
+        """Frees the outputs of a block that no later block depends on. From now on it returns all-ones tensors."""
         self._forgotten.add(path)
         for key in self._keys[path]:
             self._spill.discard(key)
 
     def restore(self, path: str, batch: int, ones: dict[tuple[int, ...], paddle.Tensor] | None = None) -> object:
-        """Returns a block's recorded output. Given `ones`, a cache of tensors by shape, its values are all ones."""
+        """Returns a block's recorded output.
+
+        If `ones`, a cache of tensors by shape, is given, all-ones tensors replace the recorded values.
+        """
 
         def restored(value: object) -> object:
             if not isinstance(value, _Slot):
@@ -121,7 +126,7 @@ class Replay:
         return map_structure(restored, self._recorded[path][batch])
 
     def run(self, batch: int, forward: Callable[[], Output], visitors: Mapping[str, Visitor] | None = None) -> Output:
-        """Runs the model on a batch. A visitor is given the first call of its block, and returns its output."""
+        """Runs the model on a batch. A visitor intercepts the first call of its block, and supplies the output."""
         ones: dict[tuple[int, ...], paddle.Tensor] = {}
         self.calls = Counter()
 
@@ -158,9 +163,9 @@ class BlockLayout:
     """How a model divides into blocks that can be calibrated one after another.
 
     Attributes:
-        blocks: The blocks in the order of their calls. The last is `OUTSIDE`.
+        blocks: The blocks in the order of their calls. The last is `OUTSIDE`, which holds all layers outside them.
         listed: The paths of the blocks that are members of a list, unlike an embedding or a head.
-        last_readers: For each block, the last one whose input depends on its output.
+        last_readers: For each block, the last block whose input depends on its output.
     """
 
     blocks: list[CalibrationBlock]
@@ -174,7 +179,7 @@ class BlockLayout:
 
 
 class _PastLastWatched(BaseException):
-    """Leaves a block whose further layers nobody watches."""
+    """Aborts the forward pass once the last watched tensor has been recorded."""
 
 
 class HostStream(Stream):
@@ -196,6 +201,7 @@ class HostStream(Stream):
     def observe(
         self, block: CalibrationBlock, weights: BlockWeights, inputs: Sequence[SharedInput]
     ) -> Iterator[Observation]:
+        """Yields each batch's values of these inputs and of their residual sums, without advancing the stream."""
         stops_early = len(inputs) == 1 and inputs[0].is_read_once
         with self._running(block, weights):
             for index in range(self.batch_count):
@@ -203,16 +209,18 @@ class HostStream(Stream):
                 yield observation
 
     def advance_float(self, block: CalibrationBlock, inputs: Sequence[SharedInput]) -> Iterator[Observation]:
+        """Records the block's outputs in the float model, which has a separate replay, and observes `inputs`."""
         return self._advance(self._float_replay, block, BlockWeights(), inputs)
 
     def advance(self, block: CalibrationBlock, weights: BlockWeights) -> None:
+        """Records the block's outputs under `weights`, to be replayed when later blocks are calibrated."""
         list(self._advance(self._replay, block, weights, ()))
         self._finished.append(block.name)
 
     def _advance(
         self, replay: Replay, block: CalibrationBlock, weights: BlockWeights, inputs: Sequence[SharedInput]
     ) -> Iterator[Observation]:
-        """Records the block's outputs in `replay`, and then frees those of earlier blocks that nothing else reads."""
+        """Records the block's outputs in `replay`, and then frees the recorded outputs that no later block reads."""
         with self._running(block, weights):
             for index in range(self.batch_count):
                 observation, outputs = self._run_and_observe(replay, block, index, inputs, stops_early=False)
@@ -224,6 +232,7 @@ class HostStream(Stream):
                 replay.forget(path)
 
     def trial_output(self, block: CalibrationBlock, weights: BlockWeights) -> np.ndarray:
+        """Returns the block's output for the last few batches, as [tokens, width], without advancing the stream."""
         outputs: list[np.ndarray] = []
         with self._running(block, weights):
             for index in range(self.batch_count)[::-1][:_MAX_TRIAL_BATCHES]:
@@ -234,14 +243,14 @@ class HostStream(Stream):
         return np.concatenate(outputs, dtype=np.float32) if outputs else np.zeros((1, 1), np.float32)
 
     def model_outputs(self) -> Iterator[tuple[list[int], list[np.ndarray]]]:
-        """Yields each batch's samples, and what the rest of the float model makes of the finished blocks' outputs."""
+        """Yields each batch's sample indices and model outputs. Finished blocks replay, and the rest runs in float."""
         with self._running(self.blocks[-1], BlockWeights()):
             for index, batch in enumerate(self._batches):
                 yield batch.samples, self._replay.run(index, batch.forward)
 
     @contextlib.contextmanager
     def _running(self, block: CalibrationBlock, weights: BlockWeights) -> Iterator[None]:
-        """Gives the block these `weights`, and loads the rest of it and the few tensors that lie between blocks."""
+        """Gives the block these `weights`, and loads its other tensors and the few tensors outside all blocks."""
         float_model = self._float_model
         others = self._finished if block.name == OUTSIDE else set(self.layout.paths) - {block.name}
         arrays = {join_path(block.name, name): array for name, array in weights.arrays.items()}
@@ -268,7 +277,10 @@ class HostStream(Stream):
     def _run_and_observe(
         self, replay: Replay, block: CalibrationBlock, index: int, inputs: Sequence[SharedInput], stops_early: bool
     ) -> tuple[Observation, list[object]]:
-        """Runs one batch while it watches these inputs. Returns them, and the block's output if the run got so far."""
+        """Runs one batch, and returns the values of these inputs and a list of the block's output.
+
+        If `stops_early` is set, the pass ends at the last watched tensor, and the list may be empty.
+        """
         batch = self._batches[index]
         layer = sublayer(self._float_model.model, block.name)
         observation = Observation(batch.samples, {}, {})
@@ -281,7 +293,7 @@ class HostStream(Stream):
         for input in inputs:
             if input.sum_reader == BLOCK_OUTPUT:
                 for output in outputs:
-                    _keep(observation.sums[input.readers[0]], batch, False, first_tensor(output))
+                    _record_tensor(observation.sums[input.readers[0]], batch, False, first_tensor(output))
         return observation, outputs
 
 
@@ -291,16 +303,18 @@ def _make_watchers(
     """Returns, for the layers that read an input and its residual sum, a function that adds it to the observation."""
     reader = input.readers[0]
     calls = observation.inputs.setdefault(reader, [])
-    watchers: dict[str, Callable] = {reader: partial(_keep, calls, batch, stops_early and input.sum_reader is None)}
+    watchers: dict[str, Callable] = {
+        reader: partial(_record_tensor, calls, batch, stops_early and input.sum_reader is None)
+    }
     if input.sum_reader is not None:
         sums = observation.sums.setdefault(reader, [])
         if input.sum_reader != BLOCK_OUTPUT:  # no layer of the block reads its output
-            watchers[input.sum_reader] = partial(_keep, sums, batch, stops_early)
+            watchers[input.sum_reader] = partial(_record_tensor, sums, batch, stops_early)
     return watchers
 
 
-def _keep(calls: list[np.ndarray], batch: SampleBatch, is_last: bool, input: paddle.Tensor) -> None:
-    """Appends a tensor to `calls`, without its padding. If it `is_last` to be watched, the block is left."""
+def _record_tensor(calls: list[np.ndarray], batch: SampleBatch, is_last: bool, input: paddle.Tensor) -> None:
+    """Appends a tensor to `calls`, without its padding. If `is_last` is set, it then aborts the forward pass."""
     values = to_array(input, "a layer's input", integers=False)
     if batch.visible is not None and values.shape[:-1] == batch.visible.shape:
         values = values[batch.visible]
@@ -311,6 +325,7 @@ def _keep(calls: list[np.ndarray], batch: SampleBatch, is_last: bool, input: pad
 
 
 def first_tensor(output: Any) -> Any:
+    """Returns the first element of nested tuples and lists, which for a block's output is its hidden states."""
     while isinstance(output, tuple | list) and output:
         output = output[0]
     return output

@@ -1,4 +1,4 @@
-"""Sums over calibration tokens, which add up across batches and ranks."""
+"""Accumulates the Gram matrix and the channel peaks of a layer's input, across batches and distributed ranks."""
 
 import numpy as np
 
@@ -13,7 +13,7 @@ _MIN_PATCHES = 64
 
 
 def patches_per_batch(batches: int) -> int:
-    """Returns how many of a convolution's patches to draw from a batch. A Gram matrix needs far fewer than it has."""
+    """Returns how many of a convolution's patches to draw from a batch. A Gram matrix needs only a few of them."""
     return max(_MIN_PATCHES, _PATCHES_PER_LAYER // max(batches, 1))
 
 
@@ -22,7 +22,7 @@ def gram_bytes(width: int) -> int:
 
 
 class Moments:
-    """The mean Gram matrix XᵀX and the channel peaks of one input X. Rows wait until they make a large matmul."""
+    """The mean Gram matrix XᵀX and the channel peaks of one input X. Rows are buffered, to make the matmuls large."""
 
     def __init__(self, name: str, width: int, pending_bytes: int = _PENDING_BYTES) -> None:
         self.name = name
@@ -53,7 +53,7 @@ class Moments:
         current_algebra().add_gram(self.gram, rows)
 
     def finish(self, ranks: Ranks) -> None:
-        """Sums over the ranks, and turns the sum into the whole, mean Gram matrix."""
+        """Sums over the ranks, and turns the sum into the mean Gram matrix, with both triangles."""
         self._flush()
         self.gram = ranks.sum(self.gram)
         self.peaks = ranks.max(self.peaks)

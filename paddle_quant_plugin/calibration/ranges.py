@@ -1,4 +1,8 @@
-"""The ranges of activations, from which an observer chooses static scales, and the hooks that record them."""
+"""The ranges of activations, from which an observer chooses static scales, and the hooks that record them.
+
+An `Observer` is a rule, such as a percentile or KL, that picks a clipping threshold. "Codes" are the 8-bit integer
+levels, and a `step` is a quantization scale.
+"""
 
 import contextlib
 import math
@@ -41,7 +45,10 @@ class MagnitudeHistogram:
         self._peaks = np.full(sample_count, _UNSEEN, np.float32)
 
     def add(self, values: np.ndarray, samples: list[int]) -> None:
-        """Counts the values of some of this rank's samples. Unless the first axis runs over them, they share a peak."""
+        """Counts the values of some of this rank's samples.
+
+        If the first axis of `values` does not index the `samples`, they all get the same peak.
+        """
         self._counts += bin_counts(values)
         rows = len(samples) if len(values) == len(samples) else 1
         own_peaks = self._peaks[self._ranks.rank :: self._ranks.size]
@@ -63,6 +70,7 @@ class _OneSidedHistogram:
         self.peaks: list[float] = []
 
     def add(self, drawn: np.ndarray, weight: int, peak: float) -> None:
+        """Counts one sample: each `drawn` value stands for `weight` values, and `peak` is the exact maximum."""
         self.peaks.append(peak)
         self.counts += bin_counts(drawn) * weight
         self.counts += bin_counts(np.array([peak], np.float32))
@@ -82,8 +90,8 @@ class _OneSidedHistogram:
 class ActivationRange:
     """The range of one activation, as histograms of its negative and its positive values, for a scale and zero point.
 
-    Values beyond the `limits` make no difference to what reads the tensor. The others are divided by the `factors`,
-    [channels, 1, ...]. Up to `max_drawn` values of each sample count, and always its extremes.
+    Values beyond the `limits` make no difference to what reads the tensor. Values are clipped to them, and divided by
+    the `factors`, [channels, 1, ...]. Each sample contributes its extremes, and up to `max_drawn` random values.
     """
 
     def __init__(
@@ -109,8 +117,8 @@ class ActivationRange:
             return
         factors = self._factors.ravel()
         # How many values of one channel lie side by side in memory.
-        run = math.prod(values.shape[values.ndim - self._factors.ndim + 1 :]) if len(factors) > 1 else values.size
-        by_channel = values.reshape(-1, len(factors), run)
+        stride = math.prod(values.shape[values.ndim - self._factors.ndim + 1 :]) if len(factors) > 1 else values.size
+        by_channel = values.reshape(-1, len(factors), stride)
         lowest = (by_channel.min((0, 2)).clip(*self._limits) / factors).min()
         highest = (by_channel.max((0, 2)).clip(*self._limits) / factors).max()
         if not np.isfinite([lowest, highest]).all():
@@ -119,7 +127,7 @@ class ActivationRange:
             indices = np.random.default_rng(self.samples + 1).integers(values.size, size=self._max_drawn)
         else:
             indices = np.arange(values.size)
-        drawn = values.ravel()[indices].clip(*self._limits) / factors[indices // run % len(factors)]
+        drawn = values.ravel()[indices].clip(*self._limits) / factors[indices // stride % len(factors)]
         weight = values.size // drawn.size
         self._negative.add(drawn[drawn < 0], weight, max(-lowest, 0))
         self._positive.add(drawn[drawn > 0], weight, max(highest, 0))
@@ -133,6 +141,7 @@ class ActivationRange:
         return ByteGrid.spanning(max(low, lowest), min(high, highest))
 
     def symmetric_step(self, observer: Observer) -> float:
+        """Returns the observer's scale for symmetric int8, from the magnitudes on both sides of zero."""
         counts = self._negative.counts + self._positive.counts
         peaks = np.maximum(self._negative.sample_peaks(), self._positive.sample_peaks())
         return observer.step(Observed.from_bins(counts, peaks))
@@ -145,7 +154,7 @@ def no_data_error(layer: str) -> QuantizationError:
 
 
 class _RangeHook:
-    """A hook that feeds a `ActivationRange`. It is an object so that a copy of the model gets ranges of its own."""
+    """A hook that feeds an `ActivationRange`. It is an object so that a copy of the model gets ranges of its own."""
 
     def __init__(self, owner: "LayerRanges", layer: Layer, range: ActivationRange, on_input: bool) -> None:
         self._owner = owner
@@ -182,7 +191,7 @@ class LayerRanges:
         }
 
     def follow(self, fusions: Mapping[str, ConvFusion], layers: Mapping[str, Layer]) -> None:
-        """Takes a convolution's output range from the batch norm that will be folded into it."""
+        """Measures a convolution's output range after the batch norm that will be folded into it."""
         for name, fusion in fusions.items():
             if fusion.norm and name in self.outputs:
                 self._output_hooks[name].remove()
@@ -206,7 +215,10 @@ def static_convolutions(manifest: Manifest) -> list[str]:
 def measure_convolution_grids(
     float_model: FloatModel, manifest: Manifest, batches: Sequence[Forward], observer: Observer
 ) -> PartialResult:
-    """Measures the convolutions' activation grids in one pass of the float model, and fills `manifest.batch_norms`."""
+    """Measures the static scales and zero points of the convolutions' inputs and outputs, on the float model.
+
+    It also records in `manifest.batch_norms` which batch norm folds into each convolution.
+    """
     names = static_convolutions(manifest)
     layers = dict(walk_layers(float_model.model))
     with float_model.loaded(float_model.tensors), paddle_threads():

@@ -1,4 +1,8 @@
-"""The tensors that calibration produces: a layer's solved weight, a block's tensors, and the store of a run."""
+"""The tensors that calibration produces: a layer's quantized weight, a block's tensors, and a resumable store.
+
+To "solve" a layer is to choose its integers and scales. A "block" is usually a transformer block. "Folded" tensors are
+float tensors that the scales of AWQ or SmoothQuant have been multiplied into.
+"""
 
 import json
 import shutil
@@ -30,7 +34,7 @@ from .folding import Producer, fold_into_grid, fold_scales, folded_tensor_names
 from .moments import Moments
 from .stream import BlockWeights, CalibrationBlock
 
-FLOAT_COPY = "@float"  # the suffix of a float weight that is kept for a budget, which may want the layer at more bits
+FLOAT_COPY = "@float"  # the suffix of a float weight that is kept in case the layer later needs more bits, or float
 
 
 @dataclass
@@ -56,7 +60,7 @@ def solve_without_data(matrix: np.ndarray, spec: LayerSpec, notes: Sequence[str]
 
 
 def make_problem(matrices: Sequence[np.ndarray], spec: LayerSpec, moments: Moments) -> Problem:
-    """Returns the problem of weights that read the same input, side by side and not yet rotated."""
+    """Returns the algorithms' `Problem` for weights that read the same input, concatenated and not yet rotated."""
     weight = np.hstack(matrices) if len(matrices) > 1 else matrices[0]
     return Problem(
         weight, spec.format, moments.gram, moments.peaks, moments.tokens, spec.activations, rotated=spec.rotated
@@ -66,7 +70,10 @@ def make_problem(matrices: Sequence[np.ndarray], spec: LayerSpec, moments: Momen
 def solve_layers(
     chain: Sequence[Algorithm], matrices: Mapping[str, np.ndarray], spec: LayerSpec, moments: Moments
 ) -> dict[str, SolvedWeight]:
-    """Solves layers of one format and one input as a single matrix, so that they share a factorization."""
+    """Solves layers of one format and one input as a single matrix, so that they share a factorization.
+
+    `chain` is the algorithms to apply, in order. A rotated layer is solved in its rotated basis.
+    """
     if not moments.tokens:
         note = "fell back to round-to-nearest, because no calibration batch reached it"
         return {name: solve_without_data(matrix, spec, [note]) for name, matrix in matrices.items()}
@@ -89,7 +96,7 @@ def solve_layers(
 
 @dataclass
 class PartialResult:
-    """Some tensors of the quantized model, usually one block's, and what was found about their layers.
+    """Some tensors of the quantized model, usually one block's, and the errors and warnings of their layers.
 
     Attributes:
         errors: Each layer's relative error.
@@ -115,9 +122,9 @@ def to_lazy_tensors(tensors: Tensors) -> dict[str, LazyTensor]:
 
 
 class PartialResultStore:
-    """Collects the partial results of a run. Given a `folder`, it writes each there, so that the run can be resumed.
+    """Collects the `PartialResult`s of a job. Given a `folder`, it writes each there, so that the job can be resumed.
 
-    What an earlier run left in the folder is kept if that run had the same `resume_key`, and is removed otherwise.
+    What an earlier job left in the folder is kept if that job had the same `resume_key`, and is removed otherwise.
     """
 
     def __init__(self, folder: Path | None, resume_key: str) -> None:
@@ -136,7 +143,7 @@ class PartialResultStore:
             stamp.write_text(resume_key)
 
     def resume(self, name: str) -> PartialResult | None:
-        """Returns the part that an interrupted run left under this name, if there is one."""
+        """Returns the part that an interrupted job left under this name, if there is one."""
         if self._folder is None:
             return None
         path = self._folder / f"{name}.safetensors"
@@ -149,6 +156,11 @@ class PartialResultStore:
         return part
 
     def add(self, name: str, part: PartialResult) -> None:
+        """Adds a part's tensors, errors and notes to the collection.
+
+        Given a folder, the part is saved under `name`, unless it was resumed from there, and its tensors are then read
+        lazily from that file.
+        """
         self.errors |= part.errors
         self.sensitivities |= part.sensitivities
         self.notes += part.notes
@@ -167,10 +179,10 @@ class BlockTensors:
 
     Attributes:
         specs: The block's layers that are to be quantized.
-        untied: The layers in `specs` that own their weight.
+        untied: The layers in `specs` whose weight is not tied to another layer's weight.
         solved: The layers that have been quantized so far.
         static_scales: The scales of activations and of the KV cache that have been measured, by their stored names.
-        notes: What the searches of AWQ and SmoothQuant had to say.
+        notes: The warnings from the scale searches of AWQ and SmoothQuant.
     """
 
     def __init__(self, float_model: FloatModel, manifest: Manifest, block: CalibrationBlock, kv_heads: int) -> None:
@@ -200,7 +212,10 @@ class BlockTensors:
         return weight_to_matrix(self.layer(layer), self.specs[layer], weight.copy() if name in self._folded else weight)
 
     def fold_scales(self, readers: Sequence[str], producer: Producer, scales: np.ndarray) -> None:
-        """Folds an input's scales into the float tensors, and into the grid of a producer that is solved already."""
+        """Folds an input's AWQ or SmoothQuant scales into its `readers` and into `producer`, the layer before them.
+
+        If the producer is quantized already, its quantization scales are divided too.
+        """
         for name in folded_tensor_names(readers, producer):
             if self.full_path(name) in self._float_model.tensors:
                 self._folded[name] = self._read_float(name)
@@ -210,7 +225,10 @@ class BlockTensors:
             solved.weight = fold_into_grid(solved.weight, producer, scales)
 
     def encode(self, keeps_float_copies: bool) -> PartialResult:
-        """Returns all that is solved, folded or measured so far, as it will be stored."""
+        """Returns all that is solved, folded or measured so far, as it will be stored.
+
+        If `keeps_float_copies` is set, each solved layer's float weight is included, under the suffix `FLOAT_COPY`.
+        """
         part = PartialResult(notes=list(self.notes))
         for layer, spec in self.untied.items():
             if layer in self.solved:
@@ -228,11 +246,11 @@ class BlockTensors:
         self.solved = {}
 
     def float_weights(self) -> BlockWeights:
-        """Returns the block's weights in float, with any scales folded in."""
+        """Returns the overrides that run the block in float: only the folded tensors, as the rest are unchanged."""
         return BlockWeights(dict(self._folded))
 
     def current_weights(self, in_float: Collection[str] = ()) -> BlockWeights:
-        """Returns weights under which the solved layers run on integers, except for those named `in_float`."""
+        """Returns the overrides that run the solved layers on integers, except for the layers in `in_float`."""
         weights = self.float_weights()
         for layer, solved in self.solved.items():
             if layer not in in_float:
@@ -240,7 +258,10 @@ class BlockTensors:
         return weights
 
     def stored_weights(self, part: PartialResult, layers: Collection[str]) -> BlockWeights:
-        """Returns weights with `layers` quantized, made from `part` alone, as those of a resumed run must be."""
+        """Returns the overrides that run the block as it is stored in `part`, with `layers` on integers.
+
+        It uses nothing that was solved in memory, because a resumed job has only `part`.
+        """
         weights = BlockWeights()
         quantized = {encoding.weight_name(layer) for layer in layers}
         for full_name, tensor in part.tensors.items():
@@ -264,6 +285,7 @@ class BlockTensors:
             self._add_matrix(weights, layer, weight, part.tensors)
 
     def _add_matrix(self, weights: BlockWeights, layer: str, weight: QuantizedWeight, static_scales: Tensors) -> None:
+        """Changes `weights` so that a linear layer runs on the integer kernels, with its bias and any static scale."""
         spec = self.specs[layer]
         bias_name = join_path(layer, "bias")
         bias = weights.arrays.get(bias_name)

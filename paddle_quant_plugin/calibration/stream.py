@@ -1,7 +1,7 @@
 """The interface of a calibration stream, which takes batches of samples through a model one block at a time.
 
 A stream holds every batch's activations between two blocks, in a `Spill`, so only one block's weights need be in
-memory. `FusedStream` runs the blocks on the native kernels, and `HostStream` on the model's own layers.
+memory. `FusedStream` runs the blocks on our C++ kernels, and `HostStream` on the model's own Paddle layers.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ from .folding import Producer
 
 _BATCH_TOKENS = 512
 
-Forward = Callable[[], list[np.ndarray]]  # runs the whole model on one batch, and gives the outputs that count
+Forward = Callable[[], list[np.ndarray]]  # runs the whole model on one batch, and returns the outputs to evaluate
 
 TRIAL_TOKENS = 512  # of the samples on which a layer's sensitivity is measured
 OUTSIDE = ""  # the name of the pseudo-block that holds every layer outside the real blocks
@@ -81,7 +81,7 @@ class Spill:
 
 @dataclass(frozen=True)
 class SampleBatch:
-    """Samples that run together: their indices among all, and how to run them. `visible` is false for padding."""
+    """Samples that run together: their indices, and their forward pass. The mask `visible` is false for padding."""
 
     samples: list[int]
     forward: Forward
@@ -123,7 +123,7 @@ class SharedInput:
     Attributes:
         readers: The layers that read it. They share one Gram matrix.
         producer: The layer into which the scales of AWQ or SmoothQuant fold, if there is one.
-        sum_reader: If its one reader's output is added to the residual stream, the layer that reads that sum.
+        sum_reader: If the only reader's output is added to the residual stream, the layer that reads that sum.
         is_read_once: Each reader was seen to be called once in a call of the block.
     """
 
@@ -141,7 +141,7 @@ class CalibrationBlock:
         name: Its own path in the model, or `OUTSIDE`.
         inputs: Its layers' inputs, in the order in which they are read.
         attention: The path in the model of the layer whose keys and values are cached, if the stream can see them.
-        mlp_input: The first input after the attention, where the stream can wait. It is given whenever `attention` is.
+        mlp_input: The first input after the attention, where `advance_to_mlp` stops. It is set if `attention` is.
     """
 
     name: str
@@ -155,8 +155,9 @@ class BlockWeights:
     """The weights that a block runs with, in place of the float model's.
 
     Attributes:
-        arrays: Float tensors. Any that is missing is the float model's own.
+        arrays: Float tensors. Any tensor that is missing here is read from the float model.
         matrices: The linear layers that run on integers, by their paths.
+        cache: The format of the block's KV cache.
     """
 
     arrays: Tensors = field(default_factory=dict)
@@ -185,8 +186,8 @@ class Observation:
 class Stream(ABC):
     """The calibration samples on their way through a model. `advance` takes them past each of the `blocks` in turn.
 
-    For asymmetric calibration, the float model's activations travel beside the quantized model's. `advance_float` must
-    take them past every block from the first, each before `advance` does.
+    For asymmetric calibration, which corrects each layer for the errors of earlier layers, the stream also holds the
+    float model's activations. `advance_float` must then be called for every block from the first, before `advance`.
 
     Attributes:
         spill: Holds the activations, within one memory budget.
@@ -203,7 +204,7 @@ class Stream(ABC):
     def observe(
         self, block: CalibrationBlock, weights: BlockWeights, inputs: Sequence[SharedInput]
     ) -> Iterator[Observation]:
-        """Runs every batch as far into the block as these inputs and their residual sums, without advancing."""
+        """Yields each batch's values of these inputs and of their residual sums, without advancing the stream."""
 
     @abstractmethod
     def advance_float(self, block: CalibrationBlock, inputs: Sequence[SharedInput]) -> Iterator[Observation]:

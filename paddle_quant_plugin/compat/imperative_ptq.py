@@ -49,7 +49,10 @@ def _translate_config(config: "PTQConfig") -> dict[str, str]:
 
 
 def _fit_stock_grid(quantizer: Any, weight: np.ndarray, format: WeightFormat) -> Grid:
-    """Returns the scales of one of Paddle's weight quantizers. Fewer bits than `format` leave outer codes unused."""
+    """Returns the scales that one of Paddle's weight quantizers would choose.
+
+    If the quantizer has fewer bits than `format`, the outer integer codes stay unused.
+    """
     from paddle.quantization import PerChannelAbsmaxQuantizer
 
     peaks = np.abs(weight).max(axis=0, keepdims=True)
@@ -61,7 +64,7 @@ def _fit_stock_grid(quantizer: Any, weight: np.ndarray, format: WeightFormat) ->
 
 
 def _calibrating_forward(model: Layer, *args: Any, **kwargs: Any) -> object:
-    """Runs the model's own forward pass. Its first call also finds the conv fusions."""
+    """Runs the model's own forward pass. Its first call also finds the batch norms and ReLUs that fuse with a conv."""
     run = partial(original_method(model, "forward"), *args, **kwargs)
     preparation = get_preparation(model)
     if preparation.conv_fusions is None:
@@ -111,7 +114,7 @@ class ImperativePTQ:
         """Returns the float model in eval mode, with hooks. Run calibration batches through it.
 
         Args:
-            model: Any dynamic model.
+            model: Any dynamic-graph (eager) model.
             inplace: Hooks into `model` itself, and not into a copy.
             fuse: Has no effect, since each batch norm that follows a convolution is folded into it in any case.
             fuse_list: Has no effect either.

@@ -1,4 +1,7 @@
-"""Puts fake quantization into a live PIR program, and freezes it. Paddle's own passes fail on such programs."""
+"""Inserts fake quantization into an in-memory PIR program, and freezes it to integer weights and fixed ranges.
+
+PIR is the static-graph IR of Paddle 3. Paddle's own quantization passes fail on it.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -34,7 +37,7 @@ class _WeightedOp:
     channel_axis: int
 
     def matches(self, pattern: str) -> bool:
-        """Looks for a text in the names of the operator's layers and of its weight, since PIR keeps no name scopes."""
+        """Returns whether `pattern` is in the operator's layer names or weight name. PIR keeps no name scopes."""
         return pattern in self.op.attrs().get("struct_name", "") or pattern in self.weight_name
 
 
@@ -61,12 +64,13 @@ def _parameter_name(value: Value) -> str | None:
 
 
 def _gradient_ops(op: Operation) -> list[Operation]:
+    """Returns the backward operators of a convolution or a matmul."""
     gradients = [each for each in op.operand_source(_WEIGHT).all_used_ops() if each.name() == f"{op.name()}_grad"]
     return [each for each in gradients if each.operand_source(_INPUT).is_same(op.operand_source(_INPUT))]
 
 
 def _remove_unused(value: Value) -> None:
-    """Removes the operator that computes a value, and then whatever only that one read."""
+    """Removes the operator that computes a value, and then the operators that only it depended on."""
     last = value.get_defining_op()
     pending = {last.id(): last}
     while pending:
@@ -84,7 +88,10 @@ class PirEditor(ProgramEditor):
     """Edits a PIR program in place. Its values have no names, so a caller could not fetch from a copy or save it."""
 
     def insert_fake_quantizers(self, tracks: bool) -> paddle.pir.Program:
-        """Adds the quantizers. An existing backward pass reads their outputs too, which makes it straight-through."""
+        """Adds the fake quantizers. If `tracks` is set, they update their ranges as the program runs.
+
+        An existing backward pass reads their outputs too, which gives straight-through gradients.
+        """
         patterns = self.config.not_quant_pattern
         targets = self._find_targets(patterns)
         if not targets:
@@ -94,7 +101,7 @@ class PirEditor(ProgramEditor):
                 "The program is already quantized. Clone the test program before quantizing either."
             )
         if "not_quant_pattern" in self.config.model_fields_set:
-            self._warn_of_idle_patterns()
+            self._warn_of_unmatched_patterns()
         with paddle.static.program_guard(self.program):
             for target in targets:
                 readers = [target.op, *_gradient_ops(target.op)]
@@ -107,7 +114,10 @@ class PirEditor(ProgramEditor):
         return self.program
 
     def freeze(self, save_int8: bool) -> FrozenPrograms:
-        """Turns each weight into codes × scales, under new names, and fixes the ranges. One program serves as both."""
+        """Turns each weight into integer codes × scales, under new names, and fixes the ranges.
+
+        The codes are stored as int8 if `save_int8` is set, and both fields of the returned pair are then this program.
+        """
         targets = self._find_targets(self.config.not_quant_pattern)
         if not targets or not all(target.op.has_attr(_MARK) for target in targets):
             raise QuantizationError(
@@ -152,7 +162,7 @@ class PirEditor(ProgramEditor):
                 targets.append(target)
         return targets
 
-    def _warn_of_idle_patterns(self) -> None:
+    def _warn_of_unmatched_patterns(self) -> None:
         targets = self._find_targets(())
         for pattern in self.config.not_quant_pattern:
             if not any(target.matches(pattern) for target in targets):
@@ -207,8 +217,8 @@ class PirEditor(ProgramEditor):
     def _track_peak(self, target: _WeightedOp, quantizer: _OperandQuantizer, batch_peak: Value, tracks: bool) -> Value:
         """Returns the peak that a tracking method gives, which is the batch's own while its state is still empty.
 
-        The state of range_abs_max is the peaks of the latest batches. That of the moving average is the decayed sum of
-        the peaks, and their decayed count. A test program shares the state of its training program.
+        The state of range_abs_max is the peaks of the latest batches. The moving average's state is the decayed sum
+        of the peaks, and their decayed count. A test program shares the state of its training program.
         """
         has_window = quantizer.method == "range_abs_max"
         values = self._read(quantizer.state)
@@ -226,7 +236,7 @@ class PirEditor(ProgramEditor):
         return paddle.where(tracked > 0, tracked, batch_peak)
 
     def _read_tracked_peak(self, target: _WeightedOp, quantizer: _OperandQuantizer) -> float | None:
-        """Returns the peak in a quantizer's state, if its method tracks one. It refuses one that has seen no data."""
+        """Returns the peak in a quantizer's state, if its method tracks one. It refuses a state that saw no data."""
         if quantizer.method not in TRACKING_METHODS:
             return None
         state = self._read(quantizer.state)
@@ -238,7 +248,7 @@ class PirEditor(ProgramEditor):
         return float(state.max() if quantizer.method == "range_abs_max" else state[0] / state[1])
 
     def _quantize_weight(self, target: _WeightedOp) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the final codes and scales of an operator's weight."""
+        """Returns the final integer codes and scales of an operator's weight."""
         name = target.weight_name
         weight = self._read(name)
         if weight is None or not np.isfinite(weight).all():

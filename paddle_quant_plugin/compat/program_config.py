@@ -1,4 +1,7 @@
-"""The `config` of `quant_aware`, `quant_post` and `convert`, and what their editors of live programs share."""
+"""The `config` of `quant_aware`, `quant_post` and `convert`, and the base class of their program editors.
+
+A "live" program is a static-graph Paddle program in memory, as opposed to a saved file.
+"""
 
 from collections.abc import Mapping
 from typing import Annotated, Literal, NamedTuple, TypeAlias
@@ -23,14 +26,14 @@ LEGACY_MATMULS = ("mul", "matmul", "matmul_v2")
 
 
 class QuantAwareConfig(pydantic.BaseModel):
-    """The settings of fake quantization in a static program, under PaddleSlim's keys.
+    """The settings of fake quantization in a static-graph program, under PaddleSlim's keys.
 
     Attributes:
         weight_quantize_type: How a weight's largest magnitude is found, from which its scale follows.
         activation_quantize_type: How an input's largest magnitude is found.
         window_size: The batches that range_abs_max remembers.
         moving_rate: The moving average's decay.
-        not_quant_pattern: An operator stays in float if its name scope holds one of these texts.
+        not_quant_pattern: An operator stays in float if its name scope contains one of these strings.
     """
 
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
@@ -47,10 +50,13 @@ class QuantAwareConfig(pydantic.BaseModel):
 
     @property
     def kinds(self) -> set[str]:
+        """Returns `quantize_op_types` with aliases merged, such as "mul" and "matmul_v2" into "matmul"."""
         return {operator_kind(name) for name in self.quantize_op_types}
 
 
 class FrozenPrograms(NamedTuple):
+    """What `convert` returns for a program. `with_int8_weights` is None unless `save_int8` was set."""
+
     with_float_weights: LiveProgram
     with_int8_weights: LiveProgram | None
 

@@ -1,4 +1,4 @@
-"""Quantization of live static programs, and `convert`, which also serves layers."""
+"""`quant_aware`, `quant_post` and `convert`, for static-graph programs in memory. `convert` also takes a `Layer`."""
 
 import numpy as np
 import paddle
@@ -71,7 +71,7 @@ def convert(
         scope: Holds the program's parameters and ranges. A legacy program's weights are overwritten there. By default,
             the global scope.
         place: Where the new weights are made. By default, the CPU.
-        config: The one that the program was given its fake quantization with.
+        config: The same config that was given to `quant_aware` or `quant_post`.
         save_int8: Also makes the program that stores its weights as int8.
         program: Another name for `model`.
     """
@@ -115,14 +115,14 @@ class _LegacyEditor(ProgramEditor):
         return graph.to_program()
 
     def freeze(self, save_int8: bool) -> FrozenPrograms:
-        """Returns copies with quantized weights and fixed ranges. The one that stores int8 needs `save_int8`."""
+        """Returns copies with quantized weights and fixed ranges. The int8 copy is made only if `save_int8` is set."""
         from paddle.static.quantization import ConvertToInt8Pass, QuantizationFreezePass
 
         method = self.config.weight_quantize_type
         if method in TRACKING_METHODS:
             self._require_tracked_ranges(f"fake_quantize_{method}")
             # The pass reads each weight's range from the scope, however it was found. But it takes that range for a
-            # single number only under this name, and fails under the tracking methods'.
+            # single number only under the name abs_max, and fails if it is given a tracking method's name.
             method = "abs_max"
         graph = IrGraph(Graph(self.program.clone(for_test=True).desc), for_test=True)
         bits = self.config.model_dump(include={"weight_bits", "activation_bits"})

@@ -1,4 +1,4 @@
-"""Paddle's `WeightQuantization`: weight-only quantization of a static model."""
+"""Paddle's `WeightQuantization`: weight-only quantization of a static-graph model."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -25,16 +25,18 @@ _PROGRAM_SUFFIXES = (".json", ".pdmodel")
 
 
 class _WeightOnlyBackend(StaticBackend):
-    """The static backend, with the options that only Paddle's old interface has."""
+    """The backend for static-graph models, with the options that only Paddle's old interface has."""
 
     def __init__(self, files: GraphFiles, options: WeightOptions, scratch: Path) -> None:
         super().__init__(files, Recipe(_SCHEMES[options.bits]), scratch)
         self._options = options
 
     def output_names(self) -> Iterable[str]:
+        """Returns the names of the files that the quantized folder may get, including the user's chosen file name."""
         return [*super().output_names(), *(self._options.stem + each for each in (*_PROGRAM_SUFFIXES, ".pdiparams"))]
 
     def quantizer(self, samples: Sequence[GraphSample]) -> ProgramWeightQuantizer:
+        """Returns the weight-only quantizer, which needs no samples. It refuses a model with nothing to quantize."""
         quantizer = ProgramWeightQuantizer(self.graph, self.recipe, self._options)
         if not quantizer.layers:
             raise QuantizationError(
@@ -43,19 +45,21 @@ class _WeightOnlyBackend(StaticBackend):
         return quantizer
 
     def recorded_recipe(self) -> dict[str, Any]:
+        """Returns the settings to record in the manifest, including the two that only this interface has."""
         return super().recorded_recipe() | {
             "weight_quantize_type": _PER_CHANNEL if self._options.per_channel else _PER_TENSOR,
             "threshold_rate": str(self._options.clipped_share),
         }
 
     def reload(self, folder: Path) -> StaticResult:
+        """Opens the written folder, and checks that Paddle Inference can load it."""
         result = super().reload(folder)
         load_graph(result.files)  # there is no data to verify more with
         return result
 
 
 class WeightQuantization:
-    """Stores a static model's weights as integers, without data. Stock Paddle Inference runs the result.
+    """Stores a static-graph model's weights as integers, without data. Stock Paddle Inference can run it.
 
     Args:
         model_dir: The model's folder, or the prefix of its files.
@@ -88,7 +92,7 @@ class WeightQuantization:
             save_params_filename: Paddle 3 finds the parameters only under the program's name, so it takes no other.
             quantizable_op_type: The operators whose weights are quantized.
             weight_bits: 8 or 16.
-            weight_quantize_type: "channel_wise_abs_max" for a scale per output channel, or "abs_max" for one in all.
+            weight_quantize_type: "channel_wise_abs_max" for a scale per output channel, "abs_max" for one per tensor.
             generate_test_model: Also writes `test_model`, which has the same values as floats.
             threshold_rate: The share of each tensor's largest weights to clip.
         """

@@ -1,4 +1,4 @@
-"""The engines that run static graphs: their protocols, ONNX Runtime and Paddle Inference."""
+"""The engines that run static-graph models: their protocols, ONNX Runtime and Paddle Inference."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _ASCII_ONLY = "On Windows it opens only paths in ASCII. Use folders, and a TEMP,
 
 
 class Engine(Protocol):
-    """What runs static graphs. Its `name` is for manifests and PaddleX's configs, and its `title` for reports."""
+    """An inference runtime. Its `name` is for manifests and PaddleX's configs, and its `title` for reports."""
 
     name: EngineName
     title: str
@@ -40,10 +40,16 @@ class Engine(Protocol):
         """Loads a graph with the settings that are least likely to fail on it."""
 
     def load_fastest(self, files: GraphFiles, feed: Feed, allows_onednn: bool) -> tuple[str, LoadedGraph]:
-        """Loads a graph with the fastest settings that work on `feed`. Returns their title too."""
+        """Loads a graph with the fastest settings that work on `feed`. Returns their title and the graph.
+
+        `allows_onednn` is false for a model that oneDNN is known to compute wrongly.
+        """
 
     def check_default_settings(self, result: GraphFiles, source: GraphFiles, feed: Feed) -> list[str]:
-        """Runs a result as a user's own code would. A fault that the source shares is a note, and any other raises."""
+        """Runs the quantized model, `result`, in the engine's default settings, as a user's own code would.
+
+        Returns a warning for a fault that the float model, `source`, has too. Any other fault raises.
+        """
 
 
 @runtime_checkable
@@ -58,7 +64,7 @@ class IntegerEngine(Engine, Protocol):
     ) -> KernelPlan:
         """Returns which layers it would compute in integers, and what that saves.
 
-        Unless `takes_all` is set, it leaves out a layer that would cost more than in float.
+        A layer that would be slower than in float is left out, unless `takes_all` is set.
         """
 
 
@@ -72,7 +78,7 @@ def load_onnx(model: Path | onnx.ModelProto) -> LoadedGraph:
         with _explaining_bad_input():
             inputs = _inputs_by_name(input_names, feed)
             outputs = session.run(None, inputs)
-            # Some versions hand an input back as a view of memory that they do not keep alive.
+            # If an output is also an input, some versions return a view of memory that they do not keep alive.
             return [inputs.get(name, values) for name, values in zip(output_names, outputs, strict=True)]
 
     return run
@@ -88,6 +94,7 @@ class OnnxRuntime:
         return load_onnx(files.program)
 
     def load_fastest(self, files: GraphFiles, feed: Feed, allows_onednn: bool) -> tuple[str, LoadedGraph]:
+        """Loads a graph as `load` does, since there are no faster settings to try."""
         return f"{self.title} float32", self.load(files)
 
     def check_default_settings(self, result: GraphFiles, source: GraphFiles, feed: Feed) -> list[str]:
@@ -107,7 +114,7 @@ class OnnxRuntime:
 def load_program(files: GraphFiles, onednn: bool = False, default_config: bool = False) -> LoadedGraph:
     """Loads a program in Paddle Inference as PaddleX sets it up, with oneDNN's kernels or with Paddle's own.
 
-    With `default_config`, it runs as under a new `Config` instead, which is with oneDNN where Paddle has it.
+    If `default_config` is set, it keeps the defaults of a new `Config` instead, which use oneDNN where Paddle has it.
     """
     from paddle import inference
 
@@ -124,7 +131,7 @@ def load_program(files: GraphFiles, onednn: bool = False, default_config: bool =
                 config.enable_onednn()
             else:
                 config.disable_onednn()
-            # In the new IR, oneDNN fails on an interpolation's scale, so a legacy program stays in the old one for it.
+            # In the new IR, oneDNN fails on an interpolation's scale, so a legacy program then stays in the old IR.
             config.enable_new_ir(files.format == "pir" or not onednn)
             config.enable_new_executor()
             config.set_optimization_level(_PADDLEX_OPTIMIZATION_LEVEL)
@@ -141,7 +148,7 @@ def load_program(files: GraphFiles, onednn: bool = False, default_config: bool =
 
 
 def _fault_with_default_config(files: GraphFiles, feed: Feed) -> str | None:
-    """Returns whether a program fails or computes wrongly under Paddle Inference's default settings, if it does."""
+    """Returns "fails" or "computes wrongly" if a program does so in Paddle Inference's default settings, else None."""
     try:
         outputs = load_program(files, default_config=True)(feed)
     except QuantizationError:
@@ -160,6 +167,7 @@ class PaddleInference:
         return load_program(files)
 
     def load_fastest(self, files: GraphFiles, feed: Feed, allows_onednn: bool) -> tuple[str, LoadedGraph]:
+        """Loads a program with oneDNN if that is allowed and runs on `feed`, and else without. Returns a title too."""
         if allows_onednn:
             with contextlib.suppress(QuantizationError):  # oneDNN fails on some programs
                 graph = load_program(files, onednn=True)
@@ -168,6 +176,7 @@ class PaddleInference:
         return f"{self.title} float32", self.load(files)
 
     def check_default_settings(self, result: GraphFiles, source: GraphFiles, feed: Feed) -> list[str]:
+        """Checks the quantized model with oneDNN. Warns of a fault that `source` shares, and raises on any other."""
         fault = _fault_with_default_config(result, feed)
         if fault is None:
             return []

@@ -10,17 +10,17 @@ from ..evaluation.metrics import squared_error
 from ..evaluation.report import Fidelity
 from ..evaluation.tasks import Answer
 
-# With 8-bit activations, two right results differ by the values that round the other way.
+# With 8-bit activations, two correct outputs differ by the values that round the other way.
 _INT8_TOLERANCE = 0.1
 _TOLERANCE = 0.02
 _SCALE_TOLERANCE = 0.02
-_CHANCE_SHARE = 0.5  # of the quantization noise, which in a small output may happen to lie along the output itself
+_CHANCE_SHARE = 0.5  # of the noise is allowed as scale error, since in a small output noise can mimic a wrong scale
 
 Outputs = Sequence[list[np.ndarray]]  # all outputs of each batch
 
 
 def measure_export(expected: Outputs, actual: Outputs) -> Fidelity:
-    """Returns the report's figures, in which the quantized model stands where the float one usually does."""
+    """Returns the report's accuracy figures for an export, with the quantized model as the reference."""
     has_class_scores = expected[0][0].ndim == 2 and expected[0][0].shape[1] > 1
     task = tasks.CLASS_SCORES if has_class_scores else tasks.OUTPUT_ERROR
     reference = Reference(range(len(expected)), lambda batch: Answer(task, expected[batch]))

@@ -16,7 +16,7 @@ from ..plugin_api import ModelView
 
 HEAD = "lm_head"
 EMBEDDING = "embed_tokens"
-_FLOAT16_PEAKS = (1e-2, 6e4)  # between which float16 holds an int8 table closely enough
+_FLOAT16_PEAKS = (1e-2, 6e4)  # between which float16 holds a dequantized embedding table closely enough
 
 ColumnSelection = np.ndarray | slice
 
@@ -37,7 +37,7 @@ class DecoderWeights:
 
 
 def split_decoder(view: ModelView, format: str, families: Collection[str]) -> DecoderWeights:
-    """Returns a language model's tensors. It refuses one that is not of the `families` that the `format` holds."""
+    """Returns a language model's tensors. It refuses a model outside the `families` that the `format` supports."""
     matrices = [*view.layers, *view.float_matrices]
     if not (view.family in families and HEAD in matrices and "head_dim" in view.config):
         (model_class,) = view.config.get("architectures", [view.family])
@@ -54,8 +54,8 @@ def split_decoder(view: ModelView, format: str, families: Collection[str]) -> De
     if not decoder.layers:
         raise QuantizationError(f"No projection is quantized, so {format} has nothing to hold. Use --scheme w4a16.")
 
-    table = _float_table(view, embedding)
-    head = _float_table(view, HEAD)
+    table = _float_vocabulary_matrix(view, embedding)
+    head = _float_vocabulary_matrix(view, HEAD)
     decoder.others[f"{EMBEDDING}.weight"] = table.T
     if not np.array_equal(table, head):
         decoder.float_matrices[HEAD] = head
@@ -66,6 +66,7 @@ def split_decoder(view: ModelView, format: str, families: Collection[str]) -> De
 
 
 def _add_projection(decoder: DecoderWeights, view: ModelView, name: str) -> None:
+    """Adds a layer to `decoder`, as several projections if it is a joint QKV or gate-and-up layer."""
     layer = view.layers.get(name)
     weight = layer.weight() if layer else view.float_matrices[name]
     outputs = layer.outputs if layer else weight.shape[1]  # type: ignore[union-attr]
@@ -93,7 +94,7 @@ def _split_fused(config: Mapping[str, Any], name: str, outputs: int) -> Iterator
         yield name, slice(None)
 
 
-def _float_table(view: ModelView, name: str) -> np.ndarray:
+def _float_vocabulary_matrix(view: ModelView, name: str) -> np.ndarray:
     """Returns the embedding or the head as [width, vocabulary]. The formats keep both in float."""
     if name in view.float_matrices:
         return encode_float(view.float_matrices[name])

@@ -1,4 +1,4 @@
-"""The formats paddle and onnx. Each export runs in its engine before it counts as done."""
+"""Exports the formats paddle and onnx. Each export is verified by running it in Paddle Inference or ONNX Runtime."""
 
 import logging
 from collections.abc import Mapping
@@ -39,7 +39,7 @@ _FAILS_WITH_ONEDNN = "Paddle Inference fails on this model with oneDNN, its defa
 _NOT_FOUND = "the graph does not use it, or not in a form with an integer kernel"
 _REMEDY = "Export for Paddle instead."
 _TIMED_BATCHES = 2
-_MIN_TELLING_SECONDS = 5e-4  # a shorter run is mostly the call itself
+_MIN_RELIABLE_SECONDS = 5e-4  # a shorter timing is mostly call overhead
 
 
 def write_program(job: Export) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def write_program(job: Export) -> dict[str, Any]:
 
 
 def write_onnx(job: Export) -> dict[str, Any]:
-    """Exports an ONNX graph. The traced program is converted, and its weights are found again and lowered."""
+    """Exports an ONNX graph. The traced program is converted, and its weights are replaced by their integers."""
     require_converter(_REMEDY)
     import onnx
 
@@ -78,7 +78,7 @@ def write_onnx(job: Export) -> dict[str, Any]:
     baseline = f"{ONNX_RUNTIME.title} float32"
     report["speed"] = Speed.from_sample_rates(thread_count(), baseline, rates["export"], rates["float"])
     slow = describe_slowdown(report["speed"].speedup, baseline)
-    if slow and 1 / rates["float"] >= _MIN_TELLING_SECONDS:
+    if slow and 1 / rates["float"] >= _MIN_RELIABLE_SECONDS:
         report["warnings"].append(slow)
     return report
 
@@ -154,7 +154,7 @@ def _describe_layer(layer: LayerView) -> GraphLayer:
 
 
 def _run_model(traced: TracedModel) -> Outputs:
-    """Returns the quantized dynamic model's outputs, which the export must match."""
+    """Returns the outputs of the quantized dynamic-graph (eager) model, which the export must match."""
     model = traced.model
     outputs = []
     for batch in traced.batches:

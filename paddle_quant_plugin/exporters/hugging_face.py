@@ -1,4 +1,4 @@
-"""The formats compressed-tensors and awq: a Hugging Face folder, which is read back before it counts as done."""
+"""Exports to compressed-tensors and awq. Each is a Hugging Face folder, which is verified by loading it again."""
 
 from collections.abc import Iterator
 from types import ModuleType
@@ -42,6 +42,7 @@ def _hugging_face_name(name: str) -> str:
 
 
 def _write(job: Export, format: ModuleType, dtype: str) -> dict[str, Any]:
+    """Writes and verifies the folder, and returns the report. `format` is the module that encodes the layers."""
     decoder = split_decoder(job.quantized, format.METHOD, FAMILIES)
     if job.quantized.kv_cache:
         raise QuantizationError(f"{format.METHOD} cannot hold an int8 KV cache. Quantize again without +kvint8.")
@@ -90,7 +91,7 @@ def _tensors(decoder: DecoderWeights, format: ModuleType) -> Iterator[Tensors]:
 
 
 def _read_back(job: Export, decoder: DecoderWeights, format: str) -> Fidelity:
-    """Loads the export, and compares its integers and its outputs with the model's."""
+    """Loads the export, and checks that its integers and its outputs match the quantized model."""
     if job.examples:
         ids = np.asarray(job.examples[0]["input_ids"][0])
     else:
@@ -103,7 +104,7 @@ def _read_back(job: Export, decoder: DecoderWeights, format: str) -> Fidelity:
     )
     expected, actual = ([get_adapter(model).runner().run([sample])] for model in (job.model, reloaded))
     fidelity = measure_export(expected, actual)
-    # The format does not say how a weight-only layer runs, so the reloaded one may quantize its activations.
+    # The format does not say how a weight-only layer runs, so the reloaded layer may quantize its activations.
     if not has_same_integers or excessive_error(expected, actual, has_int8_activations=True) is not None:
         raise QuantizationError(
             f"The export reads back {fidelity.relative_error:.0%} away from the model, so it was not written. "

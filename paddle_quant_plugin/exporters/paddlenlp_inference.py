@@ -1,4 +1,7 @@
-"""The format paddlenlp: the folder of its fused GPU inference, a8w8 and a8w8c8. Scale files hold 127 × scale."""
+"""Exports the format paddlenlp: a folder for PaddleNLP's fused GPU inference, in its modes a8w8 and a8w8c8.
+
+The scale files hold 127 × scale. In the code, a `step` is a static scale of an activation or of the KV cache.
+"""
 
 import shutil
 from collections.abc import Iterator
@@ -23,7 +26,7 @@ from ..workflows.dynamic.adapter import get_adapter
 from .decoder import EMBEDDING, HEAD, DecoderWeights, split_decoder, write_tensors
 
 FAMILIES = ("llama", "qwen2")
-_FIRST_READERS = ("q_proj", "o_proj", "gate_proj", "down_proj")  # the host takes each input's scale from these
+_FIRST_READERS = ("q_proj", "o_proj", "gate_proj", "down_proj")  # PaddleNLP reads each input's scale from these
 _WEIGHT_SCALES = "weight_scales.json"
 _INPUT_SCALES = "act_scales.json"
 _CACHE_SCALES = "cachekv_scales.json"
@@ -36,6 +39,7 @@ _CONFIG_CHANGES = {
 
 
 def write_fused_inference(job: Export) -> dict[str, Any]:
+    """Writes the weights, scale files and config, checks that PaddleNLP finds every scale, and returns the report."""
     view = job.quantized
     decoder = split_decoder(view, "paddlenlp", FAMILIES)
     _check_supported(view, decoder, any(getattr(layer, "window", None) for layer in find_attention_layers(job.model)))
@@ -53,6 +57,7 @@ def write_fused_inference(job: Export) -> dict[str, Any]:
 
 
 def _warnings(folder: Path) -> Iterator[str]:
+    """Yields the reasons why the export would not run as it is in this environment."""
     if not hasattr(paddle.incubate.nn.functional, "fused_moe"):
         yield (
             f"PaddleNLP's fused inference imports fused_moe, which Paddle {paddle.__version__} lacks. "
@@ -66,7 +71,7 @@ def _warnings(folder: Path) -> Iterator[str]:
 
 
 def _check_supported(view: ModelView, decoder: DecoderWeights, has_window: bool) -> None:
-    """Refuses a model that the fused inference would run wrongly. To it, a missing scale silently means float."""
+    """Refuses a model that the fused inference would run wrongly. It silently treats a missing scale as float."""
     is_static_int8 = all(
         layer.activations == "static" and layer.weight.format.bits == 8 and len(layer.weight.grid.scales) == 1
         for layer in decoder.layers.values()
@@ -97,6 +102,7 @@ def _check_supported(view: ModelView, decoder: DecoderWeights, has_window: bool)
 
 
 def _tensors(view: ModelView, decoder: DecoderWeights) -> Tensors:
+    """Returns the tensors under PaddleNLP's names, with the projections as signed int8 and an untied head."""
     tensors = {f"{name}.weight": (layer.weight.codes ^ 0x80).view(np.int8) for name, layer in decoder.layers.items()}
     in_base = {join_path(view.base_path, name): values for name, values in (tensors | decoder.others).items()}
     return in_base | {f"{HEAD}.weight": decoder.float_matrices.get(HEAD, decoder.others[f"{EMBEDDING}.weight"].T)}

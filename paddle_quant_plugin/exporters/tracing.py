@@ -1,4 +1,7 @@
-"""Traces a quantized model into the program that both graph formats start from, and makes batches to check it on."""
+"""Traces a quantized model into a static-graph program, from which the exports paddle and onnx both start.
+
+It also makes the batches on which the export is checked.
+"""
 
 import inspect
 import itertools
@@ -30,7 +33,7 @@ InputArrays = list[np.ndarray]
 
 
 class KeywordCaller(Layer):
-    """A wrapper that passes a list of inputs by keyword, since a host's classes order their arguments differently."""
+    """A wrapper that passes a list of inputs by keyword, since model classes order their arguments differently."""
 
     def __init__(self, model: Layer, names: Sequence[str]) -> None:
         super().__init__()
@@ -43,10 +46,10 @@ class KeywordCaller(Layer):
 
 @dataclass(frozen=True)
 class TracedModel:
-    """A dynamic `model`, and the `files` of the program that it was traced into.
+    """A dynamic-graph (eager) `model`, and the `files` of the program that it was traced into.
 
     Attributes:
-        names: The program's inputs, in the order of the model's.
+        names: The program's inputs, in the order in which the model takes them.
         batches: Inputs to check the program on, each with an array for each of the `names`.
         by_name: The model takes its inputs by keyword.
     """
@@ -59,12 +62,15 @@ class TracedModel:
 
     @property
     def feeds(self) -> list[Feed]:
-        """Returns the batches as a loaded graph takes them."""
+        """Returns the batches with their inputs sorted by name, as a loaded graph takes them."""
         return [[batch[self.names.index(name)] for name in sorted(self.names)] for batch in self.batches]
 
 
 def trace(job: Export, folder: Path, for_onnx: bool) -> TracedModel:
-    """Writes the job's model into `folder`, as a program in which quantization is plain operators."""
+    """Writes the job's model into `folder`, as a program in which quantization is plain operators.
+
+    If `for_onnx` is set, the program is written for conversion to ONNX, and otherwise for Paddle Inference.
+    """
     if not job.quantized.layers:
         raise QuantizationError("The model has no integer layer. Quantize it, or call convert, before exporting.")
     specs, batches = _choose_inputs(job)
@@ -138,6 +144,7 @@ def _list_batches(examples: Any) -> list:
 
 
 def _name_spec(given: Any, default_names: Sequence[str], index: int) -> InputSpec:
+    """Returns a spec or an example tensor as a named `InputSpec`."""
     if isinstance(given, InputSpec):
         return InputSpec(list(given.shape), given.dtype, given.name or default_names[index])
     return InputSpec([None, *given.shape[1:]], paddle.to_tensor(given).dtype, default_names[index])
@@ -159,6 +166,7 @@ def _look_up_input(batch: Mapping[str, Any], name: str) -> Any:
 
 
 def _make_noise(specs: Sequence[InputSpec], rows: int, length: int, vocabulary: int) -> InputArrays:
+    """Returns one random batch. A free first axis gets the size `rows`, and any other free axis `length`."""
     random = np.random.default_rng(rows)
 
     def draw(spec: InputSpec) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Gives a static model as a float ONNX graph: converts a Paddle program, and opens and upgrades an ONNX file."""
+"""Provides a static-graph model as a float ONNX graph, by converting a Paddle program or upgrading an ONNX file."""
 
 import itertools
 import logging
@@ -33,6 +33,7 @@ _OPTIONAL_INPUTS_IR = 4
 
 
 def _describe_failure(process: subprocess.CompletedProcess[str]) -> str:
+    """Extracts the cause of a failed conversion from the converter's log."""
     log = _TERMINAL_COLOURS.sub("", process.stdout)
     unsupported = re.search(rf"{UNSUPPORTED_HEADING} (.+)", log)
     if unsupported and "unsupported operators" in log:
@@ -94,7 +95,7 @@ def _upgrade_opset(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _restore_resize_modes(graph: onnx.GraphProto) -> None:
-    """Gives each Resize its old behaviour. The upgrade leaves it the later defaults, which sample half a pixel away."""
+    """Gives each Resize its behaviour from before opset 11. The newer defaults would sample half a pixel away."""
     constants = {each.name: each for each in graph.initializer}
     constants |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
     for node in graph.node:
@@ -109,7 +110,10 @@ def _restore_resize_modes(graph: onnx.GraphProto) -> None:
 
 
 def _drop_weights_from_inputs(model: onnx.ModelProto) -> None:
-    """Removes the constants that older exporters list as inputs. If no weight is listed, they are meant as inputs."""
+    """Removes the initializers that older exporters also list as graph inputs.
+
+    From IR version 4 on, if no weight is among the listed initializers, they are real inputs with defaults, and stay.
+    """
     ranks = {each.name: len(each.dims) for each in model.graph.initializer}
     if model.ir_version < _OPTIONAL_INPUTS_IR or any(ranks.get(each.name, 0) > 1 for each in model.graph.input):
         inputs = [each for each in model.graph.input if each.name not in ranks]

@@ -1,6 +1,6 @@
 """Runs paddle2onnx, and works around its faults.
 
-It can abort, so this module runs as a process of its own, with the arguments PROGRAM PARAMETERS OUTPUT.
+paddle2onnx can abort, so this module runs as a process of its own, with the arguments PROGRAM PARAMETERS OUTPUT.
 """
 
 import sys
@@ -21,7 +21,7 @@ _NMS_ROW_WIDTH = 6  # a class, a score and a box
 
 
 def _translate_to_pir(legacy: GraphFiles, prefix: Path) -> GraphFiles:
-    """Saves a legacy program as PIR. paddle2onnx would do so itself, but leave no moment to mend the result."""
+    """Saves a legacy program as PIR. paddle2onnx would do so itself, but we must patch the PIR before it is read."""
     from paddle2onnx.convert import load_parameter, save_program
 
     paddle.enable_static()
@@ -48,7 +48,7 @@ def _unsupported_operators(program: PirProgram) -> list[str]:
 
 
 def _find_nms_end(nodes: list[NodeProto], start: int) -> int | None:
-    """Returns the index of a multiclass NMS's last node, which casts its row count to int32. Its nodes lie together."""
+    """Returns the index of a multiclass NMS's last node, which casts its row count to int32. Its nodes are adjacent."""
     for end in range(start + 1, len(nodes)):
         if nodes[end].op_type == "NonMaxSuppression":
             return None
@@ -63,9 +63,9 @@ def _constant(name: str, element_type: int, shape: list[int], values: list[int])
 
 
 def _loop_over_images(block: list[NodeProto], results: dict[str, tuple[int, list[int]]]) -> list[NodeProto]:
-    """Returns nodes that run the `block` of an NMS on each image, and concatenate its `results`.
+    """Returns a Loop, with its setup, that runs an NMS's nodes (`block`) on each image and concatenates `results`.
 
-    `results` has the element type and the shape of a row for each of those tensors.
+    `results` maps each output tensor of the NMS to its element type and the shape of one row.
     """
     nms = block[0]
     boxes, scores = nms.input[:2]
@@ -123,6 +123,7 @@ def _batch_nms(model: onnx.ModelProto) -> None:
 
 
 def main(program: Path, parameters: Path, output: Path) -> None:
+    """Converts a Paddle program to the ONNX file `output`, and prints the operators that have no converter."""
     import paddle2onnx
 
     files = GraphFiles(program, parameters)
@@ -133,7 +134,7 @@ def main(program: Path, parameters: Path, output: Path) -> None:
     print(UNSUPPORTED_HEADING, *_unsupported_operators(mended), flush=True)
     mended_path = output.with_name("mended.json")
     mended.write(mended_path)
-    # Its default optimizer installs packages as it runs.
+    # paddle2onnx's default optimizer installs packages as it runs.
     paddle2onnx.export(str(mended_path), str(files.parameters), str(output), opset_version=OPSET, optimize_tool="None")
     if any(name.startswith("multiclass_nms") for name in mended.operators()):
         model = onnx.load(output)

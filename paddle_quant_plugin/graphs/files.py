@@ -1,4 +1,4 @@
-"""Finds a static model's files. It imports little, since every run of `quantize` asks it first."""
+"""Finds a static-graph model's files. It imports little, since every `quantize` job calls it first."""
 
 import glob
 from collections.abc import Mapping
@@ -18,17 +18,17 @@ LEGACY_SUFFIX = ".pdmodel"
 ONNX_SUFFIX = ".onnx"
 PARAMETERS_SUFFIX = ".pdiparams"
 
-# By name, the shape and NumPy's name for the type of each of a graph's inputs. A free axis has the size -1.
+# The shape and the NumPy dtype name of each of a graph's inputs, by name. A free axis has the size -1.
 DeclaredInputs = Mapping[str, tuple[list[int], str]]
 FileFormat = Literal["onnx", "pir", "legacy"]
 _FORMAT_OF_SUFFIX: dict[str, FileFormat] = {ONNX_SUFFIX: "onnx", PIR_SUFFIX: "pir"}
 _OLDEST_PROGRAM_NAME = "__model__"
 _STANDARD_PROGRAM_NAMES = (_OLDEST_PROGRAM_NAME, "model.pdmodel", "model.json")
 _OLDEST_PARAMETERS_NAMES = ("__params__", "params")
-_SUFFIXES_BY_PREFERENCE = (PIR_SUFFIX, LEGACY_SUFFIX, ONNX_SUFFIX, "")  # the last is that of the oldest name
+_SUFFIXES_BY_PREFERENCE = (PIR_SUFFIX, LEGACY_SUFFIX, ONNX_SUFFIX, "")  # `__model__` has no suffix
 _DYNAMIC_WEIGHTS_SUFFIXES = (".safetensors", ".pdparams", ".bin")
 _SETTINGS_SUFFIXES = (".yml", ".yaml", ".txt", ".pkl")
-# What PaddleX reads, and the deployment code of PaddleDetection, PaddleSeg, PaddleOCR and PaddleNLP.
+# The files read by PaddleX, and by the deployment code of PaddleDetection, PaddleSeg, PaddleOCR and PaddleNLP.
 _SETTINGS = (PADDLEX_CONFIG, "scaler.pkl", "infer_cfg.yml", "deploy.yaml", "label_list.txt", "dict.txt", "ppocr*.txt")
 _TOKENIZER = (
     "vocab.txt",
@@ -42,7 +42,7 @@ _COMPANIONS = (*_SETTINGS, *_TOKENIZER, *(f"tokenizer/{name}" for name in _TOKEN
 
 
 class UnsupportedGraphError(QuantizationError):
-    """A valid model cannot be quantized as asked. A pipeline then reports the `cause`, and goes on without it."""
+    """A valid model cannot be quantized as asked. A PaddleX pipeline reports the `cause`, and skips the model."""
 
     def __init__(self, cause: str, remedy: str) -> None:
         super().__init__(f"{cause}. {remedy}")
@@ -55,11 +55,12 @@ class ConversionError(UnsupportedGraphError):
 
 @dataclass(frozen=True)
 class GraphFiles:
-    """The files of a static model: a Paddle program or an ONNX graph.
+    """The files of a static-graph model: a Paddle program or an ONNX graph.
 
     Attributes:
-        parameters: It is None for ONNX, and where each parameter has a file of its own.
-        is_loose: The program merely lies in its folder, among files that have nothing to do with it.
+        program: The graph's file, also for ONNX.
+        parameters: The combined parameters file. It is None for ONNX, and where each parameter has a file of its own.
+        is_loose: The other files in the program's folder are unrelated to it, so it has no `companions`.
     """
 
     program: Path
@@ -85,6 +86,7 @@ class GraphFiles:
 
     @property
     def weights(self) -> list[Path]:
+        """Returns the files that hold the weights. For ONNX, those are the graph and its external data."""
         if self.format == "onnx":
             return [self.program, *needed_files(self.folder, [f"{glob.escape(self.program.name)}[._]data"]).values()]
         if self.parameters:
@@ -97,6 +99,7 @@ class GraphFiles:
         return sum(path.stat().st_size for path in self.weights)
 
     def fingerprint(self) -> str:
+        """Returns one digest of the program, its weights and any inference.yml."""
         paths = [self.program, *self.weights]
         config = self.companions.get(PADDLEX_CONFIG)
         return fingerprint([*paths, config] if config else paths)
@@ -106,7 +109,8 @@ def _files_in(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if path.is_file())
 
 
-def _find_parameters(program: Path) -> GraphFiles:
+def _with_parameters(program: Path) -> GraphFiles:
+    """Returns the files of a program, with its combined parameters file if there is one."""
     if program.suffix == ONNX_SUFFIX:
         return GraphFiles(program)
     for name in (program.stem + PARAMETERS_SUFFIX, *_OLDEST_PARAMETERS_NAMES):
@@ -117,12 +121,13 @@ def _find_parameters(program: Path) -> GraphFiles:
 
 
 def _is_program(path: Path) -> bool:
-    if path.suffix == PIR_SUFFIX:  # which configs and vocabularies share
+    if path.suffix == PIR_SUFFIX:  # configs and vocabularies have this suffix too
         return path.stem == STEM or path.with_suffix(PARAMETERS_SUFFIX).is_file()
     return path.suffix in (LEGACY_SUFFIX, ONNX_SUFFIX) or path.name == _OLDEST_PROGRAM_NAME
 
 
 def _program_in_folder(folder: Path) -> Path | None:
+    """Returns a folder's preferred program, or None if it has none or holds a dynamic-graph (eager) checkpoint."""
     names = [path.name for path in folder.iterdir()]
     is_dynamic = "config.json" in names and any(name.endswith(_DYNAMIC_WEIGHTS_SUFFIXES) for name in names)
     if is_dynamic and PADDLEX_CONFIG not in names:
@@ -138,13 +143,16 @@ def _program_in_folder(folder: Path) -> Path | None:
 
 
 def _preference(program: Path) -> tuple[bool, int]:
-    """Returns a sort key that puts whole models first. PaddleX's ONNX editions hold a program without parameters."""
-    is_whole = program.suffix == ONNX_SUFFIX or _find_parameters(program).parameters is not None
+    """Returns a sort key that puts complete models first. PaddleX's ONNX downloads include a weightless program."""
+    is_whole = program.suffix == ONNX_SUFFIX or _with_parameters(program).parameters is not None
     return not is_whole, _SUFFIXES_BY_PREFERENCE.index(program.suffix)
 
 
 def _is_loose(program: Path) -> bool:
-    """Returns whether a file is unrelated to its folder, as an oddly named one is, unless alone with inference.yml."""
+    """Returns whether a program is unrelated to the rest of its folder.
+
+    That is assumed if its name is not a standard one, unless it is the only program beside an inference.yml.
+    """
     if program.stem == STEM or program.name in _STANDARD_PROGRAM_NAMES:
         return False
     stems = {path.stem for path in _files_in(program.parent) if _is_program(path)}
@@ -152,17 +160,17 @@ def _is_loose(program: Path) -> bool:
 
 
 def find_graph(path: Path) -> GraphFiles | None:
-    """Finds the static model at a folder or at one of its files. A folder with a dynamic checkpoint counts as none."""
+    """Finds a static-graph model from its folder or one of its files. A dynamic-graph model's folder gives None."""
     path = path.expanduser().absolute()
     if path.is_file():
         suffixes = (PIR_SUFFIX, LEGACY_SUFFIX) if path.suffix == PARAMETERS_SUFFIX else (path.suffix,)
         program = next((each for each in map(path.with_suffix, suffixes) if each.is_file() and _is_program(each)), None)
-        return replace(_find_parameters(program), is_loose=_is_loose(program)) if program else None
+        return replace(_with_parameters(program), is_loose=_is_loose(program)) if program else None
     program = _program_in_folder(path) if path.is_dir() else None
-    return _find_parameters(program) if program else None
+    return _with_parameters(program) if program else None
 
 
 def prefer_onnx(files: GraphFiles) -> GraphFiles:
-    """Returns the ONNX edition that lies beside a program, or else the program."""
+    """Returns the ONNX file of the same name beside a program, if there is one, or else the program."""
     path = files.program.with_suffix(ONNX_SUFFIX)
     return replace(files, program=path, parameters=None) if is_own_file(path, files.folder) else files

@@ -1,12 +1,12 @@
 """Finds the activations x × gate(x) in an ONNX graph (GELU, swish and hard swish), and gives their gates in uint8.
 
-Each exporter spells them with other operators, so they are recognized by the values that they compute.
+Each exporter spells them with different operators, so they are recognized by the values that they compute.
 
-ONNX Runtime has a uint8 table for the sigmoid, and for nothing like GELU. The normal distribution's tails are thinner
-than a sigmoid's. A sigmoid whose outermost codes are cut off, and the rest stretched over 0 to 1, gives GELU to within
+ONNX Runtime has a uint8 lookup table for the sigmoid, and none for GELU's gate, the normal CDF, whose tails are
+thinner. So we cut off a sigmoid's outermost integer codes, and stretch the rest over 0 to 1. That gives GELU to within
 0.016, and to within 0.004 from -2 to 2. Its constants are a least-squares fit for inputs of mean -0.5 and deviation 1,
-since most of a trained network's lie in the negative dip. The fit with the least largest error moves the outputs of the
-PP-OCRv6 models almost four times as far.
+since most GELU inputs of a trained network are in the negative dip. A minimax fit causes almost four times the output
+error in the PP-OCRv6 models.
 """
 
 import math
@@ -21,8 +21,8 @@ from scipy import special
 from .network import Network, attribute
 
 MAX_CODE = 255
-_PROBE = np.r_[-1e4, np.linspace(-8, 8, 129), 1e4]  # the far ends show a clip
-_TOLERANCE = 2e-3  # GELU's tanh form is within it of the exact one
+_PROBE = np.r_[-1e4, np.linspace(-8, 8, 129), 1e4]  # test inputs; the far ends reveal a Clip
+_TOLERANCE = 2e-3  # wide enough for GELU's tanh approximation to match the exact GELU
 _MAX_NODES = 10
 
 
@@ -39,9 +39,9 @@ class Gate(NamedTuple):
     """A function that rises from 0 to 1, and its form in uint8.
 
     Attributes:
-        reach: The gate is shut up to -reach, and open from reach on.
-        sigmoid_slope: In uint8 it is the sigmoid of this × x. Without a slope, it is a line that is clipped.
-        trimmed: The number of that sigmoid's codes that are cut off at each end.
+        reach: In uint8, the gate is 0 up to x = -reach, and 1 from x = reach on.
+        sigmoid_slope: In uint8, the gate is sigmoid(sigmoid_slope × x). If this is None, the gate is a clipped line.
+        trimmed: The number of that sigmoid's integer codes that are cut off at each end.
     """
 
     function: Callable[[np.ndarray], np.ndarray]
@@ -51,7 +51,7 @@ class Gate(NamedTuple):
 
 
 GELU = Gate(special.ndtr, reach=math.log(MAX_CODE / 5) / 1.578, sigmoid_slope=1.578, trimmed=5)
-SWISH = Gate(special.expit, reach=math.log(MAX_CODE / 0.25), sigmoid_slope=1.0)  # shut at a quarter of a code
+SWISH = Gate(special.expit, reach=math.log(MAX_CODE / 0.25), sigmoid_slope=1.0)  # 1/4 of a uint8 step at -reach
 HARD_SWISH = Gate(_hard_sigmoid, reach=3.0)
 
 _ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
@@ -71,7 +71,7 @@ _ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
 
 @dataclass(frozen=True, eq=False)
 class GatedActivation:
-    """A run of `nodes` that computes `factor` × x × gate(x). No other node reads the tensors between them."""
+    """A chain of `nodes` that computes `factor` × x × gate(x). No other node reads the tensors between them."""
 
     gate: Gate
     factor: float
@@ -92,15 +92,15 @@ def _evaluate(network: Network, node: NodeProto, known: dict[str, np.ndarray]) -
         return _ELEMENTWISE[node.op_type](*operands)
 
 
-def _is_closed(network: Network, nodes: list[NodeProto]) -> bool:
-    """Returns whether the rest of the graph uses no output of these nodes but the last one's."""
+def _has_private_intermediates(network: Network, nodes: list[NodeProto]) -> bool:
+    """Returns whether the rest of the graph reads only the last node's output, and no tensor in between."""
     outputs = [node.output[0] for node in nodes]
     readers = {reader.output[0] for tensor in outputs[:-1] for reader in network.readers[tensor]}
     return readers.issubset(outputs) and set(network.outputs).isdisjoint(outputs[:-1])
 
 
 def _match_activation(network: Network, tensor: str) -> GatedActivation | None:
-    """Returns the longest run of nodes that computes a gated activation of a tensor."""
+    """Returns the longest chain of nodes that computes x × gate(x) of a tensor, found by evaluating it on `_PROBE`."""
     known = {tensor: _PROBE}
     nodes: list[NodeProto] = []
     found = None
@@ -114,8 +114,8 @@ def _match_activation(network: Network, tensor: str) -> GatedActivation | None:
         nodes.append(node)
         pending += network.readers[node.output[0]]
 
-        factor = float(values[-1] / _PROBE[-1])  # every gate is open there
-        if not 0 < factor < np.inf or not _is_closed(network, nodes):
+        factor = float(values[-1] / _PROBE[-1])  # every gate is 1 there
+        if not 0 < factor < np.inf or not _has_private_intermediates(network, nodes):
             continue
         for gate in (GELU, SWISH, HARD_SWISH):
             if np.allclose(values / factor, _PROBE * gate.function(_PROBE), atol=_TOLERANCE):

@@ -1,4 +1,4 @@
-"""Checks the files of a static model: that a result is undamaged, and that a graph reads nothing outside its folder."""
+"""Checks a static-graph model's files: that a quantized folder is undamaged, and that no graph reads outside files."""
 
 import logging
 from pathlib import Path
@@ -16,6 +16,7 @@ _log = logging.getLogger(__name__)
 
 
 def manifest_path(files: GraphFiles) -> Path:
+    """Returns the path of a quantized model's manifest, and refuses a folder that we did not quantize."""
     if not files.is_quantized:
         raise QuantizationError(f"{files.folder} has no {MANIFEST_NAME} of ours. Give the work-dir of `quantize`.")
     return files.folder / MANIFEST_NAME
@@ -33,26 +34,26 @@ def _external_files(files: GraphFiles) -> list[Path]:
 
 
 def require_self_contained(files: GraphFiles) -> None:
-    """Refuses a graph that would make its engine touch files outside the model."""
+    """Refuses a graph that would read or write files outside the model's folder when it is loaded or run."""
     if files.format != "onnx":
         parse_program(files)
-    elif not first_missing_module("onnx"):  # without it, nothing can load the graph
+    elif not first_missing_module("onnx"):  # without the extra `onnx`, nothing can load the graph
         _external_files(files)
 
 
 def verify_graph(files: GraphFiles) -> None:
-    """Checks a result's files against its manifest."""
+    """Checks a quantized model's files against its manifest."""
     manifest = read_graph_manifest(files)
     if files.format != "onnx" and not files.parameters:
         raise QuantizationError(f"{files.program} has lost its parameters file. Copy or download the result again.")
     verify(files.folder, manifest, {files.program, *files.weights}, files.companions.values())
     if not manifest.checksums and manifest.fingerprint != files.fingerprint():
-        # The fingerprint also covers the settings, which users edit, so it cannot tell damage from a change.
+        # The fingerprint also covers inference.yml, which users edit, so it cannot tell damage from a change.
         _log.warning("%s has changed since it was quantized. Unless you changed it, it is damaged.", files.folder)
 
 
 def digest_graph_files(files: GraphFiles) -> str:
-    """Digests every file that the model reads, or that its result has a copy of."""
+    """Digests every file that the model reads, or that is copied into its quantized folder."""
     further = {name: path for name, path in files.companions.items() if name != PADDLEX_CONFIG}
     if files.format == "onnx":
         further |= {path.name: path for path in _external_files(files) if path not in files.weights}

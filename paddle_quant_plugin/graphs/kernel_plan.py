@@ -1,7 +1,8 @@
 """Chooses the parts of an ONNX graph that run on ONNX Runtime's integer kernels.
 
-Work is counted, not timed, so that a result is reproducible. An op gains or loses in uint8, and each tensor between an
-integer op and a float one must be converted. So the fastest choice is a minimum cut between the two kinds.
+An op's "gain" is the work that it saves by running in uint8, and may be negative. Each tensor between an integer op and
+a float op costs a conversion. So the fastest choice is a minimum cut between integer and float ops. Work is counted,
+not timed, so that the same model always gets the same choice.
 """
 
 import enum
@@ -24,23 +25,25 @@ CHANNEL_AXIS = 1
 
 
 class OpKind(enum.Enum):
+    """The kinds of operation that can run from uint8 to uint8."""
+
     CONVOLUTION = enum.auto()
-    GATED = enum.auto()
+    GATED = enum.auto()  # an activation x × gate(x): GELU, swish or hard swish. It is not a GLU.
     AFFINE = enum.auto()  # a factor and an offset for each channel
     SUM = enum.auto()
     PRODUCT = enum.auto()  # of a tensor, and of a second input that may be broadcast to it
     CONCATENATION = enum.auto()
     AVERAGE = enum.auto()
-    SELECTION = enum.auto()  # it only picks or moves values, so they keep their scale and zero point
+    SELECTION = enum.auto()  # MaxPool, nearest Resize or DepthToSpace: values keep their scale and zero point
 
 
 # Costs are in float multiply-adds, as ONNX Runtime behaves with AVX2. VNNI only widens the gain.
 _SAVED_SHARE = 0.45  # of a dense layer's multiply-adds, when it runs in int8
-_DEPTHWISE_LOSS = 1.5  # for each multiply-add
+_DEPTHWISE_LOSS = 1.5  # the extra cost of each multiply-add of a depthwise convolution in uint8
 _REQUANTIZING_COST = 8  # for each output of a convolution
 _CONVERSION_COST = 40  # of one element between float and uint8, with its change of layout
 _MATMUL_CONVERSION_COST = 18  # of one element, which keeps its layout
-# What each element of an op's output gains, mostly by being a quarter of the size.
+# The work saved per element of an op's output, mostly because uint8 is a quarter of the size of float32.
 _GAINS = {
     OpKind.AFFINE: -10,
     OpKind.SUM: 25,
@@ -59,9 +62,9 @@ _UNCUTTABLE = 2**29
 
 @dataclass(frozen=True, eq=False)
 class IntegerOp:
-    """A run of nodes that ONNX Runtime can compute from uint8 to uint8.
+    """A chain of nodes that ONNX Runtime can compute from uint8 to uint8.
 
-    `inputs` are the computed tensors that it reads. `nodes` end with any ReLU or clip, which saturation then does.
+    `inputs` are the computed tensors that it reads. `nodes` end with any ReLU or clip, which uint8 saturation performs.
     """
 
     kind: OpKind
@@ -99,6 +102,7 @@ def _only_moves_values(node: NodeProto, shapes: Shapes) -> bool:
 
 
 def _match_weightless_op(network: Network, node: NodeProto, shapes: Shapes) -> IntegerOp | None:
+    """Returns the integer op for a pool, resize, batch norm, Concat, Add or Mul, or None if it cannot run in uint8."""
     if len(node.output) != 1 or node.output[0] not in shapes or node.input[0] not in shapes:
         return None
     first = (node.input[0],)
@@ -174,7 +178,7 @@ def _minimum_cut(capacities: Mapping[tuple[int, int], float], vertex_count: int)
 
 @dataclass(frozen=True)
 class KernelPlan:
-    """The `ops` that are to run from uint8 to uint8, and the `matmuls` that are to run from uint8 to float."""
+    """The parts of a graph that are to run in integers: `ops` from uint8 to uint8, `matmuls` from uint8 to float."""
 
     network: Network
     shapes: Shapes
@@ -183,19 +187,23 @@ class KernelPlan:
 
     @classmethod
     def fastest(cls, network: Network, layers: Sequence[WeightedNode], shapes: Shapes, takes_all: bool) -> "KernelPlan":
-        """Plans kernels for those of the `layers` that run faster with one, or for all if `takes_all` is set."""
+        """Gives an integer kernel to each of the `layers` that runs faster with one.
+
+        If `takes_all` is set, every layer gets one, even where that is slower.
+        """
         plan = cls(network, shapes, find_integer_ops(network, layers, shapes))
         # A matmul's output stays float at no cost, so its gain does not depend on its neighbours.
         matmuls = [
             layer
             for layer in layers
             if not layer.is_convolution
-            and (takes_all or plan._saving(layer) > _MATMUL_CONVERSION_COST * math.prod(shapes[layer.input]))
+            and (takes_all or plan._gross_saving(layer) > _MATMUL_CONVERSION_COST * math.prod(shapes[layer.input]))
         ]
         return replace(plan, ops=plan._fastest_ops(keeps_layers=takes_all), matmuls=matmuls)
 
     @property
     def layers(self) -> list[WeightedNode]:
+        """Returns the convolutions and matmuls that have an integer kernel."""
         return [*(op.layer for op in self.ops if op.layer), *self.matmuls]
 
     @property
@@ -204,7 +212,7 @@ class KernelPlan:
         return list(dict.fromkeys(name for op in self.ops for name in (*op.inputs, op.output)))
 
     def only(self, names: Collection[str]) -> "KernelPlan":
-        """Returns a plan with just these layers. The ops between them are chosen anew, since some may no longer pay."""
+        """Returns a plan with just these layers. The weightless ops are chosen anew, as some may now save nothing."""
         plan = replace(self, ops=[op for op in self.ops if op.layer is None or op.layer.name in names])
         matmuls = [layer for layer in self.matmuls if layer.name in names]
         return replace(plan, ops=plan._fastest_ops(keeps_layers=True), matmuls=matmuls)
@@ -213,33 +221,38 @@ class KernelPlan:
         return self.only({layer.name for layer in self.layers} - set(names))
 
     def gain(self) -> float:
-        """Returns the work that the plan saves, in float multiply-adds."""
+        """Returns the net work that the plan saves, in float multiply-adds.
+
+        The conversions around the `ops` are subtracted, but not the quantization of the `matmuls`' inputs.
+        """
         converted = sum(math.prod(self.shapes[tensor]) for tensor, users in self._users().items() if None in users)
         gain_of_ops = sum(map(self._op_gain, self.ops)) - _CONVERSION_COST * converted
-        return sum(map(self._saving, self.matmuls)) + gain_of_ops
+        return sum(map(self._gross_saving, self.matmuls)) + gain_of_ops
 
     def shares_of_gain(self) -> dict[str, float]:
-        """Returns the share of the gain that is lost without each layer.
+        """Returns for each layer the share of `gain` that is lost if that layer runs in float.
 
         A float layer amid integer ones also costs two conversions, so the shares may add up to over 1.
         """
         gain = self.gain()
-        losses = {layer.name: self._saving(layer) for layer in self.layers}
+        losses = {layer.name: self._gross_saving(layer) for layer in self.layers}
         for name in (op.layer.name for op in self.ops if op.layer):
             losses[name] = max(losses[name], gain - self.without([name]).gain())
         whole = gain if gain > 0 else sum(losses.values())  # a tiny model gains nothing
         return {name: min(1, loss / max(whole, 1)) for name, loss in losses.items()}
 
-    def _saving(self, layer: WeightedNode) -> float:
+    def _gross_saving(self, layer: WeightedNode) -> float:
+        """Returns the work that int8 saves in a dense layer's multiply-adds, before any overhead."""
         return _SAVED_SHARE * count_multiply_adds(layer, self.shapes)
 
     def _op_gain(self, op: IntegerOp) -> float:
+        """Returns the work that an op saves in uint8, net of requantizing its output but not of conversions."""
         elements = math.prod(self.shapes[op.output])
         if op.layer is None:
             return elements * (_GATE_GAINS[op.activation.gate] if op.activation else _GAINS[op.kind])
         if op.layer.is_depthwise:
             return -_DEPTHWISE_LOSS * count_multiply_adds(op.layer, self.shapes)
-        return self._saving(op.layer) - _REQUANTIZING_COST * elements
+        return self._gross_saving(op.layer) - _REQUANTIZING_COST * elements
 
     def _users(self) -> dict[str, set[IntegerOp | None]]:
         """Maps each of the `tensors` to the ops that write or read it. None stands for all the rest of the graph."""
@@ -253,7 +266,7 @@ class KernelPlan:
         return users
 
     def _fastest_ops(self, keeps_layers: bool) -> list[IntegerOp]:
-        """Returns the subset of the `ops` with the largest gain. With `keeps_layers`, it has every convolution."""
+        """Returns the subset of the `ops` with the largest gain. If `keeps_layers` is set, every convolution stays."""
         if not self.ops:
             return []
         new_vertices = itertools.count(_FLOAT + 1)
@@ -271,7 +284,7 @@ class KernelPlan:
                 capacities[vertex, start] = capacities[end, vertex] = np.inf
         integer_side = _minimum_cut(capacities, next(new_vertices))
 
-        # An op stays only if an integer convolution leads to it, so that promoting every layer leaves the float graph.
+        # An op stays only if an integer convolution leads to it, so that a plan without layers is the float graph.
         kept: dict[str, IntegerOp] = {}
         for op in self.ops:
             if vertices[op] in integer_side and (op.layer or not kept.keys().isdisjoint(op.inputs)):

@@ -1,4 +1,4 @@
-"""Finds the weights of an ONNX graph. Those of convolutions and matmuls are seen as matrices [inputs, outputs]."""
+"""Finds the weights of an ONNX graph, and presents convolution and matmul weights as matrices [inputs, outputs]."""
 
 import math
 import re
@@ -16,13 +16,13 @@ WEIGHT = 1
 BIAS = 2
 _STATE_WEIGHT = 2  # among the inputs of a recurrent layer
 _BYTES_PER_FLOAT = 4
-# What paddle2onnx and the constant folder wrap a parameter's name in.
+# The prefixes and suffixes that paddle2onnx and constant folding add to a parameter's name.
 _NAME_WRAPPING = re.compile(r"^((Conv|MatMul)\w*Fusion_[A-Z]_)+|(_deepcopy_\d+|_transposed|')+$")
 
 
 @dataclass(frozen=True, eq=False)
 class WeightedNode:
-    """A layer: a Conv, Gemm or MatMul whose weight is a float constant. It follows the network's edits."""
+    """A layer: a Conv, Gemm or MatMul whose weight is a float constant. Its properties reflect later graph edits."""
 
     name: str
     node: NodeProto
@@ -88,7 +88,7 @@ class WeightedNode:
 
     @property
     def matrix(self) -> np.ndarray:
-        """Returns the weight as [inputs, outputs]. A grouped convolution's has the inputs of one group."""
+        """Returns the weight as [inputs, outputs]. A grouped convolution has the inputs of only one group."""
         return self.weight if self.output_axis == 1 else self.weight.reshape(len(self.weight), -1).T
 
     def reshape_to_weight(self, matrix: np.ndarray) -> np.ndarray:
@@ -120,7 +120,8 @@ class WeightedNode:
 class GraphWeight:
     """A float constant that can be stored as integers, with a scale for each index along `axis`.
 
-    Only the weight of a `layer` can get an integer kernel. The others belong to loops, tables and recurrent layers.
+    Only the weight of a `layer` can get an integer kernel. `layer` is None for all other weights, such as embedding
+    tables and the weights of loops and recurrent layers.
     """
 
     constant: str
@@ -145,7 +146,7 @@ def _is_layer(node: NodeProto, constants: dict[str, np.ndarray]) -> bool:
 
 
 def _unique_name(constant: str, taken: Collection[str]) -> str:
-    """Returns the name that a weight had in the source model, with a number if that name is taken."""
+    """Returns the name that a weight had in the source model, with a number appended if it is taken."""
     name = _NAME_WRAPPING.sub("", constant)
     return f"{name}#{len(taken)}" if name in taken else name
 
@@ -171,7 +172,7 @@ def _weight_axes(node: NodeProto) -> dict[int, int]:
 
 
 def find_weights(network: Network) -> dict[str, GraphWeight]:
-    """Returns the weights by name: first the layers', and then those of all other nodes, in subgraphs too."""
+    """Returns the weights by name: first the layers' weights, and then all others, in subgraphs too."""
     layers = find_layers(network)
     weights = {
         layer.name: GraphWeight(layer.node.input[WEIGHT], layer.weight, layer.node.op_type, layer.output_axis, layer)

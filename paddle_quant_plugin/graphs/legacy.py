@@ -1,4 +1,4 @@
-"""`inference.pdmodel` and `__model__`, the program format before Paddle 3."""
+"""Edits `inference.pdmodel` and `__model__`, the static-graph program format before Paddle 3."""
 
 import functools
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from paddle.base.proto import framework_pb2 as proto
 from .files import LEGACY_SUFFIX, DeclaredInputs
 from .program import DTYPES, OPERATORS, SCALES, TYPE_CODES, Program, WeightUse, channel_axis, operator_kind
 
-# The inputs that may be a weight, and which operand each is. Only a convolution has the first, and no other.
+# The inputs that may be a weight, and which operand each is. A convolution has "Filter" and none of the others.
 _WEIGHT_SLOTS = {"Filter": 1, "X": 0, "Y": 1, "W": 1}
 _TRANSPOSE_ATTRIBUTES = (("trans_x", "transpose_X"), ("trans_y", "transpose_Y"))  # by operand
 _FIELD_OF_TYPE = {
@@ -39,8 +39,11 @@ def _new_op(op_type: str, inputs: dict[str, str], output: str, **attributes: int
     )
 
 
-def _add_later_attributes(op: proto.OpDesc) -> None:
-    """Gives an operator the defaults of attributes that are younger than it. Only Paddle's old executor does that."""
+def _add_missing_attributes(op: proto.OpDesc) -> None:
+    """Fills in the defaults of attributes that Paddle added after the program was saved.
+
+    Only Paddle's old executor does that by itself.
+    """
     types = _attribute_types().get(op.type)
     if types is None:
         return
@@ -60,7 +63,7 @@ def _attribute_types() -> dict[str, dict[str, int]]:
 
 
 class LegacyProgram(Program):
-    """A program that is edited as the protobuf message that it is."""
+    """A legacy program, edited directly as a protobuf message."""
 
     suffix = LEGACY_SUFFIX
 
@@ -70,7 +73,7 @@ class LegacyProgram(Program):
         self._main_block = self._description.blocks[0]
         self._feeds = [op for op in self._main_block.ops if op.type == "feed"]
         for op in self._ops():
-            _add_later_attributes(op)
+            _add_missing_attributes(op)
 
     def _ops(self) -> Iterator[proto.OpDesc]:
         return (op for block in self._description.blocks for op in block.ops)
@@ -89,6 +92,7 @@ class LegacyProgram(Program):
         return {name: (list(tensors[name].dims), DTYPES[tensors[name].data_type].name) for name in names}
 
     def weight_uses(self) -> Iterator[WeightUse]:
+        """Yields each use of a parameter as the weight of a convolution, a matmul or an embedding."""
         for op in self._ops():
             kind = operator_kind(op.type)
             if kind not in OPERATORS:
@@ -100,6 +104,7 @@ class LegacyProgram(Program):
                     yield WeightUse(slot.arguments[0], kind, channel_axis(kind, operand, transposed))
 
     def store_integers(self, name: str, codes: np.ndarray, scales: np.ndarray) -> None:
+        """Replaces a float parameter by integer `codes` and `scales`, and adds the operators that dequantize it."""
         scales_name = name + SCALES
         cast_name = f"{name}@cast"
         float_name = f"{name}@float"

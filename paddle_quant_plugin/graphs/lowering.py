@@ -1,4 +1,7 @@
-"""Turns the fake-quantized ONNX graph of a traced dynamic model into one for ONNX Runtime's integer kernels."""
+"""Turns the fake-quantized ONNX graph of a traced dynamic-graph model into a graph on ONNX Runtime's integer kernels.
+
+The traced graph holds dequantized float weights. Each is recognized by its values, and replaced by its integers.
+"""
 
 import math
 from collections.abc import Iterable
@@ -16,14 +19,14 @@ from .network import Network, attribute
 from .qdq import GraphWriter, shield_float_layers
 
 _MAX_BLOCK_SIZE = 64
-# MatMulNBits's accuracy levels. The second quantizes activations by the block, as our kernels do.
+# MatMulNBits's accuracy levels. Level 4 gives each block of activations an int8 scale, as our CPU kernels do.
 _FLOAT_ARITHMETIC = 0
 _INT8_ARITHMETIC = 4
 
 
 @dataclass(frozen=True)
 class TracedWeight:
-    """A weight that the traced graph holds as `codes` × `scales`, whose `digest_weight` is `digest`.
+    """A quantized weight, as integer `codes` and `scales`. `digest` is `digest_weight` of its dequantized values.
 
     A linear layer also has its `matrix`, and the precision of its `activations`.
     """
@@ -69,7 +72,7 @@ def remove_fake_quantizers(network: Network) -> Network:
 
 
 class LoweringWriter(GraphWriter):
-    """Writes a traced graph with these `weights` in integers. `lowered` collects the digests of those that it finds."""
+    """Writes a traced graph with these `weights` in integers. `lowered` has the digests of the weights found."""
 
     def __init__(self, network: Network, weights: Iterable[TracedWeight]) -> None:
         super().__init__(network.copy())
@@ -78,6 +81,7 @@ class LoweringWriter(GraphWriter):
         self._grids: dict[str, ByteGrid] = {}  # of the activations that have been quantized
 
     def rewrite(self) -> Network:
+        """Returns the graph with each fake quantizer as a QDQ pair, and each recognized weight in integers."""
         layers = {layer.output: layer for layer in find_layers(self.network)}
         for node in self.network.nodes:
             layer = layers.get(node.output[0])
@@ -110,7 +114,10 @@ class LoweringWriter(GraphWriter):
         return weight
 
     def _add_qdq_pair(self, source: str, grid: ByteGrid, output: str) -> None:
-        """Quantizes and dequantizes a tensor, unless it is on this grid already, but for a clamp that cuts nothing."""
+        """Quantizes and dequantizes a tensor, unless it has this scale and zero point already.
+
+        A ReLU or Clip that cuts nothing off such a tensor is bypassed.
+        """
         clamp = self.network.producers.get(source)
         if clamp and grid.zero == 0 and (bounds := self.network.clamp_bounds(clamp)):
             low, high = bounds
@@ -151,6 +158,7 @@ class LoweringWriter(GraphWriter):
         self.nodes.append(node)
 
     def _add_blockwise_matmul(self, layer: WeightedNode, weight: QuantizedWeight, activations: str) -> None:
+        """Adds a linear layer as a MatMulNBits, which needs no static activation scale."""
         inputs, outputs = weight.codes.shape
         has_groups = len(weight.grid.scales) > 1
         # MatMulNBits requires a power of two, and no block may straddle two groups.
@@ -173,7 +181,7 @@ class LoweringWriter(GraphWriter):
 
 
 def _blockwise_operands(weight: QuantizedWeight, block_size: int) -> list[np.ndarray]:
-    """Returns MatMulNBits's codes [outputs, blocks, bytes], its scales [outputs, blocks], and any zero points."""
+    """Returns MatMulNBits's packed weight [outputs, blocks, bytes], scales [outputs, blocks], and any zero points."""
     inputs, outputs = weight.codes.shape
     group_of_block = np.arange(0, inputs, block_size) // weight.format.group_length(inputs)
     codes = np.pad(weight.codes, ((0, -inputs % block_size), (0, 0)))

@@ -51,7 +51,7 @@ def tensors_read_by(node: NodeProto) -> set[str]:
 
 
 def copy_description(source: onnx.ModelProto, target: onnx.ModelProto) -> None:
-    """Copies what a model says about itself. Some loaders find their dictionary or their classes there."""
+    """Copies a model's names and metadata. Some loaders read their OCR dictionary or class labels from there."""
     for name in ("doc_string", "domain", "model_version"):
         setattr(target, name, getattr(source, name))
     target.graph.name = source.graph.name
@@ -98,7 +98,7 @@ class Network:
 
     @property
     def has_selection(self) -> bool:
-        """Returns whether the graph selects among values, as NMS does, so that a tiny error may change its choice."""
+        """Returns whether the graph makes discrete choices, such as NMS or TopK, which a tiny error may flip."""
         return any(node.op_type in _SELECTING_OPS for node in self.nodes)
 
     def producer(self, tensor: str, *op_types: str) -> NodeProto | None:
@@ -151,7 +151,7 @@ class Network:
         node.input[index] = self.add_constant(hint, value.astype(np.float32))
 
     def share_equal_weights(self) -> None:
-        """Lets the nodes read one copy of the matrices that have the same values."""
+        """Deduplicates the weights: nodes that read equal matrices now read the same constant."""
         firsts: dict[object, str] = {}
         same = {
             name: firsts.setdefault((value.shape, value.dtype, xxhash.xxh3_128_digest(value.tobytes())), name)
@@ -172,12 +172,12 @@ class Network:
         self.reindex()
 
     def add_metadata(self, entries: Mapping[str, str]) -> None:
-        """Adds entries to the model's metadata. Where it has a key already, its own value stays."""
+        """Adds entries to the model's metadata. A key that exists already keeps its value."""
         own = {entry.key: entry.value for entry in self._description.metadata_props}
         helper.set_model_props(self._description, {**entries, **own})
 
     def model(self, outputs: Iterable[str] | None = None) -> onnx.ModelProto:
-        """Builds a model of the nodes that lead to `outputs`, which may be any tensors, and by default are its own."""
+        """Builds a model of the nodes that lead to `outputs`: any tensors, and by default the graph's outputs."""
         declared = self._declared_outputs if outputs is None else [*map(helper.make_empty_tensor_value_info, outputs)]
         needed = {each.name for each in declared}
         nodes = []

@@ -1,8 +1,8 @@
-"""`inference.json`, the program format of Paddle 3.
+"""Edits `inference.json`, the static-graph program format of Paddle 3 (PIR).
 
 Its keys are abbreviated:
 
-    "#"   the name of an operator or a type, after the number of its dialect: "0." is builtin, "1." is Paddle's
+    "#"   the name of an operator or a type, after the number of its dialect: "0." is builtin, "1." is pd_op
     "I"   an operator's inputs
     "O"   its outputs
     "A"   its attributes, each with a name "N" and a typed value "AT"
@@ -101,7 +101,7 @@ def _cast(source: Value, result: Value) -> Op:
 
 
 class PirProgram(Program):
-    """A program that is edited as the JSON document that it is."""
+    """A PIR program, edited directly as a JSON document."""
 
     suffix = PIR_SUFFIX
 
@@ -124,6 +124,7 @@ class PirProgram(Program):
         return {_attribute(op, "name"): (_shape(op["O"][0]), _dtype(op["O"][0])) for op in self._ops(*_FEEDS)}
 
     def weight_uses(self) -> Iterator[WeightUse]:
+        """Yields each use of a parameter as the weight of a convolution, a matmul or an embedding."""
         parameter_of_value = {op["O"]["%"]: _parameter_name(op) for op in self._ops(_PARAMETER)}
         for op in self._ops():
             kind = operator_kind(op["#"].partition(".")[2])
@@ -137,6 +138,7 @@ class PirProgram(Program):
                     yield WeightUse(parameter, kind, channel_axis(kind, operand, bool(transposed)))
 
     def store_integers(self, name: str, codes: np.ndarray, scales: np.ndarray) -> None:
+        """Replaces a float parameter by integer `codes` and `scales`, and adds the operators that dequantize it."""
         self.parameters[name] = codes
         self.parameters[name + SCALES] = scales
         for block in self._blocks:
@@ -145,7 +147,7 @@ class PirProgram(Program):
                     block[index : index + 1] = self._dequantizing_ops(op, codes, scales)
 
     def _dequantizing_ops(self, parameter: Op, codes: np.ndarray, scales: np.ndarray) -> list[Op]:
-        """Returns what replaces a parameter. The last operator yields the same value, so its readers need no change."""
+        """Returns the operators that replace a parameter. The last reuses its value's number, so no reader changes."""
         codes_value = self._new_value(codes.dtype.name, codes.shape)
         scales_value = self._new_value("float32", scales.shape)
         cast_value = self._new_value("float32", codes.shape)
@@ -171,7 +173,7 @@ class PirProgram(Program):
     def retag_doubles(self) -> None:
         """Marks as floats the attributes that Paddle 3.3 writes as doubles, where paddle2onnx reads only floats.
 
-        paddle2onnx refuses such an interpolation. For the others it takes whatever its memory held, and says nothing.
+        paddle2onnx refuses an interpolation with a double. In other operators it silently reads uninitialized memory.
         """
         for op in self._ops():
             kind = op["#"].rpartition(".")[2].removesuffix("_")
@@ -184,11 +186,12 @@ class PirProgram(Program):
                         each["AT"]["#"] = _FLOAT_ATTRIBUTE
 
     def interpolate_without_onednn(self) -> None:
-        """Computes interpolations in float64, which keeps them from oneDNN, where Paddle 3.3 crashes on them."""
+        """Computes interpolations in float64, so that they bypass oneDNN, whose kernel crashes in Paddle 3.3."""
         for block in self._blocks:
             block[:] = [each for op in block for each in self._in_float64(op)]
 
     def _in_float64(self, op: Op) -> list[Op]:
+        """Returns a float32 interpolation between casts to float64 and back, and any other operator unchanged."""
         if not op["#"].endswith("_interp") or _dtype(op["O"][0]) != "float32":
             return [op]
         source, *sizes = op["I"]

@@ -1,4 +1,4 @@
-"""What the two formats of static Paddle programs have in common: their interface, and their parameter files.
+"""What Paddle's two static-graph formats, PIR and legacy, have in common: an interface, and the parameter files.
 
 A parameter file holds dense tensors one after another, in the order of their names.
 """
@@ -17,7 +17,7 @@ from ..errors import QuantizationError
 from .files import DeclaredInputs
 
 SCALES = "@scales"  # ends the name of the parameter that holds a weight's scales
-FREE_SIZE = -1
+FREE_SIZE = -1  # of an axis whose size is known only at run time
 CONVOLUTIONS = ("conv2d", "depthwise_conv2d", "conv2d_transpose")
 OPERATORS = (*CONVOLUTIONS, "matmul", "embedding")
 _KIND_OF_ALIAS = {
@@ -44,17 +44,17 @@ TYPE_CODES: dict[np.dtype, int] = {
 }
 DTYPES = {code: dtype for dtype, code in TYPE_CODES.items()}
 # A stored tensor is this header, a TensorDesc message, and the values. The header has a version, the number of
-# sequence levels, another version, and the length of the message. We write 0 for all but the last.
+# sequence levels (LoD), another version, and the length of the message. We write 0 for all but the last.
 _HEADER = struct.Struct("<IQII")
 
 
 def operator_kind(name: str) -> str:
-    """Returns the one of OPERATORS that an operator is a form of, or else its own name."""
+    """Returns the name in OPERATORS that an operator's name is an alias of, or else the name itself."""
     return _KIND_OF_ALIAS.get(name, name)
 
 
 def channel_axis(kind: str, operand: int, transposed: bool) -> int:
-    """Returns the axis of a weight along which its operator's outputs lie. For an embedding, that is its rows.
+    """Returns the axis of a weight that indexes its operator's output channels. For an embedding, it is the rows.
 
     Only for a matmul does it matter whether the weight is `operand` 0 or 1, and whether it is read `transposed`.
     """
@@ -74,7 +74,7 @@ class WeightUse(NamedTuple):
 
 
 class Program(Protocol):
-    """A program file and its parameters. It is edited without running Paddle, which a damaged one could crash."""
+    """A program file and its parameters. It is edited without running Paddle, which can crash on a damaged file."""
 
     suffix: str
     parameters: dict[str, np.ndarray]
@@ -86,13 +86,13 @@ class Program(Protocol):
         """Returns the inputs, in the program's order."""
 
     def weight_uses(self) -> Iterator[WeightUse]:
-        """Yields the uses of weights in every block."""
+        """Yields the uses of weights in every block, including control-flow bodies."""
 
     def operators(self) -> set[str]:
         """Returns the names of the operators in every block."""
 
     def store_integers(self, name: str, codes: np.ndarray, scales: np.ndarray) -> None:
-        """Replaces a parameter by codes × scales. Paddle Inference folds that product as it loads."""
+        """Replaces a parameter by integer codes × scales. Paddle Inference folds that product as it loads."""
 
     def write(self, path: Path) -> None:
         """Writes the program without its parameters."""

@@ -1,6 +1,7 @@
-"""Rewrites a float ONNX graph in QDQ form, so that the ops and matmuls of a plan run on integer kernels.
+"""Rewrites a float ONNX graph in QDQ form, so that the ops and matmuls of a `KernelPlan` run on integer kernels.
 
-The QuantizeLinear and DequantizeLinear nodes are written in the patterns that ONNX Runtime fuses.
+The QuantizeLinear and DequantizeLinear nodes are written in the patterns that ONNX Runtime fuses. "Codes" are a
+tensor's integer values, and a `ByteGrid` is the scale (`step`) and zero point of a uint8 tensor.
 """
 
 from collections.abc import Mapping, Sequence
@@ -35,7 +36,10 @@ def _scale_and_zero_point(grid: ByteGrid) -> list[np.ndarray]:
 
 
 class GraphWriter:
-    """Collects `nodes`, which `finish` puts in place of the network's own. The methods return their outputs' names."""
+    """Collects new `nodes`, which `finish` swaps in for the network's nodes.
+
+    A method that adds nodes returns the names of their outputs.
+    """
 
     def __init__(self, network: Network) -> None:
         self.network = network
@@ -55,7 +59,7 @@ class GraphWriter:
         return output
 
     def add_like(self, node: NodeProto, inputs: Sequence[str], output: str) -> str:
-        """Appends a node's operator, with its attributes, on other tensors."""
+        """Appends a copy of `node` that has other inputs and another output."""
         self.nodes.append(helper.make_node(node.op_type, inputs, [output], name=output, domain=node.domain))
         self.nodes[-1].attribute.extend(node.attribute)
         return output
@@ -64,11 +68,11 @@ class GraphWriter:
         return ByteTensor(self.add("QuantizeLinear", [values], f"{name}@uint8", _scale_and_zero_point(grid)), grid)
 
     def dequantize(self, codes: ByteTensor, output: str) -> str:
-        """Appends a DequantizeLinear. Each reader needs one of its own, to be fused with."""
+        """Appends a DequantizeLinear. ONNX Runtime fuses it into one reader, so each reader needs its own."""
         return self.add("DequantizeLinear", [codes.name], output, _scale_and_zero_point(codes.grid))
 
     def store_weight(self, name: str, codes: np.ndarray, scales: np.ndarray, output: str | None = None) -> str:
-        """Stores a float kernel's weight as `codes` × `scales`.
+        """Stores the weight of a layer that computes in float, as `codes` × `scales`.
 
         ONNX Runtime folds a cast and a product as it loads, and never a DequantizeLinear.
         """
@@ -105,7 +109,7 @@ class GraphWriter:
         unsigned: bool = False,
     ) -> list[str]:
         """Adds an integer kernel's weight, with its outputs along `axis`, and its bias."""
-        # The bias is int32, with the scale input_scale × scale. A channel of zeros has no scale on which it would fit.
+        # The bias is int32, with the scale input_scale × scale. Raise any scale too small for the bias to fit.
         scales_to_fit_bias = np.abs(bias) / np.float32(input_scale * _MAX_BIAS_CODE)
         new_scales = np.maximum(np.maximum(scales, scales_to_fit_bias), _MIN_SCALE)
         shrinking = (scales / new_scales).reshape(-1, *[1] * (codes.ndim - 1 - axis))
@@ -128,7 +132,7 @@ def shield_float_layers(network: Network) -> Network:
     """Keeps ONNX Runtime from quantizing float layers by itself, in place. Returns the network.
 
     As it loads a graph, it quantizes the weight of any layer between a DequantizeLinear and a QuantizeLinear, with one
-    scale for the whole tensor. A layer is left in float because that would harm it.
+    scale for the whole tensor. A layer is left in float precisely because quantizing it causes too much error.
     """
     for node in list(network.nodes):
         if node.op_type not in ("Conv", "ConvTranspose", "Gemm") or _is_dequantized(network, node.input[WEIGHT]):
@@ -144,7 +148,7 @@ def shield_float_layers(network: Network) -> Network:
 
 
 def _copy_input(network: Network, node: NodeProto) -> None:
-    """Gives a node a copy of its first input, by a sum of one term, which no pass removes."""
+    """Puts a one-input Sum before a node. No pass removes it, so it hides a DequantizeLinear from ONNX Runtime."""
     name = f"{node.output[0]}@float input"
     copy = helper.make_node("Sum", [node.input[0]], [name], name=name)
     node.input[0] = name
@@ -166,9 +170,10 @@ def _is_quantized_next(network: Network, node: NodeProto) -> bool:
 
 @dataclass(frozen=True)
 class IntegerLayer:
-    """A layer's int8 `codes` [inputs, outputs], with a scale and a bias per output. They include the input's factors.
+    """A layer's int8 `codes` [inputs, outputs], with a scale and a bias per output.
 
-    `error` is the relative error of the weight, and `notes` are the algorithms' remarks.
+    The factors that equalize the input's channels are folded into the weight. `error` is the relative error of the
+    weight, and `notes` are the algorithms' warnings.
     """
 
     codes: np.ndarray
@@ -194,12 +199,19 @@ class ActivationQuantization:
 
 
 def input_key(layer: WeightedNode) -> str:
-    """Names a layer's quantized input. A matmul's has its channels last, so it is quantized apart from the ops'."""
+    """Returns the key of a layer's quantized input.
+
+    A matmul reads its channels last, so its input is quantized separately from the same tensor as a convolution reads
+    it.
+    """
     return layer.input if layer.is_convolution else f"{layer.input}@rows"
 
 
 class QdqWriter(GraphWriter):
-    """Writes a plan's graph. `activations` has the plan's `tensors`, and each matmul's input under its `input_key`."""
+    """Writes the QDQ graph of a `KernelPlan`.
+
+    `activations` has an entry for each of the plan's `tensors`, and for each matmul's input under its `input_key`.
+    """
 
     def __init__(
         self, plan: KernelPlan, layers: Mapping[str, IntegerLayer], activations: Mapping[str, ActivationQuantization]
@@ -212,6 +224,7 @@ class QdqWriter(GraphWriter):
         self._dynamic_inputs: set[str] = set()
 
     def rewrite(self) -> Network:
+        """Returns a copy of the graph in which the plan's ops and matmuls run in integers."""
         ops = {op.output: op for op in self._plan.ops}
         replaced = {node.output[0] for op in self._plan.ops for node in op.nodes}
         matmuls = {layer.output: layer for layer in self._plan.matmuls}
@@ -226,11 +239,12 @@ class QdqWriter(GraphWriter):
         return shield_float_layers(self.finish())
 
     def _equalize(self, tensor: str, key: str) -> str:
+        """Divides a float tensor's channels by their factors, if it has any."""
         factors = self._activations[key].factors
         return tensor if factors is None else self.add("Mul", [tensor], f"{key}@equalized", [1 / factors])
 
     def _get_codes(self, tensor: str, key: str | None = None) -> ByteTensor:
-        """Returns a tensor in uint8. Unless an integer op gave it so, it is quantized once for all its readers."""
+        """Returns a tensor in uint8. Unless an integer op produced it, it is quantized once for all its readers."""
         key = key or tensor
         if key not in self._codes:
             grid = self._activations[key].grid
@@ -279,7 +293,7 @@ class QdqWriter(GraphWriter):
     def _add_affine(
         self, tensor: str, slopes: np.ndarray, offsets: np.ndarray, grid: ByteGrid, name: str
     ) -> ByteTensor:
-        """Computes slopes × tensor + offsets. A depthwise 1 × 1 convolution does that exactly, and as fast as a sum."""
+        """Computes slopes × tensor + offsets. A depthwise 1 × 1 convolution does that exactly, as fast as an Add."""
         source = self._get_codes(tensor)
         _, channels, *spatial = self._plan.shapes[tensor]
         slopes = np.broadcast_to(slopes * self._activations[tensor].channel_factors, channels).astype(np.float32)
@@ -291,6 +305,7 @@ class QdqWriter(GraphWriter):
         return self.quantize(result, grid, name)
 
     def _add_gate(self, gate: Gate, tensor: str, name: str) -> ByteTensor:
+        """Adds gate(x) in uint8, for an activation x × gate(x) such as GELU, swish or hard swish."""
         if gate.sigmoid_slope is None:  # a hard sigmoid is a line, which saturation clips
             slope = np.array([1 / (2 * gate.reach)])
             return self._add_affine(tensor, slope, np.array([0.5]), ByteGrid.spanning(0, 1), name)

@@ -1,4 +1,4 @@
-"""Opens sessions of ONNX Runtime that survive a fork, and defines how any engine is given its inputs."""
+"""Opens ONNX Runtime sessions that survive a fork, and defines the input types of ONNX Runtime and Paddle Inference."""
 
 import contextlib
 import ctypes
@@ -18,13 +18,14 @@ from ..kernels.threads import thread_count
 if TYPE_CHECKING:
     import onnx
 
-# ONNX Runtime reads this as it is imported. Its usage reports have a thread, which a fork waits for as it exits.
+# ONNX Runtime reads this as it is imported. An exiting child would wait for the parent's telemetry thread.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-# Calibrating starts Paddle's OpenMP threads. joblib switches their restart in a fork off, for another OpenMP release.
+# Calibrating starts Paddle's OpenMP threads, which a forked child must restart. joblib turns that restart off, as a
+# workaround for another OpenMP release.
 os.environ["KMP_INIT_AT_FORK"] = "TRUE"
 _CAN_FORK = hasattr(os, "register_at_fork")
 
-Feed = Sequence[np.ndarray]  # a graph's inputs, in the order of their names
+Feed = Sequence[np.ndarray]  # a graph's inputs, sorted by their names
 Feeds = Sequence[Callable[[], Feed]]  # each loads one sample
 LoadedGraph = Callable[[Feed], list[np.ndarray]]
 
@@ -33,7 +34,7 @@ _LOG_ONLY_FATAL_ERRORS = 4
 
 
 class ForkSafeSession:
-    """A proxy for the session that `open_session` returns. A forked process opens its own when it first needs one."""
+    """A proxy for the session that `open_session` returns. A forked child opens a new session on first use."""
 
     def __init__(self, open_session: Callable[[], Any]) -> None:
         self._open_session = open_session
@@ -52,7 +53,7 @@ _sessions: weakref.WeakSet[ForkSafeSession] = weakref.WeakSet()
 
 
 def _abandon_sessions() -> None:
-    """Leaks the parent's sessions in a fork. Freeing one would wait for threads that this process lacks."""
+    """Leaks the parent's sessions in a forked child. Freeing one would wait for threads that this process lacks."""
     for proxy in _sessions:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(proxy._session))
         proxy._session = None
@@ -60,7 +61,7 @@ def _abandon_sessions() -> None:
 
 @functools.cache
 def collect_garbage_before_forks() -> None:
-    """Runs the garbage collector before each fork. A fork crashes if it frees a Paddle predictor that has been used."""
+    """Runs the garbage collector before each fork. A child crashes if it frees a used Paddle predictor."""
     if _CAN_FORK:
         os.register_at_fork(before=gc.collect)
 
@@ -71,10 +72,10 @@ if _CAN_FORK:
 
 @contextlib.contextmanager
 def explaining_failure(what: str, remedy: str) -> Iterator[None]:
-    """Turns an engine's exception into a QuantizationError that says `what` failed, why, and the `remedy`."""
+    """Turns any exception into a QuantizationError that says `what` failed, why, and the `remedy`."""
     try:
         yield
-    except Exception as error:  # both engines raise types of their own
+    except Exception as error:  # ONNX Runtime and Paddle Inference raise types of their own
         cause = " ".join(str(error).split())
         raise QuantizationError(f"{what}: {cause[:_MAX_CAUSE_LENGTH]} {remedy}") from None
 
@@ -93,7 +94,7 @@ def onnx_session(
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = thread_count()
     options.log_severity_level = _LOG_ONLY_FATAL_ERRORS
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # or it takes cores from the next engine
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # or idle threads slow the next model
     if fold_into:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
         options.optimized_model_filepath = str(fold_into)

@@ -1,4 +1,7 @@
-"""Exact rewrites of a float ONNX graph, which leave fewer operators between its layers."""
+"""Exact rewrites of a float ONNX graph, which leave fewer operators between its layers.
+
+A "layer" is a Conv, Gemm or MatMul with a constant weight.
+"""
 
 from collections import Counter
 from pathlib import Path
@@ -16,9 +19,9 @@ from .sessions import onnx_session
 _PASSES_THAT_CHANGE_WEIGHTS = ("ConvBNFusion", "ConvMulFusion", "MatMul_BatchNormalization_Fusion")
 _MIN_DIVISOR = 1e-6
 _LARGE_BYTES = 1 << 15
-_MAX_GROWTH = 8  # by folding. A cast from 16 bits doubles a weight, and it must stay a constant.
-_VANISHING = 2.0**-40  # of the largest weight, and so far below what float32 can add to it
-_MAX_NARROW_OUTPUTS = 4  # before a DepthToSpace, a layer multiplies by mostly zeros, so it must be small
+_MAX_GROWTH = 8  # of a constant's size by folding. A weight that is cast from 16 bits doubles, and must stay folded.
+_VANISHING = 2.0**-40  # a fraction of the largest weight, too small to change a float32 sum with that weight
+_MAX_NARROW_OUTPUTS = 4  # a layer that is moved before a DepthToSpace gets a mostly zero weight, so it must be small
 
 
 def simplify_graph(model: onnx.ModelProto, scratch: Path) -> Network:
@@ -27,7 +30,7 @@ def simplify_graph(model: onnx.ModelProto, scratch: Path) -> Network:
     _hoist_weights(network)
     _rewrite_transposed_convolutions(network)
     convolutions = [layer for layer in find_layers(network) if layer.is_convolution]
-    # ONNX Runtime fuses GELU's operators into one only if it finds them all, the last factor of a half too.
+    # ONNX Runtime fuses GELU's operators into one only if it finds them all, including the final Mul by 0.5.
     gelu_outputs = {each.nodes[-1].output[0] for each in find_gated_activations(network) if each.gate is GELU}
     for layer in convolutions:
         while _fold_following(layer):
@@ -50,7 +53,7 @@ def simplify_graph(model: onnx.ModelProto, scratch: Path) -> Network:
 def fold_constants(model: onnx.ModelProto, scratch: Path, into_weights: bool = True) -> Network:
     """Folds a model's constants with ONNX Runtime's own passes, as its quantizer prepares a graph.
 
-    `scratch` is a folder to write in. Without `into_weights`, every weight keeps its values.
+    `scratch` is a folder to write in. Unless `into_weights` is set, no batch norm or factor is folded into a weight.
     """
     path = scratch / "folded.onnx"
     onnx_session(model, fold_into=path, without=() if into_weights else _PASSES_THAT_CHANGE_WEIGHTS)
@@ -71,7 +74,7 @@ def fold_constants(model: onnx.ModelProto, scratch: Path, into_weights: bool = T
 
 
 def _unfold_generated(network: Network, source: Network) -> None:
-    """Gives a large constant back the nodes that generated it from little, as a causal mask is generated."""
+    """Undoes the folding of each large constant that `source` computes from small ones, such as a causal mask."""
     inputs = {each.name for each in source.inputs}
     for name, value in list(network.constants.items()):
         if name not in source.producers or value.nbytes < _LARGE_BYTES:
@@ -87,7 +90,7 @@ def _unfold_generated(network: Network, source: Network) -> None:
 
 
 def _hoist_weights(network: Network) -> None:
-    """Moves the matrices that subgraphs hold into the network's constants, which they can read as well."""
+    """Moves the weights of loop and branch bodies into the main graph's constants, which those bodies can read."""
     graphs = list(subgraphs(network.nodes))
     uses = Counter([*network.constants, *network.producers, *(each.name for each in network.inputs)])
     for graph in graphs:
@@ -101,12 +104,12 @@ def _hoist_weights(network: Network) -> None:
 
 
 def _rewrite_transposed_convolutions(network: Network) -> None:
-    """Rewrites each transposed convolution whose taps do not overlap, since ONNX Runtime has no integer kernel for one.
+    """Rewrites each ConvTranspose whose windows do not overlap, since ONNX Runtime has no integer ConvTranspose.
 
-    Each input position then fills a block of the output alone. That is a pointwise convolution with a set of channels
-    for each pixel of the block, and a DepthToSpace that lays them out.
+    Each input position then fills its own square of output pixels. That equals a pointwise convolution with a set of
+    channels for each pixel of the square, followed by a DepthToSpace.
     """
-    nodes = [node for node in network.nodes if _fills_separate_blocks(network, node)]
+    nodes = [node for node in network.nodes if _is_non_overlapping_transposed_convolution(network, node)]
     for node in nodes:
         _rewrite_as_pointwise(network, node)
     for node in nodes:
@@ -114,7 +117,7 @@ def _rewrite_transposed_convolutions(network: Network) -> None:
             pass
 
 
-def _fills_separate_blocks(network: Network, node: NodeProto) -> bool:
+def _is_non_overlapping_transposed_convolution(network: Network, node: NodeProto) -> bool:
     """Returns whether a node is a plain transposed convolution whose strides equal its square kernel."""
     parameters = [network.constants.get(name) for name in node.input[WEIGHT:] if name]
     if node.op_type != "ConvTranspose" or any(each is None or each.dtype != np.float32 for each in parameters):
@@ -128,7 +131,7 @@ def _fills_separate_blocks(network: Network, node: NodeProto) -> bool:
 
 
 def _rewrite_as_pointwise(network: Network, node: NodeProto) -> None:
-    """Turns the node into a DepthToSpace after a new convolution, which takes in any bias and batch norm after it."""
+    """Turns a ConvTranspose into a pointwise Conv and a DepthToSpace, and folds in any bias or batch norm after it."""
     weight = network.constants[node.input[WEIGHT]]
     inputs, outputs, block, _ = weight.shape
     bias = network.constants[node.input[BIAS]] if any(node.input[BIAS:]) else np.zeros(outputs)
@@ -153,6 +156,7 @@ def _rewrite_as_pointwise(network: Network, node: NodeProto) -> None:
 
 
 def _is_narrowing_pointwise(layer: WeightedNode) -> bool:
+    """Returns whether a layer is a plain 1 × 1 convolution that reduces its input to very few channels."""
     if layer.kernel_area > 1 or layer.groups > 1 or layer.is_padded or set(layer.window.strides) != {1}:
         return False
     inputs, outputs = layer.matrix.shape
@@ -160,7 +164,10 @@ def _is_narrowing_pointwise(layer: WeightedNode) -> bool:
 
 
 def _postpone_depth_to_space(network: Network, layout: NodeProto) -> bool:
-    """Moves a DepthToSpace past a ReLU or a narrowing layer, so that it has less to move. Returns whether it did."""
+    """Moves a DepthToSpace past the ReLU or narrowing convolution after it. Returns whether it did.
+
+    After such a convolution, the DepthToSpace has fewer values to rearrange.
+    """
     reader = network.only_reader(layout.output[0], "Conv", "Relu")
     if reader is None:
         return False
@@ -181,7 +188,7 @@ def _postpone_depth_to_space(network: Network, layout: NodeProto) -> bool:
 
 
 def _absorb_reader(network: Network, node: NodeProto, reader: NodeProto) -> None:
-    """Removes a reader whose work has been folded into the node before it."""
+    """Removes `reader`, whose work has been folded into `node`, and gives `node` its output."""
     node.output[0] = reader.output[0]
     network.remove(reader)
 
@@ -230,7 +237,7 @@ def _fold_preceding(layer: WeightedNode) -> bool:
 
 
 def _fold_scale_past_shift(layer: WeightedNode, add: NodeProto, shift: Operands) -> bool:
-    """Rewrites conv(x × a + b) as conv'(x + b / a). Returns whether the Add had such a Mul before it."""
+    """Rewrites conv(x × a + b) as conv'(x + b / a), where conv' has a in its weights. Returns whether it did."""
     network = layer.network
     multiply = network.producer(shift.variable, "Mul")
     scale = _channel_operands(layer, multiply)
@@ -248,7 +255,7 @@ def _fold_scale_past_shift(layer: WeightedNode, add: NodeProto, shift: Operands)
 def _rewrite_as_batch_norm(layer: WeightedNode) -> None:
     """Turns an Add that is left before a convolution, with any Mul before it, into a batch norm.
 
-    ONNX Runtime keeps its fast layout across a batch norm.
+    ONNX Runtime keeps its fast, channel-blocked memory layout across a batch norm.
     """
     network = layer.network
     add = network.producer(layer.input, "Add")
@@ -265,7 +272,7 @@ def _rewrite_as_batch_norm(layer: WeightedNode) -> None:
 
 
 def _fold_matmul_factor(layer: WeightedNode) -> None:
-    """Folds the factor for each output that follows a MatMul and its bias, as a transformer's layer scale does."""
+    """Folds a per-output Mul that follows a MatMul and its bias, such as a transformer's LayerScale, into both."""
     network = layer.network
     add = network.only_reader(layer.output, "Add")
     multiply = network.only_reader(add.output[0], "Mul") if add else None
@@ -280,7 +287,10 @@ def _fold_matmul_factor(layer: WeightedNode) -> None:
 
 
 def _rewrite_spatial_means(network: Network, convolutions: list[WeightedNode]) -> None:
-    """Turns spatial means into pools, which have an integer kernel, and keep ONNX Runtime's fast layout in float."""
+    """Turns each spatial ReduceMean before a convolution into a GlobalAveragePool.
+
+    A pool has an integer kernel, and in float it keeps ONNX Runtime's fast memory layout.
+    """
     for layer in convolutions:
         node = network.producer(layer.input, "ReduceMean")
         if node is None or not attribute(node, "keepdims", 1):
@@ -294,7 +304,7 @@ def _rewrite_spatial_means(network: Network, convolutions: list[WeightedNode]) -
 
 
 def _fold_residual_gate(network: Network, add: NodeProto) -> None:
-    """Rewrites x + x × gate as x × (gate + 1), where the gate is a squeeze-and-excitation's, and so is small."""
+    """Rewrites x + x × gate as x × (gate + 1). A squeeze-and-excitation gate is small, so the Add becomes cheap."""
     for skipped, gated in (add.input, add.input[::-1]):
         product = network.producer(gated, "Mul")
         if product is None or skipped not in product.input:

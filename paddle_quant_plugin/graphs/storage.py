@@ -1,4 +1,4 @@
-"""Opens, checks and saves a static Paddle program with its parameters, in either format."""
+"""Opens, checks and saves a static-graph Paddle program with its parameters, in the PIR or the legacy format."""
 
 import contextlib
 import re
@@ -19,7 +19,7 @@ from .program import SCALES, Program, read_parameters, write_parameters
 _REACHES_OUTSIDE = re.compile(
     r"(load|save)(_combine)?_?|read_file|py_func_?|run_program|listen_and_serv|.*gen_\w+_id|\w+_engine|dump_\w+"
 )
-# A quantized graph has these, or operators with "quantize" in their names. The weights of a "slim" export are floats.
+# A quantized graph has these, or operators with "quantize" in their names. PaddleSlim's exports keep float weights.
 _INTEGER_OPERATORS = ("QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger", "MatMulNBits")
 
 
@@ -48,6 +48,7 @@ def parse_program(files: GraphFiles) -> Program:
 
 
 def _read_all_parameters(files: GraphFiles, names: Collection[str]) -> dict[str, np.ndarray]:
+    """Reads the parameters from their combined file, or else from one file for each parameter."""
     if files.parameters:
         return read_parameters(files.parameters, names)
     folder = files.folder

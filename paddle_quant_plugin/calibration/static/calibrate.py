@@ -1,7 +1,7 @@
 """Calibrates the integer parts of an ONNX graph.
 
 One pass over the samples finds the factors that equalize channels. The next finds the activations' ranges, and the
-moments from which each layer's weight is quantized and its bias corrected.
+input means and Gram matrices from which each layer's weight is quantized and its bias corrected.
 """
 
 import math
@@ -28,12 +28,12 @@ from ..ranges import ActivationRange
 from . import equalization
 from .equalization import NO_LIMITS, UNSATURATED, Activation
 
-_DRAWN_PER_TENSOR = 1 << 18  # over all samples
+_DRAWN_PER_TENSOR = 1 << 18  # the values that are sampled for a range, over all samples
 _MIN_DRAWN_PER_SAMPLE = 1 << 12
-_DEPTHWISE = WeightFormat(8)  # its kernel widens each product
+_DEPTHWISE = WeightFormat(8)  # the depthwise kernel widens each product, so all 8 bits are safe
 _MIN_VARIANCE = 1e-4  # of a channel's mean square
 
-_PENDING_BYTES = 2 << 20  # for each layer, and all are observed at once
+_PENDING_BYTES = 2 << 20  # of buffered rows for each layer. It is small, since all layers are observed at once.
 # A 9 × 9 kernel on 256 channels has more inputs than patches are drawn, and its Gram matrix would take 1.7 GB.
 _MAX_PATCH_WIDTH = 4608
 _VALUES_FOR_MEANS = 1 << 21  # of each sample
@@ -95,6 +95,7 @@ class LayerInput:
         self._random = np.random.default_rng(seed)
 
     def add(self, values: np.ndarray) -> None:
+        """Accumulates a random draw of the rows, or a convolution's patches, of one sample's input."""
         if self.layer.is_convolution:
             rows = sample_patches(values, self.layer.window, self._rows_per_sample, self._random)
         else:
@@ -113,7 +114,10 @@ class LayerInput:
 def calibrate(
     plan: KernelPlan, feeds: Feeds, recipe: Recipe
 ) -> tuple[dict[str, IntegerLayer], dict[str, ActivationQuantization]]:
-    """Returns the plan's layers in integers, and how to quantize its activations. Both hold for any part of it too."""
+    """Returns the plan's layers in integers, and how to quantize its activations.
+
+    Both stay valid if some of the plan's layers are later left in float.
+    """
     chain = algorithms(recipe)
     activations = _list_activations(plan, recipe)
     if any(algorithm.rescale for algorithm in chain):
@@ -146,7 +150,7 @@ def calibrate(
 
 
 def _list_activations(plan: KernelPlan, recipe: Recipe) -> dict[str, Activation]:
-    """Returns the tensors of the plan's ops by name, and its matmuls' inputs by their `input_key`."""
+    """Returns the tensors to quantize: the inputs and outputs of ops by name, and matmul inputs by `input_key`."""
     shapes = plan.shapes
     activations = {}
     for name in plan.tensors:
@@ -164,7 +168,7 @@ def _list_activations(plan: KernelPlan, recipe: Recipe) -> dict[str, Activation]
 def _equalize(
     plan: KernelPlan, activations: Mapping[str, Activation], feeds: Feeds, chain: Sequence[Algorithm]
 ) -> None:
-    """Measures the channels of the activations, and sets their factors."""
+    """Measures the channels of the activations, and sets their factors. `chain` is the recipe's algorithms."""
     for values in observe(plan.network, [each.tensor for each in activations.values()], feeds, "Comparing channels"):
         for activation in activations.values():
             activation.add(values[activation.tensor])
@@ -181,7 +185,7 @@ def _equalize(
 
 
 def _split_into_passes(layers: Sequence[WeightedNode], budget: int) -> Iterator[list[WeightedNode]]:
-    """Yields as many layers at a time as have room for their Gram matrices in `budget` bytes."""
+    """Yields the layers in groups whose Gram matrices fit in `budget` bytes, one group for each pass over the data."""
     chosen: list[WeightedNode] = []
     for layer in layers:
         if chosen and sum(gram_bytes(gram_width(each)) for each in (*chosen, layer)) > budget:
@@ -211,7 +215,7 @@ def _solve_layer(input: LayerInput, factors: np.ndarray | None, chain: Sequence[
         if factors is not None:
             moments.divide_input(factors.repeat(layer.kernel_area))
         gram = moments.gram
-        if layer.node.op_type != "MatMul":  # the bias takes up the mean error, so only the covariance counts
+        if layer.node.op_type != "MatMul":  # the bias absorbs the mean error, so only the covariance counts
             floor = _MIN_VARIANCE * gram.diagonal()
             gram -= means * means.T
             np.fill_diagonal(gram, np.maximum(gram.diagonal(), floor))

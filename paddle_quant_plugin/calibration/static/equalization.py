@@ -1,7 +1,7 @@
-"""Narrows the range that an activation's codes must cover: by a factor for each channel, and by what readers ignore.
+"""Narrows the range that a uint8 activation must cover: equalizes channels, and drops values that readers ignore.
 
-The codes of a channel stand for its values over its factor. A layer takes the factors of its input into its weights,
-and those of its output into its scales. The ops between two layers cannot, so their tensors share their factors.
+Each channel is divided by its factor before it is quantized. A layer folds its input's factors into its weights, and
+its output's factors into its scales. The weightless ops between two layers cannot, so their tensors share factors.
 """
 
 from collections import defaultdict
@@ -27,17 +27,17 @@ UNSATURATED = GraphFormat(7)
 
 _SIGMOID_REACH = 9.0  # beyond it a sigmoid is within 0.0002 of 0 or 1
 _ROWS_PER_SAMPLE = 256
-# A channel's factor is this power of its peak. All of it would leave a quiet channel no headroom for other data.
+# A channel's factor is this power of its peak. A power of 1 would leave a quiet channel no headroom for other data.
 _STRENGTH = 0.5
 _MIN_PEAK = 0.01  # of the largest peak
-# Equalizing may add an operator, and takes headroom away, so it must cut the noise this many times.
+# Equalizing may add an operator, and takes headroom away, so it must cut the quantization noise by these ratios.
 _MIN_GAIN_IN_GROUP = 2.0
 _MIN_GAIN_FOR_MATMUL = 4.0
 _MIN_GAIN_ON_FEW_ROWS = 16.0
 
 
 def find_limits(network: Network, ops: Sequence[IntegerOp], tensor: str) -> Bounds:
-    """Returns the values beyond which a tensor is clipped or its readers saturate, so that no code is needed there."""
+    """Returns the values beyond which a tensor is clipped or its readers saturate, so that its range can end there."""
     for op in ops:
         if op.output == tensor and op.is_clipped:  # only saturation does the clipping
             return network.clamp_bounds(op.nodes[-1]) or NO_LIMITS
@@ -65,7 +65,7 @@ class Activation:
         peaks: The largest magnitude of each channel that `add` has seen, within the `limits`.
         squares: The sum of each channel's squares over the `rows` that `add` has drawn.
         factors: What each channel is divided by, once the tensor is equalized.
-        is_dynamic: Its scale and zero point are found as the graph runs, so it needs no range.
+        is_dynamic: The tensor has a dynamic scale and zero point, so it needs no calibrated range.
     """
 
     def __init__(self, tensor: str, shape: Sequence[int], axis: int, limits: Bounds, is_dynamic: bool = False) -> None:
@@ -84,6 +84,7 @@ class Activation:
         return None if self.factors is None else self.factors.reshape(-1, *[1] * self._axes_after)
 
     def add(self, values: np.ndarray) -> None:
+        """Updates `peaks`, `squares` and `rows` with one sample's values."""
         if not values.size:
             return
         others = tuple(axis for axis in range(values.ndim) if axis != self._axis)
@@ -97,12 +98,12 @@ class Activation:
 
 
 def _tied_channels(op: IntegerOp, channels: Mapping[str, int]) -> Iterator[tuple[str, np.ndarray]]:
-    """Yields each input whose factors pass through an op, with the output's channel for each of its own."""
+    """Yields each input whose factors pass through an op, with the output channel of each input channel."""
     if op.kind in (OpKind.CONVOLUTION, OpKind.AFFINE):
         return
     start = 0
     for name in op.inputs[:1] if op.kind is OpKind.PRODUCT else op.inputs:
-        # DepthToSpace deals its input's channels out in turn.
+        # DepthToSpace maps its input's channels to the output's cyclically, hence the modulo.
         yield name, (start + np.arange(channels[name])) % channels[op.output]
         if op.kind is OpKind.CONCATENATION:
             start += channels[name]
@@ -139,8 +140,11 @@ def find_channel_groups(ops: Sequence[IntegerOp], channels: Mapping[str, int]) -
     return filter(fixed.isdisjoint, groups.values())
 
 
-def _noise_gain(peaks: np.ndarray, factors: np.ndarray, costs: np.ndarray) -> float:
-    """Returns how many times less error one scale causes with these factors, if a unit of noise has these `costs`."""
+def _noise_reduction(peaks: np.ndarray, factors: np.ndarray, costs: np.ndarray) -> float:
+    """Returns the quantization error under one per-tensor scale without the `factors`, over the error with them.
+
+    `costs` is the output error per unit of noise in each channel.
+    """
 
     def noise(factors: np.ndarray) -> float:
         return float(np.square(peaks / factors).max() * (costs @ np.square(factors)))
@@ -149,9 +153,9 @@ def _noise_gain(peaks: np.ndarray, factors: np.ndarray, costs: np.ndarray) -> fl
 
 
 def equalize_group(group: Mapping[str, np.ndarray], activations: Mapping[str, Activation]) -> None:
-    """Sets the factors of a group's tensors, unless that would gain little.
+    """Sets the factors of a group from `find_channel_groups`, unless they would barely reduce the noise.
 
-    They follow the peaks alone, since a group has many readers, and the depthwise ones take any factors for free.
+    The factors depend on the peaks alone, since a group has many readers, and depthwise ones absorb any factors freely.
     """
     labels = np.unique(np.concatenate(list(group.values())))
     indices = {name: np.searchsorted(labels, own_labels) for name, own_labels in group.items()}
@@ -162,20 +166,20 @@ def equalize_group(group: Mapping[str, np.ndarray], activations: Mapping[str, Ac
         return
     factors = np.maximum(peaks / peaks.max(), _MIN_PEAK) ** np.float32(_STRENGTH)
     has_few_rows = max(activations[name].rows for name in group) <= len(labels)
-    gain = _noise_gain(peaks, factors, np.ones_like(peaks))
+    gain = _noise_reduction(peaks, factors, np.ones_like(peaks))
     if gain > (_MIN_GAIN_ON_FEW_ROWS if has_few_rows else _MIN_GAIN_IN_GROUP):
         for name in group:
             activations[name].factors = factors[indices[name]]
 
 
 def equalize_matmul_input(input: Activation, readers: Sequence[WeightedNode], chain: Sequence[Algorithm]) -> None:
-    """Sets the factors of the input that these layers share, unless that would gain little.
+    """Sets the factors of the input that these layers share, unless they would barely reduce the noise.
 
-    The recipe's algorithms choose them, from the diagonal of the input's Gram matrix.
+    The recipe's algorithms (`chain`) choose the factors, from the diagonal of the input's Gram matrix.
     """
     weight = np.hstack([layer.matrix[:, sample_columns(layer.matrix.shape[1])] for layer in readers])
     mean_squares = (input.squares / max(input.rows, 1)).astype(np.float32)
     factors = find_scales(chain, Problem(weight, UNSATURATED, np.diag(mean_squares), input.peaks, input.rows, "static"))
-    gain = _noise_gain(input.peaks, factors, np.square(weight).sum(1))
+    gain = _noise_reduction(input.peaks, factors, np.square(weight).sum(1))
     if gain > (_MIN_GAIN_ON_FEW_ROWS if input.rows <= len(factors) else _MIN_GAIN_FOR_MATMUL):
         input.factors = factors

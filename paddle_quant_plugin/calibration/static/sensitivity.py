@@ -1,4 +1,8 @@
-"""Measures how far each layer, quantized alone, moves an ONNX graph's output, and picks the layers to promote."""
+"""Measures the output error that each layer of an ONNX graph causes when quantized alone, and picks the worst layers.
+
+A layer's `harm` is that error, squared and relative. Its `worth` is its share of the time and size that quantization
+saves. The layers that are picked lose their integer kernel, or stay in float.
+"""
 
 import logging
 import math
@@ -17,14 +21,18 @@ from .equalization import find_limits
 _log = logging.getLogger(__name__)
 _MAX_SAMPLES = 8
 _MAX_VALUES = 500_000
-_MIN_SHARE = 0.03  # of the error, for a layer to be promoted
-_HARMLESS = 0.02**2
+_MIN_SHARE = 0.03  # of the total error, for a layer to be picked
+_HARMLESS = 0.02**2  # a total relative error of 2%, squared
 
 
-def _smooth_tensors(network: Network) -> list[str]:
-    """Returns tensors that change smoothly: the logits, or in a graph that selects, its last layers' outputs."""
+def _tensors_to_compare(network: Network) -> list[str]:
+    """Returns the tensors on which the error is measured, which must vary continuously with the weights.
+
+    They are the graph's outputs, before any final softmax or sigmoid. If the graph makes discrete choices, such as NMS
+    or TopK, they are the outputs of its last layers.
+    """
     if not network.has_selection:
-        return list(dict.fromkeys(_before_squashing(network, name) for name in network.outputs))
+        return list(dict.fromkeys(_logits_of(network, name) for name in network.outputs))
     layer_outputs = {layer.output for layer in find_layers(network)}
     before_a_layer: set[str] = set()
     for node in reversed(network.nodes):
@@ -33,9 +41,9 @@ def _smooth_tensors(network: Network) -> list[str]:
     return sorted(layer_outputs - before_a_layer)
 
 
-def _before_squashing(network: Network, name: str) -> str:
+def _logits_of(network: Network, name: str) -> str:
     node = network.producer(name, "Softmax", "Sigmoid", "Identity")
-    return _before_squashing(network, node.input[0]) if node else name
+    return _logits_of(network, node.input[0]) if node else name
 
 
 def measure_sensitivity(
@@ -43,9 +51,10 @@ def measure_sensitivity(
 ) -> dict[str, float]:
     """Returns the relative squared error of the graph's output that each of the named layers causes by itself.
 
-    It is zero for a layer that comes after all the smooth tensors, as those of a decoding loop do.
+    `quantize_alone` returns the graph with only the named layer quantized. The error is zero for a layer that comes
+    after all the compared tensors, such as a layer inside a decoding loop.
     """
-    tensors = _smooth_tensors(network)
+    tensors = _tensors_to_compare(network)
     if not (tensors and names):
         return dict.fromkeys(names, 0.0)
     values_per_sample = sum(array.size for array in feeds[0]())
@@ -54,7 +63,10 @@ def measure_sensitivity(
     limits = [find_limits(network, (), name) for name in tensors]
 
     def run(graph: Network) -> list[list[np.ndarray]]:
-        """Returns the tensors, clipped to what their readers notice, since no code is spent on the rest."""
+        """Returns the compared tensors for each sample, clipped to the range that their readers can distinguish.
+
+        Quantization saturates outside that range on purpose, so a difference there is no error.
+        """
         loaded = load_onnx(graph.model(tensors))
         return [[values.clip(*each) for values, each in zip(loaded(feed), limits, strict=True)] for feed in few]
 
@@ -70,14 +82,15 @@ def measure_sensitivity(
 
 
 def sort_by_harm(harm: Mapping[str, float], worth: Mapping[str, float]) -> list[str]:
-    """Sorts the layers by their error for each share of the gain, the worst first."""
+    """Sorts the layers by their output error per unit of time and size saved, the worst first."""
     return sorted(harm, key=lambda name: -harm[name] / worth[name])
 
 
 def find_harmful_layers(harm: Mapping[str, float], worth: Mapping[str, float], ratio: float) -> list[str]:
-    """Returns the layers whose share of the error is `ratio` times their `worth`, which is their share of the gain.
+    """Returns the layers whose share of the remaining error exceeds both `ratio` × their `worth` and `_MIN_SHARE`.
 
-    The best layer never is one. A promotion costs speed or size, so the rest stay too once the error is harmless.
+    The layer with the least harm per unit of worth is never returned, so one layer always stays quantized. Each pick
+    costs speed or size, so picking stops once the remaining error is negligible.
     """
     remaining_harm = sum(harm.values())
     harmful = []
