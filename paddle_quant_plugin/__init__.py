@@ -1,6 +1,6 @@
 """Quantization for PaddleNLP, PaddleX and any `paddle.nn.Layer`. `__all__` is the whole public interface."""
 
-# The start-up hook imports this package in every Python process, so it imports nothing until asked.
+# Our .pth file imports this package in every Python process, so each public name is imported only on first use.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .algorithms.problem import Algorithm as Algorithm

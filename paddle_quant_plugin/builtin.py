@@ -1,4 +1,7 @@
-"""The plugin that registers everything built in. Each hook does its own imports, which keeps `--help` quick."""
+"""Registers the built-in schemes, algorithms, kernels and so on, through the same hooks as a third party's plugin.
+
+Each hook does its own imports, which keeps `--help` quick.
+"""
 
 from collections.abc import Iterable
 from functools import partial
@@ -7,7 +10,8 @@ from typing import Any
 
 from .plugin_api import Export, Exporter, hookimpl
 
-# Each format's module and function. They need Paddle, which `doctor` must do without.
+# The module and function that write each export format. They are imported only on use, because they need Paddle, and
+# the `doctor` command must work without it.
 _WRITERS = {
     "paddle": ("exporters.graph_formats", "write_program"),
     "onnx": ("exporters.graph_formats", "write_onnx"),
@@ -53,14 +57,14 @@ def paddle_quant_architectures() -> Iterable[object]:
     return *paddlenlp.ARCHITECTURES, *paddlex.ARCHITECTURES
 
 
-def _write(format: str, job: Export) -> dict[str, Any]:
+def _write_export(format: str, job: Export) -> dict[str, Any]:
     module, function = _WRITERS[format]
     return getattr(import_module(f"{__package__}.{module}"), function)(job)
 
 
 @hookimpl
 def paddle_quant_exporters() -> Iterable[object]:
-    return [Exporter(format, partial(_write, format)) for format in _WRITERS]
+    return [Exporter(format, partial(_write_export, format)) for format in _WRITERS]
 
 
 @hookimpl

@@ -1,4 +1,4 @@
-"""Sets context variables, which carry our state through host code that passes on no argument of ours."""
+"""Sets context variables. They carry our state through PaddleNLP's and PaddleX's code, where we can add no argument."""
 
 import contextlib
 from collections.abc import Iterator

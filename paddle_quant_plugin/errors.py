@@ -12,11 +12,11 @@ class ForwardError(QuantizationError):
 
 
 class UnfinishedError(QuantizationError):
-    """A run stopped early. The blocks that it finished are sound, and are kept for the next run."""
+    """Quantization stopped early. The transformer blocks that it finished are valid, and are kept for resuming."""
 
 
 class BudgetError(UnfinishedError):
-    """No attempt met `max_drop` or `max_size`. `report` holds the best attempt's figures."""
+    """No attempt met the user's limit, `max_drop` or `max_size`. `report` holds the best attempt's figures."""
 
     def __init__(self, message: str, report: dict | None = None) -> None:
         super().__init__(message)
@@ -24,6 +24,6 @@ class BudgetError(UnfinishedError):
 
 
 def list_names(names: Sequence[str], limit: int = 8) -> str:
-    """Lists names for a message, and only counts those past the limit."""
+    """Lists the first `limit` names for a message, and then says how many more there are."""
     listed = ", ".join(names[:limit])
     return listed if len(names) <= limit else f"{listed} and {len(names) - limit} more"

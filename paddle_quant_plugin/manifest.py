@@ -1,4 +1,4 @@
-"""quantization.json: what a quantized folder holds, and how it was made. docs/format.md describes it."""
+"""The manifest, quantization.json: what a quantized folder holds, and how it was made. docs/format.md describes it."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from .result_files import MANIFEST_NAME, redact_data_paths
 from .runtime.model_folders import read_json, write_json
 from .version import __version__
 
-FORMAT_VERSION = 2  # the latest. Only a result that needs it has it, as docs/format.md says.
+FORMAT_VERSION = 2  # the latest. A folder is marked with the lowest version that can describe it; see docs/format.md.
 
-CacheKind = Literal["int8", "static"]
+CacheKind = Literal["int8", "static"]  # an int8 KV cache, with dynamic or with static scales
 EngineName = Literal["paddle_static", "onnxruntime"]
 
 
@@ -33,14 +33,14 @@ class CalibrationFacts(TypedDict):
 
 
 class BaseManifest(pydantic.BaseModel):
-    """What every kind of result records.
+    """The fields that every kind of quantized folder records.
 
     Attributes:
         float_layers: The reason for each layer that stays in float.
-        errors: Each layer's relative error: of its output if it was calibrated, else of its weight.
-        source: The float model's name and fingerprint, and where a hub has it.
-        files: The folder's files that are ours. They are listed as the folder is put in place.
-        checksums: The digest of each of those files. Results of early releases have none.
+        errors: Each layer's relative error: of its output if it was calibrated, and else of its weight.
+        source: The float model's name and fingerprint, and its location on a hub, if it has one.
+        files: The files that we wrote into the folder. They are listed when the finished folder is put in place.
+        checksums: The digest of each of those files. Folders from early releases have no checksums.
     """
 
     format_version: int = 1
@@ -55,6 +55,7 @@ class BaseManifest(pydantic.BaseModel):
     checksums: dict[str, str] = {}
 
     def as_json(self) -> dict[str, Any]:
+        """Returns the document to store, with a placeholder for the paths of the user's data."""
         return self.model_dump(mode="json") | {"recipe": redact_data_paths(self.recipe)}
 
     def write(self, folder: Path) -> None:
@@ -62,11 +63,11 @@ class BaseManifest(pydantic.BaseModel):
 
 
 class Manifest(BaseManifest):
-    """The manifest of a dynamic model.
+    """The manifest of a dynamic-graph (eager) model.
 
     Attributes:
-        kv_cache: The cache of each attention layer that does not keep it in float32.
-        settings: The entries of the model's config that its weights were solved for.
+        kv_cache: The kind of KV cache of each attention layer whose cache is not float32.
+        settings: The entries of the model's config that were assumed when its weights were quantized.
         batch_norms: The batch norm that is folded into each convolution. Such a model is exported, and never stored.
     """
 
@@ -76,6 +77,7 @@ class Manifest(BaseManifest):
     batch_norms: dict[str, str] = pydantic.Field(default={}, exclude=True)
 
     def as_json(self) -> dict[str, Any]:
+        """Returns the document to store. Only rotated layers and layers of 5 or 6 bits need format version 2."""
         document = super().as_json()
         for layer in document["layers"].values():
             if layer["rotated"] or layer["format"]["bits"] in MIDDLE_BITS:
@@ -86,7 +88,10 @@ class Manifest(BaseManifest):
 
 
 class GraphLayer(pydantic.BaseModel):
-    """The manifest's entry for one quantized weight of a static model."""
+    """The manifest's entry for one quantized weight of a static-graph model.
+
+    `activations` says whether the layer's input stays in float, or has a static or a dynamic scale.
+    """
 
     operator: str
     bits: int
@@ -94,7 +99,10 @@ class GraphLayer(pydantic.BaseModel):
 
 
 class GraphManifest(BaseManifest):
-    """The manifest of a static model, which its engine runs without us. `fingerprint` digests its own files."""
+    """The manifest of a static-graph model, which its `engine` runs without this package.
+
+    `fingerprint` is a digest of the quantized graph, its weights and any PaddleX config.
+    """
 
     engine: EngineName
     layers: dict[str, GraphLayer]
@@ -102,7 +110,7 @@ class GraphManifest(BaseManifest):
 
 
 class PipelineManifest(BaseManifest):
-    """The manifest of a pipeline. Each of its `stages` is a folder with a quantized model."""
+    """The manifest of a PaddleX pipeline. `stages` names its subfolders, each of which holds one quantized model."""
 
     stages: list[str]
 
@@ -135,7 +143,7 @@ def installed_version(distribution: str) -> str | None:
 
 
 def installed_versions() -> dict[str, str]:
-    """Returns the versions that a manifest records: ours, Paddle's and those of the installed hosts."""
+    """Returns the versions that a manifest records: of this package, of Paddle, and of libraries such as PaddleNLP."""
     versions = {"paddle-quant-plugin": __version__, "paddle": sys.modules["paddle"].__version__}
     hosts = {name: installed_version(name) for name in plugins.registry("hosts")}
     return versions | {name: version for name, version in hosts.items() if version}

@@ -1,4 +1,7 @@
-"""What a plugin implements: the hooks of the entry-point group `paddle_quant`, a host, and an exporter."""
+"""What a third party's plugin implements: the hooks of the entry-point group `paddle_quant`, a host, and an exporter.
+
+A host is a library whose models we quantize, such as PaddleNLP.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +37,7 @@ def paddle_quant_schemes() -> Iterable[Scheme]:
 
 @_hookspec
 def paddle_quant_algorithms() -> Iterable[Algorithm]:
-    """Returns values for `--algorithm`, alone or in a chain."""
+    """Returns values for `--algorithm`. Each can be used alone, or joined with others as in "awq+gptq"."""
 
 
 @_hookspec
@@ -64,7 +67,7 @@ def paddle_quant_commands() -> Iterable[Callable[..., None]]:
 
 @_hookspec
 def paddle_quant_hosts() -> Iterable[Host]:
-    """Returns libraries whose models the commands take."""
+    """Returns hosts: libraries whose models the commands accept."""
 
 
 @dataclass(frozen=True)
@@ -85,14 +88,14 @@ class Location:
 
 
 class Host:
-    """A library whose models the commands take. A plugin subclasses it, and gives it `name`, `claims` and `build`.
+    """A library whose models the commands accept. A plugin subclasses it, and defines `name`, `claims` and `build`.
 
     A model is a folder with .safetensors or .pdparams files, whose tensors have the names of its state dict.
 
     Attributes:
-        name: The name of the library's distribution. Each result records its version.
-        priority: Of the hosts that claim a model, the highest gets it. The built-in ones have 10 to 30.
-        companions: Globs for the files that `build` reads. They are copied into each result.
+        name: The name of the library's distribution. Each quantized folder records that distribution's version.
+        priority: If several hosts claim a model, the highest priority wins. The built-in hosts have 10 to 30.
+        companions: Globs for the files that `build` reads, such as configs. They are copied into each quantized folder.
     """
 
     name: str
@@ -100,28 +103,29 @@ class Host:
     companions: Sequence[str] = ("config.json",)
 
     def claims(self, location: Location) -> bool:
-        """Returns whether this is one of its models, float or quantized. It is asked about every model."""
+        """Returns whether the model, float or quantized, belongs to this library. It is called for every model."""
         raise NotImplementedError
 
     def find_folder(self, location: Location) -> Path:
-        """Returns the folder of a model that it claims. It may download the model first."""
+        """Returns the folder of a model that this host claims. It may download the model first."""
         return Path(location.model, location.subfolder)
 
     def build(self, folder: Path) -> Layer:
-        """Constructs the float model from the folder's companion files, and loads no weights into it."""
+        """Constructs the float model from the folder's `companions`, and loads no weights into it."""
         raise NotImplementedError
 
     def read_batches(self, path: str) -> Iterable[Any]:
         """Turns the value of `--calib` or `--eval` into the model's input batches, as `quantize` takes them."""
         raise QuantizationError(f"The host {self.name} reads no data. Leave --calib and --eval out.")
 
-    # The built-in hosts also have static models, pipelines and fused paths. Only they override these two methods.
+    # Only the built-in hosts override these two methods. They do so to support static-graph models, pipelines and the
+    # fused path (whole transformer blocks in one native call).
 
     def _find(self, location: Location) -> Any:
-        """Returns a `StoredModel`, or None if the public methods describe the model."""
+        """Returns a `StoredModel` that can open the model, or None to have it opened through the public methods."""
 
     def _adapt(self, model: Layer) -> Any:
-        """Returns an `Adapter`, or None if it knows nothing more about the layer."""
+        """Returns an `Adapter` with what this host knows about the model, or None if it knows nothing special."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,11 +134,11 @@ class LayerView:
 
     Attributes:
         kind: An embedding has a column for each token. A convolution has a row for each input channel of a group
-            and position of its kernel.
-        activations: Whether its input stays "float", is rounded to "int8" as it comes, or has a "static" scale.
-        input_step: That static scale, or None.
+            and each position of its kernel.
+        activations: Whether its input stays "float", is "int8" with dynamic scales, or has a "static" scale.
+        input_step: The input's static scale, or None.
         tied_to: The layer whose weight it shares, or None.
-        weight: Call it to unpack a copy of the codes, scales and zero points.
+        weight: Call it to unpack a copy of the integer codes, scales and zero points.
     """
 
     kind: Literal["linear", "embedding", "head", "convolution"]
@@ -149,7 +153,7 @@ class LayerView:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelView:
-    """A quantized model as plain data. Layers go by their paths in it, and every array is a copy, made when read.
+    """A quantized model as plain data, for exporters. Layers are keyed by path. Each array is a copy, made when read.
 
     `layers`, `float_matrices` and `tensors` together hold all of the model's weights.
 
@@ -160,10 +164,11 @@ class ModelView:
         recipe: The fields of the recipe that made it.
         layers: The quantized layers.
         float_matrices: The weights [inputs, outputs] of the linear layers, embeddings and heads that stay in float.
-        tensors: All else in its state dict, such as biases and norms, under the names and in the shapes there.
+        tensors: All else in its state dict, such as biases and norms, with the state dict's names and shapes.
             A batch norm that was folded into a convolution is in that layer's scales and bias. A convolution's
-            activation grids are the `scale` and `zero_point` under its `input_rounding` and `output_rounding`.
-        kv_cache: The attention layers whose cache is int8, with their static steps [keys and values, heads] or None.
+            activations are quantized by the `scale` and `zero_point` under its `input_rounding` and `output_rounding`.
+        kv_cache: The attention layers whose cache is int8. Each maps to its static scales [keys and values, heads],
+            or to None if its scales are dynamic.
     """
 
     family: str
@@ -182,8 +187,8 @@ class Export:
 
     Attributes:
         model: The quantized model, to run or to trace. Do not change it.
-        folder: The empty folder to fill. It reaches the user only if `write` returns.
-        companions: The tokenizer's and the generation files, by the names that they should have.
+        folder: The empty folder to fill. It reaches the user only if `Exporter.write` returns without an error.
+        companions: The tokenizer's files and the generation config, by the names that they should have in `folder`.
         input_spec: What the user gave as `input_spec`, or None.
         examples: Batches to check the export on, or None.
         quantized: The model's weights and settings.
@@ -203,7 +208,8 @@ class Exporter:
 
     Attributes:
         write: Fills the folder, checks what it wrote, and returns what the report should say, as JSON values. The
-            command prints the keys `bytes` and `notes`. For a model that it cannot hold, it raises QuantizationError.
+            command prints the keys `bytes` and `notes`. If the format cannot hold the model, `write` raises
+            QuantizationError.
     """
 
     name: str

@@ -1,4 +1,4 @@
-"""Loads the plugins, and looks up what they add."""
+"""Loads the built-in plugin and third parties' plugins, and looks up what they add: schemes, algorithms and so on."""
 
 from __future__ import annotations
 
@@ -53,14 +53,14 @@ def manager() -> pluggy.PluginManager:
 
 @functools.cache
 def registry(kind: str) -> dict[str, Any]:
-    """Returns all that the plugins add of one of the `KINDS`, by name and alias.
+    """Returns every item of one of the `KINDS` that the plugins add, by name and alias.
 
-    No plugin can take a name that is in use. But its architecture replaces a built-in one, so that the plugin keeps
-    working when its model family becomes built in.
+    A plugin cannot take a name that is in use. The exception is an architecture, which replaces a built-in architecture
+    of the same name, so that the plugin keeps working when its model family becomes built in.
     """
     hooks = {hook.plugin_name: hook for hook in getattr(manager().hook, f"paddle_quant_{kind}").get_hookimpls()}
     built_in = list(hooks.pop(_BUILTIN).function())
-    base_class = type(built_in[0]).__mro__[-2]  # the last before `object`, which all items of a kind share
+    base_class = type(built_in[0]).__mro__[-2]  # the topmost class below `object`; all items of a kind share it
     found = _index_by_name(kind, built_in)
     in_use = set() if kind == "architectures" else set(found)
     for plugin, hook in sorted(hooks.items()):
@@ -80,6 +80,7 @@ def registry(kind: str) -> dict[str, Any]:
 
 
 def _check_items(kind: str, items: list[Any], expected: type) -> None:
+    """Raises an error if a plugin's hook gave an item of the wrong type, or a command that Typer rejects."""
     for item in items:
         if not isinstance(item, expected):
             raise TypeError(f"paddle_quant_{kind} gave a {type(item).__name__}, not a {expected.__name__}")
@@ -114,6 +115,7 @@ def kernels() -> Kernels:
 
 
 def describe_kernels() -> str:
+    """Returns the name of the kernels in use and, if they are slow, why no faster kernels are used."""
     name = kernels().name
     return f"{name} (the slow path: {_slow_path_reason()})" if has_slow_kernels() else name
 

@@ -27,7 +27,7 @@ _NAMES_IN_A_HINT = 3
 
 
 def to_tuple(value: object) -> object:
-    """Turns None or a lone string into a tuple, before pydantic validates a field that is one."""
+    """Turns None or a lone string into a tuple, before pydantic validates a field of a tuple type."""
     if value is None:
         return ()
     if isinstance(value, str):
@@ -36,7 +36,7 @@ def to_tuple(value: object) -> object:
 
 
 def _add_size_unit(value: object) -> object:
-    """Gives a bare number the unit of megabytes, unless it is too large to mean that."""
+    """Reads a bare number as megabytes, or as bytes if it is a million or more."""
     if isinstance(value, int | float) or (isinstance(value, str) and re.fullmatch(r"[\d.]+", value.strip())):
         number = float(value)
         return f"{number:f}MB" if number < _MIN_BARE_BYTES else f"{number:f}B"
@@ -57,36 +57,38 @@ class Recipe(pydantic.BaseModel):
     """Every choice that shapes a quantized model. It is checked when it is made, and never changes.
 
     The fields are the options of the command `quantize`, with underscores. A pattern is a glob, a dotted part of a
-    layer's name, or a regular expression after `re:`. A size is a text such as "105MB", or a number of megabytes.
+    layer's name, or a regular expression after `re:`. A size is a string such as "105MB", or a number of megabytes.
 
     Attributes:
-        scheme: The bits of weights and activations: "w8a8", "w8a16", "w4a16" or, for a static model, "w16".
-            "kvint8", alone or after a plus, keeps a decoder's cache in int8.
-        algorithm: How weights are rounded: "rtn", "awq", "gptq", "smoothquant", or a chain such as "awq+gptq".
-            "auto" is the scheme's own choice.
-        group_size: The inputs under one scale: a multiple of 16, or -1 for all. None is the scheme's own choice.
-        symmetric: Gives 4-bit weights no zero points, which CUDA's kernels need.
-        rotate: Rotates each linear layer's input and weight, which spreads their outliers. No export takes the result.
+        scheme: The bits of weights and activations: "w8a8", "w8a16", "w4a16" or, for a static-graph model, "w16".
+            "kvint8", alone or after a plus, keeps a decoder's KV cache in int8.
+        algorithm: How weights are rounded: "rtn", "awq", "gptq", "smoothquant", or several in order, as "awq+gptq".
+            "auto" is the scheme's default.
+        group_size: How many inputs share a scale: a multiple of 16, or -1 for all. None is the scheme's default.
+        symmetric: Quantizes 4-bit weights without zero points, as CUDA's kernels require.
+        rotate: Rotates each linear layer's input and weight, which spreads their outliers.
+            A rotated model cannot be exported.
         include: If there are any such patterns, only the layers that match one are quantized.
         exclude: The layers that match one of these patterns stay in float.
         bits: 4 or 8 for the layers that match each pattern. The last match wins.
         calib: The data to calibrate on: a path, a dataset's name, or texts, images or batches in memory.
         calib_samples: How many samples of it to take. None is 16,384 tokens' worth, 64 images or 128 batches.
         calib_seqlen: The most tokens in a calibration sample.
-        eval: The held-out data that evaluates the result, in the same forms.
+        eval: The held-out data to evaluate the quantized model on, in the same forms as `calib`.
         eval_samples: How many samples of it to take. None is 8,192 tokens' worth for a language model, and else 2,000.
         eval_seqlen: The most tokens in an evaluation sample.
         text_column: The data's column of text, or its two columns for pairs. By default it is detected.
         label_column: The data's column of labels. By default it is detected.
         encoding: The encoding of the data's text files, such as "gbk". By default it is detected.
-        static_activations: Gives each linear layer's input one calibrated scale, and not scales computed as it runs.
+        static_activations: Gives each linear layer's input one calibrated, static scale in place of dynamic scales.
         static_kv: Gives the int8 KV cache calibrated scales.
         observer: Chooses static scales: "mse", "abs_max", "moving_average", "percentile" or "kl".
         max_drop: The largest loss to accept: percent of perplexity or of output error, or points of the task's own
-            measure, such as accuracy, F1 or cosine. Layers are promoted to more bits until it holds.
-        max_size: The largest size of the weights to accept. What is left of it is spent on more bits.
-        memory_budget: The size of the activations that stay in memory. The rest go to disk.
-        seed: Seeds the order of training batches, a convolution's sampled patches, and a check without data.
+            measure, such as accuracy, F1 or cosine. Layers get more bits, or stay in float, until the limit is met.
+        max_size: The largest size of the weights to accept. Any spare size is spent on giving layers more bits.
+        memory_budget: How many bytes of calibration activations stay in memory. The rest go to disk.
+        seed: Seeds the order of training batches, a convolution's sampled patches, and the random inputs that
+            check a model without data.
     """
 
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
@@ -125,7 +127,7 @@ class Recipe(pydantic.BaseModel):
 
 
 def describe_invalid(error: pydantic.ValidationError, what: str) -> str:
-    """Returns a message about the first fault. `what` names the thing that was checked, such as "recipe"."""
+    """Returns a message about the first validation error. `what` names what was checked, such as "recipe"."""
     first = error.errors()[0]
     where = ".".join(map(str, first["loc"]))
     if first["type"] == "extra_forbidden":
@@ -158,18 +160,18 @@ def _check(recipe: Recipe) -> None:
         raise QuantizationError(f"{KV_INT8} alone quantizes no weights. Add a weight scheme, as in w4a16+{KV_INT8}.")
 
 
-def _split_chain(text: str) -> list[str]:
-    """Splits a text such as "awq+gptq" into its names."""
+def _split_at_plus(text: str) -> list[str]:
+    """Splits a value such as "awq+gptq" into its names."""
     return [part.strip() for part in text.lower().split("+")]
 
 
 def has_int8_cache(recipe: Recipe) -> bool:
-    return KV_INT8 in _split_chain(recipe.scheme)
+    return KV_INT8 in _split_at_plus(recipe.scheme)
 
 
 def weight_scheme(recipe: Recipe) -> Scheme | None:
     """Returns the scheme of the weights, or None if only the KV cache is quantized."""
-    schemes = [plugins.lookup("schemes", name) for name in _split_chain(recipe.scheme) if name != KV_INT8]
+    schemes = [plugins.lookup("schemes", name) for name in _split_at_plus(recipe.scheme) if name != KV_INT8]
     if len(schemes) > 1:
         raise QuantizationError(
             f"The scheme {recipe.scheme!r} names two weight schemes. Choose one, and add +{KV_INT8} if you like."
@@ -180,23 +182,25 @@ def weight_scheme(recipe: Recipe) -> Scheme | None:
 def algorithms(recipe: Recipe) -> list[Algorithm]:
     """Returns the algorithms in the order in which they run, with `auto` resolved."""
     scheme = weight_scheme(recipe)
-    names = _split_chain(recipe.algorithm)
+    names = _split_at_plus(recipe.algorithm)
     if names == ["auto"]:
-        names = _split_chain(scheme.algorithm if scheme else "rtn")
+        names = _split_at_plus(scheme.algorithm if scheme else "rtn")
     return [plugins.lookup("algorithms", name) for name in names]
 
 
 def needs_calibration(recipe: Recipe) -> bool:
+    """Returns whether the recipe needs data: for its algorithms, for static scales or for a limit on loss or size."""
     solves = any(algorithm.rescale or algorithm.clip or algorithm.round for algorithm in algorithms(recipe))
     return solves or recipe.static_activations or recipe.static_kv or has_budget(recipe)
 
 
 def has_budget(recipe: Recipe) -> bool:
+    """Returns whether the user has set a limit on the loss or on the size."""
     return recipe.max_drop is not None or recipe.max_size is not None
 
 
 def make_recipe(value: str | Mapping[str, Any] | Recipe, **changes: object) -> Recipe:
-    """Makes a recipe from a scheme's name, a mapping of options or a recipe. `changes` win over its own options."""
+    """Makes a recipe from a scheme's name, a mapping of options or a recipe. `changes` override those options."""
     if isinstance(value, str):
         value = {"scheme": value}
     if not isinstance(value, Mapping | Recipe):
@@ -211,7 +215,10 @@ def make_recipe(value: str | Mapping[str, Any] | Recipe, **changes: object) -> R
 
 
 def override_recipe(own: Recipe | None, asked: Recipe, chosen: Iterable[str]) -> Recipe:
-    """Returns a model's `own` recipe with the `chosen` options of `asked`, or `asked` if the model has none."""
+    """Returns the recipe that a model's files ask for (`own`), with the options named in `chosen` taken from `asked`.
+
+    If the model has no recipe of its own, it returns `asked`.
+    """
     return asked if own is None else make_recipe(own, **{name: getattr(asked, name) for name in chosen})
 
 
@@ -223,7 +230,10 @@ def option_name(key: object) -> str:
 def make_recipe_from_arguments(
     scheme: str | Mapping[str, Any] | Recipe, calib: object, options: Mapping[str, object]
 ) -> Recipe:
-    """Makes a recipe from the arguments of a public function. If `calib` is None, the recipe keeps its own."""
+    """Makes a recipe from the arguments of a public function.
+
+    If `calib` is None, any calibration data that `scheme` names is kept.
+    """
     return make_recipe(scheme, **options) if calib is None else make_recipe(scheme, **options, calib=calib)
 
 
@@ -241,10 +251,10 @@ def recipe_record(recipe: Recipe) -> dict[str, Any]:
 
 
 def run_key(recipe: Recipe, facts: object, ignored: Collection[str] = ()) -> str:
-    """Returns the key of cached results and of resume points. It is equal only if the work would be the same.
+    """Returns the key of a cached model or of resume files. Two runs share a key only if they would do the same work.
 
     Args:
-        facts: JSON values that identify the model and the content of the data, whose paths do not count.
+        facts: JSON values that identify the model and the content of the data. The data's paths do not count.
         ignored: The recipe's options that do not bear on the work in question.
     """
     options = {name: value for name, value in recipe_record(recipe).items() if name not in (*DATA_FIELDS, *ignored)}
@@ -275,7 +285,7 @@ def check_patterns(names: Collection[str], recipe: Recipe) -> None:
 
 
 def exclusion_reason(names: Sequence[str], recipe: Recipe) -> str | None:
-    """Returns why the patterns leave out the layer that answers to any of `names`, or None if they do not."""
+    """Returns why `include` or `exclude` leaves a layer in float, or None. `names` are all the names of that layer."""
     for pattern in recipe.exclude:
         if _matches_any(names, pattern):
             return f"excluded by {pattern!r}"
@@ -285,7 +295,7 @@ def exclusion_reason(names: Sequence[str], recipe: Recipe) -> str | None:
 
 
 def find_excluded_layers(layers: Mapping[str, Sequence[str]], recipe: Recipe) -> dict[str, str]:
-    """Returns the reason for each layer that the patterns leave out. `layers` gives the names that each answers to."""
+    """Returns the reason for each layer that the patterns leave in float. `layers` maps a layer to all its names."""
     check_patterns(dict.fromkeys(chain.from_iterable(layers.values())), recipe)
     reasons = {layer: exclusion_reason(names, recipe) for layer, names in layers.items()}
     return {layer: reason for layer, reason in reasons.items() if reason}

@@ -1,4 +1,7 @@
-"""The names of a result's files, and how to recognize one. The hosts' patches import this, so it stays light."""
+"""The names of the files in a quantized folder, and how to recognize such a folder.
+
+Our patches to PaddleNLP and PaddleX import this module, so it must stay quick to import.
+"""
 
 import json
 from collections.abc import Mapping
@@ -12,7 +15,7 @@ WEIGHTS_FORMAT = "paddle-quant"  # other loaders refuse a safetensors file whose
 REPORT_NAME = "report.json"
 PAGE_NAME = "report.html"
 LOG_NAME = "quantize.log"
-REPORT_FILES = (REPORT_NAME, PAGE_NAME, LOG_NAME)  # they describe one run, and no loader reads them
+REPORT_FILES = (REPORT_NAME, PAGE_NAME, LOG_NAME)  # they describe one quantization job; no loader reads them
 
 DATA_FIELDS = ("calib", "eval")  # the fields of a recipe that name data
 YOUR_DATA = "YOUR_DATA"  # stands for the path of the user's data
@@ -21,7 +24,10 @@ _MIN_MANIFEST_KEYS = 3
 
 
 def is_manifest(path: Path) -> bool:
-    """Returns whether a file is our manifest, and not another tool's. Invalid JSON counts: it may be ours, damaged."""
+    """Returns whether a file is our manifest, and not another tool's file of the same name.
+
+    Invalid JSON counts as ours, since it may be a damaged manifest.
+    """
     if not path.is_file():
         return False
     try:
@@ -36,5 +42,5 @@ def has_manifest(folder: str | Path) -> bool:
 
 
 def redact_data_paths(recipe: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns a recipe's record with the paths of the user's data replaced by a placeholder."""
+    """Returns a recipe's options with the paths of the user's data replaced by a placeholder."""
     return {name: YOUR_DATA if name in DATA_FIELDS and value else value for name, value in recipe.items()}

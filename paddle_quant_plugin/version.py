@@ -1,3 +1,3 @@
-"""The release's version, which results record and the cache's keys digest."""
+"""The version of this package. Each quantized folder records it, and it is part of every cache key."""
 
 __version__ = "0.2.0"

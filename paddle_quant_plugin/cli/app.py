@@ -11,8 +11,9 @@ from ..errors import BudgetError, QuantizationError
 from ..hosts.paddle_teardown import skipping_teardown
 from ..version import __version__
 
+# Exit statuses.
 BAD_INPUT = 2
-BUDGET_NOT_MET = 3
+BUDGET_NOT_MET = 3  # the model misses --max-drop or --max-size, or is too far from float to be of use
 
 
 def _show_version(asked: bool) -> None:
@@ -31,7 +32,7 @@ def main(arguments: Sequence[str] | None = None, program: str = "paddle-quant") 
     """Runs a subcommand, and ends with SystemExit.
 
     Args:
-        arguments: The subcommand and its options. By default, those of this process.
+        arguments: The subcommand and its options. By default, this process's arguments.
         program: What the user typed before them, for the help and the log.
     """
     arguments = list(sys.argv[1:] if arguments is None else arguments)
@@ -48,6 +49,6 @@ def main(arguments: Sequence[str] | None = None, program: str = "paddle-quant") 
 
 
 def script(arguments: Sequence[str] | None = None, program: str = "paddle-quant") -> None:
-    """Runs `main` as the whole process, and so skips Paddle's teardown at its end."""
+    """Runs `main` in a process that ends with it, and skips Paddle's teardown at exit."""
     with skipping_teardown():
         main(arguments, program)

@@ -1,7 +1,7 @@
 """The subcommands, as Typer functions. Their docstrings are their help.
 
-Each imports what it needs as it runs, which keeps `--help` quick. Paddle is imported inside the session, which silences
-its messages.
+Each imports what it needs as it runs, which keeps `--help` quick. Paddle is imported inside `open_session`, which
+silences Paddle's messages.
 """
 
 import math
@@ -18,7 +18,7 @@ from . import options
 from .session import open_session, read_turns
 
 _EXPORT_CHECK_TOKENS = 128  # in each sample that an export is checked on
-_PROBLEMS_FOUND = 2
+_PROBLEMS_FOUND = 2  # the exit status of `doctor`
 
 
 @options.add_flags(options.RunOptions, options.EvaluationFlags, options.RecipeFlags)
@@ -69,9 +69,9 @@ def quantize(
         from ..workflows.commands import quantize_to_folder
 
         report = quantize_to_folder(choices.location(), choices.recipe, choices.job(target, session.log))
-        if report is None:  # only the first rank has one
+        if report is None:  # in a distributed job, only rank 0 has a report
             return
-        if not report.stages:  # a pipeline's report keeps the path of its config
+        if not report.stages:  # a PaddleX pipeline's report already names the path of its config
             report.work_dir = str(target)
         print_report(report, run.json, session.out)
 
@@ -104,7 +104,7 @@ def qat(
         data = TrainingData(training.pop("train") or choices.recipe.calib, training.pop("train_samples"))
         job = choices.job(target, session.log)
         report = train_to_folder(choices.location(), choices.recipe, job, data, TrainingSettings(**training))
-        if report is not None:  # only the first rank has one
+        if report is not None:  # in a distributed job, only rank 0 has a report
             print_report(report, run.json, session.out)
 
 

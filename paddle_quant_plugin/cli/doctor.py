@@ -79,6 +79,7 @@ def _describe_cache() -> str:
 
 
 def _kernels_agree_with_numpy() -> bool:
+    """Returns whether the kernels in use give the same matmul as the NumPy reference, at 8 and at 4 bits."""
     random = np.random.default_rng(0)
     weight = random.standard_normal((200, 70), np.float32)
     rows = random.standard_normal((5, 200), np.float32)

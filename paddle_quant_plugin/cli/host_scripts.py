@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import typer
 
-# Every argument, even --help, goes on to our own parser, so that the host's other commands need not import it.
+# Every argument, even --help, is passed on to our own parser. So PaddleNLP's other commands need not import our parser.
 _PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
 
 

@@ -55,7 +55,10 @@ class RecipeFlags:
 
 @dataclass
 class RunOptions:
-    """The options that shape a run, and not the model. The commands declare `model` and `w_bits` themselves."""
+    """The options that say how a command runs, and are no part of the recipe.
+
+    `model` and `w_bits` are not `Annotated`, because the commands declare those two flags themselves.
+    """
 
     model: str | None = None
     w_bits: int | None = None
@@ -72,7 +75,7 @@ class RunOptions:
 
 @dataclass
 class TrainingOptions:
-    """The options of `qat` alone. `Option` bounds a flag's value, and `Ge`, `Gt` and `Le` bound a recipe file's."""
+    """The options of `qat` alone. `Option` bounds a value given as a flag; `Ge`, `Gt` and `Le` one in a recipe file."""
 
     train: Annotated[
         str | None, Option("--train", "--data", help="The training data. Default: --calib, or built-in text.")
@@ -93,9 +96,9 @@ class TrainingOptions:
 
 
 def add_flags(*groups: type) -> Callable[[Callable], Callable]:
-    """Returns a decorator that shows Typer the groups' `Annotated` fields in place of a command's `**flags`.
+    """Returns a decorator that replaces `**flags` in a command's signature with the groups' `Annotated` fields.
 
-    Each such flag is None unless it is given, so that a recipe file's value can stand in for it.
+    Typer makes a flag of each. Such a flag is None unless it is given, so that a recipe file's value can apply.
     """
 
     def decorate(command: Any) -> Callable:

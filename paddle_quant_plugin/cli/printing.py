@@ -17,6 +17,7 @@ def print_report(report: Report, as_json: bool, out: IO[str]) -> None:
 
 
 def _summary(report: Report, opening: Iterable[str]) -> str:
+    """Returns a report as text: the `opening` lines, the table that compares the two models, and the details."""
     paragraphs = [opening, _table_lines(report), (line.english for line in detail_lines(report))]
     return "\n\n".join(filter(None, map("\n".join, paragraphs)))
 
@@ -37,7 +38,7 @@ def _table_lines(report: Report) -> Iterator[str]:
 
 @contextlib.contextmanager
 def printing_failures(as_json: bool, out: IO[str]) -> Iterator[None]:
-    """Prints the figures that a BudgetError carries, and then lets it pass."""
+    """If the block raises a BudgetError, prints the best attempt's figures and raises the error again."""
     try:
         yield
     except BudgetError as error:
@@ -72,13 +73,13 @@ def print_export(report: ExportReport, as_json: bool, out: IO[str]) -> None:
 
 
 def print_table(reports: Mapping[str, Report], as_json: bool, out: IO[str]) -> None:
-    """Prints a row for each result."""
+    """Prints a table with a row for each quantized model."""
     if as_json:
         documents = [{"model": name, **report.as_json()} for name, report in reports.items()]
         print(json.dumps(documents, indent=2), file=out)
         return
     rows = [_row_cells(name, report) for name, report in reports.items()]
-    header = {title: title for row in rows for title in row}  # results need not have the same columns
+    header = {title: title for row in rows for title in row}  # the models need not have the same columns
     rows.insert(0, header)
     widths = {title: max(len(row.get(title, "")) for row in rows) for title in header}
     for row in rows:
@@ -87,7 +88,7 @@ def print_table(reports: Mapping[str, Report], as_json: bool, out: IO[str]) -> N
 
 
 def _row_cells(name: str, report: Report) -> dict[str, str]:
-    """Returns one result's cells, by the titles of their columns."""
+    """Returns the cells of one model's row, by the titles of their columns."""
     scheme = str(report.recipe.get("scheme")) + (" rotated" if report.recipe.get("rotate") else "")
     cells = {"Model": name, "Scheme": scheme}
     cells |= {row.title.english: row.quantized for row in comparison_rows(report) if row.title.english}

@@ -36,16 +36,18 @@ _TRAINING_SEQLEN = 128
 
 
 class Choices(NamedTuple):
-    """The merged options of a command. `given` names those of the recipe that are not merely defaults."""
+    """The merged options of a command. `given` names the recipe's options that were set, and not left at defaults."""
 
     recipe: Recipe
     run: RunOptions
     given: Collection[str]
 
     def location(self) -> Location:
+        """Returns where to find the model."""
         return Location(str(self.run.model), self.run.subfolder, self.run.source, self.run.adapter)
 
     def job(self, work_dir: Path, log: Callable[[], str]) -> "Job":
+        """Returns the settings of the quantization job: its folder, its device and whether to evaluate."""
         from ..workflows.backend import Job
 
         run = self.run
@@ -61,7 +63,7 @@ def merge_training_options(path: Path | None, flags: Mapping[str, Any]) -> tuple
     """Merges the flags of `qat` with the recipe file. It also returns the values of the `TrainingOptions`."""
     options = {"calib_seqlen": _TRAINING_SEQLEN} | _read_options(path)
     if flags["epochs"] is not None:
-        options.pop("steps", None)  # or the file's steps would win over the flag
+        options.pop("steps", None)  # otherwise the file's `steps` would override --epochs
     options |= _given_flags(flags)
     training = _pop_options(TrainingOptions, options)
     return _parse_choices(options), asdict(training)
@@ -77,11 +79,12 @@ def _pop_options(group: type[Options], options: dict[str, object]) -> Options:
 
 
 def _parse_choices(options: dict[str, object]) -> Choices:
+    """Splits the merged options into the recipe and the options of the run, and validates both."""
     run = _pop_options(RunOptions, options)
     if run.w_bits is None:
         return Choices(make_recipe(options), run, tuple(options))
 
-    # --w-bits chooses the scheme, or must agree with the one that is named.
+    # --w-bits chooses the scheme, or must agree with the scheme that is named.
     if run.w_bits not in _SCHEME_BY_BITS:
         raise QuantizationError(f"--w-bits takes 4 or 8, not {run.w_bits}.")
     options.setdefault("scheme", _SCHEME_BY_BITS[run.w_bits])
@@ -93,13 +96,14 @@ def _parse_choices(options: dict[str, object]) -> Choices:
 
 
 def _given_flags(flags: Mapping[str, Any]) -> dict[str, object]:
+    """Returns the flags that the user gave, without `--recipe`, and with lists of patterns split."""
     patterns = {name: _split_patterns(flags[name] or ()) for name in ("include", "exclude")}
     values = {**flags, **patterns}
     return {name: value for name, value in values.items() if name != "recipe" and value not in (None, [], ())}
 
 
 def _split_patterns(texts: Iterable[str]) -> list[str]:
-    """Splits lists of globs at their commas. A regular expression keeps its own."""
+    """Splits lists of globs at their commas. A regular expression is never split."""
     patterns = []
     for text in texts:
         patterns += [text] if text.startswith("re:") else text.split(",")

@@ -1,4 +1,7 @@
-"""The terminal while a command runs: its input, progress and log. The hosts' output is dropped, C++ included."""
+"""Manages the terminal while a command runs: its input, progress and log.
+
+Whatever Paddle, PaddleNLP and PaddleX print is dropped, even from C++.
+"""
 
 import contextlib
 import io
@@ -19,15 +22,16 @@ from ..runtime.shell import command_text
 
 _PROGRESS_LINE_SECONDS = 10
 _DATA_FLAGS = ("--calib", "--calib-dataset", "--eval", "--train", "--data")
-_DATA_READERS = "paddle_quant_plugin.datasets"  # their warnings name the user's files, and quote them
+_DATA_READERS = "paddle_quant_plugin.datasets"  # this logger's warnings name and quote the user's files
 
 
 class Session(NamedTuple):
-    """A running command's channels.
+    """The output channels of a running command.
 
     Attributes:
         out: The real standard output.
-        log: Returns the command line and our messages so far. A result keeps these, so they name none of the data.
+        log: Returns the command line and our messages so far. They are saved in the quantized folder, so they name
+            none of the user's data.
     """
 
     out: IO[str]
@@ -36,11 +40,11 @@ class Session(NamedTuple):
 
 @contextlib.contextmanager
 def open_session(command: Sequence[str], threads: int | None = None) -> Iterator[Session]:
-    """Sets up the process for a command that needs Paddle: the hosts' patches, the streams, the log and the threads.
+    """Sets up the process for a command that needs Paddle: our patches, the standard streams, the log and the threads.
 
     Args:
         command: The words of the command line, which head the log.
-        threads: How many to compute on. None is the cores that this process may use.
+        threads: How many threads to compute on. None means one for each core that this process may use.
     """
     from ..runtime.staging import explaining_temporary_space
 
@@ -64,6 +68,7 @@ def open_session(command: Sequence[str], threads: int | None = None) -> Iterator
 
 
 def _redact_data(command: Sequence[str]) -> Iterator[str]:
+    """Yields the words of a command line, with a placeholder for each path of the user's data."""
     for previous, word in itertools.pairwise(["", *command]):
         flag, equals, _ = word.partition("=")
         if previous in _DATA_FLAGS:
@@ -81,6 +86,7 @@ def _show_progress_bar(terminal: IO[str], items: progress.Steps, description: st
 
 
 def _show_progress_lines(stream: IO[str], items: progress.Steps, description: str) -> Iterator:
+    """Yields the items, and reports progress in occasional plain lines, for output that is not a terminal."""
     print(f"{description} ...", file=stream, flush=True)
     last_shown = time.monotonic()
     for done, item in enumerate(items):
@@ -106,7 +112,10 @@ def _silencing(descriptor: int, stream: TextIO) -> Iterator[IO[str]]:
 
 @contextlib.contextmanager
 def _capturing_log(terminal: IO[str]) -> Iterator[io.StringIO]:
-    """Sends this package's messages to the buffer that it yields, and its warnings to the terminal as well."""
+    """Yields a buffer that collects this package's messages. Warnings go to the terminal as well.
+
+    The data readers' messages are kept out of the buffer.
+    """
     log = io.StringIO()
     to_log = logging.StreamHandler(log)
     to_log.addFilter(lambda record: not record.name.startswith(_DATA_READERS))
@@ -129,7 +138,10 @@ def _capturing_log(terminal: IO[str]) -> Iterator[io.StringIO]:
 
 
 def read_turns() -> Iterator[str]:
-    """Returns the lines of standard input that are not blank. Call it before `open_session` silences standard error."""
+    """Returns the user's turns of a chat, which are the lines of standard input that are not blank.
+
+    Call it before `open_session` silences standard error, where a terminal shows the prompt.
+    """
     if sys.stdin and sys.stdin.isatty():
         return _prompt_for_turns(os.dup(sys.stderr.fileno()))
     turns = filter(None, map(str.strip, sys.stdin or ()))

@@ -1,4 +1,4 @@
-"""Reads a graph's inputs from an .npz file, whose arrays have one row for each sample."""
+"""Reads the inputs of a static-graph model from an .npz or .npy file, whose arrays have one row for each sample."""
 
 import math
 import zipfile
@@ -17,7 +17,7 @@ _NUMBER_KINDS = "biuf"  # booleans, signed and unsigned integers, floats
 _HEADER_READERS = {
     (1, 0): npy.read_array_header_1_0,
     (2, 0): npy.read_array_header_2_0,
-    (3, 0): npy.read_array_header_2_0,  # it differs only in the names of structured types
+    (3, 0): npy.read_array_header_2_0,  # 3.0 differs from 2.0 only in the field names of structured types
 }
 # NumPy parses a header as Python source, and zipfile has an error for each way that an archive can be damaged.
 _ERRORS = (OSError, ValueError, EOFError, RuntimeError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error)

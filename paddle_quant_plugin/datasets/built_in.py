@@ -1,4 +1,4 @@
-"""The data for models that come without any: pages in Chinese and English, and pairs made of the built-in text."""
+"""The data that is used when the user gives none: page images in Chinese and English, and pairs of built-in texts."""
 
 import json
 from collections.abc import Iterator
@@ -40,8 +40,8 @@ def read_lines() -> list[np.ndarray]:
 def read_pairs(path: Path, use: SamplePurpose, several: bool) -> Iterator[tuple[str, str]]:
     """Yields a pair for each line of a built-in text, or four if `several` is set, for models that take only pairs.
 
-    For UIE, a pair is a usual prompt and the line. For a reranker, it is the line's start as the query, and that line
-    or one of the next three as the passage.
+    For UIE (information extraction), a pair is a usual prompt and the line. For a reranker, it is the line's start as
+    the query, and that line or one of the next three as the passage.
     """
     lines = [line[:_PASSAGE_CHARACTERS] for line in path.read_text("utf-8").splitlines() if line.strip()]
     for index, line in enumerate(lines):

@@ -25,19 +25,21 @@ _HEAD_CHARACTERS = 4_000_000
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
 _HIDDEN_PREFIXES = (".", "__MACOSX", "~$")  # the last is Office's lock file
 
-# Given every code page to choose from, chardet misreads short files in the common ones.
+# If chardet may choose from every code page, it misreads short files that are in a common code page.
 _DETECTED_ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
     *("gb18030", "big5", "cp932", "euc-jp", "cp949", "cp1251", "cp1252"),
 )
-_SEARCHED_BYTES = 16 << 20
-_SHOWN_BYTES = 4096
-# The ends of a run are kept, since chardet judges a letter by the words around it.
+_SEARCHED_BYTES = 16 << 20  # how far a file is searched for bytes that are not ASCII
+_SHOWN_BYTES = 4096  # how many bytes chardet is given
+# A long stretch of ASCII is cut down to its two ends. chardet needs those, to judge a letter by the words around it.
 _LONG_ASCII_RUN = re.compile(rb"([\x01-\x7f]{16})[\x01-\x7f]{8,}([\x01-\x7f]{16})")
 _UNDECODABLE = re.compile("[\x00\udc80-\udcff]")  # NUL, or what `surrogateescape` makes of a bad byte
 
 
 class Line(NamedTuple):
+    """A line of a file, or a chunk of a long line, with its line number from 1."""
+
     number: int
     text: str
 
@@ -86,7 +88,7 @@ class TextFile:
             yield line
 
     def read_start(self, size: int = MAX_CHARACTERS + 1) -> Iterator[str]:
-        """Yields the lines until they hold `size` characters or more. The last one may be cut short."""
+        """Yields the first lines, until they hold `size` characters or more. The last line may be cut short."""
         total = 0
         for chunk in self.read_chunks(size):
             yield chunk.text
@@ -96,7 +98,7 @@ class TextFile:
 
     @functools.cached_property
     def head(self) -> list[str]:
-        """Returns the first lines, from which the file's format and layout are told."""
+        """Returns the first lines, from which the file's format and layout are detected."""
         return list(itertools.islice(self.read_start(_HEAD_CHARACTERS), _HEAD_LINES))
 
     def locate(self, number: int) -> str:
@@ -121,6 +123,7 @@ def get_format(path: Path) -> str:
 
 @contextlib.contextmanager
 def _open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """Opens a file for reading bytes, and decompresses it if its suffix is that of a compression."""
     compression = _COMPRESSIONS.get(path.suffix.lower())
     if compression and not find_spec("pyarrow"):
         raise QuantizationError(f"Reading {path} needs pyarrow. Unpack the file, or: pip install pyarrow")
@@ -137,7 +140,10 @@ def _open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 
 def _detect_encoding(path: Path) -> str:
-    """Returns chardet's choice. It is not shown long runs of ASCII, which make it take any code page for cp1252."""
+    """Returns the encoding that chardet detects.
+
+    Long stretches of ASCII are cut out first, because they make chardet take any code page for cp1252.
+    """
     data = b""
     with _open_bytes(path) as file:
         for _ in range(_SEARCHED_BYTES // _CHUNK_SIZE):
@@ -154,7 +160,10 @@ def _detect_encoding(path: Path) -> str:
 
 
 def list_files(folder: Path, is_data: Callable[[Path], bool]) -> Iterator[Path]:
-    """Yields the data files of a folder and its subfolders, linked ones too, by name, and warns of any others."""
+    """Yields the data files of a folder and its subfolders, in order of name, and warns of all other files.
+
+    It follows links to folders, and silently skips hidden files.
+    """
     others = []
     for path in _walk(folder, visited=set()):
         if is_data(path):

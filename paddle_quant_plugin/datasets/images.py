@@ -44,6 +44,8 @@ _TOO_LARGE = f"it has over {MAX_PIXELS:,} pixels"
 
 @dataclass(frozen=True)
 class ListedImage:
+    """An image or PDF, with the label that its list file gives it."""
+
     path: Path
     label: str | None = None
 
@@ -102,9 +104,9 @@ def _parse_label(line: str, entry: re.Match[str]) -> str | None:
     """Returns the label that follows the path on a line of a list file, if there is one."""
     if not entry["label"]:
         return None
-    rest = line[entry.start("label") :]  # a detector's boxes run on past the part that was matched
+    rest = line[entry.start("label") :]  # only the line's start was matched, and a detector's boxes can be longer
     label = rest.partition("\t")[0].strip()
-    # Between tabs and after a bare path, as PaddleOCR writes it, quotes belong to the label.
+    # PaddleOCR writes an unquoted path and a tab, and there any quotes belong to the label. A spreadsheet adds its own.
     is_from_spreadsheet = line.startswith('"') or "\t" not in line
     if is_from_spreadsheet and label.startswith('"') and label.endswith('"'):
         label = label[1:-1].replace('""', '"')
@@ -147,7 +149,7 @@ class ImageFile:
 
     @contextlib.contextmanager
     def _opening(self, page: int = 0) -> Iterator[Any]:
-        """Opens a page with Pillow, and turns any error within the block into one that names the cause."""
+        """Opens a page with Pillow, and turns any error within the block into an ImageError that names the cause."""
         import PIL.Image
 
         try:
@@ -167,6 +169,8 @@ class ImageFile:
 
 
 class _Tiff(ImageFile):
+    """A TIFF file, each of whose frames is a page."""
+
     def page_count(self) -> int:
         with self._opening() as image:
             return getattr(image, "n_frames", 1)
@@ -175,7 +179,7 @@ class _Tiff(ImageFile):
         from paddlex.inference.utils.io.readers import TIFFReader
 
         with self._opening(page) as image:
-            return next(TIFFReader().read(image.copy()))  # it reads every frame, and the copy has only this one
+            return next(TIFFReader().read(image.copy()))  # the reader reads all frames, so it gets a copy of one
 
 
 class _Pdf(ImageFile):
@@ -193,7 +197,7 @@ class _Pdf(ImageFile):
             raise ImageError(f"it would have over {MAX_PIXELS:,} pixels")
 
     def read(self, page: int) -> np.ndarray:
-        """Renders one page, with the function behind PaddleX's reader, which would render all earlier pages too."""
+        """Renders one page with PaddleX's rendering function. PaddleX's reader would render all earlier pages too."""
         from paddlex.inference.utils.pdf_rendering import render_pdf_page_to_numpy
 
         with self._opening_document() as document:
@@ -201,7 +205,7 @@ class _Pdf(ImageFile):
 
     @contextlib.contextmanager
     def _opening_document(self) -> Iterator[Any]:
-        """Opens the PDF under PaddleX's lock, and turns PDFium's errors into ones that name the cause."""
+        """Opens the PDF under PaddleX's lock, and turns PDFium's errors into an ImageError that names the cause."""
         import pypdfium2
         from paddlex.inference.utils.io.readers import PDFReader
         from paddlex.inference.utils.pdfium_lock import pdfium_lock
@@ -213,7 +217,7 @@ class _Pdf(ImageFile):
         except FileNotFoundError:
             raise ImageError("it does not exist") from None
         except pypdfium2.PdfiumError as error:
-            # For a file without pages, PDFium repeats the error of the file before it.
+            # For a file without pages, PDFium repeats the previous file's error, so the message alone does not tell.
             is_locked = ("password" in str(error) or "security" in str(error)) and b"/Encrypt" in self.path.read_bytes()
             raise ImageError("it is encrypted" if is_locked else "it is damaged, or no PDF") from None
 

@@ -21,8 +21,8 @@ _DECODER = json.JSONDecoder(parse_constant=lambda name: None)  # Python writes a
 
 
 def looks_like_json(file: TextFile) -> bool:
-    """Returns whether a plain text file is meant as JSON, as the `train.txt` of PaddleNLP's UIE is."""
-    # Comments must not hide JSON, which would then be taken for prose. The parser refuses them.
+    """Returns whether a plain text file holds JSON, as the `train.txt` of PaddleNLP's information extraction does."""
+    # Comment lines are ignored here, so that JSON with comments is not taken for prose. The parser then refuses them.
     lines = [line.strip() for line in file.head if line.strip() and not line.startswith(("//", "#"))]
     objects = [line for line in lines if _OBJECT_START.match(line)]
     if objects and len(objects) >= len(lines) / 2:
@@ -50,7 +50,7 @@ def read_json_rows(file: TextFile, columns: Columns) -> Iterable[Row]:
             "Save the records as JSON Lines, or as a bare array."
         )
     document = _parse(file, text, 1)
-    values = _unwrap(file, document, columns) if isinstance(document, dict) else document
+    values = _unwrap_records(file, document, columns) if isinstance(document, dict) else document
     return _number_rows(file, values) if isinstance(values, list) else [Row(where, document)]
 
 
@@ -74,7 +74,10 @@ def _is_json(text: str) -> bool:
 
 
 def _stream_array(file: TextFile) -> Iterator[object]:
-    """Yields an array's elements, and holds one block of the file at a time. Streaming parsers refuse NaN."""
+    """Yields the elements of a JSON array, and holds only a part of the file in memory at a time.
+
+    It uses no streaming JSON library, because those refuse NaN.
+    """
     text = ""
     first_line = 1
     due_length = _BLOCK_CHARACTERS
@@ -94,7 +97,7 @@ def _stream_array(file: TextFile) -> Iterator[object]:
 
 
 def _decode_elements(text: str) -> tuple[list[object], int]:
-    """Returns the elements that a comma follows in the start of an array, and where the rest of the text begins."""
+    """Decodes the start of a JSON array. Returns the elements that a comma follows, and the offset of the rest."""
     values = []
     position = len(text) - len(text.lstrip().removeprefix("[").lstrip())
     with contextlib.suppress(ValueError, RecursionError):  # the element is cut short, or `_parse` will refuse it
@@ -113,7 +116,7 @@ def _number_rows(file: TextFile, values: Iterable[object]) -> Iterator[Row]:
         yield Row(f"{file.path}, record {number}", value)
 
 
-def _unwrap(file: TextFile, document: dict[str, Any], columns: Columns) -> list[object] | None:
+def _unwrap_records(file: TextFile, document: dict[str, Any], columns: Columns) -> list[object] | None:
     """Returns the records in a pandas table or in `{"data": [...]}`, or None if the object is itself a record."""
     match document:
         case {"columns": [*names], "data": [*rows]} if all(isinstance(row, list) for row in rows):  # orient="split"

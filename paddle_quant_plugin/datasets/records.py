@@ -1,4 +1,7 @@
-"""Finds the text, the pair or the chat in a row of data, and its label: a class, UIE's spans or a tagger's tags."""
+"""Finds the text, the pair of texts or the chat in a row of data, and the row's label.
+
+A label is a class, a tag for each word, or the spans of UIE, which is PaddleNLP's information extraction model.
+"""
 
 import contextlib
 import itertools
@@ -51,7 +54,7 @@ _TEXT_COLUMNS = (
 )
 _LABEL_COLUMNS = ("label", "labels", "target", "class", "sentiment", "标签", "类别")
 _PASSAGE_COLUMNS = ("pos", "neg", "positive", "negative", "pos_passage", "neg_passage", "passages")
-# These are a tagger's columns. The numbers are the names of those in a table without a header.
+# The columns of sequence tagging data. "1" and "2" are the names that columns get in a table without a header.
 _WORD_COLUMNS = ("tokens", "words", "text", "text_a", "1")
 _TAG_COLUMNS = ("ner_tags", "tags", "labels", "label", "2")
 _KNOWN_COLUMNS = set(CHAT_COLUMNS).union(_TEXT_COLUMNS, _LABEL_COLUMNS, *_PAIR_COLUMNS)
@@ -71,7 +74,10 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Record:
-    """The content of a row: either `messages`, or `texts`, which are one text, a pair or a dialogue's turns."""
+    """The content of a row: either `messages`, or `texts`, which are one text, a pair or a dialogue's turns.
+
+    `where` locates the row for error messages. `annotation` holds labels that mark spans of the texts.
+    """
 
     where: str
     texts: tuple[str, ...] = ()
@@ -82,7 +88,7 @@ class Record:
 
 @dataclass(frozen=True)
 class Columns:
-    """The columns that the user chose: one or two that hold text, and one that holds the label."""
+    """The columns that the user chose: one or two columns of text, and a column of labels."""
 
     texts: tuple[str, ...] = ()
     label: str | None = None
@@ -98,7 +104,10 @@ def normalize_name(name: object) -> str:
 
 
 def is_known_column(name: str, columns: Columns) -> bool:
-    """Returns whether a column name is a usual one or one that the user chose. A column's number is no name."""
+    """Returns whether a column name is a usual name, such as "text", or was chosen by the user.
+
+    A column that the user chose by its number does not count.
+    """
     if normalize_name(name) in _KNOWN_COLUMNS:
         return True
     return not name.isdecimal() and normalize_name(name) in map(normalize_name, columns.names)
@@ -181,7 +190,11 @@ def _parse_text_fields(where: str, fields: dict[str, object], columns: Columns) 
 
 
 def _choose_text_columns(where: str, fields: dict[str, object], label_column: str | None) -> list[str]:
-    """Returns the columns of a chat, else of a pair, else the one with a usual name, else the only one with text."""
+    """Returns the names of the columns that hold a row's text.
+
+    It prefers a chat column, then a usual pair of columns, then a column with a usual name, and last the only column
+    that holds text.
+    """
     for name in CHAT_COLUMNS:
         if isinstance(fields.get(name), list):
             return [name]
@@ -228,7 +241,7 @@ def _measure_longest_text(value: object) -> int:
 
 
 def _may_be_text(name: str, value: object) -> bool:
-    """Returns whether a column of an unknown name could hold the text, as an id or a number cannot."""
+    """Returns whether a column with an unknown name could hold the text. Ids and numbers are ruled out."""
     if not name or _IDENTIFIER_COLUMN.fullmatch(name):  # pandas leaves its index column unnamed
         return False
     return isinstance(value, str) and not is_number(value)
@@ -265,6 +278,7 @@ def _clean_text(where: str, value: object) -> str:
 
 
 def _build_record(where: str, values: Sequence[object], label: object) -> Record | None:
+    """Returns a record of the values that are not blank, or None if all are blank."""
     cleaned = [_clean_text(where, value) for value in values]
     texts = tuple(text for text in cleaned if text)
     return Record(where, texts, label=label) if texts else None
@@ -282,29 +296,35 @@ def _parse_uie_fields(where: str, fields: dict[str, object], columns: Columns) -
 
 
 class _UieResult(pydantic.BaseModel):
+    """One entry of a UIE row's `result_list`: the character offsets of a labelled span."""
+
     start: int
     end: int
 
 
 def _parse_uie_span(where: str, result: object, prompt: str, content: str) -> CharacterSpan:
+    """Returns the span that an entry of `result_list` marks: in the content or, if it is negative, in the prompt."""
     with contextlib.suppress(pydantic.ValidationError):
         span = _UieResult.model_validate(result)
         if 0 <= span.start < span.end <= len(content):
             return _shift_span(1, content, span.start, span.end)
-        separator = len(prompt) + 1  # a class is marked in the prompt, counted back from there
+        separator = len(prompt) + 1  # UIE marks a class in the prompt, with offsets counted back from the content
         if -separator <= span.start < span.end < 0:
             return _shift_span(0, prompt, span.start + separator, span.end + separator)
     raise QuantizationError(f"{where}: {str(result)[:60]} of its result_list has no `start` and `end` in the content.")
 
 
 def _shift_span(text_index: int, text: str, start: int, end: int) -> CharacterSpan:
-    """Returns where a span lies once its text has lost its leading whitespace and its carriage returns."""
+    """Returns a span's offsets in the cleaned text, which has lost its leading whitespace and its carriage returns."""
     offsets = [len(text[:offset].replace("\r\n", "\n").lstrip()) for offset in (start, end)]
     return CharacterSpan(text_index, *offsets)
 
 
 def _parse_tagged_fields(where: str, fields: dict[str, object], columns: Columns) -> Record | None:
-    """Returns a row's record. If the row is split into words, those are joined, and any tags become an annotation."""
+    """Returns the record of a row of tagging data. Its words are joined into one text, and any tags annotate them.
+
+    A row that is not split into words is read as ordinary text.
+    """
     tagged = dict(fields)
     if columns.texts:
         tagged["tokens"] = fields.get(normalize_name(columns.texts[0]))
@@ -330,7 +350,7 @@ def _split_items(value: object) -> Sequence[object] | None:
 
 
 def _annotate_words(words: Sequence[str], tags: Sequence[object]) -> Annotation:
-    """Returns the span and the tag of each word that is not empty, in the text that joins those with spaces."""
+    """Returns the span and the tag of each word that is not empty, in the text that joins the words with spaces."""
     spans = []
     start = 0
     for word in filter(None, words):

@@ -1,4 +1,4 @@
-"""Turns users' data into the token samples of one model: it chooses a reader, and tokenizes what that gives."""
+"""Turns users' data into the token samples of one model: it chooses a reader, and tokenizes the rows that it reads."""
 
 import itertools
 import os
@@ -16,8 +16,8 @@ from .records import Columns, Record, Row, expand_row, parse_record
 from .samples import SamplePurpose, TextEncoder, TextSpan, TokenSample, align_to_tokens
 
 _MAX_CHARACTERS_PER_TOKEN = 64
-_IDENTIFYING_CHARACTERS = 4096  # two texts that start with the same ones count as one text
-_CHUNK_CHARACTERS = 1 << 14  # a tokenizer needs over 100 bytes for each
+_IDENTIFYING_CHARACTERS = 4096  # two texts count as the same if this many first characters are equal
+_CHUNK_CHARACTERS = 1 << 14  # tokenized at a time; a tokenizer needs over 100 bytes of memory per character
 _UNSETTLED_TOKENS = 64  # later text may change this many tokens at the end of a partly read text
 _MIN_TAIL_CHARACTERS = 1 << 10
 
@@ -30,13 +30,14 @@ class Sampler:
 
     Attributes:
         tokenizer: The model's tokenizer, which may be None if the data is token ids.
-        causal: If set, plain text is cut into windows and a pair becomes a chat. If not, each line is a sample.
+        causal: Whether the model is a causal language model. If so, plain text is cut into windows of tokens, and a
+            pair of texts becomes a chat. If not, each line is a sample.
         vocab_size: The size of the model's vocabulary.
         max_length: The number of tokens to which a sample is truncated.
         pad_id: The token that is stripped from the ends of token ids that have no attention mask.
         columns: The columns that the user chose.
         has_token_types: Whether the model has token type ids. If not, they are all 0.
-        encoding: The encoding of text files. If it is None, each file's own is detected.
+        encoding: The encoding of text files. If it is None, it is detected for each file.
         purpose: The model's task, if that changes how a row is read.
     """
 
@@ -53,7 +54,7 @@ class Sampler:
     def read(self, data: object, held_out: bool = False) -> Generator[TokenSample, None, None]:
         """Yields the samples of a path, a hub data set or an iterable, in order and lazily.
 
-        `held_out` prefers a data set's evaluation split.
+        If `held_out` is set, a hub data set's evaluation split is preferred.
         """
         if not isinstance(data, str | os.PathLike):
             samples = self._encode_rows(sources.read_iterable(data))
@@ -85,6 +86,7 @@ class Sampler:
         return self._encode_rows(Row(file.locate(line.number), line.text) for line in file.read_lines())
 
     def _encode_rows(self, rows: Iterable[Row]) -> Iterator[TokenSample]:
+        """Yields the samples of rows, which hold either text to tokenize or ready token ids."""
         with_passages = self.purpose in (SamplePurpose.RANKING, SamplePurpose.EMBEDDING) and not self.columns.texts
         for nested_row in rows:
             for row in expand_row(nested_row, with_passages):
@@ -101,6 +103,7 @@ class Sampler:
         return [record]
 
     def _encode_record(self, record: Record) -> TokenSample:
+        """Tokenizes a record, and adds what the model's task needs: a decoder's target, a query or labelled spans."""
         is_pair = len(record.texts) > 1
         has_target = self.purpose is SamplePurpose.WRITING and is_pair
         ids, type_ids = self._encode("\n".join(record.texts[:-1])) if has_target else self._tokenize(record)
@@ -119,7 +122,10 @@ class Sampler:
         return sample
 
     def _fit_to_model(self, sample: TokenSample, content: bytes) -> TokenSample:
-        """Truncates a sample, and zeroes type ids that the model lacks. `content` identifies the untruncated record."""
+        """Truncates a sample, and zeroes its token type ids if the model has none.
+
+        `content` is the untruncated record, whose hash identifies where the sample was cut from.
+        """
         ids = sample.ids[: self.max_length].astype(np.int64)
         type_ids = (
             sample.token_type_ids[: self.max_length].astype(np.int64) if self.has_token_types else np.zeros_like(ids)
@@ -165,7 +171,7 @@ class Sampler:
         return text[:end], pair[:end] or None
 
     def _cut_windows(self, pieces: Iterator[str]) -> Iterator[TokenSample]:
-        """Yields consecutive windows of the joined pieces, each after the model's start token if it has one."""
+        """Cuts the joined pieces of a text into consecutive samples, each after the model's start token, if any."""
         tokenizer = self._require_tokenizer()
 
         def encode(text: str) -> list[int]:
@@ -186,7 +192,8 @@ class Sampler:
 def split_windows(pieces: Iterable[str], encode: Encode, size: int) -> Iterator[list[int]]:
     """Yields the tokens of the joined `pieces`, `size` at a time. The last window may be short.
 
-    It needs bounded memory, and gives the tokens of the text as a whole. Whitespace at the very end is dropped.
+    It needs bounded memory, yet gives the same tokens as encoding the whole text at once. Whitespace at the very end is
+    dropped.
     """
     pending: list[int] = []
     for ids in _encode_incrementally(pieces, lambda text: encode(text.rstrip())):
@@ -206,9 +213,12 @@ def _split_chunks(pieces: Iterable[str]) -> Iterator[str]:
 
 
 def _encode_incrementally(pieces: Iterable[str], encode: Encode) -> Iterator[list[int]]:
-    """Yields runs of tokens that no later text can change. After each, only the text's tail is kept, as context."""
+    """Tokenizes a long text a part at a time, and yields lists of tokens that no later text can change.
+
+    After each list, only the text's tail is kept, as context for the next part.
+    """
     text = ""
-    yielded = 0  # counts the tokens of `text`
+    yielded = 0  # how many tokens of `text` have been yielded
     due_length = _CHUNK_CHARACTERS
     for chunk in _split_chunks(pieces):
         text += chunk
@@ -220,7 +230,7 @@ def _encode_incrementally(pieces: Iterable[str], encode: Encode) -> Iterator[lis
 
         text, tail_count = _find_tail(text, ids, encode)
         yielded = tail_count - (len(ids) - settled)
-        due_length = len(text) + max(_CHUNK_CHARACTERS, len(text))  # doubles where no short tail exists
+        due_length = len(text) + max(_CHUNK_CHARACTERS, len(text))  # doubles if no short tail was found
     yield encode(text)[yielded:]
 
 

@@ -13,9 +13,9 @@ Message = dict[str, str]  # a "role" and a "content"
 
 
 class SamplePurpose(enum.Enum):
-    """A model's task, for those tasks that read a row of data in a way of their own."""
+    """A model's task, if that task changes how a row of data is read."""
 
-    EXTRACTION = enum.auto()  # the label is UIE's spans
+    EXTRACTION = enum.auto()  # the label is the spans that UIE, PaddleNLP's information extraction model, should find
     TAGGING = enum.auto()  # the label is a tag for each word
     EMBEDDING = enum.auto()  # each text of a pair is a sample
     RANKING = enum.auto()  # the first text of a pair is the query
@@ -31,7 +31,7 @@ class CharacterSpan(NamedTuple):
 
 
 class Annotation(NamedTuple):
-    """The labelled spans of a record. If the spans are words, each has one of the `tags`."""
+    """The labelled spans of a row of data. If the spans are words, `tags` has a tag for each."""
 
     spans: tuple[CharacterSpan, ...]
     tags: tuple[object, ...] | None = None
@@ -63,14 +63,14 @@ class TextEncoder(Protocol):
 
 
 class SampleKey(NamedTuple):
-    """A sample's identity. Calibration runs in the order of these keys, so the fields' order shapes its result."""
+    """A sample's identity. Calibration sorts its samples by this key, so reordering the fields changes the weights."""
 
     length: int
     content: bytes
 
 
 class TextSpan(NamedTuple):
-    """The tokens from `start` to `stop` of the text or record whose hash is `source`."""
+    """The tokens from `start` to `stop` of one text or row of data. `source` is the hash of that text or row."""
 
     source: str
     start: int
@@ -88,7 +88,7 @@ class TokenSample:
         token_type_ids: Which text of a pair each token belongs to.
         label: The label, as the data gave it.
         where: The sample's location in its data, for error messages.
-        span: What the sample was cut from, so that overlap with samples of other lengths can be found.
+        span: What the sample was cut from, so that samples that share text are found even if their lengths differ.
         target: The tokens that an encoder-decoder should generate.
         query: The query for which a reranker ranks the sample.
         lacks_prompt: Whether this is a bare text for a model that always gets a prompt with its text.
@@ -111,7 +111,10 @@ class TokenSample:
 
 
 def take_samples(samples: Iterator[TokenSample], count: int | None, tokens: float, limit: int) -> list[TokenSample]:
-    """Returns the next `count` samples. Without a count, returns enough to hold `tokens` tokens, up to `limit`."""
+    """Returns the next `count` samples.
+
+    Without a count, it returns enough samples to hold `tokens` tokens, but at most `limit` samples.
+    """
     taken = []
     taken_tokens = 0
     for sample in itertools.islice(samples, count or limit):

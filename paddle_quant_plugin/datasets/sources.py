@@ -16,7 +16,7 @@ JSON_FORMATS = (".json", ".jsonl", ".ndjson")
 TABLE_FORMATS = (".csv", ".tsv")
 _DATA_FORMATS = (*JSON_FORMATS, *TABLE_FORMATS, ".parquet", ".txt", ".text", ".md", ".raw", ".tokens")
 _UNSUPPORTED_FORMATS = (".xlsx", ".xls", ".docx", ".pdf", ".zip", ".7z", ".rar", ".tar", ".tgz", ".xz", ".npz", ".npy")
-_COMPANION_STEMS = ("readme", "license", "label", "labels")
+_NON_DATA_STEMS = ("readme", "license", "label", "labels")
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:.*)?")
 _EVALUATION_SPLITS = ("validation", "dev", "test")
@@ -25,14 +25,17 @@ _MAX_CAUSE_LENGTH = 200
 _SHORT_NAMES = {
     "wikitext2": {"path": "Salesforce/wikitext", "name": "wikitext-2-raw-v1"},
     "c4": {"path": "allenai/c4", "name": "en"},
-    # Its main branch holds a script, and `datasets` runs none. The hub keeps a Parquet copy on this one.
+    # Its main branch holds a loading script, which `datasets` does not run. This revision is the hub's Parquet copy.
     "ptb": {"path": "ptb-text-only/ptb_text_only", "revision": "refs/convert/parquet"},
     "pileval": {"path": "mit-han-lab/pile-val-backup"},
 }
 
 
 def list_data_files(name: str) -> list[Path]:
-    """Returns the file at a path, or a folder's data files. READMEs, licences and label lists count only if alone."""
+    """Returns the file at a path, or a folder's data files.
+
+    READMEs, licences and label lists are skipped, unless the folder has no other data files.
+    """
     path = Path(name).expanduser()
     if not os.path.exists(path):  # unlike Path's method, this returns False for a name that is too long
         raise QuantizationError(f"The data file {name} does not exist. Check the path.")
@@ -45,22 +48,25 @@ def list_data_files(name: str) -> list[Path]:
     files = sorted(list_files(path, lambda file: get_format(file) in _DATA_FORMATS))
     if not files:
         raise QuantizationError(f"The folder {path} holds no text, JSON, CSV, TSV or Parquet file. Give one that does.")
-    companions = [file for file in files if file.stem.lower() in _COMPANION_STEMS]
-    if not 0 < len(companions) < len(files):
+    non_data = [file for file in files if file.stem.lower() in _NON_DATA_STEMS]
+    if not 0 < len(non_data) < len(files):
         return files
-    warn_skipped(path, *(file.name for file in companions))
-    return [file for file in files if file not in companions]
+    warn_skipped(path, *(file.name for file in non_data))
+    return [file for file in files if file not in non_data]
 
 
 def is_hub_dataset(name: str) -> bool:
-    """Returns whether a name has the form NAME[:SUBSET[:SPLIT]], and is not that of a file, even a missing one."""
+    """Returns whether a name has the form NAME[:SUBSET[:SPLIT]], and is neither a path nor named like a data file."""
     is_file = os.path.exists(name) or get_format(Path(name)) in (*_DATA_FORMATS, *_UNSUPPORTED_FORMATS)
     return not is_file and _HUB_NAME.fullmatch(name) is not None
 
 
 def read_hub_dataset(name: str, held_out: bool) -> Iterator[Row]:
-    """Streams a Hugging Face data set. If `name` gives no split, `held_out` prefers an evaluation split to `train`."""
-    # Importing PaddleNLP replaces `datasets.load_dataset` with one that looks for scripts of its own.
+    """Streams a Hugging Face data set.
+
+    If `name` gives no split, it prefers `train`, or an evaluation split if `held_out` is set.
+    """
+    # Importing PaddleNLP replaces `datasets.load_dataset` with a function that looks for PaddleNLP's own scripts.
     from datasets.load import load_dataset
 
     repository, _, rest = name.partition(":")
@@ -122,7 +128,7 @@ def _is_numeric(value: object) -> bool:
 
 
 def _is_column(value: object) -> bool:
-    """Returns whether a value is a column of a batch. A list of mappings is not: it is one row's chat."""
+    """Returns whether a value is a column of a batch. A list of mappings is not a column, but one row's chat."""
     return isinstance(value, list | tuple) and len(value) > 0 and not isinstance(value[0], Mapping)
 
 
@@ -151,7 +157,7 @@ def _name_tensors(parts: list[np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def split_token_batch(where: str, batch: Mapping[str, object], pad_id: int | None) -> Iterator[TokenSample]:
-    """Yields each row of `input_ids` without its padding, which the `attention_mask` or else `pad_id` shows."""
+    """Yields each row of `input_ids` without its padding. The `attention_mask` marks padding, or else `pad_id` does."""
     ids = _split_rows(batch["input_ids"])
     masks = _split_rows(batch.get("attention_mask"))
     type_ids = _split_rows(batch.get("token_type_ids"))

@@ -23,7 +23,7 @@ _QUOTING_ROWS = 20_000
 _MAX_COLUMNS = 10_000
 _MAX_TITLE_ROWS = 20
 _MAX_CLASS_NAME_LENGTH = 20
-_TYPICAL_SHARE = 0.8  # of a table's rows; titles and notes make up the rest
+_TYPICAL_SHARE = 0.8  # more than this share of a table's rows look alike; titles and notes make up the rest
 _PARQUET_BATCH_ROWS = 256
 _CONLL_CHECKED_LINES = 200
 _MAX_CONLL_COLUMNS = 4
@@ -70,7 +70,7 @@ def read_table(file: TextFile, columns: Columns) -> Iterator[Row]:
     if header:
         _check_header(file, header, head.index(header), columns)
         rows = itertools.islice(rows, head.index(header) + 1, None)
-    names = header or _number_columns(head, columns)
+    names = header or _name_headerless_columns(head, columns)
 
     for where, cells in rows:
         if len(cells) > len(names):
@@ -90,7 +90,7 @@ def _create_reader(lines: Iterable[str], delimiter: str, has_quoting: bool, stri
 
 
 def _parse(file: TextFile, delimiter: str, has_quoting: bool) -> Iterator[tuple[str, _Cells]]:
-    """Yields the location and the cells of each row that is not blank."""
+    """Yields the location and the cells of each row that is not blank. Without `has_quoting`, a quote is plain text."""
     reader = _create_reader((line.text for line in file.read_lines()), delimiter, has_quoting, strict=True)
     try:
         for row in reader:
@@ -117,7 +117,7 @@ def _trim(row: _Cells) -> _Cells:
 
 
 def _has_valid_quoting(file: TextFile) -> bool:
-    """Returns whether a TSV file quotes its fields as spreadsheets do. In GLUE's, a quote is a plain character."""
+    """Returns whether a TSV file quotes its fields as spreadsheets do. In GLUE's files, a quote is plain text."""
     try:
         for _ in itertools.islice(_parse(file, "\t", has_quoting=True), _QUOTING_ROWS):
             pass
@@ -127,14 +127,14 @@ def _has_valid_quoting(file: TextFile) -> bool:
 
 
 def _spans_rows(row: _Cells) -> bool:
-    """Returns whether a row of a TSV file has several lines, each with the tabs of a whole row."""
+    """Returns whether stray quotes have merged several rows of a TSV file: each line has the tabs of a whole row."""
     lines = "\t".join(row).split("\n")
     tab_counts = [line.strip().count("\t") for line in lines if line.strip()]
     return len(row) > 1 and len(tab_counts) > 1 and set(tab_counts) == {len(row) - 1}
 
 
 def _choose_delimiter(file: TextFile, columns: Columns) -> str:
-    """Returns the delimiter that splits the header, or else the first that splits the rows as a table's.
+    """Returns the delimiter that gives the widest known header, or else the first that splits the rows into a table.
 
     `csv.Sniffer` will not do, since it takes the commas of prose for delimiters. A table of one column gets a tab.
     """
@@ -147,7 +147,7 @@ def _choose_delimiter(file: TextFile, columns: Columns) -> str:
 
 
 def _is_table(rows: list[_Cells]) -> bool:
-    """Returns whether most rows have equally many cells or end in a class number, as prose cut at commas does not."""
+    """Returns whether most rows have equally many cells or end in a class number. Prose cut at commas does neither."""
     full = [row for row in _select_full_rows(rows) if len(row) > 1]
     labelled = [row for row in rows if len(row) > 1 and is_number(row[-1])]
     return len(full) > _TYPICAL_SHARE * len(rows) or len(labelled) > len(rows) / 2
@@ -160,13 +160,13 @@ def _select_full_rows(rows: list[_Cells]) -> list[_Cells]:
 
 
 def _find_known_header(rows: list[_Cells], columns: Columns) -> _Cells:
-    """Returns the widest of the first rows that name a known or chosen column, or an empty list if none does."""
+    """Returns the widest of the first rows that name a usual or user-chosen column, or an empty list if none does."""
     headers = [row for index, row in enumerate(rows[:_MAX_TITLE_ROWS]) if _is_known_header(rows, index, columns)]
     return max(headers, key=len, default=[])
 
 
 def _is_known_header(rows: list[_Cells], index: int, columns: Columns) -> bool:
-    """Returns whether a row names a known or chosen column, and is not data that happens to hold such a name."""
+    """Returns whether a row names a usual or user-chosen column, and is not data that happens to hold such a name."""
     row = rows[index][:_MAX_COLUMNS]
     known = [cell for cell in row if is_known_column(cell, columns)]
     if not known or any("\t" in cell for cell in row):  # a line of a TSV file, cut at its commas
@@ -176,14 +176,17 @@ def _is_known_header(rows: list[_Cells], index: int, columns: Columns) -> bool:
         return True
     # One usual name may be data: a class may be called "query", and a whole text may be "content".
     follows_data = index >= 2 and len(rows[index - 2]) == len(rows[index - 1]) == len(row)
-    if follows_data or _is_class(row, row.index(known[0]), rows):
+    if follows_data or _recurs_in_column(row, row.index(known[0]), rows):
         return False
     has_only_names = all(_SHORT_PHRASE.fullmatch(cell) for cell in row) and not is_number(row[-1])
     return has_only_names or (index == 0 and name in ("text", "label"))
 
 
 def _find_unknown_header(rows: list[_Cells]) -> _Cells:
-    """Returns the first full row if it has words above numbers or names above sentences, or else an empty list."""
+    """Returns a header without any usual column name, or an empty list if there seems to be none.
+
+    The first row of full width is the header if it has words above numbers, or short names above sentences.
+    """
     full = _select_full_rows(rows)
     if len(full) < 2 or any(is_number(cell) or _MISSING_VALUE.fullmatch(cell) for cell in full[0]):
         return []
@@ -192,18 +195,18 @@ def _find_unknown_header(rows: list[_Cells]) -> _Cells:
     if any(all(map(is_number, values)) for values in below):
         return first
     has_only_names = all(map(_IDENTIFIER.fullmatch, first))
-    has_class = any(_is_class(first, position, full) for position in range(len(first)))
+    has_class = any(_recurs_in_column(first, position, full) for position in range(len(first)))
     has_sentences = any(min(map(len, values)) > len(name) for name, values in zip(first, below, strict=True))
     return first if has_only_names and has_sentences and not has_class else []
 
 
-def _is_class(row: _Cells, position: int, rows: list[_Cells]) -> bool:
-    """Returns whether a cell's value comes again in its column."""
+def _recurs_in_column(row: _Cells, position: int, rows: list[_Cells]) -> bool:
+    """Returns whether a cell's value comes again in its column, as a class label does and a column's name does not."""
     return any(other != row and other[position : position + 1] == [row[position]] for other in rows)
 
 
 def _check_header(file: TextFile, header: _Cells, rows_above: int, columns: Columns) -> None:
-    """Refuses a repeated name, and warns of any row that is left out but could have been data."""
+    """Refuses a repeated column name. Warns if rows above the header are skipped, or if the header is a guess."""
     for name, count in Counter(normalize_name(name) for name in header if name).items():
         if count > 1:
             raise QuantizationError(f"{file.path} has two columns named {name!r}. Rename one.")
@@ -213,8 +216,12 @@ def _check_header(file: TextFile, header: _Cells, rows_above: int, columns: Colu
         _log.warning("%s: took the first row, %s, for a header.", file.path, header)
 
 
-def _number_columns(rows: list[_Cells], columns: Columns) -> list[str]:
-    """Returns the names 1, 2, ... A last or first column of classes is the label, and two beside it are a pair."""
+def _name_headerless_columns(rows: list[_Cells], columns: Columns) -> list[str]:
+    """Returns names for the columns of a table without a header: "1", "2" and so on.
+
+    A last or first column of classes is named "label", and exactly two other columns are named as a pair of texts. A
+    column that the user chose by its number keeps that number.
+    """
     full = _select_full_rows(rows)
     width = len(full[0]) if full else 0
     numbers = [str(number) for number in range(1, width + 1)]
@@ -228,7 +235,7 @@ def _number_columns(rows: list[_Cells], columns: Columns) -> list[str]:
 
 
 def _are_labels(values: list[str]) -> bool:
-    """Returns whether a column holds numbers, or a few short class names, alone or joined."""
+    """Returns whether a column holds numbers or a few short class names. A cell may join several names."""
     present = [value for value in values if not _MISSING_VALUE.fullmatch(value)]
     if present and all(map(is_number, present)):
         return True

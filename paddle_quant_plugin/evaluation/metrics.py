@@ -1,4 +1,8 @@
-"""The metrics that tasks are scored by. Each adds one sample's terms to sums over all samples."""
+"""The metrics that compare a quantized model's outputs with the float model's outputs, and with labels.
+
+Each `add_*` function adds one sample to the running `Totals`. Its `reference` is the float model's output, and its last
+argument is the sample's label, or None. A `Match` function scores a `found` value against a `wanted` value.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -45,7 +49,10 @@ class Ratio:
 
 @dataclass
 class Totals:
-    """The running sums of an evaluation. A task uses the ratios that apply to it. A loss is a cross-entropy.
+    """The running sums of an evaluation. A task uses the ratios that apply to it.
+
+    `agreement` ratios compare the two models. `accuracy`, `f1` and `loss` (a cross-entropy) compare the quantized model
+    with the labels, and their `float_` versions compare the float model with the labels.
 
     Attributes:
         vectors: The float and the quantized embedding of each distinct text.
@@ -70,7 +77,7 @@ class Totals:
 
     @property
     def is_empty(self) -> bool:
-        """Returns whether the comparison of the two models is 0 / 0."""
+        """Returns whether neither model gave anything to compare, so that the agreement or the error is 0 / 0."""
         return not (self.agreement.denominator or self.squared_error.denominator or self.squared_error.numerator)
 
 
@@ -80,7 +87,10 @@ def require_finite(outputs: Sequence[np.ndarray]) -> None:
 
 
 def squared_error(reference: Sequence[np.ndarray], quantized: Sequence[np.ndarray]) -> Ratio:
-    """Returns the squared error over the reference's energy. A misshapen or non-finite output is all error."""
+    """Returns the squared error over the reference's sum of squares.
+
+    An output that has the wrong shape, or is not finite, counts as an error of 100%.
+    """
     require_finite(reference)
     ratio = Ratio()
     for expected, actual in zip(reference, quantized, strict=True):
@@ -121,9 +131,9 @@ def _add_distributions(
 
     It takes the rows in chunks that stay in the CPU's cache.
     """
-    step = max(1, _CHUNK_VALUES // reference.shape[1])
-    for start in range(0, len(reference), step):
-        rows = slice(start, start + step)
+    chunk_rows = max(1, _CHUNK_VALUES // reference.shape[1])
+    for start in range(0, len(reference), chunk_rows):
+        rows = slice(start, start + chunk_rows)
         if not np.isfinite(quantized[rows]).all():
             require_finite([reference])
             raise QuantizationError(
@@ -139,11 +149,16 @@ def _add_distributions(
 
 
 def add_next_tokens(totals: Totals, reference: np.ndarray, quantized: np.ndarray, next_tokens: np.ndarray) -> None:
+    """Adds the KL divergence, the top-1 agreement and both cross-entropies of logits [tokens, vocabulary]."""
     _add_distributions(totals, reference, quantized, next_tokens)
     totals.agreement.add(*_argmax_matches(quantized, reference.argmax(1)))
 
 
 def add_classes(totals: Totals, reference: np.ndarray, quantized: np.ndarray, classes: np.ndarray | None) -> None:
+    """Adds the KL divergence and top-1 agreement of logits [predictions, classes].
+
+    Given the true `classes`, it also adds each model's accuracy.
+    """
     _add_distributions(totals, reference, quantized)
     totals.agreement.add(*_argmax_matches(quantized, reference.argmax(1)))
     if classes is not None:
@@ -152,13 +167,16 @@ def add_classes(totals: Totals, reference: np.ndarray, quantized: np.ndarray, cl
 
 
 def add_span(totals: Totals, reference: np.ndarray, quantized: np.ndarray, truth: None) -> None:
-    """Adds an answer span, whose two rows are the start's logits and the end's. Both must agree."""
+    """Adds an extractive QA sample, whose two rows of logits are for the span's start and for its end.
+
+    The models agree only if they choose the same start and the same end.
+    """
     _add_distributions(totals, reference, quantized)
     totals.agreement.add(np.array_equal(reference.argmax(1), quantized.argmax(1)), 1)
 
 
 class GeneratedText(NamedTuple):
-    """The `text` that a model wrote, and its `logits` for each token of what the float model wrote."""
+    """The `text` that a model generated, and its `logits` when teacher-forced on the float model's tokens."""
 
     text: str
     logits: np.ndarray
@@ -170,7 +188,7 @@ def add_generated_text(totals: Totals, reference: GeneratedText, quantized: Gene
 
 
 def add_match(match: Match, totals: Totals, reference: object, quantized: object, truth: object) -> None:
-    """Adds how well the quantized answer matches the float one, and how well both match the truth."""
+    """Adds how well the quantized output matches the float output, and how well each matches the label, by `match`."""
     totals.agreement.add(*match(quantized, reference))
     if truth is not None:
         totals.float_accuracy.add(*match(reference, truth))
@@ -186,22 +204,24 @@ def equality(found: object, wanted: object) -> Terms:
 
 
 def text_equality(found: str, wanted: str) -> Terms:
-    """Compares two recognized texts. A pair of empty ones does not count."""
+    """Compares two recognized texts. If both are empty, the sample does not count."""
     return equality(found, wanted) if found or wanted else (0, 0)
 
 
 def line_f_score(found: Counter[str], wanted: Counter[str]) -> Terms:
+    """Returns the terms of the F-score between two multisets of text lines."""
     return 2 * (found & wanted).total(), found.total() + wanted.total()
 
 
 def edit_similarity(found: Sequence[str], wanted: Sequence[str]) -> Terms:
-    """Returns the share of the longer sequence that needs no edit."""
+    """Returns the terms of the Levenshtein similarity: the share of the longer sequence that needs no edit."""
     from rapidfuzz.distance import Levenshtein
 
     return Levenshtein.similarity(found, wanted), max(len(found), len(wanted))
 
 
 def cosine(found: np.ndarray, wanted: np.ndarray) -> Terms:
+    """Returns the cosine of two vectors, and a count of 1. The count is 0 if the wanted vector is all zeros."""
     require_finite([wanted])
     lengths = np.linalg.norm(found) * np.linalg.norm(wanted)
     return np.vdot(found, wanted) / lengths if 0 < lengths < np.inf else 0, bool(wanted.any())
@@ -214,7 +234,7 @@ def mask_overlap(found: np.ndarray, wanted: np.ndarray) -> Terms:
 
 
 class Box(NamedTuple):
-    """A detected or labelled region. A label without a class may be found or missed at no cost."""
+    """A detected or labelled region. A labelled box without a class is "don't care": it may be found or missed."""
 
     class_id: int | None
     outline: "Polygon"
@@ -265,6 +285,7 @@ def _f_score(found: frozenset, wanted: frozenset) -> Terms:
 
 
 def _add_items(totals: Totals, reference: FoundItems, quantized: FoundItems, truth: frozenset | None) -> None:
+    """Adds the F1 between the two models' items and, given labels, each model's F1 against the labels."""
     totals.f1_agreement.add(*_f_score(quantized.items, reference.items))
     if truth is not None:
         totals.float_f1.add(*_f_score(reference.items, truth))
@@ -278,7 +299,10 @@ def add_spans(totals: Totals, reference: FoundItems, quantized: FoundItems, trut
 
 
 def add_choices(totals: Totals, reference: FoundItems, quantized: FoundItems, truth: frozenset | None) -> None:
-    """Adds the F1 of what is read from logits [choices, alternatives]: a token's tag, or a label's yes or no."""
+    """Adds the KL divergence and agreement of logits [choices, alternatives], and the F1 of the items read from them.
+
+    A choice is a token's tag, or a label's yes or no.
+    """
     add_classes(totals, reference.outputs, quantized.outputs, None)
     _add_items(totals, reference, quantized, truth)
 
@@ -298,6 +322,7 @@ class PooledEmbedding(NamedTuple):
 
 
 def add_embedding(totals: Totals, reference: PooledEmbedding, quantized: PooledEmbedding, truth: None) -> None:
+    """Adds the hidden states' error and the vectors' cosine, and keeps the vectors for `neighbour_overlap`."""
     add_outputs(totals, [reference.states], [quantized.states], None)
     totals.cosine.add(*cosine(quantized.vector, reference.vector))
     totals.vectors[reference.vector.tobytes()] = reference.vector, quantized.vector  # a repeated text is no neighbour
@@ -307,11 +332,12 @@ def neighbour_overlap(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> float |
     """Returns the share of each text's five nearest neighbours that both models find, or None for too few texts."""
     if len(pairs) <= 2 * _NEIGHBOURS:
         return None
-    reference, quantized = (_nearest(np.stack(vectors)) for vectors in zip(*pairs, strict=True))
+    reference, quantized = (_nearest_neighbours(np.stack(vectors)) for vectors in zip(*pairs, strict=True))
     return float((reference[:, :, None] == quantized[:, None]).any(2).mean())
 
 
-def _nearest(vectors: np.ndarray) -> np.ndarray:
+def _nearest_neighbours(vectors: np.ndarray) -> np.ndarray:
+    """Returns the indices of each vector's nearest other vectors, by cosine."""
     directions = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30)
     nearest = np.empty((len(vectors), _NEIGHBOURS), int)
     for index, direction in enumerate(directions):
@@ -322,19 +348,24 @@ def _nearest(vectors: np.ndarray) -> np.ndarray:
 
 
 class PassageScore(NamedTuple):
-    """A passage's `score`, [1], for a `query`."""
+    """A reranker's `score` of a passage, as an array of shape [1], and the `query` that it was scored for."""
 
     score: np.ndarray
     query: Hashable
 
 
 def add_score(totals: Totals, reference: PassageScore, quantized: PassageScore, truth: None) -> None:
+    """Adds the error of a passage's score, and keeps both scores for `rank_correlation`."""
     add_outputs(totals, [reference.score], [quantized.score], None)
     totals.scores.append((reference.query, reference.score.item(), quantized.score.item()))
 
 
 def rank_correlation(scores: Sequence[tuple[Hashable, float, float]]) -> float | None:
-    """Returns Spearman's correlation: the mean over queries if most have several passages, or else over all samples."""
+    """Returns Spearman's correlation between the float and the quantized scores, or None if it is undefined.
+
+    If at least half of the samples belong to queries with three or more passages, it is the mean over those queries.
+    Otherwise all samples are ranked together.
+    """
     from scipy.stats import spearmanr
 
     by_query = defaultdict(list)
@@ -352,7 +383,7 @@ def rank_correlation(scores: Sequence[tuple[Hashable, float, float]]) -> float |
 
 
 class GeneratedTokens(NamedTuple):
-    """The `tokens` that a model wrote, and its `logits` for each token of what the float model wrote."""
+    """The `tokens` that a model generated, and its `logits` when teacher-forced on the float model's tokens."""
 
     tokens: tuple[int, ...]
     logits: np.ndarray

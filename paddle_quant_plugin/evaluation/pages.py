@@ -1,4 +1,4 @@
-"""What a model found on a page, in a form that the report can draw."""
+"""The boxes that an OCR or layout model found on a page, in a form that the report can draw."""
 
 import base64
 from collections import Counter
@@ -13,14 +13,14 @@ Corners = tuple[tuple[float, float], ...]
 
 
 class Finding(NamedTuple):
-    """A box, with its text or its class."""
+    """A box that a model found, with its recognized text or its class."""
 
     corners: Corners
     text: str = ""
 
 
 class Thumbnail(NamedTuple):
-    """A small image of a page. `width` and `height` are the page's own, in which boxes are measured."""
+    """A small image of a page. `width` and `height` are those of the full page, in whose pixels boxes are measured."""
 
     jpeg: bytes
     width: int
@@ -29,7 +29,10 @@ class Thumbnail(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class PageView:
-    """One model's findings on a page. Two views are equal if their texts are, wherever their boxes lie."""
+    """The boxes that one model found on a page.
+
+    Two such objects are equal if their texts are equal, wherever the boxes are.
+    """
 
     findings: tuple[Finding, ...]
     thumbnail: Callable[[], Thumbnail] = field(repr=False)
@@ -46,7 +49,7 @@ class PageView:
 
 
 def _mark_differences(view: PageView, other: PageView) -> list[Outline]:
-    """Returns the outlines of a view, with those marked whose text the other view lacks."""
+    """Returns an outline for each box of `view`. It is marked as differing if `other` lacks the box's text."""
     unmatched = other.texts
     outlines = []
     for corners, text in view.findings:
@@ -63,7 +66,7 @@ def _describe_outlines(outlines: list[Outline]) -> str:
 
 
 def page_example(where: str, reference: PageView, quantized: PageView) -> Example:
-    """Returns a page as an example for the report. Its text lists only the findings that differ."""
+    """Returns a page as an example for the report: a picture with both models' boxes, and the texts that differ."""
     thumbnail = reference.thumbnail()
     picture = Picture(
         jpeg_base64=base64.b64encode(thumbnail.jpeg).decode(),

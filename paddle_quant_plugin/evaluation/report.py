@@ -1,4 +1,4 @@
-"""The report: what `--json` prints and report.json holds. A field that does not apply is left out there."""
+"""The schema of the report, which `--json` prints and report.json holds. Both omit a field that does not apply."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 
 class Size(BaseModel):
-    """The size of the weights' files, in the result and in the float model."""
+    """The size of the weights' files, of the quantized and of the float model."""
 
     bytes: int
     float_bytes: int | None = None
@@ -28,7 +28,10 @@ class LayerReport(BaseModel):
 
 
 class Runtime(BaseModel):
-    """How a dynamic model runs on this machine. `path` is "fused" or "layer-by-layer"."""
+    """How a dynamic-graph (eager) model runs on this machine.
+
+    `path` is "fused" (whole transformer blocks in one native call) or "layer-by-layer", and `reason` explains it.
+    """
 
     kernels: str
     path: str
@@ -36,7 +39,7 @@ class Runtime(BaseModel):
 
 
 class Outline(BaseModel):
-    """A box on a page. It `differs` if the other model did not find its text."""
+    """A box that the float or the quantized model found on a page. `differs` is set if the other lacks its text."""
 
     corners: tuple[tuple[float, float], ...]
     text: str
@@ -44,7 +47,7 @@ class Outline(BaseModel):
 
 
 class Picture(BaseModel):
-    """A page with the boxes of both models."""
+    """An image of a page, with the boxes of the float model (`reference`) and of the quantized model."""
 
     jpeg_base64: str
     width: int
@@ -54,7 +57,7 @@ class Picture(BaseModel):
 
 
 class Example(BaseModel):
-    """One input with both models' answers. Only report.html shows the `picture`."""
+    """One input, with the float and the quantized model's outputs. Only report.html shows the `picture`."""
 
     input: str
     float: str
@@ -66,12 +69,15 @@ class Fidelity(BaseModel):
     """How close the quantized model stays to float.
 
     Attributes:
-        redacted_data: The name of the data without its path, if the data is the user's. A result stores this one.
+        redacted_data: The name of the data without its path, if the data is the user's. The report in a quantized
+            folder has this name in place of `data`.
+        predictions: How many predictions, such as next tokens, were compared.
         kl: The mean KL(float ‖ quantized), in nats.
-        edit_distance: The share of a generated text's characters that differ from float's.
-        equal_outputs: The share of the generated texts that equal float's.
-        f1_agreement: The F1, with the float model's findings as the truth.
-        findings: How many spans, entities or labels the two models find, on average.
+        agreement: How well the outputs match the float model's outputs, from 0 to 1, by the task's measure.
+        edit_distance: The share of a generated text's characters that differ from the float model's text.
+        equal_outputs: The share of the generated texts that equal the float model's text.
+        f1_agreement: The F1, with what the float model finds as the truth.
+        findings: How many spans, entities or labels a model finds in all the data: the mean of the two models.
         drop: The loss that `--max-drop` bounds, in `drop_unit`.
     """
 
@@ -102,10 +108,13 @@ class Fidelity(BaseModel):
 
 
 class Speed(BaseModel):
-    """The rates of both models. `speedup` is over the `baseline`. If there are several, `baselines` has their rates.
+    """The speeds of the quantized and the float model.
 
-    What was timed is a prompt of `prompt_tokens`, or else samples of `sample_tokens` on average, or else inputs of
-    which the first has the `sample_shape`.
+    `baseline` names the way of running the float model that `speedup` is measured against. If several ways were timed,
+    `baselines` has the samples per second of each.
+
+    What was timed is a prompt of `prompt_tokens`, or else samples of `sample_tokens` on average, or else inputs such as
+    the first sample, whose shape is `sample_shape`.
     """
 
     threads: int
@@ -136,7 +145,11 @@ class Speed(BaseModel):
 
 
 class Budget(BaseModel):
-    """The outcome of a budget. `raised` names the promoted layers and, for a dynamic model, their new formats."""
+    """Whether the user's limit on the loss (`max_drop`) or on the size (`max_size`) was met.
+
+    `raised` names the layers that got more bits or stayed in float. For a dynamic-graph model it maps each to its new
+    format.
+    """
 
     max_drop: float | None
     max_size: int | None
@@ -146,19 +159,22 @@ class Budget(BaseModel):
 
 
 class TrainingSummary(BaseModel):
+    """What quantization-aware training did. `loss` names the loss function, and `last_loss` is its last value."""
+
     steps: int
     samples: int
     loss: str
     last_loss: float
 
 
-Loss = Literal["negligible", "noticeable", "serious", "unknown"]
+Loss = Literal["negligible", "noticeable", "serious", "unknown"]  # the grades of a loss of quality
+# The reasons why an evaluation may prove little. "noise" means that its inputs were random.
 Caveat = Literal["noise", "built-in data", "little data", "no prompts", "long texts"]
 Goal = Literal["fidelity", "speed", "check"]
 
 
 class GradedMetric(NamedTuple):
-    """A figure with its limits: it is negligible up to the one, and serious past the other."""
+    """A measured loss with its limits: `value` is negligible up to `negligible`, and serious above `serious`."""
 
     measure: Literal["kl", "labels", "answers", "characters"]
     value: float
@@ -167,12 +183,14 @@ class GradedMetric(NamedTuple):
 
 
 class Verdict(BaseModel):
-    """The grade of a result's loss. `doubts` say why the check behind it is weak.
+    """The grade of a quantized model's loss of quality. `doubts` say why the evaluation behind it proves little.
 
     Attributes:
-        goal: What the next command is for.
+        next_command: The command that we suggest running next.
+        goal: What that command is for: less loss, more speed or a better evaluation.
         metric: The figure that decided the grade.
-        stage: The stage of a pipeline whose grade it is.
+        enough_samples: How many samples the task needs for a sound evaluation.
+        stage: If a pipeline is graded by its worst model, the name of that model.
     """
 
     loss: Loss
@@ -189,10 +207,11 @@ class Verdict(BaseModel):
 
 
 class Report(BaseModel):
-    """All that is reported about a result.
+    """All that is reported about a quantized model.
 
-    `layers` and `kv_cache` count the layers of each kind. `stages` are the models of a pipeline. `private_notes` name
-    the user's files, and `samples_page` shows the user's samples, so no result's folder holds either.
+    `layers` and `kv_cache` count the layers of each kind. `stages` has a report for each model of a PaddleX pipeline.
+    `private_notes` name the user's files, and `samples_page` is the path of a page that shows the user's samples, so
+    the quantized folder holds neither.
     """
 
     verdict: Verdict | None = None
@@ -222,12 +241,14 @@ class Report(BaseModel):
 
 
 class ExportReport(Report):
-    """The report of an export, whose `fidelity` is to the quantized model. A plugin's exporter may add any keys.
+    """The report of an export. Its `fidelity` compares the export with the quantized model, and not with float.
+
+    A plugin's exporter may add any keys.
 
     Attributes:
         bytes: The size of the weights' files.
         warnings: Those of the `notes` that say where the export will not work.
-        speedup: How much faster it is than the same graph in float.
+        speedup: How many times as fast the export is as the same graph in float.
     """
 
     model_config = ConfigDict(extra="allow")

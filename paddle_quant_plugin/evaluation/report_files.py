@@ -1,7 +1,7 @@
-"""Writes report.json, report.html and the log. The page needs no other file and runs no script.
+"""Writes report.json, report.html and the log. The HTML page needs no other file and runs no script.
 
-The files in a result's folder travel with it, so they hold neither the user's samples nor the paths of those. The page
-with the samples is written beside the folder.
+A quantized folder may be shared, so its files hold neither the user's samples nor their paths. A second page, which
+shows the samples, is written beside the folder.
 """
 
 import functools
@@ -27,7 +27,7 @@ _OWNER_ONLY = 0o600
 
 
 def redact_report(report: Report) -> Report:
-    """Returns a copy for the result's folder. It has all the figures, and samples only if those are built in."""
+    """Returns a copy to store in the quantized folder. It keeps all figures, and examples only from built-in data."""
     copy = report.model_copy(deep=True)
     copy.recipe = redact_data_paths(report.recipe)
     copy.private_notes = []
@@ -39,18 +39,24 @@ def redact_report(report: Report) -> Report:
 
 
 def write_report(folder: Path, report: Report, log: str) -> None:
-    """Writes a redacted report into a result's folder. The log's first line is the command that reproduces it."""
+    """Writes a report, which the caller has redacted, and the log into a quantized folder.
+
+    The log's first line is the command that reproduces the folder.
+    """
     write_json(folder / REPORT_NAME, report.as_json())
     (folder / PAGE_NAME).write_text(_render_page(report, log), encoding="utf-8", errors="backslashreplace")
     (folder / LOG_NAME).write_text(log, encoding="utf-8", errors="backslashreplace")
 
 
 def write_samples_page(folder: Path, report: Report, log: str) -> str | None:
-    """Writes the whole report beside a result's folder, if it shows any of the user's samples. Returns its path."""
+    """Writes the unredacted report as a page beside the quantized folder, and returns the page's path.
+
+    It returns None if the report shows none of the user's samples, or if the page cannot be written.
+    """
     fidelities = [part.fidelity for part in (report, *report.stages.values()) if part.fidelity]
     try:
         path = _samples_page_path(folder)
-        path.unlink(missing_ok=True)  # it is about an earlier result
+        path.unlink(missing_ok=True)  # an existing page describes an earlier model
         if not any(fidelity.redacted_data and fidelity.examples for fidelity in fidelities):
             return None
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, _OWNER_ONLY)
@@ -63,7 +69,7 @@ def write_samples_page(folder: Path, report: Report, log: str) -> str | None:
 
 
 def _samples_page_path(folder: Path) -> Path:
-    """Returns the first of FOLDER-samples.html, FOLDER-samples-2.html and so on that is no file of the user's."""
+    """Returns the first of FOLDER-samples.html, FOLDER-samples-2.html and so on that is free or is our own page."""
     endings = itertools.chain(["samples"], (f"samples-{index}" for index in itertools.count(2)))
     paths = (folder.with_name(f"{folder.name}-{ending}.html") for ending in endings)
     return next(path for path in paths if not os.path.lexists(path) or _is_our_page(path))

@@ -1,4 +1,4 @@
-"""Times models. Models that are compared take turns, so that a busy moment slows all alike."""
+"""Times models. The rounds of models that are compared are interleaved, so that a busy moment slows all alike."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +13,11 @@ SLOWDOWN_THRESHOLD = 0.95
 
 
 class Rounds(NamedTuple):
-    """How often to time the samples. Past the `minimum`, another round starts only within `seconds`."""
+    """How many times to time the samples.
+
+    After the `minimum`, another round starts only if less than `seconds` have passed in all. If `warms_up` is set, each
+    model first runs one sample untimed.
+    """
 
     minimum: int = 1
     maximum: int = 1
@@ -23,7 +27,7 @@ class Rounds(NamedTuple):
 
 _ONE_ROUND = Rounds()
 ONE_WARM_ROUND = Rounds(warms_up=False)  # for models that have just run on these samples
-# The first round warms an engine up for each shape, and the median discards it.
+# The first round warms the inference engine up for each shape, and the median discards that round.
 THOROUGH_ROUNDS = Rounds(minimum=4, maximum=16, seconds=4.0)
 QUICK_ROUNDS = Rounds(minimum=3, maximum=16, seconds=1.0)
 
@@ -38,7 +42,7 @@ def describe_slowdown(speedup: float, baseline: str) -> str | None:
 
 
 class TokenRates(NamedTuple):
-    """The tokens a second of prefill and of decoding, for a prompt of `prompt_tokens`."""
+    """The tokens per second of prefill (`prompt`) and of decoding, for a prompt of `prompt_tokens`."""
 
     prompt: float
     decoding: float
@@ -48,7 +52,7 @@ class TokenRates(NamedTuple):
 def samples_per_second(
     models: Mapping[str, Callable[[Sample], object]], samples: Sequence[Sample], rounds: Rounds = _ONE_ROUND
 ) -> dict[str, float]:
-    """Returns each model's rate. Each sample counts with its median time over the rounds."""
+    """Returns each model's samples per second. Each sample counts with its median time over the rounds."""
     if rounds.warms_up:
         for run in models.values():
             run(samples[0])
@@ -69,7 +73,7 @@ def _time_call(run: Callable[[Sample], object], sample: Sample) -> float:
 
 
 def token_rates(generate: Callable[[Callable[[], None]], object], prompt_tokens: int) -> TokenRates:
-    """Times one generation of at least two tokens. `generate` calls the function that it is given after each."""
+    """Times one generation of at least two tokens. `generate` takes a callback, and must call it after each token."""
     moments = [time.perf_counter()]
     generate(lambda: moments.append(time.perf_counter()))
     first_token, *later_tokens = np.diff(moments).tolist()

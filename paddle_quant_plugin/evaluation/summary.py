@@ -1,4 +1,4 @@
-"""The body of a report: the table that compares the two models, and the lines on how the result was made."""
+"""The body of a report: the table that compares the float and the quantized model, and the lines of detail below it."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -8,7 +8,7 @@ from . import tasks
 from .report import Fidelity, Report, Speed
 from .text import EMPTY, Text, join_texts, pad_latin, pluralize, size_text, translate
 
-ROOT_LAYER_NAME = "the model's own weights"  # stands for the layer without a name
+ROOT_LAYER_NAME = "the model's own weights"  # shown for the root layer, whose name is empty
 _MAX_LISTED_LAYERS = 4
 _SEMICOLON = Text("; ", "；")
 
@@ -41,7 +41,7 @@ _RELATIVE_METRICS = {
     "edit_distance": (Text("Edit distance", "编辑距离"), ".2%"),
     "relative_error": (Text("Output error", "输出误差"), ".2%"),
 }
-# What each of them means. The meaning of "agreement" depends on the task.
+# What each of those fields means. The meaning of "agreement" depends on the task.
 _MEANINGS = {
     "f1_agreement": Text(
         "How well it finds what float finds, and nothing else.", "以浮点模型的结果为准，综合衡量是否找全、找准。"
@@ -64,7 +64,7 @@ _MEANINGS = {
 }
 
 
-# What each task compares, be it with the float model's answers or with the labels.
+# The things that each task compares, whether with the float model's outputs or with the labels.
 _TOKENS = Text("likeliest next tokens", "最可能的下一个 token")
 _COMPARED_THINGS = {
     tasks.LANGUAGE_MODEL.name: _TOKENS,
@@ -117,6 +117,7 @@ def _speed_rows(speed: Speed) -> Iterator[TableRow]:
 
 
 def _speed_cells(float_rate: float | None, rate: float | None, baseline: str) -> tuple[str, str, Text]:
+    """Returns a row's last three cells: the float model's rate, the quantized model's rate and their ratio."""
     assert float_rate and rate
     name = translate(baseline)
     ratio = rate / float_rate
@@ -150,6 +151,7 @@ def _score_cells(float_score: float, score: float) -> tuple[str, str, Text]:
 
 
 def fidelity_rows(fidelity: Fidelity) -> Iterator[TableRow]:
+    """Yields a row for each measure of quality that was taken."""
     things = compared_things(fidelity.task)
     match = Text(f"The share of its {things.english} that match", f"{pad_latin(things.chinese).lstrip()}一致的比例")
     if fidelity.task == tasks.EMBEDDING.name:
@@ -177,12 +179,12 @@ def detail_lines(report: Report) -> Iterator[Text]:
     yield from _runtime_lines(report)
     for name, stage in report.stages.items():
         yield from _stage_lines(name, stage, with_figures=not report.fidelity)
-    yield from _run_lines(report)
+    yield from _evaluation_training_and_budget_lines(report)
     yield from note_lines(report)
 
 
 def note_lines(report: Report) -> Iterator[Text]:
-    """Yields the notes, and where the result lies."""
+    """Yields the notes, and the paths of the quantized folder and of the page with the user's samples."""
     for note in map(translate, report.notes):
         yield Text(f"Note: {note.english}", f"备注：{note.chinese}")
     if report.work_dir is not None:
@@ -195,6 +197,7 @@ def note_lines(report: Report) -> Iterator[Text]:
 
 
 def _scheme_line(report: Report) -> Text:
+    """Returns the line that names the scheme, the algorithm and the calibration data."""
     scheme = report.recipe.get("scheme")
     algorithm = report.recipe.get("algorithm")
     parts = [Text(f"Scheme: {scheme} by {algorithm}", f"方案：{scheme}，算法 {algorithm}")]
@@ -257,6 +260,7 @@ def _list_layers(names: list[str]) -> Text:
 
 
 def _runtime_lines(report: Report) -> Iterator[Text]:
+    """Yields the lines that say how the model runs: on which path and kernels, or on which inference engine."""
     runtime = report.runtime
     if runtime:
         path, reason, kernels = (translate(each).chinese for each in (runtime.path, runtime.reason, runtime.kernels))
@@ -269,6 +273,7 @@ def _runtime_lines(report: Report) -> Iterator[Text]:
 
 
 def _stage_lines(name: str, stage: Report, with_figures: bool) -> Iterator[Text]:
+    """Yields the lines on one model of a PaddleX pipeline: its layers and, if `with_figures` is set, its fidelity."""
     layers = _count_layers(stage.layers)
     yield Text(f"Layers of {name}: {layers.english}", f"{name}：{layers.chinese}")
     if stage.fidelity and with_figures:
@@ -279,8 +284,8 @@ def _stage_lines(name: str, stage: Report, with_figures: bool) -> Iterator[Text]
         yield Text(f"{name}, on {count} samples: {figures.english}", f"{name}（{count} 个样本）：{figures.chinese}")
 
 
-def _run_lines(report: Report) -> Iterator[Text]:
-    """Yields a line each on the evaluation, the training and the budget."""
+def _evaluation_training_and_budget_lines(report: Report) -> Iterator[Text]:
+    """Yields a line each on the evaluation data, the training, and the user's limit on loss or size, if they apply."""
     if report.fidelity:
         count = report.fidelity.samples
         data = translate(report.fidelity.data or "the data given")

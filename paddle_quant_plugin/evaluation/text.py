@@ -1,7 +1,7 @@
 """Text for the report, in English and Chinese.
 
-The report's own sentences are written as pairs. Those that a result stores in English, such as its notes and the names
-of its data, are translated by matching them against chinese.yaml.
+The report's own sentences are written in both languages in the source. Sentences that a quantized folder stores only in
+English, such as its notes and the names of its data, are translated by matching them against chinese.yaml.
 """
 
 import functools
@@ -14,7 +14,8 @@ import yaml
 
 CATALOGUE = Path(__file__).with_name("chinese.yaml")
 SLOT = re.compile(r"\{(\w+)\}")
-_NESTED_SLOT = "phrase"  # it holds another of our sentences; every other slot is the user's, and stays as it is
+# The slot {phrase} holds another of our sentences, and is translated too. All other slots keep their text.
+_NESTED_SLOT = "phrase"
 _MAX_TRANSLATED_LENGTH = 2000  # bounds the time that matching takes
 
 
@@ -61,16 +62,17 @@ def join_sentences(*texts: Text) -> Text:
 
 @functools.cache
 def _load_catalogue() -> dict[re.Pattern[str], str]:
+    """Returns each Chinese template, by a regular expression that matches its English sentence."""
     patterns = {}
     for english, chinese in yaml.safe_load(CATALOGUE.read_bytes()).items():
-        parts = SLOT.split(english)  # words and slots' names, in turn
+        parts = SLOT.split(english)  # literal text alternates with the names of slots
         pattern = "".join(f"(?P<{part}>.+?)" if index % 2 else re.escape(part) for index, part in enumerate(parts))
         patterns[re.compile(pattern)] = chinese
     return patterns
 
 
 def translate(english: str) -> Text:
-    """Looks a sentence up in the catalogue. One that is not there, such as a plugin's, stays in English."""
+    """Looks a sentence up in the catalogue. An unknown sentence, such as a third party's, stays in English."""
     if len(english) > _MAX_TRANSLATED_LENGTH:
         return Text.same(english)
     for pattern, chinese in _load_catalogue().items():

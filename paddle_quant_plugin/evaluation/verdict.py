@@ -1,4 +1,4 @@
-"""Grades a result's loss by the limits of its task, and words that verdict for the top of the report."""
+"""Grades a quantized model's loss of quality by its task's limits, and words the verdict for the top of the report."""
 
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -63,7 +63,10 @@ def grade(measured: Measurement, data_doubts: Iterable[Caveat] = ()) -> Verdict:
 
 
 def grade_by_stages(stages: Mapping[str, Report]) -> Verdict:
-    """Grades a result that was not measured as a whole: a pipeline by its worst stage, and any other as unknown."""
+    """Grades a model that was not measured as a whole.
+
+    A PaddleX pipeline gets the worst grade among its models (`stages`). Any other model is graded "unknown".
+    """
     verdicts = [stage.verdict.model_copy(update={"stage": name}) for name, stage in stages.items() if stage.verdict]
     return max(verdicts, key=lambda each: _GRADES_BEST_FIRST.index(each.loss), default=Verdict(loss="unknown"))
 
@@ -76,6 +79,7 @@ def _grade_metric(metric: GradedMetric) -> Loss:
 
 
 def _graded_metrics(measured: Measurement) -> Iterator[GradedMetric]:
+    """Yields the figures that the task is graded by, each with its limits."""
     fidelity = measured.fidelity
     if measured.task.limits is None:
         yield GradedMetric("kl", fidelity.kl or 0, *KL_LIMITS)
@@ -86,30 +90,31 @@ def _graded_metrics(measured: Measurement) -> Iterator[GradedMetric]:
     has_labels = fidelity.drop_unit in _LABEL_UNITS
     if has_labels:
         yield GradedMetric("labels", fidelity.drop, *LABEL_LIMITS)
-    # If over 10% of the answers change, the grade is serious even when accuracy holds.
+    # If over 10% of the outputs change, the grade is serious even when accuracy holds.
     if not has_labels or _grade_metric(distance) == "serious":
         yield distance
 
 
 def _has_little_data(measured: Measurement) -> bool:
+    """Returns whether too few tokens, samples or found items were compared for the grade to be trusted."""
     fidelity = measured.fidelity
     enough = measured.task.enough_samples
     if measured.task is tasks.LANGUAGE_MODEL:
         return (fidelity.predictions or 0) < _ENOUGH_TOKENS
-    has_few_findings = fidelity.findings is not None and fidelity.findings < enough  # an F1 rests on these alone
+    has_few_findings = fidelity.findings is not None and fidelity.findings < enough  # an F1 counts only found items
     return fidelity.samples < enough or has_few_findings
 
 
 def headline(report: Report, verdict: Verdict) -> Text:
-    """Returns the report's first line: how much smaller and faster the result is, and its grade."""
+    """Returns the report's first line: how much smaller and faster the quantized model is, and its grade."""
     percent = int(100 * (1 - (report.size.ratio or 1)) + 0.5)
     smaller = Text(f"{percent}% smaller", f"体积减小 {percent}%") if percent > 0 else Text("No smaller", "体积没有减小")
     if report.speed is None:
-        gain = Text(f"{smaller.english}. Its speed was not measured.", f"{smaller.chinese}，未测速度。")
+        savings = Text(f"{smaller.english}. Its speed was not measured.", f"{smaller.chinese}，未测速度。")
     else:
         faster = _describe_speed(report.speed)
-        gain = Text(f"{smaller.english}, and {faster.english}.", f"{smaller.chinese}，{faster.chinese}。")
-    return join_sentences(gain, _SEEMS_NEGLIGIBLE if verdict.only_seems_negligible else _LOSSES[verdict.loss])
+        savings = Text(f"{smaller.english}, and {faster.english}.", f"{smaller.chinese}，{faster.chinese}。")
+    return join_sentences(savings, _SEEMS_NEGLIGIBLE if verdict.only_seems_negligible else _LOSSES[verdict.loss])
 
 
 def _describe_speed(speed: Speed) -> Text:
@@ -128,7 +133,7 @@ def _describe_speed(speed: Speed) -> Text:
 
 
 def explain_verdict(report: Report, verdict: Verdict) -> Iterator[Text]:
-    """Yields the figure that decided the grade, and each reason why the check is weak."""
+    """Yields sentences on the figure that decided the grade, and on each reason why the evaluation proves little."""
     fidelity = (report.stages[verdict.stage] if verdict.stage else report).fidelity
     if fidelity is None:
         yield Text("It was not compared with the float model.", "没有与浮点模型对比。")
@@ -162,7 +167,7 @@ def _describe_metric(metric: GradedMetric, fidelity: Fidelity) -> Text:
 
 
 def _describe_distance(percent: float, fidelity: Fidelity) -> Text:
-    """Words `Measurement.distance`, whose meaning depends on the task."""
+    """Describes the distance from the float model (`Measurement.distance`) in the terms of the task's own measure."""
     if fidelity.f1_agreement is not None:
         return _describe_shortfall(percent, Text("F1", "F1"))
     if fidelity.cosine is not None or fidelity.task == tasks.EMBEDDING.name:
@@ -182,6 +187,7 @@ def _describe_changed_share(percent: float, things: Text) -> Text:
 
 
 def _describe_shortfall(percent: float, score: Text) -> Text:
+    """Describes a score that is `percent` points below a perfect match with the float model."""
     return Text(
         f"Its {score.english} against float is {100 - percent:.2f}%, a loss of {percent:.2f}%.",
         f"以浮点模型为准，其{pad_latin(score.chinese)}为 {100 - percent:.2f}%，损失 {percent:.2f}%。",

@@ -1,4 +1,4 @@
-"""XXH3-128 digests of files. They show damage, and are no signature: whoever changes a file can change its digest."""
+"""XXH3-128 digests of files. They detect damage, but not tampering: whoever changes a file can change its digest."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -8,8 +8,8 @@ import xxhash
 
 from ..result_files import MANIFEST_NAME, REPORT_FILES
 
-_CHUNK_BYTES = 1 << 18  # it stays in the cache from being read to being hashed
-_MEANING_KEYS = ("layers", "kv_cache", "settings")  # a manifest's other keys only tell how it came about
+_CHUNK_BYTES = 1 << 18  # small enough to stay in the CPU's cache between reading and hashing
+_MEANING_KEYS = ("layers", "kv_cache", "settings")  # the other keys only tell how the model was made
 
 
 def _add_file(digest: xxhash.xxh3_128, path: Path) -> None:
@@ -35,21 +35,24 @@ def fingerprint(paths: Iterable[Path]) -> str:
 
 
 def manifest_checksum(document: Mapping[str, object]) -> str:
-    """Digests the keys of a manifest that say what the weights mean."""
+    """Returns a digest of those entries of quantization.json that say how to interpret the weights."""
     return digest_json({key: document[key] for key in _MEANING_KEYS if key in document})
 
 
 def folder_checksums(folder: Path) -> dict[str, str]:
-    """Returns the checksum of each of a result's files, but for the manifest and the reports.
+    """Returns the checksum of each file in a quantized folder, except the manifest and the reports.
 
-    So two runs that give the same model also give the same checksums.
+    Those are left out so that two runs that give the same model also give the same checksums.
     """
     names = sorted([*(path.name for path in folder.iterdir() if path.is_file()), *nested_files(folder)])
     return {name: checksum(folder / name) for name in names if name not in (MANIFEST_NAME, *REPORT_FILES)}
 
 
 def nested_files(folder: Path) -> list[str]:
-    """Returns the files in a result's subfolders, but for a pipeline's stages, which have manifests of their own."""
+    """Returns the files in the direct subfolders of a quantized folder.
+
+    It skips a subfolder that has its own manifest, as each model of a pipeline does.
+    """
     paths = [path for path in folder.glob("*/*") if path.is_file() and not path.with_name(MANIFEST_NAME).exists()]
     return [path.relative_to(folder).as_posix() for path in paths]
 

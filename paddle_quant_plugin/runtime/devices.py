@@ -1,4 +1,7 @@
-"""Chooses the device of a run. Weights are always read and packed on the CPU."""
+"""Chooses the device of a quantization job, and runs the solvers' linear algebra on it.
+
+Weights are always read and packed on the CPU.
+"""
 
 import contextlib
 import logging
@@ -18,7 +21,7 @@ _DEVICE = re.compile(rf"(?P<kind>{'|'.join(_KINDS)}|cuda)(:(?P<index>\d{{1,4}}))
 
 
 def _count_cards(kind: str) -> int:
-    """Counts the cards of this kind that the driver shows, and so only those in CUDA_VISIBLE_DEVICES and its like."""
+    """Counts the visible accelerators of this kind. CUDA_VISIBLE_DEVICES and similar variables limit the count."""
     with contextlib.suppress(Exception):  # a build whose driver is missing raises whatever its runtime does
         if kind == "gpu":
             return paddle.device.cuda.device_count()
@@ -34,7 +37,10 @@ def _is_cpu_build() -> bool:
 
 
 def _launcher_card() -> int:
-    """Returns the card that the launcher chose for this rank. On a CPU build, Paddle does not set the attribute."""
+    """Returns the index of the accelerator that Paddle's distributed launcher chose for this process.
+
+    A CPU build of Paddle does not set the attribute, and gets 0.
+    """
     return int(getattr(paddle.distributed.ParallelEnv(), "_device_id", 0))
 
 
@@ -64,7 +70,7 @@ def choose_device(asked: str) -> str:
 
 
 class PaddleAlgebra(Algebra):
-    """The solvers' heavy algebra, in Paddle's operators on `device`."""
+    """Runs the heavy linear algebra of GPTQ and the other solvers on `device`, with Paddle's operators."""
 
     def __init__(self, device: str) -> None:
         self.device = device
@@ -80,9 +86,11 @@ class PaddleAlgebra(Algebra):
             return paddle.matmul(self._to_device(left), self._to_device(right)).numpy()
 
     def add_product(self, total: np.ndarray, left: np.ndarray, right: np.ndarray) -> None:
+        """Adds leftᵀ @ right to `total`, in place."""
         total += self.matmul(left.T, right)
 
     def add_gram(self, gram: np.ndarray, rows: np.ndarray) -> None:
+        """Adds the lower triangle of rowsᵀ @ rows to `gram`, in place."""
         with default_device(self.device):
             tensor = self._to_device(rows)
             gram += paddle.matmul(tensor, tensor, transpose_x=True).tril().numpy()
@@ -95,9 +103,9 @@ class PaddleAlgebra(Algebra):
 
 @contextlib.contextmanager
 def default_device(device: str) -> Iterator[None]:
-    """Makes `device` Paddle's default for a while. The caller's is restored, also after an error."""
+    """Makes `device` Paddle's default within the block. The previous default is restored, also after an error."""
     before = paddle.get_device()
-    if before == device:  # the default is shared by all threads
+    if before == device:  # all threads share the default, so it is not set without need
         yield
         return
     paddle.set_device(device)
@@ -109,6 +117,9 @@ def default_device(device: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def solving_on(device: str) -> Iterator[None]:
-    """Builds models on the CPU, and sends the solvers' algebra to `device`. "cpu" keeps an outer choice."""
+    """Within the block, models are built on the CPU, and the solvers' linear algebra runs on `device`.
+
+    If `device` is "cpu", the algebra stays on whatever device an enclosing block has chosen.
+    """
     with default_device("cpu"), using_algebra(current_algebra() if device == "cpu" else PaddleAlgebra(device)):
         yield

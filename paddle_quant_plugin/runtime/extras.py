@@ -18,7 +18,10 @@ def _install_hint(extra: str) -> str:
 
 
 def explain_missing_module(module: str, extra: str) -> str | None:
-    """Says why paddlenlp or paddle2onnx is missing, or returns None. Both install only up to Python 3.12."""
+    """Returns the name of paddlenlp or paddle2onnx with why it is missing, for a message, or None if it is installed.
+
+    Both install only up to Python 3.12.
+    """
     if module in sys.modules or find_spec(module):
         return None
     if sys.version_info >= (3, 13):
@@ -29,7 +32,7 @@ def explain_missing_module(module: str, extra: str) -> str | None:
 def explain_missing_converter() -> str | None:
     """Says why paddle2onnx cannot be used, or returns None.
 
-    Its builds for Windows import functions from a library in which Paddle 3.3 no longer has them.
+    Its Windows builds import functions from one of Paddle's libraries, which no longer has them in Paddle 3.3.
     """
     if sys.platform == "win32":
         return "paddle2onnx, which does not load on Windows with Paddle 3.3"

@@ -19,8 +19,11 @@ _LICENCE_AND_CARD = re.compile(
 MAX_JSON_BYTES = 64 << 20
 
 
-def _roots(folder: Path) -> list[Path]:
-    """Returns where a folder's files may lie: in it or, for a snapshot in a hub's cache, in that cache's `blobs`."""
+def _allowed_folders(folder: Path) -> list[Path]:
+    """Returns the folders that may hold a model's files.
+
+    They are the model's folder and, for a snapshot in a hub's cache, that cache's `blobs`.
+    """
     folder = folder.resolve()
     repositories = [each.parent for each in folder.parents if each.name == "snapshots" and "--" in each.parent.name]
     return [folder, *(root / "blobs" for repository in repositories for root in (repository, repository.parent))]
@@ -28,7 +31,7 @@ def _roots(folder: Path) -> list[Path]:
 
 def is_own_file(path: Path, folder: Path) -> bool:
     """Returns whether the path leads to a regular file in the folder. Opening a pipe or a device could hang."""
-    return os.path.isfile(path) and any(map(path.resolve().is_relative_to, _roots(folder)))
+    return os.path.isfile(path) and any(map(path.resolve().is_relative_to, _allowed_folders(folder)))
 
 
 def require_own_file(path: Path, folder: Path) -> Path:
@@ -43,19 +46,19 @@ def require_own_file(path: Path, folder: Path) -> Path:
 
 
 def needed_files(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
-    """Returns the files that match the globs, by their names in the folder. Each must be the folder's own."""
+    """Returns the files that match the globs, by their names in the folder. A link out of the folder is an error."""
     paths = sorted(path for pattern in patterns for path in folder.glob(pattern) if not os.path.isdir(path))
     return {path.relative_to(folder).as_posix(): require_own_file(path, folder) for path in paths}
 
 
 def licence_and_card(folder: Path) -> dict[str, Path]:
-    """Returns the licence and the model card. The model works without them, so an unreadable one is left out."""
+    """Returns the licence and the model card. The model works without them, so an unreadable file is left out."""
     paths = sorted(path for path in folder.iterdir() if _LICENCE_AND_CARD.fullmatch(path.name))
     return {path.name: path for path in paths if is_own_file(path, folder) and os.access(path, os.R_OK)}
 
 
 def copy_files(files: Mapping[str, Path], folder: Path) -> None:
-    """Copies each file to its name in the folder, which may lie in a subfolder."""
+    """Copies each file into the folder, under the name that is its key. A name may include a subfolder."""
     for name, path in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(path, folder / name)
@@ -68,6 +71,7 @@ def names_left_out(folder: Path, used: Collection[Path]) -> list[str]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Returns the JSON object in an untrusted file. Any other content, or too large a file, is a QuantizationError."""
     try:
         if path.exists() and not path.is_file():
             raise ValueError("it is no regular file")

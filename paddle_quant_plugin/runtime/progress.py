@@ -1,4 +1,4 @@
-"""Reports the progress of long work to whoever has asked for it."""
+"""Reports the progress of long work to the current reporter, such as a progress bar. Without one, nothing is shown."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -17,7 +17,7 @@ class Steps(Protocol[T]):
     def __iter__(self) -> Iterator[T]: ...
 
 
-Reporter = Callable[[Steps, str], Iterable]
+Reporter = Callable[[Steps, str], Iterable]  # takes items and a description, and shows progress as it yields the items
 
 _reporter: ContextVar[Reporter | None] = ContextVar("reporter", default=None)
 
@@ -28,7 +28,7 @@ def reporting(reporter: Reporter | None) -> contextlib.AbstractContextManager[No
 
 
 def track(items: Steps[T], description: str) -> Iterable[T]:
-    """Shows progress through the items, unless the description is empty."""
+    """Returns the items to iterate, and shows progress through them unless the description is empty."""
     reporter = _reporter.get()
     return reporter(items, description) if reporter and description else items
 

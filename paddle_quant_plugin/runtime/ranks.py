@@ -1,4 +1,7 @@
-"""The processes of one `paddle.distributed` job. Alone, every operation is the identity."""
+"""Collective operations between the processes (ranks) of one `paddle.distributed` job.
+
+In a single process, every operation is the identity.
+"""
 
 import contextlib
 import math
@@ -16,14 +19,14 @@ from ..errors import UnfinishedError
 from .devices import default_device
 
 T = TypeVar("T")
-_ARRIVALS = "paddle-quant/arrivals"
+_ARRIVALS = "paddle-quant/arrivals"  # the store's counter of all arrivals at barriers so far
 _MAX_PAUSE = 0.05  # seconds
-_CAUSE_LENGTH = 160  # of the end of gloo's long messages
+_CAUSE_LENGTH = 160  # how many characters are quoted from the end of gloo's long messages
 
 
 @dataclass(frozen=True)
 class Work(Generic[T]):
-    """A job that any rank can do. `cost` need only be comparable with that of others."""
+    """A piece of work that any rank can do. `cost` may have any unit, and only balances the load between ranks."""
 
     cost: float
     run: Callable[[], T]
@@ -51,7 +54,10 @@ class Ranks:
         return cls(dist.get_rank(), dist.get_world_size())
 
     def _wait_for_all(self) -> None:
-        """Meets the others in Paddle's store. Its gloo gives up after 30 seconds, and one solve can take longer."""
+        """Waits for all ranks, at a barrier built on Paddle's TCP store.
+
+        Paddle's gloo times out after 30 seconds, and quantizing one layer can take longer.
+        """
         store = paddle.base.core.create_or_get_global_tcp_store()
         arrivals = store.add(_ARRIVALS, 1)
         everyone = math.ceil(arrivals / self.size) * self.size
@@ -68,7 +74,7 @@ class Ranks:
         """Waits for all ranks before a collective operation, and explains its failure."""
         try:
             self._wait_for_all()
-            with default_device("cpu"):  # gloo takes no other tensors
+            with default_device("cpu"):  # gloo takes only CPU tensors
                 yield
         except Exception as error:  # gloo's errors arrive under several types
             cause = " ".join(str(error).split())[-_CAUSE_LENGTH:]
@@ -100,13 +106,13 @@ class Ranks:
 
     def share(self, jobs: Sequence[Work[T]]) -> list[T]:
         """Runs each job on one rank, and gives every rank all the results."""
-        owners = self._owners([job.cost for job in jobs])
+        owners = self._assign_ranks([job.cost for job in jobs])
         own_results = {index: job.run() for index, job in enumerate(jobs) if owners[index] == self.rank}
-        # Only an owner's value is sent, so the other ranks' None never arrives.
+        # Only the rank that ran a job sends its value, so no None is ever returned in place of a value.
         return [cast(T, self.broadcast(own_results.get(index), owner)) for index, owner in enumerate(owners)]
 
-    def _owners(self, costs: Sequence[float]) -> list[int]:
-        """Assigns each job a rank. From the costliest down, each goes to the rank that has the least to do so far."""
+    def _assign_ranks(self, costs: Sequence[float]) -> list[int]:
+        """Returns the rank for each job. From the costliest down, each job goes to the least loaded rank."""
         owners = [0] * len(costs)
         loads = [0.0] * self.size
         for index in sorted(range(len(costs)), key=lambda index: costs[index], reverse=True):
@@ -116,7 +122,10 @@ class Ranks:
         return owners
 
     def require_same(self, identity: str) -> None:
-        """Refuses ranks that work on different things, since the sums of their statistics would mean nothing."""
+        """Refuses to go on if `identity`, which stands for the model, recipe and data, differs from that of rank 0.
+
+        Statistics that are summed over different models or data would mean nothing.
+        """
         if identity != self.broadcast(identity):
             raise UnfinishedError(
                 f"Rank {self.rank} has another model, recipe or data than rank 0. Give every machine the same."

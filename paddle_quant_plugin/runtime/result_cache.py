@@ -1,4 +1,4 @@
-"""The folder that caches the results of `quantize=`. It keeps within a size by dropping the least recently used."""
+"""The disk cache of the models that `quantize=` makes. It keeps within a size by evicting the least recently used."""
 
 import contextlib
 import logging
@@ -16,10 +16,10 @@ from ..errors import QuantizationError
 
 _log = logging.getLogger(__name__)
 _DEFAULT_LIMIT = "5GB"
-# A result, or the hidden folder of one that a killed process left unfinished. Anything else is the user's.
+# A quantized folder, or a hidden folder that a killed process left unfinished. Any other name belongs to the user.
 _ENTRY_NAME = re.compile(r"\.?(?P<key>[0-9a-f]{32})(\.paddle-quant-partial)?")
 _PIN = ".pinned"
-_LOADING_SECONDS = 60  # another process may have found a result this long ago, and not yet read it
+_LOADING_SECONDS = 60  # another process may have found a model this long ago, and not yet loaded it
 
 
 class Entry(NamedTuple):
@@ -52,7 +52,7 @@ def entries() -> list[Entry]:
     found = []
     for folder in cache_folder().glob("*"):
         name = _ENTRY_NAME.fullmatch(folder.name)
-        with contextlib.suppress(FileNotFoundError):  # another process is dropping it
+        with contextlib.suppress(FileNotFoundError):  # another process is evicting it
             if name and folder.is_dir():
                 size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
                 found.append(Entry(folder.stat().st_mtime, size, folder, name["key"]))
@@ -60,25 +60,30 @@ def entries() -> list[Entry]:
 
 
 def entry_lock(folder: Path) -> filelock.BaseFileLock:
+    """Returns the lock that a process holds while it writes or evicts this cached folder."""
     return filelock.FileLock(f"{folder}.lock")
 
 
 def mark_used(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # a cache that is only read from is never trimmed either
+    """Sets a cached folder's time of last use to now."""
+    with contextlib.suppress(OSError):  # nothing is evicted from a read-only cache anyway
         os.utime(folder)
 
 
 def pin(folder: Path) -> None:
-    """Keeps a result from being dropped, if `folder` is in the cache. Something has opened it by its path."""
+    """Protects a cached model from eviction, if `folder` is that model or one of its subfolders.
+
+    It is called when a model is opened by its path, since that path must then keep working.
+    """
     cache = cache_folder().resolve()
     for result in (folder.resolve(), folder.resolve().parent):
         if result.parent == cache and _ENTRY_NAME.fullmatch(result.name) and not result.name.startswith("."):
-            with contextlib.suppress(OSError):  # a cache that is only read from is never trimmed either
+            with contextlib.suppress(OSError):  # nothing is evicted from a read-only cache anyway
                 (result / _PIN).touch()
 
 
 def trim(limit: int) -> None:
-    """Drops results until the cache fits the limit. Those that are pinned or were only just used stay."""
+    """Evicts models until the cache fits `limit` bytes. Models that are pinned, locked or only just used stay."""
     cached = entries()
     excess = sum(entry.bytes for entry in cached) - limit
     for entry in cached:

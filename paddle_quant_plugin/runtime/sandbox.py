@@ -22,11 +22,11 @@ from .shell import PACKAGE_PARENT
 SECONDS = 5
 _MAX_BYTES = 1 << 30
 _MAX_CHARACTERS = 32_000_000
-_TEMPLATE_DATE = datetime(2025, 1, 1)  # some templates print today's, which would change the samples from day to day
+_TEMPLATE_DATE = datetime(2025, 1, 1)  # some templates print today's date, which would change the samples every day
 _TRIAL_CONTENTS = ("OCR:", [{"type": "image", "image": ""}, {"type": "text", "text": "OCR:"}])
 
 _lock = threading.Lock()
-_workers: dict[int, subprocess.Popen[str]] = {}  # by the process that started each, since a fork must not share one
+_workers: dict[int, subprocess.Popen[str]] = {}  # by parent pid, since a forked process needs a worker of its own
 
 
 class SandboxError(Exception):
@@ -49,9 +49,12 @@ def render_template(source: str, variables: dict[str, Any], keeps_last_newline: 
 
 
 def check_template(source: str) -> None:
-    """Refuses a template that would hang a host, which compiles and renders it in the user's own process."""
+    """Refuses a template that exceeds the limits on a trial chat.
+
+    PaddleNLP and PaddleX render templates in the user's own process, which such a template would hang.
+    """
     for content in _TRIAL_CONTENTS:
-        with contextlib.suppress(SandboxError):  # the host reports that itself
+        with contextlib.suppress(SandboxError):  # PaddleNLP or PaddleX reports a template's errors itself
             render_template(source, {"messages": [{"role": "user", "content": content}], "add_generation_prompt": True})
 
 
@@ -65,6 +68,7 @@ def first_match(patterns: list[str], text: str) -> int | None:
 
 
 def _call_worker(function: str, *arguments: object) -> Any:
+    """Calls "render" or "match" in the worker process, which it starts if needed, and returns the value."""
     with _lock:
         worker = _workers.get(os.getpid()) or _start_worker()
         assert worker.stdin and worker.stdout
@@ -72,7 +76,7 @@ def _call_worker(function: str, *arguments: object) -> Any:
             print(json.dumps([function, *arguments], default=str), file=worker.stdin, flush=True)
             result, failure = json.loads(worker.stdout.readline())
         except BaseException as error:
-            stop_worker()  # or its late answer would be taken for the next one
+            stop_worker()  # otherwise its late reply would be taken for the reply to the next request
             if isinstance(error, ValueError | BrokenPipeError):
                 raise _LimitExceeded from None
             raise
@@ -102,6 +106,7 @@ def stop_worker() -> None:
 
 
 def _reject_messages(cause: str) -> NoReturn:
+    """Serves as `raise_exception`, which a template calls to refuse a conversation."""
     raise ValueError(cause)
 
 
@@ -133,7 +138,10 @@ def _match(patterns: list[str], text: str) -> int | None:
 
 
 def _serve() -> None:
-    """Answers requests in the worker process. It ends, without an answer, when a request passes a limit."""
+    """The worker's main loop, with one JSON request or reply on each line.
+
+    It exits without a reply if a request exceeds a limit.
+    """
     with contextlib.suppress(ImportError, ValueError):  # Windows has no such limit, and macOS refuses it
         import resource
 

@@ -1,4 +1,4 @@
-"""Commands as the user would type them, and the place where our own helper processes start."""
+"""Formats commands as the user would type them, and names the working directory of our subprocesses."""
 
 import os
 import shlex
@@ -6,7 +6,8 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-# `python -m` imports from its current folder first, and the user's may be a downloaded model.
+# Our subprocesses start here. `python -m` imports from the current folder first, and the user's current folder may be a
+# downloaded model with untrusted code.
 PACKAGE_PARENT = Path(__file__).parents[2]
 
 

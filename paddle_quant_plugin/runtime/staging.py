@@ -1,4 +1,8 @@
-"""Builds a result in a hidden folder, and then puts it in place whole. Errors name the disk that is really full."""
+"""Builds a quantized folder in a hidden folder, and puts it in place only when it is complete.
+
+It also turns file errors into messages that name the disk that is really full. The "target" is the user's work-dir. A
+"foreign" file is a file in the target that we did not write.
+"""
 
 import contextlib
 import errno
@@ -18,20 +22,24 @@ from ..result_files import MANIFEST_NAME
 from .checksums import folder_checksums, manifest_checksum, nested_files
 from .model_folders import read_json, write_json
 
-# Nothing loads without its entry file, so that is removed first and written last.
+# A model does not load without its entry file. It is removed first and written last, so half a model never loads.
 _ENTRY = re.compile(r"config\.json|pipeline\.yaml|(inference|model)\.(json|pdmodel|onnx)")
 _WEIGHTS = re.compile(
     r"(model|model_state|pytorch_model).*\.(safetensors|pdparams|bin)(\.index\.json)?|inference\.(json|pd\w+|onnx)"
 )
-_RESUME_POINTS = ("block-*.safetensors", "training.safetensors")
-_EXPORT_LIST = "export.json"  # lists the files of a result that has no manifest
+_RESUME_POINTS = ("block-*.safetensors", "training.safetensors")  # finished transformer blocks, and a QAT checkpoint
+_EXPORT_LIST = "export.json"  # lists the files that we wrote into a folder that has no manifest
 _HIDDEN = ".paddle-quant-partial"
 
-_FULL_BYTES = 1 << 20  # a disk with less room than this counts as full
+_FULL_BYTES = 1 << 20  # a disk with less free space than this counts as full
 
 
 class Staging:
-    """The hidden folder `root` of one run. `output` receives the result, and `resume` outlives an interruption."""
+    """The hidden folder, `root`, in which one run builds what goes into `target`.
+
+    Its subfolder `output` receives the new files. Its subfolder `resume` holds finished work, and outlives an
+    interruption. If `overwrite` is set, the target need not be empty, and an earlier run's files are replaced.
+    """
 
     def __init__(self, target: Path, overwrite: bool) -> None:
         self.target = Path(os.path.realpath(target.expanduser()))
@@ -41,10 +49,14 @@ class Staging:
         self.root = self.target / _HIDDEN if self.target.is_dir() and not beside.is_dir() else beside
         self.output = self.root / "output"
         self.resume = self.root / "resume"
+        # Lists the old and the new files while they are swapped, so that a run after a crash knows them as ours.
         self._journal = self.root / "replacing.json"
 
     def refuse_source(self, files: Iterable[Path], own_their_folder: bool = True) -> None:
-        """Refuses a target that holds the source model's files or, if they own their folder, lies inside it."""
+        """Refuses a target that contains the source model's `files`.
+
+        If `own_their_folder` is set, their folder belongs to the model, and a target inside it is refused too.
+        """
         for file in files:
             folder = file.parent.resolve()
             if self.target == folder or self.target in (*folder.parents, *file.resolve().parents):
@@ -63,7 +75,11 @@ class Staging:
         return set(os.listdir(self.target)) - self._own_files() - {_HIDDEN}
 
     def check(self, names: Iterable[str] = ()) -> None:
-        """Refuses a target in which writing these files would destroy something."""
+        """Refuses a target that is not empty, unless `overwrite` is set or an interrupted replacement left its files.
+
+        It always refuses a target with foreign weights, or with a foreign file that the manifest or one of `names`
+        would replace.
+        """
         if not self.target.exists():
             return
         if not self.target.is_dir():
@@ -95,7 +111,7 @@ class Staging:
                 self.check()  # another run may have finished since the caller looked
                 shutil.rmtree(self.output, ignore_errors=True)
                 self.output.mkdir()
-                with explaining_disk_errors(self.target):  # before the removal of the output frees its disk
+                with explaining_disk_errors(self.target):  # sees the disk before the clean-up below frees space
                     yield self.output
                 _record_files(self.output)
                 self.check(name for name in os.listdir(self.output) if name not in may_replace)
@@ -119,6 +135,7 @@ class Staging:
             yield
 
     def _can_resume_after(self, error: BaseException) -> bool:
+        """Returns whether the hidden folder holds something that the next run needs after this error."""
         if self._journal.exists():
             return True
         is_interruption = isinstance(error, KeyboardInterrupt | UnfinishedError | MemoryError)
@@ -134,6 +151,7 @@ class Staging:
         return names
 
     def _put_in_place(self) -> None:
+        """Flushes the new files to disk, and moves them into the target in place of an earlier run's files."""
         for path in filter(Path.is_file, self.output.rglob("*")):
             flush_to_disk(path)
         with _deferring_interrupts():
@@ -142,8 +160,8 @@ class Staging:
                 return
             old = self._own_files()
             write_json(self._journal, {"files": sorted(old.union(os.listdir(self.output)))})
-            _remove(self.target, old)
-            _move(self.output, self.target)
+            _remove_own_files(self.target, old)
+            _move_contents(self.output, self.target)
 
 
 def flush_to_disk(path: Path) -> None:
@@ -152,7 +170,10 @@ def flush_to_disk(path: Path) -> None:
 
 
 def _record_files(folder: Path) -> None:
-    """Records which files are ours, so that a later run may replace them, and their checksums."""
+    """Records the folder's file names and checksums in its manifest, or else in export.json.
+
+    A later run replaces only the files that are listed there.
+    """
     names = [*os.listdir(folder), *nested_files(folder)]
     checksums = folder_checksums(folder)
     if MANIFEST_NAME not in names:
@@ -166,14 +187,17 @@ def _record_files(folder: Path) -> None:
 
 
 def _read_file_list(path: Path, folder: Path | None = None) -> set[str]:
-    """Returns the files that an earlier run says it wrote. A name that leads out of their `folder` does not count."""
+    """Returns the files that the JSON file at `path` lists as written by an earlier run.
+
+    A name that leads out of `folder`, by default the folder of `path`, is left out.
+    """
     with contextlib.suppress(QuantizationError, TypeError):
         names = read_json(path).get("files", ())
-        return {name for name in names if _lies_in(folder or path.parent, name)}
+        return {name for name in names if _stays_inside(folder or path.parent, name)}
     return set()
 
 
-def _lies_in(folder: Path, name: str) -> bool:
+def _stays_inside(folder: Path, name: str) -> bool:
     """Returns whether a name stays in the folder, or in a direct subfolder that is no link."""
     subfolder, _, file_name = name.rpartition("/")
     parts = [subfolder, file_name] if "/" in name else [name]
@@ -186,28 +210,33 @@ def _entry_last(names: Iterable[str]) -> list[str]:
     return sorted(names, key=lambda name: bool(_ENTRY.fullmatch(name)))
 
 
-def _remove(folder: Path, names: Iterable[str]) -> None:
-    for name in reversed(_entry_last(sorted(names))):  # a subfolder comes after its files
+def _remove_own_files(folder: Path, names: Iterable[str]) -> None:
+    """Removes the named files, entry file first. In a named subfolder, it removes only files that we have listed."""
+    for name in reversed(_entry_last(sorted(names))):  # a subfolder follows its files
         path = folder / name
-        if path.is_dir() and not path.is_symlink():  # it may be a pipeline's stage
-            _remove(path, _read_file_list(path / MANIFEST_NAME))
+        if path.is_dir() and not path.is_symlink():  # it may hold one model of a pipeline
+            _remove_own_files(path, _read_file_list(path / MANIFEST_NAME))
             with contextlib.suppress(OSError):  # it holds someone else's file
                 path.rmdir()
         elif path.parent.is_dir():
             path.unlink(missing_ok=True)
 
 
-def _move(source: Path, target: Path) -> None:
+def _move_contents(source: Path, target: Path) -> None:
+    """Moves all that `source` holds into `target`, entry file last, and merges subfolders that both have."""
     for name in _entry_last(os.listdir(source)):
         if (target / name).is_dir():
-            _move(source / name, target / name)
+            _move_contents(source / name, target / name)
         else:
             shutil.move(source / name, target / name)
 
 
 @contextlib.contextmanager
 def _deferring_interrupts() -> Iterator[None]:
-    """Holds Ctrl-C and SIGTERM back until the block ends. Only the main thread can, and only it is interrupted."""
+    """Holds Ctrl-C and SIGTERM back until the block ends.
+
+    Outside the main thread it does nothing: only the main thread can set signal handlers, or be interrupted.
+    """
     held: list[int] = []
     handlers = {}
     with contextlib.suppress(ValueError):
@@ -223,6 +252,7 @@ def _deferring_interrupts() -> Iterator[None]:
 
 
 def _error_number(error: BaseException) -> int | None:
+    """Returns the errno of an OSError, or the errno that safetensors quotes in its message."""
     if isinstance(error, OSError):
         return error.errno
     found = re.search(r"os error (\d+)", str(error))
@@ -244,7 +274,7 @@ def _no_temporary_space() -> QuantizationError:
 def explaining_temporary_space() -> Iterator[None]:
     """Reports any error as a lack of space if the temporary folder's disk is full.
 
-    A converter or an engine that cannot write fails in words of its own, so the error's type does not tell.
+    When paddle2onnx or an inference engine cannot write, it raises an error of its own, so the type does not tell.
     """
     try:
         yield
@@ -263,7 +293,7 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def _names_file_in(error: BaseException, target: Path) -> bool:
-    """Returns whether the error names a path in the target, on the way to it, or in the hidden folder beside it."""
+    """Returns whether the error names a path in the target, a parent of the target, or the hidden folder beside it."""
     names = [getattr(error, "filename", None), getattr(error, "filename2", None)]
     paths = [Path(name) for name in names if isinstance(name, str | Path)]
     prefixes = (str(target), str(target.parent / f".{target.name}."))

@@ -1,4 +1,4 @@
-"""Sets the thread counts of the kernels, BLAS and Paddle for one run."""
+"""Sets the thread counts of our kernels, of BLAS and of Paddle, for the length of a `with` block."""
 
 import contextlib
 import os
@@ -13,14 +13,17 @@ from ..kernels.threads import thread_count, using_threads
 
 @contextlib.contextmanager
 def compute_context(threads: int | None = None) -> Iterator[None]:
-    """Turns gradients off, and gives `threads` to the kernels and to BLAS, which importing Paddle leaves with one."""
+    """Turns gradients off, and lets our kernels and BLAS use `threads` threads.
+
+    BLAS needs this because importing Paddle limits it to one thread.
+    """
     with using_threads(threads), threadpool_limits(thread_count(), "blas"), paddle.no_grad():
         yield
 
 
 @contextlib.contextmanager
 def paddle_threads() -> Iterator[None]:
-    """Gives Paddle's own operators the kernels' thread count, so that float is timed fairly."""
+    """Gives Paddle's own operators as many threads as our kernels have, so that the float model is timed fairly."""
     paddle.base.core.set_num_threads(thread_count())
     try:
         yield

@@ -1,7 +1,7 @@
-"""Keeps the pickles that a host opens on our behalf from running code.
+"""Keeps the pickles that PaddleNLP or PaddleX opens on our behalf from running code.
 
-The hosts unpickle weights, vocabularies and scalers in many places, through `pickle`, joblib and `paddle.load`. All of
-those raise one audit event before they look up a global, so the check is made there.
+These libraries unpickle weights, vocabularies and scikit-learn scalers in many places, through `pickle`, joblib and
+`paddle.load`. All three raise the same audit event before they look up a global, so the check is made there.
 """
 
 import contextlib
@@ -24,10 +24,12 @@ _DATA_GLOBALS = {
     "sklearn.preprocessing._data": ("StandardScaler", "MinMaxScaler", "MaxAbsScaler", "RobustScaler"),
 }
 
+# The globals that were refused within `data_only_pickles`. Outside it this is None, and nothing is checked.
 _refused: ContextVar[list[str] | None] = ContextVar("refused", default=None)
 
 
-def _audit(event: str, arguments: tuple) -> None:
+def _refuse_unsafe_global(event: str, arguments: tuple) -> None:
+    """The audit hook. It records and refuses any global that a pickle asks for and `_DATA_GLOBALS` does not list."""
     if event != "pickle.find_class" or (refused := _refused.get()) is None:
         return
     module, name = arguments
@@ -39,19 +41,22 @@ def _audit(event: str, arguments: tuple) -> None:
 
 @functools.cache
 def _install_hook() -> None:
-    sys.addaudithook(_audit)
+    sys.addaudithook(_refuse_unsafe_global)
 
 
 @contextlib.contextmanager
 def data_only_pickles(source: object) -> Iterator[None]:
-    """Lets this thread's pickles hold only containers, arrays and scalers. `source` is named in the error."""
+    """Within the block, this thread may unpickle only containers, arrays and scikit-learn scalers.
+
+    `source` is the model's folder or name, for the error message.
+    """
     _install_hook()
     refused: list[str] = []
     try:
         with set_context(_refused, refused):
             yield
     finally:
-        if refused:  # whatever the host has made of the error
+        if refused:  # even if the library has caught or replaced the hook's error
             raise QuantizationError(
                 f"A pickle file in {source} asks to run {refused[0]}, and a model folder may hold only data. "
                 "Get the model from a source that you trust."

@@ -1,4 +1,4 @@
-"""Finds repeated keys in YAML, of which its loaders keep the last in silence."""
+"""Finds repeated keys in YAML. PyYAML would silently keep only the last value of such a key."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,7 @@ import yaml
 
 
 def _repeated_key(node: yaml.Node | None, normalize: Callable[[str], str] = str) -> yaml.ScalarNode | None:
-    """Returns the first key of a mapping that equals an earlier one, once both are normalized."""
+    """Returns the first key of a mapping that equals an earlier key, once both are normalized."""
     if not isinstance(node, yaml.MappingNode):
         return None
     seen = set()
@@ -19,7 +19,10 @@ def _repeated_key(node: yaml.Node | None, normalize: Callable[[str], str] = str)
 
 
 def describe_repeated_option(options: yaml.Node | None, normalize: Callable[[str], str]) -> str | None:
-    """Describes a key that is repeated among the options of a recipe, or within one of them."""
+    """Describes the first repeated key among a recipe file's options or within an option's value, or returns None.
+
+    `normalize` maps the different spellings of an option to one name.
+    """
     values = [value for _, value in options.value] if isinstance(options, yaml.MappingNode) else []
     repeats = [_repeated_key(options, normalize), *map(_repeated_key, values)]
     key = next(filter(None, repeats), None)
