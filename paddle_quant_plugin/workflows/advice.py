@@ -1,4 +1,8 @@
-"""Suggests the next command, unless a result is good and its check has shown that."""
+"""Suggests the command to try after a quantization: one that lowers the loss, gains speed, or evaluates better.
+
+A result is a quantized model's folder. Nothing is suggested for a good result that was evaluated on sound data. A
+remedy is a change of the recipe's options.
+"""
 
 import json
 import os
@@ -17,9 +21,9 @@ from ..runtime.shell import command_text
 
 _PROGRAM = "paddle-quant"
 _DEFAULT_MAX_DROP = 2.0
-_MIN_INT8_BITS = 7  # a graph's dense weights leave one bit free
+_MIN_INT8_BITS = 7  # an int8 static graph keeps its dense weights in 7 bits
 _FOUR_BIT_OPTIONS = {"group_size": None, "symmetric": False, "max_size": None}
-_NEVER_SUGGESTED = ("algorithm", "bits")  # the scheme's own algorithm is its best, and `bits` needs a recipe file
+_NEVER_SUGGESTED = ("algorithm", "bits")  # a scheme's default algorithm is best, and `bits` needs a recipe file
 _FEW_CALIBRATION_SAMPLES = 32
 _UNFIT_DATA = frozenset(("no prompts", "long texts"))  # a poor grade may then be the data's fault
 _EVALUATION_LIMITS = ("eval_samples", "eval_seqlen")
@@ -30,7 +34,10 @@ Options = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class CommandLine:
-    """A run from the command line: `result` was made from `location`, and perhaps evaluated with `eval_options`."""
+    """A quantization that was asked for on the command line.
+
+    The model at `location` was quantized into the folder `result`, and perhaps evaluated with `eval_options`.
+    """
 
     location: Location
     result: Path
@@ -48,10 +55,13 @@ class CommandLine:
 
 
 class Keyword:
-    """A run through a host's keyword `quantize=`."""
+    """A quantization that was asked for by the keyword `quantize=` of PaddleNLP, PaddleX or PaddleOCR."""
 
     def quantize_command(self, options: Options, changes: Options) -> str:
-        """Returns the keyword's next value. Its data may be in memory, so the options that stay are not spelled out."""
+        """Returns the value of `quantize=` to try next.
+
+        The user's data may be in memory, where it cannot be quoted, so the unchanged options are shown as `...`.
+        """
         changed = {name: value for name, value in changes.items() if value != options.get(name)}
         shown = {"scheme": options["scheme"]} | changed
         has_others = any(name not in shown for name in _non_default(options))
@@ -71,6 +81,7 @@ def _python_literal(value: object) -> str:
 
 
 def _non_default(options: Options) -> dict[str, Any]:
+    """Returns the options that a suggested command has to spell out."""
     base = recipe_record(Recipe()) | {"subfolder": "", "source": "auto"}
     return {name: value for name, value in options.items() if name not in _NEVER_SUGGESTED and value != base.get(name)}
 
@@ -96,10 +107,11 @@ def advise(report: Report, invocation: Invocation) -> None:
 
 
 def _suggest(report: Report, verdict: Verdict, invocation: Invocation) -> tuple[Goal, str] | None:
+    """Returns the goal to pursue next and the command for it, or None if there is nothing to suggest."""
     if verdict.loss == "unknown" or _UNFIT_DATA.intersection(verdict.doubts):
-        return "check", _check_command(report, invocation)
+        return "check", _evaluation_command(report, invocation)
     if verdict.loss in ("noticeable", "serious"):
-        changes = _static_remedy(report, verdict) if _is_static(report) else _dynamic_remedy(report, verdict)
+        changes = _graph_remedy(report, verdict) if _is_static_graph(report) else _eager_remedy(report, verdict)
         if changes is None:
             return None
         wider_check = _defaults(_EVALUATION_LIMITS) if "little data" in verdict.doubts else {}
@@ -109,17 +121,18 @@ def _suggest(report: Report, verdict: Verdict, invocation: Invocation) -> tuple[
     changes = _speed_remedy(report)
     if changes:
         return "speed", invocation.quantize_command(report.recipe, changes)
-    return ("check", _check_command(report, invocation)) if verdict.doubts else None
+    return ("check", _evaluation_command(report, invocation)) if verdict.doubts else None
 
 
-def _check_command(report: Report, invocation: Invocation) -> str:
+def _evaluation_command(report: Report, invocation: Invocation) -> str:
     """Returns the command that evaluates the result on data that the user has yet to name."""
     if isinstance(invocation, CommandLine) and not report.stages:  # `eval` takes no pipeline
         return command_text([_PROGRAM, "eval", str(invocation.result), "--eval", YOUR_DATA])
     return invocation.quantize_command(report.recipe, {"eval": YOUR_DATA} | _defaults(_EVALUATION_LIMITS))
 
 
-def _is_static(report: Report) -> bool:
+def _is_static_graph(report: Report) -> bool:
+    """Returns whether the model, or any model of a pipeline, is a Paddle program or an ONNX graph."""
     return any(part.engine for part in (report, *report.stages.values()))
 
 
@@ -128,12 +141,12 @@ def _weight_scheme(report: Report) -> str:
 
 
 def _change_scheme(report: Report, scheme: str) -> dict[str, Any]:
-    """Returns the option for another scheme of weights, which keeps an int8 KV cache."""
+    """Returns the change to another weight scheme. An int8 KV cache is kept."""
     return {"scheme": report.recipe["scheme"].replace(_weight_scheme(report), scheme, 1)}
 
 
-def _dynamic_remedy(report: Report, verdict: Verdict) -> Options | None:
-    """Returns the cheapest change of options that lowers a dynamic model's loss, if there is one."""
+def _eager_remedy(report: Report, verdict: Verdict) -> Options | None:
+    """Returns the cheapest change of options that lowers a dynamic-graph (eager) model's loss, if there is one."""
     recipe = report.recipe
     more_calibration = _more_calibration(recipe)
     if recipe["static_activations"] or recipe["static_kv"]:
@@ -152,12 +165,16 @@ def _dynamic_remedy(report: Report, verdict: Verdict) -> Options | None:
 
 
 def _more_calibration(recipe: Options) -> dict[str, Any]:
+    """Returns the change back to the default amount of calibration data, if the user asked for very little."""
     count = recipe["calib_samples"]
     return _defaults(_CALIBRATION_LIMITS) if count is not None and count < _FEW_CALIBRATION_SAMPLES else {}
 
 
 def _same_size_remedy(report: Report, verdict: Verdict) -> Options | None:
-    """Returns a change that costs no bits. Each takes off about a fifth of the loss, which mends no serious one."""
+    """Returns a change that costs no bits: the user's own calibration data, or else rotation.
+
+    Each removes about a fifth of the loss, which is too little to mend a serious loss.
+    """
     if verdict.loss == "serious" or report.training:
         return None
     if report.recipe["calib"] is None:
@@ -165,21 +182,21 @@ def _same_size_remedy(report: Report, verdict: Verdict) -> Options | None:
     return None if report.recipe.get("rotate") else {"rotate": True}
 
 
-def _static_remedy(report: Report, verdict: Verdict) -> Options | None:
-    """Returns the cheapest change of options that lowers a static model's or a pipeline's loss, if there is one."""
+def _graph_remedy(report: Report, verdict: Verdict) -> Options | None:
+    """Returns the cheapest change of options that lowers the loss of a static-graph model or a pipeline, if any."""
     scheme = _weight_scheme(report)
     if scheme != "w8a8":
         return None if scheme == "w16" else {"scheme": "w16"}
     if report.recipe["calib"] is None:
         return {"calib": YOUR_DATA}
-    # A budget holds each stage of a pipeline to its own measure, and so not the whole to the one that was graded.
+    # In a pipeline, `max_drop` limits each model by that model's metric. It does not limit the loss that was graded.
     budget = None if report.stages else _tighter_budget(report, verdict)
     weight_only = {"scheme": "w8a16", "max_drop": None, "static_activations": False}
     return _more_calibration(report.recipe) or budget or weight_only
 
 
 def _tighter_budget(report: Report, verdict: Verdict) -> Options | None:
-    """Returns a `max_drop` that makes the loss negligible, or None if the run's own was as tight."""
+    """Returns a `max_drop` that makes the loss negligible, or None if the recipe's `max_drop` was as tight already."""
     metric = verdict.metric
     max_drop = metric.negligible if metric and metric.measure in ("labels", "answers") else _DEFAULT_MAX_DROP
     given = report.recipe["max_drop"]
@@ -191,7 +208,7 @@ def _speed_remedy(report: Report) -> Options | None:
     if report.speed is None or report.speed.speedup >= SPEEDUP_THRESHOLD:
         return None
     scheme = _weight_scheme(report)
-    if not _is_static(report):
+    if not _is_static_graph(report):
         return _change_scheme(report, "w8a8") if scheme == "w8a16" else None
     if scheme != "w8a8":
         return {"scheme": "w8a8", "calib": report.recipe["calib"] or YOUR_DATA}

@@ -1,4 +1,9 @@
-"""The interfaces that the quantization sequence calls. Dynamic models, static ones and pipelines implement them."""
+"""The interfaces through which `sequence.py` quantizes any kind of model: dynamic-graph, static-graph or pipeline.
+
+To solve is to choose the weights' integers and scales. The result is the quantized model's folder. To promote a layer
+is to give it more bits, or to leave it in float, so as to meet the budget: the user's limit on loss or size. An answer
+is a model's output for one sample, in the form that its task's metric compares.
+"""
 
 import logging
 from abc import ABC, abstractmethod
@@ -21,15 +26,16 @@ from .data import DataSplits, Keyed, Purpose, Sample, SampleReader
 
 _log = logging.getLogger(__name__)
 
-Promoted = dict[str, str] | list[str]
+Promoted = dict[str, str] | list[str]  # the promoted layers' names, perhaps each with its new precision
 
 
 @dataclass(frozen=True)
 class Job:
-    """The choices that shape a run, and not its result.
+    """The settings of a quantization run that do not change the quantized model. Those that do are the `Recipe`.
 
     Attributes:
-        log: Returns the command and then our messages, with nothing of the user's data in either.
+        verify: Whether to compare the result with the float model, and to time both.
+        log: Returns the run's log: the command and then our messages, with nothing of the user's data in either.
         given: The recipe's options that the user chose. The others are defaults.
         announce: Reports a long step, where no progress is shown.
         invocation: How the run was asked for. Without it, the report suggests no next command.
@@ -51,8 +57,9 @@ class Workspace:
     """The hidden folders of a run.
 
     Attributes:
-        target: Where `output` will lie once it is published.
-        resume: The folder of resume points, which outlives an interruption.
+        target: The final location, to which `output` is moved once the run has succeeded.
+        output: The folder in which the result is written.
+        resume: The folder of finished work, from which an interrupted run resumes.
         scratch: A folder for temporary files, on the work-dir's disk.
     """
 
@@ -76,12 +83,12 @@ class Solution(ABC):
 
 
 class Promotable(Solution, Generic[Sample]):
-    """A solution whose layers can be promoted to more bits or to float, the most harmful first.
+    """A solution whose layers can be promoted to more bits or to float, in the order of a ranking by output error.
 
     Attributes:
         counts: The numbers of promotions to try, from the fewest that make sense to the most that are allowed.
-        tolerance: The distance from float, in percent, that is searched for even without a budget.
-        tries_none_first: Whether to try no promotion first, which may spare the work of finding `counts`.
+        tolerance: The distance from float, in percent, within which promotion keeps the model even without a budget.
+        tries_none_first: Whether to try the unpromoted model first, which may spare the work of finding `counts`.
     """
 
     counts: range
@@ -90,10 +97,10 @@ class Promotable(Solution, Generic[Sample]):
 
     @abstractmethod
     def promote(self, count: int) -> Promoted:
-        """Makes the first `count` promotions, and undoes any others. Returns them as the report gives them."""
+        """Makes the first `count` promotions, and undoes any others. Returns the promoted layers, for the report."""
 
     def finalize_promotions(self) -> None:
-        """Makes the current promotions final. The solution may solve itself again for them."""
+        """Makes the current promotions final. The model may be solved again in the formats that they give."""
 
     @abstractmethod
     def trial(self) -> Callable[[Sample], Answer]:
@@ -106,7 +113,7 @@ class Promotable(Solution, Generic[Sample]):
 
 @dataclass
 class Timing:
-    """The measured speed, with notes on it. `examples`, if there are any, replace those of the comparison."""
+    """The measured speed, with notes on it. Any `examples` replace the report's examples from the evaluation."""
 
     speed: Speed
     notes: list[str] = field(default_factory=list)
@@ -122,13 +129,18 @@ class ReloadedModel(ABC, Generic[Sample]):
 
     @abstractmethod
     def load(self) -> Runtime | None:
-        """Loads the model for `answer` and `time`. Returns how it runs, or None if its engine says that."""
+        """Loads the model for `answer` and `time`.
+
+        Returns the kernels and the code path that run it, or None if the report needs no such entry, as for a
+        static-graph model.
+        """
 
     @abstractmethod
-    def answer(self, sample: Sample) -> Answer: ...
+    def answer(self, sample: Sample) -> Answer:
+        """Runs the loaded model on a sample."""
 
     def time(self, samples: Sequence[Sample]) -> Timing:
-        """Times the result against the float model. This is its last use, so it may free its model."""
+        """Times the result against the float model. No other method is called afterwards, so it may free the model."""
         raise NotImplementedError
 
     def make_examples(self, comparisons: Sequence[Comparison[Sample]]) -> list[Example]:
@@ -143,7 +155,7 @@ def _make_example(where: str, reference: object, quantized: object) -> Example:
 
 
 class Backend(ABC, Generic[Sample]):
-    """One float model, opened for one recipe. The methods come in the order in which the sequence calls them."""
+    """The steps that quantize one float model by one recipe. The methods are in the order in which they are called."""
 
     recipe: Recipe
     writes_files = True
@@ -157,15 +169,15 @@ class Backend(ABC, Generic[Sample]):
         """Returns the names of the result's files, besides weights, manifest and report."""
 
     def owns_its_folder(self) -> bool:
-        """Returns whether the folder around the source files is the model's, and not just where they lie."""
+        """Returns whether the folder of the source files belongs to the model, and does not merely contain them."""
         return True
 
     def files_left_out(self) -> list[str]:
-        """Returns the names of what lies in the source's folder, and goes into no result."""
+        """Returns the names of the files in the source's folder that are not copied into the result."""
         return []
 
     def avoid_files(self, names: Collection[str]) -> None:
-        """Leaves out of the result any optional file that would replace one of the user's with these names."""
+        """Leaves any optional file with one of these names out of the result, so that no user's file is replaced."""
 
     @abstractmethod
     def plan(self) -> None:
@@ -173,17 +185,18 @@ class Backend(ABC, Generic[Sample]):
 
     @abstractmethod
     def reader(self, result_folder: Path | None = None) -> SampleReader[Sample]:
-        """Returns the reader of this model's data. Given a result's folder, it reads as that result does."""
+        """Returns the reader of this model's data. Given `result_folder`, any tokenizer comes from that folder."""
 
     def select_inputs(self, inputs: list[Sample], purpose: Purpose) -> list[Sample]:
-        """Returns the samples to use, of the inputs that reached this model in a pipeline."""
+        """Chooses the samples to use from the inputs that reached this model in a pipeline."""
         return inputs
 
     @abstractmethod
-    def solve(self, data: DataSplits[Sample], workspace: Workspace) -> Solution: ...
+    def solve(self, data: DataSplits[Sample], workspace: Workspace) -> Solution:
+        """Chooses the integers and scales of all planned layers."""
 
     def assist(self, data: DataSplits[Sample], job: Job) -> None:
-        """Does the share of `solve` that falls to a rank other than the first."""
+        """Takes part in `solve` on a distributed rank other than the first. Such a rank writes no result."""
 
     def store(self, solution: Solution, workspace: Workspace) -> ReloadedModel[Sample]:
         """Writes the solution, and opens it again."""
@@ -191,7 +204,8 @@ class Backend(ABC, Generic[Sample]):
         return self.reload(workspace.output)
 
     @abstractmethod
-    def reload(self, folder: Path) -> ReloadedModel[Sample]: ...
+    def reload(self, folder: Path) -> ReloadedModel[Sample]:
+        """Opens a written result for evaluation."""
 
     @abstractmethod
     def reference(self, samples: Sequence[Sample], scratch: Path | None) -> Reference[Sample]:
@@ -199,22 +213,22 @@ class Backend(ABC, Generic[Sample]):
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """Digests the float model, so that a result knows its source."""
+        """Returns a digest of the float model, by which a result records what it was made from."""
 
     def source_identity(self) -> object:
-        """Returns JSON values that change with any of the source's files, wherever those lie, for the cache's key."""
+        """Returns JSON values for the cache's key, which depend on the source files' content, not their location."""
         return self.fingerprint()
 
     def annotate(self, report: Report) -> None:
         """Adds to the report what the result's files do not say."""
 
     def path_to_load(self, workspace: Workspace) -> Path:
-        """Returns the path that the report names as the result."""
+        """Returns the path from which the report tells the user to load the result."""
         return workspace.target
 
 
 class StoredModel(ABC):
-    """A model that a host has found, float or quantized."""
+    """A float or quantized model on disk, as found by its host: the library that it belongs to, such as PaddleNLP."""
 
     name: str
 
@@ -228,10 +242,11 @@ class StoredModel(ABC):
 
     @abstractmethod
     def manifest_path(self) -> Path:
-        """Returns the path of its manifest, and refuses a model that is none of our results."""
+        """Returns the path of its manifest, and refuses a model that we did not quantize."""
 
     @abstractmethod
-    def inspect(self) -> Report: ...
+    def inspect(self) -> Report:
+        """Verifies a quantized model's files, and describes it for the `inspect` command."""
 
 
 def report_from_manifest(

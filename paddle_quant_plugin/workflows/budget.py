@@ -1,4 +1,8 @@
-"""Searches for the fewest layers to promote so that a solution meets its budget, and enforces that budget."""
+"""Meets and enforces the budget, which is the user's limit on loss (`max_drop`) or on size (`max_size`).
+
+To promote a layer is to give it more bits, or to leave it in float. A solution (a quantized model that is not yet
+written) ranks its possible promotions, and this module searches for how many of them to make.
+"""
 
 import contextlib
 import logging
@@ -13,13 +17,13 @@ from .backend import Promotable, Promoted, Solution
 from .data import DataSplits
 
 _log = logging.getLogger(__name__)
-_SEARCH_SHARE = 0.8  # of the budget, as a margin, since the result is evaluated on other data
-_FIRST_STRIDE = 1 / 32  # of all promotions
-_PRECISION = 1 / 16  # of the count that is found
+_SEARCH_SHARE = 0.8  # of `max_drop`, as a margin, since the final model is evaluated on other data
+_FIRST_STRIDE = 1 / 32  # the search's first step, as a share of all promotions
+_PRECISION = 1 / 16  # the bisection stops within this share of the count that it finds
 
 
 def spend_budget(solution: Solution, recipe: Recipe, data: DataSplits) -> Promoted:
-    """Promotes as many of the solution's layers as the recipe's budget asks for, and returns those."""
+    """Promotes as many of the solution's layers as the recipe's budget asks for, and returns those layers."""
     if not isinstance(solution, Promotable):
         return []
     promoted = _search_promotions(solution, recipe, data)
@@ -28,6 +32,10 @@ def spend_budget(solution: Solution, recipe: Recipe, data: DataSplits) -> Promot
 
 
 def _search_promotions(solution: Promotable, recipe: Recipe, data: DataSplits) -> Promoted:
+    """Makes the fewest promotions that keep the loss low enough on the search samples.
+
+    Without a search, it makes all that are allowed if there is a `max_size`, and else the fewest.
+    """
     has_target = recipe.max_drop is not None or solution.tolerance is not None
     if not (has_target and data.search and (solution.tries_none_first or len(solution.counts) > 1)):
         return solution.promote(solution.counts[0 if recipe.max_size is None else -1])
@@ -52,6 +60,7 @@ def _search_promotions(solution: Promotable, recipe: Recipe, data: DataSplits) -
 
 
 def _is_close_enough(measured: Measurement, max_drop: float | None, tolerance: float | None) -> bool:
+    """Returns whether a trial is within `max_drop`, with a margin, and within the solution's own `tolerance`."""
     if max_drop is not None and measured.pessimistic_drop > _SEARCH_SHARE * max_drop:
         return False
     if tolerance is None:
@@ -61,7 +70,7 @@ def _is_close_enough(measured: Measurement, max_drop: float | None, tolerance: f
 
 
 def find_lowest_count(counts: range, holds: Callable[[int], bool]) -> int:
-    """Returns the lowest count that holds, or the highest if none does.
+    """Returns about the lowest count for which `holds` is true, or the highest count if there is none.
 
     Few promotions are usually enough, so it gallops up from the lowest, and then bisects.
     """
@@ -89,7 +98,10 @@ def find_lowest_count(counts: range, holds: Callable[[int], bool]) -> int:
 def enforce_budget(
     report: Report, recipe: Recipe, promoted: Promoted, measured: Measurement | None, data: DataSplits
 ) -> None:
-    """Adds the budget's outcome to the report. Raises BudgetError if it is missed, or if the result is nonsense."""
+    """Adds the budget's outcome to the report, and raises BudgetError if the budget is missed.
+
+    Without a `max_drop`, it also raises if the quantized model is too far from float to be of any use.
+    """
     failure = _explain_missed_budget(report, recipe, promoted, measured, data)
     if has_budget(recipe):
         report.budget = Budget(

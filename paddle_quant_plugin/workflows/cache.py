@@ -1,4 +1,4 @@
-"""Caches the results of `quantize=`, by their source's content, their data and their recipe."""
+"""Caches the quantized folders that the keyword `quantize=` makes, keyed by float model, data and recipe."""
 
 import json
 import logging
@@ -31,7 +31,10 @@ def cache_key(backend: Backend) -> str:
 
 
 def cached_result(backend: Backend) -> Path:
-    """Returns the folder of the backend's result. Processes that want the same one wait for the first to build it."""
+    """Returns the cached folder of the backend's quantized model, and builds it if it is missing or damaged.
+
+    Processes that want the same folder wait on a lock while the first builds it.
+    """
     limit = result_cache.size_limit()
     backend.plan()
     folder = result_cache.cache_folder() / cache_key(backend)
@@ -46,13 +49,13 @@ def cached_result(backend: Backend) -> Path:
         raise QuantizationError(f"Cannot write to {folder.parent}: {error}. Set PADDLE_QUANT_CACHE.") from None
     with held, compute_context():
         if not _is_intact(folder):
-            _build(backend, folder)
+            _quantize_into_cache(backend, folder)
         result_cache.mark_used(folder)
     result_cache.trim(limit)
     return folder
 
 
-def _build(backend: Backend, folder: Path) -> None:
+def _quantize_into_cache(backend: Backend, folder: Path) -> None:
     _log.warning("Quantizing to %s, once. The result and its report go to %s.", backend.recipe.scheme, folder)
     collect_garbage_before_forks()
     shutil.rmtree(folder, ignore_errors=True)
@@ -65,7 +68,7 @@ def _build(backend: Backend, folder: Path) -> None:
 
 
 def _is_intact(folder: Path) -> bool:
-    """Returns whether a cached result matches its checksums. Nobody edits the cache, so any change is damage."""
+    """Returns whether a cached folder matches its checksums. Nobody edits the cache, so any change is damage."""
     try:
         document = read_json(folder / MANIFEST_NAME)
         stored = read_manifest(folder / MANIFEST_NAME, BaseManifest).checksums

@@ -1,4 +1,7 @@
-"""What the commands `quantize`, `eval`, `inspect` and `generate` do with a model that the user names."""
+"""What the commands `quantize`, `eval`, `inspect` and `generate` do with a model that the user names.
+
+A result is the folder of a quantized model, and its source is the float model that it was made from.
+"""
 
 import os
 from collections.abc import Callable, Iterator
@@ -24,7 +27,7 @@ from .sequence import evaluate_result, quantize_into_work_dir
 
 Opener = Callable[[StoredModel, Recipe, Path], Backend]
 
-_CHECK_OPTIONS = ("eval", "eval_samples", "eval_seqlen", "text_column", "label_column", "encoding")
+_EVALUATION_OPTIONS = ("eval", "eval_samples", "eval_seqlen", "text_column", "label_column", "encoding")
 
 
 def quantize_to_folder(location: Location, recipe: Recipe, job: Job, open_model: Opener | None = None) -> Report | None:
@@ -52,7 +55,10 @@ def quantize_to_folder(location: Location, recipe: Recipe, job: Job, open_model:
 def evaluate(
     location: Location, float_model: str | None, recipe: Recipe, device: str = "auto", adapter: str | None = None
 ) -> Report:
-    """Compares a stored result with its float model, which `float_model` and `adapter` name if it has moved."""
+    """Compares a stored result with its float model.
+
+    `float_model` and `adapter` name that model and its LoRA adapter, in case they have moved since the quantization.
+    """
     with solving_on(choose_device(device)), scratch_folder() as scratch:
         stored = find_model(location)
         folder = stored.manifest_path().parent
@@ -60,21 +66,21 @@ def evaluate(
         data = choose_data(backend.reader(folder), verify=True, calibrate=False)
         result = backend.reload(folder)
         report = result.facts()
-        # The stored note on overlap was about the first check's data.
+        # The stored note on overlap was about the data of the evaluation at quantization time.
         report.notes = [note for note in report.notes if not note.endswith(OVERLAP_NOTE)]
         report.notes += data.notes + data.private_notes
         report.verdict = grade_by_stages(report.stages)
         evaluate_result(backend, result, data, report)
 
-    checking = {name: value for name, value in recipe_record(recipe).items() if name in _CHECK_OPTIONS}
-    advise(report, CommandLine(source, Path(location.model), checking))
+    eval_options = {name: value for name, value in recipe_record(recipe).items() if name in _EVALUATION_OPTIONS}
+    advise(report, CommandLine(source, Path(location.model), eval_options))
     return report
 
 
 def _open_source(
     stored: StoredModel, float_model: str | None, adapter: str | None, recipe: Recipe, scratch: Path
 ) -> tuple[Location, Backend]:
-    """Finds and opens the float model of a result, and refuses one that the result was not made from."""
+    """Finds and opens the float model of a result, and refuses a model that the result was not made from."""
     source = read_manifest(stored.manifest_path(), BaseManifest).source
     adapter = adapter or source.get("adapter") or None
     if float_model:
@@ -106,5 +112,6 @@ def inspect_result(location: Location) -> Report:
 def generate_text(
     location: Location, request: ChatRequest, device: str, write: Callable[[str], object]
 ) -> Iterator[Generated]:
+    """Yields the model's reply to each prompt of the request. `write` gets the text as it is generated."""
     with default_device(choose_device(device)):
         yield from chat(find_checkpoint(location, ", which generates no text."), request, write)

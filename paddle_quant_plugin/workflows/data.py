@@ -1,4 +1,7 @@
-"""Chooses the samples that calibrate a model, those that steer a budget's search, and those that evaluate it."""
+"""Splits a run's data into samples for calibration, for evaluation, and for the search.
+
+The search finds the layers that need more bits if the loss is to stay within a limit, such as `max_drop`.
+"""
 
 import contextlib
 import enum
@@ -34,6 +37,8 @@ Sample = TypeVar("Sample", bound=Keyed)
 
 
 class Purpose(enum.Enum):
+    """What a set of samples is used for."""
+
     CALIBRATION = "calibration"
     SEARCH = "search"
     EVALUATION = "evaluation"
@@ -46,8 +51,10 @@ class DataSplits(Generic[Sample]):
     Attributes:
         source: The name of the evaluation data.
         name_template: Says how that data was used, with a slot for its name.
+        is_noise: The evaluation samples are random, because there was no data.
+        is_built_in: The evaluation data comes with this package.
         doubts: Why the user's own data is unfit to evaluate on.
-        private_notes: The notes that name the user's files.
+        private_notes: The notes that name the user's files, and so are not stored with the quantized model.
     """
 
     calibration: list[Sample] = field(default_factory=list)
@@ -77,8 +84,8 @@ class SampleReader(ABC, Generic[Sample]):
     Attributes:
         default_counts: How many samples to take unless the recipe says. Without an entry, `take` decides.
         name_template: How the report speaks of the evaluation data, with a slot for its name.
-        holds_out: Without evaluation data, a share of the calibration data evaluates the result.
-        searches_apart: A search gets samples of its own, and not the calibration's.
+        holds_out: Without evaluation data, a share of the calibration data is held out for evaluation.
+        searches_apart: The search gets samples of its own, and does not reuse the calibration samples.
         noise_name: What the report calls the samples that `noise` makes.
     """
 
@@ -106,14 +113,15 @@ class SampleReader(ABC, Generic[Sample]):
         return False
 
     def name(self, purpose: Purpose) -> str:
+        """Returns what messages and the report call a purpose's data."""
         return data_name(self.data(purpose))
 
     @abstractmethod
     def read(self, purpose: Purpose, count: int | None) -> Generator[Sample, None, None]:
-        """Yields at least `count` samples, if there are as many. It reads no further than it is asked to."""
+        """Lazily yields at least `count` samples, if there are as many."""
 
     def take(self, samples: Iterator[Sample], purpose: Purpose, count: int | None) -> list[Sample]:
-        """Takes one purpose's samples from a stream of them."""
+        """Takes from `samples` as many as one purpose needs."""
         return list(itertools.islice(samples, count))
 
     def seen_in(self, samples: Sequence[Sample]) -> Callable[[Sample], bool]:
@@ -122,17 +130,17 @@ class SampleReader(ABC, Generic[Sample]):
         return lambda sample: sample.key in keys
 
     def counts(self, purpose: Purpose) -> list[int]:
-        """Returns how many samples may be asked for: without and with those that are held out."""
+        """Returns each `count` that `read` may be given: without and, for calibration, with the held-out samples."""
         asked = self.recipe.eval_samples if purpose is Purpose.EVALUATION else self.recipe.calib_samples
         count = asked or self.default_counts[purpose]
         return [count] if purpose is Purpose.EVALUATION else [count, _with_held_out(count)]
 
     def identity(self, purpose: Purpose) -> list[object]:
-        """Returns values that are equal only if the data would give the same samples, wherever it lies."""
+        """Returns values for a cache's key, equal only if the data would give the same samples, whatever its path."""
         raise NotImplementedError
 
     def doubts(self, evaluation: Sequence[Sample]) -> list[Caveat]:
-        """Returns why a check on these samples would be weak, however many they are."""
+        """Returns why an evaluation on these samples would be weak, however many they are."""
         return []
 
     def noise(self) -> list[Sample]:
@@ -145,7 +153,10 @@ def data_name(data: object) -> str:
 
 
 def choose_data(reader: SampleReader[Sample], verify: bool, calibrate: bool = True) -> DataSplits[Sample]:
-    """Reads and splits a run's samples. With `max_drop`, no sample that evaluates the result also shapes it."""
+    """Reads and splits a run's samples. With `max_drop`, evaluation samples are kept out of calibration and search.
+
+    Evaluation samples are read only if `verify` or `max_drop` is set.
+    """
     data: DataSplits[Sample] = DataSplits(notes=reader.notes, private_notes=reader.private_notes)
     evaluates = verify or reader.recipe.max_drop is not None
     if evaluates and reader.data(Purpose.EVALUATION) is not None:
@@ -183,6 +194,7 @@ def _with_held_out(count: int) -> int:
 
 
 def _add_calibration(reader: SampleReader[Sample], data: DataSplits[Sample], holds_out: bool) -> None:
+    """Fills in the calibration and search samples of `data`. If `holds_out` is set, some go to evaluation instead."""
     has_max_drop = reader.recipe.max_drop is not None
     count = reader.recipe.calib_samples or reader.default_counts.get(Purpose.CALIBRATION)
     if holds_out and count:
@@ -234,5 +246,6 @@ def _note_overlap(reader: SampleReader[Sample], data: DataSplits[Sample], calibr
 
 
 def _set_aside(samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
+    """Returns the samples that are kept, and the few that are set aside at regular intervals."""
     kept = [sample for index, sample in enumerate(samples, 1) if index % _HOLD_OUT_EVERY]
     return kept, samples[_HOLD_OUT_EVERY - 1 :: _HOLD_OUT_EVERY]

@@ -43,7 +43,7 @@ def export(
     examples: Any = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Writes a quantized model in another format. Returns how the result compares with the model.
+    """Writes a quantized model in another format. Returns how the export compares with the model.
 
     Args:
         model: A quantized model, or its folder.
@@ -52,7 +52,7 @@ def export(
         input_spec: For a graph, an `InputSpec` or a tensor for each input. A PaddleNLP encoder needs none, nor does
             a model with `examples`.
         examples: Batches to check the export on. By default, it is checked on built-in text or on noise.
-        overwrite: Replaces an earlier result in `work_dir`.
+        overwrite: Replaces an earlier output in `work_dir`.
     """
     if not isinstance(model, Layer | str | os.PathLike):
         raise QuantizationError(f"Expected a quantized layer or folder, not a {type(model).__name__}.")
@@ -89,7 +89,10 @@ def export_to_folder(
     examples: Any = None,
     recipe: Recipe | None = None,
 ) -> ExportReport:
-    """Runs an exporter, and publishes what it wrote. For a folder, `recipe` names the text to check the export on."""
+    """Runs an exporter in a hidden folder, and moves its files into `work_dir` once it has succeeded.
+
+    If `source` is a folder and there are no `examples`, `recipe` names the text to check the export on.
+    """
     staging = Staging(work_dir, overwrite)
     exporter = plugins.lookup("exporters", format)
     staging.check()
@@ -121,7 +124,7 @@ def export_to_folder(
 
 
 def _make_report(findings: dict[str, Any], view: ModelView, format: str) -> ExportReport:
-    """Completes what an exporter has returned with the model's own facts."""
+    """Completes the report fields that an exporter has returned (`findings`) with facts about the model."""
     facts: dict[str, Any] = {
         "format": format,
         "source": None,
@@ -144,7 +147,7 @@ def _make_report(findings: dict[str, Any], view: ModelView, format: str) -> Expo
 
 
 def _read_text_batches(model: Layer, checkpoint: Checkpoint, recipe: Recipe) -> list[dict[str, Any]] | None:
-    """Returns padded batches of the evaluation text, or None unless this is a text model that has some."""
+    """Returns padded batches of the evaluation text, or None unless this is a text model and there is such text."""
     runner = get_adapter(model).runner()
     reader = runner.reader(recipe, checkpoint.tokenizer())
     if not isinstance(runner, TextRunner) or reader.data(Purpose.EVALUATION) is None:

@@ -1,4 +1,7 @@
-"""Reads the value of `quantize`, as a host's function or config gets it. This is imported with each host."""
+"""Reads the value of `quantize`, given as a keyword or a config key to PaddleNLP, PaddleX or PaddleOCR.
+
+This module is imported whenever one of those libraries is.
+"""
 
 from __future__ import annotations
 
@@ -27,6 +30,6 @@ def requested_recipe(quantize: Any) -> Recipe | None:
     """Returns the recipe that a value of `quantize` names, or None if it turns quantization off."""
     if not is_requested(quantize):
         return None
-    from ..recipe import make_recipe  # a float model's process need not import it
+    from ..recipe import make_recipe  # a process that quantizes nothing need not import it
 
     return make_recipe(quantize)

@@ -1,4 +1,4 @@
-"""Finds the model that a user names, through the host that claims it."""
+"""Finds the model that a user names, through its host: PaddleNLP, PaddleX or a library that a plugin adds."""
 
 import os
 
@@ -13,7 +13,7 @@ from .dynamic.source import Checkpoint
 
 
 def find_model(location: Location) -> StoredModel:
-    """Resolves a model's files, and downloads them if need be."""
+    """Resolves a model's files through the host of highest priority that claims it, and downloads them if need be."""
     hosts = sorted(plugins.registry("hosts").values(), key=lambda host: -host.priority)
     host = next(host for host in hosts if host.claims(location))
     if location.adapter and host.name != "paddlenlp":
@@ -27,7 +27,10 @@ def find_model(location: Location) -> StoredModel:
 
 
 def find_checkpoint(location: Location, refusal: str = ".") -> Checkpoint:
-    """Finds a dynamic model. `refusal` ends the message with which a static one is refused."""
+    """Finds a dynamic-graph (eager) model, and raises if `location` names a static-graph model.
+
+    `refusal` is appended to the error message "<model> is a static model", so it includes the punctuation.
+    """
     stored = find_model(location)
     if not isinstance(stored, Checkpoint):
         raise QuantizationError(f"{location.model} is a static model{refusal}")
@@ -35,5 +38,5 @@ def find_checkpoint(location: Location, refusal: str = ".") -> Checkpoint:
 
 
 def load(folder: str | os.PathLike) -> Layer:
-    """Returns the dynamic model in a folder that `quantize` wrote, whichever host it belongs to."""
+    """Returns the dynamic-graph model in a folder that `quantize` wrote, whichever library it belongs to."""
     return build_on_current_device(find_checkpoint(Location(os.fspath(folder)), ". Load it in its engine.").load)

@@ -1,4 +1,8 @@
-"""The steps that quantize every kind of model: plan, read data, solve, spend the budget, write, reload, evaluate."""
+"""The steps that quantize every kind of model: plan, read data, solve, spend the budget, write, reload, evaluate.
+
+To solve is to choose the weights' integers and scales. The budget is the user's limit on loss or size, which is met by
+giving some layers more bits. The result is the quantized model, as written to its folder.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -28,7 +32,7 @@ def run_sequence(
     """Quantizes one model. Returns the report, or None on every rank but the first.
 
     Args:
-        destination: It is entered once the plan and the data are known to be sound.
+        destination: Gives the folders to work in. It is entered only once the plan and the data are known to be sound.
         reader: Gives the samples, in place of the backend's own reader.
     """
     backend.plan()
@@ -59,7 +63,7 @@ def run_sequence(
 
 
 def quantize_into_work_dir(backend: Backend, job: Job) -> Report | None:
-    """Runs the sequence in a hidden folder. The result reaches the work-dir only once it has passed."""
+    """Runs the sequence in a hidden folder. The result is moved to the work-dir only if every step succeeds."""
     staging = Staging(job.work_dir, job.overwrite)
     if job.ranks.rank == 0:
         staging.refuse_source(backend.source_files(), backend.owns_its_folder())
@@ -75,6 +79,7 @@ def quantize_into_work_dir(backend: Backend, job: Job) -> Report | None:
 
 
 def _write_report(report: Report, workspace: Workspace) -> None:
+    """Adds the suggested next command, and stores a copy of the report without the user's private data."""
     job = workspace.job
     stored = redact_report(report)
     if job.invocation:
@@ -103,7 +108,10 @@ def evaluate_result(
     timed: bool = True,
     scratch: Path | None = None,
 ) -> Measurement | None:
-    """Adds the figures and the verdict to the report. Returns the measurement, unless it was made on noise."""
+    """Compares the result with the float model, and adds the figures and the verdict to the report.
+
+    Returns the measurement, or None if there was none or it was made on random input.
+    """
     try:
         if not data.evaluation:
             raise NotComparable("The result loads, but there was no data to compare it on. Give --eval.")
@@ -113,7 +121,7 @@ def evaluate_result(
         report.notes.append(str(reason))
         return None
 
-    # The float model runs first, so that a large one is gone by the time that the result is in memory.
+    # The float model runs first, so that a large float model is freed before the result is loaded.
     with contextlib.closing(reference):
         report.runtime = result.load()
         try:

@@ -1,6 +1,8 @@
-"""The backend of document models. It calibrates on crops, and evaluates the text that the model generates for them.
+"""The backend of document models: vision-language models such as PaddleOCR-VL, whose host library is PaddleX.
 
-The crops stream through the stored model block by block: first through its vision encoder, and then its decoder.
+It calibrates on crops (bands of a page, each with a text query), and evaluates the text that the model generates for
+them. The crops pass through the stored model one transformer block at a time: first through its vision encoder, and
+then its decoder. A stream holds their activations between two blocks. A fused stream runs the blocks on our kernels.
 """
 
 import contextlib
@@ -51,7 +53,7 @@ from ..static.samples import GraphSample
 from .crops import CropReader, CropRunner, Processor, ReferenceCrop, count_pixels, take_within_budget
 
 _DECODE_BATCH_SIZE = 24
-_MIN_TEXT_SHARE = 1 / 4  # of a sample's length, however many tokens its image takes
+_MIN_TEXT_SHARE = 1 / 4  # of a sample's length may be generated text, however many tokens its image takes
 _TIMED_TOKENS = 16
 
 
@@ -84,7 +86,7 @@ def _loading_decoder(float_model: FloatModel, transformer: Transformer, in_int8:
     head = _load_head(float_model, in_int8)  # first, since reading it takes twice its memory
     blocks = [_load_block(float_model, transformer, index, in_int8) for index in range(len(transformer.block_names))]
     (embedding,) = transformer.embedding_paths()
-    table = float_model.tensors[f"{embedding}.weight"].read()  # as it is stored, which may be in half the memory
+    table = float_model.tensors[f"{embedding}.weight"].read()  # in its stored dtype, which may halve its memory
     final_norm = join_path(transformer.base_path, transformer.table.final_norm or "")
     with float_model.loaded(float_model.names_within(final_norm)):
         yield Decoder(
@@ -99,7 +101,8 @@ def _loading_decoder(float_model: FloatModel, transformer: Transformer, in_int8:
 class DocumentStreams(StreamFactory):
     """The streams that take crops through a float document model.
 
-    A vision encoder that has no table, or that fails its check, runs on the host's layers and is not calibrated.
+    A vision encoder that has no architecture table, or on which our kernels differ from the host's layers, runs on the
+    host's layers and is not calibrated.
     """
 
     runner: CropRunner
@@ -114,8 +117,8 @@ class DocumentStreams(StreamFactory):
 
     @functools.cached_property
     def _vision_encoder(self) -> VisionEncoder | None:
-        """Returns the vision encoder if the fused block computes what the host does for it."""
-        with contextlib.suppress(NotFusable):  # the result warns of that as it loads
+        """Returns the vision encoder's description, or None unless our kernels compute what the host's layers do."""
+        with contextlib.suppress(NotFusable):  # the quantized model warns of that as it loads
             vision_encoder = self.adapter.vision_encoder()
             if isinstance(vision_encoder, VisionEncoder):
                 self._check_against_host(vision_encoder)
@@ -126,6 +129,7 @@ class DocumentStreams(StreamFactory):
         return self.transformer is not None
 
     def open_fused_stream(self, samples: Sequence[GraphSample], scratch: Path | None) -> Stream:
+        """Opens a stream through the vision encoder's blocks, if it can be fused, and then through the decoder's."""
         assert self.transformer
         decoder = FusedStream(self.float_model, self.transformer, self._memory_budget, scratch)
         if self._vision_encoder is None:
@@ -143,7 +147,11 @@ class DocumentStreams(StreamFactory):
             return self._build_prompts(vision, crops)
 
     def generate(self, decoder: Decoder, prompts: Sequence[TransformerInputs], length: int) -> list[DecodeRequest]:
-        """Generates a text for each prompt, up to `length` tokens with it, and returns the finished requests."""
+        """Generates a text for each prompt, and returns the finished requests.
+
+        Prompt and text together have up to `length` tokens, but a long prompt still leaves the text `_MIN_TEXT_SHARE`
+        of that length.
+        """
         limit = decoder.transformer.dimensions.context_limit
         requests = []
         for prompt in prompts:
@@ -249,6 +257,8 @@ class _DocumentReference(Reference):
 
 
 class _DocumentResult(DynamicResult):
+    """A quantized document model, reloaded from its folder to be evaluated and timed."""
+
     _runner: CropRunner
     _streams: DocumentStreams
 
@@ -258,7 +268,7 @@ class _DocumentResult(DynamicResult):
         ]
 
     def time(self, samples: Sequence[GraphSample]) -> Timing:
-        """Times both models on the smallest crop. The prompt's time includes the vision encoder's."""
+        """Times the quantized and the float model on the smallest crop. Prefill includes the vision encoder."""
         crop = min(samples, key=count_pixels)
         rates = _measure_rates(self._runner, crop)
         self._free_model()
@@ -273,6 +283,8 @@ def _measure_rates(runner: CropRunner, crop: GraphSample) -> TokenRates:
 
 
 class DocumentBackend(DynamicBackend):
+    """The steps of the quantization sequence for a document model."""
+
     streams: DocumentStreams
 
     def __init__(self, checkpoint: Checkpoint, recipe: Recipe, scratch: Path) -> None:
@@ -284,13 +296,16 @@ class DocumentBackend(DynamicBackend):
 
     def plan(self) -> None:
         super().plan()
-        self._processor.load()  # if this fails, the result would not load either
+        self._processor.load()  # if this fails, the quantized model would not load either
 
     def reader(self, result_folder: Path | None = None) -> CropReader:
         return self.streams.runner.reader(self.recipe)
 
     def select_inputs(self, inputs: list[GraphSample], purpose: Purpose) -> list[GraphSample]:
-        """Returns a few of a pipeline's crops, or none from the built-in pages, which its own reader cuts better."""
+        """Chooses a few of the crops that reached this model in a pipeline.
+
+        It takes none from the built-in pages, which `CropReader` cuts better than the pipeline does.
+        """
         if self.reader().is_built_in(purpose):
             return []
         asked = self.recipe.eval_samples if purpose is Purpose.EVALUATION else self.recipe.calib_samples

@@ -1,4 +1,7 @@
-"""Reads the samples of a document model, and runs them through it. A sample is a crop: an image with a text query."""
+"""Reads the samples of a document model, such as PaddleOCR-VL, and runs them through it.
+
+A sample is a crop: an image, usually a horizontal band of a page, with a text query.
+"""
 
 import itertools
 import math
@@ -29,17 +32,17 @@ from ..dynamic.runner import NO_TOKEN, BatchRunner, Runner, TokenNotifier, UserB
 from ..static.images import ImageReader, spread_indices
 from ..static.samples import GraphSample, digest_arrays
 
-_BAND_PIXELS = 200_000  # about 1,000 patches. The vision encoder's attention grows with their square.
+_BAND_PIXELS = 200_000  # about 1,000 patches. The vision encoder's attention is quadratic in the patches.
 _MAX_BAND_ASPECT = 8  # a band's width over its height
 _PIXELS_PER_CROP = 300_000  # the average that is allowed, unless the recipe gives a count of crops
 _PIXEL_LIMITS = {"min_pixels": 112_896, "max_pixels": 1_003_520}  # as PaddleOCR-VL's pipeline sets them
 _MIN_INK_CONTRAST = 32
 _EVALUATION_PAGES = slice(3, None, 4)  # of the built-in pages
-_MROPE_POSITION_AXES = 3  # time, row or column; sequence; token
+_MROPE_POSITION_AXES = 3  # M-RoPE's position ids are [3 (time, row, column), batch, tokens]
 
 
 class Processor(Protocol):
-    """A document model's own preprocessing, tokenizer and `generate`, as its host has them.
+    """A document model's own preprocessing, tokenizer and `generate`, as PaddleX has them.
 
     Attributes:
         query: The text prompt that goes with a sample page.
@@ -50,7 +53,7 @@ class Processor(Protocol):
     reads_whole_images: bool
 
     def load(self) -> object:
-        """Loads the host's processor now, which otherwise waits for its first use."""
+        """Loads PaddleX's processor now. Otherwise it is loaded at its first use."""
 
     def preprocess(self, crop: GraphSample) -> Arguments:
         """Returns the arguments of the model's `generate`."""
@@ -90,7 +93,7 @@ def count_pixels(crop: GraphSample) -> int:
 
 
 def take_within_budget(crops: Iterable[GraphSample], count: int) -> list[GraphSample]:
-    """Returns the first `count` crops, or fewer if they are large."""
+    """Returns the first `count` crops, or fewer once they reach `count` × `_PIXELS_PER_CROP` pixels in total."""
     taken = []
     budget = count * _PIXELS_PER_CROP
     for crop in itertools.islice(crops, count):
@@ -133,6 +136,7 @@ class CropReader(ImageReader):
         return super().name(Purpose.CALIBRATION if is_held_out else purpose)
 
     def read(self, purpose: Purpose, count: int | None) -> Generator[GraphSample, None, None]:
+        """Yields crops of the pages, from each page in turn. Predictor inputs (`image` and `query`) stay uncut."""
         assert count
         data = self.data(purpose)
         if _has_requests(data):
@@ -173,7 +177,7 @@ class CropReader(ImageReader):
         if len(bands) == 1:
             return [_make_crop(page, bands[0], query, page.where)]
         offsets = range(0, len(bands), max(1, len(bands) // count))[:count]
-        # Each page starts at another band, or all crops would be the heads of pages.
+        # Each page starts at another band, or all crops would be the tops of pages.
         chosen = [bands[(page_index + offset) % len(bands)] for offset in offsets]
         return [_make_crop(page, rows, query, f"{page.where}, rows {rows.start} to {rows.stop}") for rows in chosen]
 
@@ -205,7 +209,7 @@ def _find_bands(page: np.ndarray) -> list[slice]:
 class PromptRunner(BatchRunner):
     """A runner of a document model's own input batches.
 
-    It completes a batch that comes straight from the predictor's processor, whose positions ignore the image.
+    A batch straight from the predictor's processor lacks the image's M-RoPE positions, so the model adds them first.
     """
 
     def run(self, samples: Sequence[UserBatch]) -> list[np.ndarray]:
@@ -250,7 +254,10 @@ class CropRunner(Runner):
         return [SampleBatch([index], partial(self.run, [crop])) for index, crop in enumerate(samples)]
 
     def capture_prompt(self, crop: GraphSample) -> TransformerInputs:
-        """Returns the decoder's inputs for a crop, or those of an earlier layer that raises `InputsCaptured`."""
+        """Runs the model up to its decoder, and returns the decoder's inputs for a crop.
+
+        If an earlier layer raises `InputsCaptured`, it returns that layer's inputs instead.
+        """
         inputs = self.processor.preprocess(crop)
         try:
             with replacing_forward({self._decoder: partial(stop_at_decoder, self._decoder)}):
@@ -263,13 +270,14 @@ class CropRunner(Runner):
         return flatten_ids(self.model.config.eos_token_id if given is None else given)
 
     def generate(self, crop: GraphSample, count: int, on_token: Callable[[], None] | None = None) -> list[int]:
-        """Generates up to `count` tokens greedily, through the host. Given `on_token`, it never stops early."""
+        """Generates up to `count` tokens greedily, through PaddleX. Given `on_token`, it never stops early."""
         eos_ids = NO_TOKEN if on_token else self.get_eos_ids() or NO_TOKEN
         streamer = TokenNotifier(on_token) if on_token else None
         inputs = self.processor.preprocess(crop)
         return self.processor.generate(self.model, inputs, streamer, max_new_tokens=count, eos_token_id=eos_ids)
 
     def answer(self, sample: ReferenceCrop) -> Answer:
+        """Returns what evaluation compares: the generated text, and the logits for the float model's tokens."""
         text = self.processor.decode(self.generate(sample.crop, sample.max_tokens))
         return Answer(self.task, GeneratedText(text, self._compute_forced_logits(sample)), brief=text)
 

@@ -1,4 +1,8 @@
-"""What a host knows about one dynamic model. The class itself serves any `paddle.nn.Layer`."""
+"""The interface through which a host (PaddleNLP or PaddleX) describes one of its dynamic-graph (eager) models.
+
+The fused path runs all of a model's transformer blocks in one native call. An architecture table names the layers of a
+family's transformer block. Companions are the tokenizer and config files that go with a model.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -15,16 +19,16 @@ from .runner import BatchRunner, Runner
 
 
 class Adapter:
-    """What the workflows need to know about a model. A host overrides what it knows better.
+    """What the workflows need to know about a model. Each host subclasses it, and the defaults serve any `Layer`.
 
     Attributes:
-        host_name: Whose float model a speed is measured against.
-        family: The name under which the model's table is looked up.
+        host_name: The library whose float model is the baseline for speed.
+        family: The name under which the model's architecture table is looked up.
         base_path: The path of the model without its task's head.
-        task_layers: The small layers that give a task's answer.
-        keeps_convolutions: Its convolutions stay in float, because its folders cannot store quantized ones.
-        needs_plain_weights_name: Its host takes a folder for a model only if that has a model.safetensors.
-        takes_inputs_by_name: A graph's inputs are passed to it by keyword, and not in order.
+        task_layers: The small output layers of a task's head, such as a classifier.
+        keeps_convolutions: Its convolutions stay in float, because its folder cannot store quantized convolutions.
+        needs_plain_weights_name: Its host recognizes a model's folder only by a file named model.safetensors.
+        takes_inputs_by_name: In an export, the graph's inputs are passed to the model by keyword, not by position.
     """
 
     host_name = "Paddle"
@@ -39,14 +43,14 @@ class Adapter:
         self.family = type(model).__name__
 
     def expose_heads(self) -> None:
-        """Gives a layer to each vocabulary head that the model computes without one."""
+        """Adds a layer for each vocabulary head that the model computes by a bare matmul, so it can be quantized."""
 
     def layers_read_directly(self) -> Collection[Layer]:
         """Returns the layers that stay in float because another part of the model computes with their weight."""
         return ()
 
     def amplifies_errors(self, name: str) -> bool:
-        """Returns whether this linear layer's 8-bit weights need finer scales than one for each output."""
+        """Returns whether this linear layer's 8-bit weights need finer scales than one for each output channel."""
         return False
 
     def has_outliers_in_vocabulary(self) -> bool:
@@ -54,7 +58,7 @@ class Adapter:
         return False
 
     def runner(self, companions: Mapping[str, Path] | None = None) -> Runner:
-        """Returns the model's runner. Its companion files may say more about its task."""
+        """Returns the object that runs samples through the model. The `companions` may say more about its task."""
         return BatchRunner(self.model)
 
     def tables(self) -> list[BoundTable]:
@@ -70,32 +74,35 @@ class Adapter:
         return f"there is no architecture table for {self.family}"
 
     def transformer(self) -> Transformer:
-        """Returns the model as the fused block sees it, not yet checked. Raises NotFusable."""
+        """Returns the model's description for the fused path, not yet checked against the host. Raises NotFusable."""
         raise NotFusable(f"{self.family} has no fused path" if self.tables() else self.why_no_table())
 
     def vision_encoder(self) -> Transformer | None:
-        """Returns the model's vision encoder as the fused block sees it, or None if no table describes one."""
+        """Returns the vision encoder's description for the fused path, or None if no architecture table has one."""
         return None
 
     def install(self, fusion: Fusion) -> None:
-        """Puts a fused path behind the model's own methods."""
+        """Overrides the model's methods so that ordinary calls take the fused path."""
 
     def call_on_trial(self, transformer: Transformer) -> None:
-        """Makes an ordinary call that goes through these blocks."""
+        """Makes an ordinary call of these blocks on a test input, to show whether it takes the fused path."""
         transformer.run_trial()
 
     def describe_fused_path(self) -> str:
         return f"every {self.family} block runs in one native call"
 
     def adopt(self) -> None:
-        """Gives a finished model whatever else its host's users expect of it."""
+        """Gives a newly built quantized model what its host's users expect, such as a working `save_pretrained`."""
 
     def settings(self) -> str:
-        """Returns all that decides what the model computes, besides its tensors, as text."""
+        """Returns everything besides its tensors that decides what the model computes, as a string for a resume key."""
         return ""
 
     def write_config(self, folder: Path) -> dict[str, Any]:
-        """Writes what its host needs to build the model again. Returns the settings that must never change."""
+        """Writes the config that the host needs to build the model again.
+
+        Returns the settings that decide what the model computes, so that loading can refuse a config with other values.
+        """
         return {}
 
     def portable_config(self) -> dict[str, Any]:
@@ -115,7 +122,7 @@ class Adapter:
         return {name: path for name, path in companions.items() if path.exists()}
 
     def for_export(self) -> Layer:
-        """Returns the model, or a copy of it that gives only the outputs that its graph should."""
+        """Returns the model, or a copy of it that gives only the outputs that its exported graph should have."""
         return self.model
 
 
@@ -125,6 +132,6 @@ def _attention_heads(layer: Layer) -> int | None:
 
 
 def get_adapter(model: Layer) -> Adapter:
-    """Returns the adapter of the first host that claims the model, or else the generic one."""
+    """Returns the adapter of the first host that claims the model, or else the generic `Adapter`."""
     adapters = (host._adapt(model) for host in plugins.registry("hosts").values())
     return next(filter(None, adapters), None) or Adapter(model)

@@ -1,4 +1,8 @@
-"""The backend of dynamic models, including those of a plugin's host, and its solution."""
+"""The steps that quantize a dynamic-graph (eager) model, including a model of a library that a plugin adds.
+
+To promote a layer is to give it more bits, or to leave it in float, so as to meet the budget: the user's limit on loss
+or size. The result is the quantized model's folder. The host is the library that the model belongs to.
+"""
 
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -61,10 +65,11 @@ class DynamicBackend(Backend):
         self.recipe = recipe
         self.float_model = source.open_float()
         self.streams = self._open_streams()
-        self.gradients: Mapping[str, Moments] = {}  # for two-sided GPTQ; only training has the memory to find them
+        self.gradients: Mapping[str, Moments] = {}  # for two-sided GPTQ; only QAT has the memory to find them
         self._scratch = scratch
 
     def _open_streams(self) -> StreamFactory:
+        """Returns the object that takes samples through the float model, one transformer block at a time."""
         return StreamFactory(self.float_model, self.recipe.memory_budget, self.source.companions)
 
     def source_files(self) -> Iterable[Path]:
@@ -80,6 +85,7 @@ class DynamicBackend(Backend):
         self.source.leave_out(names)
 
     def plan(self) -> None:
+        """Sets `manifest`, which gives each layer a format or a reason to stay in float."""
         if self.writes_files or needs_calibration(self.recipe):
             self.source.fetch_tokenizer(self._scratch)
         notes = []
@@ -97,11 +103,12 @@ class DynamicBackend(Backend):
 
     def solve(self, data: DataSplits, workspace: Workspace) -> Solution:
         """Solves the model, and keeps the finished blocks in the workspace, where a later run can resume from them."""
-        # In memory there is nothing to resume, but a budget keeps a float copy of each layer.
+        # In memory there is nothing to resume, but a budget needs the folder for a float copy of each layer.
         folder = workspace.resume if self.writes_files or has_budget(self.recipe) else None
         return DynamicSolution(self, self._make_solver(data, workspace.job.ranks, workspace.scratch, folder))
 
     def assist(self, data: DataSplits, job: Job) -> None:
+        """Takes part in the first rank's solves, on any other distributed rank."""
         solver = self._make_solver(data, job.ranks, self._scratch, None)
         solver.solve()
         if solver.needs_second_solve:
@@ -116,7 +123,7 @@ class DynamicBackend(Backend):
         manifest.notes += data.notes
         if samples:
             manifest.calibration = self._describe_calibration(samples)
-        plugins.kernels()  # says so now if it is the slow path
+        plugins.kernels()  # warns now if only the slow NumPy kernels are available
         if manifest.kv_cache and self.streams.transformer is None:
             raise int8_cache_error(self.streams.why_not_fused)
         is_draft = has_budget(self.recipe)
@@ -135,7 +142,7 @@ class DynamicBackend(Backend):
         return DynamicResult(self._checkpoint_at(folder), self.streams, self.source.weight_bytes)
 
     def _checkpoint_at(self, folder: Path) -> Checkpoint:
-        """Opens a result as the source's host does. Only a model that came from files has a result in files."""
+        """Opens a result through the source's host. Only a source that is a `Checkpoint` has its result in files."""
         return cast(Checkpoint, self.source).at(folder)
 
     def reference(self, samples: Sequence, scratch: Path | None) -> Reference:
@@ -149,7 +156,10 @@ class DynamicBackend(Backend):
 
 
 class DynamicSolution(Promotable):
-    """A dynamic model, solved as this is made. `contents` are its manifest and tensors, with the current promotions."""
+    """A solved dynamic-graph model. The constructor runs the solver.
+
+    `contents` holds the manifest and the tensors, with the current promotions applied.
+    """
 
     def __init__(self, backend: DynamicBackend, solver: ModelSolver) -> None:
         self._backend = backend
@@ -167,7 +177,7 @@ class DynamicSolution(Promotable):
             self._store.sensitivities = measure_kl_effects(
                 cast(TextRunner, self._build_trial()), self._store.tensors, self._solver.samples, backend.recipe.seed
             )
-        # Decoding takes as long as reading the weights. In any other model, 5 and 6 bits would be slower than 8.
+        # Decoding is bound by memory bandwidth. In a model that does not decode, 5 and 6 bits would be slower than 8.
         widths = (*MIDDLE_BITS, 8) if is_language_model else (8,)
         ranked = rank_promotions(backend.manifest, self._store, backend.streams.adapter.tables(), widths)
         source_bytes = backend.source.weight_bytes
@@ -180,6 +190,7 @@ class DynamicSolution(Promotable):
         return {layer: f"{bits} bits" if bits else "float" for layer, bits in promoted_bits(promotions).items()}
 
     def finalize_promotions(self) -> None:
+        """Solves the model again in the chosen formats, if the first solve had to omit asymmetric calibration."""
         if self._solver.needs_second_solve:
             self.contents = self._solver.solve_again(self.contents.manifest)
 
@@ -200,6 +211,8 @@ class DynamicSolution(Promotable):
 
 
 class _PluginBackend(DynamicBackend):
+    """The backend of a `PluginCheckpoint`, whose data the plugin's `Host` reads."""
+
     def __init__(self, checkpoint: "PluginCheckpoint", recipe: Recipe, scratch: Path) -> None:
         super().__init__(checkpoint, resolve_without_data(recipe), scratch)
         self.streams.adapter.keeps_convolutions = True

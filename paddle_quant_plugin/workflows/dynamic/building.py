@@ -1,4 +1,8 @@
-"""Builds the model that users get, fused if that passes its check, and writes it or describes it for the report."""
+"""Builds a quantized dynamic-graph (eager) model from its tensors, writes its folder, and describes it for the report.
+
+The model gets the fused path, which runs all transformer blocks in one native call, if that path computes what the
+layers of its host (PaddleNLP or PaddleX) do.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -32,21 +36,24 @@ from .plan import int8_cache_error
 
 
 def build_model(model: Layer, contents: QuantizedState, companions: Mapping[str, Path] | None = None) -> Layer:
-    """Turns a skeleton or a float model into the quantized one, in place. Every entry point ends here."""
+    """Turns a float model, with or without its weights, into the quantized model, in place.
+
+    Every entry point ends here. `companions` are the tokenizer and config files that are saved with the model.
+    """
     manifest = contents.manifest
     get_adapter(model).expose_heads()
     model = assemble(model, manifest, contents.tensors)
     state = ModelState(manifest, companions or {})
     state.attach(model)
     adapter = get_adapter(model)
-    _fuse(adapter, state, make_reader(model, contents.tensors))
+    _install_fused_path(adapter, state, make_reader(model, contents.tensors))
     adapter.adopt()
     guard_state_dicts(model)
     release_unused()
     return model
 
 
-def _fuse(adapter: Adapter, state: ModelState, read: TensorReader) -> None:
+def _install_fused_path(adapter: Adapter, state: ModelState, read: TensorReader) -> None:
     """Installs the fused path for the transformer and any vision encoder, or records the fallback reason."""
     try:
         state.fusion = _make_fusion(adapter.transformer(), state.manifest, read)
@@ -62,7 +69,7 @@ def _fuse(adapter: Adapter, state: ModelState, read: TensorReader) -> None:
 
     for fusion in state.fusions():
         for parameter in adapter.model.parameters():
-            parameter.stop_gradient = True  # or a call outside no_grad would take the slow path
+            parameter.stop_gradient = True  # or a call outside no_grad would need gradients, and skip the fused path
         adapter.install(fusion)
 
 
@@ -111,7 +118,7 @@ def write_folder(
     companions: Mapping[str, Path],
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
-    """Writes a result's weights, companion files, config and manifest."""
+    """Writes a quantized model's weights, tokenizer files, config and manifest."""
     write_weights(folder, tensors, shard_bytes, plain_first=adapter.needs_plain_weights_name)
     copy_files(companions, folder)
     settings = adapter.write_config(folder)
@@ -135,7 +142,10 @@ def describe_manifest(manifest: Manifest, size: Size) -> Report:
 
 
 def describe_runtime(model: Layer) -> Runtime:
-    """Returns the path that an ordinary call takes. It makes one, since a config can send every call to the layers."""
+    """Returns whether an ordinary call takes the fused path, and why.
+
+    It makes a call to find out, since a config can send every call through the host's layers.
+    """
     state = get_state(model)
     adapter = get_adapter(model)
     reason = state.why_not_fused

@@ -1,4 +1,4 @@
-"""The `generate` command, which answers prompts with a quantized text model."""
+"""The `generate` command, which replies to prompts with a quantized text model."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _REPLACEMENT_CHARACTER = "\ufffd"
 class ChatRequest:
     """The options of `generate`. A `temperature` of 0 is greedy, and `chat` uses the model's chat template.
 
-    The `prompts` are the turns of one conversation. Each is taken once the one before it has been answered.
+    The `prompts` are the turns of one conversation. A prompt is read only once the previous one has its reply.
     """
 
     prompts: Iterable[str]
@@ -44,7 +44,7 @@ class ChatRequest:
 
 @dataclass
 class Generated:
-    """One answer, as text and as token ids."""
+    """One reply, as text and as token ids."""
 
     text: str
     tokens: list[int]
@@ -87,7 +87,7 @@ class _Conversation:
         self._turns: list[Message] = []
 
     def ask(self, prompt: str, max_tokens: int | None) -> np.ndarray:
-        """Adds a prompt and returns the token ids to answer, without the oldest turns if they exceed `max_tokens`."""
+        """Adds a prompt and returns the model's input ids. The oldest turns are dropped to fit into `max_tokens`."""
         question = _make_message("user", prompt)
         if not self._is_chat:
             return np.array(self._tokenizer.encode(prompt)[0], np.int64)
@@ -122,7 +122,7 @@ def _make_message(role: str, text: str) -> Message:
 
 
 def chat(checkpoint: Checkpoint, request: ChatRequest, write: Callable[[str], object]) -> Iterator[Generated]:
-    """Answers each prompt on the current device. `write` gets the text of an answer as it comes."""
+    """Yields the reply to each prompt, on the current device. `write` gets a reply's text as it is generated."""
     checkpoint.require_text_model()
     model = build_on_current_device(checkpoint.load)
     runner = get_adapter(model).runner()
@@ -144,7 +144,7 @@ def chat(checkpoint: Checkpoint, request: ChatRequest, write: Callable[[str], ob
         ids = conversation.ask(prompt, max_prompt)
         _check_prompt(ids, text_model)
         printer = _Printer(tokenizer, write)
-        count = _longest_answer(text_model, ids.size, request.max_new_tokens)
+        count = _cap_new_tokens(text_model, ids.size, request.max_new_tokens)
         runner.call_generate(ids, max_new_tokens=count, streamer=printer, **_decoding_options(request))
         conversation.add_answer(printer.generated.text)
         yield printer.generated
@@ -163,12 +163,12 @@ def _check_prompt(ids: np.ndarray, text_model: TextModel) -> None:
         raise QuantizationError(f"The prompt has {ids.size} tokens, and the model takes {taken}. Give another.")
 
 
-def _longest_answer(text_model: TextModel, prompt_length: int, asked: int) -> int:
-    """Returns the tokens that were `asked` for, or as many as the context has room for."""
+def _cap_new_tokens(text_model: TextModel, prompt_length: int, asked: int) -> int:
+    """Returns how many tokens to generate: `asked`, or as many as fit into the context."""
     limit = text_model.context_limit
     if not limit:
         return asked
-    # An encoder-decoder's answer has a context of its own. A language model never reads its last token.
+    # An encoder-decoder's reply has a context of its own. A language model never reads its last token.
     room = limit - 1 if text_model.task is TEXT_TO_TEXT else limit + 1 - prompt_length
     return min(asked, room or asked)
 

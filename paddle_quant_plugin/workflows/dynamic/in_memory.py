@@ -1,4 +1,4 @@
-"""Runs the sequence without a folder, for `quantize`, `from_pretrained(quantize=...)` and the start of QAT."""
+"""Quantizes a model without writing a folder, for `quantize`, `from_pretrained(quantize=...)` and the start of QAT."""
 
 import contextlib
 import logging
@@ -40,11 +40,11 @@ def quantize(
     """Returns a model whose linear layers, embeddings and convolutions hold integer weights, in eval mode.
 
     Args:
-        layer: Any dynamic model.
+        layer: Any dynamic-graph (eager) model.
         scheme: The name of a scheme, such as "w4a16", or a whole recipe as a dict or a `Recipe`.
         calib: An iterable of the model's input batches, each an array, a tuple or a dict. A text model also takes
             texts, token ids or a path. Without it, weights are rounded to nearest.
-        tokenizer: The model's own, if `calib` or `eval` holds text.
+        tokenizer: The model's tokenizer, if `calib` or `eval` holds text.
         inplace: Changes `layer` itself, which saves a copy of it.
         **options: Further fields of `Recipe`.
 
@@ -71,7 +71,10 @@ def _fold_weight_norms(model: Layer) -> None:
 
 
 class _UnwrittenResult(ReloadedModel):
-    """A result that is evaluated on a trial copy, so that a failed budget leaves the caller's model as it was."""
+    """A quantized model for evaluation.
+
+    It is a copy, so that a missed `max_drop` leaves the caller's model as it was.
+    """
 
     def __init__(self, solution: DynamicSolution, float_bytes: int) -> None:
         self._solution = solution
@@ -89,7 +92,7 @@ class _UnwrittenResult(ReloadedModel):
 
 
 class InMemoryBackend(DynamicBackend):
-    """A backend that writes no folder. The tensors of its `contents` may lie in the scratch folder."""
+    """A backend that writes no folder. The tensors of its `contents` may be backed by files in the scratch folder."""
 
     writes_files = False
     contents: QuantizedState
@@ -99,12 +102,13 @@ class InMemoryBackend(DynamicBackend):
         return self.streams.runner.reader(self.recipe, tokenizer)
 
     def store(self, solution: Solution, workspace: Workspace) -> ReloadedModel:
+        """Keeps the solution as `contents`, in place of writing it."""
         assert isinstance(solution, DynamicSolution)
         self.contents = solution.contents
         return _UnwrittenResult(solution, self.source.weight_bytes)
 
     def run(self) -> QuantizedState:
-        """Runs the quantization sequence, and returns the result's manifest and tensors."""
+        """Runs the quantization sequence, and returns the quantized model's manifest and tensors."""
         scratch = self._scratch
         job = Job(scratch, verify=False)
         run_sequence(self, job, contextlib.nullcontext(Workspace(job, scratch, scratch, scratch / "parts", scratch)))

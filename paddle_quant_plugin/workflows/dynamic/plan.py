@@ -1,4 +1,4 @@
-"""Decides, before any work, what happens to each layer of a dynamic model."""
+"""Decides, before any work, the format of each layer of a dynamic-graph (eager) model, or why it stays in float."""
 
 import logging
 from collections import defaultdict
@@ -45,7 +45,10 @@ _SUPPORTED = (paddle.nn.Linear, paddle.nn.Embedding, paddle.nn.Conv2D, paddle.nn
 
 @dataclass(frozen=True)
 class ConvolutionPolicy:
-    """How convolutions are quantized, with a scale for each output channel. If `static`, their activations are too."""
+    """How convolutions are quantized. Their weights get a scale for each output channel.
+
+    If `static` is set, their activations are quantized too, with static scales.
+    """
 
     bits: int
     static: bool
@@ -71,7 +74,8 @@ class _Planner:
         self._adapter = adapter
         self._recipe = recipe
         self._scheme = scheme
-        # Without training, 4 bits under one scale lose too much. And only data gives the activations' ranges.
+        # Convolutions default to 8 bits: without training, 4 bits with one scale for each channel lose too much.
+        # Their activations get static scales only with calibration, since only data gives the ranges.
         static = scheme.activations == "int8" and not scheme.weight_only and needs_calibration(recipe)
         self._convolutions = convolutions or ConvolutionPolicy(bits=8, static=static)
         self._read_directly = adapter.layers_read_directly()
@@ -107,6 +111,7 @@ class _Planner:
         return "convolution" if is_convolution(layer) and not self._adapter.keeps_convolutions else None
 
     def _float_reason(self, name: str) -> str | None:
+        """Returns why a supported layer stays in float, or None if it is to be quantized."""
         by_name = (reason for ending, reason in _ALWAYS_IN_FLOAT.items() if name.endswith(ending))
         reason = exclusion_reason([name], self._recipe) or next(by_name, None)
         if not reason and name in self._adapter.task_layers and not self._recipe.include:
@@ -114,6 +119,7 @@ class _Planner:
         return reason
 
     def _bits(self, name: str, default: int) -> int:
+        """Returns the bits of the last pattern in the recipe's `bits` that matches the layer, or else `default`."""
         asked = [bits for pattern, bits in self._recipe.bits.items() if matches_pattern(name, pattern)]
         return asked[-1] if asked else default
 
@@ -125,6 +131,7 @@ class _Planner:
         return LayerSpec("convolution", inputs, outputs, format, activations, weight_only=not static)
 
     def _matrix_spec(self, name: str, layer: Layer, kind: LayerKind, transposed: bool) -> LayerSpec:
+        """Returns the spec of a linear layer, an embedding or a vocabulary head."""
         in_base = is_within(name, self._adapter.base_path)
         static = self._recipe.static_activations and kind == "linear" and in_base
         inputs, outputs = layer.weight.shape[::-1] if transposed else layer.weight.shape
@@ -141,7 +148,10 @@ class _Planner:
         )
 
     def _has_vocabulary_outliers(self, kind: LayerKind, in_base: bool) -> bool:
-        """Returns whether this is an embedding or a layer of the head, in a model that has outliers there."""
+        """Returns whether this is an embedding or a layer of the head, in a model that has outliers in those layers.
+
+        `in_base` says whether the layer belongs to the base model, as opposed to its task's head.
+        """
         return (kind != "linear" or not in_base) and self._adapter.has_outliers_in_vocabulary()
 
     def _format(self, name: str, kind: LayerKind, in_base: bool) -> WeightFormat:
@@ -190,7 +200,7 @@ def _group_by_weight(layers: Mapping[str, Layer]) -> list[list[str]]:
 
 
 def _cache_names(adapter: Adapter) -> dict[str, str]:
-    """Returns the name by which patterns know each attention layer's KV cache."""
+    """Maps each attention layer to the name by which `include` and `exclude` patterns match its KV cache."""
     try:
         transformer = adapter.transformer()
         if not transformer.table.causal:
@@ -234,7 +244,7 @@ def plan_layers(
         raise QuantizationError(f"The scheme {scheme.name} is for static models. Use w8a16, w8a8 or w4a16.")
     else:
         if is_language_model and recipe.max_size is not None and scheme.weights.bits < scheme.table_weights.bits:
-            # The embedding and the head compete for the budget with the other layers.
+            # The embedding and the head start narrow too, and compete with the other layers for `max_size`.
             scheme = replace(scheme, table_weights=replace(scheme.weights, group_size=_DEFAULT_GROUP_SIZE))
         planner = _Planner(adapter, recipe, scheme, convolutions)
         for name, layer in layers.items():
@@ -242,7 +252,8 @@ def plan_layers(
         for sharers in _group_by_weight(layers):
             planner.tie(sharers)
         for name, spec in planner.specs.items():
-            # The final states have outliers, and a language model's head reads few of them, so 16 bits cost it little.
+            # The final hidden states have outliers. A language model's head reads few tokens' states, so 16-bit
+            # activations cost it little time.
             is_precise = is_language_model and spec.kind == "head" and spec.weight_only
             manifest.layers[name] = replace(spec, activations="int16") if is_precise else spec
         manifest.float_layers = {name: planner.float_reasons[name] for name in layers if name in planner.float_reasons}

@@ -1,4 +1,8 @@
-"""Ranks a dynamic model's layers for promotion to more bits or to float, and makes the tensors that result."""
+"""Ranks the possible promotions of a dynamic-graph (eager) model's layers, and applies those that are chosen.
+
+To promote a layer is to give it more bits, or to leave it in float, so as to meet the user's limit on loss or size.
+Promoted weights are made from the float copies that the solver has kept.
+"""
 
 import math
 from collections import defaultdict
@@ -27,8 +31,8 @@ from ...runtime.threads import paddle_threads
 from .runner import call_model
 from .text_runner import TextRunner
 
-# The noise of each width, over that of 4 bits. A bit leaves a quarter, but these have no zero points,
-# and 8 bits have no groups either.
+# The squared rounding error at each bit width, relative to that at 4 bits. Each extra bit would leave a quarter of it,
+# but these formats have no zero points, and the 8-bit format has no groups either.
 _NOISE = {5: 0.28, 6: 0.07, 8: 1 / 64}
 
 Layers = tuple[str, ...]
@@ -41,7 +45,10 @@ _MAX_PASSES = 16
 
 @dataclass(frozen=True)
 class Promotion:
-    """A step of some layers to more `bits`, or with None to float. `gain` is the error removed for each byte added."""
+    """A move of some layers to more `bits`, or to float if `bits` is None.
+
+    `gain` is the error that it removes for each byte that it adds.
+    """
 
     layers: Layers
     bits: int | None
@@ -52,7 +59,7 @@ class Promotion:
 def _group_layers(manifest: Manifest, tables: Sequence[BoundTable]) -> list[Layers]:
     """Returns the groups that are promoted as one: each layer alone, but for a decoder's q, k and v, and gate and up.
 
-    vLLM joins those into one matrix, so it loads an export only if they have one format.
+    vLLM merges each such group into one matrix, so it loads an export only if the group's layers share a format.
     """
     decoder_inputs = [each for bound in tables if bound.table.causal for each in table_inputs(bound.table).items()]
     input_of_reader = {f".{reader}": name for name, each in decoder_inputs for reader in each.readers}
@@ -80,10 +87,10 @@ def _list_promotions(
 ) -> Iterator[Promotion]:
     """Yields one group's promotions: its 4-bit layers go through the `widths`, and then all go to float."""
     specs = {name: manifest.layers[name] for name in layers}
-    # Where only blocks were measured, the error of an embedding's or a head's weight stands in.
-    harms = {name: store.sensitivities.get(name, manifest.errors.get(name, 0.0) ** 2) for name in layers}
+    # If only the transformer blocks were measured, an embedding or a head is judged by its weight's error.
+    layer_errors = {name: store.sensitivities.get(name, manifest.errors.get(name, 0.0) ** 2) for name in layers}
     narrow = {name: spec for name, spec in specs.items() if spec.format.bits == 4 and spec.kind != "convolution"}
-    gain = math.inf  # it never rises, so that the steps keep their order
+    gain = math.inf  # it never rises, so that sorting by gain keeps a group's promotions in order
     noise = 1.0
     for bits in widths:
         if not narrow or not all(_can_widen(spec.format, bits) for spec in narrow.values()):
@@ -91,15 +98,15 @@ def _list_promotions(
         wider = {name: replace(spec, format=_widen_format(spec.format, bits)) for name, spec in narrow.items()}
         added_bytes = sum(wider[name].stored_bytes - specs[name].stored_bytes for name in narrow)
         share_left = _NOISE[bits] / noise
-        gain = min(gain, sum(harms[name] for name in narrow) * (1 - share_left) / max(added_bytes, 1))
+        gain = min(gain, sum(layer_errors[name] for name in narrow) * (1 - share_left) / max(added_bytes, 1))
         yield Promotion(tuple(narrow), bits, added_bytes, gain)
         specs |= wider
-        harms |= {name: harms[name] * share_left for name in narrow}
+        layer_errors |= {name: layer_errors[name] * share_left for name in narrow}
         noise = _NOISE[bits]
 
     float_bytes = sum(store.tensors[encoding.weight_name(name) + FLOAT_COPY].read().nbytes for name in layers)
     added_bytes = float_bytes - sum(spec.stored_bytes for spec in specs.values())
-    yield Promotion(layers, None, added_bytes, min(gain, sum(harms.values()) / max(added_bytes, 1)))
+    yield Promotion(layers, None, added_bytes, min(gain, sum(layer_errors.values()) / max(added_bytes, 1)))
 
 
 def _can_widen(format: WeightFormat, bits: int) -> bool:
@@ -107,12 +114,18 @@ def _can_widen(format: WeightFormat, bits: int) -> bool:
 
 
 def _widen_format(format: WeightFormat, bits: int) -> WeightFormat:
-    """Returns a wider, symmetric format. An export holds 5 and 6 bits as 8, where engines take no zero points."""
+    """Returns a wider format.
+
+    It is symmetric, because an export stores 5 and 6 bits as 8, and inference engines take no zero points at 8 bits.
+    """
     return WeightFormat(8) if bits == 8 else WeightFormat(bits, format.group_size)
 
 
 def select_affordable(promotions: Sequence[Promotion], room: float) -> list[Promotion]:
-    """Returns the promotions that fit into `room` bytes, in order. A layer that misses a step takes no later one."""
+    """Returns the promotions that fit into `room` bytes, in order.
+
+    Once a layer's promotion does not fit, its later promotions are skipped too.
+    """
     taken = []
     refused: set[str] = set()
     for promotion in promotions:
@@ -164,7 +177,7 @@ def _requantize(layer: str, spec: LayerSpec, float_copy: LazyTensor) -> dict[str
 def measure_kl_effects(
     runner: TextRunner, tensors: Mapping[str, LazyTensor], samples: Sequence[TokenSample], seed: int
 ) -> dict[str, float]:
-    """Returns what quantizing each weight adds to a language model's KL divergence, in nats a token.
+    """Returns what quantizing each weight adds to a language model's KL divergence, in nats per token.
 
     One backward pass serves all layers. Let δ be what quantization takes from a layer's output, and g the gradient
     there of the log-probability of tokens that are drawn from the model itself. To second order, δ costs
@@ -188,23 +201,23 @@ def measure_kl_effects(
 
     effects: dict[str, float] = defaultdict(float)
     for window in track(windows, "Ranking the layers"):
-        gates = {}
+        probes = {}
         forwards: dict[Layer, Callable] = {}
         for name, layer in layers.items():
             width = layer.spec.inputs if layer.spec.kind == "embedding" else layer.spec.outputs
-            gates[name] = paddle.to_tensor(np.zeros(width, np.float32), stop_gradient=False)
+            probes[name] = paddle.to_tensor(np.zeros(width, np.float32), stop_gradient=False)
             float_copy = tensors[encoding.weight_name(layer.spec.tied_to or name) + FLOAT_COPY]
-            forwards[layer] = partial(_gated_forward, layer, layer.forward, float_copy, gates[name])
+            forwards[layer] = partial(_forward_with_probe, layer, layer.forward, float_copy, probes[name])
         with replacing_forward(forwards), paddle.enable_grad(), paddle_threads():
             _sampled_loss(call_model(model, runner.padded([window])), random).backward()
-        for name, gate in gates.items():
-            squares = 0.0 if gate.grad is None else float(gate.grad.square().sum())
+        for name, probe in probes.items():
+            squares = 0.0 if probe.grad is None else float(probe.grad.square().sum())
             effects[layers[name].spec.tied_to or name] += squares / 2 / tokens
     return dict(effects)
 
 
 def _draw_windows(samples: Sequence[TokenSample], random: np.random.Generator) -> list[TokenSample]:
-    """Returns the starts of a few random samples."""
+    """Returns the first tokens of a few random samples."""
     ordered = sorted(samples, key=lambda sample: sample.key)  # the result must not depend on their order
     windows: list[TokenSample] = []
     for index in random.permutation(len(ordered))[:_MAX_PASSES]:
@@ -213,16 +226,20 @@ def _draw_windows(samples: Sequence[TokenSample], random: np.random.Generator) -
     return windows
 
 
-def _gated_forward(
+def _forward_with_probe(
     layer: QuantizedLayer,
     forward: Callable,
     float_copy: LazyTensor,
-    gate: paddle.Tensor,
+    probe: paddle.Tensor,
     input: paddle.Tensor,
     *args: Any,
     **kwargs: Any,
 ) -> paddle.Tensor:
-    """Returns the output plus `gate` × δ. The gate is zero, so its gradient is g · δ for each channel."""
+    """Returns the layer's output plus `probe` × δ, where δ is the float output minus the quantized output.
+
+    The probe is zero, so the output is unchanged, and the probe's gradient is g · δ for each channel (see
+    `measure_kl_effects`).
+    """
     output = forward(input, *args, **kwargs)
     with paddle.no_grad():
         if layer.spec.kind == "embedding":
@@ -231,7 +248,7 @@ def _gated_forward(
             weight = to_tensor(float_copy.read().astype(np.float32))
             lost = paddle.matmul(input, weight, transpose_y=layer.spec.transposed) - output
             lost = lost if layer.bias is None else lost + layer.bias
-    return output + gate * lost
+    return output + probe * lost
 
 
 def _sampled_loss(output: Any, random: np.random.Generator) -> paddle.Tensor:

@@ -1,4 +1,4 @@
-"""A quantized dynamic model, reloaded from its folder to be evaluated and timed."""
+"""A quantized dynamic-graph (eager) model, reloaded from its folder to be evaluated and timed."""
 
 import contextlib
 import gc
@@ -30,7 +30,7 @@ from .streams import StreamFactory, is_large
 from .text_model import PROMPT_TOKENS
 from .text_runner import TextRunner, decode_tokens
 
-Rates = TokenRates | float  # tokens a second for a model that generates, else samples a second
+Rates = TokenRates | float  # tokens per second for a model that generates, else samples per second
 
 _TIMED_SAMPLES = 40
 _TIMED_PROMPT_TOKENS = 64
@@ -38,11 +38,11 @@ _NEW_TOKENS = 32
 _NEW_FLOAT_TOKENS = 8
 _EXAMPLES = 2
 _EXAMPLE_TOKENS = 12
-_BLAS_SPIN_SECONDS = 0.25  # its threads keep spinning for a while after their last job
+_BLAS_SPIN_SECONDS = 0.25  # BLAS threads keep spinning for a while after their last job
 
 
 class DynamicResult(ReloadedModel):
-    """A reloaded result. It and the float model are never both whole in memory."""
+    """A quantized model, reloaded from its folder. It and the float model are never both whole in memory."""
 
     _runner: Runner
 
@@ -78,6 +78,7 @@ class DynamicResult(ReloadedModel):
         ]
 
     def time(self, samples: Sequence) -> Timing:
+        """Times the quantized model, frees it, and times the float model. A language model also generates examples."""
         failure = try_generation(self._runner, samples)
         rates = measure_rates(self._runner, samples, generates=not failure, is_float=False)
         examples = [] if failure else generate_examples(self._runner, samples)
@@ -109,6 +110,7 @@ class DynamicResult(ReloadedModel):
 
 
 def _as_generator(runner: Runner) -> TextRunner | None:
+    """Returns the runner if its model generates text, or else None."""
     return runner if isinstance(runner, TextRunner) and runner.task in (LANGUAGE_MODEL, TEXT_TO_TEXT) else None
 
 
@@ -117,13 +119,13 @@ def _half_context(runner: TextRunner) -> int:
 
 
 def generation_rates(runner: TextRunner, prompt: np.ndarray, new_tokens: int) -> TokenRates:
-    """Measures the speed of prefill and of decoding, through the host's own `generate`."""
+    """Measures the speed of prefill and of decoding, through the model's own `generate`."""
     with plain_decoding():
         return token_rates(partial(runner.generate, prompt, new_tokens), len(prompt))
 
 
 def try_generation(runner: Runner, samples: Sequence) -> Exception | None:
-    """Warms up the host's `generate`, and returns its error if it fails. For some classes it takes no plain tokens."""
+    """Warms up the model's `generate`, and returns its error if it fails, as it does on plain ids for some classes."""
     generator = _as_generator(runner)
     try:
         if generator:
@@ -134,24 +136,24 @@ def try_generation(runner: Runner, samples: Sequence) -> Exception | None:
 
 
 def measure_rates(runner: Runner, samples: Sequence, generates: bool, is_float: bool) -> Rates:
-    """Times generation if the model is to be timed by that, and else whole forward passes."""
+    """Times generation if `generates` is set and the model generates text, and else whole forward passes."""
     if not is_float:
         time.sleep(_BLAS_SPIN_SECONDS)
     generator = _as_generator(runner)
     if generator is None or not generates:
         return samples_per_second({"": lambda sample: runner.run([sample])}, samples[:_TIMED_SAMPLES])[""]
-    room = _half_context(generator)
-    prompt = np.resize(samples[0].ids, min(_TIMED_PROMPT_TOKENS, room))
-    return generation_rates(generator, prompt, max(2, min(_NEW_FLOAT_TOKENS if is_float else _NEW_TOKENS, room)))
+    max_length = _half_context(generator)
+    prompt = np.resize(samples[0].ids, min(_TIMED_PROMPT_TOKENS, max_length))
+    return generation_rates(generator, prompt, max(2, min(_NEW_FLOAT_TOKENS if is_float else _NEW_TOKENS, max_length)))
 
 
 def generate_examples(runner: Runner, samples: Sequence[TokenSample]) -> list[tuple[np.ndarray, np.ndarray]]:
     """Returns a few prompts, each with the tokens that a language model generates after it."""
     if not (isinstance(runner, TextRunner) and runner.task is LANGUAGE_MODEL):
         return []
-    room = _half_context(runner)
-    prompts = [sample.ids[: min(PROMPT_TOKENS, room)] for sample in samples[:_EXAMPLES]]
-    return [(prompt, runner.generate(prompt, min(_EXAMPLE_TOKENS, room))) for prompt in prompts]
+    max_length = _half_context(runner)
+    prompts = [sample.ids[: min(PROMPT_TOKENS, max_length)] for sample in samples[:_EXAMPLES]]
+    return [(prompt, runner.generate(prompt, min(_EXAMPLE_TOKENS, max_length))) for prompt in prompts]
 
 
 def compare_rates(rates: Rates, float_rates: Rates, host_name: str, samples: Sequence = ()) -> Timing:
@@ -184,28 +186,33 @@ def compare_rates(rates: Rates, float_rates: Rates, host_name: str, samples: Seq
 def loading_float_for_timing(streams: StreamFactory) -> Iterator[bool]:
     """Loads the float model to be timed, and yields whether it has all of its own weights.
 
-    In a large model every block borrows the weights of the first that is like it, which takes the same time to run.
+    To save memory in a large model, each transformer block shares the weights of the first block with the same shapes.
+    The outputs are then wrong, but take the same time to compute.
     """
     float_model = streams.float_model
-    lenders = {}
+    substitutes = {}
     if is_large(float_model):
-        lenders = _find_lenders(float_model, find_listed_blocks(float_model.model, streams.adapter.tables()))
+        substitutes = _find_substitutes(float_model, find_listed_blocks(float_model.model, streams.adapter.tables()))
     state = float_model.model.state_dict()
     with (
-        float_model.loaded(name for name in float_model.tensors if name not in lenders),
-        borrowing((state[name], state[lender]) for name, lender in lenders.items() if state[name] is not state[lender]),
+        float_model.loaded(name for name in float_model.tensors if name not in substitutes),
+        borrowing(
+            (state[name], state[substitute])
+            for name, substitute in substitutes.items()
+            if state[name] is not state[substitute]
+        ),
         paddle_threads(),
     ):
-        yield not lenders
+        yield not substitutes
 
 
-def _find_lenders(float_model: FloatModel, blocks: Sequence[str]) -> dict[str, str]:
+def _find_substitutes(float_model: FloatModel, blocks: Sequence[str]) -> dict[str, str]:
     """Maps each tensor of a block to its counterpart in the first block that has the same shapes."""
     first_with_shapes: dict[tuple, str] = {}
-    lenders: dict[str, str] = {}
+    substitutes: dict[str, str] = {}
     for block in blocks:
         shapes = float_model.shapes_within(block)
         first = first_with_shapes.setdefault(tuple(shapes.items()), block)
         if first != block:
-            lenders |= {join_path(block, name): join_path(first, name) for name in shapes}
-    return lenders
+            substitutes |= {join_path(block, name): join_path(first, name) for name in shapes}
+    return substitutes

@@ -1,4 +1,4 @@
-"""How samples go through a dynamic model. Any layer runs on the batches that its caller gives."""
+"""Runners, which take samples through a dynamic-graph (eager) model. `BatchRunner` serves any `paddle.nn.Layer`."""
 
 import inspect
 import itertools
@@ -22,7 +22,7 @@ from ..data import Purpose, Sample, SampleReader
 
 _LABELS = ("label", "labels")
 
-NO_TOKEN = -1  # as the end token, it keeps a text from ending
+NO_TOKEN = -1  # given as the EOS token, it keeps generation from stopping early
 
 
 def call_model(model: Layer, inputs: object) -> object:
@@ -55,30 +55,34 @@ class Runner(ABC, Generic[Sample]):
         self.model = model
 
     @abstractmethod
-    def reader(self, recipe: Recipe, tokenizer: Any = None) -> SampleReader[Sample]: ...
+    def reader(self, recipe: Recipe, tokenizer: Any = None) -> SampleReader[Sample]:
+        """Returns the reader that turns the recipe's data into this model's samples."""
 
     @abstractmethod
     def run(self, samples: Sequence[Sample]) -> list[np.ndarray]:
         """Returns the outputs that are evaluated, for the samples of one of the `batches`."""
 
     @abstractmethod
-    def batches(self, samples: Sequence[Sample]) -> list[SampleBatch]: ...
+    def batches(self, samples: Sequence[Sample]) -> list[SampleBatch]:
+        """Groups the samples into batches, each with a function that runs the model on it."""
 
     def quick_sample(self, samples: Sequence[Sample]) -> Sample:
         """Returns a sample that is quick to run, and still shows how the model's layers are connected."""
         return samples[0]
 
     def probes(self, samples: Sequence[Sample]) -> list[Forward]:
-        """Returns a quick run of the model for `trace_layout`, and a second on another sample if they are not alike."""
+        """Returns quick forward passes for `trace_layout`: on one sample, and on a different sample if there is one."""
         first = self.quick_sample(samples)
         candidates = (self.quick_sample([sample]) for sample in samples)
         others = itertools.islice((sample for sample in candidates if sample.key != first.key), 1)
         return [partial(self.run, [sample]) for sample in (first, *others)]
 
     def make_answer(self, sample: Sample, outputs: list[np.ndarray]) -> Answer:
+        """Turns the model's outputs for a sample into the form that its task's metric compares."""
         return Answer(self.task, outputs)
 
     def answer(self, sample: Sample) -> Answer:
+        """Runs the model on one sample, and returns what its task's metric compares."""
         return self.make_answer(sample, self.run([sample]))
 
 
@@ -95,7 +99,7 @@ class UserBatch:
 
 
 class BatchReader(SampleReader[UserBatch]):
-    """Reads the caller's input batches. `read_path` is how a plugin's host reads them from a file."""
+    """Reads the caller's input batches. A third party's plugin may give `read_path`, to read batches from a file."""
 
     default_counts: Mapping[Purpose, int] = {Purpose.CALIBRATION: 128, Purpose.SEARCH: 32, Purpose.EVALUATION: 128}
 
@@ -144,17 +148,20 @@ class BatchRunner(Runner[UserBatch]):
         return super().make_answer(sample, outputs)
 
     def batches(self, samples: Sequence[UserBatch]) -> list[SampleBatch]:
-        return [SampleBatch([index], partial(self.run, [each]), _visible(each)) for index, each in enumerate(samples)]
+        return [
+            SampleBatch([index], partial(self.run, [each]), _non_padding_mask(each))
+            for index, each in enumerate(samples)
+        ]
 
 
-def _visible(batch: UserBatch) -> np.ndarray | None:
+def _non_padding_mask(batch: UserBatch) -> np.ndarray | None:
     """Returns which of the batch's tokens are not padding, if it has an attention mask."""
     mask = batch.inputs.get("attention_mask") if isinstance(batch.inputs, Mapping) else None
     return None if mask is None else np.asarray(mask) != 0
 
 
 class TokenNotifier:
-    """A streamer that only tells that a token has come."""
+    """A streamer for `generate` that calls `on_token` at each new token, for timing."""
 
     def __init__(self, on_token: Callable[[], None]) -> None:
         self._on_token = on_token

@@ -1,4 +1,9 @@
-"""Quantizes a dynamic model piece by piece: its blocks, its head, and then all that calibration does not reach."""
+"""Quantizes a dynamic-graph (eager) model in parts: its blocks, its head, and then all that calibration does not reach.
+
+A stream holds all samples' activations between two transformer blocks. The fused stream computes the blocks on our
+kernels, and the host stream on the model's own layers. In asymmetric calibration, each layer is solved to match the
+float model's outputs, and so makes up for the errors before it.
+"""
 
 import contextlib
 import logging
@@ -46,25 +51,28 @@ _FEW_DISTINCT_TOKENS = 16
 _PART_BYTES = 16 << 20
 _HEAD_CHUNK_WEIGHTS = 1 << 22
 
-# These options change what is read, checked or chosen afterwards, and no finished block.
+# These options change what is read, checked or chosen afterwards. They change no finished block.
 _EVALUATION_OPTIONS = ("eval_samples", "eval_seqlen", "label_column")
 _NOT_IN_RESUME_KEY = (*_EVALUATION_OPTIONS, "encoding", "max_drop", "max_size", "memory_budget")
 
 
 def uses_asymmetric_calibration(recipe: Recipe, manifest: Manifest) -> bool:
-    """Returns whether GPTQ solves any layer below 8 bits. With 8, the gain is not worth half as much time again."""
+    """Returns whether the model gets asymmetric calibration, which it does if GPTQ solves any layer below 8 bits.
+
+    At 8 bits, the lower error is not worth 50% more time.
+    """
     return GPTQ in algorithms(recipe) and any(spec.format.bits < 8 for spec in manifest.layers.values())
 
 
 @dataclass
 class ModelSolver:
-    """Computes every tensor of the result, and adds what it finds on the way to the `manifest`.
+    """Computes every tensor of the quantized model, and adds the layers' errors and any notes to the `manifest`.
 
     Attributes:
-        folder: Where finished parts are kept for a resumed run. Without one they stay in memory.
+        folder: Where finished parts are kept for a resumed run. Without a folder they stay in memory.
         gradients: The moments of the gradients at some layers' outputs, for two-sided GPTQ.
-        is_draft: The result is for a budget to choose from. It keeps float copies and has no asymmetric calibration,
-            so that each layer can be promoted by itself.
+        is_draft: Some layers may yet get more bits, to meet the user's limit on loss or size. A draft keeps a float
+            copy of each weight and has no asymmetric calibration, so that any layer's format can be changed by itself.
     """
 
     streams: StreamFactory
@@ -81,21 +89,22 @@ class ModelSolver:
         self._notes_before = list(self.manifest.notes)
 
     def solve(self) -> PartialResultStore:
-        """Solves the model as planned. Every rank calls this, and the first gets the result."""
+        """Solves the model as planned. Every rank calls this, and only the first gets all the tensors."""
         resume_key = self._resume_key()
         self.ranks.require_same(resume_key)
-        return self._run(resume_key)
+        return self._solve_all_parts(resume_key)
 
     @property
     def needs_second_solve(self) -> bool:
+        """Returns whether this draft omits asymmetric calibration, which `solve_again` then has to add."""
         return self.is_draft and uses_asymmetric_calibration(self.recipe, self.manifest)
 
     def solve_again(self, promoted: Manifest | None) -> QuantizedState:
-        """Solves in the formats that a budget has chosen. Only the first rank is given those, as `promoted`."""
+        """Solves the model again in its final formats. Only the first rank is given those formats, as `promoted`."""
         chosen = cast(Manifest, self.ranks.broadcast(promoted))
         manifest = chosen.model_copy(update={"notes": list(self._notes_before), "errors": {}})
         final = replace(self, manifest=manifest, folder=self.folder and self.folder / "final", is_draft=False)
-        return QuantizedState(manifest, final._run(self._resume_key(manifest.layers)).tensors)
+        return QuantizedState(manifest, final._solve_all_parts(self._resume_key(manifest.layers)).tensors)
 
     def _resume_key(self, formats: object = None) -> str:
         """Returns a key that is equal for two runs only if their finished blocks are interchangeable."""
@@ -103,11 +112,12 @@ class ModelSolver:
         adapter = self.streams.adapter
         facts = [self.is_draft, manifest.source["fingerprint"], manifest.calibration, adapter.settings(), formats]
         if self.samples and not self._uses_fused_stream():
-            facts += [adapter.tables(), manifest.layers]  # there the head is a block too, and `max_size` narrows it
+            # In the host stream the head is a block too, and `max_size` lowers the head's bits.
+            facts += [adapter.tables(), manifest.layers]
         return run_key(self.recipe, facts, _NOT_IN_RESUME_KEY)
 
     def _uses_fused_stream(self) -> bool:
-        """Returns whether the fused stream will do. It sees no layer outside the blocks, to give it a static scale."""
+        """Returns whether to calibrate on the fused stream, which cannot measure a static scale outside the blocks."""
         transformer = self.streams.transformer
         if transformer is None:
             return False
@@ -117,11 +127,11 @@ class ModelSolver:
         in_blocks = all(any(is_within(name, block) for block in transformer.block_names) for name in static)
         return in_blocks and self.streams.can_calibrate_fused()
 
-    def _run(self, resume_key: str) -> PartialResultStore:
+    def _solve_all_parts(self, resume_key: str) -> PartialResultStore:
         store = PartialResultStore(self.folder, resume_key)
         samples = self.samples
         if samples and isinstance(samples[0], TokenSample):
-            samples = sorted(samples, key=lambda sample: sample.key)  # the result must not depend on their order
+            samples = sorted(samples, key=lambda sample: sample.key)  # the solution must not depend on their order
             self._note_few_tokens(samples)
         if samples:
             with contextlib.closing(self._open_stream(samples)) as stream:
@@ -133,7 +143,7 @@ class ModelSolver:
             observer = plugins.lookup("observers", self.recipe.observer)
             store.add("grids", measure_convolution_grids(self.streams.float_model, self.manifest, batches, observer))
         release_unused()
-        self._store_the_rest(store)
+        self._store_uncalibrated(store)
         release_unused()
         self.manifest.errors = store.errors
         self.manifest.notes += store.notes
@@ -173,7 +183,7 @@ class ModelSolver:
         streams = [stream, stream.successor] if stream.successor else [stream]
         all_solvers = [BlockSolver(context, each, block) for each in streams for block in each.blocks]
         head = self._find_head(stream)
-        solvers = all_solvers if head else _drop_idle_tail(all_solvers)
+        solvers = all_solvers if head else _drop_trailing_idle_blocks(all_solvers)
         is_asymmetric = uses_asymmetric_calibration(self.recipe, self.manifest) and not self.is_draft
         asymmetric = [index for index, solver in enumerate(solvers) if is_asymmetric and solver.supports_asymmetric]
         for index, solver in track(list(enumerate(solvers)), "Quantizing blocks"):
@@ -181,7 +191,7 @@ class ModelSolver:
             part = self.ranks.broadcast(store.resume(name)) if solver.has_work else PartialResult()
             if part and solver.has_work:
                 _log.info("Resumed %s from an interrupted run.", solver.block.name)
-            if asymmetric and index <= asymmetric[-1]:  # the float model passes every block up to the last such one
+            if asymmetric and index <= asymmetric[-1]:  # float activations are needed up to the last asymmetric block
                 solver.advance_float(part is None and index in asymmetric)
             part = part or solver.solve(index in asymmetric)
             if solver.has_work and self.ranks.rank == 0:
@@ -189,23 +199,26 @@ class ModelSolver:
             if head or solver is not solvers[-1]:
                 solver.advance(part)
         if head:
-            name = f"head-{self.manifest.layers[head].format.bits}"  # a size limit narrows it, and changes no block
+            name = f"head-{self.manifest.layers[head].format.bits}"  # `max_size` may change only the head's bits
             resumed = store.resume(name)
             part = resumed if self.ranks.broadcast(resumed is not None) else self._solve_head(stream, head)
             if part and self.ranks.rank == 0:
                 store.add(name, part)
 
     def _find_head(self, stream: Stream) -> str | None:
-        """Returns the owner of the head's weight, if that needs a solve of its own. In a host stream it is a block."""
+        """Returns the name of the layer that owns the head's weight, if the head needs a solve of its own.
+
+        In a host stream the head is solved as one of the blocks.
+        """
         is_fused_decoder = isinstance(stream, FusedStream) and stream.transformer.table.causal
         if not (is_fused_decoder and uses_asymmetric_calibration(self.recipe, self.manifest)):
             return None
         return next((spec.tied_to or name for name, spec in self.manifest.layers.items() if spec.kind == "head"), None)
 
     def _solve_head(self, stream: Stream, name: str) -> PartialResult | None:
-        """Solves a language model's head, and with it a tied embedding. Only the first rank gets the result.
+        """Solves a language model's head, and with it a tied embedding. Returns None except on the first rank.
 
-        The final states lie mostly along a few directions, so GPTQ removes most of the error of rounding to nearest.
+        The final hidden states span mostly a few directions, so GPTQ removes most of the error of rounding to nearest.
         """
         spec = self.manifest.layers[name]
         moments = Moments(name, spec.inputs)
@@ -228,7 +241,7 @@ class ModelSolver:
         solved = solve(weight_to_matrix(sublayer(float_model.model, name), spec, weight), spec)
         part.add_layer(name, spec, solved, weight if self.is_draft else None)
 
-    def _store_the_rest(self, store: PartialResultStore) -> None:
+    def _store_uncalibrated(self, store: PartialResultStore) -> None:
         """Rounds to nearest what calibration did not cover, and copies what stays in float."""
         float_model = self.streams.float_model
         missing = [
@@ -261,7 +274,7 @@ def _solve_in_chunks(moments: Moments, matrix: np.ndarray, spec: LayerSpec) -> S
 
 
 def _why_no_producers(adapter: Adapter) -> str:
-    """Explains why no input of the model has a layer that its scales could fold into."""
+    """Explains why no linear layer has a preceding layer into which AWQ's or SmoothQuant's scales could be folded."""
     tables = adapter.tables()
     if not tables:
         return adapter.why_no_table()
@@ -273,8 +286,8 @@ def _why_no_producers(adapter: Adapter) -> str:
     return f"no input in the {table.name} table has a source that the model has and that takes a scale"
 
 
-def _drop_idle_tail(solvers: list[BlockSolver]) -> list[BlockSolver]:
-    """Leaves out the blocks after the last one with work, since a head's outputs would be huge."""
+def _drop_trailing_idle_blocks(solvers: list[BlockSolver]) -> list[BlockSolver]:
+    """Leaves out the blocks after the last block with something to solve, since a head's outputs would be huge."""
     inside = [solver for solver in solvers if solver.block.name != OUTSIDE]
     while inside and not inside[-1].has_work:
         inside.pop()

@@ -1,4 +1,7 @@
-"""Where a dynamic float model comes from: a caller's layer, or a host's files."""
+"""The sources of a dynamic-graph (eager) model: a caller's layer, or the files of a host such as PaddleNLP.
+
+A skeleton is a model whose parameters are not allocated. A result is a quantized model's folder that we wrote.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
@@ -29,18 +32,20 @@ _LEGACY_CONFIG_NAME = "model_config.json"
 
 
 class ModelSource(ABC):
-    """The source of a float model. `companions` are the tokenizer's and other files, by their names in a folder."""
+    """The source of a float model. `companions` maps the names of its tokenizer and config files to their paths."""
 
     weights: list[Path]
     companions: Mapping[str, Path]
 
     @abstractmethod
-    def open_float(self) -> FloatModel: ...
+    def open_float(self) -> FloatModel:
+        """Returns the float model, whose weights may be read only when they are needed."""
 
     def source_files(self) -> list[Path]:
         return self.weights
 
     def files_left_out(self) -> list[str]:
+        """Returns the names of the files in the source's folder that are not copied into the result."""
         return []
 
     def identity(self) -> object:
@@ -48,7 +53,7 @@ class ModelSource(ABC):
         return [(path.name, checksum(path)) for path in (*self.weights, *self.companions.values())]
 
     def spare_model(self) -> Layer:
-        """Returns another model of the same structure, to assemble a trial in."""
+        """Returns another model of the same structure, which the caller may change, as to try out a quantization."""
         return self.open_float().model
 
     def leave_out(self, names: Collection[str]) -> None:  # noqa: B027
@@ -61,7 +66,10 @@ class ModelSource(ABC):
         return False
 
     def tokenizer(self) -> Any:
-        """Loads the tokenizer anew, since it can take more memory than a block. Returns None if there is none."""
+        """Returns the tokenizer, or None.
+
+        A tokenizer in files is loaded anew each time, since it can take more memory than a transformer block.
+        """
         return None
 
     @abstractmethod
@@ -123,7 +131,7 @@ def to_float32_model(layer: Layer, inplace: bool) -> Layer:
 
 
 class Checkpoint(StoredModel, ModelSource):
-    """A dynamic model's files, float or quantized. Its host says how to build the model, and how tensors are named.
+    """A dynamic-graph model's files, float or quantized. Each host's subclass builds the model and names its tensors.
 
     Attributes:
         manifest: The path of quantization.json, if the files are one of our results.
@@ -133,7 +141,7 @@ class Checkpoint(StoredModel, ModelSource):
 
     @abstractmethod
     def at(self, folder: Path) -> "Checkpoint":
-        """Returns another folder of the same host."""
+        """Returns the checkpoint in another folder, of the same host."""
 
     @abstractmethod
     def build_skeleton(self, weights: Weights) -> Layer:
@@ -197,6 +205,7 @@ class Checkpoint(StoredModel, ModelSource):
         return build_model(model, self.contents_for(model, QuantizedState(manifest, weights.tensors)), self.companions)
 
     def inspect(self) -> Report:
+        """Loads a quantized model, and describes it for the `inspect` command."""
         model = self.load()
         manifest = get_state(model).manifest
         report = describe_manifest(manifest, Size(bytes=self.weight_bytes))

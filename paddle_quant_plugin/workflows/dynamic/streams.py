@@ -1,6 +1,8 @@
-"""Runs a float model with little of it in memory, to calibrate it and to get its reference answers.
+"""Runs a float model with little of it in memory, to calibrate it and to get the outputs that evaluation compares with.
 
-The samples stream through the fused block if that passes its check, and else through the host's layers.
+A stream holds all samples' activations between two transformer blocks. The fused stream computes each block in one call
+of our kernels, and is used if that matches the layers of the host (PaddleNLP or PaddleX). Otherwise the host stream
+runs the model's own layers.
 """
 
 import functools
@@ -31,7 +33,7 @@ from .adapter import get_adapter
 from .runner import Runner
 from .text_runner import TextRunner
 
-WHOLE_FLOAT_BYTES = 1_000_000_000  # a larger float model is never in memory at once
+WHOLE_FLOAT_BYTES = 1_000_000_000  # a larger float model is loaded in parts where possible
 
 
 class StreamFactory:
@@ -52,12 +54,12 @@ class StreamFactory:
         self.why_not_fused = ""
 
     def make_runner(self, model: Layer) -> Runner:
-        """Returns the runner of the float model, or of a quantized one that is to take the same samples."""
+        """Returns the runner of the float model, or of a quantized model that is to take the same samples."""
         return get_adapter(model).runner(self._companions)
 
     @functools.cached_property
     def transformer(self) -> Transformer | None:
-        """Returns the model as the fused block sees it, or None unless that computes what the host does."""
+        """Returns the model's description for our kernels, or None unless they compute what the host's layers do."""
         try:
             return self._check_against_host(self.adapter.transformer())
         except NotFusable as reason:
@@ -65,7 +67,7 @@ class StreamFactory:
             return None
 
     def _check_against_host(self, transformer: Transformer) -> Transformer:
-        """Compares the first fused block with the host's. Returns the transformer, or raises NotFusable."""
+        """Compares the first block on our kernels and on the host. Returns the transformer, or raises NotFusable."""
         in_base = set(self.float_model.names_within(transformer.base_path))
         with self.float_model.loaded(in_base - set(self.float_model.names_within(*transformer.block_names[1:]))):
             check_against_host(transformer)
@@ -79,13 +81,16 @@ class StreamFactory:
         return not (transformer.snapshot().fallback_reason() or transformer.find_unlike_block())
 
     def can_calibrate_fused(self) -> bool:
-        """Returns whether the fused stream can also show all inputs of the model's table. It has the standard four."""
+        """Returns whether the fused stream also exposes every layer input that the architecture table names.
+
+        It exposes only the four standard inputs of a transformer block.
+        """
         if self.transformer is None or not self.can_run_fused():
             return False
         return table_inputs(self.transformer.table) == standard_inputs(self.transformer.table)
 
     def open_fused_stream(self, samples: Sequence, scratch: Path | None) -> Stream:
-        """Opens the fused stream, which is the only one that can measure static KV scales."""
+        """Opens the fused stream. No other stream can measure static KV scales."""
         transformer = self.transformer
         if not isinstance(transformer, TextTransformer):
             raise QuantizationError("Static KV scales cannot be measured on input batches. Leave static_kv out.")
@@ -107,11 +112,11 @@ def is_large(float_model: FloatModel) -> bool:
 
 
 def open_reference(streams: StreamFactory, samples: Sequence, scratch: Path | None) -> Reference:
-    """Returns the float model's answers to the samples, by the cheapest way that the model allows."""
+    """Returns the float model's outputs for the samples, computed in the cheapest way that the model allows."""
     float_model = streams.float_model
     runner = streams.runner
     if isinstance(runner, TextRunner) and runner.task is TEXT_TO_TEXT:
-        # An encoder-decoder generates token by token, so it is whole in memory. Its texts become the targets.
+        # An encoder-decoder generates token by token, so it is whole in memory. Its output becomes the target.
         with float_model.loaded(float_model.tensors), paddle_threads():
             samples = [replace(each, target=runner.generate_text(each)) for each in track(samples, "Writing in float")]
         return _WholeReference(float_model, samples, lambda sample: runner.answer_with_text(sample, sample.target))
@@ -144,7 +149,10 @@ class _WholeReference(Reference):
 
 
 class _FusedReference(Reference[TokenSample]):
-    """A reference whose blocks run once, fused. Each iteration runs the head, whose outputs are too large to keep."""
+    """A reference whose blocks run once, on our kernels.
+
+    Each iteration runs the head again, since its outputs are too large to keep.
+    """
 
     def __init__(self, streams: StreamFactory, samples: Sequence[TokenSample], scratch: Path | None) -> None:
         super().__init__(samples, streams.runner.answer)
@@ -168,7 +176,7 @@ class _FusedReference(Reference[TokenSample]):
 
 
 class _HostReference(Reference):
-    """A reference whose blocks run once, on the host's layers. Each iteration runs what comes after them."""
+    """A reference whose blocks run once, on the host's layers. Each iteration runs the layers after the last block."""
 
     def __init__(self, streams: StreamFactory, samples: Sequence, scratch: Path | None) -> None:
         super().__init__(samples, streams.runner.answer)

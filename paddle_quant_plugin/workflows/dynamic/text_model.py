@@ -1,4 +1,8 @@
-"""What a host knows about a text model, and what its labels and outputs mean in the terms of its task."""
+"""Describes a text model, and interprets its labels and outputs by its task.
+
+An `Answer` is a model's output in the form that the task's metric compares. Its `brief` is a short form for the
+report's examples.
+"""
 
 import ast
 import contextlib
@@ -16,11 +20,11 @@ from ...evaluation import tasks
 from ...evaluation.metrics import FoundItems, PassageScore, PooledEmbedding
 from ...evaluation.tasks import Answer, Task
 
-SHORT_TOKENS = 64  # the length of a random sample, and of one that traces the layout
+SHORT_TOKENS = 64  # the length of a random sample, and of the sample that traces the model's layout
 _LEVEL_SEPARATOR = "##"  # PaddleNLP joins the levels of a hierarchical label with it
 
-PROMPT_TOKENS = 24  # of a language model's example in the report
-SHOWN_TOKENS = 32
+PROMPT_TOKENS = 24  # the length of a language model's prompt in the report's examples
+SHOWN_TOKENS = 32  # the tokens that the report's examples show of any other model
 _MIN_PROBABILITY = 0.5  # that a span's start and end need, as in Taskflow
 _TAG = re.compile(r"(?P<role>[BIMESLU])([-_](?P<kind>.+))?|(?P<first_kind>.+)-(?P<last_role>[BIMES])")
 
@@ -28,23 +32,23 @@ TokenSpan = tuple[int, int]  # its first and its last token
 
 
 class LabelList(NamedTuple):
-    """A label from data in which some samples have several, as it was `given`."""
+    """A label from multi-label data. `given` is the label as the data has it, not yet parsed."""
 
     given: object
 
 
 @dataclass(frozen=True)
 class TextModel:
-    """What its host knows about a text model.
+    """What its library, such as PaddleNLP, knows about a text model.
 
     Attributes:
-        context_limit: The most tokens that it takes, if it says.
-        pad_id: What pads a batch.
-        ends_with_pad: The same token also ends a text, so it cannot be told from padding.
+        context_limit: The most tokens that it takes, if its config says.
+        pad_id: The padding token.
+        ends_with_pad: The padding token is also the EOS token, so the two cannot be told apart.
         has_token_types: Whether it tells the two texts of a pair apart.
         class_names: The names that its config gives, which may be fewer than `class_count`.
         predicts_tokens: Its classes are its vocabulary.
-        pool: Makes a text's embedding of its hidden states, [tokens, width].
+        pool: Makes a text's embedding from its hidden states, [tokens, width].
     """
 
     task: Task
@@ -78,7 +82,7 @@ class TextModel:
         return isinstance(sample.label, LabelList) or len(self._split_label(sample.label)) > 1
 
     def label_classes(self, sample: TokenSample) -> frozenset[int]:
-        """Returns the sample's classes, with the levels above a hierarchical label where the model has those."""
+        """Returns the sample's classes. A hierarchical label also gives those of its ancestors that are classes."""
         label = sample.label.given if isinstance(sample.label, LabelList) else sample.label
         classes = set()
         for name in self._split_label(label):
@@ -93,10 +97,10 @@ class TextModel:
         return [index for index in indices if index is not None]
 
     def _split_label(self, label: object) -> list[object]:
-        """Returns the single labels in a list, in a 0 or 1 for each class, or in a text with commas."""
+        """Returns the single labels in a list, in a multi-hot vector, or in a comma-separated string."""
         if isinstance(label, str) and label.lstrip().startswith("[") and self._find_index(label) is None:
             with contextlib.suppress(ValueError, SyntaxError, RecursionError):
-                label = ast.literal_eval(label.strip())  # as pandas writes a list into a table
+                label = ast.literal_eval(label.strip())  # as pandas writes a list into a CSV file
         if isinstance(label, list | tuple):
             is_flags = len(label) == self.class_count and all(flag in (0, 1) for flag in label)
             return [index for index, flag in enumerate(label) if flag] if is_flags else list(label)
@@ -167,6 +171,7 @@ def _multi_label_answer(model: TextModel, sample: TokenSample, logits: np.ndarra
 
 
 def _extraction_answer(sample: TokenSample, probabilities: np.ndarray) -> Answer:
+    """Returns the spans that a UIE model extracts, from each token's probabilities of starting and ending a span."""
     starts, ends = (np.flatnonzero(row > _MIN_PROBABILITY) for row in probabilities)
     spans = frozenset(_pair_spans(starts, ends))
     truth = frozenset(sample.label.spans) if isinstance(sample.label, TokenAnnotation) else None
@@ -174,7 +179,7 @@ def _extraction_answer(sample: TokenSample, probabilities: np.ndarray) -> Answer
 
 
 def _pair_spans(starts: np.ndarray, ends: np.ndarray) -> Iterable[TokenSpan]:
-    """Pairs each end with the last start that is not past it, unless an earlier end has taken that."""
+    """Pairs each end with the last start that is not past it, unless an earlier end has taken that start."""
     previous_end = -1
     for end in ends.tolist():
         open_starts = starts[(previous_end < starts) & (starts <= end)]
@@ -184,7 +189,7 @@ def _pair_spans(starts: np.ndarray, ends: np.ndarray) -> Iterable[TokenSpan]:
 
 
 def _tag_answer(model: TextModel, sample: TokenSample, tags: np.ndarray) -> Answer:
-    """Returns the answer of a model that gives tags rather than their logits, as one with a CRF does."""
+    """Returns the answer of a model that gives tags rather than their logits, as a model with a CRF does."""
     if model.task is not tasks.ENTITIES:
         return Answer(tasks.DECODED_TAGS, FoundItems(frozenset(), tags), brief=tuple(tags[:SHOWN_TOKENS].tolist()))
     found, truth = _find_entities(model, sample, tags)
@@ -192,7 +197,7 @@ def _tag_answer(model: TextModel, sample: TokenSample, tags: np.ndarray) -> Answ
 
 
 def _find_entities(model: TextModel, sample: TokenSample, tags: np.ndarray) -> tuple[frozenset, frozenset | None]:
-    """Returns the entities in the model's `tags` and in the data's. A word has the tag of its first token."""
+    """Returns the entities in the model's `tags`, and in the sample's label. A word has the tag of its first token."""
     words = [(token, token) for token in range(len(tags))]
     truth = None
     if isinstance(sample.label, TokenAnnotation):
@@ -209,7 +214,7 @@ def marks_entities(class_names: Iterable[str]) -> bool:
 
 
 def _parse_tag(tag: str) -> tuple[str, str]:
-    """Splits a tag such as B-PER or PER-B into its role and its kind of entity."""
+    """Splits a tag such as B-PER or PER-B into its role (the position in an entity, B) and its kind of entity (PER)."""
     match = _TAG.fullmatch(tag)
     if match is None:
         return "O", ""
@@ -217,7 +222,10 @@ def _parse_tag(tag: str) -> tuple[str, str]:
 
 
 def _join_tags(model: TextModel, tags: Sequence[int], words: Sequence[TokenSpan]) -> frozenset[tuple[int, int, str]]:
-    """Returns each entity's first token, last token and kind. As in CoNLL's scorer, a stray inner tag begins one."""
+    """Returns each entity's first token, last token and kind.
+
+    As in CoNLL's scorer, a stray inner tag begins an entity.
+    """
     entities: list[tuple[int, int, str]] = []
     open_kind = None
     for tag, (first, last) in zip(tags, words, strict=True):

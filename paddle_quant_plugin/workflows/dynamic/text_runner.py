@@ -1,4 +1,8 @@
-"""Reads the token samples of a text model, runs them through it, and puts its answers into words."""
+"""Reads the token samples of a text model, runs them through it, and decodes its outputs for the report.
+
+An answer is a model's output in the form that its task's metric compares. The host is the model's library, such as
+PaddleNLP.
+"""
 
 import math
 from abc import abstractmethod
@@ -37,7 +41,7 @@ _WINDOW = 512
 _CAUSAL_TOKENS = {Purpose.CALIBRATION: 32 * _WINDOW, Purpose.SEARCH: 8 * _WINDOW, Purpose.EVALUATION: 16 * _WINDOW}
 _ENCODER_TOKENS = {Purpose.CALIBRATION: 32 * _WINDOW, Purpose.SEARCH: 16 * _WINDOW, Purpose.EVALUATION: math.inf}
 _MAX_SAMPLES = 2000
-_MAX_GENERATED_SAMPLES = 16  # both encoder-decoders generate a text for each
+_MAX_GENERATED_SAMPLES = 16  # the float and the quantized encoder-decoder both generate a text for each sample
 _NOISE_SAMPLES = 8
 _TOLERATED_SHARE = 0.1  # of the samples that lack a prompt, or of the labels that are cut off
 _SAMPLE_PURPOSES = {
@@ -50,7 +54,7 @@ _SAMPLE_PURPOSES = {
 }
 
 _MAX_GENERATED_TOKENS = 32
-# A config's own defaults would otherwise decide these.
+# The model's generation config would otherwise decide these options.
 _GREEDY = {"decode_strategy": "greedy_search", "min_length": 0, "num_return_sequences": 1, "pad_token_id": 0}
 
 
@@ -130,6 +134,7 @@ class TextReader(SampleReader[TokenSample]):
                 model.class_index(tag, sample.where)
 
     def take(self, samples: Iterator[TokenSample], purpose: Purpose, count: int | None) -> list[TokenSample]:
+        """Takes `count` samples or, without a count, enough to reach the purpose's number of tokens."""
         model = self._model
         tokens = _CAUSAL_TOKENS if model.causal else _ENCODER_TOKENS
         writes = model.task is tasks.TEXT_TO_TEXT and purpose is not Purpose.CALIBRATION
@@ -148,6 +153,7 @@ class TextReader(SampleReader[TokenSample]):
         return model.is_classifier and any(map(model.has_several_labels, samples))
 
     def seen_in(self, samples: Sequence[TokenSample]) -> Callable[[TokenSample], bool]:
+        """Returns a function that tells whether a sample has the tokens of one of these, or overlaps it in a file."""
         has_same_tokens = super().seen_in(samples)
         spans: dict[str, list[TextSpan]] = defaultdict(list)
         for sample in samples:
@@ -161,6 +167,7 @@ class TextReader(SampleReader[TokenSample]):
         return is_seen
 
     def doubts(self, evaluation: Sequence[TokenSample]) -> list[Caveat]:
+        """Returns why the evaluation is weak: many samples lack a prompt, or truncation cut off many labelled spans."""
         doubts: list[Caveat] = []
         if sum(sample.lacks_prompt for sample in evaluation) > _TOLERATED_SHARE * len(evaluation):
             doubts.append("no prompts")
@@ -222,6 +229,7 @@ class TextRunner(Runner[TokenSample]):
 
     @contextmanager
     def _explaining_failure(self, what: str) -> Iterator[None]:
+        """Turns an unexpected error of the model into a ForwardError. `what` names the call that failed."""
         try:
             yield
         except (QuantizationError, OSError, MemoryError):
@@ -234,7 +242,7 @@ class TextRunner(Runner[TokenSample]):
             ) from error
 
     def select_outputs(self, output: object) -> list[np.ndarray]:
-        """Returns the logits or the features. A span has an output for its start and one for its end."""
+        """Returns the logits or the features. A span extractor has two outputs, for the starts and for the ends."""
         parts = list(output.values()) if isinstance(output, dict) else output
         count = 2 if self.task in (tasks.SPAN_EXTRACTION, tasks.INFORMATION_EXTRACTION) else 1
         return flatten_outputs(parts[:count] if isinstance(parts, list | tuple) else parts)
@@ -253,7 +261,7 @@ class TextRunner(Runner[TokenSample]):
         return text_answer(self.text_model, sample, outputs)
 
     def answer(self, sample: TokenSample) -> Answer:
-        """Returns the model's answer. An encoder-decoder's sample has the float model's text as its target."""
+        """Returns the model's answer. For an encoder-decoder, the sample's target is what the float model generated."""
         if self.task is tasks.TEXT_TO_TEXT:
             return self.answer_with_text(sample, self.generate_text(sample))
         return super().answer(sample)
@@ -264,7 +272,7 @@ class TextRunner(Runner[TokenSample]):
             return self.generate(sample.ids, min(_MAX_GENERATED_TOKENS, self.text_model.short_length))
 
     def answer_with_text(self, sample: TokenSample, written: np.ndarray) -> Answer:
-        """Returns an encoder-decoder's answer: the text that it has `written`, and its logits along the target."""
+        """Returns an encoder-decoder's answer: the `written` tokens, and its teacher-forced logits for the target."""
         (logits,) = self.run([sample])
         tokens = tuple(written.tolist())
         return Answer(self.task, GeneratedTokens(tokens, logits[0]), brief=tokens)
@@ -274,7 +282,7 @@ class TextRunner(Runner[TokenSample]):
         return decode_tokens(sample.ids[:shown], tokenizer)
 
     def describe_answer(self, sample: TokenSample, brief: Any, tokenizer: TextCodec | None) -> str:
-        """Returns the `brief` of an answer as text, for the report's examples."""
+        """Returns an answer's short form, `brief`, as text for the report's examples."""
 
         def span_text(first: int, last: int) -> str:
             return decode_tokens(sample.ids[first : last + 1], tokenizer)

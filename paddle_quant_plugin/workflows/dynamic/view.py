@@ -1,4 +1,4 @@
-"""Makes the read-only view of a quantized model that exporters get."""
+"""Makes `ModelView`, the read-only description of a quantized model's layers and tensors that exporters get."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping

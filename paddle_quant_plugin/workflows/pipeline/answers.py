@@ -1,4 +1,8 @@
-"""Converts PaddleX's predictions, and the labels of its data sets, into the answers that evaluation compares."""
+"""Converts PaddleX's predictions, and the labels of its data sets, into the answers that evaluation compares.
+
+An `Answer` holds the value that a task's metric takes. Its `brief` is a short form for the report's examples, such as a
+`PageView`: a page with its boxes (`Finding`s) to draw.
+"""
 
 import json
 from collections import Counter
@@ -29,7 +33,7 @@ class _ValueKind(NamedTuple):
 
     Attributes:
         read_value: Turns the value into what the task compares.
-        read_label: Does the same for a label of a data set.
+        read_label: Turns a data set's label into what the task compares.
         read_finding: Turns one item of the value into a box for the report to draw.
     """
 
@@ -40,6 +44,10 @@ class _ValueKind(NamedTuple):
 
 
 def _read_labelled_boxes(label: str) -> list[Box]:
+    """Parses a text detection label: a JSON list of boxes, each with its `points` and its `transcription`.
+
+    An unreadable box gets the class None, so that the metric counts neither finding nor missing it.
+    """
     return [
         Box.from_points(None if box.get("transcription") == _UNREADABLE else _TEXT_CLASS, box["points"])
         for box in json.loads(label)
@@ -59,7 +67,7 @@ def _read_object_finding(box: Prediction) -> Finding:
 
 
 def _read_line_text(text: str | tuple[str, object]) -> str:
-    """Returns a recognizer's text without spaces. With `return_word_box`, it comes in a pair with its words."""
+    """Returns a recognizer's text without spaces. With `return_word_box`, PaddleX gives a pair of text and words."""
     return remove_spaces(text if isinstance(text, str) else text[0])
 
 
@@ -83,7 +91,7 @@ _KIND_BY_KEY = {
 def to_answer(prediction: Prediction, sample: GraphSample) -> Answer | None:
     """Returns a prediction as an answer, with the sample's label, or None if no task measures its kind."""
     if any(key in prediction for key in _OCR_KEYS):
-        return _read_lines(prediction, sample)
+        return _read_ocr_lines(prediction, sample)
     key = _find_main_key(prediction)
     if key is None:
         return None
@@ -99,7 +107,9 @@ def to_answer(prediction: Prediction, sample: GraphSample) -> Answer | None:
 
 
 def _find_main_key(prediction: Prediction) -> str | None:
-    if type(prediction).__name__ == "TopkResult":  # a multi-label prediction has the same keys
+    """Returns the key of `_KIND_BY_KEY` that holds the prediction's main value, or None if no task measures it."""
+    # A multi-label prediction has "class_ids" too, so only the type shows that this is a single-label prediction.
+    if type(prediction).__name__ == "TopkResult":
         return "class_ids"
     if any("coordinate" not in box for box in prediction.get("boxes", ())):
         return None
@@ -117,17 +127,17 @@ def _read_label(kind: _ValueKind, sample: GraphSample) -> Any:
         ) from None
 
 
-def _read_lines(prediction: Prediction, sample: GraphSample) -> Answer:
+def _read_ocr_lines(prediction: Prediction, sample: GraphSample) -> Answer:
     """Returns all the lines that a pipeline read: on the whole page, and once more in its seals and tables."""
     whole_page = prediction.get("overall_ocr_res", prediction)
     tables = [table.get("table_ocr_pred", {}) for table in prediction.get("table_res_list", ())]
     readings = [whole_page, *prediction.get("seal_res_list", ()), *tables]
     lines = Counter(remove_spaces(line) for reading in readings for line in reading.get("rec_texts", ()))
-    return Answer(tasks.LINES, lines, brief=_view_lines(whole_page, sample) if "rec_polys" in whole_page else None)
+    return Answer(tasks.LINES, lines, brief=_make_page_view(whole_page, sample) if "rec_polys" in whole_page else None)
 
 
-def _view_lines(reading: Prediction, sample: GraphSample) -> PageView:
-    """Returns the lines for the report to draw. Their boxes lie on the page as it was after turning and unwarping."""
+def _make_page_view(reading: Prediction, sample: GraphSample) -> PageView:
+    """Returns the lines for the report to draw. Their boxes refer to the page after rotation and unwarping."""
     lines = zip(reading["rec_polys"], reading["rec_texts"], strict=False)
     findings = tuple(Finding(_to_corners(outline), text) for outline, text in lines)
     page = reading.get("doc_preprocessor_res", {}).get("output_img")

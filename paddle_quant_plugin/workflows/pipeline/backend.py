@@ -1,4 +1,9 @@
-"""The backend of pipelines. It quantizes each model on the inputs that reach it, and writes a config for them."""
+"""The backend of PaddleX pipelines. It quantizes each model on the inputs that reach it, and writes a config for them.
+
+A stage is one model of the pipeline: a static graph, a dynamic-graph (eager) model, or a document model such as
+PaddleOCR-VL. A part is a module or a sub-pipeline of the config. The result is the output folder, which holds the
+config and a folder for each quantized stage.
+"""
 
 import contextlib
 import functools
@@ -43,14 +48,14 @@ _MAX_EVALUATION_INPUTS = 256  # for each stage
 _MAX_SEARCH_PAGES = 12
 _MAX_TIMED_PAGES = 8
 _BASELINE = "the float pipeline"
-# These keys change nothing that reaches any model, so the cache's key leaves them out. A model counts by its content.
-_RUNNING_KEYS = ("batch_size", "score_thresh", "return_word_box", "model_dir", "engine", "engine_config", "Serving")
+# These keys change nothing that reaches any model, so the cache's key leaves them out. A model's files are digested.
+_IGNORED_KEYS = ("batch_size", "score_thresh", "return_word_box", "model_dir", "engine", "engine_config", "Serving")
 _SECRET_KEYS = ("api_key", "ak", "sk", "access_token")  # of a language model's service, or of a server's storage
 _PLACEHOLDER = "YOUR_KEY"
 
 
 class PipelineBackend(Backend[GraphSample]):
-    """The backend of a pipeline. Opening it loads no model. `root` is a sub-pipeline's path in the config around it."""
+    """The backend of a pipeline. Opening it loads no model. For a sub-pipeline, `root` is its path in the config."""
 
     def __init__(
         self,
@@ -80,7 +85,7 @@ class PipelineBackend(Backend[GraphSample]):
     def _build_planned_config(self) -> PipelineConfig:
         """Returns the config with the plan's `quantize:` keys in place of the pipeline's own.
 
-        Each static model gets its folder, so that no host swaps it for a default.
+        Each static-graph model gets an explicit `model_dir`, so that neither PaddleX nor PaddleOCR picks a default.
         """
         config = copy_config(self._config)
         config.pop(KEY, None)
@@ -113,7 +118,7 @@ class PipelineBackend(Backend[GraphSample]):
         return backends
 
     def _open_part(self, path: StagePath, part: PipelineConfig) -> Backend[GraphSample] | None:
-        """Returns the backend of a sub-pipeline or a module, or None for a dynamic model that can use no data."""
+        """Returns the backend of a sub-pipeline or a module, or None for an eager model, which can use no data."""
         recipe = make_recipe(part[KEY])
         if path not in self._stages:
             sub_pipeline = PipelineBackend(part, recipe, self._make_folder(), type(self._pipeline), path)
@@ -136,7 +141,7 @@ class PipelineBackend(Backend[GraphSample]):
         return paths
 
     def _find_graphs(self) -> dict[StagePath, GraphFiles]:
-        """Returns the files of each static model that the pipeline uses, whether or not it is to be quantized."""
+        """Returns the files of each static-graph model that the pipeline uses, whether or not it is to be quantized."""
         undeferred = {path: stage for path, stage in self._stages.items() if not stage.is_deferred}
         return {path: stage.files for path, stage in undeferred.items() if stage.files} | self.stage_plan.static
 
@@ -177,7 +182,8 @@ class PipelineBackend(Backend[GraphSample]):
         return PageReader(self.recipe, {}, uses_built_in_pages=uses_built_in_pages)
 
     def solve(self, data: DataSplits[GraphSample], workspace: Workspace) -> Solution:
-        parts = self._parts_with_own_data  # a mistake in one shows before the long work
+        """Quantizes the planned stages on the pages, and then the parts that name their own data."""
+        parts = self._parts_with_own_data  # opened first, so that a mistake in a part shows before the long work
         reports = self._solve_stages(data, workspace)
         for path, backend in parts.items():
             with _naming_stage(path):
@@ -200,7 +206,7 @@ class PipelineBackend(Backend[GraphSample]):
         calibration = self._pipeline.record(paths, pages.calibration, self._make_folder(), count)
         evaluation = self._pipeline.record(paths, pages.evaluation, self._make_folder(), _MAX_EVALUATION_INPUTS)
 
-        # A stage that cuts out text is evaluated by what the later ones read, so it is solved after them.
+        # A stage that finds or unwarps text is evaluated by what the later stages read, so it is solved after them.
         cutting = [path for path in paths if self._stages[path].role.cuts_out_text]
         order = [path for path in paths if path not in cutting] + cutting[::-1]
         reports: dict[StagePath, Report] = {}
@@ -228,7 +234,7 @@ class PipelineBackend(Backend[GraphSample]):
         return {path: reports[path] for path in paths if path in reports}
 
     def _load_results(self, paths: Iterable[StagePath], folder: Path) -> dict[StagePath, LoadedGraph]:
-        """Loads the quantized graphs of those of these finished stages that are static."""
+        """Loads the quantized graph of each of these finished stages that has one."""
         results = {path: find_graph(folder / folder_name(path)) for path in paths}
         return {path: self._stages[path].load(files) for path, files in results.items() if files}
 
@@ -243,10 +249,11 @@ class PipelineBackend(Backend[GraphSample]):
         return digest_json(self.source_identity())
 
     def source_identity(self) -> object:
+        """Returns JSON values for the cache's key: the config's relevant settings, and digests of all models."""
         config = copy_config(self._config)
         for path, part in walk(config):
-            # A recipe that is the whole pipeline's, or that names data, has a place of its own in the cache's key.
-            for key in (*_RUNNING_KEYS, KEY) if not path or _has_own_data(part) else _RUNNING_KEYS:
+            # The whole pipeline's recipe, and any recipe that names data, enter the cache's key separately.
+            for key in (*_IGNORED_KEYS, KEY) if not path or _has_own_data(part) else _IGNORED_KEYS:
                 part.pop(key, None)
         return [
             config,
@@ -263,13 +270,13 @@ class PipelineBackend(Backend[GraphSample]):
         plan = self.stage_plan
         needs_pages = plan.documents and (self.recipe.calib is not None or self.recipe.eval is not None)
         if plan.has_dynamic_stage and not (plan.static or needs_pages):
-            # A document model then has the result that `create_model` would give it.
+            # A document model is then quantized as it loads, as it would be by `create_model`.
             plan.keys |= dict.fromkeys(plan.documents, self.recipe.model_dump(mode="json"))
             for note in plan.notes:
                 _log.warning(note)
             return self._build_planned_config()
 
-        # The config is made anew, so that it has this call's paths and settings, and not those that built the result.
+        # The config is made anew, so that it has this call's paths and settings, and not those of an earlier call.
         folder = cached_result(self)
         quantized = read_manifest(folder / MANIFEST_NAME, PipelineManifest).stages
         plan.keys |= {path: False for path in self._list_planned_stages() if folder_name(path) not in quantized}
@@ -298,6 +305,7 @@ class QuantizedPipeline(Solution, ReloadedModel[GraphSample]):
         return _point_at_results(self.config, folder, engines)
 
     def write(self, folder: Path) -> None:
+        """Writes the config, without its secrets, and the manifest. The stages' folders have been written already."""
         config = self._build_config(self.workspace.target)
         if _hide_secrets(config):
             self.notes.append(f"{PIPELINE_CONFIG} holds none of your keys. Put them back where it says {_PLACEHOLDER}.")
@@ -310,7 +318,7 @@ class QuantizedPipeline(Solution, ReloadedModel[GraphSample]):
         quantized_bytes = sum(report.size.bytes for report in reports.values())
         float_bytes = sum(report.size.float_bytes or 0 for report in reports.values())
         stage_notes = [f"{name}: {note}" for name, report in reports.items() for note in _list_stage_notes(report)]
-        # The recipe is reported as a stage records it, at best a calibrated one, and one that kept the scheme.
+        # The recipe is reported as a stage records it, preferably a calibrated stage that kept the scheme.
         records = [report.recipe for report in sorted(reports.values(), key=lambda report: not report.calibration)]
         scheme = recipe_record(self.recipe)["scheme"]
         return Report(
@@ -358,7 +366,10 @@ def _has_own_data(part: PipelineConfig) -> bool:
 
 
 def _point_at_results(config: PipelineConfig, folder: Path, engines: Mapping[str, str | None]) -> PipelineConfig:
-    """Returns a copy of the config whose quantized stages load from `folder`. `engines` has them by `folder_name`."""
+    """Returns a copy of the config whose quantized stages load from `folder`.
+
+    `engines` maps the `folder_name` of each quantized stage to its engine.
+    """
     config = copy_config(config)
     for path, part in walk(config):
         if folder_name(path) in engines:
@@ -369,14 +380,20 @@ def _point_at_results(config: PipelineConfig, folder: Path, engines: Mapping[str
 
 
 def _set_engine(module: PipelineConfig, engine: str | None) -> None:
-    """Names any engine but PaddleX's default, and drops the former engine's settings, which it would reject."""
+    """Sets a module's engine, unless that is PaddleX's default.
+
+    The former engine's settings are dropped, since the new engine would reject them.
+    """
     if engine not in (None, "paddle_static"):
         module |= {"engine": engine, "engine_config": {}}
         module.pop("use_hpip", None)
 
 
 def _hide_secrets(config: PipelineConfig) -> int:
-    """Replaces the secrets in a config, and counts them. PaddleX's own configs have a key's name as its value."""
+    """Replaces the secrets in a config, and counts them.
+
+    A value that equals its key's name is no secret: PaddleX's own configs use that as a placeholder.
+    """
     secrets = [name for name in _SECRET_KEYS if config.get(name) not in (None, "", name)]
     config |= dict.fromkeys(secrets, _PLACEHOLDER)
     return len(secrets) + sum(_hide_secrets(value) for value in config.values() if isinstance(value, dict))

@@ -1,5 +1,6 @@
 """Walks a PaddleX pipeline config, and reads and checks its `quantize:` keys.
 
+A stage is one model of the pipeline, and a result is the folder of a quantized pipeline.
 This module is imported with PaddleX and paddleocr, so it may not import Paddle.
 """
 
@@ -96,7 +97,7 @@ def check_config(config: Mapping[str, Any], file: str | None) -> PipelineConfig:
 
 
 def _refuse_repeated_keys(path: Path) -> None:
-    """Refuses a `quantize:` key or an option of one that is given twice. All other keys are PaddleX's affair."""
+    """Refuses a `quantize:` key, or an option under it, that is given twice. Other keys are left to PaddleX."""
     pending = [yaml.compose(path.read_bytes(), yaml.SafeLoader)]
     visited = set()  # an alias leads to the same node again
     while pending:
@@ -114,6 +115,7 @@ def _refuse_repeated_keys(path: Path) -> None:
 
 
 def _resolve_data_paths(options: dict[str, Any], folder: Path) -> None:
+    """Resolves each data path against `folder`, if it exists there and not in the current directory."""
     for name in DATA_FIELDS:
         path = options.get(name)
         if isinstance(path, str) and not os.path.exists(path) and (folder / path).exists():
@@ -121,7 +123,7 @@ def _resolve_data_paths(options: dict[str, Any], folder: Path) -> None:
 
 
 def relocate_stages(config: PipelineConfig, file: str) -> None:
-    """Points a result's config, whose paths are absolute, at the stages beside its file, wherever that now lies."""
+    """Points a result's config at the stages' folders beside `file`, since its absolute paths break if it is moved."""
     folder = Path(file).absolute().parent
     if Path(file).name != PIPELINE_CONFIG or not has_manifest(folder):
         return

@@ -1,4 +1,8 @@
-"""The stages of a pipeline: recording the inputs that reach each, planning which to quantize, and quantizing one."""
+"""The stages of a pipeline: recording the inputs that reach each, planning which to quantize, and quantizing one.
+
+A stage is one model of a pipeline: a static graph, a dynamic-graph (eager) model, or a document model such as
+PaddleOCR-VL. An answer is an output in the form that a metric compares.
+"""
 
 import contextlib
 import pickle
@@ -39,14 +43,15 @@ _NOT_REACHED = "No sample page reached it, so it was quantized on the built-in p
 
 
 class Stage(ABC):
-    """One model of a host's pipeline.
+    """One model of a PaddleX pipeline.
 
     Attributes:
+        role: The model's part in reading a page, such as text detection.
         is_remote: Whether the model runs on a server.
         is_deferred: Whether the pipeline builds it only at its first use, if ever.
         on_input: A function that is called with each of the model's inputs, and the options of the call.
-        substitute: A graph that runs in place of the model's own.
-        is_muted: Whether a document model skips its work. That takes minutes a page, and no other model gets its text.
+        substitute: A graph that runs in place of the model's own graph.
+        is_muted: Whether a document model skips generation, which takes minutes a page and feeds no other model.
     """
 
     role: Role
@@ -60,7 +65,7 @@ class Stage(ABC):
     @property
     @abstractmethod
     def files(self) -> GraphFiles | None:
-        """Returns the model's files, which may have to be downloaded, or None if it is not static."""
+        """Returns the model's files, which may have to be downloaded, or None if it is no static graph."""
 
     @property
     @abstractmethod
@@ -72,20 +77,21 @@ class Stage(ABC):
         """Switches an official model to the download that this machine can quantize with the recipe."""
 
     @abstractmethod
-    def open_static(self, recipe: Recipe, scratch: Path) -> StaticBackend: ...
+    def open_static(self, recipe: Recipe, scratch: Path) -> StaticBackend:
+        """Opens a static-graph stage for quantization."""
 
     @abstractmethod
     def load(self, files: GraphFiles) -> LoadedGraph:
-        """Loads a float or quantized graph of this model, as the host would run it."""
+        """Loads a float or quantized graph of this model, as PaddleX would run it."""
 
 
 class Pipeline(ABC):
-    """A host's pipeline, which reads a page with several models.
+    """A PaddleX pipeline, which reads a page with several models.
 
     Args:
         config: The config to build it from.
-        root: Its path in the config around it, which is empty unless it is a sub-pipeline. Given a path, the pipeline
-            is built in float, and its models are `stages` that load only once they are called.
+        root: Its path in the config around it, which is () unless it is a sub-pipeline. Unless `root` is None, the
+            pipeline is built in float, and its models are `stages` that load only once they are called.
     """
 
     def __init__(self, config: PipelineConfig, root: StagePath | None = None) -> None:
@@ -96,22 +102,25 @@ class Pipeline(ABC):
     def predict(self, page: GraphSample) -> Prediction: ...
 
     def answer(self, page: GraphSample) -> Answer:
-        """Runs the pipeline on a page. Raises NotComparable if no task measures its kind of result."""
+        """Runs the pipeline on a page. Raises NotComparable if no task measures its kind of output."""
         return _require_answer(to_answer(self.predict(page), page))
 
     def float_answer(self, page: GraphSample) -> Answer:
-        """Returns the float pipeline's answer, without running it again if `record` has kept that."""
+        """Returns the float pipeline's answer, without running it again if `record` has kept the answer."""
         return _require_answer(self._float_answers[page.key]) if page.key in self._float_answers else self.answer(page)
 
     def reads_lines(self, pages: Sequence[GraphSample]) -> bool:
-        """Returns whether the pipeline's results are lines of text, going by the first of these recorded pages."""
+        """Returns whether the pipeline's outputs are lines of text, going by the first of these recorded pages."""
         answer = self._float_answers.get(pages[0].key) if pages else None
         return answer is not None and answer.task is LINES
 
     def record(
         self, paths: Sequence[StagePath], pages: Sequence[GraphSample], folder: Path, max_inputs: int
     ) -> dict[StagePath, list[GraphSample]]:
-        """Runs the pages, and returns a uniform draw of each of these stages' inputs. They are stored in `folder`."""
+        """Runs the pages, and returns a uniform sample of up to `max_inputs` inputs for each of these stages.
+
+        The inputs are stored in `folder`.
+        """
         random = np.random.default_rng(0)
         reservoirs = {path: _Reservoir(folder / str(index), max_inputs, random) for index, path in enumerate(paths)}
         for stage in self.stages.values():
@@ -137,7 +146,7 @@ def _require_answer(answer: Answer | None) -> Answer:
 
 
 class _Reservoir:
-    """A uniform draw from a stream of unknown length (reservoir sampling). Its items are pickled to files."""
+    """A uniform sample of a sequence of unknown length (reservoir sampling). Its items are pickled to files."""
 
     def __init__(self, prefix: Path, size: int, random: np.random.Generator) -> None:
         self.samples: list[GraphSample] = []
@@ -163,7 +172,7 @@ class StagePlan:
     """What a pipeline's recipe means for each of its stages. A stage under a `quantize:` key of its own is left out.
 
     Attributes:
-        static: The static models that are quantized with the pipeline.
+        static: The static-graph models that are quantized with the pipeline.
         documents: The document models that are quantized with the pipeline.
         keys: The value of `quantize:` that each other stage gets. False leaves it in float.
     """
@@ -209,7 +218,7 @@ class StagePlan:
         self.notes.append(f"{stage_name(path)} stays in float: {reason}.")
 
     def quantize_on_load(self, path: StagePath, recipe: Recipe) -> None:
-        """Gives a dynamic model those of the recipe's options that need no data."""
+        """Has a dynamic-graph model quantized each time it loads, by the recipe's options that need no data."""
         self.keys[path] = recipe.model_dump(mode="json", include={"scheme", "algorithm", "group_size", "symmetric"})
 
     @property
@@ -218,13 +227,13 @@ class StagePlan:
 
 
 def _has_own_key(config: PipelineConfig, root: StagePath, stage: StagePath) -> bool:
-    """Returns whether a stage, or a sub-pipeline around it, has a `quantize:` key, even one that is false."""
+    """Returns whether a stage, or a sub-pipeline around it, has a `quantize:` key, even with the value false."""
     enclosing = [part for path, part in walk(config, root) if path != root and stage[: len(path)] == path]
     return any(part.get(KEY) is False or read_recipe(part) for part in enclosing)
 
 
 def _why_unavailable(stage: Stage) -> str | None:
-    """Returns why a deferred stage cannot be quantized now, if so. That is no error, since it may never be used."""
+    """Returns why a deferred stage cannot be quantized now, or None. That is no error, since it may never be used."""
     try:
         return None if stage.files else "it is built at its first use, and is no static model"
     except QuantizationError:
@@ -233,7 +242,7 @@ def _why_unavailable(stage: Stage) -> str | None:
 
 @dataclass
 class PageEvaluator(GraphEvaluator):
-    """An evaluator of one stage's graph by what the whole pipeline reads from `pages`, not by the stage's own samples.
+    """Evaluates one stage's graph by the text that the whole pipeline reads from `pages`, not by the stage's outputs.
 
     The stages that are `finished` run their quantized graphs too, so that all errors count.
     """
@@ -266,7 +275,7 @@ class Recording(NamedTuple):
 
 
 class _RecordingReader(SampleReader[GraphSample]):
-    """A reader of the inputs that reached a stage. Where none did, it falls back on the stage's own reader."""
+    """A reader of the inputs that reached a stage. If no input did, it falls back on the stage's own reader."""
 
     holds_out = False
     searches_apart = False
@@ -326,7 +335,7 @@ def quantize_stage(backend: Backend, workspace: Workspace, path: StagePath, reco
 def quantize_or_fall_back(
     backend: StaticBackend, workspace: Workspace, path: StagePath, recording: Recording, plan: StagePlan
 ) -> Report | None:
-    """Quantizes a static stage, in w8a16 if it has no sound ONNX form. Returns None if it has to stay in float."""
+    """Quantizes a static-graph stage, in w8a16 if its conversion to ONNX fails. Returns None if it stays in float."""
     try:
         return quantize_stage(backend, workspace, path, recording)
     except UnsupportedGraphError as error:

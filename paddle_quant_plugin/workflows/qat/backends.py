@@ -1,4 +1,8 @@
-"""The two backends whose scales are learned: one finishes a saved QAT checkpoint, and one is the `qat` command."""
+"""The two backends of quantization-aware training: one finishes a saved QAT checkpoint, and one is the `qat` command.
+
+To finish a checkpoint is to convert it to integer weights with its learned scales. Its plan is the manifest that gives
+each layer's format.
+"""
 
 import copy
 from collections.abc import Mapping
@@ -40,7 +44,7 @@ from .prepare import Preparation, convert_prepared, plan_for_training, prepare, 
 _FORMAT_OPTIONS = ("scheme", "group_size", "symmetric", "rotate", "include", "exclude", "bits", "static_activations")
 
 _MAX_SAMPLES = 100_000
-_UNTRAINED_TASKS = (
+_UNTRAINABLE_TASKS = (
     tasks.FEATURES,
     tasks.INFORMATION_EXTRACTION,
     tasks.RANKING,
@@ -51,7 +55,7 @@ _UNTRAINED_TASKS = (
 
 @dataclass
 class TrainedSolution(Solution):
-    """A model that was trained and converted, and can be written as a result."""
+    """A model that was trained and converted, and can be written as a quantized folder."""
 
     model: Layer
     source: ModelSource
@@ -62,7 +66,7 @@ class TrainedSolution(Solution):
 
 
 def record_training(manifest: Manifest) -> None:
-    """Notes in the manifest that the model was trained, and drops the layers' errors, which were those of the start."""
+    """Notes in the manifest that the model was trained, and drops the layers' errors, which predate the training."""
     manifest.errors = {}
     manifest.recipe["algorithm"] += ", then QAT"
 
@@ -71,7 +75,7 @@ class QATBackend(DynamicBackend):
     """A backend whose scales come from training, and not from the sequence's calibration data."""
 
     def reader(self, result_folder: Path | None = None) -> SampleReader:
-        """Returns a reader of the evaluation data alone. A calibrated start reads its own data."""
+        """Returns a reader of the evaluation data alone. Any calibration before training reads its data separately."""
         recipe = make_recipe(self.recipe, algorithm="rtn", static_activations=False)
         return self.streams.runner.reader(recipe, self.source.tokenizer())
 
@@ -136,6 +140,7 @@ class LearnedScales:
             tensor.set_value(self.tensors[name].read().astype(np.float32))
 
     def _fits(self, name: str, own: Mapping[str, Layer]) -> bool:
+        """Returns whether the checkpoint and the prepared model's tensors (`own`) both have `name`, in one format."""
         if name not in own or name not in self.tensors or self.tensors[name].shape != tuple(own[name].shape):
             return False
         if not name.endswith(".zero_points"):
@@ -153,6 +158,7 @@ class FinishingBackend(QATBackend):
         self._learned = learned
 
     def plan(self) -> None:
+        """Refuses a recipe that does not match the checkpoint."""
         self._learned.plan_for(self.float_model.model, self.recipe)
 
     def solve(self, data: DataSplits, workspace: Workspace) -> Solution:
@@ -180,11 +186,13 @@ class TrainingData:
 def train_to_folder(
     location: Location, recipe: Recipe, job: Job, data: TrainingData, settings: TrainingSettings
 ) -> Report | None:
-    """Trains a model, writes the result, and returns its report. Every rank but the first returns None."""
-    return quantize_to_folder(location, trainable_recipe(recipe, static=False), job, partial(_open, data, settings))
+    """Trains a model, writes the quantized folder, and returns its report. Every rank but the first returns None."""
+    return quantize_to_folder(
+        location, trainable_recipe(recipe, static=False), job, partial(_open_for_training, data, settings)
+    )
 
 
-def _open(
+def _open_for_training(
     data: TrainingData, settings: TrainingSettings, model: StoredModel, recipe: Recipe, scratch: Path
 ) -> DynamicBackend:
     """Returns the backend that trains a stored model, and refuses a model that cannot be trained."""
@@ -210,7 +218,7 @@ class _TrainingBackend(QATBackend):
         self._settings = settings
 
     def plan(self) -> None:
-        if self.streams.runner.task in _UNTRAINED_TASKS:
+        if self.streams.runner.task in _UNTRAINABLE_TASKS:
             model_class = type(self.float_model.model).__name__
             raise QuantizationError(f"qat trains classifiers and language models, and this is a {model_class}.")
         self.source.fetch_tokenizer(self._scratch)
@@ -222,6 +230,7 @@ class _TrainingBackend(QATBackend):
         return TrainedSolution(preparation.convert(), self.source)
 
     def assist(self, data: DataSplits, job: Job) -> None:
+        """Takes part in data-parallel training, on a rank other than the first."""
         self._train(job, None)
 
     def annotate(self, report: Report) -> None:
@@ -232,9 +241,9 @@ class _TrainingBackend(QATBackend):
         return workspace.target
 
     def _train(self, job: Job, resume_point: Path | None) -> Preparation:
-        """Trains a fresh copy of the model, and returns its preparation. Only the first rank has a `resume_point`."""
+        """Trains a fresh copy of the model, and returns its `Preparation`. Only the first rank has a `resume_point`."""
         fingerprint = self.fingerprint()
-        model = self.source.spare_model()  # the backend's own stays float, for the evaluation
+        model = self.source.spare_model()  # the backend's own model stays in float, for the evaluation
         for name, tensor in model.state_dict().items():
             if name in self.float_model.tensors:
                 fill(tensor, self.float_model.read(name))
@@ -246,13 +255,14 @@ class _TrainingBackend(QATBackend):
 
         calib = self.recipe.calib or self._data.source or BUILT_IN_CALIBRATION
         find_gradients = None
-        # A language model's answer depends on all directions, and their moments would not fit in memory.
+        # No gradients for a language model: its output depends on all directions of a layer's output, and the
+        # gradients' Gram matrices would not fit in memory.
         if teacher is not None and not self.streams.is_language_model:
             find_gradients = partial(collect_gradient_moments, teacher, runner, samples, self.recipe.seed)
         preparation = prepare(model, make_recipe(self.recipe, calib=calib), tokenizer, find_gradients)
         preparation.manifest.source = self.source.provenance() | {"fingerprint": fingerprint}
         labels = [str(sample.label) for sample in samples]
-        # A run that diverged resumes at another learning rate.
+        # The resume key omits the learning rate, so that a run that diverged can resume at a lower rate.
         settings = asdict(self._settings) | {"learning_rate": None, "save_steps": None}
         facts = [fingerprint, summarize_samples(samples), labels, settings, preparation.manifest.calibration]
         identity = run_key(self.recipe, facts)

@@ -18,13 +18,13 @@ from ...runtime.ranks import Ranks
 from ...runtime.threads import paddle_threads
 from ..dynamic.text_runner import TextRunner
 
-# A classifier is sure of the samples that it was trained on, where its plain KL hardly shows an error of the logits.
+# A classifier is confident on its training samples, so at temperature 1 the KL hardly shows an error of the logits.
 CLASSIFIER_TEMPERATURE = 4.0
 _LABELS = ("labels", "start_positions", "end_positions")
 
 _MAX_GRADIENT_TOKENS = 32_768
 _BATCH_TOKENS = 1024
-_PENDING_BYTES = 1 << 20  # for each layer, and all layers gather at once
+_PENDING_BYTES = 1 << 20  # of gradients buffered for each layer; small, since all layers gather at once
 
 
 def extract_logits(output: object, model: Layer) -> paddle.Tensor:
@@ -40,7 +40,10 @@ def extract_logits(output: object, model: Layer) -> paddle.Tensor:
 def distillation_loss(
     logits: paddle.Tensor, reference: paddle.Tensor, mask: paddle.Tensor | None = None, temperature: float = 1.0
 ) -> paddle.Tensor:
-    """Returns the KL divergence from the `reference` on the last axis; for a value or an image, the squared error."""
+    """Returns the KL divergence from the `reference` logits on the last axis, without the tokens that `mask` hides.
+
+    For a regression value or an image, it returns the mean squared error instead.
+    """
     if logits.shape[-1] == 1 or logits.ndim not in (2, 3):
         return (logits - reference).square().mean()
     if temperature != 1:
@@ -56,7 +59,10 @@ def distillation_loss(
 def forward_with_distillation(
     model: Layer, teacher: Layer, args: tuple, kwargs: dict[str, Any]
 ) -> tuple[paddle.Tensor, paddle.Tensor]:
-    """Runs the model and its teacher, and returns the loss and the logits. With labels, its own loss is added."""
+    """Runs the model and its teacher, and returns the loss and the logits.
+
+    If there are labels, the model's own loss is added to the distillation loss.
+    """
     output = original_method(model, "forward")(*args, **kwargs)
     with evaluating(teacher):
         reference = teacher(*args, **{name: value for name, value in kwargs.items() if name not in _LABELS})
@@ -74,7 +80,7 @@ def collect_gradient_moments(
 ) -> dict[str, Moments]:
     """Returns the Gram matrix of the gradients at the output of each linear layer among `names`.
 
-    It tells which directions of a layer's output a classifier's answer depends on. The float `model` is left frozen.
+    It tells which directions of a layer's output a classifier's logits depend on. The float `model` is left frozen.
     """
     for parameter in model.parameters():
         parameter.stop_gradient = True
@@ -109,7 +115,7 @@ def _gather_gradients(moments: Moments, layer: Layer, inputs: object, output: pa
 
     def gather(gradient: paddle.Tensor) -> None:
         rows = gradient.numpy().reshape(-1, gradient.shape[-1])
-        moments.add(rows[rows.any(1)])  # padding has none
+        moments.add(rows[rows.any(1)])  # padding has no gradient
 
     output.stop_gradient = False
     output.register_hook(gather)

@@ -27,9 +27,9 @@ from ..dynamic.text_runner import TextRunner
 from .distillation import CLASSIFIER_TEMPERATURE, distillation_loss, extract_logits
 
 _log = logging.getLogger(__name__)
-_SCALE_RATE = 20.0  # times the weights' rate, since a scale's is relative
-_DISTILLED_CLASSIFIER_SCALE_RATE = 5.0  # a higher one undoes the rounding that its start has chosen
-_SORTED_BATCHES = 16
+_SCALE_RATE = 20.0  # the scales' learning rate as a multiple of the weights', since a scale changes in relative terms
+_DISTILLED_CLASSIFIER_SCALE_RATE = 5.0  # a higher rate undoes the rounding that calibration has chosen
+_SORTED_BATCHES = 16  # samples are sorted by length within pools of this many batches
 _WARM_UP_SHARE = 0.1
 _OPTIMIZER_KEY = re.compile(r"(?P<name>.+)_(?P<kind>moment\d|beta\d_pow_acc)_0")
 _IGNORED = -100  # the target that `cross_entropy` skips
@@ -37,6 +37,8 @@ _IGNORED = -100  # the target that `cross_entropy` skips
 
 @dataclass(frozen=True)
 class TrainingSettings:
+    """The training options of `qat`. `steps` overrides `epochs`, and `save_steps` is the interval of checkpoints."""
+
     epochs: int
     steps: int | None
     batch_size: int
@@ -67,7 +69,10 @@ def _share_of_peak_rate(step: int, steps: int) -> float:
 
 
 class Trainer:
-    """The trainer of a text model. Dropout stays off, as in deployment, so a resumed run repeats an unbroken one."""
+    """The trainer of a text model. With a `teacher`, the loss is distillation, and else cross-entropy.
+
+    Dropout stays off, as in deployment, so a resumed run repeats an uninterrupted run.
+    """
 
     def __init__(self, runner: TextRunner, teacher: Layer | None, ranks: Ranks) -> None:
         self._runner = runner
@@ -79,7 +84,7 @@ class Trainer:
         scale_rate = _DISTILLED_CLASSIFIER_SCALE_RATE if distills_classifier else _SCALE_RATE
         self._parameters = {name: each for name, each in self._model.named_parameters() if not each.stop_gradient}
         for name, parameter in self._parameters.items():
-            parameter.name = name  # the optimizer's state goes by it, and must in another process too
+            parameter.name = name  # the optimizer's state is keyed by this name, which must match after a resume
             parameter.optimize_attr = {"learning_rate": scale_rate if is_learned_scale(name) else 1.0}
         clip = paddle.nn.ClipGradByGlobalNorm(1.0)
         self._optimizer = paddle.optimizer.Adam(parameters=list(self._parameters.values()), grad_clip=clip)
@@ -87,7 +92,10 @@ class Trainer:
     def run(
         self, samples: Sequence[TokenSample], settings: TrainingSettings, seed: int, path: Path | None, identity: str
     ) -> TrainingSummary:
-        """Trains on the samples. The first rank keeps a checkpoint at `path`, for runs of the same `identity`."""
+        """Trains on the samples.
+
+        The first rank keeps a checkpoint at `path`, from which only a run with the same `identity` resumes.
+        """
         batches = _schedule_batches(samples, settings, seed)
         with paddle.utils.unique_name.guard():  # or the names of the optimizer's state depend on earlier runs
             saved_step = self._restore(path, identity)

@@ -1,4 +1,8 @@
-"""Prepares a model for quantization-aware training in any loop, or for calibration by hooks, and converts it."""
+"""Prepares a model for quantization-aware training in any loop, or for calibration by hooks, and converts it.
+
+A grid is a tensor's scales and zero points, and a `step` is a scale. A conv fusion names the batch norm that folds into
+a convolution, and the convolution (its reader) that takes its output through a ReLU.
+"""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -55,13 +59,16 @@ from ..dynamic.text_runner import TextRunner
 from .distillation import forward_with_distillation
 
 SYMMETRIC_ZERO = 128
-_FUSIONS_FOUND = [1, 1]  # the last row of the table of conv fusions, once they are known
+_FUSIONS_FOUND = [1, 1]  # the last row of the buffer of `create_fusion_table`, once the conv fusions are known
 
-GradientFinder = Callable[[Collection[str]], Mapping[str, Moments]]  # by the names of the layers
+GradientFinder = Callable[[Collection[str]], Mapping[str, Moments]]  # from layers' names to their gradient moments
 
 
 def trainable_recipe(recipe: Recipe, static: bool) -> Recipe:
-    """Returns the recipe for training, and refuses what only `quantize` does. `static` fixes 8-bit inputs' scales."""
+    """Returns the recipe for training, and refuses the options that only `quantize` supports.
+
+    If `static` is set, int8 activations get static scales.
+    """
     scheme = weight_scheme(recipe)
     if not scheme or has_budget(recipe) or recipe.static_kv:
         raise QuantizationError(
@@ -71,7 +78,10 @@ def trainable_recipe(recipe: Recipe, static: bool) -> Recipe:
 
 
 def plan_for_training(model: Layer, recipe: Recipe) -> Manifest:
-    """Returns the plan for training. Convolutions take the scheme as it is, each with its own scales even if tied."""
+    """Returns the manifest that gives each layer's format in training.
+
+    Convolutions get the scheme's own bits, and each has its own scales even if they share a weight.
+    """
     scheme = weight_scheme(recipe)
     assert scheme
     policy = ConvolutionPolicy(scheme.weights.bits, static=scheme.activations == "int8")
@@ -83,13 +93,13 @@ def plan_for_training(model: Layer, recipe: Recipe) -> Manifest:
 
 
 class Preparation:
-    """The state of a model that is being calibrated or trained, which lives in the model until that is converted.
+    """The state of a model that is being calibrated or trained. It is attached to the model until `convert`.
 
     Attributes:
-        static: The layers whose activations get fixed scales.
+        static: The layers whose activations get static scales.
         conv_fusions: What is fused into each convolution, once data or a checkpoint has shown it.
         ranges: The observers of the activations, while the model is calibrated.
-        teacher: The float model, if the loss is the distance from it.
+        teacher: The float model, if the training distills from it.
         first_grid: Gives a weight the grid that it starts on.
     """
 
@@ -162,7 +172,7 @@ class Preparation:
         return rotate_weight(matrix) if spec.rotated else matrix
 
     def start_from_ranges(self) -> None:
-        """Ends the calibration, and sets each static scale from the range that was observed."""
+        """Ends the calibration, adds any missing fake quantization, and sets each static scale from its range."""
         ranges = self.ranges
         assert ranges
         missed = [name for name in self.static if not ranges.inputs[name].samples]
@@ -204,7 +214,7 @@ class Preparation:
         self.model.register_buffer(trainable.CONV_FUSIONS, paddle.zeros([len(self.convolutions) + 1, 2]))
 
     def store_fusions(self) -> None:
-        """Writes the conv fusions into the model's table, and marks them as known."""
+        """Writes the conv fusions into the model's fusion table, and marks them as known."""
         norms = [None, *self.norms]
         readers = [None, *self.convolutions]
         fusions = ((self.conv_fusions or {}).get(name, ConvFusion()) for name in self.convolutions)
@@ -212,7 +222,10 @@ class Preparation:
         self.model._buffers[trainable.CONV_FUSIONS].set_value(np.array([*rows, _FUSIONS_FOUND], np.float32))
 
     def restore_fusions(self) -> bool:
-        """Applies the conv fusions of the model's table. Returns False if it has seen neither data nor a checkpoint."""
+        """Applies the conv fusions of the model's fusion table.
+
+        Returns False if they are not known yet, because the model has seen neither data nor a checkpoint.
+        """
         *rows, last_row = self.model._buffers[trainable.CONV_FUSIONS].numpy().astype(int).tolist()
         if last_row != _FUSIONS_FOUND:
             return False
@@ -267,7 +280,7 @@ class Preparation:
 
 
 def get_preparation(model: Layer) -> Preparation:
-    """Returns the preparation of a model, which may be wrapped in `DataParallel`, and refuses one without any."""
+    """Returns the preparation of a model, which may be wrapped in `DataParallel`. Refuses an unprepared model."""
     model = model._layers if isinstance(model, paddle.DataParallel) else model
     state = find_state(model) if isinstance(model, Layer) else None
     if not (state and state.preparation):
@@ -288,11 +301,11 @@ def prepare_qat(
     """Returns the model in training mode, computing what its quantized form will. Make the optimizer afterwards.
 
     Args:
-        model: Any dynamic model.
-        scheme: The name of a scheme, or a whole recipe as a dict or a `Recipe`. It may have no budget.
+        model: Any dynamic-graph (eager) model.
+        scheme: The name of a scheme, or a whole recipe as a dict or a `Recipe`, without `max_drop` or `max_size`.
         calib: Data as `quantize` takes it, to start from calibrated scales. Without it, training starts from the
             weights' ranges and the first batch.
-        tokenizer: The model's own, if `calib` holds text.
+        tokenizer: The model's tokenizer, if `calib` holds text.
         distill: In training mode the model then returns (loss, output), the loss being its distance from float.
         inplace: Changes `model` itself, which saves a copy of it.
         **options: Further fields of `Recipe`.
@@ -300,7 +313,7 @@ def prepare_qat(
     recipe = make_recipe_from_arguments(scheme, calib, options)
     model = to_float32_model(model, inplace)
     if "weight" in model._parameters and not model._sub_layers:
-        model = paddle.nn.Sequential(model)  # the model and each of its layers get a `forward` of their own
+        model = paddle.nn.Sequential(model)  # the model and its layer each need their own `forward`
     teacher = copy_model(model) if distill else None
     has_convolutions = not get_adapter(model).keeps_convolutions and any(map(is_convolution, model.sublayers()))
     preparation = prepare(model, trainable_recipe(recipe, static=has_convolutions), tokenizer)
@@ -308,7 +321,7 @@ def prepare_qat(
     get_state(model).keep_tokenizer(tokenizer)
     for name, parameter in model.named_parameters():
         if is_learned_scale(name):
-            parameter.name = name  # the same in the run that resumes this one
+            parameter.name = name  # optimizer checkpoints are keyed by this name, so it must survive a resume
     warn_of_float_layers(preparation.manifest)
     override(model, "forward", _training_forward)
     model.train()
@@ -318,7 +331,8 @@ def prepare_qat(
 def prepare(model: Layer, recipe: Recipe, tokenizer: Any, find_gradients: GradientFinder | None = None) -> Preparation:
     """Adds fake quantization to the model in place, and calibrates it if the recipe has data.
 
-    With `find_gradients`, a start with asymmetric calibration weighs each layer's error by its effect on the output.
+    If training starts from GPTQ below 8 bits, `find_gradients` lets GPTQ weigh each layer's error by its effect on the
+    model's output.
     """
     FloatModel.live(model).fingerprint()  # refuses a diverged model
     names_a_solver = recipe.algorithm not in ("auto", "rtn")
@@ -358,7 +372,7 @@ def _start_from_solution(
     preparation = Preparation(model, recipe, contents.manifest)
     preparation.conv_fusions = {}
 
-    # The solution gives the weights, the scales, and whatever its scale search folded elsewhere.
+    # The solution gives the weights, the scales, and the float tensors into which AWQ or SmoothQuant folded scales.
     read = make_reader(model, contents.tensors)
     grids = {}
     for name, spec in contents.manifest.layers.items():
@@ -380,7 +394,10 @@ def _start_from_solution(
 
 
 def _calibrate(preparation: Preparation, runs: Sequence[Callable[[], object]]) -> None:
-    """Finds the conv fusions and the static scales, with fake quantization off. Every rank takes the first rank's."""
+    """Finds the conv fusions and the static scales, with fake quantization off.
+
+    Each of `runs` is one forward pass. In distributed training, every rank then takes the first rank's values.
+    """
     model = preparation.model
     faked = [layer for layer in model.sublayers(include_self=True) if has_override(layer, "forward")]
     with replacing_forward({layer: original_method(layer, "forward") for layer in faked}), evaluating(model):

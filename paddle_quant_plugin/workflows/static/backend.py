@@ -1,4 +1,8 @@
-"""The backend of static models: Paddle programs and ONNX graphs."""
+"""The backend of static-graph models: Paddle programs and ONNX graphs.
+
+The result is the quantized model's folder. An engine (Paddle Inference or ONNX Runtime) runs a graph. A host is the
+library that a model belongs to, such as PaddleX. A stage is one model of a pipeline.
+"""
 
 import glob
 import logging
@@ -47,7 +51,7 @@ _SIMPLIFIED = "float32, simplified as the result is"
 
 
 def require_static_scheme(recipe: Recipe) -> Scheme:
-    """Returns the recipe's scheme, and refuses the options that only a dynamic model takes."""
+    """Returns the recipe's scheme, and refuses the options that only a dynamic-graph (eager) model takes."""
     scheme = weight_scheme(recipe)
     if not scheme or has_int8_cache(recipe) or scheme.weights.bits == 4:
         raise QuantizationError(f"A static model takes the scheme w8a8, w8a16 or w16, not {recipe.scheme}.")
@@ -60,13 +64,16 @@ def require_static_scheme(recipe: Recipe) -> Scheme:
 
 
 def quantizes_activations(recipe: Recipe) -> bool:
-    """Returns whether a recipe quantizes activations, which a static model then needs calibration data for."""
+    """Returns whether a recipe quantizes activations, for which a static-graph model needs calibration data."""
     scheme = weight_scheme(recipe)
     return scheme is not None and scheme.activations == "int8"
 
 
 def require_data(recipe: Recipe, has_own_data: bool) -> None:
-    """Refuses a recipe that lacks data. A host's built-in data can calibrate a model, but cannot vouch for a budget."""
+    """Refuses a recipe that lacks the data that it needs. `has_own_data` says that the host has built-in data.
+
+    Built-in data can calibrate a model, but cannot show that `max_drop` is met.
+    """
     if recipe.calib is None and quantizes_activations(recipe) and not has_own_data:
         raise QuantizationError(
             f"{require_static_scheme(recipe).name} needs calibration data for a static model. Give calib: "
@@ -77,7 +84,7 @@ def require_data(recipe: Recipe, has_own_data: bool) -> None:
 
 
 class StaticBackend(Backend[GraphSample]):
-    """The backend of a static model that reads arrays.
+    """The backend of a static-graph model whose data is arrays.
 
     A host that knows the model's preprocessing overrides `reader` and `open_runner`.
     """
@@ -125,6 +132,7 @@ class StaticBackend(Backend[GraphSample]):
         return GraphReader(self.recipe, inputs)
 
     def open_runner(self) -> GraphRunner:
+        """Returns the object that turns samples into the graph's inputs, and its outputs into what is compared."""
         return GraphRunner()
 
     @cached_property
@@ -132,10 +140,11 @@ class StaticBackend(Backend[GraphSample]):
         return self.open_runner()
 
     def solve(self, data: DataSplits[GraphSample], workspace: Workspace) -> StaticSolution:
+        """Checks any conversion to ONNX against the source, and quantizes the graph."""
         if data.calibration and not self.is_stage:  # a pipeline has run its stages already
             self.runner.check_processing(data.calibration[0])
         is_rewritten = isinstance(self.engine, IntegerEngine)
-        source = self._run_source(data) if is_rewritten or workspace.job.verify else None
+        source = self._record_source_outputs(data) if is_rewritten or workspace.job.verify else None
         if source and is_rewritten:
             self.graph.check_network(source)
         quantizer = self.quantizer(data.calibration)
@@ -150,7 +159,8 @@ class StaticBackend(Backend[GraphSample]):
             calibration=describe_calibration(data.calibration),
             versions=installed_versions(),
         )
-        # A few pages cannot show that no line will ever change. Only a good gain in speed is worth that risk.
+        # Judging a stage by the text read from a few pages cannot show that no line of text will ever change.
+        # Only a large speedup is worth that risk. Otherwise the stage is judged by its own outputs.
         evaluator = self.page_evaluator if self.page_evaluator and quantizer.is_much_faster else self.runner
         return StaticSolution(quantizer, evaluator, record, self.files.companions, self.is_stage, source)
 
@@ -159,7 +169,8 @@ class StaticBackend(Backend[GraphSample]):
         """Returns the engine that the result is for."""
         return ONNX_RUNTIME if quantizes_activations(self.recipe) else self.graph.engine
 
-    def _run_source(self, data: DataSplits[GraphSample]) -> SourceOutputs | None:
+    def _record_source_outputs(self, data: DataSplits[GraphSample]) -> SourceOutputs | None:
+        """Runs the float model on one sample, to check rewritten graphs against. Returns None without a sample."""
         samples = data.calibration or data.evaluation or GraphReader(self.recipe, self.graph.inputs).noise()
         if not samples:
             return None
@@ -167,16 +178,17 @@ class StaticBackend(Backend[GraphSample]):
         return SourceOutputs(self.graph, feed)
 
     def metadata(self) -> dict[str, str]:
-        """Returns the metadata that a result in ONNX gets, besides its source's."""
+        """Returns the metadata that a result in ONNX gets, besides the metadata of its source."""
         return {}
 
     def quantizer(self, samples: Sequence[GraphSample]) -> GraphQuantizer:
+        """Quantizes the graph: in ONNX if the engine has integer kernels, and else a Paddle program's weights alone."""
         bits = require_static_scheme(self.recipe).weights.bits
         if not isinstance(self.engine, IntegerEngine):
             return ProgramWeightQuantizer(self.graph, self.recipe, WeightOptions(bits))
         network = self.graph.network
         network.add_metadata(self.metadata())
-        from .integers import IntegerQuantizer  # needs the extra that `network` has just asked for
+        from .integers import IntegerQuantizer  # needs the extra `onnx`, which `network` has just checked for
 
         feeds = [
             partial(self.runner.calibration_feed, sample) for sample in samples if quantizes_activations(self.recipe)
@@ -184,6 +196,7 @@ class StaticBackend(Backend[GraphSample]):
         return IntegerQuantizer(self.engine, network, self.recipe, bits, feeds, self.is_stage)
 
     def recorded_recipe(self) -> dict[str, Any]:
+        """Returns the recipe as the manifest records it. A weight-only graph is always rounded to nearest."""
         record = recipe_record(self.recipe)
         return record if quantizes_activations(self.recipe) else record | {"algorithm": "rtn"}
 
@@ -225,7 +238,7 @@ def _describe_result(files: GraphFiles, float_bytes: int | None = None) -> Repor
 
 
 class StaticResult(ReloadedModel[GraphSample]):
-    """A quantized static model, reloaded in its stock engine to be evaluated."""
+    """A quantized static-graph model, reloaded in its stock engine to be evaluated."""
 
     def __init__(self, files: GraphFiles, backend: StaticBackend) -> None:
         self.files = files
@@ -247,7 +260,7 @@ class StaticResult(ReloadedModel[GraphSample]):
         return self._runner.answer(self._runtime, sample)
 
     def time(self, samples: Sequence[GraphSample]) -> Timing:
-        """Times the result against the float model on the same engine, and on the source's if that is another."""
+        """Times the result against the float model on the same engine, and on the source's engine if that differs."""
         del self._runtime
         values_per_sample = sum(array.size for array in self._runner.feed(samples[0]))
         count = min(_TIMED_SAMPLES, max(1, _TIMED_VALUES // max(1, values_per_sample)))
@@ -293,7 +306,7 @@ class StaticResult(ReloadedModel[GraphSample]):
 
 
 class StaticModel(StoredModel):
-    """A static model that a host has found, float or quantized."""
+    """A static-graph model on disk, float or quantized."""
 
     def __init__(self, files: GraphFiles) -> None:
         self.files = files

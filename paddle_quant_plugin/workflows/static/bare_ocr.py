@@ -1,4 +1,4 @@
-"""Recognizes a PP-OCR model that came without its inference.yml, by what it takes and gives."""
+"""Recognizes a PP-OCR model that came without its inference.yml, by its input shape and its outputs on test images."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -15,14 +15,14 @@ InferenceConfig = dict[str, Any]
 DICTIONARY_KEY = "character"  # in an ONNX file's metadata, where RapidOCR looks for it
 
 _DECODE = {"DecodeImage": {"channel_first": False, "img_mode": "BGR"}}
-_PAGE = (64, 96)
+_PAGE = (64, 96)  # the height and width of the test images
 _LINE = (48, 320)
 _IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225], "scale": 1 / 255}
 _HALVES = {"mean": [0.5] * 3, "std": [0.5] * 3, "scale": 1 / 255}
 _LINE_CLASSIFIERS = {(48, 192): _HALVES, (80, 160): _IMAGENET}  # by their input's size
 _LINE_STRIDE = 4
 _MIN_ACCURACY = 0.75
-_FIRST_STAND_IN = 0x20000  # a run of ideographs that is longer than any dictionary
+_FIRST_STAND_IN = 0x20000  # placeholder characters start here, in a Unicode range longer than any dictionary
 _CLASSES_BESIDE_DICTIONARY = 2  # the blank and the space
 
 
@@ -30,7 +30,7 @@ def _config(name: str, steps: Sequence[object], postprocess: Mapping[str, Any]) 
     return {"Global": {"model_name": name}, "PreProcess": {"transform_ops": list(steps)}, "PostProcess": postprocess}
 
 
-def _probabilities(runtime: LoadedGraph, size: Sequence[int]) -> np.ndarray:
+def _probabilities_for_blank(runtime: LoadedGraph, size: Sequence[int]) -> np.ndarray:
     """Returns the output for a blank image, or an empty array unless the model gives one array of probabilities."""
     with contextlib.suppress(QuantizationError):
         outputs = runtime([np.zeros((1, 3, *size), np.float32)])
@@ -42,18 +42,21 @@ def _probabilities(runtime: LoadedGraph, size: Sequence[int]) -> np.ndarray:
 def infer_ocr_config(
     inputs: DeclaredInputs, runtime: LoadedGraph, metadata: Mapping[str, str]
 ) -> InferenceConfig | None:
-    """Returns the inference.yml of a text detector, recognizer or line classifier. Its model name is a stand-in."""
+    """Returns the inference.yml of a text detector, recognizer or line classifier, or None for any other model.
+
+    The model name in it is that of an official model of the same kind.
+    """
     shapes = [shape for shape, _ in inputs.values()]
     if len(shapes) != 1 or len(shapes[0]) != 4:
         return None
     height, width = shapes[0][2:]
-    if max(height, width) < 0 and _probabilities(runtime, _PAGE).shape == (1, 1, *_PAGE):
+    if max(height, width) < 0 and _probabilities_for_blank(runtime, _PAGE).shape == (1, 1, *_PAGE):
         resize = {"DetResizeForTest": None}
         steps = [_DECODE, resize, {"NormalizeImage": _IMAGENET | {"order": "hwc"}}, {"ToCHWImage": None}]
         return _config("PP-OCRv5_mobile_det", steps, {"name": "DBPostProcess"})
 
     size = [height if height > 0 else _LINE[0], width if width > 0 else _LINE[1]]
-    output = _probabilities(runtime, size)
+    output = _probabilities_for_blank(runtime, size)
     if output.ndim == 3 and width < 0 and np.allclose(output.sum(-1), 1, atol=1e-2):
         count = output.shape[-1] - _CLASSES_BESIDE_DICTIONARY
         characters = metadata.get(DICTIONARY_KEY, "").split("\n")[:count]
@@ -73,7 +76,7 @@ def _detects_upside_down_lines(runtime: LoadedGraph, rows: int, columns: int) ->
     """Returns whether a model tells upright lines from upside-down ones. Many other models have two classes too."""
     import cv2
 
-    if _probabilities(runtime, (rows, columns)).shape != (1, 2):
+    if _probabilities_for_blank(runtime, (rows, columns)).shape != (1, 2):
         return False
     normalize = _LINE_CLASSIFIERS[rows, columns]
     right = []

@@ -1,4 +1,4 @@
-"""A float static model, opened once for all that a run needs of it, and the check of a rewritten graph against it."""
+"""A float static-graph model in each form that quantization needs, and the check of a rewritten graph against it."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -24,11 +24,11 @@ if TYPE_CHECKING:
 _WITHOUT_CONVERTER = (
     "Give the model in ONNX, or use the scheme w8a16. Or quantize it on Linux with Python 3.12, and copy the result."
 )
-_GROWTH = 32  # of each free axis, which keeps a size a multiple of a detector's stride
+_GROWTH = 32  # added to each free axis, which keeps a size a multiple of a detector's stride
 _MAX_ERROR = 0.01
-# A graph that selects may choose or order near ties otherwise, so there a share of its values may differ.
+# A graph with a selection, such as NMS, may break near ties differently, so this share of its values may differ.
 _MAX_DIFFERING = 0.25
-_SPARE_ROWS = 2
+_SPARE_ROWS = 2  # such a graph may also find this many more or fewer rows, such as boxes
 
 
 def require_converter(remedy: str = _WITHOUT_CONVERTER) -> None:
@@ -60,7 +60,7 @@ def _grow_free_axes(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
 
 
 def _selections_differ(expected: np.ndarray, actual: np.ndarray) -> bool:
-    """Returns whether two outputs of a graph that selects, such as lists of boxes, differ by more than near ties do."""
+    """Returns whether two outputs of a selection, such as NMS's boxes, differ by more than near ties explain."""
     if expected.shape != actual.shape:
         allowed = _MAX_DIFFERING * expected.size + _SPARE_ROWS * max(actual.shape, default=1)
         return abs(expected.size - actual.size) > allowed
@@ -73,7 +73,7 @@ def _selections_differ(expected: np.ndarray, actual: np.ndarray) -> bool:
 
 
 class SourceOutputs:
-    """The outputs of a model as it was given, at two batch sizes and in two shapes, to compare a rewritten graph with.
+    """The outputs of the original model, at two batch sizes and in two shapes, to compare a rewritten graph with.
 
     An input on which the source itself fails shows nothing, and is left out.
     """
@@ -92,7 +92,8 @@ class SourceOutputs:
     def find_mismatch(self, graph: LoadedGraph, has_selection: bool, is_float: bool = True) -> str | None:
         """Describes how a graph departs from the source, if it does.
 
-        The values are compared only if it `is_float`, and the shapes only if it has no selection, such as NMS.
+        The values are compared only if `is_float` is set. If `has_selection` is set, the graph picks among values, as
+        NMS does, so its outputs' shapes may differ.
         """
         for setting, feed, expected in self._cases:
             try:
@@ -113,10 +114,10 @@ class SourceOutputs:
 
 
 class FloatGraph:
-    """A float static model. ONNX is an extra, so the modules that need it are imported on first use.
+    """A float Paddle program or ONNX graph. ONNX is optional, so the modules that need it are imported on first use.
 
     Attributes:
-        allows_onednn: A host clears it for a model that oneDNN computes wrongly.
+        allows_onednn: A library's backend, such as PaddleX's, clears it for a model that oneDNN computes wrongly.
     """
 
     allows_onednn = True
@@ -179,7 +180,7 @@ class FloatGraph:
             path = conversion.convert_to_onnx(self.files, self.scratch)
         model = conversion.open_onnx(path)
         if sum(len(tensor.raw_data) for tensor in model.graph.initializer) > conversion.MAX_WEIGHT_BYTES:
-            raise too_large  # its weights lay in files under other names
+            raise too_large  # its weights were in external files that `weight_bytes` does not count
         return model
 
     @functools.cached_property
@@ -199,7 +200,7 @@ class FloatGraph:
         return network
 
     def check_network(self, source: SourceOutputs) -> None:
-        """Compares the simplified ONNX graph with the source, since converters get some operators wrong in silence."""
+        """Compares the simplified ONNX graph with the source, since converters silently get some operators wrong."""
         has_selection = self.network.has_selection
         mismatch = source.find_mismatch(load_onnx(self.network.model()), has_selection)
         if mismatch is None:

@@ -39,7 +39,7 @@ class _ImageSource:
         self._file = open_image_file(image.path)
         if image.path.suffix.lower() == PDF_SUFFIX and not takes_pages:
             self._fault = ImageError(_NO_PAGES_FOR_LINES)
-        elif image.label is None:  # a label is the first page's
+        elif image.label is None:  # a label describes the first page, so a labelled file gives only that page
             try:
                 self.page_count = max(1, self._file.page_count())
             except ImageError as fault:
@@ -66,7 +66,11 @@ class _ImageSource:
 
 
 class ImageReader(GraphReader):
-    """Reads images for a model with a given `role`. It skips an image or a page that cannot be read, and says so."""
+    """Reads images as samples. It skips an image or a page that cannot be read, and says so.
+
+    `role` is the model's part in an OCR pipeline. If `uses_built_in_pages` is set, the pages that come with this
+    package are the calibration data.
+    """
 
     def __init__(
         self, recipe: Recipe, inputs: DeclaredInputs, role: Role = Role.OTHER, uses_built_in_pages: bool = False
@@ -113,7 +117,7 @@ class ImageReader(GraphReader):
             return []
         images = self._images(data)
         indices = sorted({index for count in self.counts(purpose) for index in spread_indices(len(images), count)})
-        return [len(images), *(_identify(images[index]) for index in indices)]
+        return [len(images), *(_identify_content(images[index]) for index in indices)]
 
     def _built_in_samples(self, data: object, count: int) -> list[GraphSample]:
         unit = "line" if self._role.reads_lines else "page"
@@ -131,10 +135,13 @@ class ImageReader(GraphReader):
         )
 
     def _samples(self, images: Sequence[Image], count: int) -> tuple[list[GraphSample], int]:
-        """Chooses up to `count` pages, and opens no more files. Returns the readable ones, and how many were chosen."""
+        """Chooses up to `count` pages, from at most as many files.
+
+        Returns the readable pages, and how many pages were chosen.
+        """
         takes_pages = not self._role.reads_lines
         sources = [_ImageSource(images[index], index, takes_pages) for index in spread_indices(len(images), count)]
-        shares = _share_pages([source.page_count for source in sources], count)
+        shares = _pages_per_file([source.page_count for source in sources], count)
         samples = []
         for source, share in zip(sources, shares, strict=True):
             for page in spread_indices(source.page_count, share):
@@ -145,14 +152,17 @@ class ImageReader(GraphReader):
         return samples, sum(shares)
 
 
-def _identify(image: Image) -> object:
+def _identify_content(image: Image) -> object:
     if isinstance(image, np.ndarray):
         return digest_arrays(image)
     return image.label, checksum(image.path) if os.path.isfile(image.path) and os.access(image.path, os.R_OK) else None
 
 
 class PageReader(ImageReader):
-    """Reads the pages for a pipeline. It takes fewer, since each gives the later models many samples."""
+    """Reads the pages for a pipeline.
+
+    It takes fewer than `ImageReader`, since a page gives later models many samples.
+    """
 
     default_counts: Mapping[Purpose, int] = {**ImageReader.default_counts, Purpose.CALIBRATION: 18}
 
@@ -162,8 +172,8 @@ def spread_indices(length: int, count: int) -> list[int]:
     return np.linspace(0, length - 1, min(count, length)).round().astype(int).tolist()
 
 
-def _share_pages(page_counts: Sequence[int], count: int) -> list[int]:
-    """Returns how many pages to take of each file: as many as of the others, so that no long one crowds them out."""
+def _pages_per_file(page_counts: Sequence[int], count: int) -> list[int]:
+    """Splits `count` pages among the files as evenly as their lengths allow, so that no long file dominates."""
     shares = [0] * len(page_counts)
     shortest_first = sorted(range(len(page_counts)), key=page_counts.__getitem__)
     for done, index in enumerate(shortest_first):

@@ -1,4 +1,9 @@
-"""Quantization of an ONNX graph: integer kernels where they pay, and integer storage for the other weights."""
+"""Quantization of an ONNX graph: integer kernels where they pay, and integer storage for the other weights.
+
+To promote a layer is to leave it in float or, in a model of a pipeline (a stage), to store its weight in 16 bits. A
+layer's harm is the output error that it causes. Its worth is its share of the time and the size that quantization
+saves.
+"""
 
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
@@ -22,13 +27,13 @@ from .solution import GraphQuantizer, LayerRanking
 
 _KERNEL_BITS = 8
 _MIN_STORED_WEIGHTS = 256
-_MIN_WORK_TO_PLAN = 5e6  # in multiply-adds. Counts say little about a smaller model, so all its layers get kernels.
-_WORTH_OF_SIZE = 0.2  # the share of the whole gain that is size, and not speed
+_MIN_WORK_TO_PLAN = 5e6  # in multiply-adds. Below this, counts predict little, so all layers get integer kernels.
+_WORTH_OF_SIZE = 0.2  # the weight of size in a layer's worth. Speed has the rest.
 _GOOD_SAVING = 0.4  # of a model's multiply-adds: nearly what its layers would save if conversions cost nothing
-# A layer is promoted if its share of the error is this many times its share of the gain.
+# A layer is harmful if its share of the error exceeds this many times its worth.
 _HARMFUL_RATIO = 4
 _HARMFUL_RATIO_IN_STAGE = 2
-_SHARE_IN_FLOAT = 0.04  # of the weights, that may be promoted without a search asking for it
+_SHARE_IN_FLOAT = 0.04  # of all weights, which may be promoted for their harm alone, before any search
 _PROMOTED_BITS_IN_STAGE = 16
 
 
@@ -37,7 +42,7 @@ def _is_too_small_to_store(weight: GraphWeight) -> bool:
 
 
 class IntegerQuantizer(GraphQuantizer):
-    """Quantization of an ONNX graph. Without `feeds` it is weight-only. A pipeline's stage promotes to 16 bits."""
+    """Quantization of an ONNX graph. `feeds` give the calibration inputs, and without any it is weight-only."""
 
     def __init__(
         self, engine: IntegerEngine, network: Network, recipe: Recipe, bits: int, feeds: Feeds, is_stage: bool
@@ -70,6 +75,7 @@ class IntegerQuantizer(GraphQuantizer):
         self.layers = {name: self.layers[name] for name in chosen if name in self.layers}  # in the model's order
 
     def _store_without_kernel(self, name: str, bits: int) -> None:
+        """Stores a weight as integers for a float kernel. With calibration, a tiny or depthwise weight stays float."""
         weight = self._weights[name]
         if self._feeds and _is_too_small_to_store(weight):
             self.float_layers[name] = "int8 would make it no faster, and its weights are few"
@@ -77,7 +83,7 @@ class IntegerQuantizer(GraphQuantizer):
             self._store(name, GraphLayer(operator=weight.operator, bits=bits), weight.values, weight.axis)
 
     def _calibrate(self, recipe: Recipe, layers: list[WeightedNode]) -> None:
-        """Plans which of the `layers` get integer kernels, and solves those."""
+        """Plans which of the `layers` get integer kernels, and solves their weights and activation ranges."""
         shapes = measure_shapes(self._network, self._feeds[0]())
         work = sum(count_multiply_adds(layer, shapes) for layer in layers)
         takes_all = bool(recipe.include) or work < _MIN_WORK_TO_PLAN
@@ -109,7 +115,7 @@ class IntegerQuantizer(GraphQuantizer):
             weight = self._weights[name]
             if weight.layer:
                 by_output[weight.layer.output] = integers
-            else:  # it is computed ahead of all its readers, which may lie in subgraphs
+            else:  # it is dequantized ahead of all the nodes that read it, which may be in subgraphs
                 del network.constants[weight.constant]
                 writer.store_weight(weight.constant, *integers, output=weight.constant)
         for node in network.nodes:
@@ -124,7 +130,7 @@ class IntegerQuantizer(GraphQuantizer):
         return network.model()
 
     def _count_worth(self) -> dict[str, float]:
-        """Returns each layer's share of the gain, in speed and in size."""
+        """Returns each layer's share of what quantization saves, in time and in size."""
         of_speed = self._plan.shares_of_gain()
         sizes = {name: self._weights[name].values.size for name in self.layers}
         all_sizes = sum(sizes.values())
@@ -134,12 +140,12 @@ class IntegerQuantizer(GraphQuantizer):
         }
 
     def _measure_harm(self, names: Sequence[str]) -> dict[str, float]:
-        """Returns the output error that each layer causes. Where none can be measured, its weight's stands for it."""
+        """Returns the output error that each layer causes. Where none is measured, its weight's error stands in."""
         measured = measure_sensitivity(self._network, names, lambda name: self._quantize([name]), self._feeds)
         return {name: harm or self.errors[name] ** 2 for name, harm in measured.items()}
 
     def _take_small_layers(self, names: Iterable[str]) -> list[str]:
-        """Returns as many of these layers, in their order, as can go to float without the result growing much."""
+        """Returns as many of these layers, in their order, as can go to float without the file growing much."""
         room = _SHARE_IN_FLOAT * sum(self._weights[name].values.size for name in self.layers)
         chosen = []
         for name in names:
@@ -150,7 +156,11 @@ class IntegerQuantizer(GraphQuantizer):
         return chosen
 
     def rank_layers(self) -> LayerRanking:
-        """Ranks the layers. A large harmful one loses only its kernel, since mostly its activations do the harm."""
+        """Ranks the layers for promotion, with the small harmful layers first.
+
+        A large harmful layer loses its integer kernel here but keeps its int8 weight, since mostly its activations do
+        the harm.
+        """
         worth = self._count_worth()
         if not self._feeds:
             return self._rank_by_error(worth)

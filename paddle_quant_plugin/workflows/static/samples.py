@@ -1,4 +1,7 @@
-"""The samples of a static model: how they are read from arrays or made of noise, and how a graph answers them."""
+"""The samples of a static-graph model: how they are read from arrays or made of noise, and how a graph runs on them.
+
+An answer is a graph's output in the form that a metric compares. A host is a model's library, such as PaddleX.
+"""
 
 import os
 from abc import ABC, abstractmethod
@@ -29,7 +32,7 @@ _LABELS = ("label", "labels", "y")
 
 @dataclass(frozen=True)
 class GraphSample:
-    """A sample for a static model. It is loaded anew for each use, so that memory does not grow with the samples.
+    """A sample for a static-graph model. It is loaded anew for each use, so memory does not grow with the samples.
 
     Attributes:
         key: A digest of its content.
@@ -68,7 +71,7 @@ def _fits(given: Sequence[int], declared: Sequence[int]) -> bool:
 
 
 def _shared_inputs(arrays: Mapping[str, Any], shapes: Mapping[str, Sequence[int]]) -> set[str]:
-    """Returns the scalars and the vectors of settings that are given once, for all samples."""
+    """Returns the names of the scalar and vector inputs that are given once, for all samples."""
     max_rows = max(np.shape(array)[:1] for array in arrays.values())
     given_once = (name for name, shape in shapes.items() if len(shape) <= 1 and np.shape(arrays[name]) == tuple(shape))
     return {name for name in given_once if np.shape(arrays[name]) != max_rows or not shapes[name]}
@@ -123,7 +126,7 @@ class GraphReader(SampleReader[GraphSample]):
             yield GraphSample(partial(load, start), digest_arrays(*load(start)), f"{name}, row {start + 1}", label)
 
     def identity(self, purpose: Purpose) -> list[object]:
-        """Returns values that are equal only if the data would give the same samples, wherever it lies."""
+        """Returns values for a cache's key, equal only if the data would give the same samples, whatever its path."""
         if self.data(purpose) is None:
             return []
         return [(sample.key, sample.label) for sample in self.read(purpose, max(self.counts(purpose)))]
@@ -176,7 +179,8 @@ class GraphEvaluator(ABC):
     """Turns a sample into the answer by which a quantized graph is compared with the float one."""
 
     @abstractmethod
-    def answer(self, runtime: LoadedGraph, sample: GraphSample) -> Answer: ...
+    def answer(self, runtime: LoadedGraph, sample: GraphSample) -> Answer:
+        """Runs a loaded graph on a sample."""
 
     def reference(
         self, samples: Sequence[GraphSample], open_float: Callable[[], LoadedGraph]
@@ -189,10 +193,14 @@ class GraphRunner(GraphEvaluator):
     """Runs a graph on samples that are its inputs. A host puts its own preprocessing and postprocessing around it."""
 
     def feed(self, sample: GraphSample) -> Feed:
+        """Returns the graph's inputs for a sample."""
         return sample.load()
 
     def calibration_feed(self, sample: GraphSample) -> Feed:
-        """Returns the input to calibrate on. Calibration holds all tensors at once, so a host may crop a large one."""
+        """Returns the input to calibrate on.
+
+        Calibration holds all tensors at once, so a host may crop a large image.
+        """
         return self.feed(sample)
 
     def answer(self, runtime: LoadedGraph, sample: GraphSample) -> Answer:
@@ -212,4 +220,4 @@ class GraphRunner(GraphEvaluator):
         """Raises, before the long work, if the host's preprocessing or postprocessing fails on a sample."""
 
     def check_opens(self, files: GraphFiles) -> None:
-        """Raises unless a result opens in the way that users open its source."""
+        """Raises unless a quantized model's files open in the way that users open the float model."""

@@ -1,4 +1,8 @@
-"""A solved static model, which is tried with ever more layers promoted, and weight-only quantization of a program."""
+"""A solved static-graph model, and weight-only quantization of a Paddle program.
+
+A solved model can be tried and written with any number of its layers promoted, which means left in float or given more
+bits.
+"""
 
 import functools
 import tempfile
@@ -27,11 +31,11 @@ from ..backend import Promotable
 from .graph import FloatGraph, SourceOutputs
 from .samples import GraphEvaluator, GraphSample
 
-_STAGE_TOLERANCE = 2.0  # the errors of a pipeline's stages compound
+_STAGE_TOLERANCE = 2.0  # in percent. It is tight, because the errors of a pipeline's models compound.
 
 
 class LayerRanking(NamedTuple):
-    """The layers from the least worth quantizing to the most. The first `harmful` ones are plainly not worth it."""
+    """The layers in the order in which to promote them. The first `harmful` layers are plainly not worth quantizing."""
 
     layers: list[str]
     harmful: int = 0
@@ -43,10 +47,10 @@ class GraphQuantizer(ABC):
     Attributes:
         float_layers: The reason for each weight that stays in float.
         errors: The relative error of each layer's weight.
-        stored: The codes and scales of the weights that are stored as integers, for a float kernel.
+        stored: The integer codes and scales of the weights that are stored as integers, for a float kernel.
         promoted_bits: The bits of a promoted layer's weight, unless it goes to float.
-        is_much_faster: By a count of its work, the result is much faster than float.
-        has_selection: The shapes of the graph's outputs may depend on their values.
+        is_much_faster: By a count of its operations, the quantized graph is much faster than float.
+        has_selection: The shapes of the graph's outputs may depend on their values, as after NMS.
     """
 
     promoted_bits: int | None = None
@@ -61,7 +65,8 @@ class GraphQuantizer(ABC):
         self.stored: dict[str, tuple[np.ndarray, np.ndarray]] = {}
 
     @abstractmethod
-    def rank_layers(self) -> LayerRanking: ...
+    def rank_layers(self) -> LayerRanking:
+        """Orders the layers for promotion, by their error against the time or size that quantizing them saves."""
 
     @abstractmethod
     def write(self, folder: Path, names: Collection[str]) -> GraphFiles:
@@ -88,7 +93,7 @@ class GraphQuantizer(ABC):
         self.errors[name] = relative_error(weight, codes * scales, None)
 
     def _rank_by_error(self, worth: Mapping[str, float]) -> LayerRanking:
-        """Ranks the layers without data, by their weights' errors against their `worth`."""
+        """Ranks the layers without data, by their weights' errors against `worth`: what quantizing each one saves."""
         return LayerRanking(sorted(self.layers, key=lambda name: -self.errors[name] / worth[name] ** 0.5))
 
 
@@ -99,7 +104,7 @@ class WeightOptions:
     Attributes:
         operators: The kinds of operator whose weights are quantized.
         clipped_share: The share of each tensor's largest weights to clip.
-        as_floats: Stores the dequantized values, and not their codes.
+        as_floats: Stores the dequantized values, and not their integer codes.
         stem: The name of the program's files.
     """
 
@@ -158,10 +163,12 @@ class ProgramWeightQuantizer(GraphQuantizer):
 
 @dataclass
 class StaticSolution(Promotable[GraphSample]):
-    """A solved static model and its promotions. At least one layer always stays quantized.
+    """A solved static-graph model and its promotions. At least one layer always stays quantized.
 
     Attributes:
         record: The manifest's account of how the model was made.
+        companions: The config and other files that are copied beside the graph.
+        is_stage: Whether the model is part of a pipeline.
         source: The float model's outputs, against which the written graph is checked.
     """
 
@@ -196,10 +203,14 @@ class StaticSolution(Promotable[GraphSample]):
         return functools.partial(self.evaluator.answer, self.quantizer.load(self._quantized_layers()))
 
     def reference(self, samples: Sequence[GraphSample]) -> Reference[GraphSample]:
-        """Returns the answers of the graph with every layer promoted, which runs on the same engine as a trial."""
+        """Returns the outputs to compare trials with, by default those of the graph with every layer promoted.
+
+        That graph runs on the same engine as a trial.
+        """
         return self.evaluator.reference(samples, functools.partial(self.quantizer.load, ()))
 
     def write(self, folder: Path) -> None:
+        """Writes the graph, checks that it runs on the inputs that its source does, and writes the manifest."""
         quantizer = self.quantizer
         files = quantizer.write(folder, self._quantized_layers())
         fault = self.source and self.source.find_mismatch(load_graph(files), quantizer.has_selection, is_float=False)
