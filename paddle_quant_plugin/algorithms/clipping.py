@@ -1,7 +1,7 @@
-"""Narrows each group's range wherever that lowers the output error.
+"""Weight clipping: narrows each quantization group's range wherever that lowers the layer's output error.
 
 A narrower range clips the outermost weights and gives the others a finer grid. Each group of each output tries a few
-ranges and keeps its best, as if the other groups made no error.
+ranges and keeps the best range, as if the other groups made no error.
 """
 
 import numpy as np
@@ -9,11 +9,11 @@ import numpy as np
 from ..numerics.weight import Grid, column_chunks, rounding_error, split_groups
 from .problem import Problem
 
-# A candidate range keeps these shares of a group's lowest and of its highest value.
+# A candidate range is a pair of factors, on a group's lowest and on its highest value.
 _EVEN_CANDIDATES = [(share, share) for share in (1, 0.95, 0.9, 0.85, 0.78, 0.7)]
 _CANDIDATES = [*_EVEN_CANDIDATES, (1, 0.9), (0.9, 1), (0.95, 0.8), (0.8, 0.95)]
 _CHUNK_ELEMENTS = 1 << 16
-_MAX_CORRELATED_GROUP = 256  # the inputs of a longer one count as independent, which is far cheaper
+_MAX_CORRELATED_GROUP = 256  # the inputs of a longer group count as independent, which is far cheaper
 _FLOOR_SHARE_OF_MEDIAN = 0.01
 _MIN_FLOOR = 1e-20
 
@@ -44,8 +44,12 @@ def search_clipping(problem: Problem) -> Grid:
 
 
 def _group_costs(problem: Problem) -> np.ndarray:
-    """Returns each group's block G of the Gram matrix, [groups, length, length], or a diagonal, [groups, length, 1]."""
-    if problem.costs is not None:  # the rounding will use up the correlations
+    """Returns the matrix G by which each group's weight errors e cost eᵀ G e in the output.
+
+    G is the group's diagonal block of the Gram matrix, [groups, length, length], or only a diagonal, [groups, length,
+    1].
+    """
+    if problem.costs is not None:  # GPTQ's error compensation will exploit the correlations itself
         return split_groups(problem.costs[:, None], problem.format)
 
     gram = problem.gram

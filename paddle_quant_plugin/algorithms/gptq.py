@@ -4,15 +4,16 @@ Frantar, Ashkboos, Hoefler and Alistarh, "GPTQ: Accurate Post-Training Quantizat
 Transformers", arXiv:2210.17323, section 4.
 
 The paper runs forwards over the Cholesky factor of H⁻¹ (its step 3). This runs backwards over the factor of H itself,
-which chooses the same codes and needs no inverse. For one column w, rounded to q, with H the damped Gram matrix:
+which chooses the same integer codes and needs no inverse. For a column w, rounded to q, and the damped Gram matrix H:
 
     1. The output error is eᵀ H e, where e = w - q.
     2. With H = L Lᵀ and L lower triangular, that is ‖Lᵀ e‖² = Σᵢ Lᵢᵢ² (eᵢ + Σⱼ Fⱼᵢ eⱼ)², for j > i and Fⱼᵢ = Lⱼᵢ / Lᵢᵢ.
     3. Term i holds no error before i. So, going from the last input to the first, its eⱼ are known already,
-    4. and it is least when qᵢ is the code nearest to wᵢ + Σⱼ Fⱼᵢ eⱼ. The error of that rounding costs Lᵢᵢ² a square.
+    4. and it is least when qᵢ is the code nearest to wᵢ + Σⱼ Fⱼᵢ eⱼ. That rounding's squared error is weighted by Lᵢᵢ².
 
-F is the `feedback` below. The inputs are sorted by rising mean square, so that the salient ones are rounded while
-most others can still make up for them. The grid is fixed beforehand, so that order never shows in the result's layout.
+F is the `feedback` below. The inputs are sorted by rising mean square and rounded from last to first (act-order), so
+that the salient inputs are rounded while most others can still make up for them. The grid, which is the scales and zero
+points, is fixed beforehand (static groups). So the stored weight needs no permutation.
 """
 
 import math
@@ -28,12 +29,12 @@ from ..numerics.weight import Grid, QuantizedWeight, to_codes
 from .clipping import search_clipping
 from .problem import Algorithm, Problem
 
-# The errors of finished rows reach a whole block in one matmul: the paper's lazy batches (step 2), at two sizes.
-_BLOCK = 128
-_INNER_BLOCK = 16
+# The paper's lazy batches (step 2), at two sizes: the errors of finished rows reach a batch of rows in one matmul.
+_BATCH = 128
+_INNER_BATCH = 16
 
 _NOISE_DAMPING = 0.6  # times the sampling noise of the correlations
-_OUTLIER_RATIO = 100  # a larger mean square, over the median, gains no more noise damping
+_OUTLIER_RATIO = 100  # noise damping stops growing at a mean square of this many times the median
 _ROUNDOFF_DAMPING = 1e-4
 _ATTEMPTS = 4
 _DAMPING_GROWTH = 10  # from one attempt to the next
@@ -42,15 +43,15 @@ _COLUMN_CHUNKS = 24  # of two-sided rounding; each takes one pass over the rows
 
 
 class Factorization(NamedTuple):
-    """The Cholesky factor of a damped Gram matrix, with its inputs in the order of rounding."""
+    """The Cholesky factor of a damped Gram matrix whose inputs are sorted. Rounding goes backwards through `order`."""
 
     order: np.ndarray  # the inputs, by rising mean square
     lower: np.ndarray  # L, with rows and columns in that order
-    damping_multiple: int  # 1, unless the first attempt failed
+    damping_multiple: int  # how many times the requested damping it took: 1, unless the first attempt failed
 
 
 def round_gptq(problem: Problem, grid: Grid) -> QuantizedWeight:
-    """Chooses the weight's codes on `grid`. Any fallback is named in the problem's notes."""
+    """Chooses the weight's integer codes on `grid`, by GPTQ. Any fallback is named in the problem's notes."""
     factorization = factorize(problem.gram, damping(problem))
     if factorization is None:
         problem.notes.append("GPTQ fell back to round-to-nearest, because the input's Gram matrix has no factor")
@@ -64,7 +65,10 @@ def round_gptq(problem: Problem, grid: Grid) -> QuantizedWeight:
 
 
 def remaining_costs(problem: Problem) -> np.ndarray:
-    """Returns Lᵢᵢ² for each input: the part of its mean square that the inputs rounded after it cannot stand in for."""
+    """Returns what a unit of squared rounding error in each row costs once GPTQ has compensated for it, [inputs].
+
+    That is Lᵢᵢ²: the part of the input's mean square that the inputs rounded after it cannot stand in for.
+    """
     costs = problem.gram.diagonal() + damping(problem)
     factorization = factorize(problem.gram, damping(problem))
     if factorization is not None:
@@ -73,17 +77,22 @@ def remaining_costs(problem: Problem) -> np.ndarray:
 
 
 def damping(problem: Problem) -> np.ndarray:
-    """Returns what is added to each diagonal entry of the problem's Gram matrix, float32 [inputs]."""
+    """Returns what is added to each diagonal entry of the problem's Gram matrix, float32 [inputs].
+
+    A rotated Gram matrix gets only enough against round-off, because it already holds its `gram_damping`: the caller
+    added that before the rotation.
+    """
     if problem.rotated:
         return (_ROUNDOFF_DAMPING * problem.gram.diagonal()).astype(np.float32)
     return gram_damping(problem.gram, problem.tokens)
 
 
 def gram_damping(gram: np.ndarray, tokens: int) -> np.ndarray:
-    """Returns the damping of an unrotated Gram matrix. A rotation would spread an outlier's over its whole run.
+    """Returns what to add to each diagonal entry of an unrotated Gram matrix that was measured on `tokens` tokens.
 
-    The paper adds 1% of the mean entry. This follows the median, since a few channels can outweigh all the rest, and
-    grows as the tokens get fewer, since the correlations are then mostly noise.
+    The paper adds 1% of the mean diagonal entry. This damping follows the median, since a few channels can outweigh all
+    the rest, and grows as the tokens get fewer, since the correlations are then mostly noise. It must be computed
+    before any rotation, which would spread an outlier channel's mean square over its whole rotation group.
     """
     mean_squares = gram.diagonal()
     typical = np.median(mean_squares[mean_squares > 0]) if mean_squares.any() else 1
@@ -123,7 +132,10 @@ def _reorder(gram: np.ndarray, order: np.ndarray) -> np.ndarray:
 
 
 def round_with_feedback(problem: Problem, grid: Grid, order: np.ndarray, feedback: np.ndarray) -> np.ndarray:
-    """Chooses codes by line 4 of the derivation, for all columns at once. Only `feedback` and `errors` are sorted."""
+    """Returns the integer codes that line 4 of the module's derivation chooses, for all columns at once.
+
+    `feedback` and `errors` are indexed by position in `order`. The weight and the codes keep their own row order.
+    """
     weight = problem.weight
     group_length = problem.format.group_length(len(weight))
     zero_points = grid.zeros.astype(np.float32)
@@ -138,14 +150,14 @@ def round_with_feedback(problem: Problem, grid: Grid, order: np.ndarray, feedbac
         codes[row] = nearest
         errors[position] = weight[row] - (nearest - zeros) * scales
 
-    # A row's target gathers the errors of the later blocks, of its block's later inner blocks, and of its neighbours.
-    for block in split_backwards(slice(0, len(weight)), _BLOCK):
-        done = slice(block.stop, None)
-        block_targets = weight[order[block]]
-        current_algebra().add_product(block_targets, feedback[done, block], errors[done])
-        for inner in split_backwards(block, _INNER_BLOCK):
-            done = slice(inner.stop, block.stop)
-            inner_targets = block_targets[inner.start - block.start : inner.stop - block.start]
+    # A row's target gathers the errors of the later batches, of its batch's later inner batches, and of its neighbours.
+    for batch in split_backwards(slice(0, len(weight)), _BATCH):
+        done = slice(batch.stop, None)
+        batch_targets = weight[order[batch]]
+        current_algebra().add_product(batch_targets, feedback[done, batch], errors[done])
+        for inner in split_backwards(batch, _INNER_BATCH):
+            done = slice(inner.stop, batch.stop)
+            inner_targets = batch_targets[inner.start - batch.start : inner.stop - batch.start]
             ON_CPU.add_product(inner_targets, feedback[done, inner], errors[done])  # too small to send to a device
             for position in reversed(range(inner.start, inner.stop)):
                 done = slice(position + 1, inner.stop)
@@ -164,17 +176,18 @@ GPTQ = Algorithm("gptq", clip=search_clipping, round=round_gptq, costs=remaining
 
 
 def two_sided_gptq(gradient_gram: np.ndarray, tokens: int) -> Algorithm:
-    """Returns GPTQ over one layer's columns as well as its rows, for a model whose answer depends on few directions.
+    """Returns a GPTQ for one layer that compensates errors across the weight's columns as well as across its rows.
 
-    With G the Gram matrix of the gradients at the layer's output, the answer's error is about tr(Eᵀ H E G), where E is
-    the weight less its quantized values. That has the form on the right which GPTQ treats on the left. So the columns
-    are rounded a chunk at a time, and each chunk makes up for the errors of those before it.
+    It is for a model whose final output depends on only a few directions of the layer's output. With G the Gram matrix
+    of the gradients at the layer's output, the final output's squared error is about tr(Eᵀ H E G), where E is the
+    weight minus its quantized values. G couples the columns of E just as H couples its rows. So the columns are rounded
+    a chunk at a time, and each chunk makes up for the errors of the chunks before it.
 
     Tseng, Sun and De Sa, "Model-Preserving Adaptive Rounding", arXiv:2505.22988.
 
     Args:
         gradient_gram: G, [outputs, outputs].
-        tokens: How many tokens it was measured on.
+        tokens: How many tokens G was measured on.
     """
     return replace(GPTQ, round=partial(_round_two_sided, gradient_gram, tokens))
 
@@ -190,7 +203,7 @@ def _round_two_sided(gradient_gram: np.ndarray, tokens: int, problem: Problem, g
 
     weight = problem.weight
     codes = np.empty(weight.shape, np.uint8)
-    errors = np.empty(weight.shape, np.float32)  # with the columns in their order of rounding
+    errors = np.empty(weight.shape, np.float32)  # with the columns sorted by `columns.order`
     for chunk in split_backwards(slice(0, weight.shape[1]), math.ceil(weight.shape[1] / _COLUMN_CHUNKS)):
         done = slice(chunk.stop, None)
         chosen = columns.order[chunk]

@@ -1,6 +1,7 @@
-"""The problem that an algorithm is given, the stages that it provides, and the error by which it is measured.
+"""What a quantization algorithm is given (`Problem`), what it provides (`Algorithm`), and how its error is measured.
 
-A chain of algorithms runs in two steps: `find_scales`, whose result the caller folds into the model, and then `solve`.
+A chain is a sequence of algorithms, such as "awq+gptq". It runs in two steps: `find_scales`, whose per-input factors
+the caller folds into the model, and then `solve`, which quantizes the weight.
 """
 
 import math
@@ -29,24 +30,26 @@ class Problem:
     """A weight to quantize, and what calibration saw of its input X [tokens, inputs]. The layer computes X @ weight.
 
     The goal is the least squared error in that product. For a column e of errors in the weight, its mean over the
-    tokens is `e @ gram @ e`. Other stages and the report read the same arrays, so do not write to them.
+    tokens is `e @ gram @ e`. Other algorithms and the report read the same arrays, so do not write to them.
 
     Attributes:
-        weight: float32 [inputs, outputs]. Layers that read the same input may stand side by side in it.
+        weight: float32 [inputs, outputs]. Layers that read the same input may be concatenated along the outputs.
         format: How the weight is to be quantized.
-        gram: float32 [inputs, inputs], symmetric: XᵀX / tokens. Its diagonal is each input's mean square. Where a
-            corrected bias will take up the mean error, `clip` and `round` get that of X less its mean.
+        gram: float32 [inputs, inputs], symmetric: XᵀX / tokens. Its diagonal is each input's mean square. Where bias
+            correction will absorb the mean error, `clip` and `round` get the Gram matrix of X minus its mean.
         peaks: float32 [inputs]. Each input's largest magnitude.
         tokens: How many rows X had.
         activations: How X will be quantized when the layer runs: "int8" or "int16" with dynamic scales for short
             blocks of inputs, or "static" with one 8-bit scale for all.
-        sources: Integers [inputs], or None. Inputs with the same number come from one channel of the layer before,
-            so they take one factor. The result of `rescale` is averaged to fit; it need not read this.
+        sources: Integers [inputs], or None. Inputs with the same number come from one channel of the layer before, so
+            they must share a factor. The factors that `rescale` returns are averaged to fit, so `rescale` need not read
+            this field.
         costs: float32 [inputs], or None. What a unit of squared error in each row of the weight will cost once the
-            chain's `round` has made up for it. Set for `rescale` and `clip` if that algorithm has `costs`.
-        notes: Append to it what the user should know, such as a fallback. They reach the report.
-        rotated: The recipe has `rotate`. `rescale` comes before the rotation. `clip` and `round` get the weight and
-            the Gram matrix rotated, the latter with its damping in it.
+            chain's `round` has compensated for it. It is set for `rescale` and `clip`, if the algorithm that rounds has
+            `costs`.
+        notes: Append to it what the user should know, such as a fallback. The notes reach the report.
+        rotated: Whether the layer's input gets the Hadamard rotation of `--rotate`. `rescale` comes before the
+            rotation. `clip` and `round` get the rotated weight, and a Gram matrix that was damped and then rotated.
     """
 
     weight: NDArray[np.float32]
@@ -61,7 +64,7 @@ class Problem:
     rotated: bool = False
 
     def grid(self, low: NDArray[np.float32], high: NDArray[np.float32]) -> Grid:
-        """Returns the grid, in this problem's format, that spans a range of each group. Weights beyond it are clipped.
+        """Returns the scales and zero points that span a range of each group. Weights beyond it are clipped.
 
         Args:
             low: float32 [groups, outputs], the lowest value to cover, where groups is `format.group_count(inputs)`.
@@ -70,7 +73,7 @@ class Problem:
         return fit_grid(low, high, self.format)
 
     def rounded(self, values: NDArray[np.float32], grid: Grid) -> QuantizedWeight:
-        """Returns the weight whose codes are nearest to some values.
+        """Rounds values to the nearest integer codes of a grid, and returns the quantized weight.
 
         Args:
             values: float32 [inputs, outputs]: the weight, or what an algorithm has made of it.
@@ -79,9 +82,11 @@ class Problem:
         return round_to_nearest(values, self.format, grid)
 
     def shared(self, scales: NDArray[np.floating]) -> NDArray[np.float32]:
-        """Returns the nearest scales [inputs] that the layer before can take: one a source, centred on 1, and bounded.
+        """Returns per-input scales [inputs], adjusted so that they can be folded into the layer before.
 
-        What `rescale` returns is passed through this. A search calls it to evaluate the scales that will be used.
+        Inputs with the same number in `sources` get their geometric mean. All are then centred on 1, and bounded.
+
+        What `rescale` returns goes through this method. A search calls it to evaluate the scales that will be used.
         """
         logs = np.log(np.maximum(scales, np.finfo(np.float32).tiny))
         if self.sources is not None:
@@ -93,20 +98,23 @@ class Problem:
 
 @dataclass(frozen=True)
 class Algorithm:
-    """Up to three stages of quantizing a weight.
+    """A quantization algorithm, as up to three functions, its stages: `rescale`, `clip` and `round`.
 
     In a chain such as "awq+gptq" every `rescale` runs, in order, then the last `clip`, then the last `round`. If
     every calibration token gave the same input, there is nothing to fit, and none of them runs.
 
     Attributes:
         name: What `--algorithm` calls it.
-        rescale: Returns a positive factor for each input, float32 [inputs]. That row of the weight is multiplied by
-            it, and the layer before divides the input by it, so the product stays. Only their ratios count: the
-            factors are centred on 1, and kept within 0.01 to 100. It runs only where the model can take them.
-        clip: Returns the grid, usually from `problem.grid`. Without one, each group's grid spans all of its weights.
-        round: Given that grid, returns the quantized weight. Without one, each weight takes the nearest code.
-        costs: For a `round` that makes up for its errors. Returns what a unit of squared error in each row of the
-            weight costs after that, float32 [inputs]. The stages before find it in `problem.costs`.
+        rescale: Returns a positive factor for each input, float32 [inputs]. That row of the weight is multiplied by it,
+            and the layer before divides the input by it, so the product is unchanged. Only the factors' ratios count:
+            they are centred on 1, and kept within 0.01 to 100. It runs only where the factors can be folded into the
+            layer before.
+        clip: Returns the grid (the scales and zero points), usually from `problem.grid`. Without a `clip`, each group's
+            grid spans all of its weights.
+        round: Given that grid, returns the quantized weight. Without a `round`, each weight is rounded to nearest.
+        costs: For a `round` that compensates for its errors, as GPTQ does. Returns what a unit of squared error in each
+            row of the weight costs after compensation, float32 [inputs]. `rescale` and `clip` find that array in
+            `problem.costs`.
     """
 
     name: str
@@ -121,7 +129,7 @@ RTN = Algorithm("rtn")
 
 
 def find_scales(chain: Sequence[Algorithm], problem: Problem) -> np.ndarray:
-    """Returns the product of the chain's `rescale` stages, float32 [inputs]. Each sees the effect of those before."""
+    """Returns the product of the chain's `rescale` stages, float32 [inputs]. Each gets the problem rescaled so far."""
     scales = np.ones(len(problem.weight), np.float32)
     if _input_is_constant(problem.gram):
         return scales
@@ -163,7 +171,7 @@ def rescale_problem(problem: Problem, scales: np.ndarray) -> Problem:
 
 
 def _input_is_constant(gram: np.ndarray) -> bool:
-    """Returns whether every token gave the same input, so that all channels correlate. Fitting to that does harm."""
+    """Returns whether every token gave the same input, so that all channels correlate. A fit would overfit."""
     active = np.flatnonzero(gram.diagonal() > 0)
     channels = active[:: max(1, len(active) // _CHANNELS_TO_CORRELATE)]
     if len(channels) < 2:

@@ -7,7 +7,7 @@ Lin et al., "AWQ: Activation-aware Weight Quantization for LLM Compression and A
 section 3.2. Xiao et al., "SmoothQuant: Accurate and Efficient Post-Training Quantization for Large Language Models",
 arXiv:2211.10438, section 4.
 
-Rounding with a scale d adds noise of variance d² / 12. The estimates of noise here all leave out that 12.
+Rounding with a step size d adds noise of variance d² / 12. The estimates of noise here all leave out that 12.
 """
 
 import itertools
@@ -28,28 +28,28 @@ _MIN_FLOOR = 1e-30
 
 # Groups the inputs as the kernels' dynamic scales do.
 _ACTIVATION_BLOCK = WeightFormat(8, group_size=64)
-# A block's squared peak is estimated from its channels' mean squares. It comes from an outlier channel, or else is the
-# largest of 64 like draws, about three standard deviations.
+# An activation block's squared peak is estimated from its channels' mean squares. The peak is an outlier channel's
+# value, or else the largest of 64 draws from one distribution, which is about three standard deviations.
 _PEAK_FROM_LARGEST = 2
 _PEAK_FROM_MEAN = 9
 
 
 def search_awq(problem: Problem) -> np.ndarray:
-    """Enlarges the weights of salient inputs, by the power of their salience that gives the least output error.
+    """Returns AWQ's scales, which enlarge the weights of salient inputs by the power that gives the least error.
 
-    The paper measures salience by the mean magnitude and searches alpha alone. This takes the root mean square, and
-    searches beta too.
+    The paper measures salience by the mean magnitude and searches alpha alone. This search takes the root mean square,
+    and searches beta too.
     """
     if problem.rotated:
         return _balance_for_rotation(problem)
-    sample = _take_sample(problem.weight)
+    sample = _sampled_columns(problem.weight)
     salience = _floored_root(_error_costs(problem))
     row_norms = _row_norms(problem.weight)
 
     def loss(scales: np.ndarray) -> float:
         if problem.costs is None:
             return _error_of_nearest_codes(problem, sample, scales)
-        return _weight_noise(problem, sample, scales)  # the codes will not be the nearest ones
+        return _weight_noise(problem, sample, scales)  # GPTQ will not round to nearest
 
     candidates = []
     for alpha, beta in itertools.product(_AWQ_ALPHAS, _AWQ_BETAS):
@@ -58,14 +58,15 @@ def search_awq(problem: Problem) -> np.ndarray:
 
 
 def search_smoothquant(problem: Problem) -> np.ndarray:
-    """Moves outliers from the input into the weights, by the alpha that gives the least rounding noise in both.
+    """Returns SmoothQuant's scales, which move outliers from the input into the weights.
 
-    This is the paper's equation 4, with alpha searched for each layer, and norms in place of the weights' peaks.
-    The inputs' peaks count only under a static scale, which they set.
+    This is the paper's equation 4, with norms in place of the weights' peaks. Each layer gets the alpha that gives the
+    least rounding noise in its input and weights together. The inputs' peaks count only under a static scale, which
+    they set.
     """
     if problem.rotated:
         return _balance_for_rotation(problem)
-    sample = _take_sample(problem.weight)
+    sample = _sampled_columns(problem.weight)
     sample_row_energy = np.square(sample).sum(axis=1)
     row_norms = _row_norms(problem.weight)
     input_sizes = _floored_root(problem.gram.diagonal())
@@ -82,13 +83,15 @@ def search_smoothquant(problem: Problem) -> np.ndarray:
 
 
 def _balance_for_rotation(problem: Problem) -> np.ndarray:
-    """Returns the best scales for a layer that will be rotated, which need no search.
+    """Returns the best scales for a layer that will be rotated (`--rotate`). They have a closed form.
 
-    Rotated, a run's weights all have its mean size, and its inputs too. The noise is then the product of
-    Σ s² × (row's energy) and Σ cost / s², which is least where s⁴ is the cost over the energy.
+    The Hadamard rotation mixes each group of 64 inputs. Afterwards all of a group's weight rows have about the same
+    size, and so have its inputs. The output noise is then proportional to (Σ s² × energy) × (Σ cost / s²), where a
+    row's energy is its sum of squares and its cost is given by `_error_costs`. That product is least at s⁴ = cost /
+    energy.
     """
     costs = _error_costs(problem)
-    if problem.format.bits == 8 and problem.activations != "int16":  # the input's rounding counts as much
+    if problem.format.bits == 8 and problem.activations != "int16":  # the input is rounded as coarsely
         costs = costs + problem.gram.diagonal()
     energies = np.einsum("io,io->i", problem.weight, problem.weight)
     if problem.sources is not None:
@@ -115,7 +118,10 @@ def _weight_noise(problem: Problem, weight: np.ndarray, scales: np.ndarray) -> f
 
 
 def _activation_noise(problem: Problem, row_energy: np.ndarray, scales: np.ndarray) -> float:
-    """Returns the squared output error to expect from quantizing the scaled input. `row_energy` is unscaled."""
+    """Returns the squared output error to expect from quantizing the scaled input.
+
+    `row_energy` is the sum of squares of each row of the weight, before scaling.
+    """
     if problem.activations == "int16":
         return 0.0
     if problem.activations == "static":
@@ -133,11 +139,11 @@ def _split_blocks(values: np.ndarray) -> np.ndarray:
 
 
 def _error_costs(problem: Problem) -> np.ndarray:
-    """Returns what a unit of squared error in each row of the weight costs."""
+    """Returns the squared output error per unit of squared error in each row of the weight."""
     return problem.gram.diagonal() if problem.costs is None else problem.costs
 
 
-def _take_sample(weight: np.ndarray) -> np.ndarray:
+def _sampled_columns(weight: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(weight[:, sample_columns(weight.shape[1])])
 
 

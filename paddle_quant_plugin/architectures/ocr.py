@@ -1,4 +1,4 @@
-"""The jobs that the models of an OCR pipeline do."""
+"""The role of each model in an OCR pipeline."""
 
 import enum
 
@@ -21,12 +21,15 @@ class Role(enum.Enum):
 
     @property
     def suits_built_in_pages(self) -> bool:
-        """Returns whether the built-in pages suit the model. They hold no seals, formulas, figures or folds."""
+        """Returns whether our built-in calibration pages suit the model.
+
+        They hold no seals, formulas, figures or folds.
+        """
         return self.reads_lines or self in (Role.PAGE_ORIENTATION, Role.TEXT_DETECTION)
 
     @property
     def cuts_out_text(self) -> bool:
-        """Returns whether the model's output matters only for what the recognizer gets to see."""
+        """Returns whether the model's output matters only through the crops that the text recognizer then reads."""
         return self in (Role.UNWARPING, Role.TEXT_DETECTION, Role.SEAL_DETECTION)
 
     @property

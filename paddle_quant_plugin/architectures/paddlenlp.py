@@ -1,4 +1,4 @@
-"""The tables of PaddleNLP's families, by their config's `model_type`."""
+"""The architecture tables of PaddleNLP's model families, each named by its config's `model_type`."""
 
 from dataclasses import replace
 
@@ -54,7 +54,7 @@ _GPT = replace(
     unless=(("normalize_before", False),),
 )
 
-# These keep the names of transformers.
+# These families keep the layer names of Hugging Face's transformers.
 _XLM_ROBERTA = replace(
     _BERT,
     name="xlm-roberta",

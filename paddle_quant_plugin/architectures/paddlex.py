@@ -1,6 +1,6 @@
-"""The tables of the document models' decoders, and of PaddleOCR-VL's vision encoder.
+"""The architecture tables of the decoders of PaddleX's document models, and of PaddleOCR-VL's vision encoder.
 
-PaddleNLP has families of the same names that compute other things, so these names begin with the host's.
+PaddleNLP has families of the same names that compute other things, so these tables' names begin with "paddlex.".
 """
 
 from dataclasses import replace

@@ -1,4 +1,8 @@
-"""A model family as a table: where its blocks are, which layer feeds which, and what the fused block computes."""
+"""Architecture tables, each of which describes one model family.
+
+A table says where the transformer blocks are and which layer feeds which. It may also say what a block computes, so
+that the native kernels can run whole blocks in one call (the fused path).
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,13 +21,14 @@ class BlockInput:
     """A tensor inside a block that linear layers read. Layers are named by their paths in the block.
 
     Attributes:
-        readers: Every layer that reads the tensor. A name that a block lacks is passed over, so that one table serves
-            a family with separate and with packed projections.
-        source: The norm or linear layer whose output channels the tensor is made of, or several of which a block has
-            one. AWQ and SmoothQuant divide those channels by the scales that they multiply the readers by. If the
-            source has more channels than the tensor, as a packed gate and up projection has, its last ones count.
-        through_attention: The source gives attention's values, alone or packed with the queries and keys.
-            Query heads that share a value head then share its scales.
+        readers: Every layer that reads the tensor. A name that a block lacks is skipped, so that one table serves a
+            family with separate and with combined projections.
+        source: The norm or linear layer whose output channels the tensor is made of, or a tuple of alternative names
+            for it. AWQ and SmoothQuant divide those channels by the scales that they multiply the readers by. If the
+            source has more channels than the tensor, as a combined gate and up projection has, its last channels count.
+        through_attention: If true, the source is the value projection, alone or combined with the query and key
+            projections, and the tensor is attention's output. Query heads that share a value head then share its
+            scales.
     """
 
     readers: tuple[str, ...]
@@ -37,7 +42,7 @@ class BlockInput:
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """A model family. `name`, `blocks` and `inputs` are all that calibration needs.
+    """The architecture table of a model family. `name`, `blocks` and `inputs` are all that calibration needs.
 
     The other fields are the fused description. They are optional, and say that every block is a standard transformer
     block, which the native kernels compute in one call. `blocks`, the embeddings and `final_norm` are paths in the
@@ -45,7 +50,7 @@ class Architecture:
 
     Attributes:
         name: The `model_type` of a PaddleNLP config, or the class name of any other model.
-        blocks: The list of blocks.
+        blocks: The path of the list of transformer blocks.
         inputs: Which layer feeds which, under names of your choice. A fused description implies them.
         norm_offset: What a norm adds to its weight before it multiplies by it.
         causal: Whether a token attends only to those before it.
@@ -54,23 +59,25 @@ class Architecture:
         attention_norm: The norm that belongs to attention.
         mlp_norm: The norm that belongs to the MLP.
         attention: The attention layer.
-        qkv: The query, key and value projections, or the one that packs them. The first set that a block has counts.
-        packed_by_head: Whether that one has the queries, key and value of each key head in turn. If not, it has all
-            queries, then all keys, then all values.
+        qkv: Alternative sets of names: the query, key and value projections, or one projection that combines them. The
+            first set that a block has is used.
+        packed_by_head: Whether a combined projection has the queries, key and value of each key head in turn. If not,
+            it has all queries, then all keys, then all values.
         output: The projection after attention.
-        up: The MLP's first projection, or its gate and up projections, likewise as alternatives.
+        up: Alternative sets of names, as in `qkv`: the MLP's first projection, or its gate and up projections.
         down: The MLP's last projection.
         activation: The MLP's activation. By default it is the config's `hidden_act`.
         final_norm: The norm after the last block.
         rotary: The layer that gives the rotary cosines and sines.
-        position_embedding: A decoder's learned positions.
-        position_offset: The row of the learned positions at which a sequence starts.
-        position_bias: An encoder's embedding of the distances between tokens, which every score gains, as in MPNet.
+        position_embedding: A decoder's learned position embedding.
+        position_offset: The row of the position embedding at which a sequence starts.
+        position_bias: An encoder's relative position embedding, which is added to attention's scores, as in MPNet.
         scaled_embedding: Whether the embedding is multiplied by the square root of its width.
         positions_follow_padding: Whether positions count from just past the padding id.
-        cache_token_axis: The axis of the tokens in the host's cached keys and values.
+        cache_token_axis: The axis of the tokens in the keys and values that the model's own code caches.
         bare_output: Whether the base model returns a lone tensor without a tuple around it.
-        unless: Pairs of a config option and the value under which the family computes something else.
+        unless: Pairs of a config option and a value. A model with such a value computes something else than the fused
+            description says, and is not fused.
     """
 
     name: str
@@ -115,8 +122,8 @@ def has_fused_description(table: Architecture) -> bool:
 
 
 def standard_inputs(table: Architecture) -> dict[str, BlockInput]:
-    """Returns the four inputs that a fused description implies, in the order in which a block computes them."""
-    # A norm that comes after the residual sum also feeds the next residual, so it cannot take a scale.
+    """Returns the inputs of the four projections that a fused description implies, in the order of computation."""
+    # A norm that comes after the residual sum also feeds the next residual, so no scale can be folded into it.
     attention_source = table.attention_norm if table.pre_norm else ()
     mlp_source = table.mlp_norm if table.pre_norm else ()
     value_projections = tuple(names[-1] for names in table.qkv)
@@ -138,7 +145,7 @@ def table_inputs(table: Architecture) -> Mapping[str, BlockInput]:
 
 @dataclass(frozen=True)
 class BoundTable:
-    """A table as it applies to one model, whose base model lies at `base_path` and has this many attention `heads`."""
+    """An architecture table applied to one model, with the path of its base model and its count of attention heads."""
 
     table: Architecture
     base_path: str

@@ -1,4 +1,7 @@
-"""Turns a skeleton or a float model into the quantized model that stored tensors describe, and back."""
+"""Builds a quantized model from its stored tensors (`assemble`), and gets those tensors back (`disassemble`).
+
+`assemble` starts from a float model, or from a skeleton, which is a model whose parameters have no values yet.
+"""
 
 from collections.abc import Iterator, Mapping
 
@@ -23,11 +26,11 @@ from . import encoding
 from .encoding import TensorReader, Tensors, damaged_error, decode_grids
 from .lazy_tensors import BFLOAT16, LazyTensor
 
-_TABLE_BYTES = 64 << 20
+_LARGE_WEIGHT_BYTES = 64 << 20
 
 
 def make_reader(model: Layer, tensors: Mapping[str, LazyTensor]) -> TensorReader:
-    """Returns a function that reads a tensor by its name, and tells the user if one that the model needs is missing."""
+    """Returns a function that reads a tensor by its name, and raises a QuantizationError if it is missing."""
     model_class = type(model).__name__
 
     def read(name: str) -> np.ndarray:
@@ -46,9 +49,9 @@ def assemble(model: Layer, manifest: Manifest, tensors: Mapping[str, LazyTensor]
     read = make_reader(model, tensors)
     convolutions = {name: spec for name, spec in manifest.layers.items() if spec.kind == "convolution"}
     packed: dict[str, paddle.Tensor] = {}
-    # Packing a table takes its memory twice, so tables come while little else is in memory.
+    # Packing a weight takes its memory twice, so large weights, such as embedding tables, are packed first.
     others = [(name, spec) for name, spec in manifest.layers.items() if name not in convolutions]
-    for name, spec in sorted(others, key=lambda item: item[1].stored_bytes < _TABLE_BYTES):
+    for name, spec in sorted(others, key=lambda item: item[1].stored_bytes < _LARGE_WEIGHT_BYTES):
         owner = spec.tied_to or name
         if owner not in packed:
             weight = encoding.decode(owner, manifest.layers.get(owner, spec), read)
@@ -57,7 +60,7 @@ def assemble(model: Layer, manifest: Manifest, tensors: Mapping[str, LazyTensor]
         model = replace_at(model, name, layer)
     drop_replaced_weights(model)
 
-    # A convolution takes in its bias and its batch norm, so those get their values first.
+    # A quantized convolution folds in its bias and its batch norm as it is built, so those tensors are filled first.
     _fill_tensors(model, tensors, read, skipped=set(map(encoding.weight_name, convolutions)))
     model = replace_everywhere(model, _build_convolutions(model, manifest, convolutions, read))
     model.eval()

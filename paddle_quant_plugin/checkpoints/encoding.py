@@ -1,4 +1,4 @@
-"""Converts between quantized weights and the tensors that store them. docs/format.md describes the result."""
+"""Converts between quantized weights and the tensors that store them. docs/format.md describes those tensors."""
 
 from collections.abc import Callable
 
@@ -13,7 +13,7 @@ from ..numerics.weight import Grid, QuantizedWeight, pack_codes, packed_length, 
 from .lazy_tensors import BFLOAT16
 
 # What follows a weight's name in the names of its tensors.
-_CODES = ""
+_CODES = ""  # the integer codes are stored under the weight's own name
 SCALES = "@scales"
 ZERO_POINTS = "@zero_points"
 
@@ -64,7 +64,7 @@ def encode(layer: str, spec: LayerSpec, weight: QuantizedWeight) -> Tensors:
     if spec.format.bits < 8:
         codes = pack_codes(weight.codes, spec.format.bits)
     elif spec.format.symmetric:
-        codes = (weight.codes ^ _SIGN_BIT).view(np.int8)  # the codes less 128
+        codes = (weight.codes ^ _SIGN_BIT).view(np.int8)  # the codes minus 128
     else:
         codes = weight.codes
     parts = {_CODES: codes, SCALES: _narrow(weight.grid.scales, np.float16)}

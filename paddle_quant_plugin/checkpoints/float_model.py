@@ -33,7 +33,8 @@ MERGE_FIRST = (
 class FloatModel:
     """A float model, with an entry in `tensors` for each name in its state dict.
 
-    Unless the model `is_live`, it is a skeleton, whose parameters have values only while they are `loaded`.
+    If `is_live` is set, the model's parameters hold their values. Otherwise the model is a skeleton: its parameters are
+    empty, and are read from the checkpoint only within `loaded`, so that the whole model need not fit in memory.
     """
 
     model: Layer
@@ -68,7 +69,7 @@ class FloatModel:
             return values.astype(np.float32, order="C", copy=not values.flags.writeable)
 
     def fingerprint(self) -> str:
-        """Returns a digest of all tensors. Reading them also finds a bad one before the long work starts."""
+        """Returns a digest of all tensors. Reading them also finds a bad tensor before the long work starts."""
         digest = xxhash.xxh3_128()
         for name, *_ in tensor_aliases(self.model):
             if name not in self.tensors:
@@ -87,6 +88,7 @@ class FloatModel:
         return [name for name in self.tensors if any(is_within(name, path) for path in paths)]
 
     def names_outside(self, *paths: str) -> list[str]:
+        """Returns the names of all tensors that do not belong to the layers at these paths."""
         within = set(self.names_within(*paths))
         return [name for name in self.tensors if name not in within]
 
@@ -125,7 +127,11 @@ class FloatModel:
 
     @contextlib.contextmanager
     def holding(self, arrays: Mapping[str, np.ndarray]) -> Iterator[None]:
-        """Temporarily gives these tensors other values, and leaves their own as they are."""
+        """Temporarily makes the named tensors use the `arrays` as their values, such as weights with scales folded in.
+
+        The tensors' original values are not overwritten, and are back afterwards. Meanwhile `loaded` skips these
+        tensors.
+        """
         state = self.model.state_dict() if arrays else {}
         added = {id(state[name]) for name in arrays} - self._loaded
         self._loaded |= added
@@ -139,7 +145,8 @@ class FloatModel:
 def _assign(tensor: paddle.Tensor, values: np.ndarray) -> None:
     """Gives a tensor these values.
 
-    A copy is aligned as Paddle's own tensors are. A large array is shared, as its copy would set the peak memory.
+    A small array is copied, which aligns it as Paddle's own tensors are. A large array is shared, since its copy would
+    raise the peak memory.
     """
     if values.nbytes < _SHARED_BYTES:
         fill(tensor, values)

@@ -1,4 +1,4 @@
-"""Verifies a result's files against the checksums in its manifest."""
+"""Verifies a quantized folder's files against the checksums in its manifest."""
 
 import json
 import logging
@@ -17,13 +17,13 @@ _REMEDY = "Copy or download the result again, or quantize the model again."
 
 
 def verify(folder: Path, manifest: BaseManifest, weights: Collection[Path], others: Collection[Path]) -> None:
-    """Compares a result's files with the checksums in its manifest. A result without checksums passes.
+    """Compares a quantized folder's files with the checksums in its manifest. A manifest without checksums passes.
 
     Args:
-        folder: Where the manifest lies.
+        folder: The folder that holds the manifest.
         manifest: The manifest, as it was read from there.
-        weights: The files that hold the model. A change in one is an error.
-        others: The companion files, such as a tokenizer's. Users edit those on purpose, so a change is a warning.
+        weights: The files that hold the model. A change in any of them is an error.
+        others: The tokenizer and config files. Users edit such files on purpose, so a change is a warning.
     """
     written = manifest.checksums
     if not written:

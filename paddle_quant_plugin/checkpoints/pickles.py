@@ -1,8 +1,8 @@
 """Reads the pickled checkpoints of Paddle and PyTorch, lazily and without running any code from them.
 
-Each allowed global is a stand-in of ours that only records its arguments. A `.pdparams` file is a pickled dict of NumPy
-arrays. PyTorch's `.bin`, a zip archive or the older plain form, holds a pickled dict of tensors, each a strided view of
-a storage, and apart from it the storages' bytes.
+Each allowed global is replaced by a stand-in that only records its arguments. A `.pdparams` file is a pickled dict of
+NumPy arrays. PyTorch's `.bin` is a zip archive, or has an older plain form. It holds a pickled dict of tensors, each a
+strided view of a storage. The storages' bytes are outside the pickle.
 """
 
 import math
@@ -79,7 +79,7 @@ class _BoundedFile:
 class _AllowListUnpickler(pickle._Unpickler):
     """An unpickler with a stand-in for each `allowed` global. `persistent` resolves references to outside data.
 
-    Its base is the pure-Python unpickler, since only that one's opcodes can be replaced.
+    Its base is the pure-Python unpickler, since the C unpickler's opcodes cannot be replaced.
     """
 
     # The base class has these attributes, but does not declare them.
@@ -227,7 +227,7 @@ _TORCH_STAND_INS = {
     "torch._utils._rebuild_tensor": _TorchTensor,
     "torch._utils._rebuild_tensor_v2": _TorchTensor,
     "torch._utils._rebuild_parameter": lambda tensor, *gradient_settings: tensor,
-    # A storage class stands as its name, and not as its dtype, whose state a pickle could set.
+    # A storage class is replaced by its name, and not by its dtype, because a pickle could set a dtype's state.
     **{name: name for name in _TORCH_STORAGES},
 }
 
@@ -256,7 +256,7 @@ def _read_torch_archive(file: IO[bytes], dtypes: dict[str, np.dtype]) -> tuple[d
             state_dict = _unpickle_torch(pickled, dtypes)
     offsets = {}
     for member in members:
-        # zipfile does not tell where the content begins. PyTorch pads the local header, so the index cannot either.
+        # zipfile does not tell where the content begins. PyTorch pads the local header, so the zip's index cannot.
         file.seek(member.header_offset)
         name_length, extra_length = _ZIP_LOCAL_HEADER.unpack(file.read(_ZIP_LOCAL_HEADER.size))
         offsets[member.filename.rpartition("data/")[2]] = file.tell() + name_length + extra_length

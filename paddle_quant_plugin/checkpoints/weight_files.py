@@ -28,7 +28,7 @@ _INDEX_NAME = f"{WEIGHTS_NAME}.index.json"
 
 @dataclass
 class Weights:
-    """The tensors of some files. `framework` is the files' own word on who wrote them, such as "pt" for PyTorch."""
+    """The tensors of some files. `framework` is the library that the files say wrote them, such as "pt" for PyTorch."""
 
     tensors: dict[str, LazyTensor]
     framework: str | None = None
@@ -42,7 +42,7 @@ def _read_rows(path: Path, name: str, rows: slice | None) -> np.ndarray:
 
 
 def _read_safetensor(path: Path, name: str, shape: tuple[int, ...]) -> np.ndarray:
-    """Reads one tensor. A large one is read in pieces, or its mapped pages would double its memory."""
+    """Reads one tensor. A large tensor is read in pieces, or its mapped pages would double its memory."""
     if math.prod(shape) <= _PIECE_VALUES:
         return _read_rows(path, name, None)
     tensor = np.empty(shape, _read_rows(path, name, slice(1)).dtype)
@@ -94,7 +94,8 @@ def write_weights(
 ) -> None:
     """Writes tensors as shards of safetensors, one shard in memory at a time. Each group stays in one file.
 
-    With `plain_first`, the first of several shards has the name that a lone file has.
+    If `plain_first` is set, the first of several shards is named model.safetensors, since PaddleX recognizes a model's
+    folder by that file.
     """
     shards: dict[Path, list[str]] = {}
     pending: Tensors = {}

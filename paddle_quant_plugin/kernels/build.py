@@ -1,4 +1,4 @@
-"""Compiles the native library as the package is installed, and records what went wrong. It needs only Python itself."""
+"""Compiles the native kernels during installation, and records what went wrong. It needs only the standard library."""
 
 import json
 import os
@@ -108,8 +108,8 @@ def _compile(compiler: Command, folder: Path, source: Path) -> str | None:
 
 
 def _compile_and_link(library: Path, compiler: Command, flags: Command) -> dict[str, str]:
-    """Builds the library, and returns the errors of the instruction sets that were left out."""
-    # Zig would build for this very CPU, and the library chooses its instruction set as it runs.
+    """Builds the library, and returns the compiler's error for each instruction set that was left out."""
+    # By default Zig builds for this very CPU, but the library must choose its instruction set at run time.
     portable = ["-mcpu=baseline"] if tuple(compiler) == ZIG else []
     command = [*compiler, *_FLAGS, *portable, *flags]
     sources = sorted(SOURCES.glob("*.cpp"))

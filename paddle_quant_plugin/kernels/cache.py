@@ -26,9 +26,9 @@ class CacheFormat:
     """How one layer's keys and values are stored.
 
     Attributes:
-        int8: Whether they are int8, and not float32.
-        static_scales: The scales of an int8 cache, float32 [2, heads]: the keys', then the values'. Without them,
-            each token of each head has its own.
+        int8: Whether they are stored as int8 rather than float32.
+        static_scales: The static scales of an int8 cache, float32 [2, heads], for the keys and then the values. If this
+            is None, each token of each head has a dynamic scale.
     """
 
     int8: bool = False
@@ -36,7 +36,7 @@ class CacheFormat:
 
 
 class LayerStore:
-    """One layer's cache, with room for `capacity` tokens, a multiple of KEY_TILE.
+    """One attention layer's KV cache. `capacity` counts tokens, and is a multiple of KEY_TILE.
 
     Attributes:
         keys: [batch, heads, tiles, head_dim, KEY_TILE], so that a query scores a tile of tokens in one product.
@@ -107,15 +107,16 @@ class LayerStore:
 
 
 class CacheStore:
-    """The cache of a stack of blocks: a `LayerStore` for each.
+    """The KV cache of a model's transformer blocks: a `LayerStore` for each.
 
     Args:
         formats: One for each block.
         batch: The count of sequences.
         heads: The count of key heads.
         head_dim: The size of a key or a value.
-        tokens: The least room for each sequence. `capacity` is that, rounded up to whole tiles.
-        transient: Whether it serves a single pass. Layers of one format then share their memory.
+        tokens: How many tokens each sequence must be able to hold. `capacity` is this count, rounded up to whole tiles.
+        transient: Whether the cache serves a single forward pass. Layers of one format then share their memory, unless
+            they have static scales.
     """
 
     def __init__(
@@ -141,7 +142,7 @@ class CacheStore:
         )
 
     def copy(self, length: int, tokens: int, sequences: np.ndarray | None = None) -> "CacheStore":
-        """Copies the first `length` tokens of some sequences, or of all, into a new store with room for `tokens`."""
+        """Copies the first `length` tokens of some sequences, or of all, into a new store that can hold `tokens`."""
         batch = self.batch if sequences is None else len(sequences)
         chosen = slice(None) if sequences is None else sequences
         copied = CacheStore(self.formats, batch, self.heads, self.head_dim, tokens)
@@ -151,7 +152,7 @@ class CacheStore:
 
 
 def _zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """Returns zeros. A large array gets pages of its own, so that room for tokens that never come costs nothing."""
+    """Returns zeros. A large array gets pages of its own, so that unused capacity takes no memory."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if size < _MIN_PAGED_BYTES:
         return np.zeros(shape, dtype)

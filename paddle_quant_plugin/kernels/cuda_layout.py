@@ -14,7 +14,7 @@ _ACTIVATION_BITS = 16
 
 
 def runs_on(architecture: int | None, format: WeightFormat, with_gradient: bool) -> bool:
-    """Returns whether the operator, and if need be its backward pass, has a kernel for this format on such a card."""
+    """Returns whether a card has a kernel for this format, and if `with_gradient` is set, a backward kernel too."""
     has_groups = format.group_size != PER_CHANNEL
     if architecture not in ARCHITECTURES or (has_groups and architecture < _FIRST_WITH_GROUPS):
         return False
@@ -29,14 +29,14 @@ def fits(inputs: int, outputs: int, format: WeightFormat) -> bool:
 
 
 def pack(weight: QuantizedWeight) -> np.ndarray:
-    """Returns a weight that `fits` in the operator's layout, as int8 [outputs × bits / 8, inputs]."""
+    """Packs a weight into the operator's layout, int8 [outputs × bits / 8, inputs]. `fits` must accept the weight."""
     bits = weight.format.bits
     inputs, outputs = weight.codes.shape
     # The tensor cores read rows in pairs 8 apart, and a word holds its even codes before its odd ones.
-    # The axes are [run of 4 words, pair, word, even or odd, outputs].
+    # The axes are [group of 4 words, pair, word, even or odd, outputs].
     by_word = weight.codes.reshape(-1, _WORD_BITS // bits // 2, 4, 2, outputs)
     permuted = by_word.transpose(0, 2, 3, 1, 4).reshape(inputs, outputs)
-    # Neighbouring columns take turns, a tile at a time. The axes are [run of columns, column, tile, row].
+    # Neighbouring columns are interleaved, a tile at a time. The axes are [group of columns, column, tile, row].
     by_tile = permuted.T.reshape(-1, _ACTIVATION_BITS // bits, inputs // _TILE, _TILE)
     codes = by_tile.transpose(0, 2, 1, 3).ravel()
     if bits == 4:

@@ -1,4 +1,8 @@
-"""The interface of a set of kernels, and the jobs that a stack of fused transformer blocks takes."""
+"""The interface that the native and the NumPy kernels share.
+
+`Kernels` runs single layers. A `Stack` runs whole transformer blocks in one call, on one of three kinds of job: a
+`Pass`, a `DecodeStep` or a `PackedBatch`.
+"""
 
 import enum
 import functools
@@ -15,7 +19,11 @@ from .operands import Block, Matrix, Norm, SamplingSettings, check_array
 
 
 class Tap(enum.IntEnum):
-    """The four inputs of a block's matrices and its two residual sums, in the order in which a pass reaches them."""
+    """A place in a transformer block whose activations a pass can copy out, for calibration.
+
+    The taps are the inputs of the four projections and the two residual sums, in the order in which a pass reaches
+    them.
+    """
 
     QKV = 0
     OUTPUT = 1
@@ -27,19 +35,22 @@ class Tap(enum.IntEnum):
 
 @dataclass(eq=False)
 class Pass:
-    """One run of some tokens through a stack.
+    """One forward pass of some tokens through a `Stack`.
 
     Attributes:
         hidden: float32 [batch, tokens, width], updated in place.
-        cache: Holds the earlier tokens' keys and values, and receives those of these.
+        cache: Holds the earlier tokens' keys and values, and receives the new tokens' keys and values.
         past: How many tokens the cache holds already.
         rotary: float32 [batch, tokens, head_dim], cosines then sines; None without a rotary embedding.
-        mask: bool [batch, past + tokens], false for padding; None without any.
-        taps: For a stack of one block, the arrays that receive some of its values. They are float32
-            [batch × tokens, width], with the width of `Stack.tap_width`.
-        ends_at_taps: Nothing is wanted but the taps, and the keys and values if attention comes before one of them.
-        starts_at_mlp: For a stack of one block. `hidden` is as a pass that ended at `Tap.UP` left it.
-        only_token: If set, the last block finishes that token alone, and only `Stack.run`'s result is meaningful.
+        mask: bool [batch, past + tokens], false for padding; None if there is no padding.
+        taps: For a stack of one block, the array that receives the activations at each wanted `Tap`. The arrays are
+            float32 [batch × tokens, width], with the width of `Stack.tap_width`.
+        ends_at_taps: If set, the pass may stop after its last tap. Only the taps are then meaningful, and the cached
+            keys and values if attention comes before one of the taps.
+        starts_at_mlp: If set, a stack of one block skips attention. `hidden` must be as a pass that ended at `Tap.UP`
+            left it.
+        only_token: If set, the last block computes its output only for the token at this index, and only the array that
+            `Stack.run` returns is meaningful.
     """
 
     hidden: np.ndarray
@@ -57,7 +68,7 @@ class Pass:
 class DecodeStep:
     """One new token for each of some sequences, which differ in length and each have a cache of their own.
 
-    They share the reading of the weights, and each gets what a `Pass` of it alone would give.
+    The weights are read once for all sequences, and each sequence gets what a `Pass` of it alone would give.
 
     Attributes:
         hidden: float32 [sequences, 1, width], updated in place.
@@ -85,10 +96,11 @@ class PackedBatch:
     Attributes:
         hidden: float32 [rows, width], updated in place.
         lengths: The length of each sequence. They add up to the rows.
-        mask: bool [rows], false for a token that no other attends to; None without any.
+        mask: bool [rows], false for a token that no other attends to; None if there is no such token.
         bias: What is added to attention's scores, float32 [sequences, heads, longest, longest], or None. It may be any
-            view whose last axis, the keys, is consecutive.
-        only_first: The last block finishes each first token alone, and only `Stack.encode`'s result is meaningful.
+            strided view whose last axis, the keys, is contiguous.
+        only_first: If set, the last block computes its output only for each sequence's first token, and only the array
+            that `Stack.encode` returns is meaningful.
         rotary: float32 [longest, head_dim], cosines then sines by position, or None. Unlike in a `Pass`, it is applied
             as interleaved RoPE, as in RoFormer.
     """
@@ -130,6 +142,7 @@ class Stack:
         return CacheStore(formats, batch, self.kv_heads, self.head_dim, tokens, transient)
 
     def tap_width(self, tap: Tap) -> int:
+        """Returns the number of channels of the activations at this tap."""
         block = self.blocks[-1]
         return {Tap.OUTPUT: block.output.inputs, Tap.DOWN: block.down.inputs}.get(tap, self.width)
 
@@ -212,25 +225,27 @@ class Stack:
 
 @dataclass(frozen=True)
 class Kernels:
-    """A way to run quantized layers on this machine.
+    """A set of kernels: one implementation of the quantized matmul that runs on this machine.
 
     Attributes:
         name: What PADDLE_QUANT_KERNELS and the report call it.
-        priority: The kernels with the highest are used. The portable ones have 0, and the native ones 45 to 50.
+        priority: The kernels with the highest priority are used. The NumPy kernels have 0, and the native kernels 45 to
+            50.
         matmul: Given a matrix and float32 [rows, matrix.inputs], returns float32 [rows, matrix.outputs], with the
-            bias added. There may be no rows, and the matrix may be a float one.
+            bias added. There may be no rows, and the matrix may be unquantized.
     """
 
     name: str
     priority: int
     matmul: Callable[[Matrix, NDArray[np.float32]], NDArray[np.float32]]
-    # Fused blocks are not open to plugins. Without them, a model runs layer by layer.
+    # The fields below are optional, and not open to plugins.
+    # Builds a `Stack` of fused blocks. Without it, a model runs layer by layer.
     _stack: Callable[[Sequence[Block]], Stack] | None = field(default=None, repr=False)
-    # Some columns of a quantized matrix, as float32 rows. Without it, NumPy unpacks them.
+    # An embedding look-up: some columns of a quantized matrix, as float32 rows. Without it, NumPy unpacks them.
     _look_up: Callable[[Matrix, np.ndarray], np.ndarray] | None = field(default=None, repr=False)
-    # A norm along the last axis, into a new array. Without it, NumPy computes that.
+    # A norm along the last axis, into a new array. Without it, NumPy computes the norm.
     _normalize: Callable[[Norm, np.ndarray], np.ndarray] | None = field(default=None, repr=False)
-    # `matmul` on the addresses of the input and the output, with the count of rows between them. It checks nothing.
+    # `matmul` on raw memory, called as (matrix, input address, row count, output address). It checks nothing.
     _matmul_at: Callable[[Matrix, int, int, int], None] | None = field(default=None, repr=False)
     # Draws a token from each row of logits. Without it, `portable.sample` does.
     _sample: Callable[[SamplingSettings, np.ndarray, np.ndarray], None] | None = field(default=None, repr=False)

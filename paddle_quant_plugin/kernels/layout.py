@@ -1,11 +1,12 @@
 """The in-memory layout of a quantized matrix, the same for every instruction set.
 
-It is uint32 [panels, groups, 1 + lines, PANEL]. A panel is PANEL output columns. Line 0 of a group is its header: each
-column's float32 scale, with the zero point in its lowest byte. In the other lines a word holds fields of consecutive
-codes of one column: the first four in the lowest bits of its four bytes, the next four above those, and so on.
+It is uint32 [panels, groups, 1 + lines, PANEL]. A panel is PANEL output columns, and a line is one word for each of
+them. Line 0 of a quantization group is its header: each column's float32 scale, with the zero point in its lowest byte.
+In the other lines a word holds bit fields of consecutive integer codes of one column: the first four fields in the
+lowest bits of its four bytes, the next four in the bits above, and so on.
 
-A field is a whole code of 4 or 8 bits. Codes of 5 or 6 bits come in runs: some lines with their low nibbles, and then
-one line with the rest of them all.
+A field is a whole code of 4 or 8 bits. Codes of 5 or 6 bits are split, and stored in bundles of lines: some lines with
+their low nibbles, and then one line with the high bits of all those codes.
 """
 
 import math
@@ -93,9 +94,9 @@ def _pack_panels(weight: QuantizedWeight, layout: PackedLayout, panels: np.ndarr
 def _pack_codes(codes: np.ndarray, bits: int) -> np.ndarray:
     """Returns the lines of words that hold codes [inputs, columns]."""
     if bits in MIDDLE_BITS:
-        rests = _pack_codes(codes >> 4, bits - 4)[:, None]
-        nibbles = _pack_codes(codes & LOW_NIBBLE, 4).reshape(len(rests), -1, codes.shape[1])
-        return np.concatenate([nibbles, rests], axis=1)
+        high_bits = _pack_codes(codes >> 4, bits - 4)[:, None]
+        nibbles = _pack_codes(codes & LOW_NIBBLE, 4).reshape(len(high_bits), -1, codes.shape[1])
+        return np.concatenate([nibbles, high_bits], axis=1)
     by_word = codes.reshape(-1, _WORD_BITS // bits, codes.shape[1])
     words = np.zeros((len(by_word), codes.shape[1]), np.uint32)
     for index in range(by_word.shape[1]):
@@ -108,15 +109,15 @@ def _unpack_codes(lines: np.ndarray, bits: int) -> np.ndarray:
     if bits == 8:
         return lines
     if bits in MIDDLE_BITS:
-        run_lines = bits // (bits - 4)
-        runs = lines.reshape(len(lines), lines.shape[1] // run_lines, run_lines, 4)
-        rests = _unpack_codes(runs[:, :, -1], bits - 4)
-        return _unpack_codes(runs[:, :, :-1], 4).reshape(rests.shape) | (rests << 4)
+        bundle_lines = bits // (bits - 4)
+        bundles = lines.reshape(len(lines), lines.shape[1] // bundle_lines, bundle_lines, 4)
+        high_bits = _unpack_codes(bundles[:, :, -1], bits - 4)
+        return _unpack_codes(bundles[:, :, :-1], 4).reshape(high_bits.shape) | (high_bits << 4)
     return np.concatenate([(lines >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], axis=-1)
 
 
 def unpack(words: np.ndarray, layout: PackedLayout, columns: np.ndarray | slice = slice(None)) -> QuantizedWeight:
-    """Undoes `pack` for some output `columns`, given as a slice or as indices. An embedding's rows are its columns."""
+    """Undoes `pack` for some output `columns`, given as a slice or as indices. An embedding has a column per id."""
     if isinstance(columns, slice):
         columns = np.arange(*columns.indices(layout.outputs))
     lines = words[columns // PANEL, :, :, columns % PANEL]  # [columns, groups, 1 + lines]

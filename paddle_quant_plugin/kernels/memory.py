@@ -29,7 +29,7 @@ def zero_pages(size: int, huge: bool = False) -> np.ndarray:
     """Returns `size` zeroed bytes that cost nothing until they are touched. `huge` asks for huge pages."""
     pages = mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY)  # private, so a forked child writes to its own
     if huge:
-        with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and not every kernel
+        with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and not in every build
             pages.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(pages, np.uint8, size)
 
@@ -48,7 +48,10 @@ def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
 
 
 def release_unused() -> None:
-    """Ends the current arena, so that it goes with its weights, and hands freed heap back to the system."""
+    """Returns freed heap memory to the system, and stops allocating from this thread's current arena.
+
+    That arena is then freed together with the last weight in it.
+    """
     _arena.free = _NO_BYTES
     if sys.platform == "linux":
         libc = ctypes.CDLL(None)

@@ -1,6 +1,7 @@
 """The ctypes binding of the native library, whose calls release the GIL.
 
-The structs mirror those of csrc/api.h. Each points into its operand's arrays, so it is valid only while that lives.
+The structs mirror those of csrc/api.h. Each points into its operand's arrays, and must not outlive the operand.
+An `isa` is an index into the library's list of the instruction sets that this CPU runs.
 """
 
 import ctypes
@@ -127,7 +128,7 @@ def _address(array: np.ndarray | None) -> int | None:
 
 
 def _cached_struct(operand: Matrix | Norm | CacheStore, build: Callable[[Any], Any]) -> Any:
-    """Returns `build(operand)`, which is kept because filling a struct takes longer than a small matmul."""
+    """Returns `build(operand)`, which is cached because filling a struct takes longer than a small matmul."""
     struct = _structs.get(operand)
     if struct is None:
         struct = build(operand)
@@ -188,7 +189,7 @@ def _cache_struct(layer: LayerStore, capacity: int) -> CacheStruct:
 
 
 def _cache_structs(store: CacheStore) -> ctypes.Array[CacheStruct]:
-    # The layers of a transient store are mostly one object.
+    # The layers of a store for a single pass mostly share one `LayerStore`.
     by_layer = {layer: _cache_struct(layer, store.capacity) for layer in set(store.layers)}
     return (CacheStruct * len(store.layers))(*(by_layer[layer] for layer in store.layers))
 
@@ -201,7 +202,7 @@ def _interleave_caches(caches: Sequence[ctypes.Array[CacheStruct]]) -> ctypes.Ar
     return (CacheStruct * structs.size).from_buffer_copy(structs.tobytes())
 
 
-def _check(status: int) -> None:
+def _check_status(status: int) -> None:
     if status:
         raise MemoryError("the native kernels could not get their memory or threads")
 
@@ -216,7 +217,7 @@ def _matmul(library: ctypes.CDLL, isa: int, matrix: Matrix, rows: np.ndarray) ->
 
 
 def _matmul_at(library: ctypes.CDLL, isa: int, matrix: Matrix, input: int, count: int, output: int) -> None:
-    _check(library.pq_matmul(isa, thread_count(), _cached_struct(matrix, _matrix_struct), input, count, output))
+    _check_status(library.pq_matmul(isa, thread_count(), _cached_struct(matrix, _matrix_struct), input, count, output))
 
 
 def _look_up(library: ctypes.CDLL, isa: int, matrix: Matrix, columns: np.ndarray) -> np.ndarray:
@@ -226,7 +227,7 @@ def _look_up(library: ctypes.CDLL, isa: int, matrix: Matrix, columns: np.ndarray
         raise ValueError("a look-up needs a quantized matrix, and some columns that it has")
     struct = _cached_struct(matrix, _matrix_struct)
     output = np.empty((count, matrix.inputs), np.float32)
-    _check(library.pq_look_up(isa, thread_count(), struct, columns.ctypes.data, count, output.ctypes.data))
+    _check_status(library.pq_look_up(isa, thread_count(), struct, columns.ctypes.data, count, output.ctypes.data))
     return output
 
 
@@ -237,7 +238,9 @@ def _normalize(library: ctypes.CDLL, isa: int, norm: Norm, rows: np.ndarray) -> 
     output = np.empty_like(rows)
     if rows.size:
         count = rows.size // width
-        _check(library.pq_normalize(isa, thread_count(), struct, rows.ctypes.data, count, width, output.ctypes.data))
+        _check_status(
+            library.pq_normalize(isa, thread_count(), struct, rows.ctypes.data, count, width, output.ctypes.data)
+        )
     return output
 
 
@@ -247,7 +250,9 @@ def _sample(library: ctypes.CDLL, isa: int, settings: SamplingSettings, logits: 
     check_array("the draws", draws, (rows,), DRAW)
     if logits.size:
         struct = SamplingStruct(settings.temperature, min(settings.top_k, width), settings.top_p)
-        _check(library.pq_sample(isa, thread_count(), struct, logits.ctypes.data, rows, width, draws.ctypes.data))
+        _check_status(
+            library.pq_sample(isa, thread_count(), struct, logits.ctypes.data, rows, width, draws.ctypes.data)
+        )
 
 
 class _NativeStack(Stack):
@@ -304,7 +309,7 @@ class _NativeStack(Stack):
 
     def _call(self, caches: ctypes.Array[CacheStruct] | None, job: PassStruct) -> None:
         blocks = self._block_structs
-        _check(self._library.pq_blocks(self._isa, thread_count(), blocks, caches, len(blocks), job))
+        _check_status(self._library.pq_blocks(self._isa, thread_count(), blocks, caches, len(blocks), job))
 
 
 def _library_path() -> Path | None:

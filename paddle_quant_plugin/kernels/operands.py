@@ -1,4 +1,8 @@
-"""What the kernels compute with. Each operand checks itself, so none that exists can crash them."""
+"""The operands of the CPU kernels: linear layers (`Matrix`), norms, transformer blocks and sampling settings.
+
+The C++ code trusts the pointers and sizes that it is given. So a `Matrix` or a `Block` checks its arrays' types and
+shapes when it is built, and a `Norm` is checked before the native kernels get it.
+"""
 
 import math
 from dataclasses import dataclass
@@ -15,8 +19,8 @@ from .layout import PackedLayout, pack, unpack
 # In the order of `Nonlinearity` in csrc/api.h.
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
 
-# A row's random number from 0 up to 1, the token that it leads to, and that token's log-probability before any of the
-# settings. A row of logits with a NaN in it gives the token -1.
+# The sampling of one row of logits. The caller sets `uniform`, a random number in [0, 1). The kernel sets the `token`
+# that it selects, and that token's log-probability before temperature, top-k and top-p. A NaN logit gives the token -1.
 DRAW = np.dtype([("uniform", np.float64), ("token", np.int64), ("log_probability", np.float64)])
 
 
@@ -31,7 +35,10 @@ def check_array(name: str, array: np.ndarray, shape: tuple[int, ...], dtype: DTy
 
 
 def are_indices(values: NDArray[np.int64], count: int) -> bool:
-    """Returns whether all values, at least one, lie in `range(count)`. Read as unsigned, a negative one is huge."""
+    """Returns whether all values are in `range(count)`. There must be at least one value.
+
+    One comparison suffices, because a negative value is huge when it is read as unsigned.
+    """
     return int(np.maximum.reduce(values.view(np.uint64))) < count
 
 
@@ -46,9 +53,11 @@ class Matrix:
         layout: The sizes and format of a quantized weight; None for a float one.
         precision: How the input of a quantized weight is quantized: "int8" or "int16", with a dynamic scale for each
             `layout.block` values, or "static", to int8 with the scale `step`.
-        step: The scale of a "static" input.
-        weight_only: If true, a matmul may leave the input as it is.
-        rotated: The weight is for an input that `--rotate` has rotated. A plugin's `matmul` is given that input.
+        step: The input's static scale, if `precision` is "static".
+        weight_only: If true, quantizing the input is optional. The native kernels still do it, for speed, and the NumPy
+            kernels multiply the float input.
+        rotated: If true, the weight expects an input that has had the Hadamard rotation of `--rotate`. A plugin's
+            `matmul` is given the input already rotated.
     """
 
     data: NDArray[np.uint32] | NDArray[np.float32]
@@ -81,7 +90,7 @@ class Matrix:
         step: float = 0.0,
         rotated: bool = False,
     ) -> "Matrix":
-        """Returns the matrix of a quantized `weight`. The other arguments are the fields of their names."""
+        """Packs a quantized `weight` into the kernels' layout. The other arguments set the fields of the same names."""
         inputs, outputs = weight.codes.shape
         return cls(pack(weight), bias, PackedLayout(inputs, outputs, weight.format), precision, step, rotated=rotated)
 
@@ -96,7 +105,7 @@ class Matrix:
         return self.layout.outputs if self.layout else self.data.shape[-1]
 
     def unpack(self, columns: NDArray[np.integer] | slice = slice(None)) -> QuantizedWeight:
-        """Returns the codes and grid of some output `columns`, by default all. A float matrix raises TypeError."""
+        """Returns the quantized weight of some output `columns`, by default all. A float matrix raises TypeError."""
         if not self.layout:
             raise TypeError("a float matrix has no integer codes")
         return unpack(self.data, self.layout, columns)
@@ -151,14 +160,14 @@ class Block:
         up: The MLP's first projection. A gated MLP has the gate and then the values, as two matrices or joined in one.
         down: The MLP's second projection.
         heads: The count of query heads.
-        kv_heads: The count of key heads, which divides it.
+        kv_heads: The count of key and value heads, which divides `heads`.
         activation: One of `ACTIVATIONS`.
         pre_norm: Whether each norm comes before its sublayer, and not after the residual sum.
         causal: Whether a token sees only itself and those before it.
-        packed_by_head: Whether a lone `qkv` matrix has the queries, key and value of each key head in turn. If not,
+        packed_by_head: Whether a combined `qkv` matrix has the queries, key and value of each key head in turn. If not,
             it has all queries, then all keys, then all values.
         head_norms: The query and key norms of a causal block, if it has any.
-        window: How many tokens a causal one sees, itself included. None is all.
+        window: The sliding window of a causal block: how many tokens a token sees, itself included. None means all.
         interleaved_rope: Whether a causal block's RoPE pairs each even element of a head with the next, and not the
             head's first half with its second.
     """
@@ -189,6 +198,7 @@ class Block:
 
     @property
     def gated(self) -> bool:
+        """Returns whether the MLP is a GLU, such as SwiGLU: activation(gate) × up."""
         return sum(matrix.outputs for matrix in self.up) == 2 * self.down.inputs
 
     def __post_init__(self) -> None:
@@ -225,7 +235,8 @@ class SamplingSettings:
 
     Attributes:
         top_k: Only so many of the likeliest tokens are kept. 0 keeps all.
-        top_p: A token is kept if the likelier ones have at most this share of the probability, before `top_k`.
+        top_p: A token is kept if the likelier tokens together have at most this probability. The probabilities are not
+            renormalized after `top_k`.
     """
 
     temperature: float = 1.0

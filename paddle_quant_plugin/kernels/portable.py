@@ -1,4 +1,4 @@
-"""The kernels in NumPy: the slow path, and the oracle of the native ones."""
+"""The kernels in NumPy: the fallback without a compiler, and the reference for testing the native kernels."""
 
 from dataclasses import replace
 from functools import partial
@@ -86,11 +86,11 @@ def _run_block(block: Block, store: LayerStore, job: Pass, hidden: np.ndarray, b
     )
     for norm, sublayer, input_tap, sum_tap in sublayers[1:] if job.starts_at_mlp else sublayers:
         rows = normalize(norm, hidden) if block.pre_norm else hidden
-        _tap(job, input_tap, rows)
+        _record_tap(job, input_tap, rows)
         if job.ends_at_taps and max(job.taps) <= input_tap:
             return
         hidden += sublayer(rows)
-        _tap(job, sum_tap, hidden)
+        _record_tap(job, sum_tap, hidden)
         if job.ends_at_taps and max(job.taps) <= sum_tap:
             return
         if not block.pre_norm:
@@ -98,6 +98,7 @@ def _run_block(block: Block, store: LayerStore, job: Pass, hidden: np.ndarray, b
 
 
 def _attention(block: Block, store: LayerStore, job: Pass, bias: np.ndarray | None, rows: np.ndarray) -> np.ndarray:
+    """Returns the attention sublayer's output for `rows`, and writes their keys and values into the cache."""
     queries, keys, values = _project_heads(block, job, rows)
     if block.head_norms:
         queries = normalize(block.head_norms.query, queries)
@@ -107,7 +108,7 @@ def _attention(block: Block, store: LayerStore, job: Pass, bias: np.ndarray | No
         keys = _apply_rope(keys, job.rotary, block.interleaved_rope)
     store.write(job.past, keys[:, :, :, 0].swapaxes(1, 2), values[:, :, :, 0].swapaxes(1, 2))
     context = _attend(block, store, job, bias, queries)
-    _tap(job, Tap.OUTPUT, context)
+    _record_tap(job, Tap.OUTPUT, context)
     return matmul(block.output, context)
 
 
@@ -159,7 +160,7 @@ def _mlp(block: Block, job: Pass, rows: np.ndarray) -> np.ndarray:
     inner = _activate(block.activation, up[:, : block.down.inputs])
     if block.gated:
         inner = inner * up[:, block.down.inputs :]
-    _tap(job, Tap.DOWN, inner)
+    _record_tap(job, Tap.DOWN, inner)
     return matmul(block.down, inner)
 
 
@@ -175,8 +176,8 @@ def _activate(activation: str, x: np.ndarray) -> np.ndarray:
     return np.maximum(x, 0)
 
 
-def _tap(job: Pass, tap: Tap, rows: np.ndarray) -> None:
-    """Copies the rows into the job's array for this tap, if it has one."""
+def _record_tap(job: Pass, tap: Tap, rows: np.ndarray) -> None:
+    """Copies the rows into the job's array for this tap, if the job asks for the tap."""
     if tap in job.taps:
         job.taps[tap][...] = rows
 

@@ -15,7 +15,7 @@ _chosen: int | None = None
 
 
 def thread_count() -> int:
-    """Returns the count that `using_threads` set, or else PADDLE_QUANT_THREADS, or else that of the usable CPUs."""
+    """Returns the count that `using_threads` set, or else PADDLE_QUANT_THREADS, or else the number of usable CPUs."""
     return _chosen or _read_environment() or _count_usable_cpus(second=int(time.monotonic()))
 
 
@@ -44,6 +44,7 @@ def _read_environment() -> int | None:
 def _count_usable_cpus(second: int) -> int:
     """Counts the CPUs that affinity and cgroup quota allow.
 
-    The count is cached for one `second`: it reads files, which is too slow for every matmul, yet affinity can change.
+    `second` is only the cache's key, so that the count is refreshed once a second. Counting reads files, which is too
+    slow for every matmul, yet affinity can change.
     """
     return joblib.cpu_count()

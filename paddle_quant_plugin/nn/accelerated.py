@@ -21,7 +21,7 @@ def _cuda_architecture(place: Place) -> int | None:
     return 10 * major + minor
 
 
-def _send(values: np.ndarray, place: Place) -> paddle.Tensor:
+def _to_device(values: np.ndarray, place: Place) -> paddle.Tensor:
     return paddle.to_tensor(np.ascontiguousarray(values), place=place)
 
 
@@ -29,7 +29,8 @@ class DeviceWeight:
     """A quantized weight on a device.
 
     Attributes:
-        uses_cuda_kernel: Whether it goes through Paddle's weight-only kernel, and is not dequantized for each call.
+        uses_cuda_kernel: Whether matmuls use Paddle's `weight_only_linear`. If not, the weight is dequantized for each
+            call.
     """
 
     def __init__(self, weight: QuantizedWeight, spec: LayerSpec, place: Place, with_gradient: bool) -> None:
@@ -43,8 +44,8 @@ class DeviceWeight:
         )
         if self.uses_cuda_kernel:
             scales = weight.grid.scales if spec.format.group_size > 0 else weight.grid.scales[0]
-            self.codes = _send(cuda_layout.pack(weight), place)
-            self.scales = _send(scales.astype(np.float16), place)
+            self.codes = _to_device(cuda_layout.pack(weight), place)
+            self.scales = _to_device(scales.astype(np.float16), place)
             return
 
         # As [outputs, groups, group length], so that a look-up dequantizes only its own rows.
@@ -53,12 +54,15 @@ class DeviceWeight:
         if spec.format.bits == 4:  # a group's first half goes in the low nibbles, and its second in the high ones
             low, high = np.split(np.pad(codes, ((0, 0), (0, 0), (0, self.group_length % 2))), 2, axis=2)
             codes = low | (high << 4)
-        self.codes = _send(codes, place)
-        self.scales = _send(weight.grid.scales.T[:, :, None], place)
-        self.zeros = _send(weight.grid.zeros.T[:, :, None].astype(np.float32), place)
+        self.codes = _to_device(codes, place)
+        self.scales = _to_device(weight.grid.scales.T[:, :, None], place)
+        self.zeros = _to_device(weight.grid.zeros.T[:, :, None].astype(np.float32), place)
 
     def dequantize(self, chosen: paddle.Tensor | None = None) -> paddle.Tensor:
-        """Returns the float32 weight [outputs, inputs], or its `chosen` outputs. The CUDA kernel's layout has none."""
+        """Returns the float32 weight [outputs, inputs], or only its `chosen` outputs.
+
+        It must not be called if `uses_cuda_kernel` is set, since that kernel's layout is not unpacked here.
+        """
         parts = (self.codes, self.zeros, self.scales)
         codes, zeros, scales = parts if chosen is None else (part[chosen] for part in parts)
 
@@ -93,6 +97,6 @@ def rotate_inputs(values: paddle.Tensor) -> paddle.Tensor:
     inputs = values.shape[-1]
     whole = inputs // rotation.WIDTH * rotation.WIDTH
     matrix = paddle.to_tensor(rotation.matrix(), place=values.place)
-    runs = values[..., :whole].reshape([-1, rotation.WIDTH])
-    rotated = paddle.matmul(runs, matrix).reshape([*values.shape[:-1], whole])
+    rotation_groups = values[..., :whole].reshape([-1, rotation.WIDTH])
+    rotated = paddle.matmul(rotation_groups, matrix).reshape([*values.shape[:-1], whole])
     return rotated if whole == inputs else paddle.concat([rotated, values[..., whole:]], -1)

@@ -24,7 +24,8 @@ class ConvFusion:
 
     Attributes:
         norm: The batch norm that folds into it.
-        reader: The convolution that takes its result through a ReLU, so that one scale and zero point serve both.
+        reader: The next convolution, if it reads this convolution's output through a ReLU. One scale and zero point
+            then serve this output and that input.
     """
 
     norm: str | None = None
@@ -55,7 +56,7 @@ def batch_norm_terms(norm: Layer) -> tuple[paddle.Tensor, paddle.Tensor]:
 
 
 def find_conv_fusions(model: Layer, run: Callable[[], object], names: list[str]) -> dict[str, ConvFusion]:
-    """Returns the fusion of each convolution that is called exactly once.
+    """Returns what can be fused into each convolution that is called exactly once.
 
     Hooks cannot see a tensor's other readers. So a fusion is kept only if the model's outputs stay the same with it.
 
@@ -78,6 +79,7 @@ def find_conv_fusions(model: Layer, run: Callable[[], object], names: list[str])
         return bool(expected) and all(_is_close(*pair) for pair in zip(outputs, expected, strict=True))
 
     def safe_part(name: str, fusion: ConvFusion) -> ConvFusion:
+        """Returns the whole fusion if it keeps the model's outputs, or else its norm alone if that does, or nothing."""
         options = (fusion, ConvFusion(fusion.norm))
         return next((option for option in options if keeps_outputs({name: option})), ConvFusion())
 

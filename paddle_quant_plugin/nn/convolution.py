@@ -41,7 +41,7 @@ def is_ungrouped(layer: Layer) -> bool:
 
 
 def convolution_format(layer: Layer, bits: int, integer_input: bool) -> WeightFormat:
-    """Returns the format of a convolution's weight.
+    """Returns the format of a convolution's weight. `integer_input` says whether its activations are quantized too.
 
     Without VNNI, ONNX Runtime's dense and grouped integer kernels overflow on weights of more than 7 bits.
     """
@@ -51,7 +51,7 @@ def convolution_format(layer: Layer, bits: int, integer_input: bool) -> WeightFo
 
 
 def convolution_window(layer: Conv2D) -> Window:
-    """Returns a convolution's window. Any padding counts as zeros on all sides, which suffices for statistics."""
+    """Returns a convolution's window. Any padding counts as "same" zero padding, which suffices for statistics."""
     kernel = tuple(layer._kernel_size)
     dilations = tuple(layer._dilation)
     is_padded = layer._padding not in (0, [0, 0], (0, 0), "VALID", "valid")
@@ -92,8 +92,8 @@ def fold_batch_norm(
 ) -> tuple[paddle.Tensor, paddle.Tensor]:
     """Returns the factor and the bias of each output channel, with the batch norm after the layer folded in.
 
-    An integer kernel adds its bias to its accumulators, so the bias is rounded to their scales, if those are given.
-    `accumulator_scales` are the scales before the fold.
+    An integer kernel adds its bias to its accumulators, so the bias is rounded to their scales if
+    `accumulator_scales` is given. It holds input scale × weight scale, before the norm is folded in.
     """
     factor = paddle.ones([layer._out_channels])
     bias = paddle.zeros([layer._out_channels])
@@ -137,7 +137,7 @@ class _CastSafeLayer(Layer):
 
 
 class StaticFakeQuant(_CastSafeLayer):
-    """Quantize/dequantize with a fixed scale and zero point, in operators that the ONNX export finds by their order."""
+    """Quantize/dequantize with a static scale and zero point. The ONNX export finds it by its sequence of operators."""
 
     def __init__(self, grid: ByteGrid, symmetric: bool = False) -> None:
         super().__init__()
@@ -173,7 +173,7 @@ class QuantizedConvolution(_CastSafeLayer):
         vars(settings).update({name: copy.copy(vars(layer)[name]) for name in names})
         self.__dict__["settings"] = settings
 
-        # A factor on an output channel commutes with that channel's rounding: only its sign reaches the codes.
+        # A factor on an output channel commutes with that channel's rounding: only its sign reaches the integer codes.
         scales = weight.grid.scales[0]
         accumulator_scales = paddle.to_tensor(np.float32(grids.input.step) * scales) if grids else None
         factor, bias = (each.numpy() for each in fold_batch_norm(layer, norm, accumulator_scales))

@@ -12,7 +12,8 @@ from paddle.nn import Layer
 
 from ..errors import QuantizationError
 
-# Python copies none of these, and none holds a weight. PaddleOCR-VL has a context variable.
+# `deepcopy` fails on these types, and none holds a weight, so copies share them.
+# PaddleOCR-VL has a context variable.
 _SHARED_TYPES = (ContextVar, type(threading.Lock()), type(threading.RLock()), threading.local)
 
 
@@ -28,7 +29,8 @@ def copy_model(model: Layer) -> Layer:
         raise QuantizationError(
             f"The {type(model).__name__} cannot be copied ({error!r}). Remove that attribute, or pass inplace=True."
         ) from error
-    # Python copies no function, so such a forward would call the original's layers. PaddleNLP makes one of a method.
+    # `deepcopy` copies no function, so a `forward` that is a function would still call the original's layers.
+    # PaddleNLP wraps a method in such a function.
     for layer in result.sublayers(include_self=True):
         if isinstance(vars(layer).get("forward"), FunctionType):
             vars(layer)["forward"] = _redirect(vars(layer)["forward"], copies)
@@ -36,7 +38,7 @@ def copy_model(model: Layer) -> Layer:
 
 
 def _redirect(value: Any, copies: dict[int, Any]) -> Any:
-    """Returns the value with the copies in place of all that it refers to."""
+    """Returns the value with each original object that it refers to replaced by that object's copy."""
     if id(value) in copies:
         return copies[id(value)]
     if isinstance(value, MethodType):

@@ -20,8 +20,9 @@ def fake_quantize(
 ) -> paddle.Tensor:
     """Quantizes the values to the integers from `low` to `high`, and dequantizes them again.
 
-    A Paddle program multiplies by 1 / scale. With oneDNN, Paddle Inference lets `divide` and `reciprocal` overwrite
-    their first operand even while another operator, such as a residual sum, has yet to read it.
+    When it is traced for Paddle Inference, and not `for_onnx`, it multiplies by 1 / scale instead of dividing. With
+    oneDNN, Paddle Inference lets `divide` and `reciprocal` overwrite their first operand even while another operator,
+    such as a residual sum, has yet to read it.
     """
     divides = for_onnx or paddle.in_dynamic_mode()
     nearest = paddle.round(values / scale if divides else values * (paddle.ones([1]) / scale))
@@ -75,7 +76,10 @@ def is_learned_scale(parameter_name: str) -> bool:
 
 
 class WeightFakeQuant(paddle.nn.Layer):
-    """Fake quantization of a matrix [inputs, outputs]. It learns its scales' logarithms, which any rate suits."""
+    """Fake quantization of a matrix [inputs, outputs], with learned scales.
+
+    It learns their logarithms, so that one learning rate suits scales of any size.
+    """
 
     def __init__(self, grid: Grid, format: WeightFormat) -> None:
         super().__init__()
@@ -97,14 +101,17 @@ class WeightFakeQuant(paddle.nn.Layer):
         return quantized[:inputs] if missing else quantized
 
     def quantize(self, matrix: np.ndarray) -> QuantizedWeight:
-        """Returns the codes that `forward` gives this matrix, with scales that can be stored."""
+        """Returns the integer codes that `forward` gives this matrix, with scales that can be stored."""
         grid = Grid(self.log_scales.exp().numpy(), self.zero_points.numpy().astype(np.uint8))
         codes = round_to_nearest(matrix, self.format, grid).codes
         return QuantizedWeight(codes, Grid(to_storable_scales(grid.scales, self.format), grid.zeros), self.format)
 
 
 class ActivationFakeQuant(paddle.nn.Layer):
-    """Fake quantization with one learned scale: to int8 if `symmetric`, else to uint8 with a zero point."""
+    """Fake quantization with one learned scale: to int8 if `symmetric`, else to uint8 with a zero point.
+
+    The parameter `log_step` is the logarithm of the scale.
+    """
 
     def __init__(self, symmetric: bool) -> None:
         super().__init__()
@@ -118,6 +125,7 @@ class ActivationFakeQuant(paddle.nn.Layer):
         self.zero_point.set_value(np.array([grid.zero], np.float32))
 
     def grid(self) -> ByteGrid:
+        """Returns the current scale and zero point."""
         return ByteGrid(float(self.log_step.exp()), int(self.zero_point))
 
     def forward(self, values: paddle.Tensor) -> paddle.Tensor:
@@ -128,7 +136,10 @@ class ActivationFakeQuant(paddle.nn.Layer):
 
 
 def fake_quantize_blocks(values: paddle.Tensor, layout: PackedLayout) -> paddle.Tensor:
-    """Fake-quantizes activations to int8 with a dynamic scale for each block, as the kernels do, on any device."""
+    """Fake-quantizes to int8 with a dynamic scale for each activation block, as the kernels do, on any device.
+
+    Gradients pass straight through.
+    """
     with paddle.no_grad():
         rows = values.reshape([-1, layout.inputs])
         missing = -layout.inputs % layout.block

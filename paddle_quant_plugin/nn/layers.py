@@ -25,12 +25,12 @@ from .accelerated import DeviceWeight, rotate_inputs
 from .tensors import CPU, CachedValue, is_cpu, is_dense, to_array, to_tensor, view
 from .vocabulary_head import is_output_head, is_transposed_head
 
-INPUT_STEP = "input_step"
-ROTATED = "rotated"  # a buffer that only marks a state dict, since a rotated weight looks like any other
+INPUT_STEP = "input_step"  # the buffer that holds the static scale of a layer's input
+ROTATED = "rotated"  # a buffer that marks a weight of `--rotate` in a state dict, since nothing else shows it
 
 
 class _WeightMetadata(NamedTuple):
-    """All that a weight tensor tells without its values."""
+    """Stands in for a weight tensor when a caller reads only its metadata."""
 
     dtype: paddle.dtype
     shape: list[int]
@@ -57,7 +57,7 @@ def _refuse_change(*args: object, **kwargs: object) -> NoReturn:
 
 
 class _ReadOnlyWeight(paddle.Tensor):
-    """A quantized layer's dequantized weight. A write would never reach the layer, so the usual ones are refused."""
+    """A quantized layer's dequantized weight. A write would never reach the layer, so the usual writes are refused."""
 
     set_value = copy_ = __setitem__ = _refuse_change
     zero_ = fill_ = add_ = subtract_ = multiply_ = scale_ = uniform_ = normal_ = _refuse_change
@@ -67,8 +67,9 @@ class QuantizedLayer(Layer):
     """A layer whose weight is integers.
 
     Attributes:
-        qweight: The codes, scales and zero points, in the kernels' layout. Tied layers share it.
-        input_step: The scale of its input, if `spec.activations` is "static".
+        qweight: The integer codes, scales and zero points, in the kernels' layout. Tied layers share it.
+        input_step: The static scale of its input, if `spec.activations` is "static". The constructor takes it as
+            `step`.
         is_accelerated: Whether it computes in Paddle's operators on its input's device, and not in the CPU kernels.
         float_type: The type of its inputs and outputs, which a cast of the model changes. It computes in float32.
     """
@@ -113,7 +114,7 @@ class QuantizedLayer(Layer):
         return super()._state_dict_impl(*args, **kwargs)
 
     def matrix(self) -> Matrix:
-        """Returns the kernels' view of the layer, which is built anew when a tensor has been given other memory."""
+        """Returns the layer as the kernels take it, cached until a tensor's memory or the input scale changes."""
         qweight = self._buffers["qweight"]  # quicker than Layer.__getattr__, and this runs for every call
         bias = self.bias
         key = (qweight.data_ptr(), None if bias is None else bias.data_ptr(), self.step)
@@ -132,7 +133,10 @@ class QuantizedLayer(Layer):
         return Matrix(words, bias, layout, spec.activations, self.step, spec.weight_only, spec.rotated)
 
     def on_device(self, place: Place, with_gradient: bool = False) -> DeviceWeight:
-        """Returns the weight at `place`, sending it on first use. After one gradient, its layout allows for more."""
+        """Returns the weight on the device `place`, copying it there on first use.
+
+        Once a call has set `with_gradient`, the weight stays in a layout that has a backward pass.
+        """
         self._passes_gradients |= with_gradient
         key = (str(place), self.qweight.data_ptr(), self._passes_gradients)
         if key != self._on_device.key:
@@ -170,7 +174,9 @@ class QuantizedLayer(Layer):
 
 
 class QuantizedLinear(QuantizedLayer):
-    # Hosts pass the second argument to an output head.
+    """A linear layer or output head with an integer weight."""
+
+    # PaddleNLP and PaddleX pass the second argument to an output head. It is ignored.
     def forward(self, input: paddle.Tensor, tensor_parallel_output: bool | None = None) -> paddle.Tensor:
         if self.float_type == "float32":
             return self._multiply(input)
@@ -236,7 +242,7 @@ class _StraightThroughMatmul(PyLayer):
 
 
 class QuantizedEmbedding(QuantizedLayer):
-    """A quantized embedding. Its matrix is the transposed table, so each id is one of `spec.outputs`."""
+    """A quantized embedding. Its matrix is the transposed embedding table, so each id is one of `spec.outputs`."""
 
     _padding_idx: int | None = None
 
@@ -275,7 +281,7 @@ def look_up(embedding: Layer, ids: np.ndarray) -> np.ndarray:
 
 
 def is_plain(layer: Layer, kind: type[Layer]) -> bool:
-    """Returns whether the layer is a `kind` that still computes what that class does."""
+    """Returns whether the layer is a `kind` with a weight, whose class overrides neither `forward` nor `__call__`."""
     has_its_methods = type(layer).forward is kind.forward and type(layer).__call__ is kind.__call__
     return isinstance(layer, kind) and has_its_methods and "weight" in layer._parameters
 
@@ -306,5 +312,5 @@ def compute_logits(head: Layer, rows: np.ndarray) -> np.ndarray:
     weight = view(head.weight)
     if is_transposed_head(head):
         return rows @ weight.T
-    is_plugin = plugins.kernels()._stack is None  # whose matmul need not take float weights
+    is_plugin = plugins.kernels()._stack is None  # a plugin's matmul need not take float weights
     return rows @ weight if is_plugin else plugins.kernels().matmul(Matrix(weight), rows)

@@ -21,7 +21,10 @@ _PACKED_WEIGHT = "qweight"
 
 @dataclass(frozen=True)
 class _SharedTokenizer:
-    """A tokenizer that a model's copies share and its pickles omit: with a chat template, it can be put in neither."""
+    """Holds a tokenizer that a model's copies share and its pickles omit.
+
+    A tokenizer with a chat template can be neither deep-copied nor pickled.
+    """
 
     tokenizer: Any
 
@@ -34,12 +37,13 @@ class _SharedTokenizer:
 
 @dataclass
 class ModelState:
-    """The state of a quantized model, or of one that is being prepared for it.
+    """The state of a quantized model, or of a float model that is being prepared for quantization.
 
     Attributes:
-        companions: The tokenizer's and other files that are saved with it, by name.
-        fusion: The fused path. Without one, `why_not_fused` says why.
-        vision_encoder: The fused path of a vision encoder that feeds it.
+        companions: The tokenizer and config files that are saved with the model, by file name.
+        fusion: The fused path, which runs all transformer blocks in one native call. If it is None, `why_not_fused`
+            says why.
+        vision_encoder: The fused path of the model's vision encoder, if it has one.
         preparation: The `Preparation`, while the model is calibrated by hooks or trained with fake quantization.
     """
 
@@ -63,6 +67,7 @@ class ModelState:
         return [fusion for fusion in (self.vision_encoder, self.fusion) if fusion]
 
     def attach(self, layer: Layer) -> None:
+        """Stores this state on the layer, where `find_state` and `get_state` find it."""
         vars(layer)[_ATTRIBUTE] = self
 
 
@@ -81,13 +86,17 @@ def is_being_prepared(model: Layer) -> bool:
 
 
 def guard_state_dicts(model: Layer) -> None:
-    """Makes a quantized model refuse the state dict of a float model, or of another recipe."""
+    """Makes a quantized model refuse the state dict of a float model, or of a model that was quantized differently."""
     for name in ("set_state_dict", "set_dict", "load_dict"):
         override(model, name, _set_state_dict)
 
 
 def _set_state_dict(model: Layer, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-    """Loads a state dict that fits. Norms without their weights would undo the scales that are folded into both."""
+    """Loads a state dict, unless it holds float or differently quantized weights for a quantized layer.
+
+    Skipping those weights and loading the rest would break the model: the scales of AWQ and SmoothQuant are folded into
+    both the norms and the weights, and only the norms would lose them.
+    """
     own = model.state_dict()
     for name, tensor in own.items():
         if not name.endswith(_PACKED_WEIGHT):

@@ -1,4 +1,4 @@
-"""Finds and swaps the layers of a model, their methods and their mode."""
+"""Finds and swaps the layers of a model, their methods and their train or eval mode."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ from paddle.nn import Layer
 
 from .vocabulary_head import lent_name
 
-# Stored results, and the fingerprints in them, know a tied table by its name in the embedding.
+# Quantized folders, and the fingerprints in them, know a tied weight by its name in the embedding, not in these heads.
 _HEADS = ("lm_head.", "cls.")
 
 
@@ -24,7 +24,10 @@ def sublayer(layer: Layer, path: str) -> Layer:
 
 
 def walk_layers(layer: Layer, path: str = "", seen: set[Layer] | None = None) -> Iterator[tuple[str, Layer]]:
-    """Yields the layer and all below it, with their paths. A shared layer comes twice, and what it holds once."""
+    """Yields the layer and all layers below it, with their paths.
+
+    A shared layer is yielded at each of its paths, and its sublayers only under the first.
+    """
     seen = set() if seen is None else seen
     yield path, layer
     if layer in seen:
@@ -77,7 +80,7 @@ def replace_at(model: Layer, path: str, new: Layer) -> Layer:
 def replace_everywhere(model: Layer, replacements: Mapping[Layer, Layer]) -> Layer:
     """Replaces layers in every place that holds them, and transfers their hooks.
 
-    The result is another object only if the model is itself one of them.
+    Returns the model, or its replacement if the model is itself one of the replaced layers.
     """
     for parent in model.sublayers(include_self=True):
         for holder in (parent._sub_layers, vars(parent)):
@@ -108,7 +111,7 @@ class _Override(functools.partial):
 
 
 def override(layer: Layer, name: str, function: Callable) -> None:
-    """Replaces a method on one instance."""
+    """Replaces a method on one instance. `function` gets the layer as its first argument."""
     method = _Override(function, layer)
     method.name = name
     method.displaced = own_method(layer, name)
@@ -120,7 +123,7 @@ def has_override(layer: Layer, name: str) -> bool:
 
 
 def own_method(layer: Layer, name: str) -> Callable | None:
-    """Returns what someone else has put on this instance in place of its class's method, if anything."""
+    """Returns the method that someone other than `override` has set on this instance, if there is one."""
     method = vars(layer).get(name)
     return method.displaced if isinstance(method, _Override) else method
 
@@ -145,6 +148,7 @@ def remove_overrides(model: Layer) -> None:
 
 @contextlib.contextmanager
 def _replacing_attribute(name: str, values: Mapping[Layer, object]) -> Iterator[None]:
+    """Temporarily sets the attribute `name` of each layer to that layer's value in `values`."""
     before = {layer: vars(layer).get(name) for layer in values}
     for layer, value in values.items():
         vars(layer)[name] = value
@@ -164,7 +168,7 @@ def replacing_forward(forwards: Mapping[Layer, Callable]) -> contextlib.Abstract
 
 
 def watching(watchers: Mapping[Layer, Callable[[paddle.Tensor], None]]) -> contextlib.AbstractContextManager[None]:
-    """Temporarily shows each function its layer's first input. A hook would miss one that is passed by keyword."""
+    """Temporarily calls each watcher with its layer's first input. A hook would miss an input passed by keyword."""
 
     def watched(forward: Callable, watcher: Callable[[paddle.Tensor], None], *args: Any, **kwargs: Any) -> Any:
         watcher(next(iter((*args, *kwargs.values()))))

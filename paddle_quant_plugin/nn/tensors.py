@@ -26,7 +26,7 @@ def to_tensor(array: np.ndarray) -> paddle.Tensor:
 
 
 def is_dense(tensor: object) -> bool:
-    """Returns whether this is a CPU tensor whose address leads to contiguous rows of float32 values."""
+    """Returns whether this is a non-empty, contiguous float32 CPU tensor, which a kernel can read by its address."""
     return (
         isinstance(tensor, paddle.Tensor)
         and tensor.dtype == paddle.float32
@@ -47,7 +47,7 @@ def to_tensor_like(array: np.ndarray, other: paddle.Tensor) -> paddle.Tensor:
 
 
 def is_cpu(place: Place) -> bool:
-    """Returns whether a place is the CPU. Each kind of place is a class without the general one's methods."""
+    """Returns whether a place is the CPU. Classes such as `CPUPlace` lack the methods of the general `Place`."""
     general = Place()
     general.set_place(place)
     return general.is_cpu_place()
@@ -76,9 +76,9 @@ def view(tensor: paddle.Tensor) -> np.ndarray:
 
 
 def cached_operand(layer: paddle.nn.Layer, build: Callable[[paddle.nn.Layer], _Operand], *settings: object) -> _Operand:
-    """Returns `build(layer)`, an operand made of views of a small float layer, for a path that runs with every call.
+    """Returns `build(layer)`: a kernel operand over a small float layer's parameters, which every call needs.
 
-    The result is cached until a parameter has other memory, or one of the `settings` changes.
+    The operand is cached until a parameter has other memory, or one of the `settings` changes.
     """
     key = [each.data_ptr() for each in layer._parameters.values() if each is not None], settings
     cached = _operands.setdefault(layer, CachedValue())
@@ -100,7 +100,7 @@ def to_array(tensor: paddle.Tensor, name: str, integers: bool | None = None) -> 
         _require_cpu_tensor(tensor, name)
     else:
         _require_tensor(tensor, name)
-    if integers is True and tensor.dtype not in (paddle.int64, paddle.int32):  # a legacy guard rebinds these names
+    if integers is True and tensor.dtype not in (paddle.int64, paddle.int32):  # OldIrGuard rebinds these names
         raise TypeError(f"{name} must be int64 or int32, not {tensor.dtype}")
     if integers is False and tensor.dtype != paddle.float32:
         raise TypeError(f"{name} must be float32, not {tensor.dtype}")
@@ -128,13 +128,16 @@ def fill(parameter: paddle.Tensor, array: np.ndarray) -> None:
 
 
 def share_memory(tensor: paddle.Tensor, owner: paddle.Tensor) -> None:
-    """Gives `tensor` the memory of `owner`. `get_tensor` does not keep its tensor alive, so it takes no temporary."""
+    """Makes `tensor` use the memory of `owner`.
+
+    `get_tensor` does not keep its tensor alive, so it must not be called on a temporary. The arguments hold both here.
+    """
     tensor.get_tensor()._share_data_with(owner.get_tensor())
 
 
 @contextlib.contextmanager
 def borrowing(pairs: Iterable[tuple[paddle.Tensor, paddle.Tensor]]) -> Iterator[None]:
-    """Temporarily gives the first tensor of each pair the memory of the second. It need have none of its own."""
+    """Temporarily makes the first tensor of each pair, which may be uninitialized, use the memory of the second."""
     with contextlib.ExitStack() as undo:
         for borrower, lender in pairs:
             memory = borrower.get_tensor()
@@ -153,7 +156,7 @@ def move(model: paddle.nn.Layer, device: str, staying: Container[int] = ()) -> N
     place = paddle.device._convert_to_place(device)
     members = [*model.parameters(), *model.buffers()]
     for layer in model.sublayers(include_self=True):
-        members.extend(vars(layer).values())  # some hosts keep tables as plain attributes
+        members.extend(vars(layer).values())  # some models keep tensors as plain attributes
     for tensor in members:
         is_movable = isinstance(tensor, paddle.Tensor) and id(tensor) not in staying and tensor._is_initialized()
         if is_movable and not tensor.place._equals(place):

@@ -14,8 +14,8 @@ from .surgery import remove_overrides, replace_everywhere
 _MIDDLE_CODE = 128  # the zero point of a symmetric grid of bytes
 
 
-class _Integers(Layer):
-    """An integer weight that gives its float form by a cast and a product, which Paddle Inference folds as it loads."""
+class _IntegerWeight(Layer):
+    """An integer weight that is dequantized by a cast and a product, which Paddle Inference folds as it loads."""
 
     def __init__(self, weight: QuantizedWeight) -> None:
         super().__init__()
@@ -34,10 +34,10 @@ class _Integers(Layer):
         return matrix[: self.inputs] if self.is_ragged else matrix
 
 
-class _Plain(Layer):
+class _TraceableLayer(Layer):
     """The replacement of a quantized linear layer or embedding, in plain operators."""
 
-    def __init__(self, layer: QuantizedLayer, integers: _Integers) -> None:
+    def __init__(self, layer: QuantizedLayer, integers: _IntegerWeight) -> None:
         super().__init__()
         self.integers = integers
         self.bias = layer.bias
@@ -55,7 +55,7 @@ class _Plain(Layer):
         if not self.is_table:
             output = paddle.matmul(x if self.rounding is None else self.rounding(x), self.weight)
             return output if self.bias is None else output + self.bias
-        rows = paddle.nn.functional.embedding(x, self.weight)  # with padding_idx, paddle2onnx rewrites the table
+        rows = paddle.nn.functional.embedding(x, self.weight)  # with padding_idx, paddle2onnx edits the weight
         if self._padding_idx is None:
             return rows
         is_token = x != self._padding_idx
@@ -65,14 +65,14 @@ class _Plain(Layer):
 def make_traceable(model: Layer, for_onnx: bool) -> Layer:
     """Returns a copy of the model that can be traced, in eval mode. Tied layers still share their integers."""
     model = copy_model(model)
-    remove_overrides(model)  # the fused path
-    integers: dict[int, _Integers] = {}
+    remove_overrides(model)  # removes the fused path, whose native calls cannot be traced
+    integers: dict[int, _IntegerWeight] = {}
     replacements = {}
     for layer in model.sublayers(include_self=True):
         if isinstance(layer, QuantizedLayer):
             if id(layer.qweight) not in integers:
-                integers[id(layer.qweight)] = _Integers(layer.matrix().unpack())
-            replacements[layer] = _Plain(layer, integers[id(layer.qweight)])
+                integers[id(layer.qweight)] = _IntegerWeight(layer.matrix().unpack())
+            replacements[layer] = _TraceableLayer(layer, integers[id(layer.qweight)])
     model = replace_everywhere(model, replacements)
     for layer in model.sublayers():
         if isinstance(layer, StaticFakeQuant):

@@ -15,7 +15,7 @@ from .fake_quant import ActivationFakeQuant, WeightFakeQuant, fake_quantize_bloc
 from .surgery import override
 
 _ATTRIBUTE = "_fake_quantization"
-# Users' state dicts hold the names below, so they stay.
+# Users' state dicts hold the names below, so they must not change. A "rounder" is a fake quantizer.
 FROZEN_QUANTIZER = "frozen_rounder"  # it keeps the calibrated grid of a weight that is not learned
 CONV_FUSIONS = "quantization_wires"  # the model's buffer that records the conv fusions
 _QUANTIZERS = ("weight_rounder", "input_rounder", "output_rounder", FROZEN_QUANTIZER)
@@ -23,7 +23,11 @@ _QUANTIZERS = ("weight_rounder", "input_rounder", "output_rounder", FROZEN_QUANT
 
 @dataclass
 class _LayerSetup:
-    """How a layer is fake-quantized. A convolution may fold in a batch `norm`, and share its `reader`'s scale."""
+    """How a layer is fake-quantized.
+
+    A convolution may fold in a batch `norm`, and quantize its output with the input scale of the next convolution, its
+    `reader`.
+    """
 
     spec: LayerSpec
     norm: Layer | None = None
@@ -33,7 +37,8 @@ class _LayerSetup:
 def add_fake_quantization(layer: Layer, spec: LayerSpec, grid: Grid | None) -> None:
     """Makes the layer compute what its quantized form will.
 
-    Without a `grid`, the weight is taken to be on its grid already, and is not learned.
+    `grid` has the weight's initial scales and zero points. If it is None, the weight is taken to be rounded already,
+    and gets no fake quantizer.
     """
     vars(layer)[_ATTRIBUTE] = _LayerSetup(spec)
     is_convolution = spec.kind == "convolution"
@@ -47,7 +52,7 @@ def add_fake_quantization(layer: Layer, spec: LayerSpec, grid: Grid | None) -> N
 
 
 def freeze_grid(layer: Layer, spec: LayerSpec, grid: Grid) -> None:
-    """Stores the calibrated grid of a weight that is not learned in its layer, and so in the state dict."""
+    """Stores the calibrated scales and zero points of an untrained weight in its layer, and so in the state dict."""
     quantizer = layer.add_sublayer(FROZEN_QUANTIZER, WeightFakeQuant(grid, spec.format))
     quantizer.log_scales.stop_gradient = True
 
@@ -67,7 +72,10 @@ def remove_fake_quantization(model: Layer) -> None:
 
 
 def fuse_convolution(convolution: Layer, norm: Layer | None, reader: Layer | None) -> None:
-    """Folds the norm into the convolution, on frozen statistics, and quantizes the output as the reader's input."""
+    """Folds the batch norm into the convolution, with frozen statistics.
+
+    If a `reader`, the next convolution, is given, the output is quantized with that reader's input scale.
+    """
     setup = vars(convolution)[_ATTRIBUTE]
     setup.norm = norm
     setup.reader = reader
@@ -90,6 +98,7 @@ def _output_quantizer(convolution: Layer) -> ActivationFakeQuant:
 
 
 def _linear_forward(layer: Layer, input: paddle.Tensor, *args: Any, **kwargs: Any) -> paddle.Tensor:
+    """Replaces the `forward` of a linear layer, with fake quantization of its input and weight as its spec asks."""
     spec = vars(layer)[_ATTRIBUTE].spec
     if spec.rotated:
         input = rotate_inputs(input)
@@ -104,6 +113,7 @@ def _linear_forward(layer: Layer, input: paddle.Tensor, *args: Any, **kwargs: An
 
 
 def _convolution_forward(layer: Layer, x: paddle.Tensor, *args: Any, **kwargs: Any) -> paddle.Tensor:
+    """Replaces the `forward` of a convolution, with fake quantization and its batch norm folded in."""
     setup = vars(layer)[_ATTRIBUTE]
     is_static = setup.spec.activations == "static"
     accumulator_scales = None

@@ -1,4 +1,8 @@
-"""A layer for a product with a vocabulary's table, in models that have none for it."""
+"""An output head as a layer, for models that compute their logits by a bare matmul, which could not be swapped out.
+
+Such a head shares its weight with the layer that owned the parameter, the holder. Unless the holder is an embedding, it
+no longer computes with the parameter, which is then said to be lent to the head.
+"""
 
 from typing import NamedTuple
 
@@ -51,7 +55,7 @@ class _DroppedParameter(NamedTuple):
 
 
 def lend_parameter(holder: Layer, name: str) -> None:
-    """Notes that a head now computes with this parameter. Its holder keeps it only for its name in checkpoints."""
+    """Marks a parameter as used only by a head. The holder keeps it so that its name in checkpoints stays the same."""
     vars(holder)[_LENT] = name
 
 
@@ -67,7 +71,7 @@ def _lent_parameters(model: Layer) -> list[tuple[Layer, str]]:
 
 
 def drop_replaced_weights(model: Layer) -> None:
-    """Removes the lent parameters whose heads have been quantized. Their holders still tell their shape and type."""
+    """Frees the lent parameters whose heads have been quantized. Each leaves a stand-in with its shape and type."""
     in_use = {id(layer.weight) for layer in model.sublayers() if isinstance(layer, VocabularyHead)}
     for holder, name in _lent_parameters(model):
         if id(holder._parameters[name]) not in in_use:
@@ -75,7 +79,7 @@ def drop_replaced_weights(model: Layer) -> None:
 
 
 def is_output_head(layer: Layer) -> bool:
-    """Returns whether the layer is one product with a vocabulary's table, and yet no plain `nn.Linear`."""
+    """Returns whether the layer is an output head that does one matmul to the vocabulary, but is no `nn.Linear`."""
     kind = type(layer)
     if kind is VocabularyHead or (kind.__module__, kind.__name__) == _TRANSPOSED_LINEAR:
         return True
@@ -93,7 +97,7 @@ def is_transposed_head(layer: Layer) -> bool:
 
 
 def tie_heads_to_embedding(model: Layer) -> None:
-    """Gives each head that has a weight of its own the embedding's table instead, as transformers does."""
+    """Replaces each lent parameter with the input embedding's weight, as Hugging Face's transformers ties them."""
     heads = [layer for layer in model.sublayers() if isinstance(layer, VocabularyHead)]
     for holder, name in _lent_parameters(model):
         table = model.get_input_embeddings().weight

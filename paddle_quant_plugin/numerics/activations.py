@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
-# "int8" has a dynamic scale for each block of values. "int16" adds a second such term, for the error of the first.
+# "int8" has a dynamic scale for each block of values. "int16" adds a second int8 term, for the first's error.
 # "static" is int8 with one scale, fixed by calibration. The order is that of `Precision` in kernels/csrc/api.h.
 Precision = Literal["int8", "int16", "static"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
@@ -21,7 +21,7 @@ _NEGLIGIBLE_SCALE = 1e-20
 
 @dataclass(frozen=True)
 class ByteGrid:
-    """The scale (`step`) and zero point of a uint8 activation, whose value is (code - zero) × step."""
+    """The scale (`step`) and zero point of a uint8 activation, whose value is (integer - zero) × step."""
 
     step: float
     zero: int
@@ -38,7 +38,7 @@ class ByteGrid:
 
 
 class QuantizedHeads(NamedTuple):
-    """Keys or values as int8 [..., head_dim], with a float32 scale for each vector, [...]."""
+    """Keys or values as int8 `integers` [..., head_dim], and the float32 scale of each vector in `steps` [...]."""
 
     integers: np.ndarray
     steps: np.ndarray
@@ -76,6 +76,7 @@ def quantize_heads(heads: np.ndarray, steps: np.ndarray | None = None) -> Quanti
 
 
 def _fake_quantize_blocks(blocks: np.ndarray) -> np.ndarray:
+    """Quantizes and dequantizes [..., block length], with a dynamic int8 scale for each activation block."""
     # The scale also covers each pair's sum, which is what keeps 16-bit multiply-adds from saturating.
     pair_sums = blocks[..., 0::2] + blocks[..., 1::2]
     value_peaks = np.abs(blocks).max(axis=-1, keepdims=True)

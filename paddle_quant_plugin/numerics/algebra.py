@@ -1,4 +1,4 @@
-"""The heavy linear algebra of calibration and solving. A run on an accelerator swaps in its own."""
+"""The heavy linear algebra of calibration and solving. A run on an accelerator swaps in a subclass of `Algebra`."""
 
 import contextlib
 from contextvars import ContextVar
@@ -11,10 +11,10 @@ from ..context import set_context
 class Algebra:
     """Linear algebra on the CPU, by BLAS. SciPy is imported on first use, since running a model needs none of it.
 
-    BLAS wants column-major arrays. The transpose of a row-major array is one, so passing that avoids a copy.
+    BLAS wants column-major arrays. A row-major array's transpose is column-major, so passing it avoids a copy.
 
-    NumPy and SciPy each bring a BLAS, whose threads spin for a while after a call and so slow the other's. Solving
-    therefore keeps to SciPy's, and `matmul` is for the portable kernels.
+    NumPy and SciPy each bring a BLAS, whose threads spin for a while after a call and so slow the other BLAS.
+    The solvers therefore use only SciPy's BLAS, and `matmul` is for the portable kernels.
     """
 
     def matmul(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -34,7 +34,7 @@ class Algebra:
         ssyrk(alpha=1.0, a=rows.T, beta=1.0, c=gram.T, overwrite_c=True)
 
     def cholesky(self, matrix: np.ndarray) -> np.ndarray | None:
-        """Returns the lower factor of a symmetric `matrix`, which it may overwrite, or None if there is no factor."""
+        """Returns the lower Cholesky factor of a symmetric `matrix`, which it may overwrite, or None if that fails."""
         from scipy.linalg import LinAlgError, cholesky
 
         try:

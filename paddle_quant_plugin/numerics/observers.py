@@ -43,7 +43,7 @@ class Observed:
             wide, and empty ones are left out.
         counts: float64 [bins]. How many values fell into each bin.
         sample_peaks: float32 [samples]. The largest magnitude of each calibration sample, in their order.
-        levels: How many positive codes will cover the range from 0 to the threshold.
+        levels: How many positive integers will cover the range from 0 to the threshold.
     """
 
     magnitudes: NDArray[np.float64]
@@ -53,7 +53,7 @@ class Observed:
 
     @classmethod
     def from_bins(cls, counts: np.ndarray, sample_peaks: np.ndarray, levels: int = INT8_MAX) -> "Observed":
-        """Builds one from `counts` [BINS], a sum of `bin_counts`. The other arguments are the fields of their names."""
+        """Builds an `Observed` from `counts` [BINS], a sum of `bin_counts`. The other arguments set the fields."""
         filled = np.flatnonzero(counts)
         centre_bits = (filled.astype(np.uint32) << _BIN_SHIFT) + _HALF_A_BIN
         magnitudes = np.minimum(centre_bits.view(np.float32), sample_peaks.max())

@@ -1,4 +1,4 @@
-"""Draws the vectors that a weight matrix multiplies, from which its Gram matrix is estimated."""
+"""Samples a layer's input vectors (for a convolution, im2col patches), from which its Gram matrix is estimated."""
 
 import math
 from typing import NamedTuple
@@ -23,7 +23,7 @@ class Window(NamedTuple):
 
 
 def _draw_positions(shape: tuple[int, ...], max_count: int, random: np.random.Generator) -> tuple[np.ndarray, ...]:
-    """Returns an index of up to `max_count` distinct positions in an array of this shape, in their order there."""
+    """Returns an index of up to `max_count` distinct random positions in an array of this shape, in row-major order."""
     count = math.prod(shape)
     chosen = random.choice(count, min(max_count, count), replace=False)
     return np.unravel_index(np.sort(chosen), shape)

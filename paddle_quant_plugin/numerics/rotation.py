@@ -1,7 +1,7 @@
-"""The rotation of `--rotate`: a Hadamard transform with fixed signs, on each whole run of 64 inputs.
+"""The rotation of `--rotate`: a Hadamard transform with fixed signs, on each rotation group of 64 consecutive inputs.
 
 It is orthogonal, so (X R)(Rᵀ W) equals X W. Each rotated value mixes 64 channels, which spreads any outlier among
-them, in the input and in the weight. Inputs past the last whole run stay as they are.
+them, in the input and in the weight. Inputs past the last whole group are not rotated.
 
 Ashkboos et al., "QuaRot: Outlier-Free 4-Bit Inference in Rotated LLMs", arXiv:2404.00456, section 3.1.
 """
@@ -11,13 +11,13 @@ import functools
 import numpy as np
 
 WIDTH = 64
-# Bit i says that input i of a run is negated. Stored weights depend on these, and kernels/csrc/api.h repeats them.
+# Bit i says that input i of a group is negated. Stored weights depend on these bits. kernels/csrc/api.h repeats them.
 SIGN_BITS = 0x9E3779B97F4A7C15
 
 
 @functools.cache
 def matrix() -> np.ndarray:
-    """Returns R for one run, float32 [64, 64]: the signs, and then Sylvester's Hadamard matrix over 8."""
+    """Returns R for one rotation group, float32 [64, 64]: diag(signs) times Sylvester's Hadamard matrix, over √64."""
     signs = np.array([-1 if SIGN_BITS >> bit & 1 else 1 for bit in range(WIDTH)])
     hadamard = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * (WIDTH.bit_length() - 1))
     return (signs[:, None] * hadamard / WIDTH**0.5).astype(np.float32)
@@ -34,17 +34,17 @@ def rotate_inputs(rows: np.ndarray) -> np.ndarray:
 
 def rotate_weight(weight: np.ndarray) -> np.ndarray:
     """Returns Rᵀ W, as a new array [inputs, outputs]."""
-    return _multiply_runs(matrix().T, weight)
+    return _multiply_groups(matrix().T, weight)
 
 
 def unrotate_weight(weight: np.ndarray) -> np.ndarray:
-    return _multiply_runs(matrix(), weight)
+    return _multiply_groups(matrix(), weight)
 
 
-def _multiply_runs(factor: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """Returns a copy of the weight in which each whole run of rows is multiplied by `factor` from the left."""
+def _multiply_groups(factor: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """Returns a copy of the weight in which each rotation group of rows is multiplied by `factor` from the left."""
     result = np.array(weight, np.float32, order="C")
     for start in range(0, len(weight) - WIDTH + 1, WIDTH):
-        run = result[start : start + WIDTH]
-        run[...] = factor @ run
+        group = result[start : start + WIDTH]
+        group[...] = factor @ group
     return result

@@ -22,9 +22,9 @@ class Scheme:
             "int8" to 8 bits, or "int16" to about 15, as the sum of two int8 terms.
         algorithm: What `--algorithm auto` stands for: an algorithm's name, or several joined by "+".
         aliases: Other names that `--scheme` takes.
-        table_weights: The format of embeddings and output heads.
-        weight_only: If true, only the native kernels quantize activations, because that makes them faster. The
-            portable kernels and other engines take them as they are.
+        table_weights: The format of embedding tables and output heads.
+        weight_only: If true, the scheme's activations are nominally float, and the portable kernels and other engines
+            do not quantize them. The native kernels still do, because integer matmuls are faster.
     """
 
     name: str
@@ -57,8 +57,8 @@ class LayerSpec:
 
     Attributes:
         transposed: Paddle holds the weight as [outputs, inputs].
-        tied_to: The layer whose weight this one shares. It then stores none of its own.
-        weight_only: The activations are quantized only where that is faster, which is on the native kernels.
+        tied_to: The layer whose weight this layer shares. A tied layer stores no weight of its own.
+        weight_only: If true, only the native kernels quantize the layer's input, for speed. Elsewhere it stays float.
         rotated: The weight is stored for an input that has been through `rotation.rotate_inputs`.
     """
 
@@ -74,7 +74,7 @@ class LayerSpec:
 
     @property
     def stored_bytes(self) -> int:
-        """Returns the bytes that the codes, scales and zero points take in a file."""
+        """Returns the bytes that the integer codes, scales and zero points take in a file."""
         if self.tied_to:
             return 0
         format = self.format

@@ -1,7 +1,8 @@
 """The quantized weight, w = (code - zero) * scale, with one scale for each group of inputs and each output.
 
-This module has its formats, the fitting of a grid, rounding to nearest, and the packing of narrow codes into bytes.
-Codes are packed along the first axis, and of two nibbles the even one is the low one.
+A code is the unsigned integer that is stored for one weight, and a grid is a weight's scales and zero points. This
+module has the formats, the fitting of a grid, rounding to nearest, and the packing of narrow codes into bytes. Codes
+are packed along the first axis, and a code with an even index goes in the low nibble.
 """
 
 import math
@@ -24,7 +25,8 @@ _MIN_SCALE = 2.0**-120
 SCALE_BITS = np.uint32(0xFFFFFF00)
 _HALF_OF_LOWEST_BYTE = 0x80
 
-# A matrix's scales are float16 if its widest group spans at least the first, and no scale is above the second.
+# A matrix's scales are float16 if its widest group spans _FLOAT16_MIN_SPAN or more, and no scale exceeds
+# _FLOAT16_MAX_SCALE.
 _FLOAT16_MIN_SPAN = 1e-3
 _FLOAT16_MAX_SCALE = 6e4
 _FLOAT16_MIN_SCALE = 2.0**-24
@@ -44,7 +46,8 @@ class WeightFormat:
     """How a weight [inputs, outputs] is quantized.
 
     Attributes:
-        bits: The width of a code, 4 or 8. A language model's budget also chooses 5 and 6.
+        bits: The width of an integer code, 4 or 8. Under `--max-drop` or `--max-size`, a language model's layers may
+            also get 5 or 6.
         group_size: How many consecutive inputs of one output share a scale: a multiple of 16 (of 32, with 5 or 6
             bits), or -1 for all of them. The last group is shorter if this does not divide the inputs.
         symmetric: If true, every zero point is the middle code, 2 ** (bits - 1). If false, each group has its own.
@@ -64,7 +67,10 @@ class WeightFormat:
 
     @property
     def code_range(self) -> CodeRange:
-        """Returns the codes in use. Symmetric 8 bits leave out code 0, to span -127 to 127; fewer cannot spare one."""
+        """Returns the integer codes in use.
+
+        A symmetric 8-bit format leaves out code 0, to span -127 to 127. Narrower formats cannot spare a code.
+        """
         low = 1 if self.symmetric and self.bits > max(MIDDLE_BITS) else 0
         return CodeRange(low, 2**self.bits - 1)
 
@@ -89,7 +95,7 @@ class GraphFormat(WeightFormat):
 class Grid:
     """The values that a weight's codes can stand for: (code - zero) * scale.
 
-    Get one from `Problem.grid`, whose scales survive being stored.
+    Get a grid from `Problem.grid`, which rounds the scales so that a file stores them exactly.
 
     Attributes:
         scales: float32 [groups, outputs], positive. The distance between the values of neighbouring codes.
@@ -183,7 +189,10 @@ def fit_grid(low: np.ndarray, high: np.ndarray, format: WeightFormat) -> Grid:
 
 
 def to_storable_scales(scales: np.ndarray, format: WeightFormat) -> np.ndarray:
-    """Returns positive scales that survive storage: float16 for groups if it fits, else 16 significant bits."""
+    """Rounds scales to positive values that files and kernels hold exactly.
+
+    Group-wise scales become float16 values if they fit that range. All others keep 16 significant bits.
+    """
     has_groups = format.group_size > 0
     if has_groups and _FLOAT16_MIN_SPAN / 2**format.bits <= scales.max() <= _FLOAT16_MAX_SCALE:
         return np.maximum(scales, _FLOAT16_MIN_SCALE).astype(np.float16).astype(np.float32)
@@ -197,7 +206,7 @@ def scale_words(scales: np.ndarray) -> np.ndarray:
 
 
 def min_max_grid(weight: np.ndarray, format: WeightFormat) -> Grid:
-    """Returns the grid that clips nothing of a weight [inputs, outputs]."""
+    """Returns the grid from each group's minimum to its maximum, for a weight [inputs, outputs]. It clips nothing."""
     groups = split_groups(weight, format)
     return fit_grid(groups.min(axis=1), groups.max(axis=1), format)
 
@@ -214,7 +223,7 @@ def to_codes(values: np.ndarray, scales: np.ndarray, zeros: np.ndarray, format: 
 
 
 def rounding_error(groups: np.ndarray, grid: Grid, format: WeightFormat) -> np.ndarray:
-    """Returns the dequantized less the float values, for a weight in the shape that `split_groups` gives."""
+    """Returns the dequantized minus the float values, for a weight in the shape that `split_groups` gives."""
     scales = grid.scales[:, None]
     zeros = grid.zeros[:, None].astype(np.float32)
     error = to_codes(groups, scales, zeros, format)
@@ -239,13 +248,13 @@ def round_to_nearest(weight: np.ndarray, format: WeightFormat, grid: Grid | None
 def quantize_symmetric(
     weight: np.ndarray, bits: int, axis: int | None, peak: float | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns a tensor of any shape as int8, or as int16 above 8 bits, and the scales that broadcast to it.
+    """Quantizes a tensor of any shape. Returns its int8 values (int16 above 8 bits), and scales that broadcast to it.
 
     Args:
         weight: The float32 tensor.
         bits: The width of the integers, sign included.
         axis: The axis with a scale for each index, or None for one scale.
-        peak: If given, the magnitude that one scale covers, whatever the tensor holds.
+        peak: If given, there is one scale, which covers this magnitude. `axis` is then ignored.
     """
     if peak is not None:
         peaks = np.full([1] * weight.ndim, peak, np.float32)
@@ -261,7 +270,7 @@ def quantize_symmetric(
 
 
 def pack_nibbles(codes: np.ndarray) -> np.ndarray:
-    """Packs uint8 [length, ...] into [(length + 1) // 2, ...]. After an odd length, the last high nibble is zero."""
+    """Packs uint8 [length, ...] into [(length + 1) // 2, ...]. If the length is odd, the last high nibble is zero."""
     packed = codes[0::2].copy(order="K")
     odd_codes = codes[1::2]
     packed[: len(odd_codes)] |= odd_codes << 4
@@ -282,7 +291,7 @@ def packed_length(length: int, bits: int) -> int:
 
 
 def pack_codes(codes: np.ndarray, bits: int) -> np.ndarray:
-    """Packs the codes' low four bits as nibbles, followed by each higher bit by itself, eight to a byte."""
+    """Packs the codes' low four bits as nibbles, followed by a bit plane for each higher bit, eight codes to a byte."""
     high_bits = [np.packbits(codes & (1 << bit), axis=0, bitorder="little") for bit in range(4, bits)]
     return np.concatenate([pack_nibbles(codes & LOW_NIBBLE), *high_bits])
 

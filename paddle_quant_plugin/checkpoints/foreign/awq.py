@@ -1,4 +1,4 @@
-"""AWQ's GEMM format, which lmdeploy writes and reads. Its matrices are [inputs, outputs]."""
+"""Reads and writes AWQ's GEMM format, which lmdeploy uses. Its matrices are [inputs, outputs]."""
 
 from collections.abc import Iterable
 
@@ -44,7 +44,7 @@ def _why_unsupported(weight: QuantizedWeight, group_size: int) -> str | None:
 
 
 def settings(layers: dict[str, ForeignLayer], in_float: Iterable[str]) -> QuantizationConfig:
-    """Returns the `quantization_config` of a model with these quantized `layers`, and others left `in_float`."""
+    """Returns a model's `quantization_config`. `layers` are quantized, and `in_float` names the float layers."""
     group_size = next(iter(layers.values())).weight.format.group_size
     for name, layer in layers.items():
         reason = _why_unsupported(layer.weight, group_size)

@@ -1,4 +1,4 @@
-"""What other tools' formats have in common: linear layers under Hugging Face's names."""
+"""Shared code for other tools' ("foreign") quantized formats, whose linear layers have Hugging Face's names."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -19,7 +19,12 @@ _COMMON_GROUP_SIZES = (128, 64, 32, 16)
 
 @dataclass(frozen=True)
 class ForeignLayer:
-    """A quantized linear layer. `activations` is "float" if it is weight-only, "int8", or "static" with a scale."""
+    """A quantized linear layer, as another tool's format stores it.
+
+    Attributes:
+        activations: "float" if the layer is weight-only, "int8" with dynamic scales, or "static" with a static scale.
+        step: The static scale of the input.
+    """
 
     weight: QuantizedWeight
     activations: str = "float"
@@ -27,7 +32,7 @@ class ForeignLayer:
 
 
 def middle_code(bits: int) -> int:
-    """Returns the unsigned code that stands for a signed zero."""
+    """Returns the unsigned integer code that stands for zero in a symmetric format."""
     return 2 ** (bits - 1)
 
 
@@ -58,9 +63,9 @@ def unpack_words(words: np.ndarray, bits: int, count: int) -> np.ndarray:
 
 
 def build_weight(codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray | None, bits: int) -> QuantizedWeight:
-    """Returns the weight of codes [inputs, outputs], and scales and zero points that broadcast to [groups, outputs].
+    """Builds a weight from codes [inputs, outputs], and scales and zero points that broadcast to [groups, outputs].
 
-    A symmetric weight has no zero points.
+    `zeros` is None for a symmetric weight.
     """
     inputs, outputs = codes.shape
     groups = len(scales)

@@ -1,4 +1,4 @@
-"""compressed-tensors, which vLLM, transformers and lmdeploy read. Its matrices are [outputs, inputs]."""
+"""Reads and writes compressed-tensors, which vLLM, transformers and lmdeploy load. Matrices are [outputs, inputs]."""
 
 import json
 from collections import defaultdict
@@ -15,7 +15,7 @@ METHOD = "compressed-tensors"
 MARK = "weight_scale"  # each quantized layer has this tensor
 OWN_TENSORS = ("weight", "weight_packed", "weight_shape", MARK, "weight_zero_point", "input_scale", "input_zero_point")
 
-_PACKED = "pack-quantized"  # unsigned codes in int32 words
+_PACKED = "pack-quantized"  # unsigned integer codes in int32 words
 _UNPACKED = "int-quantized"  # signed codes in int8
 _READABLE_FORMATS = (_PACKED, _UNPACKED, "naive-quantized")
 
@@ -35,7 +35,7 @@ def _describe_scheme(layer: ForeignLayer) -> dict[str, object]:
 
 
 def settings(layers: dict[str, ForeignLayer], in_float: Iterable[str]) -> QuantizationConfig:
-    """Returns the `quantization_config` of a model with these quantized `layers`, and others left `in_float`."""
+    """Returns a model's `quantization_config`. `layers` are quantized, and `in_float` names the float layers."""
     common.require_whole_groups(layers, METHOD)
     names_by_scheme: dict[str, list[str]] = defaultdict(list)
     for name, layer in layers.items():
@@ -100,7 +100,7 @@ def _read_required(read_part: PartReader, name: str) -> np.ndarray:
 
 
 def _read_weight(read_part: PartReader, packed: np.ndarray | None) -> QuantizedWeight:
-    """Reads a layer's weight, whose codes are `packed`, or else are int8."""
+    """Reads a layer's weight from the int32 words in `packed`, or if that is None from its int8 `weight` tensor."""
     scales = np.atleast_1d(_read_required(read_part, "weight_scale"))
     scales = scales.reshape(len(scales), -1)  # [outputs, groups], or [1, 1] for a scale per tensor
     if packed is None:
@@ -131,7 +131,7 @@ def read(read_part: PartReader, config: QuantizationConfig) -> ForeignLayer:
     packed = read_part("weight_packed")
     weight = _read_weight(read_part, packed)
 
-    # Static activations are taken over only if they are symmetric, and have one scale for the whole tensor.
+    # A static activation scale is imported only if it is symmetric and per-tensor.
     scale = read_part("input_scale")
     zero_point = read_part("input_zero_point")
     if scale is not None and scale.size == 1 and (zero_point is None or not zero_point.any()):

@@ -1,4 +1,7 @@
-"""Reads the arguments of a call that was meant for the host's own method, and decides whether it can run fused."""
+"""Reads the arguments of an intercepted call to a model, and decides whether the call can take the fused path.
+
+The fused path runs whole transformer blocks in one native call. The host is the library that defines the model.
+"""
 
 import functools
 import inspect
@@ -46,9 +49,9 @@ def fill_from_config(layer: Layer, call: Arguments, names: Iterable[str]) -> Non
 
 
 def has_users_forward(fusion: Fusion, layer: Layer) -> bool:
-    """Returns whether the `forward` of the layer's class has been patched, and if so notes the fallback.
+    """Returns whether a user has patched the `forward` of the layer's class, and if so records the fallback reason.
 
-    Such a `forward` may take any arguments, so this comes before they are read.
+    Such a `forward` may take any arguments, so call this function before reading them.
     """
     if not is_users_function(type(layer).forward, fusion.transformer.table_packages):
         return False
@@ -62,7 +65,7 @@ def is_set(value: object) -> bool:
 
 
 def route_call(fusion: Fusion, call: Arguments, supported: Container[str], input: paddle.Tensor | None = None) -> Route:
-    """Returns how this call runs. The fused path knows only the `supported` arguments."""
+    """Returns whether this call runs fused, or else why not. The fused path knows only the `supported` arguments."""
     for name, value in call.items():
         if name not in supported and is_set(value):
             return Route(fallback_reason=f"the call asks for {name}")
@@ -72,11 +75,11 @@ def route_call(fusion: Fusion, call: Arguments, supported: Container[str], input
 
 
 def is_users_method(transformer: Transformer, name: str) -> bool:
-    """Returns whether the model's method of this name is a user's, on the instance or on its class."""
+    """Returns whether a user has replaced the model's method of this name, on the instance or on its class."""
     model = transformer.model
     return bool(own_method(model, name)) or is_users_function(getattr(type(model), name), transformer.table_packages)
 
 
 def only_hides_padding(mask: np.ndarray) -> bool:
-    """Returns whether a mask is all ones and zeros. The families differ in what they make of other values."""
+    """Returns whether a mask is all ones and zeros. Model families differ in what they make of other values."""
     return bool(((mask == 0) | (mask == 1)).all())

@@ -1,4 +1,8 @@
-"""Detects any change that would make some layers compute something else than the fused path that replaces them."""
+"""Detects changes to a model, such as a new hook or a patched method, that the fused path would ignore.
+
+The fused path runs whole transformer blocks in one native call, and never calls the layers that it replaces. The host
+is the library that defines those layers, such as PaddleNLP.
+"""
 
 import operator
 import sys
@@ -21,9 +25,9 @@ _SLOTS = ("_sub_layers", "_parameters", "_buffers", "_forward_pre_hooks", "_forw
 _SETTING_TYPES = (bool, int, float, str, FunctionType, type(None))
 _BOOKKEEPING = set(vars(Layer()))
 
-# The hosts' modules import functions from these, and decorate their own with them.
+# The hosts' modules import functions and decorators from these packages, so those do not count as a user's code.
 _LIBRARIES = {*sys.stdlib_module_names, "numpy", "decorator", "typing_extensions", __name__.partition(".")[0]}
-_NOT_COMPUTING = ("__init__", "extra_repr")  # one host patches the latter on Paddle's own layers, for all
+_NOT_COMPUTING = ("__init__", "extra_repr")  # a host patches `extra_repr` on Paddle's own layers, process-wide
 
 
 class LayerDescription(NamedTuple):
@@ -34,7 +38,10 @@ class LayerDescription(NamedTuple):
 
 
 def describe_layer(layer: Layer, idle_settings: Collection[str]) -> LayerDescription:
-    """Returns a layer's class and settings. All linear layers get the same, since their operands say the rest."""
+    """Returns a layer's class and settings, without the `idle_settings`, which do not affect what it computes.
+
+    All linear layers get the same description, since the kernels' operands hold all that matters about them.
+    """
     if isinstance(layer, QuantizedLayer) or is_plain(layer, paddle.nn.Linear):
         return LayerDescription(QuantizedLayer, {})
     settings: dict[str, object] = {
@@ -46,7 +53,7 @@ def describe_layer(layer: Layer, idle_settings: Collection[str]) -> LayerDescrip
 
 
 def describe_difference(one: Sequence[LayerDescription], other: Sequence[LayerDescription]) -> str | None:
-    """Returns words for the first layer or setting of `one` that differs in the `other`, or None if none does."""
+    """Names the first layer or setting of `one` that differs in the `other`, or returns None if none does."""
     if [each.kind for each in one] != [each.kind for each in other]:
         return "a layer"
     for first, second in zip(one, other, strict=True):
@@ -68,8 +75,9 @@ class Snapshot:
 
     Args:
         layers: The layers that the fused path replaces.
-        packages: The packages whose code the fused path is known to compute.
-        callers: Layers whose classes' code is replaced as well, and whose hooks still run.
+        packages: The packages whose code the fused path is known to reproduce. Code from elsewhere is a user's.
+        callers: Layers whose `forward` the fused path replaces, but which are still called. Only their classes are
+            watched, since their hooks still run.
     """
 
     def __init__(self, layers: Sequence[Layer], packages: Collection[str], callers: Sequence[Layer] = ()) -> None:
@@ -114,14 +122,16 @@ class Snapshot:
         ]
 
     def is_current(self) -> bool:
+        """Returns whether nothing that is watched has changed since the snapshot was taken."""
         # This runs for every call of the model, so it stays out of Python loops.
         return self._current_state() == self._state and all(map(operator.is_, self._objects(), self._held))
 
     def needs_gradients(self) -> bool:
+        """Returns whether a call now would have to compute gradients for one of the layers' parameters."""
         return paddle.is_grad_enabled() and not all(parameter.stop_gradient for parameter in self.parameters)
 
     def find_users_code(self) -> str | None:
-        """Returns a fallback reason if a layer would run a method or a function that is not the host's."""
+        """Returns a fallback reason if a layer would run a method or a function that is not the host's own code."""
         for layer in self.layers:
             for name in vars(layer):
                 if callable(getattr(type(layer), name, None)) and own_method(layer, name):
@@ -155,5 +165,5 @@ def is_users_function(member: object, packages: Collection[str]) -> bool:
     package = function.__globals__.get("__name__", "").partition(".")[0]
     if package not in packages and package not in _LIBRARIES:
         return True
-    # PaddleNLP wraps a patch on its `forward`.
+    # PaddleNLP wraps a patched `forward` in a function of its own, so the wrapped function is checked too.
     return is_users_function(getattr(function, "__wrapped__", None), packages)

@@ -1,4 +1,7 @@
-"""Compares the fused block with the host's own, before any model uses it."""
+"""Checks that a fused transformer block computes what the model's own layers do, before the model uses it.
+
+A fused block runs in one call of our kernels. The host is the library that defines the layers, such as PaddleNLP.
+"""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -25,7 +28,7 @@ _FLOAT_NOISE = 1e-5  # of the whole output
 
 
 class _StackFinished(BaseException):
-    """The signal that leaves the host's forward pass where the fused path ends."""
+    """Raised to abort the host's forward pass after the layers that the fused path replaces."""
 
 
 def build_stack(*blocks: Block) -> Stack:
@@ -35,7 +38,7 @@ def build_stack(*blocks: Block) -> Stack:
 
 
 def check_against_host(transformer: Transformer) -> None:
-    """Runs a few tokens through the first block in both ways. Raises NotFusable unless they agree.
+    """Runs a few tokens through the first block, fused and in the host's layers. Raises NotFusable if the two differ.
 
     The later blocks need not hold their weights.
     """
@@ -51,7 +54,7 @@ def check_against_host(transformer: Transformer) -> None:
             "final norm": _is_close(transformer.final_norm(block_output), final, final),
             "embedding": _is_close(trial.hidden, block_input, block_input),
         }
-    except Exception as error:  # a wrong table can make either side raise anything
+    except Exception as error:  # a wrong architecture table can make either side raise anything
         raise NotFusable(f"the {transformer.table.name} table does not fit the model ({error!r})") from error
     for part, agrees in agreements.items():
         if not agrees:

@@ -1,4 +1,8 @@
-"""A quantized decoder's `past_key_values` and its forward pass, which runs fused if it can, or else layer by layer."""
+"""A quantized decoder's `past_key_values` and its forward pass.
+
+A call takes the fused path, which runs all transformer blocks in one native call, if it can. Otherwise it goes layer by
+layer through the code of the host, which is PaddleNLP or PaddleX.
+"""
 
 import contextlib
 import threading
@@ -23,7 +27,7 @@ from .transformer import Dimensions, Transformer
 
 HostCache = Sequence[Sequence[paddle.Tensor]]  # keys and values for each layer
 
-_claiming = threading.Lock()
+_reserve_lock = threading.Lock()
 
 _PROMPT_CHUNK = 768  # tokens a call: bounds the scratch memory, and lets Ctrl-C through
 _MIN_CHUNK = 64
@@ -42,10 +46,15 @@ _is_generating: ContextVar[bool] = ContextVar("is_generating", default=False)
 
 
 class KVCache(Sequence):
-    """A cache that reads like the host's tuple of (keys, values) per layer, and like it never changes.
+    """An immutable KV cache that reads like the host's tuple of (keys, values) per layer.
 
-    Longer caches share its store and append to it. Only the first to continue may; any other gets a copy.
-    While it is `generating`, only the last position's logits are wanted.
+    `reserve` returns a longer cache, which shares this cache's store and appends to it. Only the first continuation may
+    share the store; any later continuation gets a copy.
+
+    Attributes:
+        length: How many tokens it holds.
+        token_axis: The axis of the tokens in the tensors that the host reads from it.
+        generating: If true, a forward pass that continues the cache returns only its last position's hidden states.
     """
 
     def __init__(self, store: CacheStore, length: int, token_axis: int, generating: bool = False) -> None:
@@ -59,7 +68,10 @@ class KVCache(Sequence):
     def empty(
         cls, fusion: Fusion, batch: int, tokens: int, generating: bool = False, transient: bool = False
     ) -> "KVCache":
-        """Returns an empty cache for a fused model, with room for `tokens` in each of `batch` sequences."""
+        """Returns an empty cache for a fused model, with capacity for `tokens` in each of `batch` sequences.
+
+        A `transient` cache serves one forward pass, so its layers may share their memory.
+        """
         dimensions = fusion.transformer.dimensions
         store = CacheStore(fusion.cache_formats, batch, dimensions.kv_heads, dimensions.head_dim, tokens, transient)
         return cls(store, 0, fusion.transformer.table.cache_token_axis, generating)
@@ -79,8 +91,11 @@ class KVCache(Sequence):
         return cache
 
     def reserve(self, tokens: int, limit: int) -> "KVCache":
-        """Returns this cache, longer by `tokens`, which the caller then writes. Spare room stays within `limit`."""
-        with _claiming:
+        """Returns a cache that is longer by `tokens`, whose keys and values the caller then writes.
+
+        A store that must be copied gets spare capacity, up to `limit` tokens in all.
+        """
+        with _reserve_lock:
             is_taken = self._is_continued
             self._is_continued = True
         length = self.length + tokens
@@ -90,7 +105,10 @@ class KVCache(Sequence):
         return KVCache(store, length, self.token_axis, self.generating)
 
     def truncate(self, length: int, generating: bool = True) -> "KVCache":
-        """Returns the first tokens, for a caller that has the store to itself. Continuing overwrites the others."""
+        """Returns a cache of the first `length` tokens, over the same store.
+
+        Continuing it overwrites the later tokens, so the caller must be the store's only user.
+        """
         return KVCache(self.store, length, self.token_axis, generating)
 
     def select(self, sequences: np.ndarray) -> "KVCache":
@@ -141,7 +159,7 @@ class CacheLayer(Sequence):
 
 @dataclass
 class DecoderTokens:
-    """New tokens, as ids [batch, tokens] or embeddings [batch, tokens, width], after `past` cached ones."""
+    """A call's new tokens, as ids [batch, tokens] or embeddings [batch, tokens, width], after `past` cached tokens."""
 
     values: np.ndarray
     past: int = 0
@@ -177,7 +195,8 @@ def run_fused(
 ) -> tuple[np.ndarray, KVCache]:
     """Runs tokens through the fused blocks, and returns the final hidden states and the longer cache.
 
-    If the cache is `generating`, the hidden states are those of the last position alone.
+    If the cache is `generating`, the hidden states cover only the last position. If `chunked` is set, a long
+    prompt is prefilled in several native calls.
     """
     limit = transformer.dimensions.context_limit
     positions = tokens.checked_positions(transformer.dimensions)
@@ -205,7 +224,7 @@ def run_fused(
 
 
 def positions_without_padding(visible: np.ndarray) -> np.ndarray:
-    """Returns each token's position. Padding takes none, so a padded sequence gives what it gives alone."""
+    """Returns each token's position. Padding is not counted, so a padded sequence gives the same output as unpadded."""
     return np.maximum(visible.cumsum(-1) - 1, 0)
 
 
@@ -213,8 +232,8 @@ def install_decoder(fusion: Fusion, forward: Callable, generate_methods: Iterabl
     """Puts the fused path behind a decoder's `forward` and, if the model has a head, behind parts of `generate`.
 
     Args:
-        forward: `decoder_forward`, or a function that ends in it.
-        generate_methods: Each replaces the model's method of the same name, unless a user has written that.
+        forward: `decoder_forward`, or a function that delegates to it.
+        generate_methods: Each replaces the model's method of the same name, unless a user has replaced that method.
     """
     transformer = fusion.transformer
     fusion.override(transformer.base, "forward", forward)
@@ -228,7 +247,7 @@ def install_decoder(fusion: Fusion, forward: Callable, generate_methods: Iterabl
 
 
 def generating() -> contextlib.AbstractContextManager[None]:
-    """Temporarily has a fused decoder return a prompt's last position alone, which spares the head the others."""
+    """Temporarily has a fused decoder return only a prompt's last position, so that the LM head skips the others."""
     return set_context(_is_generating, True)
 
 
@@ -272,7 +291,7 @@ def run_decoder(
 
 
 def _read_tokens(base: Layer, call: Arguments, for_kernels: bool) -> DecoderTokens:
-    """Checks a call's tensors, and returns them as arrays. A mask that says more than padding is left out."""
+    """Checks a call's tensors, and returns them as arrays. A mask that does more than hide padding is left out."""
     if (call["input_ids"] is None) == (call["inputs_embeds"] is None):
         raise ValueError("pass either input_ids or inputs_embeds")
     if call["inputs_embeds"] is None:
@@ -294,7 +313,7 @@ def _read_tokens(base: Layer, call: Arguments, for_kernels: bool) -> DecoderToke
 
 
 def _prepare_cache(fusion: Fusion, past: HostCache | None, tokens: DecoderTokens, transient: bool = False) -> KVCache:
-    """Returns the `KVCache` that a call continues: a new one, its own, or a copy of one in the host's form."""
+    """Returns the `KVCache` that a call continues: a new cache, `past` itself, or a copy of `past` in our layout."""
     batch, count = tokens.values.shape[:2]
     dimensions = fusion.transformer.dimensions
     if past is None:
@@ -312,7 +331,7 @@ def _run_layer_by_layer(base: Layer, fusion: Fusion, call: Arguments, tokens: De
     limit = fusion.transformer.dimensions.context_limit
     positions = tokens.checked_positions(fusion.transformer.dimensions)
     given = call["input_ids"] if call["inputs_embeds"] is None else call["inputs_embeds"]
-    # Left alone, most families restart the positions at zero after a cache.
+    # Without position ids, most model families restart the positions at zero after a cache.
     call["position_ids"] = to_tensor_like(np.array(positions, np.int64, order="C"), given)
     if not (fusion.has_int8_cache and call["use_cache"]):
         if isinstance(past, KVCache):
@@ -330,7 +349,10 @@ def _run_layer_by_layer(base: Layer, fusion: Fusion, call: Arguments, tokens: De
 
 
 def _int8_cache_attention(attention: Layer, *args: Any, **kwargs: Any) -> object:
-    """Runs an attention layer, and moves its new keys and values into the int8 cache, so only one layer's are float."""
+    """Runs the host's attention layer, and moves its new keys and values into the int8 cache.
+
+    So only one layer's keys and values exist in float at a time.
+    """
     output = type(attention).forward(attention, *args, **kwargs)
     past = next((value for value in (*args, *kwargs.values()) if isinstance(value, CacheLayer)), None)
     if past is None:

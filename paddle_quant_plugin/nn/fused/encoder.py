@@ -1,4 +1,7 @@
-"""An encoder's embeddings, blocks and heads on arrays. The padding at the end of each sequence is skipped."""
+"""Runs an encoder's embeddings, fused transformer blocks and task head on NumPy arrays, without Paddle's overhead.
+
+The padding at the end of each sequence is skipped. The host is the library that defines the model, such as PaddleNLP.
+"""
 
 import contextlib
 import functools
@@ -23,11 +26,11 @@ from .calls import Arguments, bind_arguments, only_hides_padding, route_call
 from .fusion import get_fusion
 from .transformer import Transformer
 
-_ROWS_PER_CALL = 1024  # keeps the activations in the cache, and lets Ctrl-C through
+_ROWS_PER_CALL = 1024  # keeps the activations in the CPU's cache, and lets Ctrl-C through
 _skips_padding = ContextVar("skips_padding", default=True)
 
 _PER_TOKEN = ("input_ids", "token_type_ids", "position_ids", "attention_mask")
-# The host's forward passes go by these as they run.
+# The host's forward passes read these options from the config in every call.
 _CONFIG_OPTIONS = ("return_dict", "output_hidden_states", "output_attentions", "use_cache")
 
 
@@ -37,10 +40,10 @@ def computing_padding() -> contextlib.AbstractContextManager[None]:
 
 
 class Packing:
-    """The positions of a padded batch that are computed. They become rows, one sequence after the other.
+    """Maps a padded batch to packed rows, one sequence after the other without its trailing padding, and back.
 
-    One position of padding is computed too, and the later ones repeat it. Zeros would not do: heads such as UIE's
-    read every position, and have learnt what padding looks like.
+    One position of padding is computed too, and the later positions repeat it. Zeros would not do: a head such as UIE's
+    reads every position, and has learnt what padding looks like.
 
     Args:
         visible: bool [batch, tokens], false for the tokens that no other attends to.
@@ -54,7 +57,7 @@ class Packing:
             self.lengths = np.array([tokens] * batch)
             self._is_computed = visible
         else:
-            visible = visible | ~visible.any(1, keepdims=True)  # the hosts lower all of its scores alike
+            visible = visible | ~visible.any(1, keepdims=True)  # in the hosts, masking all tokens masks none
             # Where the padding that may be skipped begins in each sequence.
             ends = tokens - visible[:, ::-1].argmax(1) if _skips_padding.get() else np.full(batch, tokens, np.intp)
             self.lengths = ends if only_first else np.minimum(ends + 1, tokens)
@@ -75,7 +78,7 @@ class Packing:
         return rows[self.starts[:, None] + positions]
 
     def split(self) -> Iterable[slice]:
-        """Returns the runs of sequences that each take one call of the kernels, with about as many rows in each."""
+        """Returns a slice of the batch's sequences for each call of the kernels, with about as many rows in each."""
         rows = len(self.visible)
         if rows <= _ROWS_PER_CALL:
             return [slice(0, len(self.starts))]
@@ -89,7 +92,7 @@ def run_encoder(
 ) -> np.ndarray:
     """Runs the packed `rows` through the blocks, overwrites them, and returns the last block's output.
 
-    The result has all rows or, if the packing is `only_first`, one for each sequence.
+    The output has all rows or, if `packing.only_first` is set, one row for each sequence.
 
     Args:
         penalties: What is added to attention's scores, float32 [batch, heads or 1, tokens, tokens].
@@ -145,7 +148,7 @@ class LazyTuple(tuple):
 
 
 class EncoderTokens(NamedTuple):
-    """An encoder's inputs, each [batch, tokens]. Those that a call leaves to the model are None."""
+    """An encoder's inputs, each [batch, tokens]. An input that the call does not give is None."""
 
     ids: np.ndarray
     token_type_ids: np.ndarray | None
@@ -153,7 +156,7 @@ class EncoderTokens(NamedTuple):
 
 
 def embed_packed(transformer: Transformer, tokens: EncoderTokens, packing: Packing) -> np.ndarray:
-    """Returns the first block's input, as packed rows."""
+    """Computes the encoder's embedding layer, and returns the first block's input as packed rows."""
     embeddings = sublayer(transformer.base, transformer.table.embedding)
     parts = embeddings._sub_layers
     positions = tokens.positions
@@ -195,18 +198,18 @@ def _multiply(layer: Layer, rows: np.ndarray) -> np.ndarray:
 
 
 class HeadOutput(NamedTuple):
-    """The way from the final hidden states to one of a model's outputs.
+    """How one of a model's outputs is computed from the final hidden states.
 
     Attributes:
         steps: What the final hidden states go through, in order: linear layers by their paths, and functions.
-        is_pooled: Whether it is made of each sequence's first token alone.
+        is_pooled: Whether the output is computed from each sequence's first token alone.
     """
 
     steps: tuple[str | Callable[[np.ndarray], np.ndarray], ...] = ()
     is_pooled: bool = False
 
     def layers(self, owner: Layer) -> list[Layer]:
-        """Returns the linear layers among the steps. Raises KeyError if the owner lacks one."""
+        """Returns the linear layers among the steps. Raises KeyError if `owner`, the model, lacks one of them."""
         return [sublayer(owner, step) for step in self.steps if isinstance(step, str)]
 
     def compute(self, owner: Layer, rows: np.ndarray, packing: Packing) -> np.ndarray:
@@ -218,11 +221,12 @@ class HeadOutput(NamedTuple):
         return rows if self.is_pooled else packing.unpack(rows)
 
 
+# A model's outputs, in order. None stands for an output that is None.
 EncoderHead = tuple[HeadOutput | None, ...]
 
 
 def has_plain_layers(owner: Layer, head: EncoderHead) -> bool:
-    """Returns whether the owner has all layers of this head, each a quantized or a plain float linear layer."""
+    """Returns whether the model `owner` has all layers of this head, each a quantized or a plain float linear layer."""
     try:
         return all(is_linear(layer) for output in head if output for layer in output.layers(owner))
     except KeyError:
@@ -231,11 +235,13 @@ def has_plain_layers(owner: Layer, head: EncoderHead) -> bool:
 
 @dataclass(frozen=True)
 class ArrayForward:
-    """A replacement of an encoder model's whole `forward`, which a trial has shown to give the same outputs.
+    """A replacement of an encoder model's whole `forward`, which computes on NumPy arrays.
+
+    It is built only after a trial, in which a few test calls gave the same outputs as the model's own `forward`.
 
     Attributes:
-        masked_ids: The tokens that the model masks if it is given no mask.
-        gives_cache: Whether keys and values follow the head's outputs.
+        masked_ids: The token ids that the model treats as padding if it is given no mask.
+        gives_cache: Whether the model also returns its keys and values, after the head's outputs.
         options: The `config_options` at the time of the trial.
     """
 
@@ -269,7 +275,7 @@ class ArrayForward:
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _supports(self, owner: Layer, call: Arguments) -> bool:
-        """Returns whether the call and the model are like those that the trial verified."""
+        """Returns whether the trial covered this kind of call, and the model's config and head are unchanged."""
         ids = call["input_ids"]
         mask = call.get("attention_mask")
         given = [call[name] for name in _PER_TOKEN if call.get(name) is not None]

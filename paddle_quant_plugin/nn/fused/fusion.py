@@ -1,4 +1,7 @@
-"""Decides whether a model's blocks can run in one native call, and keeps that call in step with the layers."""
+"""Decides whether a model can take the fused path, which runs all its transformer blocks in one native call.
+
+The decision, and the kernels' view of the weights, are renewed whenever the model's layers change.
+"""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -39,7 +42,7 @@ class _CachedRoute(NamedTuple):
 
 
 class Fusion:
-    """The fused path of one model. It is given a cache format for each block.
+    """The fused path of one model. `cache_formats` has the format of each transformer block's KV cache.
 
     Attributes:
         last_fallback_reason: Why the latest call went layer by layer, if it did.
@@ -63,7 +66,10 @@ class Fusion:
         override(layer, name, function)
 
     def take_as_original(self) -> None:
-        """Takes the layers as they are now to be what the fused path computes. Any later change makes it fall back."""
+        """Records the layers' present classes and settings as the state that the fused path reproduces.
+
+        After any later change to them, calls fall back to running layer by layer.
+        """
         self._original = self.transformer.describe(self.transformer.bypassed_layers())
         self._original_surroundings = self.transformer.describe(self.transformer.surroundings())
         self._route = CachedValue()
@@ -85,7 +91,7 @@ class Fusion:
         )
 
     def route(self) -> Route:
-        """Returns how a call would run at this moment."""
+        """Returns whether a call would run fused at this moment, or else why not."""
         kernels = plugins.kernels()
         if kernels._stack is None or kernels.name == "portable":
             return Route(fallback_reason=f"the {kernels.name} kernels have no fused block")
@@ -104,9 +110,11 @@ class Fusion:
         )
 
     def may_skip_surroundings(self, owner: Layer | None = None) -> bool:
-        """Returns whether nothing would be missed if the layers around the blocks were not called.
+        """Returns whether the layers around the blocks, such as the head, may be computed without calling them.
 
-        Those are the `owner` and its layers. The owner is the model, by default, or its base model.
+        They may not if a call would do more, for example run a hook or a user's code, or track gradients. The layers in
+        question are the `owner`, which is the model (by default) or its base model, and its layers outside the fused
+        path.
         """
         transformer = self.transformer
         slot = self._base_surroundings if owner is transformer.base else self._surroundings
@@ -123,7 +131,7 @@ class Fusion:
         return cached.route.fallback_reason is None and not cached.snapshot.needs_gradients()
 
     def static_cache_scales(self) -> dict[str, np.ndarray]:
-        """Returns the scales [keys and values, heads] of each attention layer whose cache has static ones."""
+        """Returns the scales [keys and values, heads] of each attention layer whose KV cache has static scales."""
         formats = zip(self.transformer.attention_names(), self.cache_formats, strict=True)
         return {name: format.static_scales for name, format in formats if format.static_scales is not None}
 
@@ -135,6 +143,7 @@ class Fusion:
             warn_of_slow_path(reason)
 
     def _build_route(self, make_stack: Callable[[Sequence[Block]], Stack], snapshot: Snapshot) -> Route:
+        """Returns a route through a new stack of the current blocks, or the reason why they cannot run fused."""
         transformer = self.transformer
         changed = describe_difference(self._original, transformer.describe(snapshot.layers))
         if changed:

@@ -1,7 +1,10 @@
-"""The generation loop: continuous batching, with a prefix cache, prompt lookup and the hosts' sampling.
+"""The generation loop for fused decoders: continuous batching, a prefix cache, prompt lookup and sampling.
 
-A step reads each weight once, however many requests it serves. The kernels give a token the same bits alone, in a batch
-and in a longer pass. So neither draft tokens nor the prefix cache change any result.
+Prompt lookup is speculative decoding whose draft tokens are copied from earlier in the sequence. Sampling follows the
+hosts, PaddleNLP and PaddleX.
+
+A decode step reads each weight once, however many requests it serves. The kernels give a token the same bits alone, in
+a batch and in a longer pass. So neither draft tokens nor the prefix cache change any output.
 """
 
 import contextlib
@@ -31,23 +34,26 @@ _MIN_SHARED_TOKENS = 16  # a shorter prefix is not worth checking
 
 Prefill = tuple[np.ndarray, KVCache]  # a prompt's final hidden states, and its cache
 
-_KEY_TOKENS = 3
-# Pairs of the tokens that have matched so far, and of the draft tokens for such a match.
-# A pass takes four rows at a time, and a wrong guess costs its share of one.
+_KEY_TOKENS = 3  # the length of the n-grams that prompt lookup searches for
+# Pairs of (least tokens matched, draft tokens to propose). The kernels take four rows at a time, so a longer draft
+# and the latest token together fill whole groups of four. A rejected draft token wastes its row.
 _DRAFT_LENGTHS = ((16, 11), (8, 7), (5, 3), (_KEY_TOKENS, 1))
 _MAX_MATCH = _DRAFT_LENGTHS[0][0]
 
-_INITIAL_ROOM = 32  # new tokens. A cache that is full doubles.
-_CHAT_ROOM = 2048  # in the prefix cache, which spares the next turns a copy. Untouched room takes no memory.
+_INITIAL_SPARE_TOKENS = 32  # a new KV cache's capacity beyond the prompt. A cache that is full doubles.
+_CHAT_SPARE_TOKENS = 2048  # the same with a prefix cache, so that later turns need no copy. Unused pages are free.
 _reuses_text = ContextVar("reuses_text", default=True)
 
 
-# Adds a token to each request, given a row of logits for each. It may write into those.
+# Adds a token to each request, given a row of logits for each. It may overwrite the logits.
 Chooser = Callable[[Sequence["DecodeRequest"], np.ndarray], None]
 
 
 class PrefixCache:
-    """The KV cache of the latest finished request. Whoever takes it has it alone. Copies and pickles start empty."""
+    """The KV cache of the latest finished request, kept for a next prompt that begins alike, as in a chat.
+
+    `prefill` removes the entry, so no two threads ever share it. Copies and pickles of a `PrefixCache` start empty.
+    """
 
     def __init__(self) -> None:
         self._entry: dict[None, tuple[Stack, TransformerInputs, KVCache]] = {}  # a dict, since `pop` is atomic
@@ -56,16 +62,17 @@ class PrefixCache:
         return PrefixCache, ()
 
     def store(self, stack: Stack, text: TransformerInputs, cache: KVCache) -> None:
-        """Keeps the cache that `stack` computed for the start of the text, in place of any earlier one."""
+        """Keeps the KV cache that `stack` computed for the start of the sequence `text`, replacing any entry."""
         self._entry[None] = (stack, text, cache)
 
     def prefill(
         self, stack: Stack, prompt: TransformerInputs, prefill_rest: Callable[[TransformerInputs, KVCache], Prefill]
     ) -> Prefill | None:
-        """Has `prefill_rest` run what is new in the prompt. Returns None if too little of it is in the cache.
+        """Prefills a prompt by reusing the cached prefix, and calling `prefill_rest` for the remaining tokens.
 
-        Weights can be overwritten in place, which nothing reports. So the last shared token is run again, and must
-        leave the same keys and values in the last layer.
+        Returns None if too short a prefix is cached, or if the cache is stale. Weights can be overwritten in place,
+        which nothing reports. So the last shared token is run again, and must leave the same keys and values in the
+        last layer.
         """
         entry = self._entry.pop(None, None)
         if entry is None or entry[0] is not stack:
@@ -84,7 +91,10 @@ class PrefixCache:
 
 
 class PromptLookup:
-    """Prompt lookup for one growing text: where it repeats an earlier passage, the rest of that is a good draft."""
+    """Proposes draft tokens for one growing sequence.
+
+    If its latest tokens repeat an earlier passage, the tokens that followed that passage are the draft.
+    """
 
     def __init__(self, prompt_ids: Sequence[int]) -> None:
         self._prompt_length = len(prompt_ids)
@@ -105,6 +115,7 @@ class PromptLookup:
         return self._text[self._source : self._source + length]
 
     def _add(self, token: int) -> None:
+        """Appends a token, and follows the current match or else looks for a new match."""
         self._text.append(token)
         key = tuple(self._text[-_KEY_TOKENS:])
         if self._source is not None and self._text[self._source] == token:
@@ -114,7 +125,7 @@ class PromptLookup:
         self._after[key] = len(self._text)
 
     def _match_length(self, source: int) -> int:
-        """Returns how many of the latest tokens equal those before the index `source`."""
+        """Returns how many of the latest tokens equal the tokens just before the index `source`."""
         limit = min(source, _MAX_MATCH)
         differing = (back for back in range(limit) if self._text[source - 1 - back] != self._text[-1 - back])
         return next(differing, limit)
@@ -127,12 +138,15 @@ def plain_decoding() -> contextlib.AbstractContextManager[None]:
 
 @dataclass(frozen=True)
 class Decoder:
-    """A decoder's blocks, with what lies before and after them.
+    """All that generation needs of a language model: its embedding, its fused transformer blocks and its LM head.
 
     Attributes:
+        transformer: Describes the model, and computes the steps around the blocks: RoPE tables and the final norm.
+        stack: The kernels' form of the blocks, which runs them all in one native call.
+        cache_formats: The format of each block's KV cache.
         embed: Returns the embeddings of token ids.
         head: Returns the logits of final hidden states [rows, width].
-        prefix_cache: Where each finished request leaves its cache, for the next that begins alike.
+        prefix_cache: Where each finished request leaves its KV cache, for a next request with the same prefix.
     """
 
     transformer: Transformer
@@ -148,7 +162,11 @@ class Decoder:
         return _reuses_text.get() and not self.transformer.rotary_follows_length
 
     def prefill(self, prompt: TransformerInputs, room: int = 0, last_only: bool = False) -> Prefill:
-        """Returns one prompt's final hidden states, [tokens, width], and its cache, with `room` for more tokens."""
+        """Runs one whole prompt, and returns its final hidden states, [tokens, width], and a new KV cache.
+
+        The cache has capacity for `room` more tokens. If `last_only` is set, only the last token's hidden states are
+        returned.
+        """
         capacity = min(prompt.length + room, self.transformer.dimensions.context_limit)
         store = self.stack.new_cache(self.cache_formats, 1, capacity)
         return self.prefill_rest(
@@ -156,7 +174,7 @@ class Decoder:
         )
 
     def prefill_rest(self, prompt: TransformerInputs, cache: KVCache) -> Prefill:
-        """Runs the rest of a prompt whose start is in the cache. Returns its hidden states and the longer cache."""
+        """Runs the prompt's tokens that are not in the cache. Returns their hidden states and the longer cache."""
         rest = slice(cache.length, None)
         tokens = DecoderTokens(prompt.hidden[:, rest].copy(), cache.length, prompt.positions[..., rest])
         hidden, cache = decoder.run_fused(self.transformer, self.stack, tokens, cache)
@@ -174,11 +192,16 @@ def choose_greedily(requests: Sequence["DecodeRequest"], logits: np.ndarray) -> 
 
 @dataclass(eq=False)
 class DecodeRequest:
-    """One prompt, and the tokens that have been chosen for it so far.
+    """A request to generate from one prompt, with the tokens that have been generated so far.
 
     Attributes:
-        prompt_ids: The prompt's own tokens, which drafts may be taken from.
-        choose: Adds the next token. The requests of one batch share it, and `row` is their index in that batch.
+        prompt: The prompt's embeddings and positions.
+        max_tokens: The most tokens to generate.
+        end_ids: The tokens that end the generation.
+        prompt_ids: The prompt's token ids, for prompt lookup and the repetition penalty.
+        choose: Picks the next token from the logits, and appends it. The requests of one `generate` call share it.
+        row: The request's index in the batch of that `generate` call.
+        tokens: The generated tokens.
     """
 
     prompt: TransformerInputs
@@ -209,7 +232,7 @@ class _RunningRequest:
         return self._highest_position + len(self.request.tokens)
 
     def draft(self, context_limit: int) -> list[int]:
-        """Returns draft tokens from prompt lookup, no more than the request and the context have room for."""
+        """Returns draft tokens from prompt lookup, within the request's `max_tokens` and the context limit."""
         request = self.request
         self._lookup = self._lookup or PromptLookup(request.prompt_ids)
         wanted = request.max_tokens - len(request.tokens)
@@ -220,14 +243,14 @@ class _RunningRequest:
 def run_continuous_batching(model: Decoder, requests: Iterable[DecodeRequest], size: int) -> Iterator[DecodeRequest]:
     """Yields each request as it finishes, with the tokens that it would get alone.
 
-    Up to `size` requests run at a time, and the next takes the place of one that ends.
+    Up to `size` requests run at a time, and a waiting request takes the place of each that ends.
     """
     waiting = iter(requests)
     running: list[_RunningRequest] = []
     while True:
         newcomers = list(itertools.islice(waiting, size - len(running)))
         if newcomers:
-            running += _start(model, newcomers)
+            running += _start_requests(model, newcomers)
         elif running:
             _advance(model, running)
         else:
@@ -240,7 +263,7 @@ def run_continuous_batching(model: Decoder, requests: Iterable[DecodeRequest], s
             yield each.request
 
 
-def _choose(requests: Sequence[DecodeRequest], logits: np.ndarray) -> None:
+def _choose_tokens(requests: Sequence[DecodeRequest], logits: np.ndarray) -> None:
     """Adds a token to each request, from its row of logits. Neighbours with the same chooser are served together."""
     start = 0
     for choose, group in itertools.groupby(requests, lambda each: each.choose):
@@ -249,31 +272,34 @@ def _choose(requests: Sequence[DecodeRequest], logits: np.ndarray) -> None:
         start += len(batch)
 
 
-def _start(model: Decoder, requests: Sequence[DecodeRequest]) -> list[_RunningRequest]:
+def _start_requests(model: Decoder, requests: Sequence[DecodeRequest]) -> list[_RunningRequest]:
     """Runs each request's prompt, and chooses its first token."""
     last_states, caches = zip(*(_prefill(model, request) for request in requests), strict=True)
-    _choose(requests, model.head(np.concatenate(last_states)))
+    _choose_tokens(requests, model.head(np.concatenate(last_states)))
     return list(map(_RunningRequest, requests, caches))
 
 
 def _prefill(model: Decoder, request: DecodeRequest) -> Prefill:
-    """Runs a request's prompt, or only what the prefix cache lacks of it."""
+    """Runs a request's prompt, or only the part of it that is not in the prefix cache."""
     prompt = request.prompt
     if model.prefix_cache is None or not model.reuses_text:
-        return model.prefill(prompt, min(_INITIAL_ROOM, request.max_tokens), last_only=True)
+        return model.prefill(prompt, min(_INITIAL_SPARE_TOKENS, request.max_tokens), last_only=True)
     return model.prefix_cache.prefill(model.stack, prompt, model.prefill_rest) or model.prefill(
-        prompt, _CHAT_ROOM, last_only=True
+        prompt, _CHAT_SPARE_TOKENS, last_only=True
     )
 
 
 def _advance(model: Decoder, running: Sequence[_RunningRequest]) -> None:
-    """Adds one or more tokens to each request. Only a lone one gets drafts: a batch already shares the weight reads."""
+    """Adds one or more tokens to each request.
+
+    Only a request that runs alone gets draft tokens, since a batch already shares the reads of the weights.
+    """
     is_lone = len(running) == 1 and model.reuses_text
     draft = running[0].draft(model.transformer.dimensions.context_limit) if is_lone else []
     if draft:
         _verify_draft(model, running[0], draft)
     else:
-        _choose([each.request for each in running], _step(model, running))
+        _choose_tokens([each.request for each in running], _step(model, running))
 
 
 def _broadcast_positions(transformer: Transformer, positions: np.ndarray) -> np.ndarray:
@@ -302,7 +328,7 @@ def _step(model: Decoder, running: Sequence[_RunningRequest]) -> np.ndarray:
 
 
 def _verify_draft(model: Decoder, lone: _RunningRequest, draft: list[int]) -> None:
-    """Runs the latest token and the draft in one pass, and accepts tokens while the chosen ones follow the draft."""
+    """Runs the latest token and the draft in one pass, and accepts tokens while the choices match the draft."""
     request = lone.request
     past = lone.cache.length
     ids = np.array([[request.tokens[-1], *draft]])
@@ -320,11 +346,13 @@ def _verify_draft(model: Decoder, lone: _RunningRequest, draft: list[int]) -> No
 
 
 class TokenSampler:
-    """The `Chooser` of one call of `generate`. Its callbacks see the whole batch, with the rows that have ended.
+    """Chooses the tokens of one `generate` call, with its logits processors, stopping criteria and streamer.
+
+    It is a `Chooser`. Those callbacks see the whole batch, including the rows that have ended.
 
     Args:
         prompts: The token ids [batch, tokens], with any padding.
-        call: The arguments of the host's method.
+        call: The arguments of the host's generation method, by name.
         settings: How tokens are drawn, or None for a greedy search.
     """
 
@@ -352,7 +380,7 @@ class TokenSampler:
 
     def __call__(self, requests: Sequence[DecodeRequest], logits: np.ndarray) -> None:
         rows = [each.row for each in requests]
-        logits = self._process(requests, rows, logits)
+        logits = self._apply_logits_processors(requests, rows, logits)
         tokens, scores = self._draw(rows, logits) if self._settings else _take_likeliest(logits)
         for request, token, score in zip(requests, tokens, scores, strict=True):
             request.tokens.append(token)
@@ -369,7 +397,9 @@ class TokenSampler:
             for request in requests:
                 request.max_tokens = 0
 
-    def _process(self, requests: Sequence[DecodeRequest], rows: list[int], logits: np.ndarray) -> np.ndarray:
+    def _apply_logits_processors(
+        self, requests: Sequence[DecodeRequest], rows: list[int], logits: np.ndarray
+    ) -> np.ndarray:
         """Returns the logits after the caller's logits processors."""
         if self._penalty is not None:
             # In place, where the hosts' own processor copies all of the logits twice.
@@ -397,6 +427,7 @@ class TokenSampler:
 
 
 def _is_host_class(value: object, name: str) -> bool:
+    """Returns whether the value's class is PaddleNLP's or PaddleX's class of this name, without importing either."""
     return type(value).__name__ == name and type(value).__module__.startswith(("paddlenlp.", "paddlex."))
 
 

@@ -1,4 +1,7 @@
-"""Lets the host's own forward pass make a decoder's prompt: the text's embeddings with the image's among them."""
+"""Captures the prompt that a vision-language model gives its decoder: the embeddings of its text and images.
+
+The model's own forward pass, which is the host's (PaddleX's) code, builds the prompt, and is aborted at the decoder.
+"""
 
 from abc import abstractmethod
 from contextvars import ContextVar
@@ -12,12 +15,12 @@ from .calls import Arguments, bind_arguments
 from .decoder import decoder_forward
 from .transformer import Transformer, TransformerInputs
 
-# A model may serve several threads, so nothing on it can say that a call is to stop at the decoder.
+# A model may serve several threads, so the flag that stops a call at the decoder cannot be stored on the model.
 _wants_prompt: ContextVar[bool] = ContextVar("wants_prompt", default=False)
 
 
 class InputsCaptured(BaseException):
-    """The signal that leaves the host's forward pass where some blocks begin, with their inputs."""
+    """Raised to abort the host's forward pass just before some transformer blocks. It carries their inputs."""
 
     def __init__(self, inputs: TransformerInputs) -> None:
         self.inputs = inputs
@@ -38,7 +41,7 @@ def document_decoder_forward(decoder: Layer, *args: Any, **kwargs: Any) -> objec
 def capture_decoder_inputs(model: Layer, arguments: Arguments) -> TransformerInputs:
     """Runs the first step of generation as far as the decoder, and returns the decoder's inputs.
 
-    Either the model's decoder is fused, or the caller has some layer raise `InputsCaptured`.
+    The decoder's `forward` must be `document_decoder_forward`, or the caller must make a layer raise `InputsCaptured`.
     """
     try:
         with set_context(_wants_prompt, True):
@@ -49,12 +52,12 @@ def capture_decoder_inputs(model: Layer, arguments: Arguments) -> TransformerInp
 
 
 class VisionEncoder(Transformer):
-    """The blocks that turn an image's patches into a part of the prompt."""
+    """The transformer blocks that turn an image's patches into a part of the prompt."""
 
     @abstractmethod
     def read_call(self, args: tuple, kwargs: Arguments) -> TransformerInputs:
-        """Returns what the whole model gives the `stack_owner` in these arguments."""
+        """Returns the first block's inputs, given the arguments of a call to the layer that runs the blocks."""
 
     @abstractmethod
     def wrap_output(self, hidden: np.ndarray) -> object:
-        """Returns the last block's output in the form that the `stack_owner` gives it."""
+        """Returns the last block's output in the form in which the layer that runs the blocks would return it."""

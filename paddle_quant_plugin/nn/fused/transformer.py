@@ -1,4 +1,8 @@
-"""A model's transformer blocks as the fused path sees them: a family's table, and what the host adds to it."""
+"""Describes a model's transformer blocks to the fused path, which runs them all in one native call.
+
+The description has two parts: the architecture table of the model's family, which names the layers, and a subclass of
+`Transformer` for the host, which is the library that defines the model, such as PaddleNLP.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
@@ -40,7 +44,7 @@ class TransformerInputs(NamedTuple):
 
     Attributes:
         hidden: [batch, tokens, width].
-        positions: [batch, tokens], after any `Dimensions.position_axes`.
+        positions: [*`Dimensions.position_axes`, batch, tokens].
     """
 
     hidden: np.ndarray
@@ -51,7 +55,7 @@ class TransformerInputs(NamedTuple):
         return self.hidden.shape[1]
 
     def followed_by(self, embedded: np.ndarray) -> "TransformerInputs":
-        """Returns this one sequence with further tokens [1, tokens, width], which go on from its highest position."""
+        """Returns this single sequence with tokens [1, tokens, width] appended, at the positions after its highest."""
         count = embedded.shape[1]
         following = np.broadcast_to(self.positions.max() + 1 + np.arange(count), (*self.positions.shape[:-1], count))
         positions = np.concatenate([self.positions, following], axis=-1)
@@ -73,10 +77,10 @@ class Projections(NamedTuple):
 
 @dataclass(frozen=True)
 class Dimensions:
-    """The sizes and settings that a model's config adds to its family's table.
+    """The sizes and settings that a model's config adds to its family's architecture table.
 
     Attributes:
-        context_limit: The most tokens that it takes.
+        context_limit: The most tokens that the model takes.
         position_axes: The shape of one token's position. In an image it has a row and a column, and may have a time.
     """
 
@@ -99,14 +103,15 @@ def _first_present(alternatives: Sequence[tuple[str, ...]], block: Layer) -> tup
 
 
 class Transformer(ABC):
-    """A model, bound to its family's table. Each host has subclasses that supply what the table does not say.
+    """A model with its family's architecture table. Each host has subclasses that supply what the table does not say.
 
     Attributes:
-        base: The model without its task's head, which lies at `base_path` in it.
-        host_packages: The packages whose code the fused path is written to compute.
-        table_packages: The `host_packages`, and the package of a plugin's family, whose table vouches for its blocks.
-        idle_settings: The attributes of the host's layers that do not bear on what they compute.
-        rotary_follows_length: Whether a token's angles depend on the length of its pass.
+        base: The model without its task head. It is the layer at `base_path` in `model`.
+        host_packages: The packages whose code the fused path reproduces. Code from elsewhere is a user's change.
+        table_packages: The `host_packages`, and the package that defines the model's family. That may be a plugin's
+            package, whose architecture table vouches for its blocks.
+        idle_settings: The names of attributes of the host's layers that do not affect what the layers compute.
+        rotary_follows_length: Whether a token's RoPE angles depend on the length of the sequence, as with dynamic NTK.
         output_class: The host's class for a decoder's `last_hidden_state` and `past_key_values`.
     """
 
@@ -132,7 +137,7 @@ class Transformer(ABC):
 
     @property
     def stack_owner(self) -> Layer:
-        """Returns the layer whose forward pass the fused path replaces."""
+        """Returns the layer that loops over the blocks, whose `forward` the fused path replaces."""
         return self.base if self.table.causal else sublayer(self.base, self.table.blocks.rpartition(".")[0])
 
     def bypassed_roots(self) -> list[Layer]:
@@ -144,7 +149,7 @@ class Transformer(ABC):
         return [layer for root in self.bypassed_roots() for layer in root.sublayers(include_self=True)]
 
     def surroundings(self, owner: Layer | None = None) -> list[Layer]:
-        """Returns the `owner`, by default the model, and those of its layers that the fused path does not bypass."""
+        """Returns the layers outside the fused path: the `owner`, by default the model, and its layers not bypassed."""
         bypassed = set(self.bypassed_layers())
         layers = (self.model if owner is None else owner).sublayers(include_self=True)
         return [layer for layer in layers if layer not in bypassed]
@@ -154,10 +159,11 @@ class Transformer(ABC):
         return Snapshot(self.bypassed_layers(), self.table_packages, callers=[self.stack_owner])
 
     def describe(self, layers: Sequence[Layer]) -> list[LayerDescription]:
+        """Returns each layer's class and settings, for detecting a change or a difference between blocks."""
         return [describe_layer(layer, self.idle_settings) for layer in layers]
 
     def find_unlike_block(self) -> str | None:
-        """Returns a fallback reason if a block differs from the first, which alone is compared with the host's."""
+        """Returns a fallback reason if a block differs from the first. Only the first is checked against the host."""
         first, *others = (self.describe(block.sublayers(include_self=True)) for block in self.blocks)
         for index, other in enumerate(others, 1):
             differing = describe_difference(first, other)
@@ -174,7 +180,10 @@ class Transformer(ABC):
         return [f"{name}.{self.table.attention}" for name in self.block_names]
 
     def block(self, index: int, matrix: Callable[[str], Matrix], array: Callable[[str], np.ndarray | None]) -> Block:
-        """Returns one block's operands. The two functions give its matrices and other parameters by their paths."""
+        """Returns one block as the kernels take it. `matrix` and `array` look up its linear layers and norm tensors.
+
+        Both functions take a path within the block.
+        """
         return Block(
             attention_norm=self.block_norm(index, self.table.attention_norm, array),
             mlp_norm=self.block_norm(index, self.table.mlp_norm, array),
@@ -244,11 +253,11 @@ class Transformer(ABC):
         return None
 
     def packed_rotary(self, length: int) -> np.ndarray | None:
-        """Returns the rotary table of a `PackedBatch`, or None unless the model is an encoder with RoPE."""
+        """Returns an encoder's RoPE table [length, head_dim], cosines then sines, or None if the model has none."""
         return None
 
     def trial_ids(self) -> np.ndarray:
-        """Returns the few token ids on which the fused path is compared with the host's."""
+        """Returns the few token ids on which the fused path is compared with the host's layers."""
         count = min(_TRIAL_TOKENS, self.dimensions.context_limit)
         return (np.arange(count, dtype=np.int64) + 3) % self.dimensions.vocabulary  # past the usual ids of padding
 
@@ -258,7 +267,7 @@ class Transformer(ABC):
 
     @abstractmethod
     def trial(self) -> TransformerInputs:
-        """Returns the inputs on which the fused path is compared with the host's, always the same ones."""
+        """Returns the fixed test inputs on which the fused path is compared with the host's layers."""
 
     @abstractmethod
     def run_trial(self) -> None:
@@ -268,7 +277,7 @@ class Transformer(ABC):
 def bind_transformer(
     kind: Callable[[Layer, str, Architecture], Transformer], model: Layer, bound: BoundTable
 ) -> Transformer:
-    """Returns a host's `kind` of transformer for a model. Raises NotFusable unless the table describes the model."""
+    """Builds the `Transformer` subclass `kind` for a model. Raises NotFusable unless the table describes the model."""
     try:
         transformer = kind(model, bound.base_path, bound.table)
         linears = [sublayer(block, name) for block in transformer.blocks for name in transformer.projections.names]
@@ -301,6 +310,7 @@ class TextTransformer(Transformer):
         return not self.table.position_bias and (self.table.causal or not self.table.rotary)
 
     def trial_tokens(self) -> TokenSample:
+        """Returns the `trial_ids` as a sample."""
         ids = self.trial_ids()
         return TokenSample(ids, np.zeros_like(ids))
 
@@ -322,7 +332,7 @@ class TextTransformer(Transformer):
 
     @abstractmethod
     def run_base(self, sample: TokenSample) -> None:
-        """Calls the host's own forward pass of the base model."""
+        """Runs a sample through the host's own forward pass of the base model, and discards the output."""
 
     @abstractmethod
     def finish(self, sample: TokenSample, hidden: np.ndarray) -> object:
