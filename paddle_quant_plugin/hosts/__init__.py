@@ -1,1 +1,1 @@
-"""The patches and workarounds for each host: PaddleNLP, PaddleX, paddleocr and PaddleSlim."""
+"""The patches and workarounds for each host library: PaddleNLP, PaddleX, paddleocr and PaddleSlim."""

@@ -1,4 +1,8 @@
-"""Checks the hosts for `doctor`. They are imported in a fresh process, to see what a user's script would."""
+"""Checks for `doctor` that the hosts (PaddleNLP, PaddleX and paddleocr) import, and that our patches apply to them.
+
+The hosts are imported in a fresh process, to see what a user's script would see. A *feature* is a group of patches in
+`patches.py`. It is *lost* if one of them cannot be applied.
+"""
 
 import json
 import os
@@ -19,14 +23,17 @@ _TESTED_VERSIONS = "PaddleNLP 3.0.0b4, and PaddleX and paddleocr 3.7 and 3.8"
 
 
 class FeatureState(NamedTuple):
-    """Whether a feature is "active", "lost" or patched "on first use", and what its patches replace."""
+    """A feature's `state` ("active", "lost" or patched "on first use"), and the `targets` of its patches."""
 
     state: str
     targets: list[str]
 
 
 class Diagnosis(NamedTuple):
-    """The state of the hosts: `findings` by title, `features` by name, and each problem with its remedy."""
+    """What `doctor` prints about the hosts.
+
+    `findings` are facts about the installation, by title. `features` are by name. Each problem comes with its remedy.
+    """
 
     findings: dict[str, str]
     features: dict[str, FeatureState]

@@ -1,6 +1,8 @@
-"""Replaces the greedy and sampling loops of `generate` with the fused one, in PaddleNLP and in PaddleX's copy of it.
+"""Replaces the greedy and sampling loops of `generate` with our fused loop, in both PaddleNLP and PaddleX.
 
-The hosts' loops take thirty small operators a token, and sort the vocabulary to sample.
+The fused loop runs all transformer blocks in one native call. The loops of those two libraries, the *hosts*, take
+thirty small operators for each token, and sort the vocabulary to sample. Here `call` holds a loop's arguments by name,
+and `visible` is a bool [batch, tokens] that is False for padding.
 """
 
 import contextlib
@@ -39,7 +41,7 @@ _SEARCH_ARGUMENTS = (
     "streamer",
 )
 _TEXT_INPUTS = ("input_ids", "attention_mask", "position_ids", "token_type_ids", "use_cache")
-# A document model's call needs the host's loop if it sets one of these. Its other inputs only make the prompt.
+# A vision-language model's call needs the host's loop if it sets one of these. Its other inputs only make the prompt.
 _UNSUPPORTED_WITH_IMAGES = (
     "fast_ptq_sampling",
     "synced_gpus",
@@ -85,12 +87,13 @@ class GenerateCall:
         end_ids = flatten_ids(call["eos_token_id"])
         self.requests = []
         for row, prompt in enumerate(prompts):
-            max_tokens = min(self._wanted_tokens, context_limit + 1 - prompt.length)  # the last is not fed back
+            # the last new token is not fed back
+            max_tokens = min(self._wanted_tokens, context_limit + 1 - prompt.length)
             prompt_ids = ids[row, visible[row]].tolist()
             self.requests.append(DecodeRequest(prompt, max_tokens, end_ids, prompt_ids, self._sampler, row))
 
     def result(self) -> IdsAndScores:
-        """Returns what the host's loop would, once the requests are finished."""
+        """Returns the token ids and scores that the host's loop would return. The requests must have finished."""
         for each in self.requests:
             is_cut_short = len(each.tokens) == each.max_tokens < self._wanted_tokens
             if is_cut_short and each.tokens[-1] not in each.end_ids:
@@ -101,7 +104,11 @@ class GenerateCall:
 
 
 def generate_deferred(model: Layer, *args: Any, **kwargs: Any) -> GenerateCall | IdsAndScores:
-    """Calls the model's `generate`. If the fused loop can serve it, returns a `GenerateCall` for the caller to run."""
+    """Calls the model's `generate`, but leaves the decoding to the caller, who can batch it with other calls.
+
+    Returns a `GenerateCall` if the fused loop can serve the call, and it has one prompt and no streamer. Any other call
+    is decoded at once.
+    """
     with set_context(_is_deferring, True):
         return model.generate(*args, **kwargs)
 
@@ -122,13 +129,13 @@ def find_fused_decoder(model: Layer) -> Decoder | None:
 
 
 def greedy_search(model: Layer, *args: Any, **kwargs: Any) -> GenerateCall | IdsAndScores:
-    """Replaces the model's method of this name. The host's loop serves the calls that the fused one cannot."""
+    """Replaces the model's `greedy_search`. The host's loop serves the calls that the fused loop cannot."""
     call = bind_arguments(model, args, kwargs, "greedy_search")
     return _run_fused_loop(model, call, None) or _run_host_loop(type(model).greedy_search, model, args, kwargs)
 
 
 def sample(model: Layer, *args: Any, **kwargs: Any) -> GenerateCall | IdsAndScores:
-    """Replaces the model's method of this name. The host's loop serves the calls that the fused one cannot."""
+    """Replaces the model's `sample`. The host's loop serves the calls that the fused loop cannot."""
     call = bind_arguments(model, args, kwargs, "sample")
     temperature = call.pop("temperature")
     top_k = call.pop("top_k")
@@ -139,6 +146,7 @@ def sample(model: Layer, *args: Any, **kwargs: Any) -> GenerateCall | IdsAndScor
 
 
 def _run_host_loop(loop: Callable, model: Layer, args: tuple, kwargs: Arguments) -> IdsAndScores:
+    """Runs the host's own `loop`. Where that is safe, the LM head computes only the prompt's last position."""
     with generating() if get_fusion(model).may_skip_surroundings() else contextlib.nullcontext():
         return loop(model, *args, **kwargs)
 
@@ -167,7 +175,7 @@ def _run_fused_loop(
 
 
 def _read_token_mask(call: Arguments) -> np.ndarray | None:
-    """Returns which prompt tokens are not padding, or None if the mask says more than that or hides a last token."""
+    """Returns which prompt tokens are not padding, or None if the mask hides more than padding, or a last token."""
     ids = call["input_ids"]
     mask = call.get("attention_mask")
     if ids.ndim != 2 or not ids.size:
@@ -192,11 +200,11 @@ def _embed_text_prompts(decoder: Decoder, call: Arguments, visible: np.ndarray) 
 
 
 def _embed_image_prompt(model: Layer, call: Arguments, visible: np.ndarray) -> list[TransformerInputs] | None:
-    """Returns the decoder inputs of a document model's one unpadded prompt, or None for any other call."""
+    """Returns the decoder inputs of a vision-language model's one unpadded prompt, or None for any other call."""
     if len(visible) > 1 or not visible.all() or any(is_set(call.get(name)) for name in _UNSUPPORTED_WITH_IMAGES):
         return None
     limit = get_fusion(model).transformer.dimensions.context_limit
-    check_context_length(limit, visible.size)  # before the image's long work
+    check_context_length(limit, visible.size)  # before the slow vision encoder runs
     inputs = {
         name: value for name, value in call.items() if name not in (*_SEARCH_ARGUMENTS, *_UNSUPPORTED_WITH_IMAGES)
     }

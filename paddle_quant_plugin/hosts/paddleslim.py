@@ -1,4 +1,4 @@
-"""PaddleSlim's activation observers, under names that start with `slim_`."""
+"""Offers PaddleSlim's activation observers, which choose clipping thresholds, under names that start with `slim_`."""
 
 from functools import partial
 from importlib import metadata
@@ -48,7 +48,10 @@ def _compute_threshold(class_name: str, observed: Observed) -> float:
 
 
 def _draw_activations(observed: Observed) -> np.ndarray:
-    """Draws the tensor that an observer needs from our histogram: a row for each sample, ending in its peak."""
+    """Rebuilds activations from our histogram, since PaddleSlim's observers take only tensors.
+
+    Each calibration sample gets one row, whose last value is that sample's largest magnitude.
+    """
     peaks = observed.sample_peaks[-_MAX_SAMPLES:, None]
     row_count = len(peaks)
     row_length = _MAX_VALUES // row_count
@@ -67,7 +70,7 @@ def _draw_activations(observed: Observed) -> np.ndarray:
 def find_opencv_clash() -> str | None:
     """Returns the problem and its remedy, for `doctor`, if two OpenCV distributions overwrite each other.
 
-    PaddleSlim pins opencv-python and PaddleX opencv-contrib-python. Both own `cv2`, and the last installed wins.
+    PaddleSlim pins opencv-python and PaddleX opencv-contrib-python. Both own `cv2`, and the one installed last wins.
     """
     versions = {}
     for name in (_PADDLEX_OPENCV, *_OTHER_OPENCVS):

@@ -1,6 +1,9 @@
-"""The table of every change that we make to a host's classes and modules. `patching.py` applies it.
+"""The table of every change that we make to the classes and modules of a host: PaddleNLP, PaddleX or paddleocr.
 
-Each feature is followed by its patches. A patch's reason says what is wrong with its target.
+A few patches change Paddle itself, or a dependency of a host. `patching.py` applies the table.
+
+Each feature is followed by its patches. A patch's reason says what is wrong with its target, which the reason calls
+"it". A feature is *lost* if one of its patches cannot be applied, for example because a host has renamed the target.
 """
 
 from dataclasses import dataclass, field
@@ -14,8 +17,8 @@ class Patch(NamedTuple):
         targets: The names under which the host holds the object, each as `module:attribute`.
         wrapper: The function that is given the object and returns its replacement, as `module:function` from `hosts/`.
             Without one, the feature only relies on the target being there.
-        takes_quantize: `quantize=` passes through the target. If the feature is lost, a call with that keyword raises,
-            and any other call works.
+        takes_quantize: Whether a user's `quantize=` keyword passes through the target. If the feature is lost, a call
+            with that keyword raises, and any other call works.
     """
 
     targets: tuple[str, ...]
@@ -32,7 +35,7 @@ class Feature:
     """Something that users can ask for. Its patches apply together or not at all. It lists itself in `FEATURES`.
 
     Attributes:
-        module: The patches apply when this module has been imported. Without one, they apply on first use.
+        module: The patches apply when this module has been imported. If it is None, they apply on first use.
         needs: Another feature, without which this one is lost too.
     """
 
@@ -45,6 +48,7 @@ class Feature:
         FEATURES.append(self)
 
     def patch(self, target: str | list[str], wrapper: str | None, reason: str, takes_quantize: bool = False) -> None:
+        """Adds a `Patch` to this feature. `target` is a list if the host holds the object under several names."""
         targets = (target,) if isinstance(target, str) else tuple(target)
         self.patches.append(Patch(targets, wrapper, reason, takes_quantize))
 

@@ -1,4 +1,7 @@
-"""Applies the table of patches, feature by feature. A feature whose patches cannot all be applied is *lost*."""
+"""Applies the table in `patches.py` to the hosts (PaddleNLP, PaddleX and paddleocr), feature by feature.
+
+A *feature* is a group of patches. If they cannot all be applied, none is, and the feature is *lost*.
+"""
 
 import functools
 import inspect
@@ -14,7 +17,7 @@ from .patches import FEATURES, Feature, Patch
 
 _failures: dict[Feature, str | None] = {}  # each feature that has been tried: why it is lost, or None if it is active
 _replacements: dict[tuple[str, Callable], Callable] = {}  # by the wrapper's name and the original
-_first_use = threading.RLock()
+_first_use_lock = threading.RLock()
 
 
 class _Target(NamedTuple):
@@ -34,7 +37,7 @@ def find_target(target: str) -> _Target:
 
 
 def _wrap(value: Any, wrapper: Callable, wrapper_name: str) -> Any:
-    """Returns the value's replacement. Every alias of a function gets the same one, and none is wrapped twice."""
+    """Returns the value's replacement. All aliases of a function share one replacement, and none is wrapped twice."""
     if isinstance(value, classmethod):
         return classmethod(_wrap(value.__func__, wrapper, wrapper_name))
     if isinstance(value, property):
@@ -55,7 +58,7 @@ def _replace(target: _Target, wrapper: Callable, wrapper_name: str) -> None:
 
 
 def _wrap_lost_target(feature: Feature, original: Callable) -> Callable:
-    """Returns a function that raises if it is asked to quantize, and otherwise calls the host's."""
+    """Returns a function that raises if it is asked to quantize, and otherwise calls the host's `original`."""
 
     def refuse_quantize(*args: object, **kwargs: object) -> object:
         if is_requested(kwargs.get(KEY)) or any(map(has_key, (*args, *kwargs.values()))):
@@ -96,8 +99,8 @@ def apply_patches(feature: Feature) -> str | None:
 
 
 def apply_on_first_use(feature: Feature, is_required: bool = True) -> None:
-    """Applies the feature's patches from any thread. Raises if a required feature is lost."""
-    with _first_use:
+    """Applies the feature's patches under a lock. If `is_required` is set, a lost feature raises an error."""
+    with _first_use_lock:
         if apply_patches(feature) and is_required:
             raise QuantizationError(f"The feature {_describe_loss(feature)}")
 

@@ -1,8 +1,8 @@
-"""Builds a skeleton, which is a model without allocated weights, and affects no other thread.
+"""Builds a skeleton, which is a model without allocated weights, in a way that affects no other thread.
 
-The hosts' own guards for this (`LazyGuard`, `no_init_weights` and `dtype_guard`) set globals, so a float model that
-another thread built meanwhile would be left without weights. Here the readers of those globals are wrapped once, and
-ask a context variable first.
+The hosts, PaddleNLP and PaddleX, have guards for this (`LazyGuard`, `no_init_weights` and `dtype_guard`). But those set
+globals, so a float model that another thread built meanwhile would be left without weights. The `wrap_` functions here
+patch the readers of those globals once, so that they ask a context variable first.
 """
 
 import re
@@ -21,7 +21,7 @@ from ..nn.tensors import release
 from .patches import LAZY_PADDLENLP, LAZY_PADDLEX, PADDLENLP_ROTARY, PADDLEX_ROTARY
 from .patching import apply_on_first_use
 
-# These ask for kernels that a CPU lacks.
+# These config options ask for kernels that a CPU lacks.
 _ACCELERATOR_OPTIONS = (
     "fuse_rms_norm",
     "use_flash_attention",
@@ -38,7 +38,7 @@ _LIMITS = {
     "layers?$|^depths?$|experts$|^block_(sizes|repeats)$|hidden_groups$": 4096,
     "positions?(_embeddings)?$": 1 << 24,
 }
-# Each host's title, its patches that skip weights, and those that share rotary tables.
+# By package: the host's name, its patches that skip weight initialization, and its patches that share RoPE tables.
 _HOSTS = {
     "paddlenlp": ("PaddleNLP", LAZY_PADDLENLP, PADDLENLP_ROTARY),
     "paddlex": ("PaddleX", LAZY_PADDLEX, PADDLEX_ROTARY),
@@ -50,9 +50,9 @@ class _BuildState:
     """The state of one skeleton's construction.
 
     Attributes:
-        is_lazy: Parameters get no memory.
+        is_lazy: Whether parameters are created without memory.
         rotaries: The first rotary layer of each class and set of arguments.
-        duplicates: Each later one, which is left empty, with the first that will replace it.
+        duplicates: Maps each later rotary layer, which is left empty, to the equal first layer that will replace it.
     """
 
     is_lazy: bool
@@ -64,6 +64,8 @@ _build_state: ContextVar[_BuildState | None] = ContextVar("build_state", default
 
 
 def wrap_lazy_state(original: Callable) -> Callable:
+    """Makes Paddle create a skeleton's parameters without memory, as it does under `LazyGuard`."""
+
     def state(helper: object) -> bool:
         build = _build_state.get()
         return (build is not None and build.is_lazy) or original(helper)
@@ -72,10 +74,12 @@ def wrap_lazy_state(original: Callable) -> Callable:
 
 
 def wrap_get_default_dtype(original: Callable) -> Callable:
+    """Makes float32 the default dtype while a skeleton is built."""
     return lambda cls: "float32" if _build_state.get() else original(cls)
 
 
 def wrap_init_weights(original: Callable) -> Callable:
+    """Makes the host skip the initialization of a skeleton's weights."""
     return lambda model: None if _build_state.get() else original(model)
 
 
@@ -103,7 +107,7 @@ def build_skeleton(
 
     Args:
         settings: The content of the checkpoint's config.json.
-        overrides: Changes to the config. Those that are no setting of the config go to `construct`.
+        overrides: Changes to the config. Any key that the config lacks is passed to `construct`.
         construct: Makes the model, given the config object and those keywords.
     """
     packages = (base.__module__.partition(".")[0] for base in model_class.__mro__)
@@ -138,6 +142,7 @@ def _check_limits(settings: Mapping[str, Any]) -> None:
 
 
 def _configure_for_cpu(config: Any) -> None:
+    """Sets a config and its nested configs to float32, without tensor parallelism or accelerator-only kernels."""
     config.dtype = "float32"
     config.tensor_parallel_degree = 1
     for option in _ACCELERATOR_OPTIONS:
@@ -149,9 +154,11 @@ def _configure_for_cpu(config: Any) -> None:
 
 
 def _construct_without_weights(construct: Callable[[], Layer]) -> Layer:
+    """Constructs the model lazily. If that fails, it is constructed with real parameters, which are then freed."""
     try:
         return _construct_with_state(construct, _BuildState(is_lazy=True))
-    except (RuntimeError, ValueError):  # some constructors use a parameter, as Pegasus's fills its table of positions
+    # some constructors use a parameter, as Pegasus's does to fill its position embedding
+    except (RuntimeError, ValueError):
         model = _construct_with_state(construct, _BuildState(is_lazy=False))
     for parameter in model.parameters():
         release(parameter)
@@ -159,6 +166,7 @@ def _construct_without_weights(construct: Callable[[], Layer]) -> Layer:
 
 
 def _construct_with_state(construct: Callable[[], Layer], build: _BuildState) -> Layer:
+    """Constructs the model under `build`, and then makes its equal rotary layers share one instance."""
     with set_context(_build_state, build):
         model = construct()
     return replace_everywhere(model, build.duplicates)

@@ -1,6 +1,6 @@
-"""Waits for a host's import, and patches it then.
+"""Installs an import hook that patches each host (PaddleNLP, PaddleX or paddleocr) when it is imported.
 
-The .pth file runs this in every Python process, so it imports only what the interpreter has loaded by then.
+Our .pth file runs this module in every Python process, so it imports only what the interpreter has loaded by then.
 """
 
 import os
@@ -79,7 +79,7 @@ class _PatchingLoader:
 
 
 class _PatchingFinder:
-    """An import hook that gives each module with patches a `_PatchingLoader`. The later finders find the module."""
+    """An import hook that gives each module with patches a `_PatchingLoader`. The finders after it do the search."""
 
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
@@ -115,7 +115,10 @@ def _watch(package: str) -> None:
 
 
 def activate() -> None:
-    """Hooks into PaddleNLP, PaddleX and paddleocr, now or on their import. An installed package does so itself."""
+    """Hooks into PaddleNLP, PaddleX and paddleocr, now or on their import.
+
+    If this package is installed, that happens without this call.
+    """
     for package in (_AISTUDIO, *_HOSTS):
         _watch(package)
 

@@ -1,6 +1,6 @@
 """Finds and reads a model's companion files: those of its tokenizer, of `generate` and of sentence-transformers.
 
-A mapping of companions has each file under the name that it takes in a model folder.
+A `companions` argument maps each file's name within a model folder to its path on this machine.
 """
 
 import json
@@ -41,7 +41,7 @@ VOCABULARIES = (
     "spm_char.model",
     "prophetnet.tokenizer",
 )
-# If a model has one of these, it cannot be used without it.
+# A model that has one of these files cannot be used without that file.
 ESSENTIAL_FILES = (
     *VOCABULARIES,
     env.TOKENIZER_CONFIG_NAME,
@@ -56,7 +56,7 @@ ESSENTIAL_FILES = (
     "entity_vocab.json",
     "enwiki-words-frequency.txt",
 )
-# A hub is asked for files by name, since not every one lists them.
+# A hub is asked for files by name, since not every hub lists a model's files.
 _OPTIONAL_FILES = (
     MODULES_NAME,
     "sentence_bert_config.json",
@@ -64,13 +64,15 @@ _OPTIONAL_FILES = (
     "preprocessor_config.json",
     _LABELS_NAME,
 )
+# Taskflow's knowledge mining tasks (WordTag and NPTag) read these.
 _KNOWLEDGE_MINING_FILES = ("tags.txt", "termtree_type.csv", "termtree_data", "spo_config.pkl", "name_category_map.json")
 _DENSE_MODULE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
 _DEFAULT_POOLING = "1_Pooling/config.json"
 
 Pool = Callable[[np.ndarray], np.ndarray]
 
-# In the order in which sentence-transformers joins them, by the name of the flag and of the newer `pooling_mode`.
+# The pooling functions, in the order in which sentence-transformers concatenates their outputs. Each key holds the name
+# of the config's flag, and the value of the newer `pooling_mode`.
 _POOLS: dict[tuple[str, str], Pool] = {
     ("cls_token", "cls"): lambda states: states[0],
     ("max_tokens", "max"): lambda states: states.max(0),
@@ -148,6 +150,8 @@ def read_class_names(model: Layer, companions: Mapping[str, Path]) -> dict[int, 
 
 
 class _GenerationSettings(pydantic.BaseModel, strict=True):
+    """The types that the numeric settings of `generate` must have."""
+
     eos_token_id: int | list[int] | list[list[int]] | None = None
     pad_token_id: int | None = None
     max_new_tokens: float | None = None
@@ -162,7 +166,10 @@ class _GenerationSettings(pydantic.BaseModel, strict=True):
 
 
 def check_generation_settings(settings: Mapping[str, object], source: str) -> None:
-    """Refuses a setting of the wrong type. PaddleNLP would fail on it only when it generates, and not name it."""
+    """Refuses a setting of the wrong type. PaddleNLP would fail on it only when it generates, and not name it.
+
+    `source` is what the error message calls the file.
+    """
     try:
         _GenerationSettings.model_validate(dict(settings))
     except pydantic.ValidationError as error:
@@ -171,7 +178,7 @@ def check_generation_settings(settings: Mapping[str, object], source: str) -> No
 
 
 def load_generation_config(model: Layer, companions: Mapping[str, Path]) -> None:
-    """Gives a model that can generate the generation config among its companions, if there is one."""
+    """Loads the generation config among the companions into the model, if there is one and the model can generate."""
     path = companions.get(env.GENERATION_CONFIG_NAME)
     if path and path.exists() and model.can_generate():
         settings = read_json(path)

@@ -1,4 +1,4 @@
-"""Tells what kind of local folder `from_pretrained` was given. Every call of that asks, so this imports little.
+"""Tells what kind of local folder `from_pretrained` was given. It runs on every such call, so it imports little.
 
 `name` and `subfolder` are that call's arguments. A name that is no local path is none of these kinds.
 """
@@ -14,7 +14,8 @@ from ..result_files import CONFIG_NAME, MANIFEST_NAME, WEIGHTS_FORMAT
 ModelName = str | os.PathLike
 ModelConfig = dict[str, Any]  # the JSON of config.json
 
-# PaddleNLP refuses a config whose algorithm it does not know, and prints the name: without us, nothing loads.
+# Our marker: the `quantization_config` of each folder that we write. PaddleNLP refuses an algorithm that it does not
+# know, and prints its name. So without this package the folder fails to load, with a message that names the package.
 CONFIG_MARKER = {"weight_quantize_algo": "needs-paddle-quant-plugin"}
 
 # These keywords of `from_pretrained` say how to find and read the files, and mean nothing to a constructor.
@@ -41,7 +42,7 @@ def resolve_folder(name: ModelName, subfolder: str | None) -> Path:
 
 def is_quantized(name: object, subfolder: str | None = None) -> bool:
     """Returns whether the name leads to a folder that we or another tool quantized."""
-    if not isinstance(name, ModelName):  # the host takes None, along with a config and a state dict
+    if not isinstance(name, ModelName):  # PaddleNLP takes None, along with a config and a state dict
         return False
     folder = resolve_folder(name, subfolder)
     return holds_our_model(folder) or is_foreign(read_quantization_config(folder))
@@ -55,7 +56,10 @@ def is_fused_export(name: object, subfolder: str | None) -> bool:
 
 
 def holds_our_model(folder: Path) -> bool:
-    """Returns whether the folder is a result. A manifest is not enough: it stays when a float model is saved there."""
+    """Returns whether the folder holds a model that we quantized.
+
+    A manifest (quantization.json) is no proof, since it remains when a float model is saved over ours.
+    """
     if not os.path.isfile(folder / MANIFEST_NAME):
         return False
     return has_our_marker(read_quantization_config(folder)) or any(map(_is_our_weights, folder.glob("*.safetensors")))
@@ -64,7 +68,7 @@ def holds_our_model(folder: Path) -> bool:
 def _is_our_weights(path: Path) -> bool:
     from safetensors import SafetensorError, safe_open
 
-    if not path.is_file():  # a pipe would never answer
+    if not path.is_file():  # opening a named pipe would block
         return False
     try:
         with safe_open(path, "np") as file:
@@ -78,7 +82,7 @@ def read_quantization_config(folder: Path) -> Any:
 
 
 def read_setting(config_path: Path, name: str) -> Any:
-    """Returns one setting of a JSON config, or None. A missing or damaged config is left for the host to report."""
+    """Returns one setting of a JSON config, or None. A missing or damaged config is left for PaddleNLP to report."""
     if not os.path.isfile(config_path):
         return None
     try:
@@ -88,16 +92,23 @@ def read_setting(config_path: Path, name: str) -> Any:
 
 
 def has_our_marker(quantization_config: object) -> bool:
+    """Returns whether we wrote this `quantization_config`."""
     return isinstance(quantization_config, dict) and CONFIG_MARKER.items() <= quantization_config.items()
 
 
 def is_foreign(quantization_config: object) -> bool:
-    """Returns whether the config is another tool's, whose packed weights PaddleNLP would skip. It does read fp8."""
+    """Returns whether another quantization tool wrote this config, so that PaddleNLP would skip the packed weights.
+
+    fp8 does not count, since PaddleNLP reads it.
+    """
     return isinstance(quantization_config, dict) and quantization_config.get("quant_method") not in (None, "", "fp8")
 
 
 def refuse_second_model(folder: Path) -> None:
-    """Raises if a float model was saved over a result. That replaces the config, but our weights are found first."""
+    """Raises if a float model was saved over one of our quantized folders.
+
+    Saving replaces the config, but our quantized weights remain, and would be found before the float weights.
+    """
     paths = [path for pattern in _FLOAT_WEIGHTS for path in sorted(folder.glob(pattern))]
     float_weights = [path for path in paths if not _is_our_weights(path)]
     if float_weights and (folder / CONFIG_NAME).is_file() and not has_our_marker(read_quantization_config(folder)):

@@ -32,8 +32,8 @@ class Repository:
     """One model on one of the `HUBS`.
 
     Attributes:
-        has_answered: The hub itself, and not only the cache, has answered a request.
-        is_offline: The hub has never answered, and one request has failed to reach it.
+        has_answered: Whether the hub itself, and not only the cache, has answered a request.
+        is_offline: Whether the hub has never answered, and one request has failed to reach it.
     """
 
     name: str
@@ -44,7 +44,7 @@ class Repository:
     is_offline: bool = False
 
     def download(self, file_names: list[str]) -> Path | None:
-        """Returns the first of these files that the cache has, or else the hub. None means that the hub has none."""
+        """Returns the first of these files that is cached, or else downloads the first that the hub has, if any."""
         cached = next(filter(None, map(self._find_cached, file_names)), None)
         return cached or next(filter(None, map(self._fetch, file_names)), None)
 
@@ -73,7 +73,8 @@ class Repository:
         return Path(path) if isinstance(path, str) else None
 
     def _fetch(self, file_name: str) -> Path | None:
-        fetch = self._fetch_from_modelscope if self.hub == "modelscope" else self._fetch_through_host
+        """Downloads one file. Returns None if the hub lacks it, and raises on any other failure."""
+        fetch = self._fetch_from_modelscope if self.hub == "modelscope" else self._fetch_through_paddlenlp
         try:
             path = fetch(file_name)
         except QuantizationError:
@@ -85,13 +86,13 @@ class Repository:
         self.has_answered = True
         return Path(path) if path else None
 
-    def _fetch_through_host(self, file_name: str) -> str | None:
+    def _fetch_through_paddlenlp(self, file_name: str) -> str | None:
         path = resolve_file_path(
             self.name, file_name, self.subfolder or None, cache_dir=self.cache_dir, **self._hub_flags
         )
         if path is not None or self.hub == "huggingface":
             return path
-        # The host takes any error of Baidu's hubs, a 503 too, for an absent file. Asking again raises the error.
+        # PaddleNLP treats any error of Baidu's hubs, even a 503, as a missing file. Asking again raises the error.
         full_name = posixpath.join(self.subfolder, file_name)
         if self.hub == "bos":
             get_bos_file_metadata(bos_url(self.name, full_name, repo_type=REPO_TYPE))
@@ -100,7 +101,7 @@ class Repository:
         raise ConnectionError("the hub failed, and then had the file")
 
     def _fetch_from_modelscope(self, file_name: str) -> str | None:
-        """Calls ModelScope's client directly. The host passes it options by position, and hides the resulting error."""
+        """Calls ModelScope's client directly. PaddleNLP passes it options by position, and hides the error."""
         try:
             from modelscope.hub.errors import NotExistError
             from modelscope.hub.file_download import model_file_download
@@ -124,7 +125,10 @@ class Repository:
 
 
 def find_repository(name: str, hub: str, subfolder: str, cache_dir: str | None, configs: list[str]) -> Repository:
-    """Returns the model on `hub`, which must have one of the `configs`. "auto" tries Hugging Face, and then Baidu."""
+    """Returns the model on `hub`, which must have one of the files in `configs`.
+
+    "auto" tries Hugging Face, and then Baidu.
+    """
     hubs = _AUTO_HUBS if hub == "auto" else (hub,)
     failures = []
     for candidate in hubs:

@@ -58,11 +58,11 @@ class ModelFiles:
 
     Attributes:
         name: Its folder, its id on a hub, or PaddleNLP's name for it.
-        companions: The tokenizer's and its other files, by the name that they take in a model folder.
-        manifest: The path of quantization.json, if the model is one of our results.
+        companions: Its tokenizer and config files, by their names in a model folder.
+        manifest: The path of quantization.json, if we have quantized the model.
         hub: Where the files were downloaded from, if `name` is an id.
-        is_built_in: `name` is one of PaddleNLP's own, whose config is in its code.
-        is_offline: The hub could not be reached, so it may have more companions than the cache does.
+        is_built_in: Whether `name` is one of PaddleNLP's built-in names, whose config is in PaddleNLP's source.
+        is_offline: Whether the hub could not be reached, so it may have more companions than the cache does.
     """
 
     name: str
@@ -89,9 +89,9 @@ def locate(
         model: A folder, a config or weights file in one, a PaddleNLP name or a hub id.
         subfolder: The model's place within that folder or repository.
         hub: One of `HUBS`, or "auto" to try Hugging Face and then Baidu.
-        cache_dir: Where downloads go, if not into the host's own cache.
+        cache_dir: Where downloads go, if not into PaddleNLP's own cache.
         config: Stands in for the model's config file.
-        has_adapter: The caller has named a LoRA adapter, so one that lies in the folder is no mistake.
+        has_adapter: Whether the caller has named a LoRA adapter. If not, an adapter in the folder is an error.
     """
     name = os.path.expanduser(model)
     if hub != "auto" and hub not in HUBS:
@@ -149,7 +149,7 @@ def _find_in_folder(folder: Path, file_names: list[str]) -> Path | None:
 
 
 def _confirm_manifest(path: Path | None) -> Path | None:
-    """Returns the manifest's path, unless the result that it described has been replaced by a float model."""
+    """Returns the manifest's path, unless the quantized model that it described has been replaced by a float model."""
     return path if path and holds_our_model(path.parent) else None
 
 
@@ -178,7 +178,7 @@ def _find_shards(index: Path, find: _Finder) -> list[Path]:
 
     shards = []
     for name in sorted(set(file_names)):
-        # A colon may follow a Windows drive, or start an address that the host would download.
+        # A colon may follow a Windows drive, or start a URL that PaddleNLP would download.
         path = PurePosixPath(name.replace("\\", "/"))
         if path.is_absolute() or ".." in path.parts or ":" in name or "\0" in name:
             raise QuantizationError(

@@ -26,7 +26,7 @@ _WEIGHTS = (
     "adapter_model.bin",
 )
 _FACTOR = re.compile(r"(?P<layer>.+)\.lora_(?P<is_embedding>embedding_)?(?P<factor>A|B|AB)(\.weight)?")
-# With any of these, a merged weight is something else than the base's plus the product of the factors.
+# With any of these, the merged weight is not simply the base weight plus the product of the factors.
 _OTHER_METHODS = (
     "pissa",
     "use_mora",
@@ -40,6 +40,8 @@ _PLAIN_INITIALIZATIONS = (True, False, None, "gaussian", "eva", "orthogonal")  #
 
 
 class _LoRASettings(pydantic.BaseModel):
+    """The settings of an adapter's config that the merge needs, from either library."""
+
     r: pydantic.PositiveInt
     lora_alpha: pydantic.FiniteFloat
     is_rank_stabilized: bool = pydantic.Field(False, validation_alias=pydantic.AliasChoices("rslora", "use_rslora"))
@@ -50,7 +52,7 @@ class _LoRASettings(pydantic.BaseModel):
 
 
 class LoRA:
-    """The adapter in the folder `name`. `is_peft` if its tensors have Hugging Face's names and layout."""
+    """The adapter in the folder `name`. If `is_peft` is set, its tensors have Hugging Face's names and layout."""
 
     def __init__(self, name: str) -> None:
         folder = Path(name).expanduser().absolute()
@@ -68,7 +70,10 @@ class LoRA:
         self._settings = _read_settings(require_own_file(configs[0], folder))
 
     def merge(self, base: Mapping[str, LazyTensor], find_aliases: Callable[[str], list[str]]) -> dict[str, LazyTensor]:
-        """Returns the `base` tensors with the adapter's changes. `find_aliases` maps the adapter's keys to theirs."""
+        """Returns the `base` tensors with the adapter merged in.
+
+        `find_aliases` maps one of the adapter's keys to the names that this tensor has in `base`.
+        """
         merged = dict(base)
 
         def find_names(key: str, shape: tuple[int, ...]) -> list[str]:
@@ -109,13 +114,13 @@ class LoRA:
     def _read_update(
         self, layer: str, factors: Mapping[str, LazyTensor], is_embedding: bool
     ) -> tuple[list[LazyTensor], float]:
-        """Returns the factors, so ordered that their product has the layout of the layer's weight, and its scaling."""
+        """Returns a layer's factors, ordered so that their product has the weight's layout, and the LoRA scaling."""
         settings = self._settings
         chain = [factors[name] for name in ("A", "AB", "B") if name in factors]
         if self.is_peft:
             chain = [each.transposed() for each in chain] if is_embedding or settings.fan_in_fan_out else chain[::-1]
         rank = _look_up_pattern(settings.rank_pattern, layer, settings.r)
-        # LoRA-GA saves the factors that it started from beside the trained ones, to take their product out again.
+        # LoRA-GA saves the factors that it started from beside the trained ones, to subtract their product again.
         stored_rank = rank * (2 if settings.loraga else 1)
         inner_sizes = [size for each in chain for size in each.shape][1:-1]
         if not factors.keys() >= {"A", "B"} or inner_sizes != [stored_rank] * 2 * (len(chain) - 1):

@@ -15,7 +15,7 @@ from ..runtime.model_folders import MAX_JSON_BYTES, is_own_file, needed_files, r
 from ..runtime.sandbox import check_template
 from ..runtime.unpickling import data_only_pickles
 
-_MAX_VALUES = 2_000_000  # with every alias expanded
+_MAX_VALUES = 2_000_000  # in a YAML file, with every alias expanded
 _MAX_DEPTH = 64
 # This allows numbers, signs and the four operations. A power could take hours to compute.
 _ARITHMETIC = re.compile(r"(?!.*\*\s*\*)[0-9.eE+\-*/() ]{1,100}")
@@ -46,7 +46,7 @@ def _not_data_error(path: Path, cause: str) -> QuantizationError:
 
 
 def _require_bounded(content: bytes, path: Path) -> None:
-    """Refuses YAML that is too deep, or whose aliases expand too far. It counts events, and builds nothing."""
+    """Refuses YAML that is too deep, or whose aliases expand too far. It only counts the parser's events."""
     sizes: dict[str | None, int] = {}
     open_nodes: list[tuple[str | None, int]] = []
     count = 0
@@ -89,7 +89,7 @@ def read_config(folder: str | Path) -> Any:
     except yaml.constructor.ConstructorError as error:
         raise _not_data_error(path, f"asks for a Python object ({error.problem})") from None
     except yaml.YAMLError as error:
-        # PaddleX has another parser, which must not be given what this one could not check.
+        # PaddleX has another parser, which must not get a file that our parser could not check.
         raise QuantizationError(f"{path} is damaged ({' '.join(str(error).split())}). Restore it.") from None
     for scale in _find_scales(config):
         # PaddleX gives this text to `eval`, so that it can be 1./255.
@@ -143,14 +143,17 @@ def require_data_folder(folder: Path) -> None:
 
 @contextlib.contextmanager
 def opening_as_data(folder: Path) -> Iterator[None]:
-    """Checks a folder, and restricts unpickling to data while PaddleX opens it within the block."""
+    """Checks a folder, and restricts unpickling to data while PaddleX opens it in the `with` body."""
     require_data_folder(folder)
     with data_only_pickles(folder):
         yield
 
 
 def _check_tokenizer_config(path: Path, folder: Path) -> None:
-    """Refuses an unsafe chat template, and a path outside the folder, which PaddleX would prefer to its own file."""
+    """Refuses an unsafe chat template, and any path outside the folder.
+
+    PaddleX would open such a path in place of the folder's own file.
+    """
     settings = read_json(path)
     for name in _TOKENIZER_PATH_KEYS:
         value = settings.get(name)

@@ -1,4 +1,4 @@
-"""Presents another tool's quantized folder as one of our results, with the same integers.
+"""Presents another tool's quantized folder (AWQ or compressed-tensors) as one of ours, with the same integers.
 
 That folder knows a layer by Hugging Face's name for it, its `stored_name`. The model knows it by PaddleNLP's `name`.
 """
@@ -32,7 +32,7 @@ _FORMATS: dict[str, ModuleType] = {compressed_tensors.METHOD: compressed_tensors
 
 
 class _ForeignFolder:
-    """A folder in one of the `_FORMATS`. `stored_names` are its quantized layers, and `float_tensors` all the rest."""
+    """Another tool's folder. `stored_names` are its quantized layers, and `float_tensors` are its other tensors."""
 
     def __init__(self, files: ModelFiles, weights: Weights) -> None:
         self.name = files.name
@@ -72,7 +72,10 @@ class _ForeignFolder:
 
 
 def import_quantized_folder(model: Layer, files: ModelFiles, weights: Weights) -> QuantizedState:
-    """Returns the manifest and tensors that we would have stored. `model` is a skeleton of the folder's config."""
+    """Returns the manifest and tensors that we would have stored for this folder.
+
+    `model` is built from the folder's config, and needs no weights.
+    """
     folder = _ForeignFolder(files, weights)
     stored_names = _match_quantized_layers(model, folder)
     if not stored_names:
@@ -100,7 +103,7 @@ def import_quantized_folder(model: Layer, files: ModelFiles, weights: Weights) -
         for key, values in encode_layer(name).items():
             quantized_tensors[key] = LazyTensor(values.shape, functools.partial(read_encoded, name, key))
 
-    # The folder must fit the model as a float one would, so each quantized weight is checked by its shape.
+    # The folder must fit the model as a float checkpoint would, so each quantized weight is checked by its shape.
     shapes = {stored_names[name]: (spec.outputs, spec.inputs) for name, spec in specs.items()}
     as_float = Weights(dict(folder.float_tensors), framework="pt")
     for stored_name in folder.stored_names:
@@ -117,6 +120,7 @@ def _match_quantized_layers(model: Layer, folder: _ForeignFolder) -> dict[str, s
 
 
 def _make_spec(layer: ForeignLayer, kind: LayerKind) -> LayerSpec:
+    """Returns our description of another tool's layer: its shape, weight format and activation precision."""
     format = layer.weight.format
     inputs, outputs = layer.weight.codes.shape
     if layer.activations != "float":
@@ -126,6 +130,7 @@ def _make_spec(layer: ForeignLayer, kind: LayerKind) -> LayerSpec:
 
 
 def _refuse_float_read() -> NoReturn:
+    """The reader of a placeholder for a quantized weight, which exists only so that its shape can be checked."""
     raise AssertionError("A quantized weight is read through its codes.")
 
 

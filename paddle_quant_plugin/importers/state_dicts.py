@@ -11,7 +11,7 @@ from ..checkpoints.lazy_tensors import LazyTensor
 from ..errors import QuantizationError
 from ..nn.surgery import tensor_aliases
 
-# PaddleOCR-VL's files store separately the projections that its decoder fuses.
+# PaddleOCR-VL's decoder fuses these projections, but its files store their parts separately.
 _FUSED_PROJECTIONS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "up_gate_proj": ("gate_proj", "up_proj")}
 _BLOCK_PARAMETER = re.compile(r"\.\d+\..*\.(weight|bias)$")
 
@@ -22,7 +22,7 @@ def match_state_dict(
     """Returns the `stored` tensors under the model's names and in its layout. Raises if they do not fit it.
 
     Args:
-        transposed: The files hold a linear layer's weight as [outputs, inputs].
+        transposed: Whether the files hold a linear layer's weight as [outputs, inputs].
         source: What messages call the checkpoint.
     """
     state = model.state_dict()
@@ -30,7 +30,7 @@ def match_state_dict(
     tensors: dict[str, LazyTensor] = {}
     used_keys: set[str] = set()
     for names in tensor_aliases(model):
-        # Of two names for one tensor, the host loads the later over the earlier.
+        # Of two names for one tensor, the model's own loader lets the later one win.
         keys = next(filter(None, (_find_keys(name, stored) for name in reversed(names))), None)
         if keys is None:
             raise QuantizationError(
@@ -56,7 +56,7 @@ def match_state_dict(
 
 
 def _find_keys(name: str, stored: Mapping[str, LazyTensor]) -> list[str] | None:
-    """Returns the keys of the stored tensors that, side by side, make up the parameter of this name."""
+    """Returns the keys of the stored tensors whose concatenation is the parameter of this name."""
     if name in stored:
         return [name]
     for fused, parts in _FUSED_PROJECTIONS.items():

@@ -1,6 +1,8 @@
 """Matches a checkpoint's tensors to a PaddleNLP model's parameters, in Paddle's layout or in Hugging Face's.
 
-Here a parameter has a *name*, and a checkpoint's tensor has a *key*. Both are *bare* without the base model's prefix.
+Here a parameter has a *name*, and a checkpoint's tensor has a *key*. Either is *bare* once the base model's prefix is
+removed. A *skeleton* is the model without its weights. PaddleNLP has a *conversion table* from keys to names for most
+families.
 """
 
 import copy
@@ -25,7 +27,7 @@ from .folder_kinds import ModelConfig
 from .hugging_face.config import check_head, check_settings, mark_as_in_transformers
 
 _HUGGING_FACE_PREFIXES = ("model", "transformer")
-# How a head's names start in PaddleNLP, and its keys in Hugging Face. The host's tables cover heads only in part.
+# How a head's names start in PaddleNLP, and its keys in Hugging Face. The conversion tables cover only some heads.
 _HEAD_PREFIXES = {
     "classifier.": "qa_outputs.",
     "linear.": "classifier.",
@@ -37,7 +39,7 @@ _HEAD_PREFIXES = {
     f"lm_head.{HEAD}.": "lm_head.",
     f"{HEAD}.": "lm_head.",
 }
-# The host has no table for MPNet. These substitutions turn its names into Hugging Face's keys.
+# MPNet has no conversion table. These substitutions turn its names into Hugging Face's keys.
 _MPNET_SUBSTITUTIONS = {
     r"attention\.([qkvo])\.": r"attention.attn.\1.",
     r"(attention|embeddings)\.layer_norm": r"\1.LayerNorm",
@@ -71,7 +73,7 @@ def match_checkpoint(model: Layer, weights: Weights, config: ModelConfig, source
 
 
 class _Layout:
-    """A checkpoint as it reads in Paddle's layout or in Hugging Face's.
+    """The outcome of matching a checkpoint to the model, assuming that it has Paddle's layout or Hugging Face's.
 
     Attributes:
         tensors: The checkpoint's tensors, under the model's names and in its layout.
@@ -87,7 +89,7 @@ class _Layout:
         self.tensors = {name: convert(weights.tensors[key]) for name, (key, convert) in matches.items()}
         self.missing = []
         self.misshapen = []
-        # PaddleNLP gives every BERT a pooler, and Hugging Face only those that read it.
+        # PaddleNLP gives every BERT a pooler, and Hugging Face only the classes that read it.
         reads_pooler = type(model).__name__.endswith(("SequenceClassification", "MultipleChoice"))
         for name, tensor in model.state_dict().items():
             shape = tuple(tensor.shape)
@@ -121,7 +123,10 @@ def _detect_layout(model: Layer, weights: Weights, config: ModelConfig, source: 
 
 
 def _is_saved_by_transformers(weights: Weights, config: ModelConfig) -> bool | None:
-    """Returns what the weights' metadata says, or else the config. Returns None if neither says."""
+    """Returns whether transformers saved the checkpoint, by the weights' metadata or else the config.
+
+    None is unknown.
+    """
     if weights.framework in ("pt", "pd"):
         return weights.framework == "pt"
     if "paddlenlp_version" in config:
@@ -166,7 +171,10 @@ def _check_fit(model: Layer, layout: _Layout, weights: Weights, source: str) -> 
 
 
 def _affects_output(key: str, stored: LazyTensor) -> bool:
-    """Returns whether an unused tensor matters. One outside the blocks and embeddings belongs to another head."""
+    """Returns whether an unused tensor matters.
+
+    Outside the blocks and embeddings, it belongs to another task's head.
+    """
     if not _BODY_PARAMETER.search(key) or key.endswith(_NEVER_READ):
         return False
     return not key.endswith("_proj.bias") or bool(stored.read().any())  # PaddleNLP gives a merged LoRA a zero bias
@@ -180,10 +188,13 @@ class TensorMatch(NamedTuple):
 
 
 def match_keys(model: Layer, keys: Collection[str], hugging_face: bool) -> tuple[dict[str, TensorMatch], list[str]]:
-    """Finds the parameters among a checkpoint's keys. Returns each match under every alias, and the unused keys."""
+    """Finds the parameters among a checkpoint's keys.
+
+    Returns the matches by name, in which a tied parameter appears under each of its names, and the unused keys.
+    """
     bare = _make_prefix_stripper(model, hugging_face)
     full_keys = {bare(key): key for key in keys}
-    mappings = {bare(mapping.target_name): mapping for mapping in _list_host_mappings(model)} if hugging_face else {}
+    mappings = {bare(mapping.target_name): mapping for mapping in _read_conversion_table(model)} if hugging_face else {}
     matches: dict[str, TensorMatch] = {}
     used_keys = set()
     for names in tensor_aliases(model):
@@ -222,15 +233,18 @@ def _make_prefix_stripper(model: Layer, hugging_face: bool) -> Callable[[str], s
 
 
 def make_alias_finder(model: Layer, groups: Iterable[list[str]], hugging_face: bool) -> Callable[[str], list[str]]:
-    """Returns a function that finds the group which holds a name, with or without the base model's prefix."""
+    """Returns a function from a name, bare or not, to the one of `groups` that holds it, or to an empty list.
+
+    Each group lists the names of one tensor.
+    """
     bare = _make_prefix_stripper(model, hugging_face)
     groups_by_name = {bare(name): names for names in groups for name in names}
     return lambda name: groups_by_name.get(bare(name), [])
 
 
-def _list_host_mappings(model: Layer) -> list[StateDictNameMapping]:
-    """Returns PaddleNLP's table from Hugging Face's keys to the names of the base model."""
-    is_ernie = model.config.model_type == "ernie"  # which has no table, and the names of BERT
+def _read_conversion_table(model: Layer) -> list[StateDictNameMapping]:
+    """Returns PaddleNLP's conversion table from Hugging Face's keys to the names of the base model."""
+    is_ernie = model.config.model_type == "ernie"  # ERNIE has no conversion table, but uses BERT's names
     base_class = zoo.BertModel if is_ernie else type(model.base_model)
     config = copy.copy(model.config)
     config.architectures = [base_class.__name__.replace("GPT", "GPT2")]  # the table goes by Hugging Face's classes
@@ -254,7 +268,7 @@ def _list_candidates(model: Layer, name: str, expected_key: str, hugging_face: b
         if name.startswith(name_prefix):
             candidates.append(key_prefix + name.removeprefix(name_prefix))
     if name == "lm_head.weight" and model.config.tie_word_embeddings:
-        candidates.append("embed_tokens.weight")  # the host's Mistral cannot tie, and takes a copy
+        candidates.append("embed_tokens.weight")  # PaddleNLP's Mistral cannot tie, and takes a copy
     return candidates
 
 
@@ -264,7 +278,7 @@ def _has_inputs_first(layer: Layer) -> bool:
 
 
 def _convert(mapping: StateDictNameMapping, stored: LazyTensor) -> LazyTensor:
-    """Applies the action of a row of the host's table, such as a transposition or a split, when the tensor is read."""
+    """Applies a row of the conversion table, such as a transposition or a split, when the tensor is read."""
 
     def run(array: np.ndarray) -> np.ndarray:
         return mapping.run({mapping.source_name: array}, mapping.source_name)
@@ -284,7 +298,10 @@ def _match_tied_heads(model: Layer, matches: dict[str, TensorMatch]) -> None:
 
 
 def rename_for_class(model: Layer, contents: QuantizedState) -> QuantizedState:
-    """Renames a result's layers for a class with or without the head of the one that was saved."""
+    """Renames a quantized folder's layers and tensors to suit `model`, which may have another head than the saved one.
+
+    The base model's prefix is added or removed, and the manifest loses the layers of a head that `model` lacks.
+    """
     if type(model).__name__ == "ErnieEncoder" and "classifier.weight" not in contents.tensors:
         del model.classifier  # a dual encoder never calls this layer, so its checkpoints may lack it
     bare = _make_prefix_stripper(model, hugging_face=False)

@@ -1,4 +1,7 @@
-"""Loads a model's tokenizer, also where PaddleNLP's AutoTokenizer fails, and runs no code from the model's folder."""
+"""Loads a model's tokenizer, also where PaddleNLP's AutoTokenizer fails, and runs no code from the model's folder.
+
+In this file's names, the *host* is PaddleNLP, and *fast* stands for the `tokenizers` library.
+"""
 
 import contextlib
 import os
@@ -28,7 +31,7 @@ from .folder_kinds import LOADER_OPTIONS
 from .locate import ModelFiles
 
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
-# The older encoders on Hugging Face name no special token, since their own classes know these.
+# The older encoders on Hugging Face name no special tokens, since their tokenizer classes default to these.
 _ENCODER_SPECIAL_TOKENS = (
     {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]"},
     {"pad_token": "<pad>", "unk_token": "<unk>", "cls_token": "<s>", "sep_token": "</s>", "mask_token": "<mask>"},
@@ -68,13 +71,17 @@ class Tokenizer:
     def encode(
         self, text: str, pair: str | None = None, special: bool = True, limit: int | None = None
     ) -> tuple[list[int], list[int]]:
-        """Returns token ids and token type ids, at most `limit` of each. `special` adds the special tokens."""
+        """Returns token ids and token type ids, at most `limit` of each.
+
+        If `special` is set, special tokens are added.
+        """
         if self._fast is not None:
             encoded = self._encode_fast(text, pair, special, limit)
             return encoded.ids, encoded.type_ids
         fields = self._encode_by_host(text, pair, limit, add_special_tokens=special, return_token_type_ids=special)
         ids = fields["input_ids"]
-        return ids, fields["token_type_ids"] if special else [0] * len(ids)  # the host gives none without `special`
+        # PaddleNLP gives no type ids without `special`
+        return ids, fields["token_type_ids"] if special else [0] * len(ids)
 
     def find_pad_id(self) -> int | None:
         """Returns the id that `tokenizer.json` has for the pad token, or None without that file or that token."""
@@ -111,7 +118,7 @@ class Tokenizer:
     def decode(self, ids: list[int]) -> str:
         if self._fast is not None:
             return self._fast.decode(ids, skip_special_tokens=True)
-        count = len(self._host)  # a model's vocabulary may be padded past it, and the host raises on such a token
+        count = len(self._host)  # a model's vocabulary may be padded past this, and PaddleNLP raises on such an id
         return self._host.decode([each for each in ids if each < count], skip_special_tokens=True)
 
     @property
@@ -127,7 +134,10 @@ class Tokenizer:
         return self.has_chat_template and isinstance(self._chat_template, str | Template)
 
     def render_chat(self, messages: list[Message], add_generation_prompt: bool = False) -> str:
-        """Returns the conversation as one text. `add_generation_prompt` ends it with the opening of the reply."""
+        """Returns the conversation as one text.
+
+        If `add_generation_prompt` is set, it ends with the opening of the reply.
+        """
         template = self._chat_template
         try:
             if isinstance(template, dict):
@@ -136,7 +146,7 @@ class Tokenizer:
                 return self._host.apply_chat_template(_pair_turns(messages), tokenize=False)
             special_tokens = self._settings.special_tokens if self._has_files else self._host.special_tokens_map
             names = special_tokens | {"messages": messages, "add_generation_prompt": add_generation_prompt}
-            # A tokenizer that came loaded has only the compiled template, which its caller runs anyway.
+            # A caller's own tokenizer has only a compiled template. It needs no sandbox: the caller runs it anyway.
             return template.render(names) if isinstance(template, Template) else render_template(str(template), names)
         except QuantizationError:
             raise
@@ -174,7 +184,7 @@ class _NamedTemplate(pydantic.BaseModel):
 
 
 class _TokenizerSettings(pydantic.BaseModel):
-    """What the files beside a vocabulary say. A `chat_template` that is a dict is in PaddleNLP's own form."""
+    """The settings in a tokenizer's config files. A `chat_template` that is a dict is in PaddleNLP's own form."""
 
     bos_token: str | _TokenRecord | None = None
     eos_token: str | _TokenRecord | None = None
@@ -191,13 +201,16 @@ class _TokenizerSettings(pydantic.BaseModel):
 
     @property
     def special_tokens(self) -> dict[str, str]:
-        """Returns the text of every role, such as "eos_token". It is empty where the model has no such token."""
+        """Returns each special token's text by its key, such as "eos_token". A token that the model lacks is ""."""
         tokens = {role: getattr(self, role) or "" for role in _SPECIAL_TOKENS}
         return {role: token if isinstance(token, str) else token.content for role, token in tokens.items()}
 
 
 def _read_settings(files: Mapping[str, Path]) -> _TokenizerSettings:
-    """Reads the settings from a model's files, all of which are optional. Of several templates, the default stays."""
+    """Reads the settings from a model's files, all of which are optional.
+
+    Of several chat templates, it keeps the one named "default".
+    """
     settings = _TokenizerSettings()
     for path in filter(None, map(files.get, (env.SPECIAL_TOKENS_MAP_NAME, env.TOKENIZER_CONFIG_NAME))):
         try:
@@ -223,10 +236,11 @@ def _read_settings(files: Mapping[str, Path]) -> _TokenizerSettings:
     return settings.model_copy(update={"chat_template": template})
 
 
-def _check_for_host(files: Mapping[str, Path]) -> dict[str, None]:
-    """Tries the chat templates in the sandbox. Returns the overrides with which the host may then load these files.
+def _check_templates_and_blank_paths(files: Mapping[str, Path]) -> dict[str, None]:
+    """Makes a stranger's tokenizer files safe for PaddleNLP to load. Raises if a chat template fails in the sandbox.
 
-    The overrides blank each setting that names a file, since the host would open that wherever it lies.
+    Returns config overrides that blank each setting which names an existing path, since PaddleNLP would open that path
+    even outside the model's folder.
     """
     template = _read_settings(files).chat_template
     for part in template.values() if isinstance(template, dict) else [template]:
@@ -240,8 +254,12 @@ def _check_for_host(files: Mapping[str, Path]) -> dict[str, None]:
 
 @contextlib.contextmanager
 def copy_for_host(files: Mapping[str, Path], source: object) -> Iterator[Path]:
-    """Yields a checked copy of a tokenizer's files for the host to load, since the host writes into that folder."""
-    overrides = _check_for_host(files)
+    """Yields a temporary folder with a checked copy of a tokenizer's `files`, for PaddleNLP to load.
+
+    PaddleNLP needs a copy because it writes into the folder that it loads. In the `with` body a pickle may hold only
+    data, and `source` is what the error message then calls the files.
+    """
+    overrides = _check_templates_and_blank_paths(files)
     with scratch_folder() as folder, data_only_pickles(source):
         for name, path in files.items():
             if "/" not in name:
@@ -252,6 +270,7 @@ def copy_for_host(files: Mapping[str, Path], source: object) -> Iterator[Path]:
 
 
 def _load_from_copy(files: ModelFiles) -> PretrainedTokenizerBase:
+    """Loads the tokenizer from a temporary copy of its files: with AutoTokenizer, or else from its vocabulary."""
     config = {name: value for name, value in files.config.items() if name != "quantization_config"}
     with copy_for_host(files.companions, files.name) as folder:
         write_json(folder / env.CONFIG_NAME, config)
@@ -262,8 +281,11 @@ def _load_from_copy(files: ModelFiles) -> PretrainedTokenizerBase:
 
 
 def load_in_place(folder: Path, load_by_host: Callable, options: Mapping[str, Any]) -> PretrainedTokenizerBase:
-    """Loads a folder's tokenizer with the host's function, or else from its vocabulary. `options` are the caller's."""
-    overrides = _check_for_host(find_companions(folder) if folder.is_dir() else {})
+    """Loads a tokenizer straight from its folder: with PaddleNLP's `load_by_host`, or else from its vocabulary.
+
+    `options` are the keywords that the user gave `from_pretrained`.
+    """
+    overrides = _check_templates_and_blank_paths(find_companions(folder) if folder.is_dir() else {})
     with data_only_pickles(folder), contextlib.suppress(Exception):  # it fails in many ways on Hugging Face's folders
         return load_by_host(**overrides | dict(options))
     for_tokenizer = {key: value for key, value in options.items() if key not in (*LOADER_OPTIONS, "use_fast")}
@@ -311,6 +333,6 @@ def fetch_built_in_tokenizer(name: str, folder: Path) -> dict[str, Path]:
     """Saves the tokenizer of one of PaddleNLP's built-in names into `folder`, and returns its files."""
     try:
         zoo.AutoTokenizer.from_pretrained(name).save_pretrained(str(folder))
-    except Exception as error:  # the host raises whatever its download met
+    except Exception as error:  # PaddleNLP passes on any error of its download
         raise QuantizationError(f"Cannot fetch the tokenizer of {name}: {error}. Check the connection.") from None
     return {path.name: path for path in folder.iterdir()}

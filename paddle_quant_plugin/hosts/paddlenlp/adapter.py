@@ -1,4 +1,8 @@
-"""Connects one PaddleNLP model to the workflows: its fused path, its exports, and saving it once it is quantized."""
+"""Connects one PaddleNLP model to our workflows: how to run it, fuse it, export it, and save it once it is quantized.
+
+The *fused path* runs all transformer blocks in one native call. A family has one if its architecture table, which names
+the layers of a block, has a *fused description*. `companions` are the tokenizer and config files, by name.
+"""
 
 import inspect
 import json
@@ -51,11 +55,13 @@ from .runner import PaddleNLPRunner, describe_text_model, find_class_task, find_
 from .transformer import HOST_PACKAGES, PaddleNLPTransformer
 
 _GRAPH_INPUTS = ("input_ids", "token_type_ids", "attention_mask")
-# Each of these classes computes with the weights of these sublayers, and does not call them.
+# By class name, the sublayers whose weights that class reads without calling them.
 _READ_DIRECTLY = {"MobileBertLMPredictionHead": ("decoder", "dense"), "ErnieForGeneration": ("word_emb",)}
 
 
 class PaddleNLPAdapter(Adapter):
+    """What our workflows need to know about a loaded PaddleNLP model. It has nothing to do with LoRA adapters."""
+
     host_name = "PaddleNLP"
     task_layers = ("classifier", "classifier.out_proj", "score", "qa_outputs", "linear")
     keeps_convolutions = True
@@ -63,24 +69,29 @@ class PaddleNLPAdapter(Adapter):
 
     def __init__(self, model: Layer) -> None:
         super().__init__(model)
-        self.family = type(model.config).model_type or type(model).__name__  # the instance may have Hugging Face's word
+        # the config instance may have Hugging Face's name for the family
+        self.family = type(model.config).model_type or type(model).__name__
         self.base_path = model.base_model_prefix if model.base_model_prefix in model._sub_layers else ""
         self._table: Architecture | None = plugins.registry("architectures").get(self.family)
 
     def expose_heads(self) -> None:
+        """Gives a layer to each LM head that PaddleNLP computes as a bare matmul, so that it can be quantized."""
         expose_heads(self.model)
 
     def layers_read_directly(self) -> Collection[Layer]:
+        """Returns the layers that stay in float because the model reads their weights without calling them."""
         layers = find_unused_heads(self.model)
         for owner in self.model.sublayers(include_self=True):
             layers += [sublayer(owner, path) for path in _READ_DIRECTLY.get(type(owner).__name__, ())]
         return layers
 
     def has_outliers_in_vocabulary(self) -> bool:
-        # In t5-small and flan-t5-small, plain int8 loses more there than in all the blocks together.
+        """Returns whether the embedding and the LM head need finer scales, and the head's input more than 8 bits."""
+        # In t5-small and flan-t5-small, plain int8 loses more in those two layers than in all the blocks together.
         return self.family in ("t5", "mt5", "ErnieCode")
 
     def runner(self, companions: Mapping[str, Path] | None = None) -> Runner:
+        """Returns the object that calls the model on samples, for calibration and evaluation."""
         if not getattr(self.model.config, "vocab_size", None):
             return super().runner()
         # The families with a fused description are known to take a mask of ones and zeros.
@@ -89,11 +100,13 @@ class PaddleNLPAdapter(Adapter):
         return PaddleNLPRunner(self.model, text_model, takes_mask)
 
     def tables(self) -> list[BoundTable]:
+        """Returns the family's architecture table, or else the tables of any layers whose classes have one."""
         if self._table is None:
             return super().tables()
         return [BoundTable(self._table, self.base_path, getattr(self.model.config, "num_attention_heads", None))]
 
     def transformer(self) -> Transformer:
+        """Returns the model as the fused path sees it. Raises NotFusable if the model cannot take that path."""
         if self._table is None:
             return super().transformer()
         if not has_fused_description(self._table):
@@ -107,6 +120,7 @@ class PaddleNLPAdapter(Adapter):
             return None
 
     def install(self, fusion: Fusion) -> None:
+        """Overrides the model's methods, so that its forward pass and its generation take the fused path."""
         table = fusion.transformer.table
         methods: list[Any] = [prepare_attention_mask_for_generation, generation.reorder_cache, greedy_search, sample]
         if table.name == "opt":  # it prepares its own inputs, under other names
@@ -117,6 +131,7 @@ class PaddleNLPAdapter(Adapter):
             install_encoder(fusion)
 
     def call_on_trial(self, transformer: Transformer) -> None:
+        """Calls the whole model as a user would, on the few tokens with which the fused path is checked."""
         assert isinstance(transformer, TextTransformer)
         self.runner().run([transformer.trial_tokens()])
 
@@ -126,8 +141,9 @@ class PaddleNLPAdapter(Adapter):
         return super().describe_fused_path()
 
     def adopt(self) -> None:
+        """Prepares a quantized model for its users: it gets our `save_pretrained`, and our fixes to its methods."""
         model = self.model
-        # A user's own method ends in the host's, which the patch has taught about quantized models.
+        # A user's own `save_pretrained` is kept, since it calls PaddleNLP's method, which we have patched.
         if not (is_active(PADDLENLP_MODELS) and is_users_function(type(model).save_pretrained, HOST_PACKAGES)):
             override(model, "save_pretrained", save_quantized)
         restore_float_weights(model)
@@ -145,9 +161,11 @@ class PaddleNLPAdapter(Adapter):
                 model.generation_config.pad_token_id = model.config.pad_token_id
 
     def settings(self) -> str:
+        """Returns, as text, all that decides what the model computes besides its tensors."""
         return self.model.config.to_json_string()
 
     def write_config(self, folder: Path) -> dict[str, Any]:
+        """Writes config.json, marked as quantized. Returns the settings that must not change afterwards."""
         config = json.loads(self.model.config.to_json_string(saving_file=True))
         config["architectures"] = [type(self.model).__name__]
         config["dtype"] = "float32"
@@ -156,9 +174,11 @@ class PaddleNLPAdapter(Adapter):
         return {name: value for name, value in config.items() if decides_computation(name)}
 
     def portable_config(self) -> dict[str, Any]:
+        """Returns the model's config in Hugging Face's terms, for exports."""
         return to_hugging_face_config(self.model, self._find_transformer())
 
     def input_specs(self) -> list[InputSpec]:
+        """Returns the inputs of the model's exported graph. Raises for a language model."""
         if find_task(self.model) is LANGUAGE_MODEL:
             raise QuantizationError(
                 "A language model does not export as a graph. Use its folder. Some families also export as "
@@ -168,7 +188,7 @@ class PaddleNLPAdapter(Adapter):
         return [InputSpec([None, None], "int64", name) for name in _GRAPH_INPUTS if name in parameters]
 
     def output_names(self) -> Sequence[str]:
-        """Returns the names that the host's own output classes give the model's outputs."""
+        """Returns the names that PaddleNLP's own output classes give the model's outputs."""
         if self.model.base_model is self.model:
             return ("last_hidden_state", "pooler_output") if hasattr(self.model, "pooler") else ("last_hidden_state",)
         if hasattr(self.model, "linear_start"):  # the UIE classes
@@ -176,10 +196,12 @@ class PaddleNLPAdapter(Adapter):
         return ("start_logits", "end_logits") if find_task(self.model) is SPAN_EXTRACTION else ("logits",)
 
     def exported_files(self, companions: Mapping[str, Path]) -> dict[str, Path]:
+        """Returns the companion files that go into an export: only those without which the model cannot be used."""
         return super().exported_files({name: path for name, path in companions.items() if name in ESSENTIAL_FILES})
 
     def for_export(self) -> Layer:
-        # A graph is traced from the host's own code, without our overrides.
+        """Returns a copy of the model to trace into a graph, which returns plain tensors and no KV cache."""
+        # A graph is traced from PaddleNLP's own code, without our overrides.
         if "score" in self.model._sub_layers and has_override(self.model.score, "forward"):
             raise QuantizationError(
                 f"A graph of this {type(self.model).__name__} would score a padding token. Run it in Python."
@@ -192,14 +214,14 @@ class PaddleNLPAdapter(Adapter):
 
 
 def switch_off(model: Layer, option: str) -> None:
-    """Sets an option to False in all the model's configs. Hugging Face's encoders have `use_cache` on, for one."""
+    """Sets an option to False in all the model's configs. For example, Hugging Face's encoders have `use_cache` on."""
     for layer in model.sublayers(include_self=True):
         if hasattr(getattr(layer, "config", None), option):
             setattr(layer.config, option, False)
 
 
 def save_quantized(model: Layer, save_dir: ModelName, is_main_process: bool = True, *args: Any, **kwargs: Any) -> None:
-    """Replaces `save_pretrained` on a quantized model, and writes the model as a result."""
+    """Replaces `save_pretrained` on a quantized model. It writes a quantized folder, with its manifest."""
     if not is_main_process:
         return
     state = find_state(model)
@@ -225,7 +247,10 @@ def save_quantized(model: Layer, save_dir: ModelName, is_main_process: bool = Tr
 
 
 def save_training_plan(model: Layer, save_dir: ModelName) -> None:
-    """Writes the plan beside a checkpoint of a model in QAT. `quantize` needs it to know what the scales are for."""
+    """Writes each layer's format (the plan) beside the checkpoint of a model in QAT, and does nothing for any other.
+
+    `quantize` needs that file to know what the learned scales are for.
+    """
     state = find_state(model)
     if state and state.preparation and os.path.isdir(save_dir):
         plan = state.manifest.as_json()

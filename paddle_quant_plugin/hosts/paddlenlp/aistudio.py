@@ -2,7 +2,7 @@
 
 
 def add_download(namespace: dict[str, object]) -> dict[str, object]:
-    """Adds a `download` that only raises to the namespace of `aistudio_sdk.hub`, unless it has the real one."""
+    """Adds a stub `download`, which only raises, to the namespace of `aistudio_sdk.hub` if the real one is absent."""
 
     def download(*args: object, **kwargs: object) -> None:
         raise RuntimeError("This PaddleNLP function needs aistudio-sdk below 0.3.")

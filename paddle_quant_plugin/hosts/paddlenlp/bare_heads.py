@@ -1,8 +1,8 @@
-"""Gives a layer to each vocabulary head that PaddleNLP computes as a bare matmul, so that it can be quantized.
+"""Gives a layer to each vocabulary head (LM head) that PaddleNLP computes as a bare matmul, so it can be quantized.
 
-Most such matmuls lie in the middle of the `forward` of their *owner*, between a model and its loss. That method is
-called with a view of the owner, in which the weight is a placeholder. A patch on Paddle's matmul turns a product with a
-placeholder into a call of the new layer.
+Most such matmuls are in the middle of a layer's `forward`, between the model and its loss. That layer is the *owner*.
+Its `forward` is called with a proxy as `self`, in which the weight is a placeholder. A patch on Paddle's matmul turns a
+product with a placeholder into a call of the new layer.
 """
 
 import logging
@@ -85,11 +85,12 @@ def expose_heads(model: Layer) -> None:
     for layer in model.sublayers(include_self=True):
         _replace_lambda(model, layer)
         _add_head(layer)
-        if HEAD in layer._sub_layers and _has_host_forward(layer):
-            override(layer, "forward", _forward_through_view)
+        if HEAD in layer._sub_layers and _has_unmodified_forward(layer):
+            override(layer, "forward", _forward_with_placeholder)
 
 
-def _has_host_forward(owner: Layer) -> bool:
+def _has_unmodified_forward(owner: Layer) -> bool:
+    """Returns whether the owner runs PaddleNLP's own `forward`, which no user has overridden or patched."""
     host_class = _find_host_class(owner, _WEIGHT_PATHS)
     forward = type(owner).forward
     is_inherited = host_class is not None and forward is host_class.forward
@@ -97,7 +98,7 @@ def _has_host_forward(owner: Layer) -> bool:
 
 
 def _replace_lambda(model: Layer, layer: Layer) -> None:
-    """Replaces the lambda in which a layer keeps its matmul with a head that is tied to the embedding."""
+    """If the layer keeps its matmul in a lambda, replaces the lambda with a head that is tied to the embedding."""
     host_class = _find_host_class(layer, _LAMBDA_NAMES)
     name = host_class and _LAMBDA_NAMES[host_class.__name__]
     if name and isinstance(vars(layer).get(name), FunctionType):
@@ -123,14 +124,18 @@ def _find_owners(model: Layer) -> Iterator[Layer]:
 
 
 def find_unused_heads(model: Layer) -> list[Layer]:
-    """Returns the heads that are never called, because their owners have a user's `forward` that ends in the host's."""
+    """Returns the heads that we added but that are never called, because their owner has a user's own `forward`.
+
+    Such a `forward` gets no proxy. It calls PaddleNLP's code, which multiplies by the weight directly.
+    """
     return [owner._sub_layers[HEAD] for owner in _find_owners(model) if not has_override(owner, "forward")]
 
 
 def restore_float_weights(model: Layer, everywhere: bool = False) -> None:
-    """Gives the host's own code a float copy of each quantized head's weight, where that code is going to run.
+    """Puts a dequantized copy of a quantized head's weight back where PaddleNLP's own code will read it.
 
-    That is in an owner with a user's `forward`, and for an export `everywhere`.
+    That code runs in an owner with a user's own `forward`. If `everywhere` is set, as for an export, it runs in every
+    owner. A head that reads the embedding table directly has no weight of its own to restore.
     """
     for owner in _find_owners(model):
         head = owner._sub_layers[HEAD]
@@ -147,7 +152,7 @@ def restore_float_weights(model: Layer, everywhere: bool = False) -> None:
 
 
 class _Placeholder:
-    """A stand-in for a head's weight, with the few members that the host uses on its way to the matmul."""
+    """A stand-in for a head's weight, with the few members that PaddleNLP uses before the matmul."""
 
     is_distributed = False
 
@@ -162,7 +167,7 @@ class _Placeholder:
         return self
 
 
-class _View:
+class _LayerProxy:
     """A proxy for a layer, in which the chain of attributes in `path` leads to the `placeholder`."""
 
     def __init__(self, layer: Layer, path: list[str], placeholder: _Placeholder) -> None:
@@ -171,9 +176,9 @@ class _View:
     def __getattr__(self, name: str) -> Any:
         first, *rest = self._path
         if name == first:
-            return _View(getattr(self._layer, name), rest, self._placeholder) if rest else self._placeholder
+            return _LayerProxy(getattr(self._layer, name), rest, self._placeholder) if rest else self._placeholder
         if name == "get_input_embeddings":  # ELECTRA's generator reaches its weight this way
-            return lambda: _View(self._layer.get_input_embeddings(), self._path[-1:], self._placeholder)
+            return lambda: _LayerProxy(self._layer.get_input_embeddings(), self._path[-1:], self._placeholder)
         return getattr(self._layer, name)
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -183,13 +188,14 @@ class _View:
         return self._layer(*args, **kwargs)
 
 
-def _forward_through_view(owner: Layer, *args: Any, **kwargs: Any) -> object:
+def _forward_with_placeholder(owner: Layer, *args: Any, **kwargs: Any) -> object:
+    """Replaces an owner's `forward`. It runs PaddleNLP's code on a proxy, so that the matmul calls the head's layer."""
     forward = type(owner).forward
     if is_users_function(forward, ("paddlenlp",)):
         raise TypeError(f"{forward.__qualname__} was patched after the model was built; load the model again")
     apply_on_first_use(VOCABULARY_HEADS)
-    view = _View(owner, _find_weight_path(owner).split("."), _Placeholder(owner._sub_layers[HEAD]))
-    return forward(view, *args, **kwargs)
+    proxy = _LayerProxy(owner, _find_weight_path(owner).split("."), _Placeholder(owner._sub_layers[HEAD]))
+    return forward(proxy, *args, **kwargs)
 
 
 def wrap_matmul(original: Callable) -> Callable:

@@ -58,7 +58,7 @@ _log = logging.getLogger(__name__)
 
 _FLOAT_ONLY_OPTIONS = ("state_dict", "variant", "ignore_mismatched_sizes")
 _NOT_FOR_THE_MODEL = (*folder_kinds.LOADER_OPTIONS, *_FLOAT_ONLY_OPTIONS, "dtype")
-# Hugging Face's classes whose counterparts are not found by writing GPT for GPT2.
+# PaddleNLP's names for Hugging Face's classes, where they differ by more than GPT for GPT2.
 _CLASS_NAMES = {"GPT2LMHeadModel": "GPTForCausalLM", "BertForPreTraining": "BertModel"}
 _OTHER_CLASSES = {"SkepSequenceModel": SkepSequenceModel, **qwen3_ernie.CLASSES}  # not in paddlenlp.transformers
 _FUSED_LAYERS = {"fuse_attention_qkv": "qkv_proj", "fuse_attention_ffn": "gate_up_fused_proj"}  # by the config's option
@@ -66,11 +66,13 @@ _FUSED_LAYERS = {"fuse_attention_qkv": "qkv_proj", "fuse_attention_ffn": "gate_u
 
 @dataclass(eq=False)
 class PaddleNLPCheckpoint(Checkpoint):
-    """A text model's files.
+    """A text model's files, and how to build the model from them.
+
+    Its `companions` are the tokenizer and config files, by name. A *skeleton* is the model without its weights.
 
     Attributes:
         location: How the user named the model.
-        model_class: The class that `from_pretrained` was called on. By default it is the one that saved the files.
+        model_class: The class that `from_pretrained` was called on. By default it is the class that saved the files.
         args: The positional arguments for its constructor.
         overrides: Changes to the config, and keywords for the constructor.
     """
@@ -90,6 +92,7 @@ class PaddleNLPCheckpoint(Checkpoint):
         self._quantization_config = self.files.config.get("quantization_config")
 
     def at(self, folder: Path) -> "PaddleNLPCheckpoint":
+        """Returns the checkpoint in another folder."""
         return PaddleNLPCheckpoint(locate(folder))
 
     @functools.cached_property
@@ -108,10 +111,12 @@ class PaddleNLPCheckpoint(Checkpoint):
         return self.learned_scales is not None
 
     def own_recipe(self) -> Recipe | None:
+        """Returns the recipe with which QAT was started, if the checkpoint records one."""
         return self.learned_scales.recipe() if self.learned_scales else None
 
     def open(self, recipe: Recipe, scratch: Path) -> Backend:
-        # The backends are imported late, because a process that only loads a result needs no solver.
+        """Returns the backend that quantizes the model: with the scales that QAT has learned, if there are any."""
+        # The backends are imported late, because a process that only loads a quantized folder needs no solver.
         if self.learned_scales is None:
             from ...workflows.dynamic.backend import DynamicBackend
 
@@ -121,6 +126,7 @@ class PaddleNLPCheckpoint(Checkpoint):
         return FinishingBackend(self, recipe, scratch, self.learned_scales)
 
     def provenance(self) -> dict[str, Any]:
+        """Returns what the manifest records about this source, so that the float model can be found again."""
         location = self.location or Location(self.name)
         adapter = {"adapter": str(self.lora.folder)} if self.lora else {}
         if self.files.hub:
@@ -132,13 +138,16 @@ class PaddleNLPCheckpoint(Checkpoint):
         return [*self.weights, *(self.lora.files if self.lora else ())]
 
     def files_left_out(self) -> list[str]:
+        """Returns the names in a local source folder that we neither read nor copy."""
         return [] if self.files.hub or self.files.is_built_in else super().files_left_out()
 
     def leave_out(self, names: Collection[str]) -> None:
+        """Drops the companion files of these names, unless the model needs them."""
         needless = set(names).difference(companions.ESSENTIAL_FILES, [companions.MODULES_NAME])
         self.companions = {name: path for name, path in self.companions.items() if name not in needless}
 
     def fetch_tokenizer(self, scratch: Path) -> None:
+        """Downloads the tokenizer of a built-in name. Raises if a hub is offline and no tokenizer is cached."""
         if self.files.is_built_in:
             self.companions = self.files.companions = fetch_built_in_tokenizer(self.name, scratch / "tokenizer")
         if self.files.is_offline and not self.has_tokenizer():
@@ -180,18 +189,19 @@ class PaddleNLPCheckpoint(Checkpoint):
     def _construct(self, model_class: type, keys: Iterable[str], config: PretrainedConfig, /, **keywords: Any) -> Layer:
         """Calls the model's constructor. The `keys` of the checkpoint's tensors show which projections are fused."""
         config.architectures = [model_class.__name__]
-        # The host's loader fuses or splits projections to suit the config. Here the config is made to suit them.
+        # PaddleNLP fuses or splits the stored projections to suit the config. We set the config to suit them.
         stored_layers = {key.split(".")[-2] for key in keys if "." in key}
         for option, layer in _FUSED_LAYERS.items():
             if hasattr(config, option):
                 setattr(config, option, layer in stored_layers)
         model = model_class(config, *(self.args or config["init_args"] or ()), **keywords)
-        # A model that PaddleNLP made has the heads that it gave it, whatever `head_dim` its config carries along.
+        # PaddleNLP ignores `head_dim`, so a model that it created has the default head size whatever its config says.
         if self.files.config.get(AS_IN_TRANSFORMERS) or "paddlenlp_version" not in self.files.config:
             resize_heads(model)
         return model
 
     def open_float(self) -> FloatModel:
+        """Returns the float model, whose weights are read on demand. Raises if any tool has quantized it already."""
         if has_our_marker(self._quantization_config):
             raise already_quantized_error(f"{self.name} is an output of paddle-quant-plugin")
         for key in ("quant_method", "weight_quantize_algo", "quant_type"):
@@ -200,8 +210,9 @@ class PaddleNLPCheckpoint(Checkpoint):
         return super().open_float()
 
     def match_tensors(self, model: Layer, weights: Weights) -> dict[str, LazyTensor]:
+        """Returns the float tensors under the skeleton's names and in its layout, with any LoRA adapter merged in."""
         lora = self.lora
-        # PEFT's adapters have the checkpoint's names and layout, and PaddleNLP's have the model's.
+        # PEFT's adapters have the checkpoint's names and layout, and PaddleNLP's adapters those of the model.
         if lora and lora.is_peft:
             find_keys = tensor_names.make_alias_finder(model, [[key] for key in weights.tensors], hugging_face=True)
             weights.tensors = lora.merge(weights.tensors, find_keys)
@@ -214,7 +225,7 @@ class PaddleNLPCheckpoint(Checkpoint):
         return tensors
 
     def _take_pad_id_from_tokenizer(self, model: PretrainedModel) -> None:
-        """Corrects the pad id, which PaddleNLP hides in a call without a mask, as Taskflow makes.
+        """Corrects the config's pad id, because PaddleNLP masks that token in a call without a mask, as in Taskflow.
 
         A BERT with XLM-RoBERTa's vocabulary, such as the multilingual MiniLM, has its first token's id in the config.
         """
@@ -231,6 +242,7 @@ class PaddleNLPCheckpoint(Checkpoint):
         return bool(self.manifest) or has_our_marker(self._quantization_config) or is_foreign(self._quantization_config)
 
     def load_float(self) -> Layer:
+        """Returns the float model with all its weights, on the current device."""
         with default_device("cpu"):
             model = self.open_float().load_all()
         companions.load_generation_config(model, self.companions)
@@ -238,6 +250,7 @@ class PaddleNLPCheckpoint(Checkpoint):
         return model
 
     def load(self) -> Layer:
+        """Builds the quantized model, from our folder or from another tool's AWQ or compressed-tensors folder."""
         if self.manifest is None and is_foreign(self._quantization_config):
             weights = open_weights(self.weights)
             model = self.build_skeleton(weights)
@@ -246,12 +259,13 @@ class PaddleNLPCheckpoint(Checkpoint):
         return super().load()
 
     def contents_for(self, model: Layer, contents: QuantizedState) -> QuantizedState:
+        """Returns a quantized folder's manifest and tensors under the names of `model`, whose head may differ."""
         return tensor_names.rename_for_class(model, contents)
 
 
 def _find_model_class(config: ModelConfig, files: Mapping[str, Path]) -> type[PretrainedModel]:
     """Returns the class that saved the checkpoint with this config and these companion files."""
-    listed = config.get("architectures") or [config.get("init_class")]  # the second is in PaddleNLP's old configs
+    listed = config.get("architectures") or [config.get("init_class")]  # PaddleNLP's old configs have `init_class`
     saved_name = listed[0] if isinstance(listed, list) else listed
     if not saved_name:
         raise QuantizationError(
@@ -274,13 +288,13 @@ def _find_model_class(config: ModelConfig, files: Mapping[str, Path]) -> type[Pr
 
 
 def _finish_initialization(model: PretrainedModel) -> None:
-    """Makes the changes that the host makes while it initializes weights, a step that a skeleton skips.
+    """Makes the changes that PaddleNLP makes while it initializes weights, a step that a skeleton skips.
 
     The encoders set their norms' epsilon there, and two families drop their biases.
     """
     drops_biases = model.config.model_type in ("gau_alpha", "roformerv2") and not model.config.use_bias
     for layer in model.sublayers():
-        if isinstance(layer, paddle.nn.LayerNorm) or type(layer).__name__ == "Norm":  # the second is RoFormerV2's
+        if isinstance(layer, paddle.nn.LayerNorm) or type(layer).__name__ == "Norm":  # "Norm" is RoFormerV2's
             for parameter in layer.parameters():
                 if not parameter._is_initialized():
                     fill(parameter, np.ones(parameter.shape, np.float32))
@@ -323,7 +337,7 @@ def load_model(
 
     files = find_files(name, options, config.to_dict() if config else None)
     if config and not files.manifest:
-        # The host's config object has dropped most of another tool's settings, so they come from the file.
+        # PaddleNLP's config object has dropped most of another tool's settings, so they come from the file.
         settings = folder_kinds.read_quantization_config(folder_kinds.resolve_folder(name, options.get("subfolder")))
         if is_foreign(settings):
             files.config["quantization_config"] = settings

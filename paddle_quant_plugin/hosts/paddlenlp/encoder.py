@@ -1,7 +1,8 @@
-"""Puts a PaddleNLP encoder on the fused path.
+"""Puts a PaddleNLP encoder on the fused path, which runs all its transformer blocks in one native call.
 
-The *encoder* is the layer that holds the blocks. The families differ in how they call it and in what it returns. The
-embeddings before it and the head after it run on arrays too, if a trial shows that this matches the host's code.
+The *encoder* is the layer that holds the blocks (`Transformer.stack_owner`). The families differ in how they call it
+and in what it returns. The embeddings before it and the task head after it also bypass Paddle and run on NumPy arrays,
+if a *trial* on made-up inputs shows that this matches the code of PaddleNLP (the *host*).
 """
 
 import inspect
@@ -36,12 +37,12 @@ from ...nn.surgery import evaluating, own_method, replacing_forward, without_hoo
 from ...nn.tensors import to_array, to_tensor
 
 _MAX_PADDING_BIAS = -1e4  # the host adds this, or less, to the attention scores of padding
-_PADDLE_MASK_SCALE = np.float32(1e9)  # Paddle's own layers subtract this from them
+_PADDLE_MASK_SCALE = np.float32(1e9)  # Paddle's own layers subtract this from those scores
 _TOLERANCE = 2e-3  # a quantized projection may round its input differently on arrays
 
 
 def install_encoder(fusion: Fusion) -> None:
-    """Replaces the `forward` of the encoder, and that of the base model and of the model where their trials pass."""
+    """Replaces the encoder's `forward`, and also the base model's and the model's `forward` if their trials pass."""
     transformer = fusion.transformer
     fusion.override(transformer.stack_owner, "forward", _encoder_forward)
     for owner in dict.fromkeys([transformer.base, transformer.model]):  # a model without a head is its own base
@@ -64,7 +65,7 @@ class EncoderCall:
         self._converts_mask = mask_name == "src_mask"  # Paddle's own layers take ones and zeros too
 
     def read_token_mask(self) -> np.ndarray | None:
-        """Returns which tokens are not padding, as bool [batch, tokens], or None if the mask says more than that."""
+        """Returns which tokens are not padding, as bool [batch, tokens], or None if the mask is no padding mask."""
         batch, tokens = self.hidden.shape[:2]
         if self.mask is None:
             return np.ones((batch, tokens), bool)
@@ -79,7 +80,7 @@ class EncoderCall:
         return visible if (visible | (bias <= _MAX_PADDING_BIAS)).all() else None
 
     def read_attention_bias(self) -> np.ndarray:
-        """Returns what the host adds to the scores for any mask, as float32 [batch, heads or 1, tokens, tokens]."""
+        """Returns the mask as the host adds it to the attention scores: float32 [batch, heads or 1, tokens, tokens]."""
         batch, tokens = self.hidden.shape[:2]
         values = to_array(self.mask, "attention_mask")
         bias = values.astype(np.float32)
@@ -93,7 +94,10 @@ class EncoderCall:
             raise ValueError(f"an attention_mask of shape {shape} does not fit {batch} × {tokens} tokens") from None
 
     def make_result(self, output: paddle.Tensor) -> object:
-        """Returns the last block's `output` in the host's form. The host computes any other part once that is read."""
+        """Wraps the last block's `output` as the host's encoder would return it.
+
+        Any other part of that return value, such as the KV cache, is lazy: the host computes it only if it is read.
+        """
         class_name = type(self._encoder).__name__
         if class_name == "MPNetEncoder":
             layer_outputs = _LayerOutputs(lambda: self._run_host()[0])
@@ -117,7 +121,10 @@ class EncoderCall:
 
 
 class _LayerOutputs(LazyTuple):
-    """The output of every block, as MPNet lists them. Reading only the `last`, as MPNet does, computes nothing."""
+    """The output of every block, as MPNet's encoder returns them.
+
+    MPNet itself reads only the `last` output, which is stored. Reading any other runs the host's blocks.
+    """
 
     last: paddle.Tensor
 
@@ -147,8 +154,15 @@ def _encoder_forward(encoder: Layer, *args: Any, **kwargs: Any) -> object:
     return call.make_result(to_tensor(packing.unpack(fusion.transformer.final_norm(rows))))
 
 
-class _HostRun(NamedTuple):
-    """A trial `call` of the host's code: what it gave its blocks, and the `outputs` that it made of `final` states."""
+class _HostTrial(NamedTuple):
+    """The record of one trial `call` of the host's `forward`.
+
+    Attributes:
+        embeddings: The input that the host gave its blocks.
+        visible: Which tokens the host's mask left visible, or None if that mask hides more than padding.
+        final: The noise that stood in for the blocks' output.
+        outputs: What the host computed from that noise.
+    """
 
     call: Arguments
     embeddings: np.ndarray
@@ -158,25 +172,28 @@ class _HostRun(NamedTuple):
 
 
 def _find_array_forward(transformer: Transformer, owner: Layer) -> ArrayForward | None:
-    """Returns a form on arrays of the owner's `forward`, if one gives the host's results on every trial call."""
+    """Returns a replacement for the owner's `forward` that works on NumPy arrays, or None if none passes the trials.
+
+    The `owner` is the model or its base model. Its task head is found by trying each of the heads that it may have.
+    """
     heads = [head for head in _list_possible_heads(transformer, owner) if has_plain_layers(owner, head)]
     if not heads:
         return None
     try:
-        runs = [_run_trial(transformer, owner, call) for call in _make_trial_calls(transformer, owner)]
-        ids = runs[0].call["input_ids"].numpy()
-        pad_ids = tuple(set(ids[~np.asarray(runs[0].visible)].tolist()))
-        if not all(_embeddings_match(transformer, run, pad_ids) for run in runs):
+        trials = [_run_trial(transformer, owner, call) for call in _make_trial_calls(transformer, owner)]
+        ids = trials[0].call["input_ids"].numpy()
+        pad_ids = tuple(set(ids[~np.asarray(trials[0].visible)].tolist()))
+        if not all(_embeddings_match(transformer, trial, pad_ids) for trial in trials):
             return None
-        gives_cache = isinstance(runs[0].outputs[-1], LazyTuple)
-        head = next((head for head in heads if _head_matches(owner, head, runs[0], gives_cache)), None)
+        gives_cache = isinstance(trials[0].outputs[-1], LazyTuple)
+        head = next((head for head in heads if _head_matches(owner, head, trials[0], gives_cache)), None)
     except Exception:  # a family with other inputs or other embeddings may raise anything
         return None
     return ArrayForward(head, pad_ids, gives_cache, config_options(owner)) if head else None
 
 
 def _make_trial_calls(transformer: Transformer, owner: Layer) -> list[Arguments]:
-    """Returns two calls: token ids alone, with every usual pad id among them, and all the inputs that it takes."""
+    """Returns two calls: one with token ids alone, among them every usual pad id, and one with all usual inputs."""
     text = transformer.trial_ids()
     ids = np.stack([text, text[::-1]])
     ids[0, -3:] = 0, 1, owner.config.pad_token_id or 0
@@ -190,7 +207,7 @@ def _make_trial_calls(transformer: Transformer, owner: Layer) -> list[Arguments]
     return [{"input_ids": to_tensor(ids)}, {name: to_tensor(inputs[name]) for name in inputs if name in parameters}]
 
 
-def _run_trial(transformer: Transformer, owner: Layer, call: Arguments) -> _HostRun:
+def _run_trial(transformer: Transformer, owner: Layer, call: Arguments) -> _HostTrial:
     """Runs the host's `forward` with noise in place of its blocks, whose quantization error would blur the trial."""
     seen: dict[str, Any] = {}
 
@@ -206,7 +223,7 @@ def _run_trial(transformer: Transformer, owner: Layer, call: Arguments) -> _Host
     forwards: dict[Layer, Callable] = {transformer.stack_owner: skip_blocks, base: partial(type(base).forward, base)}
     with evaluating(owner), without_hooks(owner), replacing_forward(forwards):
         output = type(owner).forward(owner, **{name: tensor.clone() for name, tensor in call.items()})
-    return _HostRun(call, **seen, outputs=output if isinstance(output, tuple) else (output,))
+    return _HostTrial(call, **seen, outputs=output if isinstance(output, tuple) else (output,))
 
 
 def _is_close(actual: np.ndarray, expected: np.ndarray) -> bool:
@@ -214,22 +231,22 @@ def _is_close(actual: np.ndarray, expected: np.ndarray) -> bool:
     return bool(error <= _TOLERANCE * np.linalg.norm(expected))
 
 
-def _embeddings_match(transformer: Transformer, run: _HostRun, pad_ids: tuple[int, ...]) -> bool:
-    """Returns whether the form on arrays gives the blocks the embeddings and the mask that the host gave them."""
-    tokens = read_tokens(run.call)
+def _embeddings_match(transformer: Transformer, trial: _HostTrial, pad_ids: tuple[int, ...]) -> bool:
+    """Returns whether our code on arrays computes the embeddings and the mask that the host gave its blocks."""
+    tokens = read_tokens(trial.call)
     packing = Packing(np.ones(tokens.ids.shape, bool))
-    if run.visible is None or not np.array_equal(visible_tokens(pad_ids, tokens, run.call), run.visible):
+    if trial.visible is None or not np.array_equal(visible_tokens(pad_ids, tokens, trial.call), trial.visible):
         return False
-    return _is_close(packing.unpack(embed_packed(transformer, tokens, packing)), run.embeddings)
+    return _is_close(packing.unpack(embed_packed(transformer, tokens, packing)), trial.embeddings)
 
 
-def _head_matches(owner: Layer, head: EncoderHead, run: _HostRun, gives_cache: bool) -> bool:
-    """Returns whether this head makes the host's outputs of the run's final states."""
-    expected = run.outputs[:-1] if gives_cache else run.outputs
+def _head_matches(owner: Layer, head: EncoderHead, trial: _HostTrial, gives_cache: bool) -> bool:
+    """Returns whether this head computes the host's outputs from the trial's final hidden states."""
+    expected = trial.outputs[:-1] if gives_cache else trial.outputs
     if [output is None for output in head] != [tensor is None for tensor in expected]:
         return False
-    packing = Packing(np.ones(run.final.shape[:2], bool))
-    rows = packing.pack(run.final)
+    packing = Packing(np.ones(trial.final.shape[:2], bool))
+    rows = packing.pack(trial.final)
     pairs = zip(head, expected, strict=True)
     return all(_is_close(output.compute(owner, rows, packing), tensor.numpy()) for output, tensor in pairs if output)
 

@@ -1,4 +1,4 @@
-"""Replacements for `forward` that only some families need: OPT, T5, and the classifiers that are built on a decoder."""
+"""Replacements for `forward` that only some PaddleNLP families need: OPT, T5, and classifiers built on a decoder."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -27,7 +27,10 @@ _last_positions: ContextVar[np.ndarray | None] = ContextVar("last_positions", de
 
 
 def opt_forward(base: Layer, *args: Any, **kwargs: Any) -> object:
-    """Runs OPT on the fused path. Unlike Llama, it calls its cache `cache`, and counts positions by its mask."""
+    """Replaces OPT's `forward`, to run it on the fused path (all transformer blocks in one native call).
+
+    The arguments are translated to Llama's: OPT names its KV cache `cache`, and derives the positions from its mask.
+    """
     if has_users_forward(get_fusion(base), base):
         return type(base).forward(base, *args, **kwargs)
     call = bind_arguments(base, args, kwargs)
@@ -39,11 +42,11 @@ def opt_forward(base: Layer, *args: Any, **kwargs: Any) -> object:
     if mask is not None and given is not None and mask.ndim == 2:
         positions = positions_without_padding(to_array(mask, "attention_mask") != 0)
         call["position_ids"] = to_tensor_like(positions[:, -given.shape[1] :], mask)
-    return run_decoder(base, call, _run_opt_layers)
+    return run_decoder(base, call, _run_opt_unfused)
 
 
-def _run_opt_layers(base: Layer, fusion: Fusion, call: Arguments, tokens: DecoderTokens) -> object:
-    """Runs the host's own `forward`, for a call that the fused path cannot serve."""
+def _run_opt_unfused(base: Layer, fusion: Fusion, call: Arguments, tokens: DecoderTokens) -> object:
+    """Runs PaddleNLP's own `forward` layer by layer, for a call that the fused path cannot serve."""
     past = call.pop("past_key_values")
     if isinstance(past, KVCache):
         past = [MultiHeadAttention.Cache(*layer) for layer in past]
@@ -51,9 +54,10 @@ def _run_opt_layers(base: Layer, fusion: Fusion, call: Arguments, tokens: Decode
 
 
 def speed_up_t5(model: Layer) -> None:
-    """Makes each of T5's norms, GELUs and dropouts take one operator or none. Other models are left as they are.
+    """Replaces the `forward` of T5's norms, GELUs and dropouts with cheaper ones. Other models are left unchanged.
 
-    T5's decoder runs layer by layer, where a token's time goes to the number of operators.
+    T5's decoder runs layer by layer, so per-operator overhead dominates a token's time. A norm and a GELU now take one
+    operator each, and a dropout takes none in eval mode.
     """
     layers = model.sublayers()
     if not any(type(layer) is T5LayerNorm for layer in layers):
@@ -66,6 +70,10 @@ def speed_up_t5(model: Layer) -> None:
 
 
 def _t5_norm(layer: Layer, hidden: paddle.Tensor) -> paddle.Tensor:
+    """Computes T5's RMS norm in one call of our kernels.
+
+    With gradients on, or without a kernel, PaddleNLP's code runs.
+    """
     normalize = plugins.kernels()._normalize
     if paddle.is_grad_enabled() or not (normalize and is_dense(hidden) and is_dense(layer.weight)):
         return T5LayerNorm.forward(layer, hidden)
@@ -85,15 +93,16 @@ def _dropout(layer: Layer, input: paddle.Tensor) -> paddle.Tensor:
 
 
 def classify_by_last_token(model: Layer) -> None:
-    """Makes a decoder's classifier score the token that transformers does: the last one that is not padding.
+    """Makes a decoder's classifier score the same token as in transformers: the last one that is not padding.
 
-    PaddleNLP counts tokens to find it, and GPT counts by its end token, so most kinds of padding mislead the host.
+    PaddleNLP counts tokens to find it, and GPT counts by its end token, so most kinds of padding mislead it.
     """
     override(model, "forward", _classifier_forward)
     override(model.score, "forward", _score_last_token)
 
 
 def _classifier_forward(model: Layer, *args: Any, **options: Any) -> Any:
+    """Runs the classifier's own `forward`, after recording each row's last position for `_score_last_token`."""
     input_ids = args[0] if args else options.get("input_ids")
     mask = (bind_positional(model, args) | options).get("attention_mask")
     with set_context(_last_positions, None if input_ids is None else _find_last_positions(model, input_ids, mask)):
@@ -101,6 +110,7 @@ def _classifier_forward(model: Layer, *args: Any, **options: Any) -> Any:
 
 
 def _find_last_positions(model: Layer, input_ids: paddle.Tensor, mask: paddle.Tensor | None) -> np.ndarray:
+    """Returns the index of each row's last token that is not padding: by the pad id, or else by the mask."""
     ids = to_array(input_ids, "input_ids", integers=True)
     if model.config.pad_token_id is not None and not has_invented_pad_id(model.config):
         is_text = ids != model.config.pad_token_id
@@ -112,7 +122,7 @@ def _find_last_positions(model: Layer, input_ids: paddle.Tensor, mask: paddle.Te
 
 
 def _score_last_token(layer: Layer, hidden: paddle.Tensor) -> paddle.Tensor:
-    """Returns the last token's scores at every position, so that it does not matter which one the host takes."""
+    """Returns the last token's scores at every position, so that it does not matter which one PaddleNLP reads."""
     score = original_method(layer, "forward")
     positions = _last_positions.get()
     if positions is None:

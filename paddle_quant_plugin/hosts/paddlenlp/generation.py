@@ -1,4 +1,7 @@
-"""Replacements for the parts of PaddleNLP's `generate` that mishandle padded batches or our KV cache."""
+"""Replacements for the parts of PaddleNLP's `generate` that mishandle padded batches or our KV cache.
+
+Each public function here replaces the method of the same name on a quantized language model.
+"""
 
 from contextvars import ContextVar
 from typing import Any
@@ -25,16 +28,16 @@ from ..fused_generate import read_positions
 
 _PER_TOKEN_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids")
 
-# Which tokens of the prompts are text, as bool [batch, tokens], while a batch with padding is generated.
+# Which tokens of the prompts are not padding, as bool [batch, tokens], while a batch with padding is generated.
 _prompt_mask: ContextVar[np.ndarray | None] = ContextVar("prompt_mask", default=None)
 
 
 def generate(model: Layer, input_ids: paddle.Tensor | None = None, *args: Any, **options: Any) -> Any:
-    """Calls the host's `generate` with all padding moved to the left, so that each row gives what it gives alone."""
+    """Calls PaddleNLP's `generate` with all padding moved to the left, so that padding changes no row's output."""
     host_generate = original_method(model, "generate")
     config = args[0] if args else options.get("generation_config")
     if _is_batch(options.get("attention_mask")):
-        options["attention_mask"] = options["attention_mask"].astype("int64")  # GPT's steps fail on any other type
+        options["attention_mask"] = options["attention_mask"].astype("int64")  # GPT fails on any other dtype
     inputs = options | {"input_ids": input_ids}
     visible = _read_token_mask(model, config, inputs)
     if visible is None or visible.all() or options.get("past_key_values"):
@@ -59,13 +62,16 @@ def generate(model: Layer, input_ids: paddle.Tensor | None = None, *args: Any, *
 
 
 def _read_option(name: str, model: Layer, config: GenerationConfig | None, options: Arguments) -> Any:
-    """Returns an option of `generate` as the host finds it: in the call, a generation config, or the model's config."""
+    """Returns an option of `generate` as PaddleNLP finds it: in the call, a generation config or the model's config."""
     value = options.get(name, getattr(config or model.generation_config, name, None))
     return getattr(model.config, name, None) if value is None else value
 
 
 def _read_token_mask(model: Layer, config: GenerationConfig | None, inputs: Arguments) -> np.ndarray | None:
-    """Returns which tokens are not padding, by the mask or else by the pad id. Returns None if neither is a batch."""
+    """Returns which tokens are not padding, by the mask or else by the pad id.
+
+    Returns None unless the mask, or without a mask the ids, have the shape [batch, tokens].
+    """
     mask = inputs.get("attention_mask")
     if mask is not None:
         return to_array(mask, "attention_mask") != 0 if _is_batch(mask) else None
@@ -80,13 +86,16 @@ def _read_token_mask(model: Layer, config: GenerationConfig | None, inputs: Argu
 
 
 def _mask_end_token_padding(is_end: np.ndarray) -> np.ndarray:
-    """Returns a mask that takes the end tokens at a row's edges for padding, except one that all rows have there."""
+    """Returns which tokens are not padding, for a batch that may be padded with the end token.
+
+    End tokens at either edge of a row count as padding. But if every row has one at that edge, one is kept in each row.
+    """
     visible = np.ones(is_end.shape, bool)
     for step in (1, -1):
-        run_lengths = is_end[:, ::step].cumprod(1).sum(1)
-        if run_lengths.min() > 1 and len(is_end) > 1:
+        end_counts = is_end[:, ::step].cumprod(1).sum(1)
+        if end_counts.min() > 1 and len(is_end) > 1:
             raise ValueError("every prompt is padded with the end token, so give the tokenizer's attention_mask too")
-        visible[:, ::step] &= np.arange(is_end.shape[1]) >= (run_lengths - run_lengths.min())[:, None]
+        visible[:, ::step] &= np.arange(is_end.shape[1]) >= (end_counts - end_counts.min())[:, None]
     visible[~visible.any(1), -1] = True
     return visible
 
@@ -96,7 +105,7 @@ def _is_batch(tensor: object) -> bool:
 
 
 class _UnpaddedProcessor(LogitsProcessor):
-    """A logits processor that shows another one each row alone, without its padding."""
+    """A wrapper that calls another logits processor on each row alone, without the row's padding."""
 
     def __init__(self, processor: LogitsProcessor, mask: np.ndarray) -> None:
         self.unpadded_processor = processor
@@ -105,7 +114,7 @@ class _UnpaddedProcessor(LogitsProcessor):
     def __call__(self, input_ids: paddle.Tensor, logits: paddle.Tensor) -> paddle.Tensor:
         ids = input_ids.numpy()
         is_text = np.ones(ids.shape, bool)
-        # Beams and several sequences for one prompt lie in neighbouring rows.
+        # Beams and several sequences for one prompt are in neighbouring rows.
         is_text[:, : self._mask.shape[1]] = self._mask.repeat(len(ids) // len(self._mask), axis=0)
         texts = [to_tensor_like(ids[row, is_text[row]][None], input_ids) for row in range(len(ids))]
         rows = [self.unpadded_processor(text, logits[row : row + 1].clone()) for row, text in enumerate(texts)]
@@ -113,7 +122,7 @@ class _UnpaddedProcessor(LogitsProcessor):
 
 
 def get_logits_processor(model: Layer, *args: Any, **kwargs: Any) -> LogitsProcessorList:
-    """Returns the host's processors, with those that penalize repetition kept from seeing the padding."""
+    """Returns PaddleNLP's logits processors. Those that penalize repetition are wrapped to ignore the padding."""
     processors = original_method(model, "get_logits_processor")(*args, **kwargs)
     mask = _prompt_mask.get()
     for key, processor in list(processors._processors.items()):
@@ -129,7 +138,10 @@ def prepare_inputs_for_generation(
     past_key_values: HostCache | None = None,
     **options: Any,
 ) -> Arguments:
-    """Returns the inputs of one step, with positions that skip padding, and our KV cache if the fused path runs."""
+    """Returns the inputs of one decoding step, with positions that skip padding.
+
+    The first step gets our KV cache if the model takes the fused path, which runs all its blocks in one native call.
+    """
     positions = read_positions(input_ids, options)
     if past_key_values:
         inputs = {"input_ids": input_ids[:, -1:]}

@@ -1,4 +1,4 @@
-"""PaddleNLP as a host. PaddleNLP itself is imported only once one of its models turns up."""
+"""PaddleNLP as a host, which is a library whose models we quantize. It is imported only when a model needs it."""
 
 from typing import Any
 
@@ -13,10 +13,11 @@ class PaddleNLPHost(Host):
     priority = 20
 
     def claims(self, location: Location) -> bool:
-        """Claims all but a static model, since any name may be a hub's."""
+        """Claims everything but a static-graph model, since any name may be a model id on a hub."""
         return find_graph_at(location) is None
 
     def _find(self, location: Location) -> Any:
+        """Returns the checkpoint at this location, which is downloaded if need be, with any LoRA adapter."""
         absent = explain_missing_module("paddlenlp", "paddlenlp")
         if absent:
             raise QuantizationError(
@@ -32,6 +33,7 @@ class PaddleNLPHost(Host):
         return PaddleNLPCheckpoint(files, location, lora)
 
     def _adapt(self, model: Any) -> Any:
+        """Returns the `Adapter` through which our workflows use a loaded model, or None unless it is PaddleNLP's."""
         # The module decides, because PaddleX has copies of these classes under the same names.
         if not any(base.__module__ == "paddlenlp.transformers.model_utils" for base in type(model).__mro__):
             return None

@@ -34,7 +34,7 @@ _TASKS = {  # by the end of the class's name
     "UIE": tasks.INFORMATION_EXTRACTION,
     "UIEM": tasks.INFORMATION_EXTRACTION,
 }
-# Encoders that generate under a mask which their caller builds. They fail without positions and token types, too.
+# Prefix language models, whose caller must build the attention mask. They also fail without positions and token types.
 _PREFIX_MODELS = ("unimo", "unified_transformer")
 _DEFAULT_CHOICES = 2
 
@@ -71,16 +71,27 @@ def is_multiple_choice(model: Layer) -> bool:
 
 
 def masks_itself(model: Layer) -> bool:
-    """Returns whether the model must run without a mask. UIE-M is trained so, and then hides its first token."""
+    """Returns whether the model must be called without an attention mask.
+
+    UIE-M is trained without one, and the mask that it then builds for itself hides its first token.
+    """
     return any(base.__name__ == "UIEM" for base in type(model).__mro__)
 
 
 def _reads_end_token(model: Layer) -> bool:
-    """Returns whether the model, like BART's classifier, fails unless all rows have as many end tokens, and some."""
+    """Returns whether the model classifies by its end token, as BART's classifier does.
+
+    Such a model fails unless all rows have the same number of end tokens, and at least one.
+    """
     return has_decoder(model) and type(model).__name__.endswith("SequenceClassification")
 
 
 def describe_text_model(model: Layer, transformer: Transformer | None, companions: Mapping[str, Path]) -> TextModel:
+    """Returns what calibration and evaluation need to know about the model, such as its task and context limit.
+
+    `transformer` describes the model's blocks, if our fused kernels support them. `companions` are its tokenizer and
+    config files, by name.
+    """
     config = model.config
     task = find_task(model)
     pool = read_pooling(companions)
@@ -107,27 +118,34 @@ def describe_text_model(model: Layer, transformer: Transformer | None, companion
 
 
 class PaddleNLPRunner(TextRunner):
-    """The runner of a PaddleNLP text model. `takes_mask` if it is known to take a mask of ones and zeros."""
+    """Calls a PaddleNLP text model on samples, for calibration and evaluation.
+
+    If `takes_mask` is set, the model is known to accept an attention mask of ones and zeros, and is given one.
+    """
 
     def __init__(self, model: Layer, text_model: TextModel, takes_mask: bool) -> None:
         super().__init__(model, text_model)
         self._takes_mask = takes_mask
 
     def tokenizer(self, given: Any) -> Tokenizer:
+        """Returns `given`, which may be a PaddleNLP tokenizer, as our `Tokenizer`."""
         return given if isinstance(given, Tokenizer) else Tokenizer(host=given)
 
     def call(self, samples: Sequence[TokenSample]) -> object:
         return call_on_tokens(self.model, samples, self._takes_mask)
 
     def batches(self, samples: Sequence[TokenSample]) -> list[SampleBatch]:
+        """Groups the samples into batches. A model that classifies by its end token gets one sample in each."""
         if _reads_end_token(self.model):
             return [SampleBatch([index], partial(self.run, [sample])) for index, sample in enumerate(samples)]
         return super().batches(samples)
 
     def padded(self, samples: Sequence[TokenSample]) -> dict[str, np.ndarray]:
+        """Returns the model's arguments for samples of any lengths, padded on the right."""
         return _pad_samples(samples, self.text_model.pad_id or 0)
 
     def call_generate(self, prompt: np.ndarray, **options: Any) -> np.ndarray:
+        """Returns the new tokens that PaddleNLP's `generate` gives for one prompt, with one beam and these options."""
         ids = to_tensor(prompt[None].copy())
         inputs: dict[str, Any] = {"attention_mask": paddle.ones_like(ids)}
         if self.model.config.model_type in _PREFIX_MODELS:
@@ -139,9 +157,10 @@ class PaddleNLPRunner(TextRunner):
 
 
 def call_on_tokens(model: Layer, samples: Sequence[TokenSample], with_mask: bool) -> object:
-    """Calls the model on samples of one length.
+    """Calls the model on samples of one length, and adds the extra inputs that its family needs.
 
-    Without a mask, a model hides its pad token wherever it stands. But not every family takes one of ones and zeros.
+    If `with_mask` is set, it gets an attention mask of ones and zeros, which not every family accepts. Without a mask,
+    a model hides its pad token wherever that occurs.
     """
     if _reads_end_token(model):
         samples = [_ensure_end_token(sample, model.config.eos_token_id) for sample in samples]
@@ -185,7 +204,7 @@ def _ensure_end_token(sample: TokenSample, end_id: int) -> TokenSample:
 
 
 def _find_start_id(model: Layer) -> int:
-    """Returns the token that an encoder-decoder's output follows."""
+    """Returns the token with which an encoder-decoder's decoder starts."""
     config = model.config
     return next((each for each in (config.decoder_start_token_id, config.bos_token_id) if each is not None), 0)
 
@@ -201,7 +220,10 @@ def _make_prefix_inputs(ids: paddle.Tensor) -> dict[str, paddle.Tensor]:
 
 
 def _make_utc_inputs(ids: paddle.Tensor) -> dict[str, paddle.Tensor]:
-    """Returns default inputs for UTC, which scores its prompt's options. The first tokens stand in for the options."""
+    """Returns default inputs for UTC, a zero-shot classifier that scores the labels listed in its prompt.
+
+    The first tokens stand in for those labels.
+    """
     batch, tokens = ids.shape
     options = np.minimum(np.arange(1, 1 + _DEFAULT_CHOICES, dtype=np.int64), tokens - 1)
     return {

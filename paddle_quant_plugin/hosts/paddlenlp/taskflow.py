@@ -1,4 +1,4 @@
-"""Gives one task of Taskflow a quantized model, by replacing the methods with which the task builds its own."""
+"""Gives one task of PaddleNLP's Taskflow a quantized model, by replacing the methods that build the task's model."""
 
 import contextlib
 import os
@@ -37,8 +37,8 @@ class _TaskTraits:
     Attributes:
         builds_in_float: The task wraps or changes what it loaded, so `quantize=` waits for the whole float model.
         takes_folder: A quantized folder can hold its model.
-        loads_by_name: It loads the model of its name, whatever `task_path` says.
-        has_named_tokenizer: It loads the tokenizer of its name.
+        loads_by_name: It loads the model that `task.model` names, whatever `task_path` says.
+        has_named_tokenizer: It loads the tokenizer that `task.model` names.
     """
 
     builds_in_float: bool = False
@@ -121,13 +121,13 @@ class TaskBuilder:
         task._get_inference_model = self._construct_predictor
 
     def _check_files(self) -> None:
-        """Checks the folder's files. The host's method would download its default for any that is missing."""
+        """Checks the folder's files. Taskflow's own method would download a default for any missing file."""
         if not self._folder.is_dir():
             raise QuantizationError(f"The task_path {self._folder} is no folder. Check the path.")
         needed_files(self._folder, getattr(self._task, "resource_files_names", {}).values())
 
     def _construct_tokenizer(self, *model: str) -> None:
-        """Has the task load its tokenizer from a copy of the folder's small files, since the host writes there."""
+        """Has the task load its tokenizer from a temporary copy, since PaddleNLP writes into a tokenizer's folder."""
         task = self._task
         folder = self._folder
         files = find_companions(folder)
@@ -140,7 +140,9 @@ class TaskBuilder:
         configs = needed_files(folder, (env.CONFIG_NAME, env.LEGACY_CONFIG_NAME, MANIFEST_NAME))
         with copy_for_host(files | configs, folder) as scratch:
             copy = os.fspath(scratch)
-            with _setting(task, _task_path=copy, model=copy if self._traits.has_named_tokenizer else task.model):
+            with _temporary_attributes(
+                task, _task_path=copy, model=copy if self._traits.has_named_tokenizer else task.model
+            ):
                 type(task)._construct_tokenizer(task, *[copy for _ in model])
 
     def _construct_model(self, model: str) -> None:
@@ -148,22 +150,23 @@ class TaskBuilder:
         task = self._task
         name = task._task_path if self._traits.loads_by_name and task._custom_model else None
         recipe = None if self._traits.builds_in_float else self._recipe
-        with set_context(self._pending_recipe, recipe), _setting(task, model=name or task.model):
+        with set_context(self._pending_recipe, recipe), _temporary_attributes(task, model=name or task.model):
             type(task)._construct_model(task, name or model)
 
         for part in _find_pretrained_models(task._model):
             if isinstance(part, PretrainedModel) and not part.can_generate():
-                switch_off(part, "use_cache")  # the task would take the cache for a part of the answer
+                switch_off(part, "use_cache")  # the task would mistake the KV cache for one of the model's outputs
             state = find_state(part)
             if self._traits.builds_in_float and self._recipe:
                 quantize(part, self._recipe, tokenizer=self._load_tokenizer(part), inplace=True)
             elif self._traits.builds_in_float and state and state.fusion:
-                state.fusion.take_as_original()  # the task may have set every norm's epsilon, which the kernels take
+                # The task may have set every norm's epsilon. Our kernels honour that, so it must not cause a fallback.
+                state.fusion.take_as_original()
         for parameter in task._model.parameters():
             parameter.stop_gradient = True  # several tasks call their model outside no_grad
 
     def _load_tokenizer(self, part: Layer) -> object:
-        """Returns the tokenizer to calibrate this model with. Some tasks would load theirs only after the model."""
+        """Returns the tokenizer to calibrate this model with. Some tasks would load it only after the model."""
         task = self._task
         if not isinstance(part, PretrainedModel) or "MultimodalFeatureExtractionTask" in self._class_names:
             return None
@@ -172,7 +175,10 @@ class TaskBuilder:
         return task._tokenizer
 
     def _construct_predictor(self) -> None:
-        """Gives the task a `_Predictor`. The host would trace the model into `task_path`, and rewrite UIE's weights."""
+        """Builds the task's model, and gives the task a `_Predictor` that runs it eagerly.
+
+        Taskflow's own method would trace the model into a static graph in `task_path`, and rewrite UIE's weights.
+        """
         task = self._task
         paddle.disable_static()
         self._construct_model(task.model)
@@ -195,7 +201,10 @@ class TaskBuilder:
 
 
 def _find_pretrained_models(model: Layer) -> list[Layer]:
-    """Returns the outermost pretrained models in a task's model, which have a fused path, or else that model itself."""
+    """Returns the outermost PretrainedModels in a task's model, or the model itself if it has none.
+
+    They are quantized one by one, since only a PretrainedModel can run its blocks on our fused kernels.
+    """
     parts: list[Layer] = []
     for layer in model.sublayers(include_self=True):
         if isinstance(layer, PretrainedModel) and not any(layer in part.sublayers() for part in parts):
@@ -204,8 +213,8 @@ def _find_pretrained_models(model: Layer) -> list[Layer]:
 
 
 @contextlib.contextmanager
-def _setting(task: Task, **attributes: object) -> Iterator[None]:
-    """Gives the task these attributes for the length of the block."""
+def _temporary_attributes(task: Task, **attributes: object) -> Iterator[None]:
+    """Gives the task these attributes for the duration of a `with` statement."""
     before = {name: getattr(task, name) for name in attributes}
     vars(task).update(attributes)
     try:
@@ -242,7 +251,7 @@ class _Predictor:
 
     def run(self) -> None:
         with contextlib.ExitStack() as undo:
-            if not paddle.in_dynamic_mode():  # many tasks turn static mode on around their predictor
+            if not paddle.in_dynamic_mode():  # many tasks turn static-graph mode on around their predictor
                 paddle.disable_static(paddle.base.framework._current_expected_place_())
                 undo.callback(paddle.enable_static)
             with paddle.no_grad(), using_threads(self._threads):

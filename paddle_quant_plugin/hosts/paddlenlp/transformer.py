@@ -1,4 +1,8 @@
-"""Describes a PaddleNLP model to the fused path: whatever its family's table does not say is read from the model."""
+"""Describes a PaddleNLP model to the fused path, which runs all its transformer blocks in one native call.
+
+The family's architecture table (`table`) names the layers of a block. All else is read from the model and its config.
+The `base` is the model without its task head, and the `stack_owner` is the layer whose `forward` runs the blocks.
+"""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -47,11 +51,12 @@ def _read_dimensions(config: PretrainedConfig, table: Architecture, block: Layer
 
 
 def _read_context_limit(config: PretrainedConfig, table: Architecture, block: Layer) -> int:
+    """Returns the most tokens that the model takes."""
     if table.rotary and table.causal:
         rotary = sublayer(block, table.rotary)
         return int(rotary.max_position_embeddings * (rotary.scaling_factor if _has_dynamic_scaling(rotary) else 1))
     first_position = config.pad_token_id + 1 if table.positions_follow_padding else 0
-    if table.position_embedding:  # a decoder's table has further rows for its offset
+    if table.position_embedding:  # a decoder's position embedding has extra rows for its offset
         return config.max_position_embeddings
     return config.max_position_embeddings - first_position - table.position_offset
 
@@ -61,7 +66,7 @@ def _has_dynamic_scaling(rotary: Layer) -> bool:
 
 
 def _compute_rotary_table(rotary: Layer, length: int) -> np.ndarray:
-    """Returns the cosines and then the sines, as [length, head_dim]. The host's layer gives each of them twice."""
+    """Returns the RoPE table [length, head_dim]: cosines, then sines. PaddleNLP's layer gives each value twice."""
     halves = []
     for part in rotary(paddle.zeros([1], "float32"), seq_len=length):
         values = to_array(part, "the rotary table").reshape(length, -1)
@@ -77,12 +82,15 @@ def _find_family_package(config: PretrainedConfig) -> str:
 
 
 class _ReachedBlocks(BaseException):
-    """The signal that leaves the host's forward pass where its blocks begin."""
+    """The signal that aborts PaddleNLP's forward pass where its blocks begin."""
 
 
 class PaddleNLPTransformer(TextTransformer):
+    """A PaddleNLP encoder or decoder as the fused path sees it. Raises NotFusable for a variant that it cannot run."""
+
     output_class = BaseModelOutputWithPastAndCrossAttentions
     host_packages = HOST_PACKAGES
+    # These attributes are ignored when blocks are compared with one another.
     idle_settings = (
         "layer_idx",
         "ipp",
@@ -91,7 +99,7 @@ class PaddleNLPTransformer(TextTransformer):
         "enable_recompute",
         "_is_initialized",
         "_use_cache",
-        "window",  # each block is given its own
+        "window",  # the kernels take a sliding window for each block
     )
 
     def __init__(self, model: Layer, base_path: str, table: Architecture) -> None:
@@ -110,17 +118,25 @@ class PaddleNLPTransformer(TextTransformer):
 
     @property
     def can_stream(self) -> bool:
+        """Returns whether calibration can run the blocks one at a time on our kernels.
+
+        It cannot for an encoder-decoder, a multiple-choice model, or a model that builds its own mask.
+        """
         has_other_inputs = has_decoder(self.base) or is_multiple_choice(self.model) or masks_itself(self.model)
         return super().can_stream and not has_other_inputs
 
     def embedding_paths(self) -> list[str]:
+        """Returns the paths of the layers that make the first block's input.
+
+        For an encoder model, it returns every child of the base model except the `stack_owner`.
+        """
         if self.table.causal:
             return super().embedding_paths()
         others = [name for name, child in self.base.named_children() if child is not self.stack_owner]
         return [join_path(self.base_path, name) for name in others]
 
     def block(self, index: int, matrix: Callable[[str], Matrix], array: Callable[[str], np.ndarray | None]) -> Block:
-        """Returns the block, with the sliding window, interleaved RoPE and head norms of our attention classes."""
+        """Returns one block's kernel operands, with any sliding window, interleaved RoPE and query and key norms."""
         block = super().block(index, matrix, array)
         attention = sublayer(self.blocks[index], self.table.attention)
         if isinstance(attention, WindowedMistralAttention | WindowedQwen2Attention | Qwen3ErnieAttention):
@@ -133,9 +149,14 @@ class PaddleNLPTransformer(TextTransformer):
         return block
 
     def final_states(self, output: Any) -> np.ndarray:
+        """Returns the last block's hidden states from the `stack_owner`'s output. MPNet lists those of every block."""
         return output[0][-1].numpy() if self.table.position_bias else super().final_states(output)
 
     def packed_rotary(self, length: int) -> np.ndarray | None:
+        """Returns an encoder's RoPE table (cosines, then sines) for positions below `length`, or None without RoPE.
+
+        It serves a packed batch, in which the sequences are concatenated without padding.
+        """
         if not self.table.rotary:
             return None
         layer = sublayer(self.blocks[0], self.table.rotary)
@@ -144,6 +165,7 @@ class PaddleNLPTransformer(TextTransformer):
         return np.hstack([view(layer.cos)[:length], view(layer.sin)[:length]])
 
     def distance_bias(self, length: int) -> np.ndarray | None:
+        """Returns MPNet's relative position bias, [heads, length, length], or None for a model without one."""
         if not self.table.position_bias:
             return None
         buckets = self.stack_owner.relative_position_bucket(paddle.arange(1 - length, length)).numpy()
@@ -151,6 +173,7 @@ class PaddleNLPTransformer(TextTransformer):
         return sliding_window_view(by_distance, length, axis=1)[:, ::-1]  # each query's window starts one earlier
 
     def rotary(self, positions: np.ndarray, length: int) -> np.ndarray | None:
+        """Returns RoPE's cosines and sines at `positions` in a context of `length` tokens, or None without RoPE."""
         if not self.table.rotary:
             return None
         layer = sublayer(self.blocks[0], self.table.rotary)
@@ -158,11 +181,11 @@ class PaddleNLPTransformer(TextTransformer):
         limit = self.dimensions.context_limit
         if _has_dynamic_scaling(layer):
             limit = layer.max_position_embeddings
-            if needed > limit:  # past the trained length, each token changes the whole table
+            if needed > limit:  # past the trained length, each token changes the whole RoPE table
                 return _compute_rotary_table(layer, needed)[positions]
 
         cached = self._cached_rotary
-        table = cached.value  # read once, since another thread may put a shorter one there
+        table = cached.value  # read once, since another thread may put a shorter RoPE table there
         if table is None or cached.key is not layer or len(table) < needed:
             next_power_of_two = 1 << (needed - 1).bit_length()
             table = _compute_rotary_table(layer, min(max(_MIN_ROTARY_LENGTH, next_power_of_two), limit))
@@ -171,7 +194,7 @@ class PaddleNLPTransformer(TextTransformer):
         return table[positions]
 
     def embed(self, samples: Sequence[TokenSample]) -> np.ndarray:
-        """Returns the first block's input. An encoder's comes from the host's own forward pass."""
+        """Returns the first block's input. For an encoder, it is captured from PaddleNLP's own forward pass."""
         if self.table.causal:
             ids = np.stack([sample.ids for sample in samples])
             return self.embed_tokens(ids, np.broadcast_to(np.arange(ids.shape[1]), ids.shape))
@@ -186,9 +209,15 @@ class PaddleNLPTransformer(TextTransformer):
         return captured[0]
 
     def run_base(self, sample: TokenSample) -> None:
+        """Calls the base model on a sample, so that the fused path can be checked against PaddleNLP's blocks."""
         call_on_tokens(self.base, [sample], with_mask=True)
 
     def finish(self, sample: TokenSample, hidden: np.ndarray) -> object:
+        """Returns the model's output for a sample, given the `hidden` states after its last block.
+
+        It applies the final norm and the head. Any head but a plain LM head runs in the model's own `forward`, with the
+        blocks skipped.
+        """
         hidden = self.final_norm(hidden)
         head = self.model._sub_layers.get("lm_head")
         if self.table.causal and head is not None and is_output_head(head):

@@ -1,7 +1,7 @@
-"""The wrappers that teach `from_pretrained`, `save_pretrained` and Taskflow quantized folders and `quantize=`.
+"""The wrappers that add quantized folders and `quantize=` to `from_pretrained`, `save_pretrained` and Taskflow.
 
-Every other call goes to the host untouched. This module is imported with PaddleNLP, so heavy imports wait for the first
-call that needs them. `hosts/patches.py` gives each wrapper's target and reason.
+Every other call goes to PaddleNLP (the *host*) untouched. This module is imported with PaddleNLP, so heavy imports wait
+for the first call that needs them. `hosts/patches.py` gives each wrapper's target and reason.
 """
 
 import contextlib
@@ -28,21 +28,25 @@ if TYPE_CHECKING:
 
 _LAYERS_MODULE = "paddle_quant_plugin.nn.layers"  # until this is imported, no model can be quantized
 
-# A task of Taskflow calls `from_pretrained` itself, and has no way to pass `quantize=`.
+# A task of Taskflow calls `from_pretrained` itself, and cannot pass `quantize=`. This variable carries it instead.
 task_recipe: ContextVar["Recipe | None"] = ContextVar("task_recipe", default=None)
 _host_is_loading: ContextVar[bool] = ContextVar("host_is_loading", default=False)
 _task_locks: weakref.WeakKeyDictionary[object, contextlib.AbstractContextManager] = weakref.WeakKeyDictionary()
 
 
 class _FoundQuantized(BaseException):
-    """The signal that leaves the host's loader when it reads a quantized config. A float model pays no extra request.
+    """The signal that aborts PaddleNLP's loader when it reads a quantized model's config.
 
-    It is no Exception, so that no handler of the host's stops it on the way.
+    Detecting a quantized model this way costs a float model no extra request to its hub. The class does not derive from
+    Exception, so that none of PaddleNLP's handlers catches it.
     """
 
 
 def wrap_from_pretrained(original: Callable) -> Callable:
-    """Returns a model class's loader, which hands us quantized folders, `quantize=` and the classes that we add."""
+    """Makes a model class's `from_pretrained` delegate to our loader where PaddleNLP's cannot do the job.
+
+    That is for a quantized folder, for `quantize=`, and for the classes that we add (Qwen3 and ERNIE 4.5).
+    """
 
     def from_pretrained(cls: Any, pretrained_model_name_or_path: ModelName, *args: object, **kwargs: Any) -> object:
         name = pretrained_model_name_or_path
@@ -64,7 +68,7 @@ def wrap_from_pretrained(original: Callable) -> Callable:
 
 
 def wrap_auto_from_pretrained(original: Callable) -> Callable:
-    """Returns an Auto class's loader, which finds the config our way if the model is or will be quantized."""
+    """Makes an Auto class find the config with our own lookup, if the model is or will be quantized."""
 
     def _from_pretrained(
         cls: Any, pretrained_model_name_or_path: ModelName, task: str | None = None, *args: object, **kwargs: Any
@@ -78,7 +82,7 @@ def wrap_auto_from_pretrained(original: Callable) -> Callable:
         if quantize:
             requested_recipe(quantize)  # a typo should not wait for a download
         files = find_files(name, kwargs)
-        if files.is_built_in:  # the host knows the classes of its own names
+        if files.is_built_in:  # PaddleNLP knows the model class of each of its built-in names
             return original(cls, name, task, *args, **kwargs)
         kwargs["from_hf_hub"] = files.hub == "huggingface"
         model_class = cls._get_model_class_from_config(files.name, config_file_path=None, config=dict(files.config))
@@ -88,7 +92,7 @@ def wrap_auto_from_pretrained(original: Callable) -> Callable:
 
 
 def wrap_get_model_class(original: Callable) -> Callable:
-    """Returns an Auto class's search for the model class, which also knows Qwen3 and ERNIE 4.5."""
+    """Makes an Auto class's search for the model class also find Qwen3 and ERNIE 4.5."""
 
     def get_model_class(
         cls: type, pretrained_model_name_or_path: Any, config_file_path: Any, config: Any = None
@@ -107,7 +111,10 @@ def wrap_get_model_class(original: Callable) -> Callable:
 
 
 def register_configs(known: Container[str]) -> Container[str]:
-    """Registers the configs of Qwen3 and ERNIE 4.5 with AutoConfig, whose table `known` is returned as it is."""
+    """Registers the configs of Qwen3 and ERNIE 4.5 with AutoConfig, unless its mapping `known` has them already.
+
+    `known` is returned because the patcher replaces each target with what its wrapper returns.
+    """
     for model_type, classes in qwen3_ernie.AUTO_CLASSES.items():
         if model_type not in known:
             AutoConfig.register(model_type, classes["AutoModel"].config_class)
@@ -115,7 +122,12 @@ def register_configs(known: Container[str]) -> Container[str]:
 
 
 def wrap_config_from_dict(original: Callable) -> Callable:
-    """Returns a reader of `quantization_config` that accepts our marker, and stops the host from loading the model."""
+    """Makes PaddleNLP's parser of `quantization_config` cope with quantized folders.
+
+    While PaddleNLP is loading a model, a config that we or another quantization tool wrote aborts the load, and our
+    loader takes over. At any other time our marker, an algorithm name that PaddleNLP would refuse, reads as an empty
+    config.
+    """
 
     def from_dict(cls: type, config_dict: object, *args: object, **kwargs: object) -> object:
         if _host_is_loading.get() and (has_our_marker(config_dict) or is_foreign(config_dict)):
@@ -126,7 +138,7 @@ def wrap_config_from_dict(original: Callable) -> Callable:
 
 
 def wrap_tokenizer_from_pretrained(original: Callable) -> Callable:
-    """Returns AutoTokenizer's loader, which hands us the local folders of quantized, Qwen3 and ERNIE 4.5 models."""
+    """Makes AutoTokenizer delegate to our loader for the local folders of quantized, Qwen3 and ERNIE 4.5 models."""
 
     def from_pretrained(cls: type, pretrained_model_name_or_path: ModelName, *args: object, **kwargs: Any) -> object:
         name = pretrained_model_name_or_path
@@ -142,7 +154,10 @@ def wrap_tokenizer_from_pretrained(original: Callable) -> Callable:
 
 
 def wrap_save_pretrained(original: Callable) -> Callable:
-    """Returns a `save_pretrained` that saves a quantized model as a result, and a model in QAT with its plan."""
+    """Makes `save_pretrained` write a quantized model as one of our quantized folders.
+
+    A model in QAT is saved by PaddleNLP, and we add a file that records the format of each layer.
+    """
 
     def save_pretrained(self: PretrainedModel, save_dir: ModelName, *args: Any, **kwargs: Any) -> None:
         if _LAYERS_MODULE not in sys.modules:
@@ -159,7 +174,7 @@ def wrap_save_pretrained(original: Callable) -> Callable:
 
 
 def wrap_taskflow_init(original: Callable) -> Callable:
-    """Returns Taskflow's constructor, which lets a quantized task unpickle only data."""
+    """Makes Taskflow's constructor unpickle only data, and no code, if the task is or will be quantized."""
 
     def __init__(self: Any, *args: object, **options: Any) -> None:
         folder = options.get("task_path")
@@ -171,7 +186,7 @@ def wrap_taskflow_init(original: Callable) -> Callable:
 
 
 def wrap_task_init(original: Callable) -> Callable:
-    """Returns the constructor of every task's base class, which prepares the task to build a quantized model."""
+    """Makes the constructor of every task's base class take `quantize=`, and set the task up for a quantized model."""
 
     def __init__(self: Any, *args: object, quantize: object = None, **options: Any) -> None:
         original(self, *args, **options)
@@ -186,7 +201,10 @@ def wrap_task_init(original: Callable) -> Callable:
 
 
 def wrap_taskflow_method(original: Callable) -> Callable:
-    """Returns a method whose callers take turns on a quantized task. That costs little, as each uses every thread."""
+    """Makes a Taskflow method hold a quantized task's lock, since a task stores a call's inputs and outputs on itself.
+
+    The lock costs little throughput, because one call already uses every thread.
+    """
 
     def method(self: Any, *args: object, **kwargs: object) -> object:
         with _task_locks.get(self.task_instance, contextlib.nullcontext()):

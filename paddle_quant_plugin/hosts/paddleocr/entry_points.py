@@ -1,6 +1,7 @@
-"""Adds `quantize` to paddleocr, which hands it on to PaddleX, and lets a quantized folder name its own model.
+"""Adds `quantize` to paddleocr, which passes it on to PaddleX, and lets a quantized folder name its own model.
 
-A model name that the user gives still stands, and so does PaddleX's refusal if it is wrong.
+A model name that the user gives is kept, and PaddleX still refuses it if the folder holds another model.
+`hosts/patches.py` gives each wrapper's target and reason. `KEY` is the string "quantize".
 """
 
 import argparse
@@ -63,13 +64,16 @@ def wrap_export_config(original: Callable) -> Callable:
 
 
 def _choose_name(folder: str, default_name: str) -> str:
-    """Returns the name of the folder's model. A model for another job keeps the default name, and so is refused."""
+    """Returns the name of the folder's model, if it does the same job in a pipeline as the default model.
+
+    Otherwise it returns `default_name`, so that PaddleX refuses the folder.
+    """
     name = read_model_name(folder)
     return name if name and do_same_job(name, default_name) else default_name
 
 
 def wrap_model_init(original: Callable) -> Callable:
-    """Makes a single model that is or gets quantized take its name from its folder, unless the user names it."""
+    """Makes a single model take its name from its folder, if it is or will be quantized and the user gives no name."""
 
     def __init__(self: Any, *, model_name: str | None = None, model_dir: str | None = None, **options: Any) -> None:
         if model_name is None and model_dir and (is_requested(options.get(KEY)) or has_manifest(model_dir)):
@@ -90,7 +94,10 @@ def wrap_get_ocr_model_names(original: Callable) -> Callable:
 
 
 def _prepare_float_stage(module: PipelineConfig) -> None:
-    """Marks a float stage beside quantized ones, so that it gets the workarounds without which it might not run."""
+    """Marks the config of a model that stays in float in a quantized pipeline.
+
+    With `quantize: False` it gets our engine workarounds, without which it might not run.
+    """
     module.setdefault(KEY, False)
     folder = module.get("model_dir")
     if folder and module.get("engine") == "onnxruntime" and not Path(folder, "inference.onnx").exists():
@@ -98,9 +105,12 @@ def _prepare_float_stage(module: PipelineConfig) -> None:
 
 
 def wrap_get_merged_config(original: Callable) -> Callable:
-    """Makes each model of a pipeline that is or gets quantized take its name from its folder, unless it is named.
+    """Makes a pipeline's models take their names from their folders, if the pipeline is or will be quantized.
 
-    paddleocr fills in its default names, even over those of a config, and PaddleX then refuses another model's folder.
+    A name that the user gives is kept.
+
+    paddleocr fills in its default names, even over the names in a config, and PaddleX then refuses another model's
+    folder.
     """
 
     def _get_merged_paddlex_config(self: Any) -> PipelineConfig:

@@ -1,5 +1,8 @@
 """What PaddleX's name for a model says about it, and where that model's files are.
 
+A *static* model here is a static graph (a Paddle program or ONNX), and a *dynamic* model is an eager `Layer`. An
+*official* model is one that PaddleX downloads by its name.
+
 This module is imported with PaddleX, and also where PaddleX is not installed. So it imports PaddleX only inside its
 functions, and Paddle not at all.
 """
@@ -56,7 +59,7 @@ class DocumentSeries:
         name: The name of the series' group in PaddleX.
         query: The text prompt that goes with a sample page.
         is_transposed: Whether the predictor takes the series' safetensors to be in Hugging Face's transposed layout.
-        reads_whole_images: Whether a sample page stays whole. Otherwise it is cut into bands.
+        reads_whole_images: Whether a sample page stays whole. Otherwise it is cut into horizontal bands.
     """
 
     name: str
@@ -87,7 +90,7 @@ def find_series(name: str | None) -> DocumentSeries | None:
 
 
 def list_document_classes(layer_class: type) -> list[str]:
-    """Returns the names of those among a class and its bases that PaddleX's document models define."""
+    """Returns the names of the class and its bases, keeping only the classes that PaddleX's document models define."""
     return [base.__name__ for base in layer_class.__mro__ if base.__module__.startswith(_DOCUMENT_MODELING)]
 
 
@@ -122,7 +125,10 @@ def do_same_job(name: str, other: str) -> bool:
 
 
 def needs_paddle_engine(name: str) -> bool:
-    """Returns whether a model has a runner of its own. BEVFusion's loads CUDA operators into Paddle."""
+    """Returns whether a model runs only on Paddle, because PaddleX has a special runner for it.
+
+    For example, BEVFusion's runner loads CUDA operators into Paddle.
+    """
     binding = _find_binding(name)
     return binding is not None and binding.runner_binding is not None
 

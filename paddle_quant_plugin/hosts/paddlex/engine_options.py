@@ -1,4 +1,4 @@
-"""Sets up the engine and the ONNX Runtime sessions on which PaddleX runs a static model.
+"""Sets up the engine and the ONNX Runtime sessions on which PaddleX runs a static-graph model.
 
 This module is imported with PaddleX, so it may not import Paddle.
 """
@@ -33,11 +33,11 @@ def choose_result_engine(name: str, options: PredictorOptions, folder: Path) -> 
     if engine not in (*STATIC_PADDLE_ENGINES, "onnxruntime"):
         return options
 
-    # The settings are either those of one engine, or lie under each engine's name.
+    # The settings are either for one engine, or nested under each engine's name.
     engine_config = dict(options.get("engine_config") or {})
     given = engine_config.get("onnxruntime") or engine_config.get("paddle_static") or engine_config
     accepted = {key: value for key, value in given.items() if key in ONNXRuntimeRunnerConfig.model_fields}
-    if given.get("cpu_threads"):  # paddleocr asks for ten on any machine
+    if given.get("cpu_threads"):  # paddleocr asks for ten threads on any machine
         accepted.setdefault("intra_op_num_threads", min(given["cpu_threads"], thread_count()))
     return options | {"engine": "onnxruntime", "engine_config": accepted}
 
@@ -45,36 +45,38 @@ def choose_result_engine(name: str, options: PredictorOptions, folder: Path) -> 
 def avoid_onednn_crash(options: PredictorOptions, folder: Path) -> PredictorOptions:
     """Returns options that avoid PaddleX's default CPU mode if the folder's program interpolates.
 
-    That mode, oneDNN in the new IR, fails on any interpolation in Paddle 3.3.
+    That mode, oneDNN in Paddle's new IR (PIR), fails on any interpolation in Paddle 3.3.
     """
     program = next(filter(Path.is_file, (folder / "inference.json", folder / "inference.pdmodel")), None)
     if program is None or not _is_default_cpu_mode(options):
         return options
     if b"_interp" not in program.read_bytes():  # as in the operators `nearest_interp` and `bilinear_interp`
         return options
-    # A .json program exists in the new IR alone, so it must do without oneDNN.
+    # A .json program runs only in Paddle's new IR, so it must do without oneDNN.
     mode = {"run_mode": "paddle"} if program.suffix == ".json" else {"enable_new_ir": False}
     return options | {"engine_config": _get_paddle_settings(options) | mode}
 
 
 def _get_paddle_settings(options: PredictorOptions) -> dict[str, Any]:
-    """Returns Paddle Inference's settings, which are the whole `engine_config` or lie under the engine's name there."""
+    """Returns Paddle Inference's settings, which are the whole `engine_config` or nested there by engine name."""
     engine_config = dict(options.get("engine_config") or {})
     is_by_engine = not engine_config.keys().isdisjoint(InferenceEngine.all())
     return dict(engine_config.get("paddle_static", {})) if is_by_engine else engine_config
 
 
 def _is_default_cpu_mode(options: PredictorOptions) -> bool:
+    """Returns whether the model would run on Paddle Inference on a CPU, in a mode that the caller has not chosen."""
     if options.get("engine") not in STATIC_PADDLE_ENGINES or options.get("pp_option") or options.get("use_hpip"):
         return False
-    if _get_paddle_settings(options).keys() & {"run_mode", "enable_new_ir"}:  # paddleocr always passes the others
+    # paddleocr always passes the other settings
+    if _get_paddle_settings(options).keys() & {"run_mode", "enable_new_ir"}:
         return False
     device = options.get("device") or get_default_device()
     return device.startswith("cpu")
 
 
 def wrap_build_session_options(original: Callable) -> Callable:
-    """Makes a quantized model's session respect the CPU quota, and stop its threads from spinning after a run."""
+    """Makes a quantized model's session respect the CPU quota, and stop its threads from spinning after each call."""
 
     def _build_session_options(self: ONNXRuntimeRunner) -> Any:
         options = original(self)
@@ -87,7 +89,7 @@ def wrap_build_session_options(original: Callable) -> Callable:
 
 
 def wrap_create_session(original: Callable) -> Callable:
-    """Makes every session survive a fork, since even a float stage's session would hang a pipeline's worker."""
+    """Makes every session survive a fork, since even a float model's session would hang a pipeline's forked worker."""
 
     def _create_session(self: ONNXRuntimeRunner) -> ForkSafeSession:
         # Without the copy, the runner and its session would keep each other alive.

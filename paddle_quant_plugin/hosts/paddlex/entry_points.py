@@ -2,7 +2,10 @@
 
 Those are the factories of predictors and pipelines, its own copy of `from_pretrained`, and its command line. This
 module is imported with PaddleX, which refuses to import if Paddle is loaded meanwhile. So whatever needs Paddle is
-imported on first use.
+imported on first use. `hosts/patches.py` gives each wrapper's target and reason.
+
+`KEY` is the string "quantize". A *stage* is one model of a pipeline. *The cache* holds the quantized folders that
+`quantize=` has made.
 """
 
 from __future__ import annotations
@@ -52,21 +55,25 @@ _FLAG_HELP = (
 
 
 def _open_predictor(original: Callable, name: str, options: PredictorOptions) -> BasePredictor:
-    """Has PaddleX build a predictor, after checking the model's folder and choosing the engine of a quantized one."""
+    """Has PaddleX build a predictor, after checking the model's folder and choosing a quantized folder's engine."""
     if not os.path.isdir(options.get("model_dir") or ""):
         return original(name, **options)
     folder = Path(options["model_dir"])
-    is_static_result = has_manifest(folder) and not find_series(name)
-    if is_static_result and (files := find_graph(folder)):
+    is_quantized_graph = has_manifest(folder) and not find_series(name)
+    if is_quantized_graph and (files := find_graph(folder)):
         from ...graphs.integrity import verify_graph
 
         verify_graph(files)
     with opening_as_data(folder):
-        return original(name, **choose_result_engine(name, options, folder) if is_static_result else options)
+        return original(name, **choose_result_engine(name, options, folder) if is_quantized_graph else options)
 
 
 def _open_quantized(original: Callable, name: str, recipe: Recipe, options: PredictorOptions) -> BasePredictor:
-    """Builds the predictor of a static model from the result cache, or quantizes a dynamic model as it loads."""
+    """Builds a predictor for `quantize=`.
+
+    A static-graph model is quantized once, into the cache. A dynamic-graph (eager) model goes through
+    `from_pretrained`, which applies the recipe.
+    """
     from .static_model import choose_download, quantize_into_cache
 
     options = choose_download(name, options, recipe)
@@ -94,7 +101,7 @@ def wrap_create_predictor(original: Callable) -> Callable:
                 from ...runtime.result_cache import pin
 
                 pin(Path(folder))
-        elif quantize is False:  # a float stage must not bring a quantized pipeline down
+        elif quantize is False:  # a float stage of a quantized pipeline, which a crash in oneDNN would stop
             files = find_static_graph(model_name, options)
             options = avoid_onednn_crash(options, files.folder) if files else options
         else:
@@ -105,7 +112,7 @@ def wrap_create_predictor(original: Callable) -> Callable:
 
 
 def wrap_create_model(original: Callable) -> Callable:
-    """Makes a pipeline pass our keys of a module's config on to `create_predictor`."""
+    """Makes a pipeline pass `quantize`, and our other keys of a stage's config, on to `create_predictor`."""
 
     def create_model(self: BasePipeline, config: PipelineConfig, **options: object) -> BasePredictor:
         our_options = {key: config[key] for key in (KEY, PREDICTOR_FACTORY) if key in config}
@@ -135,14 +142,14 @@ def wrap_create_pipeline(original: Callable) -> Callable:
             return original(pipeline, config=config, **options)
         config = configs.check_config(given if quantize is None else {**given, KEY: quantize}, file)
         recipe = configs.read_recipe(config)
-        if recipe is None:  # any recipe is a single module's, which `create_model` passes on
+        if recipe is None:  # single stages may still have recipes, which `create_model` passes on
             return original(config=config, **options)
         from .pipeline import build_deferred, quantize_pipeline
 
         ready_config = quantize_pipeline(config, recipe, options)
         with set_context(_is_from_cache, True):
             quantized = original(config=ready_config, **options)
-            # By the time of a deferred stage's first use, another process might have dropped it from the cache.
+            # PaddleX builds some stages at their first use, but by then another process might have evicted them.
             build_deferred(quantized, configs.has_quantized_model)
         return quantized
 
@@ -177,7 +184,7 @@ def wrap_constructor(original: Callable) -> Callable:
 
 @dataclass
 class _PendingRecipe:
-    """A recipe on its way from `create_predictor` to `from_pretrained`. The predictor between passes nothing on."""
+    """A recipe on its way from `create_predictor` to `from_pretrained`. The predictor in between drops keywords."""
 
     recipe: Recipe
     was_applied: bool = False
@@ -188,7 +195,7 @@ _pending_recipe: ContextVar[_PendingRecipe | None] = ContextVar("pending_recipe"
 
 @contextlib.contextmanager
 def quantizing_loaded_models(recipe: Recipe, model_name: str) -> Iterator[None]:
-    """Has `from_pretrained` quantize each model that it loads within the block, and raises if it loads none."""
+    """Has `from_pretrained` quantize each model that it loads in the `with` body. Raises if it loads none."""
     apply_on_first_use(PADDLEX_DYNAMIC_MODELS)
     pending = _PendingRecipe(recipe)
     with set_context(_pending_recipe, pending):
@@ -198,7 +205,7 @@ def quantizing_loaded_models(recipe: Recipe, model_name: str) -> Iterator[None]:
 
 
 def wrap_from_pretrained(original: Callable) -> Callable:
-    """Makes `from_pretrained` take `quantize` and the folders of quantized document models."""
+    """Makes `from_pretrained` take `quantize`, and the folders of quantized document models such as PaddleOCR-VL."""
 
     def from_pretrained(
         cls: type, pretrained_model_name_or_path: object, *args: object, quantize: Any = None, **options: Any

@@ -1,4 +1,4 @@
-"""PaddleX as a host: finds the model or the pipeline behind an official name, a folder or a config file."""
+"""Finds the PaddleX model or pipeline behind an official name, a folder or a config file."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def _may_be_official_name(model: str) -> bool:
 
 
 def _is_pipeline(model: str) -> bool:
-    """Returns whether the name is that of a pipeline's config file, or of one of PaddleX's own pipelines."""
+    """Returns whether the name is that of a pipeline's config file, or of one of PaddleX's built-in pipelines."""
     if model.endswith((".yaml", ".yml")):
         return True
     if not _may_be_official_name(model):
@@ -46,11 +46,15 @@ def _is_official_model(model: str) -> bool:
     return model in ALL_MODELS or find_series(model) is not None
 
 
-def _is_pipeline_result(model: str) -> bool:
+def _is_quantized_pipeline(model: str) -> bool:
     return os.path.isfile(os.path.join(model, PIPELINE_CONFIG))
 
 
 def _open_document_model(path: Path) -> StoredModel:
+    """Returns the checkpoint of a vision-language model such as PaddleOCR-VL.
+
+    Raises if the folder holds another kind.
+    """
     require_extra("paddlex")
     folder = path if path.is_dir() else path.parent
     name = read_model_name(folder)
@@ -66,14 +70,19 @@ def _open_document_model(path: Path) -> StoredModel:
 
 
 class PaddleXHost(Host):
-    """The host of PaddleX's static models, pipelines and document models. Its other dynamic models are plain layers."""
+    """PaddleX as a host, which is a library whose models we quantize.
+
+    It covers static-graph models, pipelines, and document models (vision-language models that read pages). PaddleX's
+    other dynamic-graph (eager) models are treated as plain Paddle layers.
+    """
 
     name = "paddlex"
     priority = 30
 
     def claims(self, location: Location) -> bool:
+        """Claims pipelines, official names, folders with an inference.yml and, if PaddleX is installed, any graph."""
         model = location.model
-        if _is_pipeline(model) or _is_pipeline_result(model) or _is_official_model(model):
+        if _is_pipeline(model) or _is_quantized_pipeline(model) or _is_official_model(model):
             return True
         path = Path(model, location.subfolder).expanduser()
         folder = path if path.is_dir() else path.parent
@@ -83,13 +92,14 @@ class PaddleXHost(Host):
         return find_graph_at(location) is not None and not first_missing_module("paddlex")
 
     def _find(self, location: Location) -> StoredModel:
+        """Returns the pipeline or the model at this location. An official model is downloaded if need be."""
         model = location.model
         if _is_pipeline(model):
             require_extra("paddlex")
             from .pipeline import StoredPipeline
 
             return StoredPipeline(model)
-        if _is_pipeline_result(model):
+        if _is_quantized_pipeline(model):
             raise whole_pipeline_error(model)
 
         path = fetch_official_model(model) if _is_official_model(model) else Path(model, location.subfolder)
@@ -101,6 +111,7 @@ class PaddleXHost(Host):
         return PaddleXModel(files)
 
     def _adapt(self, model: Layer) -> Adapter | None:
+        """Returns the `Adapter` through which our workflows use a loaded document model, or None for another model."""
         if not list_document_classes(type(model)):
             return None
         from .documents.adapter import DocumentAdapter

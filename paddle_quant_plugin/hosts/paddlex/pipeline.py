@@ -1,4 +1,8 @@
-"""Builds PaddleX's pipelines, with proxies for their predictors that load on first use and record their inputs."""
+"""Builds PaddleX's pipelines, with proxies for their predictors that load on first use and record their inputs.
+
+A *stage* is one model of a pipeline. It is a static-graph model, a dynamic-graph (eager) model, or a remote one. A
+*document model* is a vision-language model such as PaddleOCR-VL.
+"""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -28,7 +32,8 @@ from ...workflows.static.samples import GraphSample
 from . import catalog, static_model
 from .catalog import PredictorOptions, explaining_errors
 
-# For each part that a table pipeline builds at its first use: its attribute, its config's, and the building method.
+# For each part that a table pipeline builds at its first use: its attribute, the attribute that holds its config, and
+# the method that builds it.
 _DEFERRED_TABLE_PARTS = (
     ("table_orientation_classify_model", "table_orientation_classify_config", "create_model"),
     ("general_ocr_pipeline", "general_ocr_config_bak", "create_pipeline"),
@@ -37,8 +42,11 @@ _DYNAMIC_ENGINES = (None, "paddle", "paddle_dynamic")
 
 
 def quantize_pipeline(config: PipelineConfig, recipe: Recipe, options: dict[str, Any]) -> PipelineConfig:
-    """Returns a config whose stages come from the result cache. `options` are the keywords of `create_pipeline`."""
-    if options.get("engine") is not None:  # it decides which edition of an official model is fetched
+    """Quantizes a pipeline's stages into the cache, unless they are there, and returns a config that loads them.
+
+    `options` are the keywords of `create_pipeline`.
+    """
+    if options.get("engine") is not None:  # it decides which format of an official model is fetched
         config["engine"] = options["engine"]
     with scratch_folder() as scratch:
         backend = PipelineBackend(config, recipe, scratch, PaddleXPipeline)
@@ -48,7 +56,10 @@ def quantize_pipeline(config: PipelineConfig, recipe: Recipe, options: dict[str,
 
 
 def build_deferred(pipeline: Any, is_wanted: Callable[[PipelineConfig], bool] = lambda config: True) -> None:
-    """Builds the parts that a pipeline and its sub-pipelines leave for their first use, if their config `is_wanted`."""
+    """Builds now the parts that a pipeline and its sub-pipelines would build at their first use.
+
+    A part is built only if `is_wanted` returns True for its config.
+    """
     state = vars(pipeline)
     # This is for PP-DocTranslation and PP-ChatOCR. PaddleX misspells the method's name.
     if state.get("layout_parsing_pipeline", False) is None and is_wanted(pipeline.config):
@@ -74,10 +85,12 @@ class PaddleXStage(Stage):
 
     @functools.cached_property
     def files(self) -> GraphFiles | None:
+        """Returns the files of the model's graph, or None unless it is a local static-graph model."""
         return None if self.is_remote else catalog.find_static_graph(self.name, self.options)
 
     @functools.cached_property
     def checkpoint(self) -> Checkpoint:
+        """Returns the files of a document model."""
         from .documents.checkpoint import DocumentCheckpoint
 
         model_dir = self.options.get("model_dir") or catalog.fetch_official_model(self.name)
@@ -86,31 +99,37 @@ class PaddleXStage(Stage):
         return DocumentCheckpoint(folder, self.name)
 
     def choose_download(self, recipe: Recipe) -> None:
+        """Switches an official model to its ONNX download, if the recipe needs ONNX and no converter is installed."""
         self.options = static_model.choose_download(self.name, self.options, recipe)
         vars(self).pop("files", None)
 
     def open_static(self, recipe: Recipe, scratch: Path) -> static_model.PaddleXBackend:
+        """Returns the backend that quantizes this static-graph model."""
         assert self.files
         return static_model.PaddleXBackend(self.files, recipe, scratch, self.options, self.name)
 
     def load(self, files: GraphFiles) -> LoadedGraph:
+        """Loads a float or quantized graph of this model, with oneDNN only if PaddleX allows that for it."""
         return FastestGraph(files, catalog.allows_onednn(self.name))
 
     @functools.cached_property
     def predictor(self) -> Any:
-        """Builds the float predictor. That of a static model runs the stage's `substitute` while there is one."""
+        """Builds the float predictor.
+
+        For a static-graph model, it runs the graph in `substitute` whenever that is set.
+        """
         if self.files is None:
             return paddlex.create_predictor(self.name, quantize=False, **self.options)
         options = static_model.drop_running_options(self.options) | {"batch_size": self.options.get("batch_size", 1)}
         predictor = static_model.open_predictor(self.name, self.files, options)
-        # Our engine has this run's threads, and also works where PaddleX's default mode fails on a float program.
+        # Our engine uses this job's thread count, and also works where PaddleX's default mode fails on a float program.
         float_graph = self.load(self.files)
         static_model.replace_engine(predictor, lambda feed: (self.substitute or float_graph)(feed))
         return predictor
 
 
 class _MutedPredictor:
-    """A document model's predictor that writes an empty text for each crop, and so loads no model."""
+    """A stand-in for a document model's slow predictor. It loads no model, and gives each crop an empty text."""
 
     batch_sampler = SimpleNamespace(batch_size=1)
 
@@ -119,7 +138,10 @@ class _MutedPredictor:
 
 
 class _PredictorProxy:
-    """What a float pipeline holds in place of a predictor. It loads that on first use, and reports each input."""
+    """What a float pipeline holds in place of a predictor.
+
+    It loads the real predictor on first use, and reports each input to the stage's `on_input`.
+    """
 
     def __init__(self, stage: PaddleXStage) -> None:
         self._stage = stage
@@ -140,6 +162,12 @@ class _PredictorProxy:
 
 
 class PaddleXPipeline(Pipeline):
+    """A PaddleX pipeline on the CPU, which reads pages for calibration and evaluation.
+
+    Without `root`, it is built as its config says. With `root`, its path in the enclosing config (empty unless it is a
+    sub-pipeline), it is built in float, and each of its models becomes one of the `stages`, behind a proxy.
+    """
+
     def __init__(self, config: PipelineConfig, root: StagePath | None = None) -> None:
         super().__init__(config, root)
         self._name = config.get("pipeline_name")

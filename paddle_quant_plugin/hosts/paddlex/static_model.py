@@ -1,6 +1,7 @@
-"""Quantizes a static model that has PaddleX's inference.yml, with PaddleX's own preprocessing and postprocessing.
+"""Quantizes a static-graph model that has PaddleX's inference.yml, with PaddleX's preprocessing and postprocessing.
 
-A model that is given arrays needs neither, so this module must import without PaddleX.
+A model that is given arrays needs neither step, so this module must import without PaddleX. A `Feed` is the list of a
+graph's input arrays, and an `Answer` is a model's output in the form that a metric compares.
 """
 
 import tempfile
@@ -35,7 +36,7 @@ from . import catalog
 from .catalog import PredictorOptions
 
 _WINDOW_SIZE = 640  # in pixels; a multiple of a text detector's stride
-# These options of a predictor say where its model is and how that runs. All others bear on what it computes.
+# These options of a predictor say where its model is and how it runs. All other options affect what it computes.
 _RUNNING_OPTIONS = (
     "model_dir",
     "device",
@@ -56,7 +57,10 @@ def drop_running_options(options: PredictorOptions) -> PredictorOptions:
 
 
 def choose_download(name: str, options: PredictorOptions, recipe: Recipe) -> PredictorOptions:
-    """Returns options that ask for an official model's ONNX edition, if the recipe needs ONNX and nothing converts."""
+    """Returns options that ask for an official model's ONNX download, if the recipe needs ONNX.
+
+    That is only done if no converter from Paddle to ONNX is installed.
+    """
     from paddlex.inference.utils.official_models import ONNX_SUPPORTED_MODELS
 
     has_onnx_edition = name in ONNX_SUPPORTED_MODELS and not options.get("model_dir")
@@ -67,7 +71,7 @@ def choose_download(name: str, options: PredictorOptions, recipe: Recipe) -> Pre
 
 
 def require_device(recipe: Recipe, options: PredictorOptions) -> None:
-    """Refuses a device that the result could not run on, since the long work would end in ONNX Runtime's error."""
+    """Refuses a device that the quantized model cannot run on, before any time is spent on quantizing it."""
     from paddlex.utils.device import get_default_device
 
     device = str(options.get("device") or get_default_device())
@@ -84,7 +88,7 @@ def require_device(recipe: Recipe, options: PredictorOptions) -> None:
 
 
 def quantize_into_cache(name: str, files: GraphFiles, recipe: Recipe, options: PredictorOptions) -> Path:
-    """Returns the folder of a static model's result in the cache, and makes that first if it is not there."""
+    """Returns the model's quantized folder in the cache, and quantizes the model first if it is not there."""
     require_device(recipe, options)
     with scratch_folder() as scratch:
         return cached_result(PaddleXBackend(files, recipe, scratch, options, name))
@@ -115,7 +119,7 @@ def replace_engine(predictor: Any, graph: LoadedGraph) -> None:
 
 
 class _FeedCaptured(BaseException):
-    """A signal that leaves a predictor as soon as it has preprocessed a sample. It carries the graph's inputs."""
+    """A signal that aborts a predictor as soon as it has preprocessed a sample. It carries the graph's inputs."""
 
 
 @dataclass(eq=False)
@@ -125,7 +129,7 @@ class PredictorRunner(GraphRunner):
     Attributes:
         is_stage: Whether the model is a stage of a pipeline, where its boxes serve to cut out crops.
         takes_windows: Whether the model computes the same on a part of a page as on the whole.
-        has_config: Whether the model came with an inference.yml. Without one, PaddleX cannot open its result.
+        has_config: Whether the model came with an inference.yml. Without one, PaddleX cannot open its quantized folder.
     """
 
     name: str
@@ -172,7 +176,7 @@ class PredictorRunner(GraphRunner):
         return [page[:, :, top : top + _WINDOW_SIZE, left : left + _WINDOW_SIZE]]
 
     def answer(self, runtime: LoadedGraph, sample: GraphSample) -> Answer:
-        """Returns the predictor's result, or the graph's raw outputs if no task measures that kind of result."""
+        """Returns the predictor's postprocessed output or, if we have no metric for that, the graph's raw outputs."""
         outputs: list[np.ndarray] = []
 
         def run_and_record(feed: Feed) -> list[np.ndarray]:
@@ -194,22 +198,25 @@ class PredictorRunner(GraphRunner):
         return Reference(samples, answer)
 
     def check_processing(self, sample: GraphSample) -> None:
+        """Raises, before calibration starts, if PaddleX's preprocessing or postprocessing fails on a sample."""
         self._predict(sample, self._float_engine)
 
     def check_opens(self, files: GraphFiles) -> None:
+        """Raises unless PaddleX can open these quantized files. A model without an inference.yml is not checked."""
         if self.has_config:
             open_predictor(self.name, files, self.options)
 
 
 class PaddleXBackend(StaticBackend):
-    """The backend of a static model that reads images through PaddleX.
+    """The backend (the steps that quantize and evaluate) of a static-graph model that reads images through PaddleX.
 
-    A bare graph, which has no inference.yml, gets PP-OCR's if its inputs and outputs are those of a PP-OCR model.
+    A bare graph, which has no inference.yml, gets PP-OCR's config if its inputs and outputs are those of a PP-OCR
+    model.
 
     Args:
         options: The options of the model's predictor.
-        expected_name: The name under which the caller asked for the model. PaddleX would refuse a result of another
-            name too, but only after the work.
+        expected_name: The name under which the caller asked for the model. PaddleX would also refuse a folder with
+            another name, but only after it has been quantized.
     """
 
     uses_built_in_pages = False
@@ -235,7 +242,7 @@ class PaddleXBackend(StaticBackend):
             self.graph.allows_onednn = catalog.allows_onednn(self._name)
 
     def _infer_config(self) -> InferenceConfig | None:
-        """Returns PP-OCR's config for a bare graph. Only a user who gives images shows that the graph reads them."""
+        """Returns PP-OCR's config for a bare graph. The graph is known to read images only if the user gives some."""
         if not has_images(self.recipe):
             return None
         inputs = self.graph.inputs
@@ -243,7 +250,7 @@ class PaddleXBackend(StaticBackend):
         return infer_ocr_config(inputs, load_graph(self.graph.runnable), metadata)
 
     def metadata(self) -> dict[str, str]:
-        """Returns a recognizer's dictionary for the result's ONNX metadata, where RapidOCR looks for it."""
+        """Returns a recognizer's dictionary for the quantized graph's ONNX metadata, where RapidOCR looks."""
         characters = None if self._is_bare else paddlex_config.get_dictionary(self._config)
         return {DICTIONARY_KEY: "\n".join(characters)} if characters else {}
 
@@ -252,9 +259,11 @@ class PaddleXBackend(StaticBackend):
         return self.uses_built_in_pages or has_images(self.recipe)
 
     def has_own_data(self) -> bool:
+        """Returns whether the recipe needs calibration images but names none, and our built-in pages suit the model."""
         return wants_built_in_pages(self.recipe) and self._role.suits_built_in_pages
 
     def plan(self) -> None:
+        """Checks that the recipe suits the model, and decides whether to calibrate on the built-in pages."""
         if quantizes_activations(self.recipe) and self._name and catalog.needs_paddle_engine(self._name):
             raise QuantizationError(
                 f"{self._name} has CUDA operators of its own, which ONNX Runtime lacks, so it cannot run in "
@@ -264,6 +273,7 @@ class PaddleXBackend(StaticBackend):
         self.uses_built_in_pages = self.has_own_data()
 
     def reader(self, result_folder: Path | None = None) -> GraphReader:
+        """Returns the reader of the calibration and evaluation data: of images if there are any, and else of arrays."""
         if not self._reads_images:
             return super().reader()
         inputs = self.graph.inputs
@@ -288,6 +298,10 @@ class PaddleXBackend(StaticBackend):
         return reader
 
     def open_runner(self) -> GraphRunner:
+        """Returns the object that runs a graph on samples.
+
+        For images, it adds PaddleX's processing around the graph.
+        """
         if not self._reads_images:
             return GraphRunner()
         if self._name is None:
@@ -311,12 +325,16 @@ class PaddleXBackend(StaticBackend):
         return self.graph.save(folder)
 
     def select_inputs(self, inputs: list[GraphSample], purpose: Purpose) -> list[GraphSample]:
+        """Returns the inputs that reached this model in a pipeline, rotated if it classifies orientations."""
         return rotate_samples(inputs, self._role)
 
     def source_identity(self) -> object:
+        """Returns the source's part of the cache key. The predictor's options count only if the job calibrates."""
         return [super().source_identity(), self._options if self.reader().calibrates() else None]
 
 
 class PaddleXModel(StaticModel):
+    """A static-graph model's files, which are quantized with the default options of its PaddleX predictor."""
+
     def open(self, recipe: Recipe, scratch: Path) -> PaddleXBackend:
         return PaddleXBackend(self.files, recipe, scratch, options={})

@@ -1,4 +1,4 @@
-"""Gives PaddleNLP's attention layers what Hugging Face's have: any head size, a sliding window, and sound masks."""
+"""Gives PaddleNLP's attention layers the features of Hugging Face's: any head size, a sliding window, correct masks."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ def find_attention_layers(model: PretrainedModel) -> list[Layer]:
 
 
 def resize_heads(model: PretrainedModel) -> None:
-    """Rebuilds the attention layers for the config's `head_dim`. The host's constructors ignore that setting."""
+    """Rebuilds the attention layers for the config's `head_dim`. PaddleNLP's constructors ignore that setting."""
     config = model.config
     head_dim = getattr(config, "head_dim", None)
     for attention in find_attention_layers(model):
@@ -74,6 +74,8 @@ def mask_outside_window(
 
 
 class WindowedQwen2Attention(Qwen2Attention):
+    """Qwen2's attention, in which a query sees only the last `window` keys. None means all keys."""
+
     window: int | None
 
     def forward(self, hidden: paddle.Tensor, positions: Any, past: Any, mask: Any, *args: Any, **kwargs: Any) -> Any:
@@ -82,6 +84,8 @@ class WindowedQwen2Attention(Qwen2Attention):
 
 
 class WindowedMistralAttention(MistralAttention):
+    """Mistral's attention, in which a query sees only the last `window` keys. None means all keys."""
+
     window: int | None
 
     def forward(self, hidden_states: paddle.Tensor, attention_mask: Any, past_key_value: Any, **kwargs: Any) -> Any:
@@ -124,20 +128,23 @@ _FIXED_DEBERTAS = {DebertaEncoder: PaddedDebertaEncoder, DebertaV2Encoder: Padde
 
 
 def fix_deberta_mask(layer: Layer) -> None:
-    """Gives a DeBERTa encoder the fixed class. Unlike a method on the instance, that reaches training and exports."""
+    """Gives a DeBERTa encoder the class with `_KeyPaddingMask`. Any other layer is left unchanged.
+
+    The class is swapped because a method on the instance would not carry over to training and exports.
+    """
     if type(layer) in _FIXED_DEBERTAS:
         layer.__class__ = _FIXED_DEBERTAS[type(layer)]
 
 
 def is_distinct_pad_id(pad_token_id: int | None, eos_token_id: TokenIds) -> bool:
-    """Returns whether the pad id marks padding and nothing else, which it does not if it also ends a text."""
+    """Returns whether the pad id marks padding and nothing else, that is, it is set and is no end token."""
     return pad_token_id is not None and pad_token_id not in flatten_ids(eos_token_id)
 
 
 def prepare_attention_mask_for_generation(
     model: Layer, input_ids: paddle.Tensor, pad_token_id: int | None, eos_token_id: TokenIds
 ) -> paddle.Tensor:
-    """Returns a mask [batch, tokens]. The host's method builds one of four axes, which its own decoders fail on."""
+    """Returns a mask [batch, tokens]. It replaces PaddleNLP's method, whose 4-D mask its own decoders fail on."""
     ids = to_array(input_ids, "input_ids", integers=True)
     visible = ids != pad_token_id if is_distinct_pad_id(pad_token_id, eos_token_id) else np.ones(ids.shape)
     return to_tensor_like(visible.astype(np.int64), input_ids)

@@ -1,6 +1,6 @@
 """Makes a PaddleNLP model compute what transformers does for a Hugging Face config, or refuses that config.
 
-PaddleNLP ignores many of these settings without a word. Comparing a quantized model with its float one cannot reveal
+PaddleNLP ignores many of these settings without a word. Comparing a quantized model with the float model cannot reveal
 that, since both would be wrong alike.
 """
 
@@ -36,7 +36,7 @@ _T5_FAMILIES = ("t5", "mt5")
 _T5_ACTIVATIONS = {"relu": "relu", "gated-gelu": "gelu_new", "gated-silu": "silu"}
 
 _IRRELEVANT_NAME = re.compile(r"^_|drop|_token_ids?$|^unsloth|^transformers\.js")
-# Tools leave notes of their own in a config. An unknown setting with one of these words is no such note.
+# An unknown setting is usually a tool's harmless note. But with one of these words in its name, it may affect outputs.
 _RELEVANT_NAME = re.compile(
     r"att(n|ention)|rope|rotary|alibi|window|position|embed|norm|bias|(^|_)act|scal(e|ing|ar)|multiplier|cap(ping)?$|"
     r"clip|clamp|logit|residual|expert|moe|(^|_)q?kv?_|layer|head"
@@ -83,7 +83,10 @@ def _explaining_damage() -> Iterator[None]:
 
 @_explaining_damage()
 def translate_config(config: ModelConfig) -> ModelConfig:
-    """Returns a copy that PaddleNLP reads as Hugging Face would. A setting that has no counterpart is refused."""
+    """Returns a copy of the config that PaddleNLP reads as transformers would.
+
+    A setting that PaddleNLP lacks is refused.
+    """
     config = dict(config)
     family = config.get("model_type")
     if family == "gpt2" and "n_embd" in config and not config.get("n_inner"):
@@ -125,7 +128,8 @@ def _find_epsilon_name(config: ModelConfig) -> str | None:
 def to_hugging_face_config(model: PretrainedModel, transformer: Transformer | None) -> dict[str, Any]:
     """Returns the model's config in Hugging Face's terms.
 
-    The `transformer`'s dimensions win over the config's, some of which the host ignores.
+    `transformer` describes the model's blocks as they were built. Its dimensions override the config's values, some of
+    which PaddleNLP ignores.
     """
     config = model.config
     settings = {name: getattr(config, name) for name in _SHARED_SETTINGS if hasattr(config, name)}
@@ -146,13 +150,13 @@ def to_hugging_face_config(model: PretrainedModel, transformer: Transformer | No
 
 
 def mark_as_in_transformers(model: PretrainedModel, config: ModelConfig) -> None:
-    """Records in a skeleton's config that it was built from this Hugging Face `config`, and sets the model up so."""
+    """Marks a model as built from this Hugging Face `config`, and makes it compute what transformers does."""
     setattr(model.config, AS_IN_TRANSFORMERS, True)
     epsilon = _find_epsilon_name(config)
     if epsilon:
         model.config.layer_norm_eps = config[epsilon]
     if "pad_token_id" not in config and "lm_head" in model._sub_layers:
-        model.config.pad_token_id = None  # the host's default is 0, an ordinary token in most vocabularies
+        model.config.pad_token_id = None  # PaddleNLP's default is 0, an ordinary token in most vocabularies
     compute_as_in_transformers(model)
 
 
@@ -167,13 +171,13 @@ def compute_as_in_transformers(model: PretrainedModel) -> None:
     for layer in model.sublayers():
         fix_deberta_mask(layer)
         if isinstance(layer, paddle.nn.Embedding):
-            layer._padding_idx = None  # Paddle looks up zeros for it, and PyTorch the stored row
+            layer._padding_idx = None  # for the pad id Paddle returns zeros, but PyTorch the stored row
         elif isinstance(layer, paddle.nn.LayerNorm) and epsilon:
-            layer._epsilon = epsilon  # some families ignore their config's
+            layer._epsilon = epsilon  # some families ignore their config's epsilon
 
 
 def may_have_wrong_pad_id(config: PretrainedConfig) -> bool:
-    """Returns whether transformers computes nothing with the config's pad id, so that a wrong one goes unnoticed."""
+    """Returns whether a wrong pad id could go unnoticed in this config, since transformers does not use it."""
     is_marked = getattr(config, AS_IN_TRANSFORMERS, False)
     return is_marked and type(config).model_type in ("bert", "ernie", "electra", "distilbert")
 
@@ -181,7 +185,7 @@ def may_have_wrong_pad_id(config: PretrainedConfig) -> bool:
 def has_invented_pad_id(config: PretrainedConfig) -> bool:
     """Returns whether a pad id of 0 can only be the default that PaddleNLP filled in when it read the config.
 
-    GPT-2's vocabulary and those that follow it begin with "!", and end with their special tokens.
+    GPT-2's vocabulary and those derived from it have "!" at id 0, and their special tokens at the end.
     """
     if config.pad_token_id != 0:
         return False
@@ -196,7 +200,7 @@ def decides_computation(name: str) -> bool:
 
 
 def check_settings(config: ModelConfig, config_class: type[PretrainedConfig]) -> None:
-    """Raises unless every setting of a Hugging Face config is one that we compute as transformers does.
+    """Raises unless every setting of a Hugging Face config is one that we implement as transformers does.
 
     `config_class` belongs to the model class to be built, which need not be the one that the config names.
     """
@@ -249,7 +253,7 @@ def _check_dependent_settings(config: ModelConfig, model_type: str) -> None:
 
 
 def check_head(config: ModelConfig, model: PretrainedModel) -> None:
-    """Raises if the skeleton's head would compute something else than the one that transformers builds."""
+    """Raises if the model's head would compute something other than the head that transformers builds."""
     if config.get("tie_word_embeddings") is False and _has_tied_head(model):
         raise _setting_error("tie_word_embeddings", False, f"PaddleNLP's {type(model).__name__} always ties its head")
     if "num_choices" in vars(model) and not config.get("num_choices"):
@@ -267,12 +271,15 @@ def check_head(config: ModelConfig, model: PretrainedModel) -> None:
 
 
 def _has_tied_head(model: PretrainedModel) -> bool:
-    """Returns whether the head shares a tensor. Most of PaddleNLP's use the embedding's, whatever the config says."""
+    """Returns whether the head shares a tensor with another layer.
+
+    Most of PaddleNLP's LM heads share the embedding table, whatever the config says.
+    """
     if model.base_model is model:
         return False
     base = f"{model.base_model_prefix}."
     for names in tensor_aliases(model):
-        # A head that we gave a layer holds its own weight under two names.
+        # A head that we wrapped in a `VocabularyHead` layer holds its own weight under two names.
         is_own_weight = len(names) == 2 and f"{HEAD}." in names[1] and not names[0].startswith(base)
         if len(names) > 1 and not all(name.startswith(base) for name in names) and not is_own_weight:
             return True

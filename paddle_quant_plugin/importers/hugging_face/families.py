@@ -9,7 +9,10 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Family:
-    """The settings of one model type. The `free` ones work at any value, and the `limited` ones at those listed."""
+    """The config settings of one model type.
+
+    We support any value of a `free` setting, and the listed values of a `limited` one.
+    """
 
     free: frozenset[str]
     limited: Mapping[str, tuple[object, ...]] = field(default_factory=dict)
@@ -42,7 +45,7 @@ _WINDOW = _names("sliding_window use_sliding_window max_window_layers layer_type
 _OFF = (False, None)
 _ON = (True,)
 _ACTIVATIONS = ("gelu", "relu", "silu", "swish")
-# The exact GELU and its tanh form differ by under 0.0005, and count as one.
+# The exact GELU and its tanh form differ by under 0.0005, so we treat them as the same.
 _GELUS = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
 
 _PLAIN_ENCODER: dict[str, tuple[object, ...]] = {

@@ -1,7 +1,7 @@
-"""Model classes for Qwen3 and dense ERNIE 4.5, which PaddleNLP lacks. Both are its Llama with another attention.
+"""Model classes for Qwen3 and dense ERNIE 4.5, which PaddleNLP lacks. Both are its Llama with other attention layers.
 
-We load their weights ourselves, in float too, because the host's table of names would skip Qwen3's q and k norms.
-This module is imported with PaddleNLP, so it must stay light.
+We load their weights ourselves, in float too, because PaddleNLP's conversion of tensor names would skip Qwen3's q and k
+norms. This module is imported with PaddleNLP, so it must stay light.
 """
 
 import copy
@@ -26,7 +26,7 @@ from .attention import (
 if TYPE_CHECKING:
     from ...checkpoints.weight_files import Weights
 
-# What transformers takes for a setting that a config leaves out.
+# The defaults in transformers for a setting that a config leaves out.
 _QWEN3_DEFAULTS = {
     "head_dim": 128,
     "max_position_embeddings": 32768,
@@ -138,13 +138,15 @@ def _replace_attention(base: LlamaModel) -> None:
 
 
 class _BaseModel(LlamaModel):
+    """The base model, without an LM head, of both families."""
+
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__(config)
         _replace_attention(self)
 
     @functools.wraps(LlamaModel.forward)
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Continues the positions after a cache, where the host's would start at 0 again."""
+        """Continues the positions after a KV cache, where PaddleNLP's Llama would start at 0 again."""
         call = inspect.signature(super().forward).bind(*args, **kwargs)
         given = call.arguments
         past = given.get("past_key_values")
@@ -156,6 +158,8 @@ class _BaseModel(LlamaModel):
 
 
 class _CausalLM(LlamaForCausalLM):
+    """The language model of both families."""
+
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__(config)
         self.llama.__class__ = self.base_model_class
@@ -192,7 +196,10 @@ CLASSES |= {"Ernie4_5_Model": Ernie4_5Model, "Ernie4_5_ForCausalLM": Ernie4_5For
 
 
 def rename_ernie_tensors(weights: "Weights", config: Mapping[str, Any]) -> None:
-    """Gives ERNIE 4.5's tensors Llama's names. Baidu's editions keep them under `ernie.`, and some fuse projections."""
+    """Gives ERNIE 4.5's tensors Llama's names.
+
+    Baidu's checkpoints prefix them with `ernie.`, and some fuse projections, which are split here.
+    """
     if config.get("model_type") != Ernie4_5Config.model_type:
         return
     kv_heads = config.get("num_key_value_heads", _ERNIE_DEFAULTS["num_key_value_heads"])
@@ -221,4 +228,5 @@ def mixture_of_experts_error(name: str) -> QuantizationError:
 
 
 def is_our_class(model_class: type) -> bool:
+    """Returns whether this is one of the model classes in this module, or a subclass of one."""
     return issubclass(model_class, _BaseModel | _CausalLM)

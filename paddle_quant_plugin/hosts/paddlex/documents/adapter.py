@@ -1,4 +1,9 @@
-"""Describes the decoder and the vision encoder of PaddleX's document models, for quantization and the fused path."""
+"""Describes the decoder and the vision encoder of PaddleX's document models, for quantization and the fused path.
+
+A *document model* is a vision-language model such as PaddleOCR-VL. The *fused path* runs all transformer blocks in one
+native call, in place of the `forward` of their `stack_owner`. It is first checked against PaddleX's code on a small
+*trial* input. A `table` is an architecture table, which names the layers of a block.
+"""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
@@ -36,7 +41,7 @@ from ...fused_generate import greedy_search, sample
 from ..catalog import list_document_classes
 from .checkpoint import mark_config
 
-_MAX_PATCHES = 32768  # the rows of the vision encoder's own table of positions
+_MAX_PATCHES = 32768  # the rows of the vision encoder's own position embedding
 _TIME_ROW_COLUMN = (3,)  # the axes of a token's position under M-RoPE
 _ROW_COLUMN = (2,)  # the axes of a patch's position
 _MAX_TRIAL_POSITION = 1000
@@ -46,9 +51,9 @@ _SUPPORTED_ARGUMENTS = {"inputs_embeds", "image_grid_thw", "use_rope", "cu_seqle
 
 
 class DocumentAdapter(Adapter):
-    """The adapter of a document model, or of its decoder or its vision encoder alone.
+    """What our workflows need to know about a document model, or about its decoder or its vision encoder alone.
 
-    Its base is the decoder, so that all other layers keep 8 bits under a 4-bit scheme.
+    Its `base_path` points at the decoder, so that all other layers keep 8 bits under a 4-bit scheme.
     """
 
     host_name = "PaddleX"
@@ -70,28 +75,32 @@ class DocumentAdapter(Adapter):
         return [sublayer(self.model, self.vision_table.base_path).embeddings.position_embedding]
 
     def amplifies_errors(self, name: str) -> bool:
-        """Returns whether a layer comes before the decoder.
+        """Returns whether a linear layer needs grouped scales at 8 bits, as every layer before the decoder does.
 
-        A vision encoder has outliers in every block. Grouped scales leave SigLIP under a third of its weights' error.
+        A vision encoder has outliers in every block. Grouped scales cut SigLIP's weight error to under a third.
         """
         is_in_decoder = self.decoder_table is not None and is_within(name, self.decoder_table.base_path)
         return not is_in_decoder and name != HEAD
 
     def runner(self, companions: Mapping[str, Path] | None = None) -> Runner:
+        """Returns the object that calls the model on samples, for calibration and evaluation."""
         return PromptRunner(self.model) if self._is_whole_model else super().runner()
 
     def tables(self) -> list[BoundTable]:
         return [*filter(None, (self.vision_table, self.decoder_table)), *super().tables()]
 
     def transformer(self) -> Transformer:
+        """Returns the decoder as the fused path sees it. Raises NotFusable if there is none that it can run."""
         if self.decoder_table is None:
             raise NotFusable(f"a {self.family} has no decoder")
         return bind_transformer(DocumentDecoder, self.model, self.decoder_table)
 
     def vision_encoder(self) -> Transformer | None:
+        """Returns the vision encoder as the fused path sees it, or None if no architecture table describes it."""
         return bind_transformer(SiglipEncoder, self.model, self.vision_table) if self.vision_table else None
 
     def install(self, fusion: Fusion) -> None:
+        """Overrides the methods of the decoder or of the vision encoder, so that they take the fused path."""
         if fusion.transformer.table.causal:
             install_decoder(fusion, document_decoder_forward, [greedy_search, sample])
         else:
@@ -103,19 +112,22 @@ class DocumentAdapter(Adapter):
         return "the decoder's blocks run in one native call, and the vision encoder's layer by layer"
 
     def settings(self) -> str:
+        """Returns, as text, all that decides what the model computes besides its tensors."""
         return repr(self.model.config.to_dict())
 
     def input_specs(self) -> list[InputSpec] | None:
+        """Refuses to export a whole document model as a graph. The inputs of a part of one are unknown."""
         if self._is_whole_model:
             raise QuantizationError("A document model does not export as a graph. Give its folder to PaddleX.")
         return None
 
     def write_config(self, folder: Path) -> dict[str, Any]:
+        """Marks the folder's config as quantized. Returns the settings that must not change afterwards."""
         return mark_config(folder)
 
 
 def _find_table(model: Layer, tables: Mapping[str, Architecture]) -> BoundTable | None:
-    """Returns the table of the model's first layer whose class has one, bound to that layer's path."""
+    """Returns the architecture table of the model's first layer whose class has one, bound to that layer's path."""
     for path, layer in model.named_sublayers(include_self=True):
         for class_name in tables.keys() & list_document_classes(type(layer)):
             table = tables[class_name]
@@ -132,13 +144,19 @@ def _build_rotary_table(angles: np.ndarray) -> np.ndarray:
 
 
 class _PaddleXTransformer(Transformer):
+    """What the decoder and the vision encoder share. `idle_settings` are ignored when blocks are compared."""
+
     host_packages = ("paddle", "paddlex")
     table_packages = host_packages
     idle_settings = ("layer_idx", "max_seq_len_cached", "enable_recompute", "layerwise_recompute", "_is_initialized")
 
 
 class DocumentDecoder(_PaddleXTransformer):
-    """A document model's decoder. Under M-RoPE, each section of its frequencies turns by one axis of a position."""
+    """A document model's decoder, as the fused path sees it.
+
+    Under multimodal RoPE (M-RoPE), a position has a time, a row and a column. The frequencies are split into sections,
+    and each section takes its angles from one of these axes.
+    """
 
     output_class = model_outputs.BaseModelOutputWithPastAndCrossAttentions
 
@@ -159,12 +177,16 @@ class DocumentDecoder(_PaddleXTransformer):
         super().__init__(model, base_path, table, dimensions)
 
     def surroundings(self, owner: Layer | None = None) -> list[Layer]:
-        """Returns the layers that PaddleX calls for each new token. The others make the prompt, and run as ever."""
+        """Returns the layers around the blocks that PaddleX calls for each new token, and that the fused loop skips.
+
+        The model's other layers only embed the prompt, and always run through PaddleX's code.
+        """
         parts = self.base_path.split(".")
         enclosing = [sublayer(self.model, ".".join(parts[:depth])) for depth in range(len(parts) + 1)]
         return [*enclosing, *filter(None, [self.model._sub_layers.get(HEAD)])]
 
     def rotary(self, positions: np.ndarray, length: int) -> np.ndarray:
+        """Returns RoPE's cosines and then its sines at `positions`."""
         path = self.table.rotary or ""
         owner = self.base if path in self.base._sub_layers else self.blocks[0]
         frequencies = sublayer(owner, path).inv_freq.numpy()
@@ -179,7 +201,7 @@ class DocumentDecoder(_PaddleXTransformer):
         """Returns positions for the check against PaddleX.
 
         Under M-RoPE they are far apart and differ by axis, so that a mistake in slow frequencies shows too. Qwen2 takes
-        only consecutive ones.
+        only consecutive positions.
         """
         count = len(self.trial_ids())
         if not self._sections:
@@ -188,17 +210,19 @@ class DocumentDecoder(_PaddleXTransformer):
         return np.random.default_rng(0).integers(highest, size=(*_TIME_ROW_COLUMN, 1, count))
 
     def trial(self) -> TransformerInputs:
+        """Returns the fixed inputs on which the fused path is compared with PaddleX's blocks."""
         positions = self._draw_trial_positions()
         return TransformerInputs(self.embed_tokens(self.trial_ids()[None], positions), positions)
 
     def run_trial(self) -> None:
+        """Runs the inputs of `trial` through PaddleX's own decoder."""
         ids = to_tensor(self.trial_ids()[None])
         positions = to_tensor(self._draw_trial_positions())
         self.base(input_ids=ids, position_ids=positions, attention_mask=paddle.ones_like(ids))
 
 
 class SiglipEncoder(_PaddleXTransformer, VisionEncoder):
-    """PaddleOCR-VL's vision encoder. Half of its RoPE's angles turn by a patch's row, and the others by its column."""
+    """PaddleOCR-VL's vision encoder. Half of its RoPE angles follow a patch's row, and the other half its column."""
 
     def __init__(self, model: Layer, base_path: str, table: Architecture) -> None:
         config = sublayer(model, base_path).config
@@ -219,18 +243,22 @@ class SiglipEncoder(_PaddleXTransformer, VisionEncoder):
         return _build_rotary_table(np.concatenate([by_row, by_column], axis=-1))
 
     def read_call(self, args: tuple, kwargs: Arguments) -> TransformerInputs:
+        """Returns the patch embeddings and their positions, from the arguments of a call of the encoder."""
         call = _bind_vision_call(self.stack_owner, args, kwargs)
         return TransformerInputs(call["inputs_embeds"].numpy(), _read_patch_positions(self.stack_owner, call))
 
     def wrap_output(self, hidden: np.ndarray) -> model_outputs.BaseModelOutput:
+        """Returns the last block's output in the form that PaddleX's encoder returns."""
         return model_outputs.BaseModelOutput(last_hidden_state=to_tensor(hidden))
 
     def trial(self) -> TransformerInputs:
+        """Returns the fixed inputs on which the fused path is compared with PaddleX's blocks."""
         shape = (1, np.prod(_TRIAL_GRID), self.base.config.hidden_size)
         hidden = np.random.default_rng(0).standard_normal(shape, np.float32)
         return TransformerInputs(hidden, _list_patch_positions([_TRIAL_GRID]))
 
     def run_trial(self) -> None:
+        """Runs the inputs of `trial` through PaddleX's own encoder."""
         self.stack_owner(to_tensor(self.trial().hidden), image_grid_thw=[_TRIAL_GRID], use_rope=True)
 
 
@@ -276,6 +304,6 @@ def _read_patch_positions(encoder: Layer, call: Arguments) -> np.ndarray:
 
 
 def _list_patch_positions(grids: Iterable[tuple[int, int, int]]) -> np.ndarray:
-    """Returns each patch's row and column, as [2, 1, patches], for images of these frames, rows and columns."""
+    """Returns each patch's row and column, as [2, 1, patches], given each image's (frames, rows, columns)."""
     by_image = [np.indices(tuple(map(int, grid))).reshape(3, 1, -1)[1:] for grid in grids]
     return np.concatenate(by_image, axis=-1)

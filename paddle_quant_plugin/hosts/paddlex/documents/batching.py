@@ -1,7 +1,8 @@
-"""Gives PaddleX's predictor of document models continuous batching, where it would decode crops one by one.
+"""Adds continuous batching to PaddleX's predictor of document models, which would decode a page's crops one by one.
 
-A copy of the predictor takes each crop as far as its prompt, through PaddleX's own code, and leaves the decoding to us.
-This module is imported with PaddleX, so whatever needs Paddle is imported on first use.
+A document model is a vision-language model such as PaddleOCR-VL. A copy of the predictor runs PaddleX's own code on
+each crop until its prompt is embedded, and our generation loop then decodes the prompts together. This module is
+imported with PaddleX, so whatever needs Paddle is imported on first use.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 Prediction = dict[str, Any]
 
-# PaddleX fills in a `batch_size` of 1 for a caller who gives none, so this option tells the predictor of that case.
+# This option tells the predictor that the caller gave no `batch_size`. PaddleX would fill in 1, and so hide that.
 AUTO_BATCH_OPTION = {"decode_batch_size": 8}
 
 
@@ -35,7 +36,8 @@ class _PendingText:
 
 
 def _find_fused_decoder(model: Any) -> Decoder | None:
-    if "greedy_search" not in vars(model):  # a float model's process need not import the rest
+    """Returns the model's decoder on our kernels, or None if the model must generate through PaddleX's layers."""
+    if "greedy_search" not in vars(model):  # only a fused model has this override; others need not pay for the import
         return None
     from ...fused_generate import find_fused_decoder
 
@@ -97,7 +99,10 @@ def _pop_finished(started: deque[Prediction]) -> Iterator[Prediction]:
 
 
 def wrap_apply(original: Callable) -> Callable:
-    """Makes the predictor decode several crops at once, if its model has the fused path."""
+    """Makes the predictor's `apply` decode up to `decode_batch_size` crops at once.
+
+    That needs a quantized model whose decoder runs on our fused kernels. Any other model goes through PaddleX's code.
+    """
 
     def apply(self: Predictor, input: object, **options: object) -> Iterator[Prediction]:
         decoder = _find_fused_decoder(self.infer)
@@ -116,7 +121,7 @@ def wrap_build(original: Callable) -> Callable:
         asked = options.get("batch_size", -1)  # -1 leaves the choice to the predictor
         self.decode_batch_size = decode_batch_size or (asked if asked > 0 else AUTO_BATCH_OPTION["decode_batch_size"])
         if _find_fused_decoder(model):
-            self.batch_sampler.batch_size = 1  # PaddleX allows no other for most of these models
+            self.batch_sampler.batch_size = 1  # PaddleX allows no other batch size for most of these models
         return model, processor
 
     return _build

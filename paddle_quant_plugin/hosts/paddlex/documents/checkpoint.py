@@ -1,4 +1,8 @@
-"""Opens the folder of one of PaddleX's document models, float or quantized, with its preprocessing and tokenizer."""
+"""Opens the folder of a PaddleX document model, float or quantized, with its preprocessing and tokenizer.
+
+A document model is a vision-language model such as PaddleOCR-VL. Its *companions* are the tokenizer and config files
+beside the weights, and its *skeleton* is the model without its weights.
+"""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -53,10 +57,10 @@ _COMPANIONS = (
     "merges.txt",
     "qwen.tiktoken",
 )
-# These mark a result's config. PaddleX ignores quantization_config, and without us would take the integers for floats.
-# But it fails on a class id that is no number, and prints that.
+# These mark a quantized folder's config. PaddleX ignores quantization_config, and without this package would read the
+# integers as floats. So `id2label` gets a class id that is no number: PaddleX fails on that id, and prints it.
 _MARKS = {"quantization_config": {"quant_method": "paddle-quant-plugin"}, "id2label": {"needs-paddle-quant-plugin": ""}}
-# PaddleOCR-VL interpolates its other table of positions, and pools nothing.
+# PaddleOCR-VL never calls these: it interpolates another position embedding, and pools nothing.
 _UNUSED_LAYERS = ("visual.vision_model.embeddings.packing_position_embedding", "visual.vision_model.head")
 _DOWNLOAD_AGAIN = "Download or copy the model again."
 
@@ -82,9 +86,11 @@ class PaddleXProcessor:
             return DocVLMLocalPredictor.build_processor(self._predictor)
 
     def load(self) -> object:
+        """Loads PaddleX's processor now, which otherwise waits for its first use."""
         return self._processor
 
     def preprocess(self, crop: GraphSample) -> Arguments:
+        """Returns the arguments of the model's `generate` for one crop of a page."""
         options = {name: crop.options.get(name) for name in self._option_names}
         with explaining_errors(lambda error: f"PaddleX cannot preprocess {crop.where}: {error!r}. Leave it out."):
             return dict(self._processor.preprocess([crop.load()], **options))
@@ -93,6 +99,7 @@ class PaddleXProcessor:
         return self._processor.postprocess([to_tensor(np.array([ids], np.int64))])[0]
 
     def generate(self, model: Layer, inputs: Arguments, streamer: object, **settings: object) -> list[int]:
+        """Returns the token ids that PaddleX's `generate` gives with only these `settings` in its generation config."""
         config = GenerationConfig(pad_token_id=0, use_cache=True, **settings)
         ids, _ = GenerationMixin.generate(model, **inputs, generation_config=config, streamer=streamer)
         return ids[0].tolist()
@@ -126,10 +133,12 @@ class DocumentCheckpoint(Checkpoint):
         self._overrides = overrides or {}
 
     def at(self, folder: Path) -> "DocumentCheckpoint":
+        """Returns the checkpoint of the same model in another folder."""
         return DocumentCheckpoint(folder, self._model_name, self._model_class, self._overrides)
 
     def open(self, recipe: Recipe, scratch: Path) -> Backend:
-        from ....workflows.documents.backend import DocumentBackend  # merely loading a result needs no solver
+        """Returns the backend that quantizes and evaluates this model."""
+        from ....workflows.documents.backend import DocumentBackend  # loading a quantized model needs no solver
 
         return DocumentBackend(self, recipe, scratch)
 
@@ -140,11 +149,13 @@ class DocumentCheckpoint(Checkpoint):
         return PaddleXProcessor(self._model_name, self._series, self.folder)
 
     def require_text_model(self) -> None:
+        """Always raises, since a document model cannot run on a text prompt alone."""
         raise QuantizationError(
             f"{self._model_name} reads pictures. Try it with `eval`, or give its folder to PaddleX as model_dir."
         )
 
     def open_float(self) -> FloatModel:
+        """Returns the float model, whose weights are read on demand. Raises if any tool has quantized it already."""
         if not self.manifest and read_json(self.folder / CONFIG_NAME).get("quantization_config"):
             raise already_quantized_error("its config has a quantization_config")
         return super().open_float()
@@ -160,6 +171,7 @@ class DocumentCheckpoint(Checkpoint):
         return model
 
     def match_tensors(self, model: Layer, weights: Weights) -> dict[str, LazyTensor]:
+        """Returns the float tensors under the skeleton's names, and in its layout."""
         transposed = self._series.is_transposed and self.weights[0].suffix == ".safetensors"
         used = {name: stored for name, stored in weights.tensors.items() if not name.startswith(_UNUSED_LAYERS)}
         return match_state_dict(model, used, transposed, self.name)
@@ -173,7 +185,7 @@ def _find_weights(folder: Path) -> list[Path]:
 
 
 def _read_settings(folder: Path) -> dict[str, Any]:
-    """Returns the folder's config, without the marks of a result."""
+    """Returns the folder's config, without the `_MARKS` of a quantized folder."""
     return {name: value for name, value in read_json(folder / CONFIG_NAME).items() if name not in _MARKS}
 
 
@@ -185,10 +197,11 @@ def mark_config(folder: Path) -> dict[str, Any]:
 
 
 def load_quantized(model_class: type[Layer], folder: Path, options: Arguments, recipe: Recipe | None) -> Layer | None:
-    """Serves a call of `from_pretrained` from a result: the folder itself, or, given a recipe, one in the cache.
+    """Serves a call of `from_pretrained` with a quantized model.
 
-    Returns None if the cache cannot serve the call. It can if the call reads the folder as PaddleX's predictor does,
-    and any data is images.
+    Without a `recipe`, the folder is quantized already. With one, the float folder is quantized once, into the cache.
+    Returns None if the cache cannot serve the call: if the call reads the folder otherwise than PaddleX's predictor
+    does, or the recipe's data is not images.
     """
     if recipe and has_manifest(folder):
         raise already_quantized_error(f"{folder} is an output of paddle-quant-plugin")
@@ -196,7 +209,7 @@ def load_quantized(model_class: type[Layer], folder: Path, options: Arguments, r
     series = find_series(name)
     overrides = {key: value for key, value in options.items() if key not in (*_LOADER_OPTIONS, *_FLOAT_ONLY_OPTIONS)}
     if recipe is None:
-        _check_result_call(model_class, folder, name, options)
+        _check_class_and_options(model_class, folder, name, options)
         return build_on_current_device(DocumentCheckpoint(folder, name, model_class, overrides).load)
 
     if not (series and model_class is series.import_class()):
@@ -211,8 +224,8 @@ def load_quantized(model_class: type[Layer], folder: Path, options: Arguments, r
     return build_on_current_device(lambda: _load_cached(checkpoint, recipe))
 
 
-def _check_result_call(model_class: type[Layer], folder: Path, name: str, options: Arguments) -> None:
-    """Refuses a call of `from_pretrained` whose class or options do not suit the result in the folder."""
+def _check_class_and_options(model_class: type[Layer], folder: Path, name: str, options: Arguments) -> None:
+    """Refuses a call of `from_pretrained` whose class or options do not suit the quantized model in the folder."""
     series = find_series(name)
     if series is None:
         raise QuantizationError(
