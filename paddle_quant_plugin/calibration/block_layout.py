@@ -338,7 +338,7 @@ class _LayoutTracer:
         arrays = {name: float_model.read(full) for name, full in names.items() if full in float_model.tensors}
         scales = np.random.default_rng(0).uniform(0.5, 2, len(producer.columns)).astype(np.float32)
         fold_scales(arrays, readers, producer, scales[producer.sources])
-        with float_model.holding({names[name]: array for name, array in arrays.items()}):
+        with float_model.substituting({names[name]: array for name, array in arrays.items()}):
             return all(map(_is_unchanged, flatten_outputs(call.copy()()), expected))
 
 

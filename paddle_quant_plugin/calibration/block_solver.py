@@ -29,7 +29,7 @@ from .asymmetric import AsymmetricCorrection, advance_reference
 from .folding import output_divisors
 from .moments import Moments, gram_bytes, patches_per_batch
 from .ranges import MagnitudeHistogram
-from .solved_tensors import BlockTensors, PartialResult, SolvedWeight, make_problem, solve_layers
+from .solved_tensors import BlockTensors, SolvedPart, SolvedWeight, make_problem, solve_layers
 from .stream import OUTSIDE, BlockWeights, CalibrationBlock, SharedInput, Stream, mean_relative_error
 
 _MAX_ASYMMETRIC_INPUTS = 8
@@ -89,7 +89,7 @@ class BlockSolver:
         """Takes the float model's activations past the block, and keeps those that an `asymmetric` solve needs."""
         advance_reference(self._stream, self.block, self._inputs if asymmetric else ())
 
-    def solve(self, asymmetric: bool) -> PartialResult:
+    def solve(self, asymmetric: bool) -> SolvedPart:
         """Quantizes the block's layers, and measures its static scales. The stream stays before the block."""
         if asymmetric:
             for input in self.block.inputs:
@@ -106,7 +106,7 @@ class BlockSolver:
         self._tensors.release()
         return part
 
-    def advance(self, part: PartialResult) -> None:
+    def advance(self, part: SolvedPart) -> None:
         """Runs the samples through the block as `part` quantizes it, which gives the next block's input."""
         self._stream.advance(self.block, self._tensors.stored_weights(part, self._tensors.untied))
         release_unused()
@@ -283,7 +283,7 @@ class BlockSolver:
         observer = plugins.lookup("observers", self._context.recipe.observer)
         return MagnitudeHistogram(observer, self._context.sample_count, self._ranks)
 
-    def _measure_sensitivities(self, part: PartialResult) -> None:
+    def _measure_sensitivities(self, part: SolvedPart) -> None:
         """Records in `part` how far each layer, quantized alone, moves the block's output."""
         reference = self._stream.trial_output(self.block, self._tensors.float_weights())
         for layer in self._tensors.untied:

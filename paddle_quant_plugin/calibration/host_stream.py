@@ -259,7 +259,7 @@ class HostStream(Stream):
             sublayer(layer, name): partial(quantized_matmul, matrix) for name, matrix in weights.matrices.items()
         }
         with (
-            float_model.holding(arrays),
+            float_model.substituting(arrays),
             float_model.loaded(float_model.names_outside(*others)),
             replacing_forward(kernels),
             paddle_threads(),

@@ -26,7 +26,7 @@ from ..numerics.rotation import rotate_inputs
 from ..runtime.progress import track
 from ..runtime.ranks import Ranks
 from ..runtime.threads import paddle_threads
-from .solved_tensors import PartialResult
+from .solved_tensors import SolvedPart
 from .stream import Forward, explaining_batch_failure
 
 _UNSEEN = -1
@@ -190,7 +190,7 @@ class LayerRanges:
             name: _RangeHook(self, layer, self.outputs[name], on_input=False) for name, layer in layers.items()
         }
 
-    def follow(self, fusions: Mapping[str, ConvFusion], layers: Mapping[str, Layer]) -> None:
+    def measure_after_norms(self, fusions: Mapping[str, ConvFusion], layers: Mapping[str, Layer]) -> None:
         """Measures a convolution's output range after the batch norm that will be folded into it."""
         for name, fusion in fusions.items():
             if fusion.norm and name in self.outputs:
@@ -214,7 +214,7 @@ def static_convolutions(manifest: Manifest) -> list[str]:
 
 def measure_convolution_grids(
     float_model: FloatModel, manifest: Manifest, batches: Sequence[Forward], observer: Observer
-) -> PartialResult:
+) -> SolvedPart:
     """Measures the static scales and zero points of the convolutions' inputs and outputs, on the float model.
 
     It also records in `manifest.batch_norms` which batch norm folds into each convolution.
@@ -225,12 +225,12 @@ def measure_convolution_grids(
         with explaining_batch_failure(1):
             fusions = find_conv_fusions(float_model.model, batches[0], names)
         with contextlib.closing(LayerRanges({name: layers[name] for name in names})) as ranges:
-            ranges.follow(fusions, layers)
+            ranges.measure_after_norms(fusions, layers)
             for number, forward in enumerate(track(batches, "Measuring ranges"), 1):
                 with explaining_batch_failure(number):
                     forward()
 
-    part = PartialResult()
+    part = SolvedPart()
     for name in names:
         if not ranges.inputs[name].samples:
             raise no_data_error(name)

@@ -95,7 +95,7 @@ def solve_layers(
 
 
 @dataclass
-class PartialResult:
+class SolvedPart:
     """Some tensors of the quantized model, usually one block's, and the errors and warnings of their layers.
 
     Attributes:
@@ -121,8 +121,8 @@ def to_lazy_tensors(tensors: Tensors) -> dict[str, LazyTensor]:
     return {name: LazyTensor(array.shape, array.view) for name, array in tensors.items()}
 
 
-class PartialResultStore:
-    """Collects the `PartialResult`s of a job. Given a `folder`, it writes each there, so that the job can be resumed.
+class SolvedPartStore:
+    """Collects the `SolvedPart`s of a job. Given a `folder`, it writes each there, so that the job can be resumed.
 
     What an earlier job left in the folder is kept if that job had the same `resume_key`, and is removed otherwise.
     """
@@ -142,20 +142,20 @@ class PartialResultStore:
             folder.mkdir()
             stamp.write_text(resume_key)
 
-    def resume(self, name: str) -> PartialResult | None:
+    def resume(self, name: str) -> SolvedPart | None:
         """Returns the part that an interrupted job left under this name, if there is one."""
         if self._folder is None:
             return None
         path = self._folder / f"{name}.safetensors"
         try:
             with safe_open(path, "np") as file:
-                part = PartialResult(load_file(path), **json.loads(file.metadata()["findings"]))
+                part = SolvedPart(load_file(path), **json.loads(file.metadata()["findings"]))
         except (FileNotFoundError, SafetensorError):
             return None
         self._resumed.add(name)
         return part
 
-    def add(self, name: str, part: PartialResult) -> None:
+    def add(self, name: str, part: SolvedPart) -> None:
         """Adds a part's tensors, errors and notes to the collection.
 
         Given a folder, the part is saved under `name`, unless it was resumed from there, and its tensors are then read
@@ -224,12 +224,12 @@ class BlockTensors:
             solved = self.solved[producer.layer]
             solved.weight = fold_into_grid(solved.weight, producer, scales)
 
-    def encode(self, keeps_float_copies: bool) -> PartialResult:
+    def encode(self, keeps_float_copies: bool) -> SolvedPart:
         """Returns all that is solved, folded or measured so far, as it will be stored.
 
         If `keeps_float_copies` is set, each solved layer's float weight is included, under the suffix `FLOAT_COPY`.
         """
-        part = PartialResult(notes=list(self.notes))
+        part = SolvedPart(notes=list(self.notes))
         for layer, spec in self.untied.items():
             if layer in self.solved:
                 float_copy = self._read_float(encoding.weight_name(layer)) if keeps_float_copies else None
@@ -257,7 +257,7 @@ class BlockTensors:
                 self._add_matrix(weights, layer, solved.weight, self.static_scales)
         return weights
 
-    def stored_weights(self, part: PartialResult, layers: Collection[str]) -> BlockWeights:
+    def stored_weights(self, part: SolvedPart, layers: Collection[str]) -> BlockWeights:
         """Returns the overrides that run the block as it is stored in `part`, with `layers` on integers.
 
         It uses nothing that was solved in memory, because a resumed job has only `part`.
@@ -275,7 +275,7 @@ class BlockTensors:
             weights.cache = read_cache_format(self._manifest, self._block.attention, self._kv_heads, read)
         return weights
 
-    def add_stored_layer(self, weights: BlockWeights, layer: str, part: PartialResult) -> None:
+    def add_stored_layer(self, weights: BlockWeights, layer: str, part: SolvedPart) -> None:
         """Changes `weights` so that one layer runs with the quantized weight that `part` holds."""
         spec = self.specs[layer]
         weight = encoding.decode(self.full_path(layer), spec, part.tensors.__getitem__)

@@ -126,7 +126,7 @@ class FloatModel:
         return self.model
 
     @contextlib.contextmanager
-    def holding(self, arrays: Mapping[str, np.ndarray]) -> Iterator[None]:
+    def substituting(self, arrays: Mapping[str, np.ndarray]) -> Iterator[None]:
         """Temporarily makes the named tensors use the `arrays` as their values, such as weights with scales folded in.
 
         The tensors' original values are not overwritten, and are back afterwards. Meanwhile `loaded` skips these

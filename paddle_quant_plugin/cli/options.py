@@ -41,10 +41,11 @@ class RecipeFlags:
     """The other flags for the recipe that `quantize` and `qat` both take."""
 
     group_size: Annotated[
-        int, Option("--group-size", "--w-group-size", help="Inputs under one scale: a multiple of 16, or -1 for all.")
+        int,
+        Option("--group-size", "--w-group-size", help="Inputs that share a scale: a multiple of 16, or -1 for all."),
     ]
     symmetric: Annotated[bool, Option("--symmetric", help="4-bit weights without zero points, which CUDA runs fused.")]
-    rotate: Annotated[bool, Option("--rotate", help="Less error at the same size, but the result does not export.")]
+    rotate: Annotated[bool, Option("--rotate", help="Less error at the same size, but it cannot be exported.")]
     include: Annotated[list[str], Option(help="Quantize only layers that match; repeatable.")]
     exclude: Annotated[list[str], Option(help="Leave layers that match in float; repeatable.")]
     static_activations: Annotated[

@@ -68,7 +68,7 @@ def _calibrating_forward(model: Layer, *args: Any, **kwargs: Any) -> object:
     run = partial(original_method(model, "forward"), *args, **kwargs)
     preparation = get_preparation(model)
     if preparation.conv_fusions is None:
-        preparation.find_fusions(run)
+        preparation.trace_conv_fusions(run)
     return run()
 
 

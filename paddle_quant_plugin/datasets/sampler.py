@@ -13,7 +13,7 @@ from ..errors import QuantizationError
 from . import json_files, sources, tables
 from .files import TextFile, get_format
 from .records import Columns, Record, Row, expand_row, parse_record
-from .samples import SamplePurpose, TextEncoder, TextSpan, TokenSample, align_to_tokens
+from .samples import SamplePurpose, TextEncoder, TokenRange, TokenSample, align_to_tokens
 
 _MAX_CHARACTERS_PER_TOKEN = 64
 _IDENTIFYING_CHARACTERS = 4096  # two texts count as the same if this many first characters are equal
@@ -105,7 +105,7 @@ class Sampler:
     def _encode_record(self, record: Record) -> TokenSample:
         """Tokenizes a record, and adds what the model's task needs: a decoder's target, a query or labelled spans."""
         is_pair = len(record.texts) > 1
-        has_target = self.purpose is SamplePurpose.WRITING and is_pair
+        has_target = self.purpose is SamplePurpose.TEXT_TO_TEXT and is_pair
         ids, type_ids = self._encode("\n".join(record.texts[:-1])) if has_target else self._tokenize(record)
         sample = TokenSample(np.array(ids), np.array(type_ids or [0] * len(ids)), record.label, record.where)
         sample = self._fit_to_model(sample, repr((record.texts, record.messages)).encode())
@@ -130,7 +130,7 @@ class Sampler:
         type_ids = (
             sample.token_type_ids[: self.max_length].astype(np.int64) if self.has_token_types else np.zeros_like(ids)
         )
-        span = TextSpan(xxhash.xxh3_128_hexdigest(content), 0, len(sample.ids))
+        span = TokenRange(xxhash.xxh3_128_hexdigest(content), 0, len(sample.ids))
         return TokenSample(ids, type_ids, sample.label, sample.where, span)
 
     def _check_vocabulary(self, sample: TokenSample) -> None:
@@ -185,7 +185,7 @@ class Sampler:
         source = xxhash.xxh3_128_hexdigest(first_piece[:_IDENTIFYING_CHARACTERS].encode(errors="surrogatepass"))
         for index, window in enumerate(split_windows(itertools.chain([first_piece], pieces), encode, size)):
             ids = np.array(start_token + window, np.int64)
-            span = TextSpan(source, index * size, index * size + len(window))
+            span = TokenRange(source, index * size, index * size + len(window))
             yield TokenSample(ids, np.zeros_like(ids), where="the text", span=span)
 
 

@@ -19,7 +19,7 @@ class SamplePurpose(enum.Enum):
     TAGGING = enum.auto()  # the label is a tag for each word
     EMBEDDING = enum.auto()  # each text of a pair is a sample
     RANKING = enum.auto()  # the first text of a pair is the query
-    WRITING = enum.auto()  # the second text of a pair is the decoder's target
+    TEXT_TO_TEXT = enum.auto()  # the second text of a pair is the decoder's target
 
 
 class CharacterSpan(NamedTuple):
@@ -69,14 +69,14 @@ class SampleKey(NamedTuple):
     content: bytes
 
 
-class TextSpan(NamedTuple):
+class TokenRange(NamedTuple):
     """The tokens from `start` to `stop` of one text or row of data. `source` is the hash of that text or row."""
 
     source: str
     start: int
     stop: int
 
-    def overlaps(self, other: "TextSpan") -> bool:
+    def overlaps(self, other: "TokenRange") -> bool:
         return self.source == other.source and self.start < other.stop and other.start < self.stop
 
 
@@ -98,7 +98,7 @@ class TokenSample:
     token_type_ids: np.ndarray
     label: object = None
     where: str = ""
-    span: TextSpan | None = None
+    span: TokenRange | None = None
     target: np.ndarray | None = None
     query: str | None = None
     lacks_prompt: bool = False

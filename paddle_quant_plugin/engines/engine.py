@@ -60,11 +60,11 @@ class IntegerEngine(Engine, Protocol):
         """Loads a graph that is in memory."""
 
     def plan_kernels(
-        self, network: Network, layers: Sequence[WeightedNode], shapes: Shapes, takes_all: bool
+        self, network: Network, layers: Sequence[WeightedNode], shapes: Shapes, forces_all_layers: bool
     ) -> KernelPlan:
         """Returns which layers it would compute in integers, and what that saves.
 
-        A layer that would be slower than in float is left out, unless `takes_all` is set.
+        A layer that would be slower than in float is left out, unless `forces_all_layers` is set.
         """
 
 
@@ -104,11 +104,11 @@ class OnnxRuntime:
         return load_onnx(model)
 
     def plan_kernels(
-        self, network: Network, layers: Sequence[WeightedNode], shapes: Shapes, takes_all: bool
+        self, network: Network, layers: Sequence[WeightedNode], shapes: Shapes, forces_all_layers: bool
     ) -> KernelPlan:
         from ..graphs.kernel_plan import KernelPlan  # it needs the extra `onnx`
 
-        return KernelPlan.fastest(network, layers, shapes, takes_all)
+        return KernelPlan.fastest(network, layers, shapes, forces_all_layers)
 
 
 def load_program(files: GraphFiles, onednn: bool = False, default_config: bool = False) -> LoadedGraph:

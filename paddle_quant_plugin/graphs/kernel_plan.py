@@ -28,13 +28,13 @@ class OpKind(enum.Enum):
     """The kinds of operation that can run from uint8 to uint8."""
 
     CONVOLUTION = enum.auto()
-    GATED = enum.auto()  # an activation x × gate(x): GELU, swish or hard swish. It is not a GLU.
+    ACTIVATION = enum.auto()  # an activation x × gate(x): GELU, swish or hard swish. It is not a GLU.
     AFFINE = enum.auto()  # a factor and an offset for each channel
     SUM = enum.auto()
     PRODUCT = enum.auto()  # of a tensor, and of a second input that may be broadcast to it
     CONCATENATION = enum.auto()
     AVERAGE = enum.auto()
-    SELECTION = enum.auto()  # MaxPool, nearest Resize or DepthToSpace: values keep their scale and zero point
+    DATA_MOVEMENT = enum.auto()  # MaxPool, nearest Resize or DepthToSpace: values keep their scale and zero point
 
 
 # Costs are in float multiply-adds, as ONNX Runtime behaves with AVX2. VNNI only widens the gain.
@@ -50,7 +50,7 @@ _GAINS = {
     OpKind.PRODUCT: 15,
     OpKind.CONCATENATION: 20,
     OpKind.AVERAGE: 0,
-    OpKind.SELECTION: 10,
+    OpKind.DATA_MOVEMENT: 10,
 }
 _GATE_GAINS = {GELU: 50, SWISH: 25, HARD_SWISH: -30}  # a float convolution applies a hard swish for free
 
@@ -107,7 +107,7 @@ def _match_weightless_op(network: Network, node: NodeProto, shapes: Shapes) -> I
         return None
     first = (node.input[0],)
     if _only_moves_values(node, shapes):
-        return IntegerOp(OpKind.SELECTION, first, (node,))
+        return IntegerOp(OpKind.DATA_MOVEMENT, first, (node,))
     if node.op_type == "GlobalAveragePool" or (node.op_type == "AveragePool" and not attribute(node, "dilations", ())):
         return IntegerOp(OpKind.AVERAGE, first, (node,))
     if batch_norm_terms(network, node):
@@ -151,7 +151,7 @@ def find_integer_ops(network: Network, layers: Collection[WeightedNode], shapes:
             continue
         elif output in activations:
             activation = activations[output]
-            op = IntegerOp(OpKind.GATED, (activation.input,), activation.nodes, activation=activation)
+            op = IntegerOp(OpKind.ACTIVATION, (activation.input,), activation.nodes, activation=activation)
         else:
             op = _match_weightless_op(network, node, shapes)
         if op:
@@ -186,10 +186,12 @@ class KernelPlan:
     matmuls: Sequence[WeightedNode] = ()
 
     @classmethod
-    def fastest(cls, network: Network, layers: Sequence[WeightedNode], shapes: Shapes, takes_all: bool) -> "KernelPlan":
+    def fastest(
+        cls, network: Network, layers: Sequence[WeightedNode], shapes: Shapes, forces_all_layers: bool
+    ) -> "KernelPlan":
         """Gives an integer kernel to each of the `layers` that runs faster with one.
 
-        If `takes_all` is set, every layer gets one, even where that is slower.
+        If `forces_all_layers` is set, every layer gets one, even where that is slower.
         """
         plan = cls(network, shapes, find_integer_ops(network, layers, shapes))
         # A matmul's output stays float at no cost, so its gain does not depend on its neighbours.
@@ -197,9 +199,12 @@ class KernelPlan:
             layer
             for layer in layers
             if not layer.is_convolution
-            and (takes_all or plan._gross_saving(layer) > _MATMUL_CONVERSION_COST * math.prod(shapes[layer.input]))
+            and (
+                forces_all_layers
+                or plan._gross_saving(layer) > _MATMUL_CONVERSION_COST * math.prod(shapes[layer.input])
+            )
         ]
-        return replace(plan, ops=plan._fastest_ops(keeps_layers=takes_all), matmuls=matmuls)
+        return replace(plan, ops=plan._fastest_ops(keeps_layers=forces_all_layers), matmuls=matmuls)
 
     @property
     def layers(self) -> list[WeightedNode]:

@@ -97,7 +97,7 @@ class Network:
                 self.readers[name].append(node)
 
     @property
-    def has_selection(self) -> bool:
+    def makes_discrete_choices(self) -> bool:
         """Returns whether the graph makes discrete choices, such as NMS or TopK, which a tiny error may flip."""
         return any(node.op_type in _SELECTING_OPS for node in self.nodes)
 

@@ -269,7 +269,7 @@ class QdqWriter(GraphWriter):
         assert grid
         output_factors = self._activations[name].channel_factors
         inputs = [self._get_codes(tensor) for tensor in op.inputs]
-        if op.kind is OpKind.SELECTION:
+        if op.kind is OpKind.DATA_MOVEMENT:
             return inputs[0]._replace(name=self.add_like(node, [inputs[0].name, *node.input[1:]], f"{name}@uint8"))
         if terms := batch_norm_terms(self.network, node):
             slopes, offsets = terms

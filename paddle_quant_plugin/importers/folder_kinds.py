@@ -48,7 +48,7 @@ def is_quantized(name: object, subfolder: str | None = None) -> bool:
     return holds_our_model(folder) or is_foreign(read_quantization_config(folder))
 
 
-def is_fused_export(name: object, subfolder: str | None) -> bool:
+def is_gpu_inference_export(name: object, subfolder: str | None) -> bool:
     """Returns whether the name leads to a folder that we exported for PaddleNLP's fused GPU inference."""
     if not isinstance(name, ModelName):
         return False

@@ -253,7 +253,7 @@ def _check_templates_and_blank_paths(files: Mapping[str, Path]) -> dict[str, Non
 
 
 @contextlib.contextmanager
-def copy_for_host(files: Mapping[str, Path], source: object) -> Iterator[Path]:
+def safe_tokenizer_copy(files: Mapping[str, Path], source: object) -> Iterator[Path]:
     """Yields a temporary folder with a checked copy of a tokenizer's `files`, for PaddleNLP to load.
 
     PaddleNLP needs a copy because it writes into the folder that it loads. In the `with` body a pickle may hold only
@@ -272,7 +272,7 @@ def copy_for_host(files: Mapping[str, Path], source: object) -> Iterator[Path]:
 def _load_from_copy(files: ModelFiles) -> PretrainedTokenizerBase:
     """Loads the tokenizer from a temporary copy of its files: with AutoTokenizer, or else from its vocabulary."""
     config = {name: value for name, value in files.config.items() if name != "quantization_config"}
-    with copy_for_host(files.companions, files.name) as folder:
+    with safe_tokenizer_copy(files.companions, files.name) as folder:
         write_json(folder / env.CONFIG_NAME, config)
         try:
             return zoo.AutoTokenizer.from_pretrained(str(folder))

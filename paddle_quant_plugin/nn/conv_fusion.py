@@ -11,7 +11,7 @@ import paddle
 from paddle.nn import Layer
 from paddle.nn.layer.norm import _BatchNormBase
 
-from .surgery import adding_hooks, own_method
+from .surgery import adding_hooks, users_instance_method
 from .tensors import flatten_outputs
 
 _RELU_CEILINGS = (np.inf, 6)  # ReLU and ReLU6
@@ -44,7 +44,7 @@ class _LayerCall(NamedTuple):
 def is_batch_norm(layer: Layer) -> bool:
     """Returns whether the layer is a batch norm and nothing more."""
     has_plain_forward = type(layer).forward in (_BatchNormBase.forward, paddle.nn.BatchNorm.forward)
-    return has_plain_forward and not getattr(layer, "_act", None) and not own_method(layer, "forward")
+    return has_plain_forward and not getattr(layer, "_act", None) and not users_instance_method(layer, "forward")
 
 
 def batch_norm_terms(norm: Layer) -> tuple[paddle.Tensor, paddle.Tensor]:

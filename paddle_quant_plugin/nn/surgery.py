@@ -114,7 +114,7 @@ def override(layer: Layer, name: str, function: Callable) -> None:
     """Replaces a method on one instance. `function` gets the layer as its first argument."""
     method = _Override(function, layer)
     method.name = name
-    method.displaced = own_method(layer, name)
+    method.displaced = users_instance_method(layer, name)
     vars(layer)[name] = method
 
 
@@ -122,7 +122,7 @@ def has_override(layer: Layer, name: str) -> bool:
     return isinstance(vars(layer).get(name), _Override)
 
 
-def own_method(layer: Layer, name: str) -> Callable | None:
+def users_instance_method(layer: Layer, name: str) -> Callable | None:
     """Returns the method that someone other than `override` has set on this instance, if there is one."""
     method = vars(layer).get(name)
     return method.displaced if isinstance(method, _Override) else method

@@ -68,7 +68,7 @@ class Staging:
                     f"The work-dir {self.target} lies inside the source model. Choose a folder outside it."
                 )
 
-    def foreign(self) -> set[str]:
+    def foreign_files(self) -> set[str]:
         """Returns the names of the target's files that no earlier run wrote."""
         if not self.target.is_dir():
             return set()
@@ -84,7 +84,7 @@ class Staging:
             return
         if not self.target.is_dir():
             raise QuantizationError(f"The work-dir {self.target} is a file. Choose a folder.")
-        foreign = self.foreign()
+        foreign = self.foreign_files()
         holds_result = self._own_files() and not self._journal.exists()
         if not self._overwrite and (foreign or holds_result):
             raise QuantizationError(

@@ -195,7 +195,7 @@ class Backend(ABC, Generic[Sample]):
     def solve(self, data: DataSplits[Sample], workspace: Workspace) -> Solution:
         """Chooses the integers and scales of all planned layers."""
 
-    def assist(self, data: DataSplits[Sample], job: Job) -> None:
+    def solve_on_other_rank(self, data: DataSplits[Sample], job: Job) -> None:
         """Takes part in `solve` on a distributed rank other than the first. Such a rank writes no result."""
 
     def store(self, solution: Solution, workspace: Workspace) -> ReloadedModel[Sample]:

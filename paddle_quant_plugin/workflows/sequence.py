@@ -39,7 +39,7 @@ def run_sequence(
     is_first_rank = job.ranks.rank == 0
     data = choose_data(reader or backend.reader(), job.verify and is_first_rank)
     if not is_first_rank:
-        backend.assist(data, job)
+        backend.solve_on_other_rank(data, job)
         return None
 
     with destination as workspace:
@@ -67,7 +67,7 @@ def quantize_into_work_dir(backend: Backend, job: Job) -> Report | None:
     staging = Staging(job.work_dir, job.overwrite)
     if job.ranks.rank == 0:
         staging.refuse_source(backend.source_files(), backend.owns_its_folder())
-        backend.avoid_files(staging.foreign())
+        backend.avoid_files(staging.foreign_files())
         staging.check([*REPORT_FILES, *backend.output_names()])
 
     @contextlib.contextmanager

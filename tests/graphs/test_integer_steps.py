@@ -193,7 +193,7 @@ def test_the_cut_is_the_best_of_all_choices(tmp_path):
     choices = [list(itertools.compress(possible, mask)) for mask in itertools.product((0, 1), repeat=len(possible))]
     best = max(choices, key=lambda choice: KernelPlan(network, shapes, choice).gain())
     assert 0 < len(best) < len(possible) and any(op.layer.is_depthwise for op in best if op.layer)
-    fastest = KernelPlan.fastest(network, find_layers(network), shapes, takes_all=False)
+    fastest = KernelPlan.fastest(network, find_layers(network), shapes, forces_all_layers=False)
     assert [op.nodes for op in fastest.ops] == [op.nodes for op in best]
 
 

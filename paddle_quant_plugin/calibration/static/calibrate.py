@@ -26,7 +26,7 @@ from ...runtime.ranks import Ranks
 from ..moments import Moments, gram_bytes, patches_per_batch
 from ..ranges import ActivationRange
 from . import equalization
-from .equalization import NO_LIMITS, UNSATURATED, Activation
+from .equalization import NO_LIMITS, SEVEN_BIT_FORMAT, Activation
 
 _DRAWN_PER_TENSOR = 1 << 18  # the values that are sampled for a range, over all samples
 _MIN_DRAWN_PER_SAMPLE = 1 << 12
@@ -208,7 +208,7 @@ def _solve_layer(input: LayerInput, factors: np.ndarray | None, chain: Sequence[
     gram = None
     notes: list[str] = []
     if layer.is_widely_shared or not gram_width(layer) or not input.row_count:
-        weight = round_to_nearest(matrix, _DEPTHWISE if layer.is_depthwise else UNSATURATED)
+        weight = round_to_nearest(matrix, _DEPTHWISE if layer.is_depthwise else SEVEN_BIT_FORMAT)
     else:
         moments = input.moments
         moments.finish(Ranks())
@@ -220,7 +220,9 @@ def _solve_layer(input: LayerInput, factors: np.ndarray | None, chain: Sequence[
             gram -= means * means.T
             np.fill_diagonal(gram, np.maximum(gram.diagonal(), floor))
         channels = np.arange(len(matrix)) // layer.kernel_area
-        problem = Problem(matrix, UNSATURATED, gram, moments.peaks, moments.tokens, "static", channels, notes=notes)
+        problem = Problem(
+            matrix, SEVEN_BIT_FORMAT, gram, moments.peaks, moments.tokens, "static", channels, notes=notes
+        )
         weight = solve(chain, problem)
 
     values = weight.dequantize()

@@ -23,7 +23,7 @@ from ...numerics.weight import GraphFormat
 Bounds = tuple[float, float]
 NO_LIMITS = (-np.inf, np.inf)
 # Without VNNI, ONNX Runtime adds pairs of u8 × s8 products in 16 bits, which only 7-bit weights cannot overflow.
-UNSATURATED = GraphFormat(7)
+SEVEN_BIT_FORMAT = GraphFormat(7)
 
 _SIGMOID_REACH = 9.0  # beyond it a sigmoid is within 0.0002 of 0 or 1
 _ROWS_PER_SAMPLE = 256
@@ -47,7 +47,7 @@ def find_limits(network: Network, ops: Sequence[IntegerOp], tensor: str) -> Boun
     for op in ops:
         if op.activation and op.inputs == (tensor,) and readers <= {node.output[0] for node in op.nodes}:
             return -op.activation.gate.reach, np.inf
-        if op.kind is OpKind.SELECTION and op.inputs == (tensor,) and len(readers) == 1:
+        if op.kind is OpKind.DATA_MOVEMENT and op.inputs == (tensor,) and len(readers) == 1:
             return find_limits(network, ops, op.output)
     if network.only_reader(tensor, "Sigmoid"):
         return -_SIGMOID_REACH, _SIGMOID_REACH
@@ -179,7 +179,9 @@ def equalize_matmul_input(input: Activation, readers: Sequence[WeightedNode], ch
     """
     weight = np.hstack([layer.matrix[:, sample_columns(layer.matrix.shape[1])] for layer in readers])
     mean_squares = (input.squares / max(input.rows, 1)).astype(np.float32)
-    factors = find_scales(chain, Problem(weight, UNSATURATED, np.diag(mean_squares), input.peaks, input.rows, "static"))
+    factors = find_scales(
+        chain, Problem(weight, SEVEN_BIT_FORMAT, np.diag(mean_squares), input.peaks, input.rows, "static")
+    )
     gain = _noise_reduction(input.peaks, factors, np.square(weight).sum(1))
     if gain > (_MIN_GAIN_ON_FEW_ROWS if input.rows <= len(factors) else _MIN_GAIN_FOR_MATMUL):
         input.factors = factors

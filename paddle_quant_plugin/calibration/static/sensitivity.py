@@ -31,7 +31,7 @@ def _tensors_to_compare(network: Network) -> list[str]:
     They are the graph's outputs, before any final softmax or sigmoid. If the graph makes discrete choices, such as NMS
     or TopK, they are the outputs of its last layers.
     """
-    if not network.has_selection:
+    if not network.makes_discrete_choices:
         return list(dict.fromkeys(_logits_of(network, name) for name in network.outputs))
     layer_outputs = {layer.output for layer in find_layers(network)}
     before_a_layer: set[str] = set()

@@ -51,7 +51,7 @@ from . import generation
 from .bare_heads import expose_heads, find_unused_heads, restore_float_weights
 from .encoder import install_encoder
 from .forwards import classify_by_last_token, opt_forward, speed_up_t5
-from .runner import PaddleNLPRunner, describe_text_model, find_class_task, find_task, has_decoder, masks_itself
+from .runner import PaddleNLPRunner, describe_text_model, find_class_task, find_task, has_decoder, must_run_without_mask
 from .transformer import HOST_PACKAGES, PaddleNLPTransformer
 
 _GRAPH_INPUTS = ("input_ids", "token_type_ids", "attention_mask")
@@ -95,7 +95,9 @@ class PaddleNLPAdapter(Adapter):
         if not getattr(self.model.config, "vocab_size", None):
             return super().runner()
         # The families with a fused description are known to take a mask of ones and zeros.
-        takes_mask = self._table is not None and has_fused_description(self._table) and not masks_itself(self.model)
+        takes_mask = (
+            self._table is not None and has_fused_description(self._table) and not must_run_without_mask(self.model)
+        )
         text_model = describe_text_model(self.model, self._find_transformer(), companions or {})
         return PaddleNLPRunner(self.model, text_model, takes_mask)
 
@@ -130,7 +132,7 @@ class PaddleNLPAdapter(Adapter):
         else:
             install_encoder(fusion)
 
-    def call_on_trial(self, transformer: Transformer) -> None:
+    def call_with_test_input(self, transformer: Transformer) -> None:
         """Calls the whole model as a user would, on the few tokens with which the fused path is checked."""
         assert isinstance(transformer, TextTransformer)
         self.runner().run([transformer.trial_tokens()])
@@ -140,7 +142,7 @@ class PaddleNLPAdapter(Adapter):
             return f"every block of the {self.family} encoder runs in one native call, and its decoder layer by layer"
         return super().describe_fused_path()
 
-    def adopt(self) -> None:
+    def prepare_for_users(self) -> None:
         """Prepares a quantized model for its users: it gets our `save_pretrained`, and our fixes to its methods."""
         model = self.model
         # A user's own `save_pretrained` is kept, since it calls PaddleNLP's method, which we have patched.
@@ -232,7 +234,7 @@ def save_quantized(model: Layer, save_dir: ModelName, is_main_process: bool = Tr
         )
     staging = Staging(Path(save_dir), overwrite=True)
     staging.check()
-    user_files = staging.foreign()  # such as a tokenizer that the user saved there first
+    user_files = staging.foreign_files()  # such as a tokenizer that the user saved there first
     shard_bytes = convert_file_size_to_int(kwargs.get("max_shard_size", SHARD_BYTES))
     replaceable = (env.CONFIG_NAME, env.GENERATION_CONFIG_NAME)
     with scratch_folder() as scratch, staging.publishing(replaceable) as folder:

@@ -16,7 +16,7 @@ from paddle.nn import Layer
 
 from ...nn.fused.change_detection import is_users_function
 from ...nn.layers import QuantizedLayer
-from ...nn.surgery import has_override, override, own_method, sublayer
+from ...nn.surgery import has_override, override, sublayer, users_instance_method
 from ...nn.tensors import to_tensor
 from ...nn.vocabulary_head import HEAD, VocabularyHead, lend_parameter, lent_name
 from ..patches import VOCABULARY_HEADS
@@ -94,7 +94,7 @@ def _has_unmodified_forward(owner: Layer) -> bool:
     host_class = _find_host_class(owner, _WEIGHT_PATHS)
     forward = type(owner).forward
     is_inherited = host_class is not None and forward is host_class.forward
-    return is_inherited and not (own_method(owner, "forward") or is_users_function(forward, ("paddlenlp",)))
+    return is_inherited and not (users_instance_method(owner, "forward") or is_users_function(forward, ("paddlenlp",)))
 
 
 def _replace_lambda(model: Layer, layer: Layer) -> None:

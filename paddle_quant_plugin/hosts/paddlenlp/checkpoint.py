@@ -258,7 +258,7 @@ class PaddleNLPCheckpoint(Checkpoint):
         folder_kinds.refuse_second_model(self.manifest_path().parent)
         return super().load()
 
-    def contents_for(self, model: Layer, contents: QuantizedState) -> QuantizedState:
+    def rename_for_model(self, model: Layer, contents: QuantizedState) -> QuantizedState:
         """Returns a quantized folder's manifest and tensors under the names of `model`, whose head may differ."""
         return tensor_names.rename_for_class(model, contents)
 

@@ -1,6 +1,6 @@
 """Puts a PaddleNLP encoder on the fused path, which runs all its transformer blocks in one native call.
 
-The *encoder* is the layer that holds the blocks (`Transformer.stack_owner`). The families differ in how they call it
+The *encoder* is the layer that holds the blocks (`Transformer.blocks_parent`). The families differ in how they call it
 and in what it returns. The embeddings before it and the task head after it also bypass Paddle and run on NumPy arrays,
 if a *trial* on made-up inputs shows that this matches the code of PaddleNLP (the *host*).
 """
@@ -33,7 +33,7 @@ from ...nn.fused.encoder import (
 )
 from ...nn.fused.fusion import Fusion, get_fusion
 from ...nn.fused.transformer import NotFusable, Transformer
-from ...nn.surgery import evaluating, own_method, replacing_forward, without_hooks
+from ...nn.surgery import evaluating, replacing_forward, users_instance_method, without_hooks
 from ...nn.tensors import to_array, to_tensor
 
 _MAX_PADDING_BIAS = -1e4  # the host adds this, or less, to the attention scores of padding
@@ -44,9 +44,9 @@ _TOLERANCE = 2e-3  # a quantized projection may round its input differently on a
 def install_encoder(fusion: Fusion) -> None:
     """Replaces the encoder's `forward`, and also the base model's and the model's `forward` if their trials pass."""
     transformer = fusion.transformer
-    fusion.override(transformer.stack_owner, "forward", _encoder_forward)
+    fusion.override(transformer.blocks_parent, "forward", _encoder_forward)
     for owner in dict.fromkeys([transformer.base, transformer.model]):  # a model without a head is its own base
-        if own_method(owner, "forward") or is_users_function(type(owner).forward, transformer.host_packages):
+        if users_instance_method(owner, "forward") or is_users_function(type(owner).forward, transformer.host_packages):
             continue
         on_arrays = _find_array_forward(transformer, owner)
         if on_arrays:
@@ -212,7 +212,7 @@ def _run_trial(transformer: Transformer, owner: Layer, call: Arguments) -> _Host
     seen: dict[str, Any] = {}
 
     def skip_blocks(*args: Any, **kwargs: Any) -> object:
-        inner = EncoderCall(transformer.stack_owner, *args, **kwargs)
+        inner = EncoderCall(transformer.blocks_parent, *args, **kwargs)
         if any(is_set(value) for name, value in inner.options.items() if name != "return_dict"):
             raise NotFusable("the config asks the blocks for more than their output")
         final = np.random.default_rng(0).standard_normal(inner.hidden.shape, np.float32)
@@ -220,7 +220,7 @@ def _run_trial(transformer: Transformer, owner: Layer, call: Arguments) -> _Host
         return inner.make_result(paddle.to_tensor(final))
 
     base = transformer.base
-    forwards: dict[Layer, Callable] = {transformer.stack_owner: skip_blocks, base: partial(type(base).forward, base)}
+    forwards: dict[Layer, Callable] = {transformer.blocks_parent: skip_blocks, base: partial(type(base).forward, base)}
     with evaluating(owner), without_hooks(owner), replacing_forward(forwards):
         output = type(owner).forward(owner, **{name: tensor.clone() for name, tensor in call.items()})
     return _HostTrial(call, **seen, outputs=output if isinstance(output, tuple) else (output,))

@@ -19,7 +19,7 @@ from ...nn.fused.calls import Arguments, bind_arguments, bind_positional, has_us
 from ...nn.fused.change_detection import is_users_function
 from ...nn.fused.decoder import DecoderTokens, KVCache, positions_without_padding, run_decoder
 from ...nn.fused.fusion import Fusion, get_fusion
-from ...nn.surgery import original_method, override, own_method
+from ...nn.surgery import original_method, override, users_instance_method
 from ...nn.tensors import cached_operand, is_dense, to_array, to_tensor, to_tensor_like, view
 from .transformer import HOST_PACKAGES
 
@@ -65,7 +65,9 @@ def speed_up_t5(model: Layer) -> None:
     forwards: dict[type, Callable] = {T5LayerNorm: _t5_norm, NewGELUActivation: _gelu, Dropout: _dropout}
     for layer in layers:
         forward = forwards.get(type(layer))
-        if forward and not (own_method(layer, "forward") or is_users_function(type(layer).forward, HOST_PACKAGES)):
+        if forward and not (
+            users_instance_method(layer, "forward") or is_users_function(type(layer).forward, HOST_PACKAGES)
+        ):
             override(layer, "forward", forward)
 
 

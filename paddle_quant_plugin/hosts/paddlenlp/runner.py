@@ -70,7 +70,7 @@ def is_multiple_choice(model: Layer) -> bool:
     return any(base.__name__.endswith("MultipleChoice") for base in type(model).__mro__)
 
 
-def masks_itself(model: Layer) -> bool:
+def must_run_without_mask(model: Layer) -> bool:
     """Returns whether the model must be called without an attention mask.
 
     UIE-M is trained without one, and the mask that it then builds for itself hides its first token.

@@ -19,7 +19,7 @@ from paddlenlp.utils import env
 from ...context import set_context
 from ...errors import QuantizationError
 from ...importers.companions import VOCABULARIES, find_companions
-from ...importers.tokenizer import copy_for_host
+from ...importers.tokenizer import safe_tokenizer_copy
 from ...kernels.threads import using_threads
 from ...nn.state import find_state
 from ...nn.tensors import flatten_outputs
@@ -138,7 +138,7 @@ class TaskBuilder:
             return
 
         configs = needed_files(folder, (env.CONFIG_NAME, env.LEGACY_CONFIG_NAME, MANIFEST_NAME))
-        with copy_for_host(files | configs, folder) as scratch:
+        with safe_tokenizer_copy(files | configs, folder) as scratch:
             copy = os.fspath(scratch)
             with _temporary_attributes(
                 task, _task_path=copy, model=copy if self._traits.has_named_tokenizer else task.model
@@ -161,7 +161,7 @@ class TaskBuilder:
                 quantize(part, self._recipe, tokenizer=self._load_tokenizer(part), inplace=True)
             elif self._traits.builds_in_float and state and state.fusion:
                 # The task may have set every norm's epsilon. Our kernels honour that, so it must not cause a fallback.
-                state.fusion.take_as_original()
+                state.fusion.record_baseline()
         for parameter in task._model.parameters():
             parameter.stop_gradient = True  # several tasks call their model outside no_grad
 

@@ -1,7 +1,7 @@
 """Describes a PaddleNLP model to the fused path, which runs all its transformer blocks in one native call.
 
 The family's architecture table (`table`) names the layers of a block. All else is read from the model and its config.
-The `base` is the model without its task head, and the `stack_owner` is the layer whose `forward` runs the blocks.
+The `base` is the model without its task head, and the `blocks_parent` is the layer whose `forward` runs the blocks.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ from ...nn.surgery import join_path, replacing_forward, sublayer
 from ...nn.tensors import CachedValue, to_array, to_tensor, view
 from ...nn.vocabulary_head import is_output_head
 from .encoder import EncoderCall
-from .runner import call_on_tokens, has_decoder, is_multiple_choice, masks_itself
+from .runner import call_on_tokens, has_decoder, is_multiple_choice, must_run_without_mask
 
 _MIN_ROTARY_LENGTH = 256
 # PaddleX's transformer models patch `paddle.nn.TransformerEncoder` with a copy of PaddleNLP's code, for every model.
@@ -122,17 +122,17 @@ class PaddleNLPTransformer(TextTransformer):
 
         It cannot for an encoder-decoder, a multiple-choice model, or a model that builds its own mask.
         """
-        has_other_inputs = has_decoder(self.base) or is_multiple_choice(self.model) or masks_itself(self.model)
+        has_other_inputs = has_decoder(self.base) or is_multiple_choice(self.model) or must_run_without_mask(self.model)
         return super().can_stream and not has_other_inputs
 
     def embedding_paths(self) -> list[str]:
         """Returns the paths of the layers that make the first block's input.
 
-        For an encoder model, it returns every child of the base model except the `stack_owner`.
+        For an encoder model, it returns every child of the base model except the `blocks_parent`.
         """
         if self.table.causal:
             return super().embedding_paths()
-        others = [name for name, child in self.base.named_children() if child is not self.stack_owner]
+        others = [name for name, child in self.base.named_children() if child is not self.blocks_parent]
         return [join_path(self.base_path, name) for name in others]
 
     def block(self, index: int, matrix: Callable[[str], Matrix], array: Callable[[str], np.ndarray | None]) -> Block:
@@ -149,7 +149,7 @@ class PaddleNLPTransformer(TextTransformer):
         return block
 
     def final_states(self, output: Any) -> np.ndarray:
-        """Returns the last block's hidden states from the `stack_owner`'s output. MPNet lists those of every block."""
+        """Returns the last block's hidden states from the output of `blocks_parent`. MPNet lists every block's."""
         return output[0][-1].numpy() if self.table.position_bias else super().final_states(output)
 
     def packed_rotary(self, length: int) -> np.ndarray | None:
@@ -168,7 +168,7 @@ class PaddleNLPTransformer(TextTransformer):
         """Returns MPNet's relative position bias, [heads, length, length], or None for a model without one."""
         if not self.table.position_bias:
             return None
-        buckets = self.stack_owner.relative_position_bucket(paddle.arange(1 - length, length)).numpy()
+        buckets = self.blocks_parent.relative_position_bucket(paddle.arange(1 - length, length)).numpy()
         by_distance = np.ascontiguousarray(look_up(sublayer(self.base, self.table.position_bias), buckets).T)
         return sliding_window_view(by_distance, length, axis=1)[:, ::-1]  # each query's window starts one earlier
 
@@ -201,10 +201,10 @@ class PaddleNLPTransformer(TextTransformer):
         captured = []
 
         def stop(*args: Any, **kwargs: Any) -> None:
-            captured.append(EncoderCall(self.stack_owner, *args, **kwargs).hidden.numpy())
+            captured.append(EncoderCall(self.blocks_parent, *args, **kwargs).hidden.numpy())
             raise _ReachedBlocks
 
-        with replacing_forward({self.stack_owner: stop}), contextlib.suppress(_ReachedBlocks):
+        with replacing_forward({self.blocks_parent: stop}), contextlib.suppress(_ReachedBlocks):
             call_on_tokens(self.base, samples, with_mask=True)
         return captured[0]
 
@@ -212,7 +212,7 @@ class PaddleNLPTransformer(TextTransformer):
         """Calls the base model on a sample, so that the fused path can be checked against PaddleNLP's blocks."""
         call_on_tokens(self.base, [sample], with_mask=True)
 
-    def finish(self, sample: TokenSample, hidden: np.ndarray) -> object:
+    def output_from_hidden(self, sample: TokenSample, hidden: np.ndarray) -> object:
         """Returns the model's output for a sample, given the `hidden` states after its last block.
 
         It applies the final norm and the head. Any head but a plain LM head runs in the model's own `forward`, with the
@@ -227,8 +227,8 @@ class PaddleNLPTransformer(TextTransformer):
 
         def skip_blocks(*args: Any, **kwargs: Any) -> object:
             if not self.table.causal:
-                return EncoderCall(self.stack_owner, *args, **kwargs).make_result(output)
+                return EncoderCall(self.blocks_parent, *args, **kwargs).make_result(output)
             return output if self.table.bare_output else (output,)
 
-        with replacing_forward({self.stack_owner: skip_blocks}):
+        with replacing_forward({self.blocks_parent: skip_blocks}):
             return call_on_tokens(self.model, [sample], with_mask=True)

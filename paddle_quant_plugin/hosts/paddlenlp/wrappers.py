@@ -18,7 +18,14 @@ from paddlenlp.transformers import AutoConfig, PretrainedModel
 
 from ...context import set_context
 from ...errors import QuantizationError
-from ...importers.folder_kinds import ModelName, has_our_marker, is_foreign, is_fused_export, is_quantized, read_setting
+from ...importers.folder_kinds import (
+    ModelName,
+    has_our_marker,
+    is_foreign,
+    is_gpu_inference_export,
+    is_quantized,
+    read_setting,
+)
 from ...importers.hugging_face import qwen3_ernie
 from ...runtime.unpickling import data_only_pickles
 from ...workflows.keyword import KEY, is_requested, requested_recipe
@@ -51,7 +58,7 @@ def wrap_from_pretrained(original: Callable) -> Callable:
     def from_pretrained(cls: Any, pretrained_model_name_or_path: ModelName, *args: object, **kwargs: Any) -> object:
         name = pretrained_model_name_or_path
         subfolder = kwargs.get("subfolder")
-        if is_fused_export(name, subfolder) and "Inference" not in cls.__name__:
+        if is_gpu_inference_export(name, subfolder) and "Inference" not in cls.__name__:
             raise QuantizationError(
                 f"{name} is for PaddleNLP's fused GPU inference. Load the folder that it came from."
             )

@@ -19,7 +19,7 @@ from ...result_files import has_manifest
 from .catalog import STATIC_PADDLE_ENGINES, PredictorOptions, bind_onnx_runtime
 
 
-def choose_result_engine(name: str, options: PredictorOptions, folder: Path) -> PredictorOptions:
+def choose_quantized_engine(name: str, options: PredictorOptions, folder: Path) -> PredictorOptions:
     """Returns the caller's `options`, with the changes without which PaddleX would fail on a quantized folder.
 
     A folder that holds only inference.onnx fails unless its engine is named, and that engine rejects Paddle's settings.

@@ -38,7 +38,7 @@ from ..patches import PADDLEX_DYNAMIC_MODELS
 from ..patching import apply_on_first_use
 from .catalog import PredictorOptions, find_series, find_static_graph, is_document_class
 from .documents.batching import AUTO_BATCH_OPTION
-from .engine_options import avoid_onednn_crash, choose_result_engine
+from .engine_options import avoid_onednn_crash, choose_quantized_engine
 
 if TYPE_CHECKING:
     from paddle.nn import Layer
@@ -65,7 +65,7 @@ def _open_predictor(original: Callable, name: str, options: PredictorOptions) ->
 
         verify_graph(files)
     with opening_as_data(folder):
-        return original(name, **choose_result_engine(name, options, folder) if is_quantized_graph else options)
+        return original(name, **choose_quantized_engine(name, options, folder) if is_quantized_graph else options)
 
 
 def _open_quantized(original: Callable, name: str, recipe: Recipe, options: PredictorOptions) -> BasePredictor:

@@ -30,7 +30,7 @@ from ...workflows.data import Purpose
 from ...workflows.pipeline.answers import Prediction, to_answer
 from ...workflows.static.backend import StaticBackend, StaticModel, quantizes_activations
 from ...workflows.static.bare_ocr import DICTIONARY_KEY, InferenceConfig, infer_ocr_config
-from ...workflows.static.images import ImageReader, rotate_samples, wants_built_in_pages
+from ...workflows.static.images import ImageReader, turn_images, wants_built_in_pages
 from ...workflows.static.samples import GraphReader, GraphRunner, GraphSample, has_images
 from . import catalog
 from .catalog import PredictorOptions
@@ -258,7 +258,7 @@ class PaddleXBackend(StaticBackend):
     def _reads_images(self) -> bool:
         return self.uses_built_in_pages or has_images(self.recipe)
 
-    def has_own_data(self) -> bool:
+    def has_built_in_data(self) -> bool:
         """Returns whether the recipe needs calibration images but names none, and our built-in pages suit the model."""
         return wants_built_in_pages(self.recipe) and self._role.suits_built_in_pages
 
@@ -270,7 +270,7 @@ class PaddleXBackend(StaticBackend):
                 f"{self.recipe.scheme}. Use the scheme w8a16, which stays a Paddle program."
             )
         super().plan()
-        self.uses_built_in_pages = self.has_own_data()
+        self.uses_built_in_pages = self.has_built_in_data()
 
     def reader(self, result_folder: Path | None = None) -> GraphReader:
         """Returns the reader of the calibration and evaluation data: of images if there are any, and else of arrays."""
@@ -326,7 +326,7 @@ class PaddleXBackend(StaticBackend):
 
     def select_inputs(self, inputs: list[GraphSample], purpose: Purpose) -> list[GraphSample]:
         """Returns the inputs that reached this model in a pipeline, rotated if it classifies orientations."""
-        return rotate_samples(inputs, self._role)
+        return turn_images(inputs, self._role)
 
     def source_identity(self) -> object:
         """Returns the source's part of the cache key. The predictor's options count only if the job calibrates."""

@@ -12,7 +12,7 @@ import numpy as np
 import paddle
 from paddle.nn import Layer
 
-from ..surgery import own_method
+from ..surgery import users_instance_method
 from .change_detection import is_users_function
 from .fusion import Fusion, Route
 from .transformer import Transformer
@@ -77,7 +77,9 @@ def route_call(fusion: Fusion, call: Arguments, supported: Container[str], input
 def is_users_method(transformer: Transformer, name: str) -> bool:
     """Returns whether a user has replaced the model's method of this name, on the instance or on its class."""
     model = transformer.model
-    return bool(own_method(model, name)) or is_users_function(getattr(type(model), name), transformer.table_packages)
+    return bool(users_instance_method(model, name)) or is_users_function(
+        getattr(type(model), name), transformer.table_packages
+    )
 
 
 def only_hides_padding(mask: np.ndarray) -> bool:

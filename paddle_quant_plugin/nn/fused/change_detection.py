@@ -16,7 +16,7 @@ import paddle
 from paddle.nn import Layer
 
 from ..layers import INPUT_STEP, QuantizedLayer, is_plain
-from ..surgery import has_hooks, own_method
+from ..surgery import has_hooks, users_instance_method
 from ..tensors import view
 
 IN_TRAINING = "the model is in training mode"
@@ -134,7 +134,7 @@ class Snapshot:
         """Returns a fallback reason if a layer would run a method or a function that is not the host's own code."""
         for layer in self.layers:
             for name in vars(layer):
-                if callable(getattr(type(layer), name, None)) and own_method(layer, name):
+                if callable(getattr(type(layer), name, None)) and users_instance_method(layer, name):
                     return f"the {name} of a {type(layer).__name__} is not the host's own code"
         for space, members in self._code.items():
             for name, member in members.items():

@@ -71,7 +71,7 @@ def _run_host(transformer: Transformer, matrices: Mapping[Layer, Matrix]) -> tup
     """Runs the host with its first block alone. Returns that block's input and output, and the final hidden states."""
     first_block, *later_blocks = transformer.blocks
     block_forward = first_block.forward
-    stack_forward = transformer.stack_owner.forward
+    stack_forward = transformer.blocks_parent.forward
     seen: dict[str, Any] = {}
 
     def run_first_block(*args: Any, **kwargs: Any) -> object:
@@ -85,7 +85,7 @@ def _run_host(transformer: Transformer, matrices: Mapping[Layer, Matrix]) -> tup
 
     forwards: dict[Layer, Callable] = dict.fromkeys(later_blocks, lambda *args, **kwargs: seen["output"])
     forwards[first_block] = run_first_block
-    forwards[transformer.stack_owner] = run_stack
+    forwards[transformer.blocks_parent] = run_stack
     for layer, matrix in matrices.items():
         if isinstance(layer, QuantizedLinear):
             forwards[layer] = partial(quantized_matmul, matrix)

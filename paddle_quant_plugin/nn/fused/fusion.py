@@ -58,14 +58,14 @@ class Fusion:
             if format.static_scales is not None:
                 attention.register_buffer(CACHE_SCALES, paddle.to_tensor(format.static_scales))
         self._warned_reasons: set[str] = set()
-        self.take_as_original()
+        self.record_baseline()
 
     def override(self, layer: Layer, name: str, function: Callable) -> None:
         """Replaces one of a layer's methods with a function that finds this object through `get_fusion`."""
         vars(layer)[_ATTRIBUTE] = self
         override(layer, name, function)
 
-    def take_as_original(self) -> None:
+    def record_baseline(self) -> None:
         """Records the layers' present classes and settings as the state that the fused path reproduces.
 
         After any later change to them, calls fall back to running layer by layer.

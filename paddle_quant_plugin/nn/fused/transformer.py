@@ -19,7 +19,7 @@ from ...datasets.samples import TokenSample
 from ...kernels import portable
 from ...kernels.operands import Block, Matrix, Norm
 from ..layers import is_linear, linear_operand, look_up
-from ..surgery import join_path, own_method, sublayer
+from ..surgery import join_path, sublayer, users_instance_method
 from ..tensors import cached_operand, flatten_outputs, view
 from .change_detection import LayerDescription, Snapshot, describe_difference, describe_layer, is_users_function
 
@@ -136,13 +136,13 @@ class Transformer(ABC):
         return sublayer(self.base, self.table.blocks)
 
     @property
-    def stack_owner(self) -> Layer:
+    def blocks_parent(self) -> Layer:
         """Returns the layer that loops over the blocks, whose `forward` the fused path replaces."""
         return self.base if self.table.causal else sublayer(self.base, self.table.blocks.rpartition(".")[0])
 
     def bypassed_roots(self) -> list[Layer]:
         """Returns the outermost of the layers that the fused path never calls."""
-        return list(self.stack_owner.children())
+        return list(self.blocks_parent.children())
 
     def bypassed_layers(self) -> list[Layer]:
         """Returns all layers that the fused path never calls."""
@@ -156,7 +156,7 @@ class Transformer(ABC):
 
     def snapshot(self) -> Snapshot:
         """Returns a snapshot of the layers and the code that the fused path replaces."""
-        return Snapshot(self.bypassed_layers(), self.table_packages, callers=[self.stack_owner])
+        return Snapshot(self.bypassed_layers(), self.table_packages, callers=[self.blocks_parent])
 
     def describe(self, layers: Sequence[Layer]) -> list[LayerDescription]:
         """Returns each layer's class and settings, for detecting a change or a difference between blocks."""
@@ -245,7 +245,7 @@ class Transformer(ABC):
         return Norm(weight, bias, centered, epsilon, self.table.norm_offset)
 
     def final_states(self, output: Any) -> np.ndarray:
-        """Returns the final hidden states among the outputs of the `stack_owner`."""
+        """Returns the final hidden states among the outputs of the `blocks_parent`."""
         return flatten_outputs(output)[0]
 
     def distance_bias(self, length: int) -> np.ndarray | None:
@@ -271,7 +271,7 @@ class Transformer(ABC):
 
     @abstractmethod
     def run_trial(self) -> None:
-        """Runs the inputs of `trial` through the host's own `stack_owner`."""
+        """Runs the inputs of `trial` through the host's own `blocks_parent`."""
 
 
 def bind_transformer(
@@ -281,13 +281,13 @@ def bind_transformer(
     try:
         transformer = kind(model, bound.base_path, bound.table)
         linears = [sublayer(block, name) for block in transformer.blocks for name in transformer.projections.names]
-        owner = transformer.stack_owner
+        owner = transformer.blocks_parent
     except (KeyError, IndexError):
         raise NotFusable(f"the model lacks layers that the {bound.table.name} table names") from None
     for layer in linears:
         if not is_linear(layer):
             raise NotFusable(f"a {type(layer).__name__} stands where a linear layer belongs")
-    if own_method(owner, "forward") or is_users_function(type(owner).forward, transformer.table_packages):
+    if users_instance_method(owner, "forward") or is_users_function(type(owner).forward, transformer.table_packages):
         raise NotFusable(f"the forward of its {type(owner).__name__} is not the host's own code")
     if len(set(linears)) < len(linears):
         raise NotFusable("the blocks share layers")
@@ -335,5 +335,5 @@ class TextTransformer(Transformer):
         """Runs a sample through the host's own forward pass of the base model, and discards the output."""
 
     @abstractmethod
-    def finish(self, sample: TokenSample, hidden: np.ndarray) -> object:
+    def output_from_hidden(self, sample: TokenSample, hidden: np.ndarray) -> object:
         """Returns the model's output for a sample, given the hidden states after its last block."""

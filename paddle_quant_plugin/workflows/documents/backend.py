@@ -50,7 +50,7 @@ from ..dynamic.source import Checkpoint
 from ..dynamic.streams import StreamFactory, run_blocks
 from ..static.images import spread_indices
 from ..static.samples import GraphSample
-from .crops import CropReader, CropRunner, Processor, ReferenceCrop, count_pixels, take_within_budget
+from .crops import CropReader, CropRunner, Processor, ReferenceCrop, count_pixels, take_within_pixel_limit
 
 _DECODE_BATCH_SIZE = 24
 _MIN_TEXT_SHARE = 1 / 4  # of a sample's length may be generated text, however many tokens its image takes
@@ -196,7 +196,7 @@ class DocumentStreams(StreamFactory):
             raise InputsCaptured(vision_encoder.read_call(args, kwargs))
 
         stream = FusedStream(self.float_model, vision_encoder, self._memory_budget, scratch)
-        with self._loading_prompt_layers(), replacing_forward({vision_encoder.stack_owner: capture}):
+        with self._loading_prompt_layers(), replacing_forward({vision_encoder.blocks_parent: capture}):
             stream.enter(InputBatch([index], self.runner.capture_prompt(crop)) for index, crop in enumerate(crops))
         return stream
 
@@ -207,7 +207,7 @@ class DocumentStreams(StreamFactory):
         with self._loading_prompt_layers(), paddle_threads():
             for index, crop in enumerate(crops):
                 output = self._vision_encoder.wrap_output(vision.hidden_states(index))
-                with replacing_forward({self._vision_encoder.stack_owner: partial(_return_output, output)}):
+                with replacing_forward({self._vision_encoder.blocks_parent: partial(_return_output, output)}):
                     prompts.append(self.runner.capture_prompt(crop))
         return prompts
 
@@ -311,7 +311,7 @@ class DocumentBackend(DynamicBackend):
         asked = self.recipe.eval_samples if purpose is Purpose.EVALUATION else self.recipe.calib_samples
         count = asked or CropReader.default_counts[purpose]
         chosen = [inputs[index] for index in spread_indices(len(inputs), count)]
-        return chosen if asked else take_within_budget(chosen, count)
+        return chosen if asked else take_within_pixel_limit(chosen, count)
 
     def _describe_calibration(self, samples: Sequence[GraphSample]) -> CalibrationFacts | None:
         return describe_calibration(samples, [dict(crop.options) for crop in samples])

@@ -92,7 +92,7 @@ def count_pixels(crop: GraphSample) -> int:
     return min(height * width, _PIXEL_LIMITS["max_pixels"])
 
 
-def take_within_budget(crops: Iterable[GraphSample], count: int) -> list[GraphSample]:
+def take_within_pixel_limit(crops: Iterable[GraphSample], count: int) -> list[GraphSample]:
     """Returns the first `count` crops, or fewer once they reach `count` × `_PIXELS_PER_CROP` pixels in total."""
     taken = []
     budget = count * _PIXELS_PER_CROP
@@ -154,7 +154,7 @@ class CropReader(ImageReader):
 
     def take(self, samples: Iterator[GraphSample], purpose: Purpose, count: int | None) -> list[GraphSample]:
         asked = self.recipe.eval_samples if purpose is Purpose.EVALUATION else self.recipe.calib_samples
-        return super().take(samples, purpose, count) if asked or not count else take_within_budget(samples, count)
+        return super().take(samples, purpose, count) if asked or not count else take_within_pixel_limit(samples, count)
 
     def identity(self, purpose: Purpose) -> list[object]:
         data = self.data(purpose)

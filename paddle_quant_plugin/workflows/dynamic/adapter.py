@@ -84,14 +84,14 @@ class Adapter:
     def install(self, fusion: Fusion) -> None:
         """Overrides the model's methods so that ordinary calls take the fused path."""
 
-    def call_on_trial(self, transformer: Transformer) -> None:
+    def call_with_test_input(self, transformer: Transformer) -> None:
         """Makes an ordinary call of these blocks on a test input, to show whether it takes the fused path."""
         transformer.run_trial()
 
     def describe_fused_path(self) -> str:
         return f"every {self.family} block runs in one native call"
 
-    def adopt(self) -> None:
+    def prepare_for_users(self) -> None:
         """Gives a newly built quantized model what its host's users expect, such as a working `save_pretrained`."""
 
     def settings(self) -> str:

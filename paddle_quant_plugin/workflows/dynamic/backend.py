@@ -107,7 +107,7 @@ class DynamicBackend(Backend):
         folder = workspace.resume if self.writes_files or has_budget(self.recipe) else None
         return DynamicSolution(self, self._make_solver(data, workspace.job.ranks, workspace.scratch, folder))
 
-    def assist(self, data: DataSplits, job: Job) -> None:
+    def solve_on_other_rank(self, data: DataSplits, job: Job) -> None:
         """Takes part in the first rank's solves, on any other distributed rank."""
         solver = self._make_solver(data, job.ranks, self._scratch, None)
         solver.solve()

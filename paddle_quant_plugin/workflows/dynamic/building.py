@@ -47,7 +47,7 @@ def build_model(model: Layer, contents: QuantizedState, companions: Mapping[str,
     state.attach(model)
     adapter = get_adapter(model)
     _install_fused_path(adapter, state, make_reader(model, contents.tensors))
-    adapter.adopt()
+    adapter.prepare_for_users()
     guard_state_dicts(model)
     release_unused()
     return model
@@ -152,7 +152,7 @@ def describe_runtime(model: Layer) -> Runtime:
     for fusion in state.fusions():
         if not reason:
             fusion.last_fallback_reason = "its forward pass does not reach the fused blocks"
-            adapter.call_on_trial(fusion.transformer)
+            adapter.call_with_test_input(fusion.transformer)
             reason = fusion.last_fallback_reason
     if reason:
         return Runtime(kernels=plugins.describe_kernels(), path="layer-by-layer", reason=reason)

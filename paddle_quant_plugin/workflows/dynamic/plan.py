@@ -14,7 +14,7 @@ from ...manifest import CacheKind, Manifest, installed_versions
 from ...nn.convolution import convolution_format, is_convolution, matrix_shape
 from ...nn.fused.transformer import NotFusable
 from ...nn.layers import is_plain
-from ...nn.surgery import is_within, own_method, walk_layers, weight_matrices
+from ...nn.surgery import is_within, users_instance_method, walk_layers, weight_matrices
 from ...nn.vocabulary_head import is_output_head, is_transposed_head
 from ...numerics import rotation
 from ...numerics.activations import Precision
@@ -84,7 +84,7 @@ class _Planner:
 
     def add(self, name: str, layer: Layer) -> None:
         kind = self._kind(layer)
-        if own_method(layer, "forward"):
+        if users_instance_method(layer, "forward"):
             self.float_reasons[name] = "its forward was replaced"
         elif layer in self._read_directly:
             self.float_reasons[name] = "the model reads this weight directly"

@@ -16,7 +16,7 @@ import paddle
 from paddle.nn import Layer
 
 from ...architectures.tables import BoundTable, table_inputs
-from ...calibration.solved_tensors import FLOAT_COPY, PartialResultStore, solve_without_data, to_lazy_tensors
+from ...calibration.solved_tensors import FLOAT_COPY, SolvedPartStore, solve_without_data, to_lazy_tensors
 from ...checkpoints import encoding
 from ...checkpoints.lazy_tensors import LazyTensor, QuantizedState
 from ...datasets.samples import TokenSample
@@ -74,7 +74,7 @@ def _group_layers(manifest: Manifest, tables: Sequence[BoundTable]) -> list[Laye
 
 
 def rank_promotions(
-    manifest: Manifest, store: PartialResultStore, tables: Sequence[BoundTable], widths: Widths
+    manifest: Manifest, store: SolvedPartStore, tables: Sequence[BoundTable], widths: Widths
 ) -> list[Promotion]:
     """Returns every possible promotion, the largest gain first."""
     groups = _group_layers(manifest, tables)
@@ -82,9 +82,7 @@ def rank_promotions(
     return sorted(promotions, key=lambda promotion: -promotion.gain)
 
 
-def _list_promotions(
-    layers: Layers, manifest: Manifest, store: PartialResultStore, widths: Widths
-) -> Iterator[Promotion]:
+def _list_promotions(layers: Layers, manifest: Manifest, store: SolvedPartStore, widths: Widths) -> Iterator[Promotion]:
     """Yields one group's promotions: its 4-bit layers go through the `widths`, and then all go to float."""
     specs = {name: manifest.layers[name] for name in layers}
     # If only the transformer blocks were measured, an embedding or a head is judged by its weight's error.

@@ -24,8 +24,8 @@ from ...calibration.fused_stream import FusedStream
 from ...calibration.moments import Moments
 from ...calibration.ranges import measure_convolution_grids, static_convolutions
 from ...calibration.solved_tensors import (
-    PartialResult,
-    PartialResultStore,
+    SolvedPart,
+    SolvedPartStore,
     SolvedWeight,
     solve_layers,
     solve_without_data,
@@ -88,7 +88,7 @@ class ModelSolver:
     def __post_init__(self) -> None:
         self._notes_before = list(self.manifest.notes)
 
-    def solve(self) -> PartialResultStore:
+    def solve(self) -> SolvedPartStore:
         """Solves the model as planned. Every rank calls this, and only the first gets all the tensors."""
         resume_key = self._resume_key()
         self.ranks.require_same(resume_key)
@@ -127,8 +127,8 @@ class ModelSolver:
         in_blocks = all(any(is_within(name, block) for block in transformer.block_names) for name in static)
         return in_blocks and self.streams.can_calibrate_fused()
 
-    def _solve_all_parts(self, resume_key: str) -> PartialResultStore:
-        store = PartialResultStore(self.folder, resume_key)
+    def _solve_all_parts(self, resume_key: str) -> SolvedPartStore:
+        store = SolvedPartStore(self.folder, resume_key)
         samples = self.samples
         if samples and isinstance(samples[0], TokenSample):
             samples = sorted(samples, key=lambda sample: sample.key)  # the solution must not depend on their order
@@ -168,7 +168,7 @@ class ModelSolver:
             self.manifest.notes.append(f"The scale search of {searches} was skipped, because {reason}.")
         return stream
 
-    def _solve_blocks(self, stream: Stream, store: PartialResultStore) -> None:
+    def _solve_blocks(self, stream: Stream, store: SolvedPartStore) -> None:
         """Solves or resumes each block in turn, and then the head."""
         context = SolveContext(
             self.streams.float_model,
@@ -188,7 +188,7 @@ class ModelSolver:
         asymmetric = [index for index, solver in enumerate(solvers) if is_asymmetric and solver.supports_asymmetric]
         for index, solver in track(list(enumerate(solvers)), "Quantizing blocks"):
             name = f"block-{all_solvers.index(solver)}"
-            part = self.ranks.broadcast(store.resume(name)) if solver.has_work else PartialResult()
+            part = self.ranks.broadcast(store.resume(name)) if solver.has_work else SolvedPart()
             if part and solver.has_work:
                 _log.info("Resumed %s from an interrupted run.", solver.block.name)
             if asymmetric and index <= asymmetric[-1]:  # float activations are needed up to the last asymmetric block
@@ -215,7 +215,7 @@ class ModelSolver:
             return None
         return next((spec.tied_to or name for name, spec in self.manifest.layers.items() if spec.kind == "head"), None)
 
-    def _solve_head(self, stream: Stream, name: str) -> PartialResult | None:
+    def _solve_head(self, stream: Stream, name: str) -> SolvedPart | None:
         """Solves a language model's head, and with it a tied embedding. Returns None except on the first rank.
 
         The final hidden states span mostly a few directions, so GPTQ removes most of the error of rounding to nearest.
@@ -227,13 +227,11 @@ class ModelSolver:
         moments.finish(self.ranks)
         if self.ranks.rank:
             return None
-        part = PartialResult()
+        part = SolvedPart()
         self._add_layer(part, name, partial(_solve_in_chunks, moments))
         return part
 
-    def _add_layer(
-        self, part: PartialResult, name: str, solve: Callable[[np.ndarray, LayerSpec], SolvedWeight]
-    ) -> None:
+    def _add_layer(self, part: SolvedPart, name: str, solve: Callable[[np.ndarray, LayerSpec], SolvedWeight]) -> None:
         """Reads a layer's float weight, solves it as a matrix, and adds it to `part`."""
         float_model = self.streams.float_model
         spec = self.manifest.layers[name]
@@ -241,7 +239,7 @@ class ModelSolver:
         solved = solve(weight_to_matrix(sublayer(float_model.model, name), spec, weight), spec)
         part.add_layer(name, spec, solved, weight if self.is_draft else None)
 
-    def _store_uncalibrated(self, store: PartialResultStore) -> None:
+    def _store_uncalibrated(self, store: SolvedPartStore) -> None:
         """Rounds to nearest what calibration did not cover, and copies what stays in float."""
         float_model = self.streams.float_model
         missing = [
@@ -250,7 +248,7 @@ class ModelSolver:
             if names[0] in float_model.tensors and store.tensors.keys().isdisjoint(names)
         ]
         owners = {encoding.weight_name(name): name for name, spec in self.manifest.layers.items() if not spec.tied_to}
-        part = PartialResult()
+        part = SolvedPart()
         for index, names in track(list(enumerate(missing)), "Rounding weights"):
             layer = next((owners[name] for name in names if name in owners), None)
             if layer is None:
@@ -259,7 +257,7 @@ class ModelSolver:
                 self._add_layer(part, layer, solve_without_data)
             if names is missing[-1] or sum(tensor.nbytes for tensor in part.tensors.values()) > _PART_BYTES:
                 store.add(f"rest-{index}", part)
-                part = PartialResult()
+                part = SolvedPart()
 
 
 def _solve_in_chunks(moments: Moments, matrix: np.ndarray, spec: LayerSpec) -> SolvedWeight:

@@ -154,7 +154,7 @@ class Checkpoint(StoredModel, ModelSource):
     def read_weights(self) -> Weights:
         return open_weights(self.weights)
 
-    def contents_for(self, model: Layer, contents: QuantizedState) -> QuantizedState:
+    def rename_for_model(self, model: Layer, contents: QuantizedState) -> QuantizedState:
         """Returns a result's contents under the skeleton's names."""
         return contents
 
@@ -202,7 +202,9 @@ class Checkpoint(StoredModel, ModelSource):
             others.add(config)
         verify(folder, manifest, self.weights, sorted(others))
         model = self.build_skeleton(weights)
-        return build_model(model, self.contents_for(model, QuantizedState(manifest, weights.tensors)), self.companions)
+        return build_model(
+            model, self.rename_for_model(model, QuantizedState(manifest, weights.tensors)), self.companions
+        )
 
     def inspect(self) -> Report:
         """Loads a quantized model, and describes it for the `inspect` command."""

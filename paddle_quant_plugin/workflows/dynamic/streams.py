@@ -168,7 +168,7 @@ class _FusedReference(Reference[TokenSample]):
                     yield self.samples[index], self._run_head(self.samples[index], hidden)
 
     def _run_head(self, sample: TokenSample, hidden: np.ndarray) -> Answer:
-        output = cast(TextTransformer, self._stream.transformer).finish(sample, hidden[None])
+        output = cast(TextTransformer, self._stream.transformer).output_from_hidden(sample, hidden[None])
         return self._runner.make_answer(sample, self._runner.select_outputs(output))
 
     def close(self) -> None:

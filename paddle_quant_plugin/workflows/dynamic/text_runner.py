@@ -20,7 +20,7 @@ from paddle.nn import Layer
 from ...calibration.stream import SampleBatch, batches_of_equal_length
 from ...datasets import samples as token_samples
 from ...datasets.records import Columns
-from ...datasets.samples import SamplePurpose, TextEncoder, TextSpan, TokenAnnotation, TokenSample
+from ...datasets.samples import SamplePurpose, TextEncoder, TokenAnnotation, TokenRange, TokenSample
 from ...errors import ForwardError, QuantizationError
 from ...evaluation import tasks
 from ...evaluation.metrics import GeneratedTokens
@@ -50,7 +50,7 @@ _SAMPLE_PURPOSES = {
     tasks.TOKEN_CLASSIFICATION: SamplePurpose.TAGGING,
     tasks.TEXT_EMBEDDING: SamplePurpose.EMBEDDING,
     tasks.RANKING: SamplePurpose.RANKING,
-    tasks.TEXT_TO_TEXT: SamplePurpose.WRITING,
+    tasks.TEXT_TO_TEXT: SamplePurpose.TEXT_TO_TEXT,
 }
 
 _MAX_GENERATED_TOKENS = 32
@@ -155,7 +155,7 @@ class TextReader(SampleReader[TokenSample]):
     def seen_in(self, samples: Sequence[TokenSample]) -> Callable[[TokenSample], bool]:
         """Returns a function that tells whether a sample has the tokens of one of these, or overlaps it in a file."""
         has_same_tokens = super().seen_in(samples)
-        spans: dict[str, list[TextSpan]] = defaultdict(list)
+        spans: dict[str, list[TokenRange]] = defaultdict(list)
         for sample in samples:
             if sample.span:
                 spans[sample.span.source].append(sample.span)

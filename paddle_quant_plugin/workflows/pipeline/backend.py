@@ -154,7 +154,7 @@ class PipelineBackend(Backend[GraphSample]):
 
     def plan(self) -> None:
         has_work = bool(self.stage_plan.static or self._documents)
-        require_data(self.recipe, has_own_data=has_work)
+        require_data(self.recipe, has_built_in_data=has_work)
         if not has_work:
             raise QuantizationError("The pipeline has no static module left to quantize. Check its config.")
         for path in self._documents:

@@ -166,7 +166,7 @@ class FinishingBackend(QATBackend):
         get_state(model).manifest.source = self.source.provenance() | {"fingerprint": self.fingerprint()}
         return TrainedSolution(model, self.source)
 
-    def assist(self, data: DataSplits, job: Job) -> None:
+    def solve_on_other_rank(self, data: DataSplits, job: Job) -> None:
         """Does nothing, since the first rank does all the work."""
 
     def annotate(self, report: Report) -> None:
@@ -229,7 +229,7 @@ class _TrainingBackend(QATBackend):
         record_training(preparation.manifest)
         return TrainedSolution(preparation.convert(), self.source)
 
-    def assist(self, data: DataSplits, job: Job) -> None:
+    def solve_on_other_rank(self, data: DataSplits, job: Job) -> None:
         """Takes part in data-parallel training, on a rank other than the first."""
         self._train(job, None)
 

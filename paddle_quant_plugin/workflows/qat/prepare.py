@@ -126,7 +126,7 @@ class Preparation:
         rotated = [self.layer(name) for name in self.static if self.manifest.layers[name].rotated]
         self.ranges = LayerRanges({name: self.layer(name) for name in self.static}, rotated)
 
-    def find_fusions(self, run: Callable[[], Any]) -> None:
+    def trace_conv_fusions(self, run: Callable[[], Any]) -> None:
         """Finds the conv fusions by calling `run` a few times. The observers ignore those calls."""
         assert self.ranges
         self.ranges.is_paused = True
@@ -135,7 +135,7 @@ class Preparation:
                 self.conv_fusions = find_conv_fusions(self.model, run, self.convolutions) if self.convolutions else {}
         finally:
             self.ranges.is_paused = False
-        self.ranges.follow(self.conv_fusions, dict(self.model.named_sublayers()))
+        self.ranges.measure_after_norms(self.conv_fusions, dict(self.model.named_sublayers()))
 
     def make_trainable(self, grids: Mapping[str, Grid] | None = None) -> None:
         """Adds fake quantization to each layer. A weight starts on its entry of `grids`, or on its `first_grid`."""
@@ -198,7 +198,7 @@ class Preparation:
                 layer.input_rounder.start_at(ByteGrid(ranges.inputs[name].symmetric_step(observer), SYMMETRIC_ZERO))
                 self._output_scales[name] = ranges.outputs[name].symmetric_step(observer)
 
-    def apply_fusions(self) -> None:
+    def apply_conv_fusions(self) -> None:
         """Makes each convolution's fake quantization include its batch norm and its ReLU."""
         for name, fusion in (self.conv_fusions or {}).items():
             norm = None if fusion.norm is None else self.layer(fusion.norm)
@@ -213,7 +213,7 @@ class Preparation:
         """
         self.model.register_buffer(trainable.CONV_FUSIONS, paddle.zeros([len(self.convolutions) + 1, 2]))
 
-    def store_fusions(self) -> None:
+    def store_conv_fusions(self) -> None:
         """Writes the conv fusions into the model's fusion table, and marks them as known."""
         norms = [None, *self.norms]
         readers = [None, *self.convolutions]
@@ -221,7 +221,7 @@ class Preparation:
         rows = [[norms.index(fusion.norm) - 1, readers.index(fusion.reader) - 1] for fusion in fusions]
         self.model._buffers[trainable.CONV_FUSIONS].set_value(np.array([*rows, _FUSIONS_FOUND], np.float32))
 
-    def restore_fusions(self) -> bool:
+    def restore_conv_fusions(self) -> bool:
         """Applies the conv fusions of the model's fusion table.
 
         Returns False if they are not known yet, because the model has seen neither data nor a checkpoint.
@@ -235,7 +235,7 @@ class Preparation:
         fusions = dict(zip(self.convolutions, stored, strict=True))
         if fusions != self.conv_fusions:
             self.conv_fusions = fusions
-            self.apply_fusions()
+            self.apply_conv_fusions()
         return True
 
     def _encode_layers(self) -> encoding.Tensors:
@@ -349,7 +349,7 @@ def prepare(model: Layer, recipe: Recipe, tokenizer: Any, find_gradients: Gradie
     preparation.create_fusion_table()
     needs_data = preparation.conv_fusions is None and (preparation.static or preparation.convolutions)
     if not needs_data:
-        preparation.store_fusions()
+        preparation.store_conv_fusions()
     elif recipe.calib is not None:
         batches = read_samples(BatchReader(recipe), Purpose.CALIBRATION, recipe.calib_samples)
         _calibrate(preparation, [partial(call_model, model, batch.inputs) for batch in batches])
@@ -403,7 +403,7 @@ def _calibrate(preparation: Preparation, runs: Sequence[Callable[[], object]]) -
     with replacing_forward({layer: original_method(layer, "forward") for layer in faked}), evaluating(model):
         preparation.watch()
         try:
-            preparation.find_fusions(runs[0])
+            preparation.trace_conv_fusions(runs[0])
             for run in runs:
                 run()
             preparation.start_from_ranges()
@@ -411,7 +411,7 @@ def _calibrate(preparation: Preparation, runs: Sequence[Callable[[], object]]) -
             if preparation.ranges:
                 preparation.ranges.close()
 
-    preparation.store_fusions()
+    preparation.store_conv_fusions()
     if paddle.distributed.is_initialized():
         paddle.distributed.broadcast(model._buffers[trainable.CONV_FUSIONS], 0)
         for layer in model.sublayers():
@@ -419,14 +419,14 @@ def _calibrate(preparation: Preparation, runs: Sequence[Callable[[], object]]) -
                 paddle.distributed.broadcast(layer.log_step, 0)
                 paddle.distributed.broadcast(layer.zero_point, 0)
     preparation.conv_fusions = None
-    preparation.restore_fusions()
+    preparation.restore_conv_fusions()
 
 
 def _training_forward(model: Layer, *args: Any, **kwargs: Any) -> object:
     """Replaces a prepared model's `forward`. It calibrates on the first batch if need be, and adds distillation."""
     preparation = get_preparation(model)
     run = partial(original_method(model, "forward"), *args, **kwargs)
-    if not preparation.restore_fusions():
+    if not preparation.restore_conv_fusions():
         _calibrate(preparation, [run])
     if preparation.teacher is not None and model.training:
         return forward_with_distillation(model, preparation.teacher, args, kwargs)
@@ -438,8 +438,8 @@ def convert_prepared(model: Layer) -> Layer:
     preparation = get_preparation(model)
     if not preparation.is_trainable:
         preparation.start_from_ranges()
-        preparation.apply_fusions()
-    elif not preparation.restore_fusions() and preparation.static:
+        preparation.apply_conv_fusions()
+    elif not preparation.restore_conv_fusions() and preparation.static:
         raise QuantizationError("No data has run through the model, so it has no scales. Train it first.")
     move(preparation.model, "cpu")
     return build_on_current_device(preparation.convert)

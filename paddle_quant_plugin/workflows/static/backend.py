@@ -69,12 +69,12 @@ def quantizes_activations(recipe: Recipe) -> bool:
     return scheme is not None and scheme.activations == "int8"
 
 
-def require_data(recipe: Recipe, has_own_data: bool) -> None:
-    """Refuses a recipe that lacks the data that it needs. `has_own_data` says that the host has built-in data.
+def require_data(recipe: Recipe, has_built_in_data: bool) -> None:
+    """Refuses a recipe that lacks the data that it needs. `has_built_in_data` says that the host has built-in data.
 
     Built-in data can calibrate a model, but cannot show that `max_drop` is met.
     """
-    if recipe.calib is None and quantizes_activations(recipe) and not has_own_data:
+    if recipe.calib is None and quantizes_activations(recipe) and not has_built_in_data:
         raise QuantizationError(
             f"{require_static_scheme(recipe).name} needs calibration data for a static model. Give calib: "
             "a folder of images, a PDF, a list file or an .npz file. Or use the scheme w8a16, which needs none."
@@ -113,13 +113,13 @@ class StaticBackend(Backend[GraphSample]):
     def output_names(self) -> Iterable[str]:
         return [name.partition("/")[0] for name in self.files.companions]
 
-    def has_own_data(self) -> bool:
+    def has_built_in_data(self) -> bool:
         """Returns whether the host has built-in calibration data for this model."""
         return False
 
     def plan(self) -> None:
         require_static_scheme(self.recipe)
-        require_data(self.recipe, self.has_own_data())
+        require_data(self.recipe, self.has_built_in_data())
 
     def reader(self, result_folder: Path | None = None) -> GraphReader:
         inputs = self.graph.inputs

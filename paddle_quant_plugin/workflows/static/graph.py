@@ -89,11 +89,11 @@ class SourceOutputs:
             if all(np.isfinite(output).all() for output in expected):
                 self._cases.append((setting, variant, expected))
 
-    def find_mismatch(self, graph: LoadedGraph, has_selection: bool, is_float: bool = True) -> str | None:
+    def find_mismatch(self, graph: LoadedGraph, makes_discrete_choices: bool, is_float: bool = True) -> str | None:
         """Describes how a graph departs from the source, if it does.
 
-        The values are compared only if `is_float` is set. If `has_selection` is set, the graph picks among values, as
-        NMS does, so its outputs' shapes may differ.
+        The values are compared only if `is_float` is set. If `makes_discrete_choices` is set, the graph picks among
+        values, as NMS does, so its outputs' shapes may differ.
         """
         for setting, feed, expected in self._cases:
             try:
@@ -101,13 +101,13 @@ class SourceOutputs:
             except QuantizationError as error:
                 return f"{setting} it fails, where the source does not ({str(error).partition(': ')[2][:200]})"
             has_same_shapes = [each.shape for each in expected] == [each.shape for each in actual]
-            if len(actual) != len(expected) or not (has_selection or has_same_shapes):
+            if len(actual) != len(expected) or not (makes_discrete_choices or has_same_shapes):
                 return f"{setting} its outputs have other shapes"
             if not is_float:
                 continue
-            if has_selection and any(map(_selections_differ, expected, actual)):
+            if makes_discrete_choices and any(map(_selections_differ, expected, actual)):
                 return f"{setting} it selects other values, even in float"
-            distance = 0 if has_selection else squared_error(expected, actual).value ** 0.5
+            distance = 0 if makes_discrete_choices else squared_error(expected, actual).value ** 0.5
             if not distance <= _MAX_ERROR:
                 return f"{setting} it is {distance:.0%} off, even in float"
         return None
@@ -201,13 +201,13 @@ class FloatGraph:
 
     def check_network(self, source: SourceOutputs) -> None:
         """Compares the simplified ONNX graph with the source, since converters silently get some operators wrong."""
-        has_selection = self.network.has_selection
-        mismatch = source.find_mismatch(load_onnx(self.network.model()), has_selection)
+        makes_discrete_choices = self.network.makes_discrete_choices
+        mismatch = source.find_mismatch(load_onnx(self.network.model()), makes_discrete_choices)
         if mismatch is None:
             return
         path = self.files.program
         remedy = "Use --scheme w8a16, which needs no conversion."
-        if source.find_mismatch(load_onnx(self.converted), has_selection) is None:
+        if source.find_mismatch(load_onnx(self.converted), makes_discrete_choices) is None:
             remedy = remedy if self._is_program else "Give its Paddle program, with --scheme w8a16."
             raise ConversionError(f"paddle-quant-plugin simplifies {path} wrongly: {mismatch}", remedy)
         if self._is_program:

@@ -123,7 +123,7 @@ class ImageReader(GraphReader):
         unit = "line" if self._role.reads_lines else "page"
         samples, _ = self._samples(self._images(data), count)
         named = [replace(sample, where=f"built-in {unit} {number}") for number, sample in enumerate(samples, 1)]
-        return rotate_samples(named, self._role)
+        return turn_images(named, self._role)
 
     def _images(self, data: object) -> Sequence[Image]:
         if isinstance(data, str | os.PathLike):
@@ -182,7 +182,7 @@ def _pages_per_file(page_counts: Sequence[int], count: int) -> list[int]:
     return shares
 
 
-def rotate_samples(samples: Sequence[GraphSample], role: Role) -> list[GraphSample]:
+def turn_images(samples: Sequence[GraphSample], role: Role) -> list[GraphSample]:
     """Rotates the samples for an orientation classifier, which must see more than upright pages and lines."""
     turns = role.quarter_turns
     if len(turns) == 1:

@@ -48,7 +48,7 @@ class IntegerQuantizer(GraphQuantizer):
         self, engine: IntegerEngine, network: Network, recipe: Recipe, bits: int, feeds: Feeds, is_stage: bool
     ) -> None:
         super().__init__()
-        self.has_selection = network.has_selection
+        self.makes_discrete_choices = network.makes_discrete_choices
         self.promoted_bits = _PROMOTED_BITS_IN_STAGE if is_stage and feeds else None
         self._engine = engine
         self._network = network
@@ -86,14 +86,14 @@ class IntegerQuantizer(GraphQuantizer):
         """Plans which of the `layers` get integer kernels, and solves their weights and activation ranges."""
         shapes = measure_shapes(self._network, self._feeds[0]())
         work = sum(count_multiply_adds(layer, shapes) for layer in layers)
-        takes_all = bool(recipe.include) or work < _MIN_WORK_TO_PLAN
-        self._plan = self._engine.plan_kernels(self._network, layers, shapes, takes_all)
+        forces_all_layers = bool(recipe.include) or work < _MIN_WORK_TO_PLAN
+        self._plan = self._engine.plan_kernels(self._network, layers, shapes, forces_all_layers)
         if not self._plan.layers:
             self.notes.append("No layer is large enough to run faster in int8, so only the weights are stored as int8.")
             return
 
         self._solved, self._activations = calibrate(self._plan, self._feeds, recipe)
-        self.is_much_faster = takes_all or self._plan.gain() >= _GOOD_SAVING * work
+        self.is_much_faster = forces_all_layers or self._plan.gain() >= _GOOD_SAVING * work
         for layer in self._plan.layers:
             is_static = self._activations[input_key(layer)].grid is not None
             self.layers[layer.name] = GraphLayer(

@@ -50,12 +50,12 @@ class GraphQuantizer(ABC):
         stored: The integer codes and scales of the weights that are stored as integers, for a float kernel.
         promoted_bits: The bits of a promoted layer's weight, unless it goes to float.
         is_much_faster: By a count of its operations, the quantized graph is much faster than float.
-        has_selection: The shapes of the graph's outputs may depend on their values, as after NMS.
+        makes_discrete_choices: The shapes of the graph's outputs may depend on their values, as after NMS.
     """
 
     promoted_bits: int | None = None
     is_much_faster = False
-    has_selection = True
+    makes_discrete_choices = True
 
     def __init__(self) -> None:
         self.layers: dict[str, GraphLayer] = {}
@@ -213,7 +213,9 @@ class StaticSolution(Promotable[GraphSample]):
         """Writes the graph, checks that it runs on the inputs that its source does, and writes the manifest."""
         quantizer = self.quantizer
         files = quantizer.write(folder, self._quantized_layers())
-        fault = self.source and self.source.find_mismatch(load_graph(files), quantizer.has_selection, is_float=False)
+        fault = self.source and self.source.find_mismatch(
+            load_graph(files), quantizer.makes_discrete_choices, is_float=False
+        )
         if fault:
             raise ConversionError(f"{self.record.source['name']} is quantized wrongly: {fault}", "Try another scheme.")
         copy_files(self.companions, folder)

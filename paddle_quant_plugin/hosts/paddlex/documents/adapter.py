@@ -1,7 +1,7 @@
 """Describes the decoder and the vision encoder of PaddleX's document models, for quantization and the fused path.
 
 A *document model* is a vision-language model such as PaddleOCR-VL. The *fused path* runs all transformer blocks in one
-native call, in place of the `forward` of their `stack_owner`. It is first checked against PaddleX's code on a small
+native call, in place of the `forward` of their `blocks_parent`. It is first checked against PaddleX's code on a small
 *trial* input. A `table` is an architecture table, which names the layers of a block.
 """
 
@@ -104,7 +104,7 @@ class DocumentAdapter(Adapter):
         if fusion.transformer.table.causal:
             install_decoder(fusion, document_decoder_forward, [greedy_search, sample])
         else:
-            fusion.override(fusion.transformer.stack_owner, "forward", vision_encoder_forward)
+            fusion.override(fusion.transformer.blocks_parent, "forward", vision_encoder_forward)
 
     def describe_fused_path(self) -> str:
         if self.vision_table:
@@ -244,8 +244,8 @@ class SiglipEncoder(_PaddleXTransformer, VisionEncoder):
 
     def read_call(self, args: tuple, kwargs: Arguments) -> TransformerInputs:
         """Returns the patch embeddings and their positions, from the arguments of a call of the encoder."""
-        call = _bind_vision_call(self.stack_owner, args, kwargs)
-        return TransformerInputs(call["inputs_embeds"].numpy(), _read_patch_positions(self.stack_owner, call))
+        call = _bind_vision_call(self.blocks_parent, args, kwargs)
+        return TransformerInputs(call["inputs_embeds"].numpy(), _read_patch_positions(self.blocks_parent, call))
 
     def wrap_output(self, hidden: np.ndarray) -> model_outputs.BaseModelOutput:
         """Returns the last block's output in the form that PaddleX's encoder returns."""
@@ -259,7 +259,7 @@ class SiglipEncoder(_PaddleXTransformer, VisionEncoder):
 
     def run_trial(self) -> None:
         """Runs the inputs of `trial` through PaddleX's own encoder."""
-        self.stack_owner(to_tensor(self.trial().hidden), image_grid_thw=[_TRIAL_GRID], use_rope=True)
+        self.blocks_parent(to_tensor(self.trial().hidden), image_grid_thw=[_TRIAL_GRID], use_rope=True)
 
 
 def vision_encoder_forward(encoder: Layer, *args: Any, **kwargs: Any) -> object:
