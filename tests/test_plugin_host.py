@@ -56,7 +56,7 @@ def speech(tmp_path, monkeypatch):
         yield model
 
 
-def test_its_model_goes_through_every_verb(cli, speech):
+def test_its_model_goes_through_every_command(cli, speech):
     report = cli("quantize", "float", "--calib", "calib.npy", "--eval", "dev.npy", "--work-dir", "int8", "--json").json
     assert report["recipe"]["algorithm"] != "rtn" and list(report["per_layer"]) == ["3", "5"]
     assert report["size"]["ratio"] < 0.3
@@ -71,8 +71,20 @@ def test_its_model_goes_through_every_verb(cli, speech):
     again = cli("eval", "int8", "--eval", "dev.npy", "--json").json
     assert again["fidelity"]["relative_error"] == pytest.approx(error, rel=0.01)
     assert cli("inspect", "int8", "--json").json["layers"] == {"int8, per channel": 2}
-    exported = pq.export("int8", "onnx", "onnx", examples=spectrograms(3)[0])
+    exported = cli("export", "int8", "--format", "onnx", "--eval", "dev.npy", "--json").json
     assert exported["fidelity"]["relative_error"] < 0.03
+
+
+def test_the_report_counts_samples_and_not_batches(cli, speech):
+    report = cli("quantize", "float", "--calib", "calib.npy", "--eval", "dev.npy", "--work-dir", "a", "--json").json
+    assert report["calibration"]["samples"] == report["fidelity"]["samples"] == 8 * 16
+    assert report["speed"]["batch_size"] == 16 and not report["verdict"].get("doubts")
+    other = cli("quantize", "float", "--calib", "dev.npy", "--no-verify", "--work-dir", "b", "--json").json
+    assert other["calibration"]["fingerprint"] != report["calibration"]["fingerprint"]
+
+
+def test_data_that_its_host_cannot_read_is_bad_input(refused, speech):
+    assert "speech cannot read missing.npy" in refused("quantize", "float", "--calib", "missing.npy")
 
 
 def test_without_data_it_is_rounded_to_nearest(cli, speech):
@@ -85,10 +97,10 @@ def test_weights_that_do_not_fit_are_refused(refused, speech):
     assert "3.weight has shape [144, 256]" in refused("quantize", "float")
 
 
-def test_a_result_without_its_plugin_is_not_misread(cli, refused, speech, monkeypatch):
+def test_a_result_without_its_plugin_is_not_misread(cli, refused, speech):
     cli("quantize", "float", "--work-dir", "int8")
-    monkeypatch.setattr(Speech, "claims", lambda self, location: False)
-    assert "has no config.json" in refused("inspect", "int8")
+    with installed():
+        assert "is a model of speech. Install the plugin" in refused("inspect", "int8")
 
 
 def test_the_example_plugins_host(cli, tmp_path):

@@ -83,7 +83,7 @@ class TextFile:
         for line in self.read_chunks(MAX_CHARACTERS + 1):
             if len(line.text) > MAX_CHARACTERS:
                 raise QuantizationError(
-                    f"{self.locate(line.number)}: this has over {MAX_CHARACTERS:,} characters. Split it into several."
+                    f"{self.locate(line.number)}: the line has over {MAX_CHARACTERS:,} characters. Split it."
                 )
             yield line
 

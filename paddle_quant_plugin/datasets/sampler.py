@@ -181,9 +181,13 @@ class Sampler:
         with_special_tokens, _ = tokenizer.encode("a")
         start_token = [] if with_special_tokens[:1] == encode("a")[:1] else with_special_tokens[:1]
         size = max(1, self.max_length - len(start_token))
-        first_piece = next(pieces, "")
-        source = xxhash.xxh3_128_hexdigest(first_piece[:_IDENTIFYING_CHARACTERS].encode(errors="surrogatepass"))
-        for index, window in enumerate(split_windows(itertools.chain([first_piece], pieces), encode, size)):
+        opening = ""
+        for piece in pieces:
+            opening += piece
+            if len(opening) >= _IDENTIFYING_CHARACTERS:
+                break
+        source = xxhash.xxh3_128_hexdigest(opening[:_IDENTIFYING_CHARACTERS].encode(errors="surrogatepass"))
+        for index, window in enumerate(split_windows(itertools.chain([opening], pieces), encode, size)):
             ids = np.array(start_token + window, np.int64)
             span = TokenRange(source, index * size, index * size + len(window))
             yield TokenSample(ids, np.zeros_like(ids), where="the text", span=span)

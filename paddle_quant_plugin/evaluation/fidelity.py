@@ -112,10 +112,12 @@ def measure(
     comparisons into the report's examples.
     """
     totals = Totals()
+    sample_count = 0
     shown: list[Comparison[Sample]] = []
     for sample, expected in track(reference, description):
         actual = answer(sample)
         task = expected.task
+        sample_count += expected.sample_count
         task.add(totals, expected.value, actual.value, expected.truth)
         max_shown = _MIN_EXAMPLES if actual.brief == expected.brief else _MAX_EXAMPLES
         if expected.brief is not None and len(shown) < max_shown:
@@ -123,14 +125,14 @@ def measure(
         del expected, actual  # a language model's logits are large
     if totals.is_empty:
         raise NothingMeasured(
-            f"Nothing was measured: on all {len(reference)} samples, both the float and the quantized model give an "
+            f"Nothing was measured: on all {sample_count} samples, both the float and the quantized model give an "
             f"empty result ({task.name}). Give data in which the model finds something."
         )
     # Each group of figures may replace the drop, so the most telling group comes last.
     figures = _output_figures(totals) if totals.squared_error.is_used else _prediction_figures(totals)
     figures |= _f1_figures(totals) | _retrieval_figures(totals)
     examples = make_examples(shown) if make_examples else []
-    return Measurement(task, Fidelity(task=task.name, samples=len(reference), examples=examples, **figures))
+    return Measurement(task, Fidelity(task=task.name, samples=sample_count, examples=examples, **figures))
 
 
 def _drop_fields(share: float, unit: str) -> dict:

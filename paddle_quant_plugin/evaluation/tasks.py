@@ -64,12 +64,14 @@ class Answer:
         value: The answer, in the form that the task compares.
         truth: What the sample's label says, if it has one.
         brief: A short form, for the report's examples. If it is None, the answer is never shown.
+        sample_count: The samples that it answers, which are several for a caller's own batch.
     """
 
     task: Task
     value: Any
     truth: Any = None
     brief: Hashable = None
+    sample_count: int = 1
 
 
 def _scored_by(match: metrics.Match) -> Callable[[Totals, Any, Any, Any], None]:

@@ -130,7 +130,7 @@ def _make_spec(layer: ForeignLayer, kind: LayerKind) -> LayerSpec:
 
 
 def _refuse_float_read() -> NoReturn:
-    """The reader of a placeholder for a quantized weight, which exists only so that its shape can be checked."""
+    """Refuses to read the placeholder of a quantized weight, which exists only so that its shape can be checked."""
     raise AssertionError("A quantized weight is read through its codes.")
 
 

@@ -1,9 +1,10 @@
-"""XXH3-128 digests of files. They detect damage, but not tampering: whoever changes a file can change its digest."""
+"""XXH3-128 digests of files and data. They detect damage, but not tampering: anyone can compute a new digest."""
 
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+import numpy as np
 import xxhash
 
 from ..result_files import MANIFEST_NAME, REPORT_FILES
@@ -60,3 +61,7 @@ def nested_files(folder: Path) -> list[str]:
 def digest_json(values: object) -> str:
     """Digests JSON values. Any other object counts by its `repr`."""
     return xxhash.xxh3_128(json.dumps(values, sort_keys=True, default=repr).encode()).hexdigest()
+
+
+def digest_arrays(*arrays: np.ndarray) -> str:
+    return xxhash.xxh3_128(b"".join(str(array.shape).encode() + array.tobytes() for array in arrays)).hexdigest()

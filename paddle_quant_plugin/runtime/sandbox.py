@@ -138,7 +138,7 @@ def _match(patterns: list[str], text: str) -> int | None:
 
 
 def _serve() -> None:
-    """The worker's main loop, with one JSON request or reply on each line.
+    """Runs the worker's main loop, with one JSON request or reply on each line.
 
     It exits without a reply if a request exceeds a limit.
     """

@@ -29,7 +29,7 @@ _refused: ContextVar[list[str] | None] = ContextVar("refused", default=None)
 
 
 def _refuse_unsafe_global(event: str, arguments: tuple) -> None:
-    """The audit hook. It records and refuses any global that a pickle asks for and `_DATA_GLOBALS` does not list."""
+    """Records and refuses any global that a pickle asks for, unless `_DATA_GLOBALS` lists it. It is an audit hook."""
     if event != "pickle.find_class" or (refused := _refused.get()) is None:
         return
     module, name = arguments

@@ -24,6 +24,7 @@ from ..runtime.staging import Staging
 from ..runtime.threads import compute_context
 from .data import Purpose, read_samples
 from .dynamic.adapter import get_adapter
+from .dynamic.backend import PluginCheckpoint
 from .dynamic.source import Checkpoint
 from .dynamic.text_runner import TextRunner
 from .dynamic.view import make_model_view
@@ -103,7 +104,9 @@ def export_to_folder(
             checkpoint = find_checkpoint(source, refusal)
             staging.refuse_source(checkpoint.weights)
             model = checkpoint.load()
-            if examples is None:
+            if isinstance(checkpoint, PluginCheckpoint) and recipe and recipe.eval:
+                examples = checkpoint.read_batches(recipe.eval)
+            elif examples is None:
                 examples = _read_text_batches(model, checkpoint, recipe or Recipe())
         if is_being_prepared(model):
             raise QuantizationError("The model is still being calibrated or trained. Call convert(model) first.")

@@ -114,6 +114,14 @@ def test_without_a_budget_the_report_tells_of_shared_data(cli, llama, tmp_path):
     assert any("2 of the 2 evaluation samples also calibrated" in note for note in notes)
 
 
+def test_texts_that_begin_with_the_same_line_are_not_the_same_data(cli, llama, tmp_path):
+    for name, numbers in (("calib.txt", range(200)), ("eval.txt", range(900, 700, -1))):
+        (tmp_path / name).write_text(" \n" + " ".join(map(str, numbers)))
+    data = "--calib", tmp_path / "calib.txt", "--eval", tmp_path / "eval.txt"
+    notes = cli("quantize", llama, *QUICK, *data, "--work-dir", tmp_path / "out").json["notes"]
+    assert not any("also calibrated" in note for note in notes)
+
+
 def test_a_small_harmful_table_is_promoted_and_the_large_one_stays(cli, tmp_path):
     model = tiny.build("bert", zoo.BertModel, vocab_size=4000)
     table = model.embeddings.token_type_embeddings.weight

@@ -98,7 +98,7 @@ def _has_unmodified_forward(owner: Layer) -> bool:
 
 
 def _replace_lambda(model: Layer, layer: Layer) -> None:
-    """If the layer keeps its matmul in a lambda, replaces the lambda with a head that is tied to the embedding."""
+    """Replaces a lambda in which the layer keeps its matmul with a head that is tied to the embedding."""
     host_class = _find_host_class(layer, _LAMBDA_NAMES)
     name = host_class and _LAMBDA_NAMES[host_class.__name__]
     if name and isinstance(vars(layer).get(name), FunctionType):

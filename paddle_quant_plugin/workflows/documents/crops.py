@@ -26,11 +26,12 @@ from ...nn.fused.transformer import TransformerInputs
 from ...nn.surgery import replacing_forward, sublayer
 from ...nn.tensors import flatten_ids, flatten_outputs, to_tensor
 from ...recipe import Recipe, needs_calibration
+from ...runtime.checksums import digest_arrays
 from ..data import Purpose
 from ..dynamic.adapter import get_adapter
 from ..dynamic.runner import NO_TOKEN, BatchRunner, Runner, TokenNotifier, UserBatch, to_model_input
 from ..static.images import ImageReader, spread_indices
-from ..static.samples import GraphSample, digest_arrays
+from ..static.samples import GraphSample
 
 _BAND_PIXELS = 200_000  # about 1,000 patches. The vision encoder's attention is quadratic in the patches.
 _MAX_BAND_ASPECT = 8  # a band's width over its height

@@ -5,9 +5,9 @@ or size. The result is the quantized model's folder. The host is the library tha
 """
 
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from paddle.nn import Layer
 
@@ -22,11 +22,12 @@ from ...evaluation.tasks import Answer
 from ...importers.state_dicts import match_state_dict
 from ...kernels.memory import release_unused
 from ...manifest import CalibrationFacts, Manifest
-from ...nn.tensors import release
+from ...nn.tensors import flatten_outputs, release
 from ...numerics.weight import MIDDLE_BITS
 from ...plugin_api import Host
 from ...recipe import Recipe, has_budget, make_recipe, needs_calibration
 from ...result_files import CONFIG_NAME, MANIFEST_NAME, has_manifest
+from ...runtime.checksums import digest_arrays, digest_json
 from ...runtime.model_folders import licence_and_card, needed_files
 from ...runtime.ranks import Ranks
 from ..backend import Backend, Job, Promotable, Solution, Workspace
@@ -42,7 +43,7 @@ from .promotions import (
     select_affordable,
 )
 from .result import DynamicResult
-from .runner import BatchReader, Runner
+from .runner import BatchReader, Runner, UserBatch
 from .solve import ModelSolver
 from .source import Checkpoint, ModelSource
 from .streams import StreamFactory, open_reference
@@ -216,10 +217,15 @@ class _PluginBackend(DynamicBackend):
     def __init__(self, checkpoint: "PluginCheckpoint", recipe: Recipe, scratch: Path) -> None:
         super().__init__(checkpoint, resolve_without_data(recipe), scratch)
         self.streams.adapter.keeps_convolutions = True
-        self._host = checkpoint.host
+        self._checkpoint = checkpoint
 
     def reader(self, result_folder: Path | None = None) -> BatchReader:
-        return BatchReader(self.recipe, self._host.read_batches)
+        return BatchReader(self.recipe, self._checkpoint.read_batches)
+
+    def _describe_calibration(self, samples: Sequence[UserBatch]) -> CalibrationFacts:
+        """Digests the batches' arrays, so that a run on other data does not resume this one."""
+        digests = [digest_arrays(*flatten_outputs(batch.inputs)) for batch in samples]
+        return {"samples": sum(batch.size for batch in samples), "fingerprint": digest_json(digests)}
 
 
 class PluginCheckpoint(Checkpoint):
@@ -241,6 +247,18 @@ class PluginCheckpoint(Checkpoint):
 
     def open(self, recipe: Recipe, scratch: Path) -> Backend:
         return _PluginBackend(self, recipe, scratch)
+
+    def provenance(self) -> dict[str, Any]:
+        return {"name": self.name, "host": self.host.name}
+
+    def read_batches(self, path: str) -> Iterator[object]:
+        """Yields the batches that the host reads from a value of `--calib` or `--eval`."""
+        try:
+            yield from self.host.read_batches(path)
+        except QuantizationError:
+            raise
+        except Exception as error:  # whatever the plugin's reader raises
+            raise QuantizationError(f"The host {self.host.name} cannot read {path}: {error}") from None
 
     def build_skeleton(self, weights: Weights) -> Layer:
         model = self.host.build(Path(self.name))

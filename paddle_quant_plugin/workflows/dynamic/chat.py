@@ -128,7 +128,7 @@ def chat(checkpoint: Checkpoint, request: ChatRequest, write: Callable[[str], ob
     runner = get_adapter(model).runner()
     if not isinstance(runner, TextRunner) or runner.task not in (LANGUAGE_MODEL, TEXT_TO_TEXT):
         raise QuantizationError(
-            f"{checkpoint.name} is a {type(model).__name__}, which generates no text. Use `eval` to try it."
+            f"{checkpoint.name} has the class {type(model).__name__}, which generates no text. Use `eval` to try it."
         )
     tokenizer = checkpoint.tokenizer()
     if tokenizer is None:

@@ -24,7 +24,7 @@ from ...nn.tensors import borrowing
 from ...runtime.threads import paddle_threads
 from ..backend import ReloadedModel, Timing
 from .building import describe_manifest, describe_runtime
-from .runner import Runner
+from .runner import Runner, UserBatch
 from .source import Checkpoint
 from .streams import StreamFactory, is_large
 from .text_model import PROMPT_TOKENS
@@ -173,7 +173,10 @@ def compare_rates(rates: Rates, float_rates: Rates, host_name: str, samples: Seq
         )
     else:
         assert isinstance(rates, float) and isinstance(float_rates, float)
-        speed = Speed.from_sample_rates(thread_count(), baseline, rates, float_rates)
+        sizes = [sample.size if isinstance(sample, UserBatch) else 1 for sample in samples[:_TIMED_SAMPLES]]
+        mean_size = float(np.mean(sizes))
+        speed = Speed.from_sample_rates(thread_count(), baseline, rates * mean_size, float_rates * mean_size)
+        speed.batch_size = max(sizes)
         lengths = [len(sample.ids) for sample in samples[:_TIMED_SAMPLES] if isinstance(sample, TokenSample)]
         speed.sample_tokens = round(np.mean(lengths)) if lengths else None
     notes = (

@@ -97,6 +97,12 @@ class UserBatch:
     def key(self) -> object:
         return self
 
+    @property
+    def size(self) -> int:
+        """Returns how many samples the batch has, going by the first axis of its first array."""
+        arrays = flatten_outputs(self.inputs)
+        return len(arrays[0]) if arrays and arrays[0].ndim > 1 else 1
+
 
 class BatchReader(SampleReader[UserBatch]):
     """Reads the caller's input batches. A third party's plugin may give `read_path`, to read batches from a file."""
@@ -145,7 +151,7 @@ class BatchRunner(Runner[UserBatch]):
                 "The model returns no float tensor, so max_drop has nothing to measure. "
                 "Quantize the layer that returns the scores, before any argmax."
             )
-        return super().make_answer(sample, outputs)
+        return Answer(self.task, outputs, sample_count=sample.size)
 
     def batches(self, samples: Sequence[UserBatch]) -> list[SampleBatch]:
         return [

@@ -15,10 +15,10 @@ from ...datasets.images import PDF_SUFFIX, ImageError, ListedImage, list_images,
 from ...errors import QuantizationError
 from ...graphs.files import DeclaredInputs
 from ...recipe import Recipe
-from ...runtime.checksums import checksum, fingerprint
+from ...runtime.checksums import checksum, digest_arrays, fingerprint
 from ..data import Purpose
 from .backend import quantizes_activations
-from .samples import GraphReader, GraphSample, digest_arrays, is_arrays
+from .samples import GraphReader, GraphSample, is_arrays
 
 _MIN_IMAGES = 4
 _NO_PAGES_FOR_LINES = "this model reads single lines, so pages suit only its whole pipeline"

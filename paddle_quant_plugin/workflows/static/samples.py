@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from ...datasets.arrays import read_arrays
 from ...errors import QuantizationError
@@ -21,6 +20,7 @@ from ...evaluation.tasks import OUTPUT_ERROR, TOP_1, Answer
 from ...graphs.files import DeclaredInputs, GraphFiles
 from ...graphs.sessions import Feed, LoadedGraph
 from ...recipe import Recipe
+from ...runtime.checksums import digest_arrays
 from ..data import Purpose, SampleReader
 
 CALIBRATION_SAMPLES = 64
@@ -57,10 +57,6 @@ def is_arrays(data: object) -> bool:
 
 def has_images(recipe: Recipe) -> bool:
     return any(data is not None and not is_arrays(data) for data in (recipe.calib, recipe.eval))
-
-
-def digest_arrays(*arrays: np.ndarray) -> str:
-    return xxhash.xxh3_128(b"".join(str(array.shape).encode() + array.tobytes() for array in arrays)).hexdigest()
 
 
 def _fits(given: Sequence[int], declared: Sequence[int]) -> bool:
