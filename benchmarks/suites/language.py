@@ -37,7 +37,7 @@ def smol(size: str) -> Path:
 
 
 def fresh_prompt(length: int) -> list[int]:
-    """Returns ids of which none repeats. No kept cache holds them."""
+    """Returns ids of which none repeats. No prefix cache holds them."""
     return random.sample(ORDINARY_IDS, length)
 
 
@@ -184,7 +184,7 @@ def generation(run: Run) -> Rows:
         sampling = partial(greedy, **SAMPLING)
         rows |= speedup_rows(run.time({f"Greedy, batch {batch}": greedy, f"Sampling, batch {batch}": sampling}))
     turns = {
-        "First token, without the kept cache": partial(generate_fresh, model, history + TURN_TOKENS, 1),
+        "First token, without the prefix cache": partial(generate_fresh, model, history + TURN_TOKENS, 1),
         "First token, with it": partial(continue_kept, model, history, TURN_TOKENS, 1),
     }
     return rows | speedup_rows(run.time(turns))

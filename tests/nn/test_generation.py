@@ -1,4 +1,4 @@
-"""The generation loop's sampling, drafts and kept cache. The oracle is the host's own loop, over the same model."""
+"""The generation loop's sampling, drafts and prefix cache. The oracle is the host's own loop, over the same model."""
 
 import numpy as np
 import paddle
