@@ -19,6 +19,10 @@ _WRITERS = {
     "awq": ("exporters.hugging_face", "write_awq"),
     "paddlenlp": ("exporters.paddlenlp_inference", "write_fused_inference"),
 }
+_ONLY_OPTIONS: dict[str, dict[str, Any]] = {
+    "awq": {"scheme": "w4a16"},
+    "paddlenlp": {"scheme": "w8a8", "static_activations": True},
+}
 
 
 @hookimpl
@@ -64,7 +68,7 @@ def _write_export(format: str, job: Export) -> dict[str, Any]:
 
 @hookimpl
 def paddle_quant_exporters() -> Iterable[object]:
-    return [Exporter(format, partial(_write_export, format)) for format in _WRITERS]
+    return [Exporter(format, partial(_write_export, format), _ONLY_OPTIONS.get(format)) for format in _WRITERS]
 
 
 @hookimpl

@@ -210,7 +210,9 @@ class Exporter:
         write: Fills the folder, checks what it wrote, and returns what the report should say, as JSON values. The
             command prints the keys `bytes` and `notes`. If the format cannot hold the model, `write` raises
             QuantizationError.
+        only_options: If the format holds a single recipe, its `scheme` and other options, which `auto` then takes.
     """
 
     name: str
     write: Callable[[Export], dict[str, Any]]
+    only_options: dict[str, Any] | None = None

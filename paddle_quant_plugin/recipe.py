@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, Field
 from . import plugins
 from .algorithms.problem import Algorithm
 from .errors import QuantizationError
-from .numerics.schemes import Scheme
+from .numerics.schemes import AUTO, Scheme
 from .numerics.weight import PER_CHANNEL, WeightFormat
 from .result_files import DATA_FIELDS
 from .runtime.checksums import digest_json
@@ -61,7 +61,8 @@ class Recipe(pydantic.BaseModel):
 
     Attributes:
         scheme: The bits of weights and activations: "w8a8", "w8a16", "w4a16" or, for a static-graph model, "w16".
-            "kvint8", alone or after a plus, keeps a decoder's KV cache in int8.
+            "auto" gives the smallest result within `max_drop`, or else the most faithful within `max_size`, or else
+            the smallest with a negligible loss. "kvint8", alone or after a plus, keeps a decoder's KV cache in int8.
         algorithm: How weights are rounded: "rtn", "awq", "gptq", "smoothquant", or several in order, as "awq+gptq".
             "auto" is the scheme's default.
         group_size: How many inputs share a scale: a multiple of 16, or -1 for all. None is the scheme's default.
@@ -86,6 +87,7 @@ class Recipe(pydantic.BaseModel):
         max_drop: The largest loss to accept: percent of perplexity or of output error, or points of the task's own
             measure, such as accuracy, F1 or cosine. Layers get more bits, or stay in float, until the limit is met.
         max_size: The largest size of the weights to accept. Any spare size is spent on giving layers more bits.
+        export_to: A format of `export`. The scheme "auto" then chooses only what that format can hold.
         memory_budget: How many bytes of calibration activations stay in memory. The rest go to disk.
         seed: Seeds the order of training batches, a convolution's sampled patches, and the random inputs that
             check a model without data.
@@ -115,6 +117,7 @@ class Recipe(pydantic.BaseModel):
     observer: str = "mse"
     max_drop: Annotated[_Drop | None, BeforeValidator(_strip_percent)] = None
     max_size: _Size | None = None
+    export_to: str | None = None
     memory_budget: _Size = pydantic.ByteSize(512_000_000)
     seed: Annotated[int, Field(ge=0)] = 0
 
@@ -155,6 +158,10 @@ def _check(recipe: Recipe) -> None:
         raise QuantizationError(
             f"Static activation scales need 8-bit activations, which {recipe.scheme} lacks. Use w8a8."
         )
+    if recipe.export_to is not None:
+        plugins.lookup("exporters", recipe.export_to)
+        if recipe.rotate:
+            raise QuantizationError(f"The format {recipe.export_to} cannot hold rotated weights. Leave --rotate out.")
     has_weight_options = recipe.algorithm not in ("auto", "rtn") or bool(recipe.bits) or recipe.rotate
     if scheme is None and has_weight_options:
         raise QuantizationError(f"{KV_INT8} alone quantizes no weights. Add a weight scheme, as in w4a16+{KV_INT8}.")
@@ -194,9 +201,18 @@ def needs_calibration(recipe: Recipe) -> bool:
     return solves or recipe.static_activations or recipe.static_kv or has_budget(recipe)
 
 
+def is_auto(recipe: Recipe) -> bool:
+    return weight_scheme(recipe) is AUTO
+
+
+def has_loss_limit(recipe: Recipe) -> bool:
+    """Returns whether the loss is limited: by `max_drop`, or to negligible by the scheme `auto` without a budget."""
+    return recipe.max_drop is not None or (is_auto(recipe) and recipe.max_size is None)
+
+
 def has_budget(recipe: Recipe) -> bool:
-    """Returns whether the user has set a limit on the loss or on the size."""
-    return recipe.max_drop is not None or recipe.max_size is not None
+    """Returns whether there is a limit on the loss or on the size."""
+    return has_loss_limit(recipe) or recipe.max_size is not None
 
 
 def make_recipe(value: str | Mapping[str, Any] | Recipe, **changes: object) -> Recipe:

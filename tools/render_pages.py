@@ -1,6 +1,7 @@
 """Renders the built-in pages again, from the built-in text. It needs Debian's fonts-noto-cjk and fonts-liberation."""
 
 import json
+import math
 import random
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,12 +12,13 @@ from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 DATASETS = Path(__file__).parent.parent / "paddle_quant_plugin" / "datasets"
 FONTS = Path("/usr/share/fonts")
-SIZE = (768, 960)
-MARGIN = 36
+CALIBRATION_SIZE = (768, 960)
+EVALUATION_SIZE = (448, 448)
+MARGIN = 20
 SIMPLIFIED_CHINESE = 2  # the index of that face in Noto's collections
 
 Colour = tuple[int, int, int]
-Box = tuple[int, int, int, int]
+Corners = list[tuple[float, float]]
 
 
 class Style(NamedTuple):
@@ -36,16 +38,26 @@ class Style(NamedTuple):
 
 BLACK = (0, 0, 0)
 WHITE = (255, 255, 255)
-# Every fourth page is held out, so the extremes come in the other places.
-STYLES = [
+CALIBRATION_STYLES = [
     Style(WHITE, [BLACK], "Serif", (13, 19)),
     Style((28, 30, 38), [(235, 235, 235), (120, 190, 255), (250, 200, 90)], "Sans", (14, 28)),
     Style((214, 200, 168), [(50, 40, 30)], "Serif", (17, 24), blur=0.9, noise=5, shade=0.4, tilt=2.0),
-    Style((250, 250, 246), [BLACK, (20, 50, 140)], "Sans", (14, 24), blur=0.4),
     Style(WHITE, [BLACK, (190, 20, 20)], "Sans", (12, 22), columns=2, is_ruled=True, blur=0.3),
     Style((170, 215, 235), [(150, 20, 60), (10, 70, 30), WHITE], "Sans", (22, 54), noise=4, shade=0.2),
     Style((228, 228, 228), [(95, 95, 105)], "Mono", (14, 22), blur=0.7, noise=4),
-    Style((240, 226, 210), [(40, 40, 60)], "Serif", (16, 30), blur=0.6, noise=3, shade=0.15),
+]
+# These are small and worn, since a damaged model still reads clean print.
+EVALUATION_STYLES = [
+    Style(WHITE, [BLACK], "Serif", (10, 12)),
+    Style(WHITE, [BLACK], "Sans", (10, 12), columns=2, blur=0.4),
+    Style((250, 250, 246), [BLACK, (20, 50, 140)], "Sans", (10, 12), columns=2, blur=0.6),
+    Style((240, 226, 210), [(40, 40, 60)], "Serif", (12, 15), blur=0.7, noise=5, shade=0.2),
+    Style((225, 225, 220), [(120, 120, 130)], "Mono", (10, 12), columns=2, blur=0.6, noise=5),
+    Style((40, 44, 52), [(200, 200, 200), (150, 200, 120)], "Mono", (10, 12), blur=0.4),
+    Style(WHITE, [BLACK, (190, 20, 20)], "Serif", (11, 14), columns=2, is_ruled=True, blur=0.5),
+    Style((200, 190, 170), [(70, 60, 50)], "Sans", (13, 16), blur=0.9, noise=7, shade=0.4, tilt=-2.5),
+    Style((235, 200, 90), [(160, 30, 30), (20, 60, 120)], "Sans", (16, 28), blur=1.0, noise=6, shade=0.3),
+    Style((215, 220, 225), [(60, 60, 70)], "Serif", (11, 13), blur=0.8, noise=8),
 ]
 
 
@@ -71,8 +83,8 @@ def excerpt(paragraph: str, font: ImageFont.FreeTypeFont, width: float, draw: ra
     return separator.join(pieces).strip()
 
 
-def write_lines(page: Image.Image, style: Style, languages: list[list[str]], draw: random.Random) -> Iterator[Box]:
-    """Yields each line's box, with the margin that a detector would leave."""
+def write_lines(page: Image.Image, style: Style, languages: list[list[str]], draw: random.Random) -> Iterator[dict]:
+    """Yields each line's label, whose box has the margin that a detector would leave."""
     pen = ImageDraw.Draw(page)
     width = (page.width - 2 * MARGIN) // style.columns
     row_height = 2 * style.sizes[1] if style.columns == 1 else 3 * style.sizes[1]
@@ -87,7 +99,15 @@ def write_lines(page: Image.Image, style: Style, languages: list[list[str]], dra
                 pen.rectangle((left, top - 8, left + width, top - 8 + row_height), outline=BLACK)
             x0, y0, x1, y1 = map(int, pen.textbbox(place, text, font))
             spare = draw.randint(2, 2 + style.sizes[0] // 3)
-            yield x0 - spare, y0 - spare, x1 + spare, y1 + spare
+            x0, y0, x1, y1 = x0 - spare, y0 - spare, x1 + spare, y1 + spare
+            yield {"transcription": text, "points": tilted([(x0, y0), (x1, y0), (x1, y1), (x0, y1)], page, style)}
+
+
+def tilted(corners: Corners, page: Image.Image, style: Style) -> Corners:
+    centre = complex(*page.size) / 2
+    turn = complex(math.cos(math.radians(style.tilt)), -math.sin(math.radians(style.tilt)))
+    turned = [centre + (complex(*corner) - centre) * turn for corner in corners]
+    return [(round(each.real), round(each.imag)) for each in turned]
 
 
 def weathered(page: Image.Image, style: Style) -> Image.Image:
@@ -99,20 +119,25 @@ def weathered(page: Image.Image, style: Style) -> Image.Image:
     return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
 
 
-def main() -> None:
-    paragraphs = [
-        line for line in (DATASETS / "corpus/calibration.txt").read_text("utf-8").splitlines() if line.strip()
-    ]
+def render(purpose: str, styles: list[Style], size: tuple[int, int]) -> None:
+    """Writes the pages for calibration or for evaluation, each from that text, and their list in PaddleOCR's format."""
+    paragraphs = [line for line in (DATASETS / f"corpus/{purpose}.txt").read_text("utf-8").splitlines() if line.strip()]
     chinese = [each for each in paragraphs if is_chinese(each)]
     english = [each for each in paragraphs if each.isascii() and len(each) > 40]
     draw = random.Random(0)
-    boxes = {}
-    for number, style in enumerate(STYLES, 1):
-        page = Image.new("RGB", SIZE, style.paper)
-        lines = list(write_lines(page, style, [chinese, english], draw))
-        boxes[f"{number}.webp"] = [] if style.tilt else lines
-        weathered(page, style).save(DATASETS / f"pages/{number}.webp", quality=70, method=6)
-    (DATASETS / "pages/lines.json").write_text(json.dumps(boxes) + "\n")
+    rows = []
+    for number, style in enumerate(styles, 1):
+        page = Image.new("RGB", size, style.paper)
+        labels = list(write_lines(page, style, [chinese, english], draw))
+        name = f"{purpose}-{number}.webp"
+        rows.append(f"{name}\t{json.dumps(labels, ensure_ascii=False)}\n")
+        weathered(page, style).save(DATASETS / "pages" / name, quality=70, method=6)
+    (DATASETS / f"pages/{purpose}.txt").write_text("".join(rows), "utf-8")
+
+
+def main() -> None:
+    render("calibration", CALIBRATION_STYLES, CALIBRATION_SIZE)
+    render("evaluation", EVALUATION_STYLES, EVALUATION_SIZE)
 
 
 if __name__ == "__main__":

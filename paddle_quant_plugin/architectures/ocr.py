@@ -20,6 +20,11 @@ class Role(enum.Enum):
         """Returns whether the model's input is a crop of one line of text."""
         return self in (Role.LINE_ORIENTATION, Role.TEXT_RECOGNITION)
 
+    @property
+    def shows_in_text(self) -> bool:
+        """Returns whether all that the model does shows in the text that its pipeline reads."""
+        return self not in (Role.LAYOUT, Role.OTHER)
+
     def suits_built_in_pages(self, scales_as_it_runs: bool) -> bool:
         """Returns whether the model can be calibrated and checked on our built-in pages.
 

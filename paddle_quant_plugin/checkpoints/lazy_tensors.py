@@ -64,6 +64,11 @@ def tensor_in_file(
     return LazyTensor(shape, read)
 
 
+def header_bytes(name: str) -> int:
+    """Returns an upper bound on the size of a tensor's entry in a file's header."""
+    return len(name) + _HEADER_BYTES
+
+
 @dataclass
 class QuantizedState:
     """All that describes a quantized model: its manifest, and its tensors as they are stored."""
@@ -73,4 +78,4 @@ class QuantizedState:
 
     def file_bytes(self) -> int:
         """Returns an upper bound on the size of its weight files."""
-        return sum(stored.read().nbytes + len(name) + _HEADER_BYTES for name, stored in self.tensors.items())
+        return sum(stored.read().nbytes + header_bytes(name) for name, stored in self.tensors.items())

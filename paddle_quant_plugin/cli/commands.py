@@ -29,7 +29,7 @@ def quantize(
         Argument(metavar="MODEL", help="A folder, weights file, PaddleNLP or PaddleX name, hub id or pipeline config."),
     ] = None,
     scheme: Annotated[
-        str | None, Option(help="w8a8 (default), w8a16, w4a16, w16, kvint8, or a weight scheme +kvint8.")
+        str | None, Option(help="w8a8 (default), auto, w8a16, w4a16, w16, kvint8, or a weight scheme +kvint8.")
     ] = None,
     algorithm: Annotated[
         str | None, Option(help="auto (default), rtn, awq, gptq, smoothquant, or a chain such as awq+gptq.")
@@ -44,6 +44,9 @@ def quantize(
         Option(help="The largest loss to accept: percent of perplexity, or points of the task's own measure."),
     ] = None,
     max_size: Annotated[str | None, Option(help="The largest weights to accept, such as 105MB.")] = None,
+    export_to: Annotated[
+        str | None, Option(help="A format of export. --scheme auto then chooses only what it can hold.")
+    ] = None,
     w_bits: Annotated[int | None, Option(help="4 for w4a16, 8 for w8a16.")] = None,
     static_kv: Annotated[
         bool | None, Option("--static-kv", help="Calibrate fixed scales for the int8 KV cache.")
@@ -111,9 +114,10 @@ def qat(
 @options.add_flags(options.EvaluationFlags)
 def eval(
     context: Context,
-    models: Annotated[list[str], Argument(metavar="MODEL...", help="Quantized folders or hub ids.")],
+    models: options.SeveralQuantized,
     reference: Annotated[str | None, Option(help="The float model, if it is no longer where it was.")] = None,
     adapter: Annotated[str | None, Option(help="Its LoRA adapter, if that is no longer where it was.")] = None,
+    speed_only: Annotated[bool, Option("--speed-only", help="Only time it, without the float model.")] = False,
     device: options.Device = "auto",
     threads: options.Threads = None,
     seed: options.Seed = None,
@@ -123,17 +127,19 @@ def eval(
 ) -> None:
     """Measure size, speed and fidelity against float. Several results go in one table."""
     from ..recipe import make_recipe
-    from .printing import print_report, print_table
+    from .printing import print_reports
 
     recipe = make_recipe({name: value for name, value in flags.items() if value is not None}, seed=seed or 0)
     with open_session(context.obj, threads) as session:
-        from ..workflows.commands import evaluate
+        from ..workflows.commands import evaluate, inspect_result
 
-        reports = {model: evaluate(Location(model, hub=source), reference, recipe, device, adapter) for model in models}
-        if len(models) == 1:
-            print_report(reports[models[0]], json, session.out)
-        else:
-            print_table(reports, json, session.out)
+        reports = {
+            model: inspect_result(Location(model, hub=source), timed_on=recipe)
+            if speed_only
+            else evaluate(Location(model, hub=source), reference, recipe, device, adapter)
+            for model in models
+        }
+        print_reports(reports, json, session.out)
 
 
 def export(
@@ -207,20 +213,20 @@ def generate(
 
 def inspect(
     context: Context,
-    model: options.Quantized,
+    models: options.SeveralQuantized,
     layers: Annotated[bool, Option("--layers", help="List every layer.")] = False,
     source: options.Source = "auto",
     json: options.Json = False,
 ) -> None:
-    """Show what a quantized model holds, and which path it runs on."""
-    from .printing import print_layers, print_report
+    """Show what a quantized model holds, and which path it runs on. Several results go in one table."""
+    from .printing import print_layers, print_reports
 
     with open_session(context.obj) as session:
         from ..workflows.commands import inspect_result
 
-        report = inspect_result(Location(model, hub=source))
-        print_report(report, json, session.out)
-        if layers and not json:
+        reports = {model: inspect_result(Location(model, hub=source)) for model in models}
+        print_reports(reports, json, session.out)
+        for report in reports.values() if layers and not json else ():
             print_layers(report, session.out)
 
 

@@ -10,6 +10,7 @@ from annotated_types import Ge, Gt, Le
 from typer import Argument, Option
 
 Quantized = Annotated[str, Argument(metavar="MODEL", help="A quantized folder or hub id.")]
+SeveralQuantized = Annotated[list[str], Argument(metavar="MODEL...", help="Quantized folders or hub ids.")]
 Device = Annotated[str, Option(show_default=False, help="auto (default), cpu, gpu, gpu:1, npu, xpu and the like.")]
 Threads = Annotated[
     int | None, Gt(0), Le(1024), Option(min=1, max=1024, help="Default: the cores that this process may use.")
@@ -19,7 +20,7 @@ Source = Annotated[
     str, Option(show_default=False, help="Where a hub id lives: auto, huggingface, bos, aistudio or modelscope.")
 ]
 Json = Annotated[bool, Option("--json", help="Print only the report, as JSON.")]
-Eval = Annotated[str | None, Option("--eval", help="Held-out data to check on. Default: a short built-in text.")]
+Eval = Annotated[str | None, Option("--eval", help="Held-out data to check on. Default: built-in text or pages.")]
 TextColumn = Annotated[list[str] | None, Option(help="The data's text column; twice for a pair.")]
 Encoding = Annotated[str | None, Option(help="Of the data's text files, such as gbk. Default: detected.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier result in the work-dir.")]

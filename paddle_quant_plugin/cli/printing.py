@@ -2,14 +2,22 @@
 
 import contextlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO
 
 from ..errors import BudgetError
 from ..evaluation.report import ExportReport, Report
-from ..evaluation.summary import comparison_rows, detail_lines, fidelity_rows, layer_lines, note_lines
+from ..evaluation.summary import (
+    candidate_rows,
+    comparison_rows,
+    describe_spread,
+    detail_lines,
+    fidelity_rows,
+    layer_lines,
+    note_lines,
+)
 from ..evaluation.text import size_text
-from ..evaluation.verdict import opening_lines
+from ..evaluation.wording import opening_lines
 
 
 def print_report(report: Report, as_json: bool, out: IO[str]) -> None:
@@ -18,12 +26,17 @@ def print_report(report: Report, as_json: bool, out: IO[str]) -> None:
 
 def _summary(report: Report, opening: Iterable[str]) -> str:
     """Returns a report as text: the `opening` lines, the table that compares the two models, and the details."""
-    paragraphs = [opening, _table_lines(report), (line.english for line in detail_lines(report))]
+    paragraphs = [
+        opening,
+        _table_lines(report),
+        _candidate_lines(report),
+        (line.english for line in detail_lines(report)),
+    ]
     return "\n\n".join(filter(None, map("\n".join, paragraphs)))
 
 
 def _table_line(title: str, reference: str, quantized: str, change: str = "") -> str:
-    return f"{title:<16}{reference:>12}{quantized:>12}   {change}".rstrip()
+    return f"{title:<17}{reference:>11}{quantized:>12}   {change}".rstrip()
 
 
 def _table_lines(report: Report) -> Iterator[str]:
@@ -34,6 +47,16 @@ def _table_lines(report: Report) -> Iterator[str]:
         yield _table_line(row.title.english, row.reference, row.quantized, row.change.english)
         if is_compared and row.meaning.english:
             yield f"  {row.meaning.english}"
+
+
+def _candidate_lines(report: Report) -> Iterator[str]:
+    if report.budget and len(report.budget.candidates) > 1:
+        yield from _align([[cell.english for cell in row] for row in candidate_rows(report.budget)])
+
+
+def _align(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 @contextlib.contextmanager
@@ -52,6 +75,9 @@ def printing_failures(as_json: bool, out: IO[str]) -> Iterator[None]:
 
 
 def print_layers(report: Report, out: IO[str]) -> None:
+    for name, stage in report.stages.items():
+        print(f"{name}:", file=out)
+        print_layers(stage, out)
     for name, layer in report.per_layer.items():
         error = "" if layer.error is None else f"error {layer.error:.2%}"
         print(f"{name:<56} int{layer.bits}  {error}".rstrip(), file=out)
@@ -72,19 +98,18 @@ def print_export(report: ExportReport, as_json: bool, out: IO[str]) -> None:
         print(line.english, file=out)
 
 
-def print_table(reports: Mapping[str, Report], as_json: bool, out: IO[str]) -> None:
-    """Prints a table with a row for each quantized model."""
+def print_reports(reports: Mapping[str, Report], as_json: bool, out: IO[str]) -> None:
+    """Prints the report of one quantized model, or a table with a row for each of several."""
+    if len(reports) == 1:
+        print_report(next(iter(reports.values())), as_json, out)
+        return
     if as_json:
         documents = [{"model": name, **report.as_json()} for name, report in reports.items()]
         print(json.dumps(documents, indent=2), file=out)
         return
     rows = [_row_cells(name, report) for name, report in reports.items()]
     header = {title: title for row in rows for title in row}  # the models need not have the same columns
-    rows.insert(0, header)
-    widths = {title: max(len(row.get(title, "")) for row in rows) for title in header}
-    for row in rows:
-        cells = [row.get(title, "").ljust(width) for title, width in widths.items()]
-        print("  ".join(cells).rstrip(), file=out)
+    print("\n".join(_align([[row.get(title, "") for title in header] for row in (header, *rows)])), file=out)
 
 
 def _row_cells(name: str, report: Report) -> dict[str, str]:
@@ -92,8 +117,10 @@ def _row_cells(name: str, report: Report) -> dict[str, str]:
     scheme = str(report.recipe.get("scheme")) + (" rotated" if report.recipe.get("rotate") else "")
     cells = {"Model": name, "Scheme": scheme}
     cells |= {row.title.english: row.quantized for row in comparison_rows(report) if row.title.english}
-    if report.speed:
-        cells["Speed over float"] = f"{report.speed.speedup:.1f} times"
+    if report.speed and report.speed.speedup:
+        cells["Speed over float"] = f"{report.speed.speedup:.1f} times {describe_spread(report.speed).english}"
+    elif report.speed:
+        cells["Its spread"] = describe_spread(report.speed).english
     if report.verdict:
-        cells["Loss"] = ", on ".join([report.verdict.loss, *report.verdict.doubts[:1]])
+        cells["Loss"] = ", on ".join([report.verdict.loss, *report.verdict.doubts[:1]]).replace("on close", "a close")
     return cells

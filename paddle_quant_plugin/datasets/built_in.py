@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from .images import LabelledPixels, ListedImage, list_images
 from .samples import SamplePurpose
 
 PAGES_NAME = "the built-in pages"
@@ -21,33 +22,40 @@ _QUERY_CHARACTERS = 30
 _PASSAGE_CHARACTERS = 400
 
 
-def list_pages() -> list[Path]:
-    """Returns the files of the built-in pages. tools/render_pages.py makes them."""
-    return sorted(_PAGES_FOLDER.glob("*.webp"))
+def list_pages(purpose: str) -> list[ListedImage]:
+    """Returns the labelled pages for "calibration" or for "evaluation". tools/render_pages.py makes them."""
+    return list_images(_PAGES_FOLDER / f"{purpose}.txt", "utf-8")
 
 
-def read_lines() -> list[np.ndarray]:
-    """Returns the text lines of the built-in pages, as BGR crops."""
+def read_lines(purpose: str) -> list[LabelledPixels]:
+    """Returns the level lines of those pages, with their texts."""
     import PIL.Image
 
-    crops = []
-    for name, boxes in json.loads((_PAGES_FOLDER / "lines.json").read_bytes()).items():
-        with PIL.Image.open(_PAGES_FOLDER / name) as page:
-            crops += [np.asarray(page.crop(box))[..., ::-1] for box in boxes]
-    return crops
+    lines = []
+    for listed in list_pages(purpose):
+        with PIL.Image.open(listed.path) as page:
+            for box in json.loads(listed.label or ""):
+                (left, top), (right, top_right), (_, bottom), _ = box["points"]
+                if top == top_right:
+                    pixels = np.asarray(page.crop((left, top, right, bottom)))[..., ::-1]
+                    lines.append(LabelledPixels(pixels, box["transcription"]))
+    return lines
 
 
 def read_pairs(path: Path, use: SamplePurpose, several: bool) -> Iterator[tuple[str, str]]:
     """Yields a pair for each line of a built-in text, or four if `several` is set, for models that take only pairs.
 
     For UIE (information extraction), a pair is a usual prompt and the line. For a reranker, it is the line's start as
-    the query, and that line or one of the next three as the passage.
+    the query, and that line or one of the next three as the passage. A line's start also stands in for a question.
     """
     lines = [line[:_PASSAGE_CHARACTERS] for line in path.read_text("utf-8").splitlines() if line.strip()]
     for index, line in enumerate(lines):
+        if several and use is SamplePurpose.RANKING and index % len(_ENGLISH_PROMPTS):
+            continue  # its passages are the next lines
         is_chinese = any("\u4e00" <= character <= "\u9fff" for character in line)
         prompts = _CHINESE_PROMPTS if is_chinese else _ENGLISH_PROMPTS
         choices = range(len(prompts)) if several else [index % len(prompts)]
+        choices = [0] if use is SamplePurpose.ANSWERING else choices
         for choice in choices:
             if use is SamplePurpose.EXTRACTION:
                 yield prompts[choice], line

@@ -50,6 +50,14 @@ class ListedImage:
     label: str | None = None
 
 
+@dataclass(frozen=True)
+class LabelledPixels:
+    """An image in memory, in BGR."""
+
+    pixels: np.ndarray
+    label: str | None = None
+
+
 def list_images(source: Path, encoding: str | None = None) -> list[ListedImage]:
     """Returns the images of a folder or a list file, or one image or PDF. A list's `encoding` is detected if None."""
     if not source.exists():

@@ -3,6 +3,7 @@
 A label is a class, a tag for each word, or the spans of UIE, which is PaddleNLP's information extraction model.
 """
 
+import ast
 import contextlib
 import itertools
 import re
@@ -76,7 +77,8 @@ class Row(NamedTuple):
 class Record:
     """The content of a row: either `messages`, or `texts`, which are one text, a pair or a dialogue's turns.
 
-    `where` locates the row for error messages. `annotation` holds labels that mark spans of the texts.
+    `where` locates the row for error messages. `annotation` holds labels that mark spans of the texts, and
+    `answers` the right answers to a question.
     """
 
     where: str
@@ -84,6 +86,7 @@ class Record:
     messages: tuple[Message, ...] = ()
     label: object = None
     annotation: Annotation | None = None
+    answers: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -147,6 +150,8 @@ def parse_record(row: Row, columns: Columns, purpose: SamplePurpose | None) -> R
     if isinstance(value, Mapping):
         if purpose is SamplePurpose.TAGGING:
             return _parse_tagged_fields(where, _normalize_names(value), columns)
+        if purpose is SamplePurpose.ANSWERING:
+            return _parse_question_fields(where, _normalize_names(value), columns)
         parse_fields = _parse_uie_fields if purpose is SamplePurpose.EXTRACTION else _parse_text_fields
         return parse_fields(where, _normalize_names(value), columns)
     if isinstance(value, list | tuple) and value:
@@ -282,6 +287,29 @@ def _build_record(where: str, values: Sequence[object], label: object) -> Record
     cleaned = [_clean_text(where, value) for value in values]
     texts = tuple(text for text in cleaned if text)
     return Record(where, texts, label=label) if texts else None
+
+
+def _parse_question_fields(where: str, fields: dict[str, object], columns: Columns) -> Record | None:
+    """Returns the record of a question and its passage, with any answers. A question that has none gets ""."""
+    record = _parse_text_fields(where, fields, columns)
+    if record is None or len(record.texts) != 2:
+        return record
+    given = record.label if columns.label else fields.get("answers", fields.get("answer"))
+    answers = ("",) if fields.get("is_impossible") is True else tuple(filter(None, _list_answers(where, given)))
+    return Record(where, record.texts, answers=answers)
+
+
+def _list_answers(where: str, given: object) -> list[str]:
+    """Returns the texts of SQuAD's `answers`, in its own layout or in Hugging Face's, or of plain strings."""
+    if isinstance(given, str) and given.lstrip().startswith(("[", "{")):
+        with contextlib.suppress(ValueError, SyntaxError, RecursionError):
+            given = ast.literal_eval(given.strip())  # as pandas writes them into a CSV file
+    given = given.get("text", given) if isinstance(given, Mapping) else given
+    entries = given if isinstance(given, list) else [given]
+    texts = [each.get("text", each) if isinstance(each, Mapping) else each for each in entries]
+    if any(isinstance(text, Mapping | list) for text in texts):
+        raise QuantizationError(f"{where}: {str(given)[:60]} holds no answer's `text`. Give answers as SQuAD does.")
+    return [_clean_text(where, text) for text in texts]
 
 
 def _parse_uie_fields(where: str, fields: dict[str, object], columns: Columns) -> Record | None:

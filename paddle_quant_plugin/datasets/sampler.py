@@ -13,7 +13,7 @@ from ..errors import QuantizationError
 from . import json_files, sources, tables
 from .files import TextFile, get_format
 from .records import Columns, Record, Row, expand_row, parse_record
-from .samples import SamplePurpose, TextEncoder, TokenRange, TokenSample, align_to_tokens
+from .samples import LabelledPassage, SamplePurpose, TextEncoder, TokenRange, TokenSample, align_to_tokens
 
 _MAX_CHARACTERS_PER_TOKEN = 64
 _IDENTIFYING_CHARACTERS = 4096  # two texts count as the same if this many first characters are equal
@@ -116,10 +116,12 @@ class Sampler:
             return replace(sample, query=record.texts[0])
         if self.purpose is SamplePurpose.EXTRACTION and not is_pair:
             return replace(sample, lacks_prompt=True)
+        if not (record.annotation or record.answers):
+            return sample
+        offsets = self._require_tokenizer().get_offsets(*self._truncate(*record.texts), self.max_length)
         if record.annotation:
-            offsets = self._require_tokenizer().get_offsets(*self._truncate(*record.texts), self.max_length)
             return replace(sample, label=align_to_tokens(record.annotation, offsets))
-        return sample
+        return replace(sample, label=LabelledPassage(record.texts[1], offsets, record.answers))
 
     def _fit_to_model(self, sample: TokenSample, content: bytes) -> TokenSample:
         """Truncates a sample, and zeroes its token type ids if the model has none.

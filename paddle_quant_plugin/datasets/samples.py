@@ -17,6 +17,7 @@ class SamplePurpose(enum.Enum):
 
     EXTRACTION = enum.auto()  # the label is the spans that UIE, PaddleNLP's information extraction model, should find
     TAGGING = enum.auto()  # the label is a tag for each word
+    ANSWERING = enum.auto()  # the label is the right answers to a question about a passage
     EMBEDDING = enum.auto()  # each text of a pair is a sample
     RANKING = enum.auto()  # the first text of a pair is the query
     TEXT_TO_TEXT = enum.auto()  # the second text of a pair is the decoder's target
@@ -43,6 +44,31 @@ class TokenAnnotation(NamedTuple):
     spans: tuple[tuple[int, int], ...]
     tags: tuple[object, ...] | None = None
     cut_off: int = 0
+
+
+class LabelledPassage(NamedTuple):
+    """The `text` that a question is about, and its right `answers`. `offsets` has each token's characters."""
+
+    text: str
+    offsets: list[CharacterSpan | None]
+    answers: tuple[str, ...]
+
+    @property
+    def has_token(self) -> np.ndarray:
+        """Returns which tokens belong to the passage."""
+        return np.array([offset is not None and offset.text == 1 for offset in self.offsets])
+
+    @property
+    def holds_an_answer(self) -> bool:
+        """Returns False if every answer was lost as the passage was truncated."""
+        end = max((offset.end for offset in self.offsets if offset and offset.text == 1), default=0)
+        return any(answer in self.text[:end] or answer not in self.text for answer in self.answers)
+
+    def quote(self, first: int, last: int) -> str:
+        """Returns the text of these tokens of the passage, or "" for a special token."""
+        start = self.offsets[first]
+        end = self.offsets[last]
+        return self.text[start.start : end.end] if start and end else ""
 
 
 class TextEncoder(Protocol):

@@ -12,7 +12,7 @@ import numpy as np
 
 from .. import plugins
 from ..errors import QuantizationError
-from ..evaluation.metrics import squared_error
+from ..evaluation.outputs import squared_error
 from ..graphs.files import GraphFiles, UnsupportedGraphError, find_graph
 from ..graphs.integrity import read_graph_manifest, require_self_contained, verify_graph
 from ..graphs.sessions import Feed, ForkSafeSession, LoadedGraph, explaining_failure, onnx_session

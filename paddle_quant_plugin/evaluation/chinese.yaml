@@ -22,12 +22,23 @@ output error: 输出误差
 features: 特征
 top-1: 图像分类
 text match: 文字识别
-line F-score: 文本行 F 值
+page reading: 整页文字识别
 box F-score: 检测框 F 值
 table structure: 表格结构
 formula edit similarity: 公式编辑相似度
 embedding cosine: 向量余弦相似度
 mask overlap: 掩码重合度
+
+# Units of a loss
+"% perplexity": 困惑度升幅，%
+"% output error": 输出误差，%
+"estimated {phrase}": "{phrase}，估计值"
+points of accuracy: 准确率，百分点
+points of character accuracy: 字符准确率，百分点
+points of F1: F1，百分点
+points of agreement: 一致率，百分点
+points of cosine: 余弦相似度，百分点
+points of rank correlation: 排序相关系数，百分点
 
 # Data
 built-in text: 内置文本

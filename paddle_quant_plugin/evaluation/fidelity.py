@@ -10,9 +10,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from ..errors import QuantizationError
 from ..runtime.progress import track
-from .metrics import Totals, neighbour_overlap, rank_correlation
-from .report import Example, Fidelity
-from .tasks import Answer, Task
+from .estimates import Estimate, Ratio
+from .metrics import lost_rank_correlation, neighbour_overlap
+from .report import Example, Fidelity, Harm, Measure
+from .tasks import SIDE_LIMITS, Answer, Limits, Task
+from .totals import Totals
 
 Sample = TypeVar("Sample")
 
@@ -22,6 +24,13 @@ _POOR_KL = 0.5
 _POOR_ERROR = 0.3
 _NONSENSE_DISTANCE = 50.0
 _MAX_LOG_PERPLEXITY = 700  # exp() overflows a little above this
+_LEAST_SCORE = 0.2  # above chance. If float scores less on the labels, there is too little to lose.
+_DROP_UNITS: dict[Measure, str] = {
+    "changes": "points of agreement",
+    "cosine": "points of cosine",
+    "ranking": "points of rank correlation",
+    "outputs": "% output error",
+}
 
 
 class NothingMeasured(QuantizationError):
@@ -64,29 +73,38 @@ class Comparison(Generic[Sample]):
 
 
 class Measurement(NamedTuple):
-    """The figures of one comparison, with the task that they are graded by."""
+    """The figures of one comparison, with the task that they are graded by.
+
+    Attributes:
+        drop: The fidelity's `drop`, with its interval.
+        float_score: What the float model scores on the labels, if there are any.
+    """
 
     task: Task
     fidelity: Fidelity
+    drop: Estimate
+    float_score: float | None
+
+    @property
+    def harms_without_labels(self) -> list[Harm]:
+        return [harm for harm in self.fidelity.harms if harm.measure != "labels"]
+
+    @property
+    def deciding_harms(self) -> list[Harm]:
+        """Returns the main harm, which labels decide where they can, and then the harms beside it."""
+        main, *others = self.harms_without_labels
+        return [next((harm for harm in self.fidelity.harms if harm.measure == "labels"), main), *others]
+
+    @property
+    def has_poor_labels(self) -> bool:
+        """Returns whether there are labels that the float model meets too seldom for them to decide."""
+        return self.float_score is not None and self.deciding_harms[0].measure != "labels"
 
     @property
     def distance(self) -> float:
         """Returns how far the answers are from the float model's answers, in percent. Labels play no part."""
         agreement = self.fidelity.agreement if self.fidelity.f1_agreement is None else self.fidelity.f1_agreement
         return self.fidelity.drop if agreement is None else 100 * (1 - agreement)
-
-    @property
-    def pessimistic_drop(self) -> float:
-        """Returns the drop, or a less noisy estimate of it if that estimate is larger.
-
-        On few samples, the measured drop is often low by chance. For a language model the estimate comes from the KL
-        divergence, which is the expected rise of the log-perplexity. For other models it is the `distance`.
-        """
-        if self.fidelity.kl is None and self.fidelity.f1_agreement is None:
-            return self.fidelity.drop
-        if self.fidelity.kl is None or self.fidelity.perplexity is None:
-            return max(self.fidelity.drop, self.distance)
-        return max(self.fidelity.drop, 100 * math.expm1(min(self.fidelity.kl, _MAX_LOG_PERPLEXITY)))
 
     @property
     def is_nonsense(self) -> bool:
@@ -128,70 +146,86 @@ def measure(
             f"Nothing was measured: on all {sample_count} samples, both the float and the quantized model give an "
             f"empty result ({task.name}). Give data in which the model finds something."
         )
-    # Each group of figures may replace the drop, so the most telling group comes last.
-    figures = _output_figures(totals) if totals.squared_error.is_used else _prediction_figures(totals)
-    figures |= _f1_figures(totals) | _retrieval_figures(totals)
-    examples = make_examples(shown) if make_examples else []
-    return Measurement(task, Fidelity(task=task.name, samples=sample_count, examples=examples, **figures))
+    if task.measure == "ranking":
+        totals.harms["ranking"] = lost_rank_correlation(totals.scores)
+    float_score, score = (
+        (totals.float_f1, totals.f1) if task.score == "F1" else (totals.float_accuracy, totals.accuracy)
+    )
+    harms = list(_estimate_harms(task, totals))
+    if float_score.value >= task.chance_score + _LEAST_SCORE:
+        harms.append(_to_harm("labels", float_score.estimate_lead(score).times(100), task.label_limits))
+    drop, unit = _find_drop(task, totals, harms)
+    fidelity = Fidelity(
+        task=task.name,
+        samples=sample_count,
+        harms=harms,
+        drop=drop.value,
+        drop_unit=unit,
+        examples=make_examples(shown) if make_examples else [],
+        **_collect_figures(totals),
+    )
+    return Measurement(task, fidelity, drop, float_score.value if float_score.denominator else None)
 
 
-def _drop_fields(share: float, unit: str) -> dict:
-    return {"drop": 100 * share, "drop_unit": unit}
+def _to_harm(measure: Measure, estimate: Estimate, limits: Limits) -> Harm:
+    return Harm(measure=measure, **estimate._asdict(), **limits._asdict())
 
 
-def _output_figures(totals: Totals) -> dict:
-    """Returns the `Fidelity` fields of a task that compares raw outputs. Its drop is their relative error."""
-    error = math.sqrt(totals.squared_error.value)
-    agreement = totals.agreement.value if totals.agreement.is_used else None
-    return {"relative_error": error, "agreement": agreement} | _drop_fields(error, "% output error")
+def _estimate_harms(task: Task, totals: Totals) -> Iterator[Harm]:
+    """Yields the harms that need no labels: the task's own, and then any beside it."""
+    if task.measure == "kl":
+        yield _to_harm("kl", totals.kl.estimate(counts_errors=False), task.limits)
+    elif totals.harms[task.measure].denominator:
+        yield _to_harm(task.measure, _estimate_percent(task.measure, totals), task.limits)
+    elif not totals.outputs.is_empty:  # such a task may have found nothing, or have too few passages to rank
+        yield _to_harm("outputs", totals.outputs.worst().times(100), task.limits)
+    else:
+        yield _to_harm("changes", totals.agreement.complement().estimate().times(100), task.limits)
+    for measure, limits in SIDE_LIMITS.items():
+        if totals.harms[measure].denominator:
+            yield _to_harm(measure, _estimate_percent(measure, totals), limits)
 
 
-def _prediction_figures(totals: Totals) -> dict:
-    """Returns the `Fidelity` fields of a task that compares predictions.
+def _estimate_percent(measure: Measure, totals: Totals) -> Estimate:
+    return totals.harms[measure].estimate(counts_errors=measure not in ("cosine", "ranking", "scores")).times(100)
 
-    Its drop is in perplexity or accuracy if those were measured, and else in agreement with the float model.
-    """
-    agreement = totals.agreement.value
-    figures = {"agreement": agreement} | _drop_fields(1 - agreement, "points of agreement")
-    if totals.kl.is_used:
+
+def _find_drop(task: Task, totals: Totals, harms: Sequence[Harm]) -> tuple[Estimate, str]:
+    """Returns the loss that `max_drop` bounds, and its unit."""
+    if totals.loss.terms:
+        ends = totals.loss.estimate_lead(totals.float_loss, counts_errors=False)
+        return Estimate(*(100 * (_exp(each) - 1) for each in ends)), "% perplexity"
+    if task.measure == "kl":
+        return totals.agreement.complement().estimate().times(100), _DROP_UNITS["changes"]
+    harm = harms[-1] if harms[-1].measure == "labels" else harms[0]
+    units = _DROP_UNITS | {"labels": f"points of {task.score}", "answers": f"estimated points of {task.score}"}
+    return Estimate(harm.value, harm.low, harm.high), units[harm.measure]
+
+
+def _exp(loss: float) -> float:
+    return math.exp(min(loss, _MAX_LOG_PERPLEXITY))
+
+
+def _collect_figures(totals: Totals) -> dict[str, Any]:
+    """Returns the fields of `Fidelity` for the table of the report. A ratio of 0 / 0 is left out."""
+    names = ("agreement", "edit_distance", "equal_outputs", "f1_agreement")
+    ratios: dict[str, Ratio] = {name: getattr(totals, name) for name in names}
+    figures: dict[str, Any] = {name: ratio.value for name, ratio in ratios.items() if ratio.denominator}
+    if totals.kl.terms:
         figures |= {"kl": max(0.0, totals.kl.value), "predictions": int(totals.agreement.denominator)}
-    if totals.text_similarity.denominator:
-        figures["edit_distance"] = 1 - totals.text_similarity.value
-    if totals.equal_outputs.is_used:
-        figures["equal_outputs"] = totals.equal_outputs.value
-    if totals.loss.is_used:
-        before = math.exp(min(totals.float_loss.value, _MAX_LOG_PERPLEXITY))
-        after = math.exp(min(totals.loss.value, _MAX_LOG_PERPLEXITY))
-        figures |= {"float_perplexity": before, "perplexity": after} | _drop_fields(after / before - 1, "% perplexity")
-    elif totals.accuracy.denominator:
+    if totals.loss.terms:
+        figures |= {"float_perplexity": _exp(totals.float_loss.value), "perplexity": _exp(totals.loss.value)}
+    if totals.accuracy.denominator:
         figures |= {"float_accuracy": totals.float_accuracy.value, "accuracy": totals.accuracy.value}
-        if totals.float_accuracy.value > 0:  # if the float model gets no label right, there is no accuracy to lose
-            figures |= _drop_fields(totals.float_accuracy.value - totals.accuracy.value, "points of accuracy")
-    return figures
-
-
-def _f1_figures(totals: Totals) -> dict:
-    """Returns the F1 against the float model and against the labels. An F1 of 0 / 0 is left out."""
-    figures: dict = {}
-    if totals.f1_agreement.is_used:
-        figures["findings"] = int(totals.f1_agreement.denominator / 2)
-    if totals.f1_agreement.denominator:
-        agreement = totals.f1_agreement.value
-        figures |= {"f1_agreement": agreement} | _drop_fields(1 - agreement, "points of F1 against float")
     if totals.f1.denominator or totals.float_f1.denominator:
         figures |= {"float_f1": totals.float_f1.value, "f1": totals.f1.value}
-        if totals.float_f1.value > 0:
-            figures |= _drop_fields(totals.float_f1.value - totals.f1.value, "points of F1")
+    if totals.f1_agreement.terms:
+        figures["findings"] = int(totals.f1_agreement.denominator / 2)
+    if not totals.outputs.is_empty:
+        figures["relative_error"] = totals.outputs.worst().value
+    if totals.vectors and totals.harms["cosine"].denominator:
+        figures["cosine"] = min(1.0, 1 - totals.harms["cosine"].value)
+        figures["top5_overlap"] = neighbour_overlap(list(totals.vectors.values()))
+    if totals.harms["ranking"].denominator:
+        figures["rank_correlation"] = 1 - totals.harms["ranking"].value
     return figures
-
-
-def _retrieval_figures(totals: Totals) -> dict:
-    """Returns the `Fidelity` fields of an embedding model or a reranker, and no fields for any other model."""
-    if totals.cosine.denominator:
-        cosine = min(1.0, totals.cosine.value)
-        overlap = neighbour_overlap(list(totals.vectors.values()))
-        return {"cosine": cosine, "top5_overlap": overlap} | _drop_fields(1 - cosine, "points of cosine")
-    correlation = rank_correlation(totals.scores) if totals.scores else None
-    if correlation is None:
-        return {}
-    return {"rank_correlation": correlation} | _drop_fields(1 - correlation, "points of rank correlation")

@@ -1,116 +1,42 @@
-"""The metrics that compare a quantized model's outputs with the float model's outputs, and with labels.
+"""Compares a quantized model's classes, tokens, tags and vectors with the float model's, and with labels.
 
 Each `add_*` function adds one sample to the running `Totals`. Its `reference` is the float model's output, and its last
 argument is the sample's label, or None. A `Match` function scores a `found` value against a `wanted` value.
+
+Without labels, a changed answer costs the probability that float gave its own answer, less what it gave the new one.
+That is the accuracy which it is expected to lose, so a change between answers that float held equally likely is free.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from ..errors import QuantizationError
+from .estimates import Ratio, Terms
+from .outputs import Arrays, require_finite
+from .totals import Totals
 
-if TYPE_CHECKING:
-    from shapely.geometry import Polygon
-
-_CHUNK_VALUES = 1 << 17
-
-
-Arrays = Sequence[np.ndarray]
-Terms = tuple[float, float]  # what one sample adds to a ratio's numerator and denominator
 Match = Callable[[Any, Any], Terms]
 
-
+_CHUNK_VALUES = 1 << 17
 _NEIGHBOURS = 5
 _MIN_RANKED = 3
 
 
-@dataclass
-class Ratio:
-    """A quotient of two sums over samples. `is_used` says whether any sample has added to it."""
-
-    numerator: float = 0.0
-    denominator: float = 0.0
-    is_used: bool = False
-
-    def add(self, numerator: float, denominator: float) -> None:
-        self.numerator += float(numerator)
-        self.denominator += float(denominator)
-        self.is_used = True
-
-    @property
-    def value(self) -> float:
-        return self.numerator / max(self.denominator, 1e-30)
-
-
-@dataclass
-class Totals:
-    """The running sums of an evaluation. A task uses the ratios that apply to it.
-
-    `agreement` ratios compare the two models. `accuracy`, `f1` and `loss` (a cross-entropy) compare the quantized model
-    with the labels, and their `float_` versions compare the float model with the labels.
-
-    Attributes:
-        vectors: The float and the quantized embedding of each distinct text.
-        scores: Each sample's query, and its float and its quantized score.
-    """
-
-    squared_error: Ratio = field(default_factory=Ratio)
-    kl: Ratio = field(default_factory=Ratio)
-    agreement: Ratio = field(default_factory=Ratio)
-    float_accuracy: Ratio = field(default_factory=Ratio)
-    accuracy: Ratio = field(default_factory=Ratio)
-    float_loss: Ratio = field(default_factory=Ratio)
-    loss: Ratio = field(default_factory=Ratio)
-    text_similarity: Ratio = field(default_factory=Ratio)
-    equal_outputs: Ratio = field(default_factory=Ratio)
-    f1_agreement: Ratio = field(default_factory=Ratio)
-    float_f1: Ratio = field(default_factory=Ratio)
-    f1: Ratio = field(default_factory=Ratio)
-    cosine: Ratio = field(default_factory=Ratio)
-    vectors: dict[bytes, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
-    scores: list[tuple[Hashable, float, float]] = field(default_factory=list)
-
-    @property
-    def is_empty(self) -> bool:
-        """Returns whether neither model gave anything to compare, so that the agreement or the error is 0 / 0."""
-        return not (self.agreement.denominator or self.squared_error.denominator or self.squared_error.numerator)
-
-
-def require_finite(outputs: Sequence[np.ndarray]) -> None:
-    if not all(np.isfinite(output).all() for output in outputs):
-        raise QuantizationError("The float model's output is not finite. Check the model and the data.")
-
-
-def squared_error(reference: Sequence[np.ndarray], quantized: Sequence[np.ndarray]) -> Ratio:
-    """Returns the squared error over the reference's sum of squares.
-
-    An output that has the wrong shape, or is not finite, counts as an error of 100%.
-    """
-    require_finite(reference)
-    ratio = Ratio()
-    for expected, actual in zip(reference, quantized, strict=True):
-        energy = np.square(expected, dtype=np.float64).sum()
-        if actual.shape == expected.shape and np.isfinite(actual).all():
-            ratio.add(np.square(np.subtract(expected, actual, dtype=np.float64)).sum(), energy)
-        else:
-            ratio.add(energy, energy)
-    return ratio
-
-
 def add_outputs(totals: Totals, reference: Arrays, quantized: Arrays, truth: None) -> None:
-    """Adds the relative squared error of a model's output arrays."""
-    error = squared_error(reference, quantized)
-    totals.squared_error.add(error.numerator, error.denominator)
+    """Adds the error of a graph's output arrays, any of which may join several things."""
+    totals.outputs.add(reference, quantized, may_be_joined=True)
+
+
+def add_features(totals: Totals, reference: Arrays, quantized: Arrays, truth: None) -> None:
+    totals.outputs.add(reference, quantized)
 
 
 def add_class_scores(totals: Totals, reference: Arrays, quantized: Arrays, truth: None) -> None:
     """Adds the output error, and the top-1 agreement of the first output, which is [samples, classes]."""
-    add_outputs(totals, reference, quantized, None)
+    totals.outputs.add(reference, quantized)
     totals.agreement.add(*_argmax_matches(quantized[0], reference[0].argmax(1)))
 
 
@@ -124,7 +50,7 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
     return shifted
 
 
-def _add_distributions(
+def add_distributions(
     totals: Totals, reference: np.ndarray, quantized: np.ndarray, targets: np.ndarray | None = None
 ) -> None:
     """Adds the KL divergence of two sets of logits and, given `targets`, both cross-entropies.
@@ -132,6 +58,7 @@ def _add_distributions(
     It takes the rows in chunks that stay in the CPU's cache.
     """
     chunk_rows = max(1, _CHUNK_VALUES // reference.shape[1])
+    kl = float_loss = loss = 0.0
     for start in range(0, len(reference), chunk_rows):
         rows = slice(start, start + chunk_rows)
         if not np.isfinite(quantized[rows]).all():
@@ -141,38 +68,54 @@ def _add_distributions(
             )
         expected = log_softmax(reference[rows])
         actual = log_softmax(quantized[rows])
-        totals.kl.add(np.einsum("rc,rc->r", np.exp(expected), expected - actual).sum(), len(expected))
+        kl += float(np.einsum("rc,rc->r", np.exp(expected), expected - actual).sum())
         if targets is not None:
             chosen = np.arange(len(expected)), targets[rows]
-            totals.float_loss.add(-expected[chosen].sum(), len(expected))
-            totals.loss.add(-actual[chosen].sum(), len(expected))
+            float_loss -= float(expected[chosen].sum())
+            loss -= float(actual[chosen].sum())
+    totals.kl.add(kl, len(reference))
+    if targets is not None:
+        totals.float_loss.add(float_loss, len(reference))
+        totals.loss.add(loss, len(reference))
 
 
-def add_next_tokens(totals: Totals, reference: np.ndarray, quantized: np.ndarray, next_tokens: np.ndarray) -> None:
-    """Adds the KL divergence, the top-1 agreement and both cross-entropies of logits [tokens, vocabulary]."""
-    _add_distributions(totals, reference, quantized, next_tokens)
+def add_next_tokens(
+    totals: Totals, reference: np.ndarray, quantized: np.ndarray, next_tokens: np.ndarray | None = None
+) -> None:
+    """Adds the KL divergence, the top-1 agreement and any cross-entropies of logits [tokens, vocabulary]."""
+    add_distributions(totals, reference, quantized, next_tokens)
     totals.agreement.add(*_argmax_matches(quantized, reference.argmax(1)))
+
+
+def _cost_changes(reference: np.ndarray, quantized: np.ndarray) -> np.ndarray:
+    """Returns the cost of each row of logits whose best class has changed."""
+    chosen = quantized.argmax(1)
+    is_changed = chosen != reference.argmax(1)
+    probabilities = np.exp(log_softmax(reference[is_changed]))
+    return probabilities.max(1) - probabilities[np.arange(len(probabilities)), chosen[is_changed]]
 
 
 def add_classes(totals: Totals, reference: np.ndarray, quantized: np.ndarray, classes: np.ndarray | None) -> None:
-    """Adds the KL divergence and top-1 agreement of logits [predictions, classes].
-
-    Given the true `classes`, it also adds each model's accuracy.
-    """
-    _add_distributions(totals, reference, quantized)
-    totals.agreement.add(*_argmax_matches(quantized, reference.argmax(1)))
+    """Adds logits [predictions, classes]. Given the true `classes`, it also adds each model's accuracy."""
+    add_next_tokens(totals, reference, quantized)
+    totals.harms["answers"].add(_cost_changes(reference, quantized).sum(), len(reference))
     if classes is not None:
         totals.float_accuracy.add(*_argmax_matches(reference, classes))
         totals.accuracy.add(*_argmax_matches(quantized, classes))
 
 
-def add_span(totals: Totals, reference: np.ndarray, quantized: np.ndarray, truth: None) -> None:
-    """Adds an extractive QA sample, whose two rows of logits are for the span's start and for its end.
-
-    The models agree only if they choose the same start and the same end.
-    """
-    _add_distributions(totals, reference, quantized)
-    totals.agreement.add(np.array_equal(reference.argmax(1), quantized.argmax(1)), 1)
+def add_top_class(
+    totals: Totals, reference: Mapping[int, float], quantized: Mapping[int, float], truth: int | None
+) -> None:
+    """Adds a classifier's likeliest classes, which map to their probabilities with the best one first."""
+    expected = next(iter(reference))
+    chosen = next(iter(quantized))
+    at_most = max(0, min(*reference.values(), 1 - sum(reference.values())))  # for a class that float does not list
+    totals.agreement.add(chosen == expected, 1)
+    totals.harms["answers"].add(reference[expected] - reference.get(chosen, at_most), 1)
+    if truth is not None:
+        totals.float_accuracy.add(expected == truth, 1)
+        totals.accuracy.add(chosen == truth, 1)
 
 
 class GeneratedText(NamedTuple):
@@ -183,34 +126,32 @@ class GeneratedText(NamedTuple):
 
 
 def add_generated_text(totals: Totals, reference: GeneratedText, quantized: GeneratedText, truth: None) -> None:
-    add_classes(totals, reference.logits, quantized.logits, None)
-    totals.text_similarity.add(*edit_similarity(quantized.text, reference.text))
+    add_next_tokens(totals, reference.logits, quantized.logits)
+    same, characters = edit_similarity(quantized.text, reference.text)
+    totals.edit_distance.add(characters - same, characters)
+    totals.harms["characters"].add(characters - same, characters)
+
+
+class GeneratedTokens(NamedTuple):
+    """The `tokens` that a model generated, and its `logits` when teacher-forced on the float model's tokens."""
+
+    tokens: tuple[int, ...]
+    logits: np.ndarray
+
+
+def add_generated_tokens(totals: Totals, reference: GeneratedTokens, quantized: GeneratedTokens, truth: None) -> None:
+    add_next_tokens(totals, reference.logits, quantized.logits)
+    totals.equal_outputs.add(reference.tokens == quantized.tokens, 1)
 
 
 def add_match(match: Match, totals: Totals, reference: object, quantized: object, truth: object) -> None:
-    """Adds how well the quantized output matches the float output, and how well each matches the label, by `match`."""
-    totals.agreement.add(*match(quantized, reference))
+    """Adds outputs that come without probabilities, so that each change counts in full. `match` compares two."""
+    same, compared = match(quantized, reference)
+    totals.agreement.add(same, compared)
+    totals.harms["changes"].add(compared - same, compared)
     if truth is not None:
         totals.float_accuracy.add(*match(reference, truth))
         totals.accuracy.add(*match(quantized, truth))
-
-
-def remove_spaces(text: str) -> str:
-    return "".join(text.split())
-
-
-def equality(found: object, wanted: object) -> Terms:
-    return found == wanted, 1
-
-
-def text_equality(found: str, wanted: str) -> Terms:
-    """Compares two recognized texts. If both are empty, the sample does not count."""
-    return equality(found, wanted) if found or wanted else (0, 0)
-
-
-def line_f_score(found: Counter[str], wanted: Counter[str]) -> Terms:
-    """Returns the terms of the F-score between two multisets of text lines."""
-    return 2 * (found & wanted).total(), found.total() + wanted.total()
 
 
 def edit_similarity(found: Sequence[str], wanted: Sequence[str]) -> Terms:
@@ -220,57 +161,10 @@ def edit_similarity(found: Sequence[str], wanted: Sequence[str]) -> Terms:
     return Levenshtein.similarity(found, wanted), max(len(found), len(wanted))
 
 
-def cosine(found: np.ndarray, wanted: np.ndarray) -> Terms:
-    """Returns the cosine of two vectors, and a count of 1. The count is 0 if the wanted vector is all zeros."""
-    require_finite([wanted])
-    lengths = np.linalg.norm(found) * np.linalg.norm(wanted)
-    return np.vdot(found, wanted) / lengths if 0 < lengths < np.inf else 0, bool(wanted.any())
-
-
 def mask_overlap(found: np.ndarray, wanted: np.ndarray) -> Terms:
     """Returns the share of equal pixels, among those that are foreground in either mask."""
     foreground = (found != 0) | (wanted != 0)
     return (found == wanted)[foreground].sum(), foreground.sum()
-
-
-class Box(NamedTuple):
-    """A detected or labelled region. A labelled box without a class is "don't care": it may be found or missed."""
-
-    class_id: int | None
-    outline: "Polygon"
-
-    @classmethod
-    def from_points(cls, class_id: int | None, points: ArrayLike) -> "Box":
-        """Makes a box from a polygon's corners, or from two opposite corners of a rectangle."""
-        from shapely import geometry
-
-        corners = np.asarray(points, float).reshape(-1, 2)
-        outline = geometry.box(*corners.ravel()) if len(corners) == 2 else geometry.Polygon(corners)
-        return cls(class_id, outline.buffer(0))
-
-    def overlap(self, wanted: "Box") -> float:
-        """Returns the intersection over union, or 0 for a box of another class."""
-        if wanted.class_id not in (self.class_id, None):
-            return 0.0
-        shared = self.outline.intersection(wanted.outline).area
-        return shared / max(self.outline.area + wanted.outline.area - shared, 1e-9)
-
-
-def box_f_score(found: Sequence[Box], wanted: Sequence[Box], min_overlap: float) -> Terms:
-    """Returns the F-score, where each found box takes the unmatched wanted box that it overlaps most."""
-    unmatched = list(wanted)
-    matched = 0
-    ignored = 0
-    for box in found:
-        overlaps = [box.overlap(other) for other in unmatched]
-        if max(overlaps, default=0) < min_overlap:
-            continue
-        if unmatched.pop(int(np.argmax(overlaps))).class_id is None:
-            ignored += 1
-        else:
-            matched += 1
-    required = sum(box.class_id is not None for box in wanted)
-    return 2 * matched, len(found) - ignored + required
 
 
 class FoundItems(NamedTuple):
@@ -284,9 +178,16 @@ def _f_score(found: frozenset, wanted: frozenset) -> Terms:
     return 2 * len(found & wanted), len(found) + len(wanted)
 
 
-def _add_items(totals: Totals, reference: FoundItems, quantized: FoundItems, truth: frozenset | None) -> None:
-    """Adds the F1 between the two models' items and, given labels, each model's F1 against the labels."""
-    totals.f1_agreement.add(*_f_score(quantized.items, reference.items))
+def _add_items(
+    totals: Totals, reference: FoundItems, quantized: FoundItems, truth: frozenset | None, costs: np.ndarray
+) -> None:
+    """Adds the F1 between the two models' items and, given labels, each model's F1 against the labels.
+
+    `costs` are those of the changed choices that the items are read from. Each changed item costs their mean.
+    """
+    same, found = _f_score(quantized.items, reference.items)
+    totals.f1_agreement.add(same, found)
+    totals.harms["answers"].add((found - same) * costs.sum() / max(1, costs.size), found)
     if truth is not None:
         totals.float_f1.add(*_f_score(reference.items, truth))
         totals.f1.add(*_f_score(quantized.items, truth))
@@ -294,8 +195,10 @@ def _add_items(totals: Totals, reference: FoundItems, quantized: FoundItems, tru
 
 def add_spans(totals: Totals, reference: FoundItems, quantized: FoundItems, truth: frozenset | None) -> None:
     """Adds the F1 of extracted spans, and the error of the probabilities that they are read from."""
-    add_outputs(totals, [reference.outputs], [quantized.outputs], None)
-    _add_items(totals, reference, quantized, truth)
+    totals.outputs.add([reference.outputs], [quantized.outputs])
+    leads = 2 * reference.outputs - 1  # of yes over no
+    is_changed = (leads > 0) != (2 * quantized.outputs > 1)
+    _add_items(totals, reference, quantized, truth, np.abs(leads[is_changed]))
 
 
 def add_choices(totals: Totals, reference: FoundItems, quantized: FoundItems, truth: frozenset | None) -> None:
@@ -303,15 +206,32 @@ def add_choices(totals: Totals, reference: FoundItems, quantized: FoundItems, tr
 
     A choice is a token's tag, or a label's yes or no.
     """
-    add_classes(totals, reference.outputs, quantized.outputs, None)
-    _add_items(totals, reference, quantized, truth)
+    add_next_tokens(totals, reference.outputs, quantized.outputs)
+    _add_items(totals, reference, quantized, truth, _cost_changes(reference.outputs, quantized.outputs))
 
 
 def add_tags(totals: Totals, reference: FoundItems, quantized: FoundItems, truth: frozenset | None) -> None:
-    """Adds the agreement and the F1 of tags that a CRF has decoded."""
-    totals.agreement.add(np.sum(reference.outputs == quantized.outputs), len(reference.outputs))
+    """Adds the agreement and the F1 of tags that a CRF has decoded. They come without probabilities."""
+    changed = np.sum(reference.outputs != quantized.outputs)
+    totals.agreement.add(len(reference.outputs) - changed, len(reference.outputs))
+    totals.harms["changes"].add(changed, len(reference.outputs))
     if reference.items or quantized.items or truth:  # not every set of tags marks entities
-        _add_items(totals, reference, quantized, truth)
+        _add_items(totals, reference, quantized, truth, np.ones(1))
+
+
+def add_vector(totals: Totals, reference: np.ndarray, quantized: np.ndarray, truth: None) -> None:
+    """Adds the cosine of two embeddings. If float's is all zeros, the sample does not count."""
+    require_finite([reference])
+    is_counted = bool(reference.any())
+    lengths = np.linalg.norm(quantized) * np.linalg.norm(reference)
+    cosine = np.vdot(quantized, reference) / lengths if 0 < lengths < np.inf else 0
+    totals.harms["cosine"].add(is_counted - float(cosine), is_counted)
+
+
+def add_image_embedding(totals: Totals, reference: np.ndarray, quantized: np.ndarray, truth: None) -> None:
+    add_vector(totals, reference, quantized, None)
+    lost, count = totals.harms["cosine"].terms[-1]
+    totals.agreement.add(count - lost, count)
 
 
 class PooledEmbedding(NamedTuple):
@@ -323,8 +243,8 @@ class PooledEmbedding(NamedTuple):
 
 def add_embedding(totals: Totals, reference: PooledEmbedding, quantized: PooledEmbedding, truth: None) -> None:
     """Adds the hidden states' error and the vectors' cosine, and keeps the vectors for `neighbour_overlap`."""
-    add_outputs(totals, [reference.states], [quantized.states], None)
-    totals.cosine.add(*cosine(quantized.vector, reference.vector))
+    totals.outputs.add([reference.states], [quantized.states])
+    add_vector(totals, reference.vector, quantized.vector, None)
     totals.vectors[reference.vector.tobytes()] = reference.vector, quantized.vector  # a repeated text is no neighbour
 
 
@@ -355,19 +275,17 @@ class PassageScore(NamedTuple):
 
 
 def add_score(totals: Totals, reference: PassageScore, quantized: PassageScore, truth: None) -> None:
-    """Adds the error of a passage's score, and keeps both scores for `rank_correlation`."""
-    add_outputs(totals, [reference.score], [quantized.score], None)
+    """Adds the error of a passage's score, and keeps both scores for `lost_rank_correlation`."""
+    totals.outputs.add([reference.score], [quantized.score])
     totals.scores.append((reference.query, reference.score.item(), quantized.score.item()))
 
 
-def rank_correlation(scores: Sequence[tuple[Hashable, float, float]]) -> float | None:
-    """Returns Spearman's correlation between the float and the quantized scores, or None if it is undefined.
+def lost_rank_correlation(scores: Sequence[tuple[Hashable, float, float]]) -> Ratio:
+    """Returns 1 minus Spearman's correlation between the float and the quantized scores.
 
     If at least half of the samples belong to queries with three or more passages, it is the mean over those queries.
     Otherwise all samples are ranked together.
     """
-    from scipy.stats import spearmanr
-
     by_query = defaultdict(list)
     for query, *pair in scores:
         by_query[query].append(pair)
@@ -375,20 +293,16 @@ def rank_correlation(scores: Sequence[tuple[Hashable, float, float]]) -> float |
     if 2 * sum(map(len, rankings)) < len(scores):
         rankings = [[pair for _, *pair in scores]]
 
-    correlations = []
-    for reference, quantized in (np.array(pairs).T for pairs in rankings):
-        if len(reference) >= _MIN_RANKED and np.ptp(reference) > 0:
-            correlations.append(spearmanr(reference, quantized)[0] if np.ptp(quantized) > 0 else 0)
-    return float(np.mean(correlations)) if correlations else None
+    losses = [each for pairs in rankings if len(each := _rank_losses(*np.array(pairs).T))]
+    return Ratio([(float(loss), 1) for loss in (losses[0] if len(losses) == 1 else map(np.mean, losses))])
 
 
-class GeneratedTokens(NamedTuple):
-    """The `tokens` that a model generated, and its `logits` when teacher-forced on the float model's tokens."""
+def _rank_losses(reference: np.ndarray, quantized: np.ndarray) -> np.ndarray:
+    """Returns a value for each passage, whose mean is the lost correlation. It is empty if float has no ranking."""
+    from scipy.stats import rankdata, zscore
 
-    tokens: tuple[int, ...]
-    logits: np.ndarray
-
-
-def add_generated_tokens(totals: Totals, reference: GeneratedTokens, quantized: GeneratedTokens, truth: None) -> None:
-    add_classes(totals, reference.logits, quantized.logits, None)
-    totals.equal_outputs.add(reference.tokens == quantized.tokens, 1)
+    if len(reference) < _MIN_RANKED or np.ptp(reference) == 0:
+        return np.empty(0)
+    if np.ptp(quantized) == 0:
+        return np.ones(len(reference))
+    return np.square(zscore(rankdata(reference)) - zscore(rankdata(quantized))) / 2

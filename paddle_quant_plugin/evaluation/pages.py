@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .metrics import remove_spaces
+from .readings import remove_spaces
 from .report import Example, Outline, Picture
 
 Corners = tuple[tuple[float, float], ...]

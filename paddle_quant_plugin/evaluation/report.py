@@ -1,8 +1,19 @@
 """The schema of the report, which `--json` prints and report.json holds. Both omit a field that does not apply."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
+
+from .estimates import Estimate
+
+Loss = Literal["negligible", "noticeable", "serious", "unknown"]  # the grades of a loss of quality
+# What a loss is measured in. "answers" weighs each change by how sure float was, and "changes" counts each in full.
+Measure = Literal[
+    "labels", "answers", "changes", "kl", "characters", "cosine", "ranking", "outputs", "scores", "order", "extra text"
+]
+# The reasons why an evaluation may prove little. "noise" means that its inputs were random.
+Caveat = Literal["noise", "built-in data", "little data", "close call", "poor labels", "no prompts", "long texts"]
+Goal = Literal["fidelity", "speed", "check"]
 
 
 class Size(BaseModel):
@@ -65,6 +76,27 @@ class Example(BaseModel):
     picture: Picture | None = Field(default=None, exclude=True)
 
 
+class Harm(BaseModel):
+    """One measured loss, with the ends of its interval. It is in percent or points, unless it is a KL divergence.
+
+    It is negligible up to `negligible`, and serious above `serious`.
+    """
+
+    measure: Measure
+    value: float
+    low: float
+    high: float
+    negligible: float
+    serious: float
+
+    def grade(self, value: float | None = None) -> Loss:
+        """Returns the grade of the measured value, or of another."""
+        value = round(self.value if value is None else value, 9)  # 1 - 0.98 is a little over 2%
+        if value <= self.negligible:
+            return "negligible"
+        return "noticeable" if value <= self.serious else "serious"
+
+
 class Fidelity(BaseModel):
     """How close the quantized model stays to float.
 
@@ -74,10 +106,11 @@ class Fidelity(BaseModel):
         predictions: How many predictions, such as next tokens, were compared.
         kl: The mean KL(float ‖ quantized), in nats.
         agreement: How well the outputs match the float model's outputs, from 0 to 1, by the task's measure.
-        edit_distance: The share of a generated text's characters that differ from the float model's text.
+        edit_distance: The share of a text's characters that differ from the float model's text.
         equal_outputs: The share of the generated texts that equal the float model's text.
         f1_agreement: The F1, with what the float model finds as the truth.
         findings: How many spans, entities or labels a model finds in all the data: the mean of the two models.
+        harms: The losses that are graded. The first needs no labels, and gives way to any of the measure "labels".
         drop: The loss that `--max-drop` bounds, in `drop_unit`.
     """
 
@@ -96,12 +129,13 @@ class Fidelity(BaseModel):
     accuracy: float | None = None
     equal_outputs: float | None = None
     f1_agreement: float | None = None
-    findings: int | None = Field(default=None, exclude=True)
+    findings: int | None = None
     float_f1: float | None = None
     f1: float | None = None
     cosine: float | None = None
     top5_overlap: float | None = None
     rank_correlation: float | None = None
+    harms: list[Harm] = []
     drop: float
     drop_unit: str
     examples: list[Example]
@@ -115,6 +149,9 @@ class Speed(BaseModel):
 
     What was timed is a prompt of `prompt_tokens`, or else samples of `sample_tokens` on average, or else inputs such as
     the first sample, whose shape is `sample_shape`.
+
+    `spread` has the slow and the fast end of the result's tokens or samples per second, and `speedup_spread` those of
+    `speedup`. A result that was timed alone has no figure of the float model.
     """
 
     threads: int
@@ -129,26 +166,45 @@ class Speed(BaseModel):
     float_prompt_tokens_per_second: float | None = None
     float_tokens_per_second: float | None = None
     float_samples_per_second: float | None = None
-    speedup: float
+    spread: tuple[float, float] | None = None
+    speedup: float | None = None
+    speedup_spread: tuple[float, float] | None = None
     baselines: dict[str, float] = {}
 
     @classmethod
-    def from_sample_rates(cls, threads: int, baseline: str, rate: float, float_rate: float) -> "Speed":
-        return cls(
-            threads=threads,
-            baseline=baseline,
-            batch_size=1,
-            samples_per_second=rate,
-            float_samples_per_second=float_rate,
-            speedup=rate / float_rate,
-        )
+    def of_samples(cls, threads: int, rate: Estimate) -> "Speed":
+        return cls(threads=threads, batch_size=1, samples_per_second=rate.value, spread=(rate.low, rate.high))
+
+    def compare_with(self, baseline: str, float_speed: "Speed") -> "Speed":
+        """Returns this speed together with the float model's, which was measured on the same work."""
+        rate, float_rate = (each.tokens_per_second or each.samples_per_second for each in (self, float_speed))
+        assert rate and float_rate and self.spread and float_speed.spread
+        figures = {
+            "baseline": baseline,
+            "float_prompt_tokens_per_second": float_speed.prompt_tokens_per_second,
+            "float_tokens_per_second": float_speed.tokens_per_second,
+            "float_samples_per_second": float_speed.samples_per_second,
+            "speedup": rate / float_rate,
+            "speedup_spread": (self.spread[0] / float_speed.spread[1], self.spread[1] / float_speed.spread[0]),
+        }
+        return self.model_copy(update=figures)
+
+
+class Candidate(BaseModel):
+    """One model that a search has measured. `loss` is in `Budget.unit`, and `layers` counts the layers of each kind."""
+
+    layers: dict[str, int]
+    bytes: int
+    loss: float
+    passes: bool
+    is_chosen: bool = False
 
 
 class Budget(BaseModel):
     """Whether the user's limit on the loss (`max_drop`) or on the size (`max_size`) was met.
 
     `raised` names the layers that got more bits or stayed in float. For a dynamic-graph model it maps each to its new
-    format.
+    format. The `candidates` were held to a `limit`, in `unit`.
     """
 
     max_drop: float | None
@@ -156,6 +212,9 @@ class Budget(BaseModel):
     met: bool
     raised: dict[str, str] | list[str]
     drop: float | None
+    limit: float | None = None
+    unit: str | None = None
+    candidates: list[Candidate] = []
 
 
 class TrainingSummary(BaseModel):
@@ -167,43 +226,28 @@ class TrainingSummary(BaseModel):
     last_loss: float
 
 
-Loss = Literal["negligible", "noticeable", "serious", "unknown"]  # the grades of a loss of quality
-# The reasons why an evaluation may prove little. "noise" means that its inputs were random.
-Caveat = Literal["noise", "built-in data", "little data", "no prompts", "long texts"]
-Goal = Literal["fidelity", "speed", "check"]
-
-
-class GradedMetric(NamedTuple):
-    """A measured loss with its limits: `value` is negligible up to `negligible`, and serious above `serious`."""
-
-    measure: Literal["kl", "labels", "answers", "characters"]
-    value: float
-    negligible: float
-    serious: float
-
-
 class Verdict(BaseModel):
     """The grade of a quantized model's loss of quality. `doubts` say why the evaluation behind it proves little.
 
     Attributes:
         next_command: The command that we suggest running next.
         goal: What that command is for: less loss, more speed or a better evaluation.
-        metric: The figure that decided the grade.
-        enough_samples: How many samples the task needs for a sound evaluation.
-        stage: If a pipeline is graded by its worst model, the name of that model.
+        harm: The figure that decided the grade.
+        samples_needed: How many samples would lift the doubt "little data" or "close call", if any number would.
+        stage: If a pipeline is graded by one of its models, the name of that model.
     """
 
     loss: Loss
     doubts: list[Caveat] = []
     next_command: str | None = None
-    goal: Goal | None = Field(default=None, exclude=True)
-    metric: GradedMetric | None = Field(default=None, exclude=True)
-    enough_samples: int | None = Field(default=None, exclude=True)
-    stage: str | None = Field(default=None, exclude=True)
+    goal: Goal | None = None
+    harm: Harm | None = None
+    samples_needed: int | None = None
+    stage: str | None = None
 
     @property
     def only_seems_negligible(self) -> bool:
-        return self.loss == "negligible" and bool(self.doubts)
+        return self.loss == "negligible" and any(doubt != "built-in data" for doubt in self.doubts)
 
 
 class Report(BaseModel):

@@ -4,19 +4,22 @@ A quantized folder may be shared, so its files hold neither the user's samples n
 shows the samples, is written beside the folder.
 """
 
+import difflib
 import functools
 import itertools
 import logging
 import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jinja2
 
 from ..result_files import LOG_NAME, PAGE_NAME, REPORT_NAME, redact_data_paths
 from ..runtime.model_folders import write_json
-from .report import LayerReport, Report
-from .summary import comparison_rows, detail_lines
-from .verdict import command_caption, explain_verdict, headline
+from .report import LayerReport, Outline, Report
+from .summary import candidate_rows, comparison_rows, detail_lines
+from .text import size_text
+from .wording import command_caption, explain_verdict, headline
 
 _log = logging.getLogger(__name__)
 
@@ -24,6 +27,7 @@ _TEMPLATE = Path(__file__).with_name("report.html.jinja")
 _GENERATOR = b'<meta name="generator" content="paddle-quant-plugin">'
 _HEAD_BYTES = 1000
 _OWNER_ONLY = 0o600
+_LEAST_LIKENESS = 0.4  # of two readings of one line
 
 
 def redact_report(report: Report) -> Report:
@@ -82,6 +86,23 @@ def _is_our_page(path: Path) -> bool:
         return _GENERATOR in file.read(_HEAD_BYTES)
 
 
+def _split_at_differences(text: str, other: str) -> Iterator[tuple[str, bool]]:
+    """Yields a text in pieces, each with whether the other text lacks it."""
+    for kind, start, end, _, _ in difflib.SequenceMatcher(None, text, other, autojunk=False).get_opcodes():
+        if end > start:
+            yield text[start:end], kind != "equal"
+
+
+def _pair_lines(reference: Sequence[Outline], quantized: Sequence[Outline]) -> Iterator[tuple[str, str]]:
+    """Yields the lines that only one model read, each beside the other model's likeliest reading of it."""
+    unpaired = [outline.text for outline in quantized if outline.differs]
+    for outline in reference:
+        if outline.differs:
+            closest = difflib.get_close_matches(outline.text, unpaired, n=1, cutoff=_LEAST_LIKENESS)
+            yield outline.text, unpaired.pop(unpaired.index(closest[0])) if closest else ""
+    yield from (("", text) for text in unpaired)
+
+
 @functools.cache
 def _template() -> jinja2.Template:
     return jinja2.Template(_TEMPLATE.read_text("utf-8"), autoescape=True, trim_blocks=True, lstrip_blocks=True)
@@ -106,6 +127,11 @@ def _render_page(report: Report, log: str) -> str:
         command_caption=command_caption(verdict),
         rows=comparison_rows(report),
         details=detail_lines(report),
+        budget=report.budget,
+        candidate_rows=candidate_rows,
+        size_text=size_text,
+        pair_lines=_pair_lines,
+        split_at_differences=_split_at_differences,
         layers=layers,
         largest=max((layer.error or 0 for layer in layers.values()), default=0),
         examples=examples,

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from . import tasks
-from .report import Fidelity, Report, Speed
-from .text import EMPTY, Text, join_texts, pad_latin, pluralize, size_text, translate
+from .report import Budget, Fidelity, Report, Speed
+from .text import EMPTY, Text, join_sentences, join_texts, pad_latin, pluralize, size_text, translate
 
 ROOT_LAYER_NAME = "the model's own weights"  # shown for the root layer, whose name is empty
 _MAX_LISTED_LAYERS = 4
@@ -28,6 +28,16 @@ _PERPLEXITY_MEANING = Text(
     "How unsure the model is of the text's next token. Lower is better.", "模型对下一个 token 的不确定程度，越低越好。"
 )
 _F1_MEANING = Text("How well it finds what your labels mark, and nothing else.", "按你的标注，综合衡量是否找全、找准。")
+_ACCURACIES = {
+    tasks.PAGE_READING.name: (
+        Text("Characters right", "字符准确率"),
+        Text("The share of the labelled characters that it reads.", "标注的字符中读对的比例。"),
+    ),
+    tasks.SPAN_EXTRACTION.name: (
+        Text("Exact match", "完全匹配率"),
+        Text("The share of its answers that equal one of yours.", "与你的某个答案完全相同的比例。"),
+    ),
+}
 
 # The fields of `Fidelity` that have no figure for the float model, with their titles and formats.
 _RELATIVE_METRICS = {
@@ -59,7 +69,7 @@ _MEANINGS = {
     "equal_outputs": Text("The share of its texts that equal float's.", "生成的文本与浮点模型完全相同的比例。"),
     "edit_distance": Text("The share of its characters that differ from float's.", "与浮点模型不同的字符所占的比例。"),
     "relative_error": Text(
-        "How far its outputs are from float's, as a share of their size.", "输出数值相对浮点模型的误差。"
+        "How far its worst output is from float's, as a share of its size.", "误差最大的输出相对浮点模型的误差。"
     ),
 }
 
@@ -71,7 +81,7 @@ _COMPARED_THINGS = {
     tasks.TEXT_TO_TEXT.name: _TOKENS,
     tasks.DOCUMENT_READING.name: _TOKENS,
     tasks.TEXT_MATCH.name: Text("lines of text", "文本行"),
-    tasks.LINES.name: Text("lines of text", "文本行"),
+    tasks.PAGE_READING.name: Text("lines of text", "文本行"),
     tasks.BOXES.name: Text("boxes", "检测框"),
     tasks.TABLE_STRUCTURE.name: Text("table tags", "表格结构标记"),
     tasks.FORMULA.name: Text("characters", "字符"),
@@ -103,26 +113,37 @@ def _speed_rows(speed: Speed) -> Iterator[TableRow]:
     if speed.tokens_per_second:
         tokens = speed.prompt_tokens
         work = Text(f"Writing after a prompt of {tokens} tokens", f"在 {tokens} 个 token 的提示之后生成")
-        cells = _speed_cells(speed.float_tokens_per_second, speed.tokens_per_second, baseline)
+        cells = _speed_cells(speed.float_tokens_per_second, speed.tokens_per_second, baseline, speed)
         yield TableRow(Text("Decode tokens/s", "生成（token/秒）"), _describe_timing(work, speed), *cells)
 
         work = Text(f"Reading a prompt of {tokens} tokens", f"读入 {tokens} 个 token 的提示")
         cells = _speed_cells(speed.float_prompt_tokens_per_second, speed.prompt_tokens_per_second, baseline)
         yield TableRow(Text("Prompt tokens/s", "读入（token/秒）"), _describe_timing(work, speed), *cells)
         return
-    cells = _speed_cells(speed.float_samples_per_second, speed.samples_per_second, baseline)
+    cells = _speed_cells(speed.float_samples_per_second, speed.samples_per_second, baseline, speed)
     yield TableRow(Text("Samples/s", "样本数/秒"), _describe_timing(_describe_samples(speed), speed), *cells)
     for engine, rate in list(speed.baselines.items())[1:]:
         yield TableRow(EMPTY, EMPTY, *_speed_cells(rate, speed.samples_per_second, engine))
 
 
-def _speed_cells(float_rate: float | None, rate: float | None, baseline: str) -> tuple[str, str, Text]:
+def _speed_cells(
+    float_rate: float | None, rate: float | None, baseline: str, spread_of: Speed | None = None
+) -> tuple[str, str, Text]:
     """Returns a row's last three cells: the float model's rate, the quantized model's rate and their ratio."""
-    assert float_rate and rate
+    assert rate
+    spread = describe_spread(spread_of) if spread_of else EMPTY
+    if float_rate is None:
+        return "", _format_rate(rate), spread
     name = translate(baseline)
     ratio = rate / float_rate
     change = Text(f"{ratio:.1f} times {name.english}", f"{pad_latin(name.chinese).lstrip()}的 {ratio:.1f} 倍")
-    return _format_rate(float_rate), _format_rate(rate), change
+    return _format_rate(float_rate), _format_rate(rate), join_sentences(change, spread) if spread_of else change
+
+
+def describe_spread(speed: Speed) -> Text:
+    """Returns the spread of the speedup or, without one, of the rate, in brackets."""
+    low, high = map(_format_rate, speed.speedup_spread or speed.spread or ())
+    return Text(f"({low} to {high})", f"（{low} 至 {high}）")
 
 
 def _format_rate(rate: float) -> str:
@@ -161,7 +182,8 @@ def fidelity_rows(fidelity: Fidelity) -> Iterator[TableRow]:
         yield TableRow(Text("Perplexity", "困惑度"), _PERPLEXITY_MEANING, *cells)
     if fidelity.accuracy is not None and fidelity.float_accuracy is not None:
         meaning = Text(f"{match.english} your labels.", f"与你的标注相比，{match.chinese}。")
-        yield TableRow(Text("Accuracy", "准确率"), meaning, *_score_cells(fidelity.float_accuracy, fidelity.accuracy))
+        title, meaning = _ACCURACIES.get(fidelity.task, (Text("Accuracy", "准确率"), meaning))
+        yield TableRow(title, meaning, *_score_cells(fidelity.float_accuracy, fidelity.accuracy))
     if fidelity.f1 is not None and fidelity.float_f1 is not None:
         yield TableRow(Text.same("F1"), _F1_MEANING, *_score_cells(fidelity.float_f1, fidelity.f1))
 
@@ -170,6 +192,18 @@ def fidelity_rows(fidelity: Fidelity) -> Iterator[TableRow]:
         figure = getattr(fidelity, field)
         if figure is not None:
             yield TableRow(title, meanings[field], quantized=format(figure, style))
+
+
+def candidate_rows(budget: Budget) -> Iterator[tuple[Text, ...]]:
+    """Yields a heading, and then a row for each model that the search measured, the smallest first."""
+    unit = translate(budget.unit or "")
+    loss = Text(f"Loss ({unit.english})", f"损失（{unit.chinese}）")
+    yield _WEIGHTS[0], loss, Text(f"Within {budget.limit:g}", f"不超过 {budget.limit:g}"), Text("Layers", "量化的层")
+    for each in sorted(budget.candidates, key=lambda each: each.bytes):
+        outcome = Text("yes", "是") if each.passes else Text("no", "否")
+        if each.is_chosen:
+            outcome = Text(f"{outcome.english}, chosen", f"{outcome.chinese}，已选用")
+        yield Text.same(size_text(each.bytes)), Text.same(f"{each.loss:.3g}"), outcome, _count_layers(each.layers)
 
 
 def detail_lines(report: Report) -> Iterator[Text]:
@@ -202,7 +236,7 @@ def _scheme_line(report: Report) -> Text:
     algorithm = report.recipe.get("algorithm")
     parts = [Text(f"Scheme: {scheme} by {algorithm}", f"方案：{scheme}，算法 {algorithm}")]
     if report.recipe.get("rotate"):
-        parts.append(Text("rotated", "已旋转"))
+        parts.append(Text("rotated, so that it cannot be exported", "已旋转，因此不能导出"))
     if report.recipe.get("static_activations"):
         parts.append(Text("with static activations", "激活使用固定的缩放系数"))
     line = join_texts(parts, Text(", ", "，"))

@@ -3,16 +3,14 @@
 An "answer" is a model's output for one sample, and the "truth" is that sample's label.
 """
 
-import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from . import metrics
-from .metrics import Totals
-
-FAR_FROM_FLOAT = 10.0  # percent
+from . import boxes, metrics, questions, readings
+from .report import Measure
+from .totals import Totals
 
 
 class Limits(NamedTuple):
@@ -22,16 +20,25 @@ class Limits(NamedTuple):
     serious: float
 
 
-ANSWER_LIMITS = Limits(2, FAR_FROM_FLOAT)  # percent of the answers
-LABEL_LIMITS = Limits(1, 5)  # points of accuracy or F1; a changed answer is not always worse
-CHARACTER_LIMITS = Limits(1, 5)  # percent
+POINT_LIMITS = Limits(1, 5)  # points of accuracy or F1
+PAGE_LIMITS = Limits(0.5, 3)  # points of the characters on a page
+CHANGE_LIMITS = Limits(2, 10)  # percent. A changed answer is not always a worse one.
+TEXT_LIMITS = Limits(1, 5)  # percent of the characters or tags that a model generates
 KL_LIMITS = Limits(0.02, 0.2)  # the perplexity rises by about 2% and 20%
+# These are for what a user gets beside a task's main answer, in percent.
+SIDE_LIMITS: dict[Measure, Limits] = {
+    "characters": TEXT_LIMITS,
+    "scores": Limits(5, 15),
+    "order": CHANGE_LIMITS,
+    "extra text": Limits(5, 15),
+}
 
 # How many samples a sound evaluation needs. A fault that spoils 2% of the answers shows in 150 samples with a chance of
 # 95%. A page or a vector reveals more than a single answer does, so fewer of them are needed.
-_ENOUGH_ANSWERS = 150
-_ENOUGH_VECTORS = 30
-_ENOUGH_PAGES = 10
+ENOUGH_ANSWERS = 150
+ENOUGH_VECTORS = 30
+ENOUGH_PAGES = 10
+ENOUGH_TOKENS = 2000
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,19 +48,24 @@ class Task:
     Attributes:
         name: The task's name in the report.
         add: Adds one sample to the totals, given the float answer, the quantized answer and the truth or None.
-        limits: The grade's limits on the distance from float, in percent. If None, the KL divergence is graded.
+        measure: What its loss is graded in where there are no labels, within `limits`.
+        score: What labels score, within `label_limits`.
         enough_samples: An evaluation on fewer samples is reported as weak.
         has_small_answers: Whether the float answers to thousands of samples can be kept in memory.
-        tolerance: A cap on the distance from float, in percent, that is accepted by default when we search for layers
-            that need more bits. It is set for measures that change little even when the model is damaged.
+        is_delicate: A static graph gets more bits by default for any loss above negligible, and not only a serious one.
+        chance_score: What a model scores on labels that belong to other data.
     """
 
     name: str
     add: Callable[[Totals, Any, Any, Any], None]
-    limits: Limits | None = ANSWER_LIMITS
-    enough_samples: int = _ENOUGH_ANSWERS
+    measure: Measure = "answers"
+    limits: Limits = POINT_LIMITS
+    enough_samples: int = ENOUGH_ANSWERS
+    score: str = "accuracy"
+    label_limits: Limits = POINT_LIMITS
     has_small_answers: bool = True
-    tolerance: float = math.inf
+    is_delicate: bool = False
+    chance_score: float = 0
 
 
 @dataclass(frozen=True)
@@ -74,54 +86,48 @@ class Answer:
     sample_count: int = 1
 
 
-def _scored_by(match: metrics.Match) -> Callable[[Totals, Any, Any, Any], None]:
-    """Returns a `Task.add` that compares answers by the function `match`."""
-    return partial(metrics.add_match, match)
-
+_LargeTask = partial(Task, has_small_answers=False)
 
 # The answer is a list of arrays.
-OUTPUT_ERROR = Task("output error", metrics.add_outputs, enough_samples=_ENOUGH_VECTORS, has_small_answers=False)
-CLASS_SCORES = Task(
-    OUTPUT_ERROR.name, metrics.add_class_scores, enough_samples=_ENOUGH_VECTORS, has_small_answers=False
-)
-FEATURES = Task("features", metrics.add_outputs, Limits(10, 30), _ENOUGH_VECTORS, has_small_answers=False)
+OUTPUT_ERROR = _LargeTask("output error", metrics.add_outputs, "outputs", CHANGE_LIMITS, ENOUGH_VECTORS)
+CLASS_SCORES = _LargeTask(OUTPUT_ERROR.name, metrics.add_class_scores, "outputs", CHANGE_LIMITS, ENOUGH_VECTORS)
+FEATURES = _LargeTask("features", metrics.add_features, "outputs", Limits(10, 30), ENOUGH_VECTORS)
 
 # The answer is logits [predictions, classes], and the truth a class for each prediction.
-LANGUAGE_MODEL = Task("language model", metrics.add_next_tokens, limits=None, has_small_answers=False)
+LANGUAGE_MODEL = _LargeTask("language model", metrics.add_next_tokens, "kl", KL_LIMITS)
 SEQUENCE_CLASSIFICATION = Task("sequence classification", metrics.add_classes)
-TOKEN_CLASSIFICATION = Task("token classification", metrics.add_classes, has_small_answers=False)
-SPAN_EXTRACTION = Task("span extraction", metrics.add_span, limits=None)
+TOKEN_CLASSIFICATION = _LargeTask("token classification", metrics.add_classes)
 
-# The answer is one of the named tuples in metrics.py. The truth, if there is one, is the set of items to find.
-INFORMATION_EXTRACTION = Task("information extraction", metrics.add_spans)
-MULTI_LABEL = Task("multi-label classification", metrics.add_choices)
-ENTITIES = Task(TOKEN_CLASSIFICATION.name, metrics.add_choices)
-DECODED_TAGS = Task(TOKEN_CLASSIFICATION.name, metrics.add_tags)
-TEXT_EMBEDDING = Task("text embedding", metrics.add_embedding, Limits(0.5, 5), _ENOUGH_VECTORS, has_small_answers=False)
-RANKING = Task("ranking", metrics.add_score)
-TEXT_TO_TEXT = Task(
-    "text to text", metrics.add_generated_tokens, limits=None, enough_samples=_ENOUGH_VECTORS, has_small_answers=False
-)
-
-# The answer is a `GeneratedText`.
-DOCUMENT_READING = Task(
-    "document reading", metrics.add_generated_text, limits=None, enough_samples=_ENOUGH_PAGES, has_small_answers=False
-)
+# The answer is a named tuple from the module of the task's `add`.
+SPAN_EXTRACTION = Task("span extraction", questions.add_answer, score="F1")
+INFORMATION_EXTRACTION = Task("information extraction", metrics.add_spans, score="F1")
+MULTI_LABEL = Task("multi-label classification", metrics.add_choices, score="F1")
+ENTITIES = Task(TOKEN_CLASSIFICATION.name, metrics.add_choices, score="F1")
+DECODED_TAGS = Task(TOKEN_CLASSIFICATION.name, metrics.add_tags, "changes", CHANGE_LIMITS, score="F1")
+TEXT_EMBEDDING = _LargeTask("text embedding", metrics.add_embedding, "cosine", Limits(0.5, 5), ENOUGH_VECTORS)
+RANKING = Task("ranking", metrics.add_score, "ranking", CHANGE_LIMITS)
+TEXT_TO_TEXT = _LargeTask("text to text", metrics.add_generated_tokens, "kl", KL_LIMITS, ENOUGH_VECTORS)
+DOCUMENT_READING = _LargeTask("document reading", metrics.add_generated_text, "kl", KL_LIMITS, ENOUGH_PAGES)
 
 # The answer is what postprocessing made of the outputs.
-TOP_1 = Task("top-1", _scored_by(metrics.equality))
-TEXT_MATCH = Task("text match", _scored_by(metrics.text_equality))
-LINES = Task("line F-score", _scored_by(metrics.line_f_score), enough_samples=_ENOUGH_PAGES)
-BOXES = Task("box F-score", _scored_by(partial(metrics.box_f_score, min_overlap=0.5)), enough_samples=_ENOUGH_PAGES)
-# In a pipeline, a box that has moved gives the next model a different crop, so boxes must match almost exactly.
-CROPS = Task("box F-score", _scored_by(partial(metrics.box_f_score, min_overlap=0.95)), enough_samples=_ENOUGH_PAGES)
-TABLE_STRUCTURE = Task(
-    "table structure", _scored_by(metrics.edit_similarity), CHARACTER_LIMITS, _ENOUGH_VECTORS, tolerance=2
+TOP_1 = Task("top-1", metrics.add_top_class)
+TEXT_MATCH = Task("text match", readings.add_line)
+PAGE_READING = Task(
+    "page reading",
+    readings.add_page,
+    limits=PAGE_LIMITS,
+    enough_samples=ENOUGH_PAGES,
+    score="character accuracy",
+    label_limits=PAGE_LIMITS,
+    chance_score=0.4,  # any line resembles some stretch of a page
 )
-FORMULA = Task(
-    "formula edit similarity", _scored_by(metrics.edit_similarity), CHARACTER_LIMITS, _ENOUGH_VECTORS, tolerance=2
+BOXES = Task("box F-score", boxes.add_boxes, enough_samples=ENOUGH_PAGES)
+_add_edits = partial(metrics.add_match, metrics.edit_similarity)
+TABLE_STRUCTURE = Task("table structure", _add_edits, "changes", TEXT_LIMITS, ENOUGH_VECTORS, is_delicate=True)
+FORMULA = Task("formula edit similarity", _add_edits, "changes", TEXT_LIMITS, ENOUGH_VECTORS, is_delicate=True)
+EMBEDDING = Task(
+    "embedding cosine", metrics.add_image_embedding, "cosine", Limits(0.5, 1), ENOUGH_VECTORS, is_delicate=True
 )
-# A cosine of 0.995 is an error of 10%. The tolerance is stricter than that limit, because the search is measured on
-# samples that the weights were also calibrated on.
-EMBEDDING = Task("embedding cosine", _scored_by(metrics.cosine), Limits(0.5, 1), _ENOUGH_VECTORS, tolerance=0.3)
-MASKS = Task("mask overlap", _scored_by(metrics.mask_overlap), enough_samples=_ENOUGH_PAGES, has_small_answers=False)
+MASKS = _LargeTask(
+    "mask overlap", partial(metrics.add_match, metrics.mask_overlap), "changes", CHANGE_LIMITS, ENOUGH_PAGES
+)

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..evaluation import tasks
 from ..evaluation.fidelity import Reference, measure
-from ..evaluation.metrics import squared_error
+from ..evaluation.outputs import squared_error
 from ..evaluation.report import Fidelity
 from ..evaluation.tasks import Answer
 

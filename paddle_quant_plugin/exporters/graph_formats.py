@@ -10,7 +10,7 @@ from paddle.nn import Layer
 
 from ..engines.engine import ONNX_RUNTIME, PADDLE_INFERENCE, load_graph, load_onnx, load_program, stock_engine
 from ..errors import QuantizationError
-from ..evaluation.metrics import require_finite
+from ..evaluation.outputs import require_finite
 from ..evaluation.report import Speed
 from ..evaluation.speed import QUICK_ROUNDS, describe_slowdown, samples_per_second
 from ..graphs.files import STEM, GraphFiles
@@ -76,9 +76,10 @@ def write_onnx(job: Export) -> dict[str, Any]:
     graphs = {"float": load_onnx(lowering.remove_fake_quantizers(network).model()), "export": load_onnx(path)}
     rates = samples_per_second(graphs, traced.feeds[:_TIMED_BATCHES], QUICK_ROUNDS)
     baseline = f"{ONNX_RUNTIME.title} float32"
-    report["speed"] = Speed.from_sample_rates(thread_count(), baseline, rates["export"], rates["float"])
-    slow = describe_slowdown(report["speed"].speedup, baseline)
-    if slow and 1 / rates["float"] >= _MIN_RELIABLE_SECONDS:
+    speed, float_speed = (Speed.of_samples(thread_count(), rates[name]) for name in ("export", "float"))
+    report["speed"] = speed.compare_with(baseline, float_speed)
+    slow = describe_slowdown(report["speed"], baseline)
+    if slow and 1 / rates["float"].value >= _MIN_RELIABLE_SECONDS:
         report["warnings"].append(slow)
     return report
 

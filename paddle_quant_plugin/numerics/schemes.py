@@ -36,6 +36,8 @@ class Scheme:
     weight_only: bool = False
 
 
+# A static graph starts from w8a8. workflows/dynamic/auto.py has the start of any other model.
+AUTO = Scheme("auto", _INT8, activations="int8", algorithm="smoothquant+gptq")
 SCHEMES = (
     Scheme("w8a8", _INT8, activations="int8", algorithm="smoothquant+gptq", aliases=("int8",)),
     Scheme("w8a16", _INT8, activations="int16", algorithm="gptq", aliases=("w8",), weight_only=True),
@@ -48,6 +50,7 @@ SCHEMES = (
         weight_only=True,
     ),
     Scheme("w16", GraphFormat(16), activations="int16"),
+    AUTO,
 )
 
 

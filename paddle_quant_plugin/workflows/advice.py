@@ -2,6 +2,9 @@
 
 A result is a quantized model's folder. Nothing is suggested for a good result that was evaluated on sound data. A
 remedy is a change of the recipe's options.
+
+The remedy for loss and for slowness alike is the scheme `auto`, which measures its own candidates. What is suggested
+after `auto` leads away from it for good, so following advice always ends.
 """
 
 import json
@@ -13,19 +16,19 @@ from typing import Any
 
 from .. import plugins
 from ..evaluation.report import Goal, Report, Verdict
-from ..evaluation.speed import SLOWDOWN_THRESHOLD, SPEEDUP_THRESHOLD
+from ..evaluation.speed import judge_speed
+from ..numerics.schemes import AUTO
 from ..plugin_api import Location
 from ..recipe import KV_INT8, Recipe, recipe_record
 from ..result_files import YOUR_DATA
 from ..runtime.shell import command_text
 
 _PROGRAM = "paddle-quant"
-_DEFAULT_MAX_DROP = 2.0
-_MIN_INT8_BITS = 7  # an int8 static graph keeps its dense weights in 7 bits
-_FOUR_BIT_OPTIONS = {"group_size": None, "symmetric": False, "max_size": None}
+# `auto` chooses these itself.
+_FORMAT_OPTIONS = ("algorithm", "group_size", "rotate", "symmetric", "static_kv", "max_drop", "max_size")
 _NEVER_SUGGESTED = ("algorithm", "bits")  # a scheme's default algorithm is best, and `bits` needs a recipe file
 _FEW_CALIBRATION_SAMPLES = 32
-_UNFIT_DATA = frozenset(("no prompts", "long texts"))  # a poor grade may then be the data's fault
+_UNFIT_DATA = frozenset(("no prompts", "long texts", "poor labels"))  # a poor grade may then be the data's fault
 _EVALUATION_LIMITS = ("eval_samples", "eval_seqlen")
 _CALIBRATION_LIMITS = ("calib_samples", "calib_seqlen")
 
@@ -111,7 +114,7 @@ def _suggest(report: Report, verdict: Verdict, invocation: Invocation) -> tuple[
     if verdict.loss == "unknown" or _UNFIT_DATA.intersection(verdict.doubts):
         return "check", _evaluation_command(report, invocation)
     if verdict.loss in ("noticeable", "serious"):
-        changes = _graph_remedy(report, verdict) if _is_static_graph(report) else _eager_remedy(report, verdict)
+        changes = _fidelity_remedy(report)
         if changes is None:
             return None
         wider_check = _defaults(_EVALUATION_LIMITS) if "little data" in verdict.doubts else {}
@@ -121,14 +124,18 @@ def _suggest(report: Report, verdict: Verdict, invocation: Invocation) -> tuple[
     changes = _speed_remedy(report)
     if changes:
         return "speed", invocation.quantize_command(report.recipe, changes)
-    return ("check", _evaluation_command(report, invocation)) if verdict.doubts else None
+    is_unsettled = verdict.doubts and (verdict.doubts != ["close call"] or verdict.samples_needed)
+    return ("check", _evaluation_command(report, invocation)) if is_unsettled else None
 
 
 def _evaluation_command(report: Report, invocation: Invocation) -> str:
     """Returns the command that evaluates the result on data that the user has yet to name."""
-    if isinstance(invocation, CommandLine) and not report.stages:  # `eval` takes no pipeline
-        return command_text([_PROGRAM, "eval", str(invocation.result), "--eval", YOUR_DATA])
-    return invocation.quantize_command(report.recipe, {"eval": YOUR_DATA} | _defaults(_EVALUATION_LIMITS))
+    needed = report.verdict.samples_needed if report.verdict and "close call" in report.verdict.doubts else None
+    if isinstance(invocation, CommandLine):
+        count = ["--eval-samples", str(needed)] if needed else []
+        return command_text([_PROGRAM, "eval", str(invocation.result), "--eval", YOUR_DATA, *count])
+    changes = {"eval": YOUR_DATA} | _defaults(_EVALUATION_LIMITS) | {"eval_samples": needed}
+    return invocation.quantize_command(report.recipe, changes)
 
 
 def _is_static_graph(report: Report) -> bool:
@@ -145,23 +152,31 @@ def _change_scheme(report: Report, scheme: str) -> dict[str, Any]:
     return {"scheme": report.recipe["scheme"].replace(_weight_scheme(report), scheme, 1)}
 
 
-def _eager_remedy(report: Report, verdict: Verdict) -> Options | None:
-    """Returns the cheapest change of options that lowers a dynamic-graph (eager) model's loss, if there is one."""
+def _to_auto(report: Report) -> dict[str, Any]:
+    """Returns the change to `auto`. A static graph keeps its static activations, which say where it is deployed."""
+    changes = _change_scheme(report, AUTO.name) | _defaults(_FORMAT_OPTIONS) | _more_calibration(report.recipe)
+    if not _is_static_graph(report):
+        return changes | {"static_activations": False}
+    is_calibrated = any(part.calibration for part in (report, *report.stages.values()))
+    return changes if is_calibrated else changes | {"calib": YOUR_DATA}
+
+
+def _fidelity_remedy(report: Report) -> Options | None:
+    """Returns a change of options that lowers the loss, if there is one."""
     recipe = report.recipe
-    more_calibration = _more_calibration(recipe)
-    if recipe["static_activations"] or recipe["static_kv"]:
-        return {"static_activations": False, "static_kv": False} | more_calibration
-    if _weight_scheme(report) == KV_INT8:
-        return None
-    is_harmed_by_training = report.training and verdict.loss == "serious"
-    if recipe["algorithm"] == "rtn" or is_harmed_by_training or more_calibration:
-        return {"algorithm": "auto"} | more_calibration
-    layers = [layer for part in (report, *report.stages.values()) for layer in part.per_layer.values()]
-    if any(layer.bits < _MIN_INT8_BITS for layer in layers):
-        return _same_size_remedy(report, verdict) or _change_scheme(report, "w8a8") | _FOUR_BIT_OPTIONS
-    if _weight_scheme(report) == "w8a8":
-        return _change_scheme(report, "w8a16")
-    return _tighter_budget(report, verdict)
+    scheme = _weight_scheme(report)
+    if scheme in (KV_INT8, "w16"):
+        return {"static_kv": False} if recipe["static_kv"] else None
+    if _is_static_graph(report) and scheme == "w8a16":
+        return {"scheme": "w16"}
+    if scheme != AUTO.name or recipe["max_drop"] is not None or recipe["max_size"] is not None:
+        return _to_auto(report)
+    if not _is_static_graph(report):
+        return {"scheme": AUTO.name, "static_kv": False} if recipe["scheme"] != scheme else None
+    # Each model of the pipeline is within its own limit, or `auto` was held to other data.
+    if recipe["calib"] is None:
+        return {"calib": YOUR_DATA}
+    return {"scheme": "w16", "static_activations": False}
 
 
 def _more_calibration(recipe: Options) -> dict[str, Any]:
@@ -170,48 +185,11 @@ def _more_calibration(recipe: Options) -> dict[str, Any]:
     return _defaults(_CALIBRATION_LIMITS) if count is not None and count < _FEW_CALIBRATION_SAMPLES else {}
 
 
-def _same_size_remedy(report: Report, verdict: Verdict) -> Options | None:
-    """Returns a change that costs no bits: the user's own calibration data, or else rotation.
-
-    Each removes about a fifth of the loss, which is too little to mend a serious loss.
-    """
-    if verdict.loss == "serious" or report.training:
-        return None
-    if report.recipe["calib"] is None:
-        return {"calib": YOUR_DATA}
-    return None if report.recipe.get("rotate") else {"rotate": True}
-
-
-def _graph_remedy(report: Report, verdict: Verdict) -> Options | None:
-    """Returns the cheapest change of options that lowers the loss of a static-graph model or a pipeline, if any."""
-    scheme = _weight_scheme(report)
-    if scheme != "w8a8":
-        return None if scheme == "w16" else {"scheme": "w16"}
-    if report.recipe["calib"] is None:
-        return {"calib": YOUR_DATA}
-    # In a pipeline, `max_drop` limits each model by that model's metric. It does not limit the loss that was graded.
-    budget = None if report.stages else _tighter_budget(report, verdict)
-    weight_only = {"scheme": "w8a16", "max_drop": None, "static_activations": False}
-    return _more_calibration(report.recipe) or budget or weight_only
-
-
-def _tighter_budget(report: Report, verdict: Verdict) -> Options | None:
-    """Returns a `max_drop` that makes the loss negligible, or None if the recipe's `max_drop` was as tight already."""
-    metric = verdict.metric
-    max_drop = metric.negligible if metric and metric.measure in ("labels", "answers") else _DEFAULT_MAX_DROP
-    given = report.recipe["max_drop"]
-    return {"max_drop": max_drop} if given is None or given > max_drop else None
-
-
 def _speed_remedy(report: Report) -> Options | None:
-    """Returns a change of options that may speed up a result that is no faster than float."""
-    if report.speed is None or report.speed.speedup >= SPEEDUP_THRESHOLD:
+    """Returns a change of options that speeds up a result which is no faster than float, if one is known to.
+
+    A model in w16 gets none, since fewer bits were advised against.
+    """
+    if report.speed is None or judge_speed(report.speed) not in ("slower", "level"):
         return None
-    scheme = _weight_scheme(report)
-    if not _is_static_graph(report):
-        return _change_scheme(report, "w8a8") if scheme == "w8a16" else None
-    if scheme != "w8a8":
-        return {"scheme": "w8a8", "calib": report.recipe["calib"] or YOUR_DATA}
-    if report.runtime:  # it is on our kernels
-        return {"static_activations": True, "calib": report.recipe["calib"] or YOUR_DATA}
-    return {"scheme": "w8a16", "static_activations": False} if report.speed.speedup < SLOWDOWN_THRESHOLD else None
+    return _to_auto(report) if _weight_scheme(report) == "w8a16" else None

@@ -11,12 +11,12 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Generic
+from typing import Generic, NamedTuple
 
 from ..evaluation.fidelity import Comparison, Reference
 from ..evaluation.pages import PageView, page_example
 from ..evaluation.report import Example, LayerReport, Report, Runtime, Size, Speed
-from ..evaluation.tasks import Answer
+from ..evaluation.tasks import Answer, Task
 from ..manifest import BaseManifest, CalibrationFacts
 from ..recipe import Recipe
 from ..runtime.checksums import digest_json
@@ -82,25 +82,36 @@ class Solution(ABC):
         """Writes all of the result's files but the report."""
 
 
+class Step(NamedTuple):
+    """A number of promotions, with the squared `error` that it should leave, and its `cost` in size or time."""
+
+    error: float
+    cost: float
+
+
 class Promotable(Solution, Generic[Sample]):
     """A solution whose layers can be promoted to more bits or to float, in the order of a ranking by output error.
 
     Attributes:
-        counts: The numbers of promotions to try, from the fewest that make sense to the most that are allowed.
-        tolerance: The distance from float, in percent, within which promotion keeps the model even without a budget.
-        tries_none_first: Whether to try the unpromoted model first, which may spare the work of finding `counts`.
+        is_checked_by_default: Even without a budget, layers are promoted for a serious loss on the calibration data.
+        is_strict: They are then promoted for any loss that is not negligible.
     """
 
-    counts: range
-    tolerance: float | None = None
-    tries_none_first = False
+    is_checked_by_default = False
+    is_strict = False
+
+    @property
+    @abstractmethod
+    def steps(self) -> Sequence[Step]:
+        """Ranks the layers, and returns the steps from the plain model to the most promotions that are allowed."""
 
     @abstractmethod
-    def promote(self, count: int) -> Promoted:
-        """Makes the first `count` promotions, and undoes any others. Returns the promoted layers, for the report."""
+    def promote(self, step: int) -> Promoted:
+        """Makes the promotions of one of the `steps`, and undoes any others. Returns the layers, for the report."""
 
-    def finalize_promotions(self) -> None:
-        """Makes the current promotions final. The model may be solved again in the formats that they give."""
+    @abstractmethod
+    def describe(self) -> tuple[dict[str, int], int]:
+        """Returns how many layers have each width, and the bytes of the weights, with the current promotions."""
 
     @abstractmethod
     def trial(self) -> Callable[[Sample], Answer]:
@@ -142,6 +153,10 @@ class ReloadedModel(ABC, Generic[Sample]):
     def time(self, samples: Sequence[Sample]) -> Timing:
         """Times the result against the float model. No other method is called afterwards, so it may free the model."""
         raise NotImplementedError
+
+    def stages_beside(self, task: Task) -> Mapping[str, Report]:
+        """Returns the reports of those models of a pipeline whose results the whole's `task` does not measure."""
+        return {}
 
     def make_examples(self, comparisons: Sequence[Comparison[Sample]]) -> list[Example]:
         """Turns a few compared answers into the report's examples."""
@@ -207,6 +222,10 @@ class Backend(ABC, Generic[Sample]):
     def reload(self, folder: Path) -> ReloadedModel[Sample]:
         """Opens a written result for evaluation."""
 
+    def reopen(self, folder: Path, data: DataSplits[Sample]) -> ReloadedModel[Sample]:
+        """Opens the result of an earlier run, to evaluate it on `data`."""
+        return self.reload(folder)
+
     @abstractmethod
     def reference(self, samples: Sequence[Sample], scratch: Path | None) -> Reference[Sample]:
         """Returns the float model's answers to the samples, or raises NotComparable."""
@@ -244,9 +263,17 @@ class StoredModel(ABC):
     def manifest_path(self) -> Path:
         """Returns the path of its manifest, and refuses a model that we did not quantize."""
 
-    @abstractmethod
     def inspect(self) -> Report:
         """Verifies a quantized model's files, and describes it for the `inspect` command."""
+        raise NotImplementedError
+
+    def time_alone(self, recipe: Recipe) -> Speed:
+        """Times a quantized model without its float model, on the recipe's evaluation data or on our own."""
+        raise NotImplementedError
+
+    def open_source(self, float_model: str | None, recipe: Recipe, scratch: Path) -> Backend | None:
+        """Opens what a quantized model was made from, unless its manifest's `source` is the way to find that."""
+        return None
 
 
 def report_from_manifest(
@@ -266,6 +293,12 @@ def report_from_manifest(
         size=size,
         notes=notes,
     )
+
+
+def count_widths(bits: Iterable[int], float_layers: int) -> dict[str, int]:
+    """Returns how many layers have each width, for a candidate of the report."""
+    counts = {f"int{width}": count for width, count in sorted(Counter(bits).items())}
+    return counts | ({"float32": float_layers} if float_layers else {})
 
 
 def describe_calibration(samples: Sequence[Keyed], settings: object = None) -> CalibrationFacts | None:

@@ -6,17 +6,19 @@ import shutil
 from pathlib import Path
 
 from ..errors import QuantizationError
-from ..evaluation.verdict import opening_lines
+from ..evaluation.report import Report
+from ..evaluation.wording import opening_lines
 from ..graphs.sessions import collect_garbage_before_forks
 from ..manifest import BaseManifest, read_manifest
 from ..recipe import recipe_record, run_key
-from ..result_files import MANIFEST_NAME, redact_data_paths
+from ..result_files import MANIFEST_NAME, REPORT_NAME, redact_data_paths
 from ..runtime import result_cache
 from ..runtime.checksums import folder_checksums, manifest_checksum
 from ..runtime.model_folders import read_json
 from ..runtime.threads import compute_context
 from .advice import Keyword
 from .backend import Backend, Job
+from .budget import refuse_serious_loss
 from .data import Purpose
 from .keyword import KEY
 from .sequence import quantize_into_work_dir
@@ -33,14 +35,15 @@ def cache_key(backend: Backend) -> str:
 def cached_result(backend: Backend) -> Path:
     """Returns the cached folder of the backend's quantized model, and builds it if it is missing or damaged.
 
-    Processes that want the same folder wait on a lock while the first builds it.
+    Processes that want the same folder wait on a lock while the first builds it. A folder with a serious loss stays in
+    the cache, so that it is refused quickly the next time.
     """
     limit = result_cache.size_limit()
     backend.plan()
     folder = result_cache.cache_folder() / cache_key(backend)
     result_cache.mark_used(folder)
     if _is_intact(folder):
-        return folder
+        return _serve(folder, backend, is_new=False)
 
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -48,10 +51,20 @@ def cached_result(backend: Backend) -> Path:
     except OSError as error:
         raise QuantizationError(f"Cannot write to {folder.parent}: {error}. Set PADDLE_QUANT_CACHE.") from None
     with held, compute_context():
-        if not _is_intact(folder):
+        is_new = not _is_intact(folder)
+        if is_new:
             _quantize_into_cache(backend, folder)
         result_cache.mark_used(folder)
     result_cache.trim(limit)
+    return _serve(folder, backend, is_new)
+
+
+def _serve(folder: Path, backend: Backend, is_new: bool) -> Path:
+    """Returns a cached folder, unless its loss is serious. It repeats any verdict but "negligible"."""
+    report = Report.model_validate(read_json(folder / REPORT_NAME))
+    refuse_serious_loss(report, backend.recipe)
+    if not is_new and report.verdict and report.verdict.loss != "negligible":
+        _log.warning("\n".join([*opening_lines(report), f"The report is in {folder}."]))
     return folder
 
 

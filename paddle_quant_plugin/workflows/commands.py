@@ -27,6 +27,7 @@ from .sequence import evaluate_result, quantize_into_work_dir
 
 Opener = Callable[[StoredModel, Recipe, Path], Backend]
 
+_FLOAT_PIPELINE = "YOUR_PIPELINE.yaml"  # a result does not know the config that it was made from
 _EVALUATION_OPTIONS = ("eval", "eval_samples", "eval_seqlen", "text_column", "label_column", "encoding")
 
 
@@ -64,7 +65,7 @@ def evaluate(
         folder = stored.manifest_path().parent
         source, backend = _open_source(stored, float_model, adapter, recipe, scratch)
         data = choose_data(backend.reader(folder), verify=True, calibrate=False)
-        result = backend.reload(folder)
+        result = backend.reopen(folder, data)
         report = result.facts()
         # The stored note on overlap was about the data of the evaluation at quantization time.
         report.notes = [note for note in report.notes if not note.endswith(OVERLAP_NOTE)]
@@ -82,6 +83,11 @@ def _open_source(
 ) -> tuple[Location, Backend]:
     """Finds and opens the float model of a result, and refuses a model that the result was not made from."""
     source = read_manifest(stored.manifest_path(), BaseManifest).source
+    try:
+        if backend := stored.open_source(float_model, recipe, scratch):
+            return Location(float_model or _FLOAT_PIPELINE), backend
+    except QuantizationError as error:
+        raise _missing_source_error("--reference", error) from None
     adapter = adapter or source.get("adapter") or None
     if float_model:
         location = Location(float_model, adapter=adapter)
@@ -95,7 +101,7 @@ def _open_source(
     try:
         backend = find_model(location).open(recipe, scratch)
     except QuantizationError as error:
-        raise QuantizationError(f"Cannot open the float model (name it with {flags}): {error}") from None
+        raise _missing_source_error(flags, error) from None
     if backend.fingerprint() != source.get("fingerprint"):
         found = f"{location.model} with {adapter}" if adapter else location.model
         raise QuantizationError(
@@ -104,9 +110,21 @@ def _open_source(
     return location, backend
 
 
-def inspect_result(location: Location) -> Report:
+def _missing_source_error(flags: str, error: QuantizationError) -> QuantizationError:
+    return QuantizationError(
+        f"Cannot open the float model (name it with {flags}): {error} To time the result alone, give --speed-only."
+    )
+
+
+def inspect_result(location: Location, timed_on: Recipe | None = None) -> Report:
+    """Describes a stored result. Given a recipe with the data to time it on, it adds the result's own speed."""
     with default_device("cpu"):
-        return find_model(location).inspect()
+        stored = find_model(location)
+        stored.manifest_path()  # it refuses a float model
+        report = stored.inspect()
+        if timed_on:
+            report.speed = stored.time_alone(timed_on)
+        return report
 
 
 def generate_text(

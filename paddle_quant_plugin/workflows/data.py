@@ -1,7 +1,4 @@
-"""Splits a run's data into samples for calibration, for evaluation, and for the search.
-
-The search finds the layers that need more bits if the loss is to stay within a limit, such as `max_drop`.
-"""
+"""Splits a run's data into samples for calibration and for evaluation."""
 
 import contextlib
 import enum
@@ -14,11 +11,12 @@ from typing import Generic, Protocol, TypeVar
 
 from ..errors import QuantizationError
 from ..evaluation.report import Caveat
-from ..recipe import Recipe
+from ..evaluation.tasks import ENOUGH_ANSWERS
+from ..recipe import Recipe, has_loss_limit
 from ..result_files import YOUR_DATA
 
 OVERLAP_NOTE = "evaluation samples also calibrated the model, so the figures may flatter it. Evaluate on other data."
-_HOLD_OUT_EVERY = 4  # where samples must be set aside, every fourth is
+_HOLD_OUT_EVERY = 4  # where samples must be set aside, at least every fourth is
 
 
 class Keyed(Protocol):
@@ -40,7 +38,6 @@ class Purpose(enum.Enum):
     """What a set of samples is used for."""
 
     CALIBRATION = "calibration"
-    SEARCH = "search"
     EVALUATION = "evaluation"
 
 
@@ -58,7 +55,6 @@ class DataSplits(Generic[Sample]):
     """
 
     calibration: list[Sample] = field(default_factory=list)
-    search: list[Sample] = field(default_factory=list)
     evaluation: list[Sample] = field(default_factory=list)
     source: str = ""
     name_template: str = "{}"
@@ -85,14 +81,14 @@ class SampleReader(ABC, Generic[Sample]):
         default_counts: How many samples to take unless the recipe says. Without an entry, `take` decides.
         name_template: How the report speaks of the evaluation data, with a slot for its name.
         holds_out: Without evaluation data, a share of the calibration data is held out for evaluation.
-        searches_apart: The search gets samples of its own, and does not reuse the calibration samples.
+        enough_samples: How many are held out, if the data has them to spare.
         noise_name: What the report calls the samples that `noise` makes.
     """
 
     default_counts: Mapping[Purpose, int] = {}
     name_template = "{}"
     holds_out = True
-    searches_apart = True
+    enough_samples = ENOUGH_ANSWERS
     noise_name = "random input (no data was given)"
 
     def __init__(self, recipe: Recipe) -> None:
@@ -124,6 +120,10 @@ class SampleReader(ABC, Generic[Sample]):
         """Takes from `samples` as many as one purpose needs."""
         return list(itertools.islice(samples, count))
 
+    def take_spare(self, samples: Iterator[Sample]) -> list[Sample]:
+        """Takes what calibration has left over, if it is enough to evaluate on in place of built-in data."""
+        return []
+
     def seen_in(self, samples: Sequence[Sample]) -> Callable[[Sample], bool]:
         """Returns a function that tells whether a sample shares content with any of these."""
         keys = {sample.key for sample in samples}
@@ -133,7 +133,11 @@ class SampleReader(ABC, Generic[Sample]):
         """Returns each `count` that `read` may be given: without and, for calibration, with the held-out samples."""
         asked = self.recipe.eval_samples if purpose is Purpose.EVALUATION else self.recipe.calib_samples
         count = asked or self.default_counts[purpose]
-        return [count] if purpose is Purpose.EVALUATION else [count, _with_held_out(count)]
+        return [count] if purpose is Purpose.EVALUATION else [count, self.count_with_held_out(count)]
+
+    def count_with_held_out(self, count: int) -> int:
+        """Returns how many samples to read so that `count` remain once some are held out."""
+        return count + max(self.enough_samples, count // (_HOLD_OUT_EVERY - 1))
 
     def identity(self, purpose: Purpose) -> list[object]:
         """Returns values for a cache's key, equal only if the data would give the same samples, whatever its path."""
@@ -153,12 +157,12 @@ def data_name(data: object) -> str:
 
 
 def choose_data(reader: SampleReader[Sample], verify: bool, calibrate: bool = True) -> DataSplits[Sample]:
-    """Reads and splits a run's samples. With `max_drop`, evaluation samples are kept out of calibration and search.
+    """Reads and splits a run's samples. With a limit on the loss, evaluation samples are kept out of calibration.
 
-    Evaluation samples are read only if `verify` or `max_drop` is set.
+    Evaluation samples are read only if there is such a limit, or if `verify` is set.
     """
     data: DataSplits[Sample] = DataSplits(notes=reader.notes, private_notes=reader.private_notes)
-    evaluates = verify or reader.recipe.max_drop is not None
+    evaluates = verify or has_loss_limit(reader.recipe)
     if evaluates and reader.data(Purpose.EVALUATION) is not None:
         data.evaluation = read_samples(reader, Purpose.EVALUATION, reader.recipe.eval_samples)
         data.source = reader.name(Purpose.EVALUATION)
@@ -188,54 +192,45 @@ def _require_samples(samples: list[Sample], reader: SampleReader[Sample], purpos
     return samples
 
 
-def _with_held_out(count: int) -> int:
-    """Returns how many samples to read so that `count` remain once some are held out."""
-    return count + count // (_HOLD_OUT_EVERY - 1)
-
-
 def _add_calibration(reader: SampleReader[Sample], data: DataSplits[Sample], holds_out: bool) -> None:
-    """Fills in the calibration and search samples of `data`. If `holds_out` is set, some go to evaluation instead."""
-    has_max_drop = reader.recipe.max_drop is not None
+    """Fills in the calibration samples of `data`. If `holds_out` is set, some go to evaluation instead."""
     count = reader.recipe.calib_samples or reader.default_counts.get(Purpose.CALIBRATION)
-    if holds_out and count:
-        count = _with_held_out(count)
-    reserved = data.evaluation if has_max_drop else []
+    to_read = reader.count_with_held_out(count) if holds_out and count else count
+    reserved = data.evaluation if has_loss_limit(reader.recipe) else []
 
-    with contextlib.closing(reader.read(Purpose.CALIBRATION, count)) as everything:
+    with contextlib.closing(reader.read(Purpose.CALIBRATION, to_read)) as everything:
         unseen = itertools.filterfalse(reader.seen_in(reserved), everything)
-        samples = reader.take(unseen, Purpose.CALIBRATION, count)
+        samples = reader.take(unseen, Purpose.CALIBRATION, to_read)
         if not reserved:
             _require_samples(samples, reader, Purpose.CALIBRATION)
-        if has_max_drop and reader.searches_apart:
-            data.search = reader.take(unseen, Purpose.SEARCH, reader.default_counts.get(Purpose.SEARCH))
+        held_out = []
+        if data.is_built_in and not reader.is_built_in(Purpose.CALIBRATION):
+            held_out = reader.take_spare(itertools.filterfalse(reader.seen_in(samples), unseen))
 
     if holds_out:
-        samples = _hold_out(reader, data, samples)
+        samples, held_out = _set_aside(samples, _count_held_out(len(samples), count or 0, reader.enough_samples))
+    if holds_out or held_out:
+        data.evaluation = held_out or samples
+        data.source = reader.name(Purpose.CALIBRATION)
+        data.name_template = "{}, held out" if held_out else "{}, which also calibrated it"
+        data.is_built_in = reader.is_built_in(Purpose.CALIBRATION)
+        data.doubts = reader.doubts(data.evaluation)
+        if reader.recipe.max_drop is not None:
+            samples = list(itertools.filterfalse(reader.seen_in(data.evaluation), samples))
     else:
         _note_overlap(reader, data, samples)
     if not samples:
         raise QuantizationError(
-            "The calibration data holds nothing but the evaluation data, and --max-drop needs them apart. "
+            "The calibration data holds nothing but the evaluation data, and a limit on the loss needs them apart. "
             "Give two different sets."
         )
     data.calibration = samples
-    if not reader.searches_apart:
-        data.search = samples
-    elif has_max_drop and len(data.search) < max(1, min(_HOLD_OUT_EVERY, len(samples) // _HOLD_OUT_EVERY)):
-        data.calibration, borrowed = _set_aside(samples)
-        data.search = [*data.search, *borrowed] or samples  # there may be too few to set any aside
 
 
-def _hold_out(reader: SampleReader[Sample], data: DataSplits[Sample], samples: list[Sample]) -> list[Sample]:
-    """Sets a share of the samples aside for evaluation, and returns those that are left to calibrate on."""
-    kept, held_out = _set_aside(samples)
-    data.evaluation = held_out or samples
-    data.source = reader.name(Purpose.CALIBRATION)
-    data.name_template = "{}, held out" if held_out else "{}, which also calibrated it"
-    data.is_built_in = reader.is_built_in(Purpose.CALIBRATION)
-    if reader.recipe.max_drop is None:
-        return kept
-    return list(itertools.filterfalse(reader.seen_in(data.evaluation), kept))
+def _count_held_out(available: int, wanted: int, enough: int) -> int:
+    """Returns `enough` samples for a sound evaluation, unless calibration would then be too short of those `wanted`."""
+    can_spare = available - enough >= min(enough, wanted / 2)
+    return max(available // _HOLD_OUT_EVERY, enough if can_spare else available - wanted)
 
 
 def _note_overlap(reader: SampleReader[Sample], data: DataSplits[Sample], calibration: list[Sample]) -> None:
@@ -245,7 +240,8 @@ def _note_overlap(reader: SampleReader[Sample], data: DataSplits[Sample], calibr
         data.notes.append(f"{count} of the {len(data.evaluation)} {OVERLAP_NOTE}")
 
 
-def _set_aside(samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
-    """Returns the samples that are kept, and the few that are set aside at regular intervals."""
-    kept = [sample for index, sample in enumerate(samples, 1) if index % _HOLD_OUT_EVERY]
-    return kept, samples[_HOLD_OUT_EVERY - 1 :: _HOLD_OUT_EVERY]
+def _set_aside(samples: list[Sample], count: int) -> tuple[list[Sample], list[Sample]]:
+    """Returns the samples that are kept, and `count` others that are set aside at regular intervals."""
+    aside = {number * len(samples) // count - 1 for number in range(1, count + 1)}
+    kept = [sample for index, sample in enumerate(samples) if index not in aside]
+    return kept, [samples[index] for index in sorted(aside)]

@@ -8,9 +8,9 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..errors import list_names
+from ..errors import UnfinishedError, list_names
 from ..evaluation.fidelity import Measurement, NothingMeasured, measure
-from ..evaluation.report import Report, Verdict
+from ..evaluation.report import Caveat, Report, Verdict
 from ..evaluation.report_files import redact_report, write_report
 from ..evaluation.verdict import grade, grade_by_stages
 from ..recipe import recipe_record
@@ -19,8 +19,11 @@ from ..runtime.progress import showing_progress
 from ..runtime.staging import Staging
 from .advice import advise
 from .backend import Backend, Job, NotComparable, ReloadedModel, Workspace
-from .budget import enforce_budget, is_too_large, spend_budget
+from .budget import enforce_budget, is_too_large
 from .data import DataSplits, Sample, SampleReader, choose_data
+from .search import promote_layers
+
+_FEWEST_LABELS = 10  # a model may miss fewer by chance
 
 
 def run_sequence(
@@ -44,7 +47,7 @@ def run_sequence(
 
     with destination as workspace:
         solution = backend.solve(data, workspace)
-        promoted = spend_budget(solution, backend.recipe, data)
+        search = promote_layers(solution, backend, data)
         result = backend.store(solution, workspace)
         del solution  # its memory is needed for the evaluation
 
@@ -55,7 +58,7 @@ def run_sequence(
         measured = None
         if backend.recipe.max_drop is not None or (job.verify and not is_too_large(report, backend.recipe)):
             measured = evaluate_result(backend, result, data, report, timed=job.verify, scratch=workspace.scratch)
-        enforce_budget(report, backend.recipe, promoted, measured, data)
+        enforce_budget(report, backend.recipe, search, measured, data)
         if backend.writes_files:
             report.work_dir = str(backend.path_to_load(workspace))
             _write_report(report, workspace)
@@ -134,6 +137,7 @@ def evaluate_result(
     del reference
     if measured:
         _add_fidelity(report, measured, data)
+        report.verdict = grade_by_stages(result.stages_beside(measured.task), report.verdict)
 
     if timed:
         with showing_progress("Timing"):
@@ -145,11 +149,23 @@ def evaluate_result(
     return None if data.is_noise else measured
 
 
+def _require_fitting_labels(measured: Measurement, data: DataSplits) -> None:
+    if (measured.float_score or 0) <= measured.task.chance_score and measured.fidelity.samples >= _FEWEST_LABELS:
+        raise UnfinishedError(
+            f"The float model meets none of the labels in {data.source}, beyond chance. They belong to other data or "
+            "to another model, or are numbered in another way. Mend them, or give the data without labels."
+        )
+
+
 def _add_fidelity(report: Report, measured: Measurement, data: DataSplits) -> None:
     report.fidelity = measured.fidelity
     report.fidelity.data = data.evaluation_name
     report.fidelity.redacted_data = data.redacted_name
-    verdict = grade(measured, ["built-in data"] if data.is_built_in else data.doubts)
+    doubts: list[Caveat] = ["built-in data"] if data.is_built_in else list(data.doubts)
+    if measured.has_poor_labels and not data.is_built_in:  # a model for another script cannot read the built-in pages
+        _require_fitting_labels(measured, data)
+        doubts.append("poor labels")
+    verdict = grade(measured, doubts)
     report.verdict = Verdict(loss="unknown", doubts=["noise"]) if data.is_noise else verdict
     if data.is_noise and verdict.loss == "serious":
         report.notes.append("Even on random input, the result is far from float.")

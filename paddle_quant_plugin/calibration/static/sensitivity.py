@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from ...engines.engine import IntegerEngine
-from ...evaluation.metrics import Totals, add_outputs
+from ...evaluation.outputs import OutputErrors
 from ...graphs.layers import find_layers
 from ...graphs.network import Network
 from ...graphs.sessions import Feeds
@@ -77,10 +77,10 @@ def measure_sensitivity(
     reference = run(network)
     harm = {}
     for name in track(names, "Finding sensitive layers"):
-        totals = Totals()
+        errors = OutputErrors()
         for expected, actual in zip(reference, run(quantize_alone(name)), strict=True):
-            add_outputs(totals, expected, actual, None)
-        harm[name] = totals.squared_error.value
+            errors.add(expected, actual, may_be_joined=True)
+        harm[name] = errors.worst().value ** 2
         _log.info("%s alone moves the output by %.2f%%.", name, 100 * harm[name] ** 0.5)
     return harm
 

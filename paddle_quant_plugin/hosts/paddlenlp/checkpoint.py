@@ -21,6 +21,7 @@ from ...checkpoints.float_model import FloatModel, already_quantized_error
 from ...checkpoints.lazy_tensors import LazyTensor, QuantizedState
 from ...checkpoints.weight_files import Weights, open_weights
 from ...errors import QuantizationError
+from ...evaluation.report import Speed
 from ...importers import companions, folder_kinds, tensor_names
 from ...importers.folder_kinds import ModelConfig, ModelName, has_our_marker, is_foreign
 from ...importers.hugging_face import qwen3_ernie
@@ -46,6 +47,7 @@ from ...result_files import TRAINING_PLAN_NAME
 from ...runtime.devices import default_device
 from ...runtime.model_folders import require_own_file
 from ...workflows.backend import Backend
+from ...workflows.dynamic.adapter import get_adapter
 from ...workflows.dynamic.building import build_model, build_on_current_device
 from ...workflows.dynamic.source import Checkpoint
 from ..skeleton import build_skeleton
@@ -155,6 +157,12 @@ class PaddleNLPCheckpoint(Checkpoint):
                 f"{self.files.hub} cannot be reached, and the cache has no tokenizer of {self.name}. "
                 "Check the connection, or give a folder."
             )
+
+    def time_alone(self, recipe: Recipe) -> Speed:
+        from ...workflows.dynamic.result import time_alone
+
+        runner = get_adapter(self.load()).runner(self.companions)
+        return time_alone(runner, runner.reader(recipe, self.tokenizer()))
 
     def has_tokenizer(self) -> bool:
         return any(name in self.files.companions for name in companions.VOCABULARIES)
@@ -353,4 +361,4 @@ def load_model(
         return checkpoint.learned_scales.finish(checkpoint, recipe)
     from ...workflows.dynamic.in_memory import quantize_in_memory
 
-    return quantize_in_memory(checkpoint, recipe)
+    return quantize_in_memory(checkpoint, recipe, is_keyword=True)

@@ -26,7 +26,7 @@ from ...nn.tensors import flatten_outputs
 from ...recipe import Recipe
 from ...result_files import MANIFEST_NAME
 from ...runtime.model_folders import needed_files
-from ...workflows.dynamic.in_memory import quantize
+from ...workflows.dynamic.in_memory import quantize_layer
 from .adapter import switch_off
 
 
@@ -158,7 +158,7 @@ class TaskBuilder:
                 switch_off(part, "use_cache")  # the task would mistake the KV cache for one of the model's outputs
             state = find_state(part)
             if self._traits.builds_in_float and self._recipe:
-                quantize(part, self._recipe, tokenizer=self._load_tokenizer(part), inplace=True)
+                quantize_layer(part, self._recipe, self._load_tokenizer(part), inplace=True, is_keyword=True)
             elif self._traits.builds_in_float and state and state.fusion:
                 # The task may have set every norm's epsilon. Our kernels honour that, so it must not cause a fallback.
                 state.fusion.record_baseline()

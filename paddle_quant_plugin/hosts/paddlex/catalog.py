@@ -16,6 +16,7 @@ from typing import Any
 
 from ...architectures.ocr import Role
 from ...errors import QuantizationError
+from ...evaluation.tasks import ENOUGH_ANSWERS, ENOUGH_PAGES, ENOUGH_VECTORS
 from ...graphs.files import GraphFiles, find_graph, prefer_onnx
 
 PredictorOptions = dict[str, Any]  # the keyword arguments of `create_predictor`
@@ -118,6 +119,14 @@ def get_role(name: str) -> Role:
         return Role.LAYOUT
     by_suffix = (role for suffix, role in _ROLE_BY_SUFFIX.items() if name.endswith(suffix))
     return next(by_suffix, _ROLE_BY_TASK.get(get_task(name), Role.OTHER))
+
+
+def count_enough_samples(name: str) -> int:
+    """Returns how many samples a sound evaluation of a model needs, going by what its task answers."""
+    task = get_task(name)
+    if "classification" in task or task == "text_recognition":
+        return ENOUGH_ANSWERS
+    return ENOUGH_PAGES if task in (*_LAYOUT_TASKS, "text_detection") or not task else ENOUGH_VECTORS
 
 
 def do_same_job(name: str, other: str) -> bool:

@@ -10,8 +10,9 @@ from ...errors import QuantizationError
 from ...graphs.files import PADDLEX_CONFIG, find_graph
 from ...importers.paddlex_config import missing_name_error, read_model_name
 from ...plugin_api import Host, Location
+from ...result_files import has_manifest
 from ...runtime.extras import first_missing_module, require_extra
-from ...workflows.pipeline.config import PIPELINE_CONFIG, whole_pipeline_error
+from ...workflows.pipeline.config import PIPELINE_CONFIG
 from ..plain_paddle import find_graph_at
 from .catalog import fetch_official_model, find_series, list_document_classes
 
@@ -94,13 +95,14 @@ class PaddleXHost(Host):
     def _find(self, location: Location) -> StoredModel:
         """Returns the pipeline or the model at this location. An official model is downloaded if need be."""
         model = location.model
-        if _is_pipeline(model):
+        if _is_pipeline(model) or _is_quantized_pipeline(model):
             require_extra("paddlex")
-            from .pipeline import StoredPipeline
+            from .pipeline import StoredPipeline, StoredPipelineResult
 
-            return StoredPipeline(model)
-        if _is_quantized_pipeline(model):
-            raise whole_pipeline_error(model)
+            path = Path(model)
+            if path.name == PIPELINE_CONFIG and has_manifest(path.parent):
+                return StoredPipelineResult(path.parent)
+            return StoredPipeline(model) if _is_pipeline(model) else StoredPipelineResult(path)
 
         path = fetch_official_model(model) if _is_official_model(model) else Path(model, location.subfolder)
         files = find_graph(path)

@@ -15,20 +15,30 @@ import paddlex
 from paddlex.inference.models.common.genai import uses_server_backend
 from paddlex.inference.pipelines.base import BasePipeline
 
+from ...checkpoints.float_model import already_quantized_error
 from ...engines.engine import FastestGraph
+from ...errors import QuantizationError
+from ...evaluation.report import Report, Speed
 from ...graphs.files import GraphFiles
 from ...graphs.sessions import Feed
 from ...importers.paddlex_config import read_model_name, require_model_name
+from ...manifest import PipelineManifest, read_manifest
+from ...plugin_api import Location
 from ...recipe import Recipe
+from ...result_files import MANIFEST_NAME
 from ...runtime.staging import scratch_folder
-from ...workflows.backend import StoredModel
+from ...workflows.backend import Backend, StoredModel
+from ...workflows.data import choose_data
 from ...workflows.dynamic.source import Checkpoint
 from ...workflows.keyword import KEY
+from ...workflows.lookup import find_model
 from ...workflows.pipeline import config as configs
 from ...workflows.pipeline.answers import Prediction
 from ...workflows.pipeline.backend import PipelineBackend
 from ...workflows.pipeline.config import PipelineConfig, StagePath
+from ...workflows.pipeline.result import describe_pipeline, point_at_sources, read_result_config, time_pipeline
 from ...workflows.pipeline.stages import Pipeline, Stage
+from ...workflows.static.images import PageReader, names_no_data
 from ...workflows.static.samples import GraphSample
 from . import catalog, static_model
 from .catalog import PredictorOptions, explaining_errors
@@ -81,6 +91,7 @@ class PaddleXStage(Stage):
         self.options = options
         self._graph: FastestGraph | None = None
         self.role = catalog.get_role(name)
+        self.enough_samples = catalog.count_enough_samples(name)
         engine = options.get("engine")
         self.is_remote = engine == "genai_client" or uses_server_backend(options.get("genai_config"))
         self.is_document_model = bool(catalog.find_series(name)) and engine in _DYNAMIC_ENGINES and not self.is_remote
@@ -238,7 +249,38 @@ class StoredPipeline(StoredModel):
         return PipelineBackend(self._config, recipe, scratch, PaddleXPipeline)
 
     def manifest_path(self) -> NoReturn:
-        raise configs.whole_pipeline_error(self.name)
+        raise QuantizationError(f"{self.name} is no quantized pipeline. Give the work-dir of `quantize`.")
 
-    def inspect(self) -> NoReturn:
-        raise configs.whole_pipeline_error(self.name)
+
+class StoredPipelineResult(StoredModel):
+    """The folder of a quantized pipeline."""
+
+    def __init__(self, folder: Path) -> None:
+        self.name = str(folder)
+        self._folder = folder.absolute()
+        self._manifest = read_manifest(self.manifest_path(), PipelineManifest)
+        self._config = read_result_config(self._folder)
+
+    def open(self, recipe: Recipe, scratch: Path) -> NoReturn:
+        raise already_quantized_error(f"{self.name} is an output of paddle-quant-plugin")
+
+    def manifest_path(self) -> Path:
+        return self._folder / MANIFEST_NAME
+
+    def inspect(self) -> Report:
+        stages = {name: find_model(Location(str(self._folder / name))).inspect() for name in self._manifest.stages}
+        report = describe_pipeline(self._config.get("pipeline_name"), self._manifest.recipe["scheme"], stages)
+        report.format_version = self._manifest.format_version
+        return report
+
+    def time_alone(self, recipe: Recipe) -> Speed:
+        reader = PageReader(recipe, {}, uses_built_in_pages=names_no_data(recipe))
+        pages = choose_data(reader, verify=True, calibrate=False).evaluation
+        return time_pipeline(PaddleXPipeline(self._config), pages)
+
+    def open_source(self, float_model: str | None, recipe: Recipe, scratch: Path) -> Backend:
+        if float_model:
+            return StoredPipeline(float_model).open(recipe, scratch)
+        config = configs.copy_config(self._config)
+        point_at_sources(config, self._folder, self._manifest.stages)
+        return PipelineBackend(config, recipe, scratch, PaddleXPipeline)

@@ -28,7 +28,7 @@ from ...workflows.data import Purpose
 from ...workflows.pipeline.answers import Prediction, to_answer
 from ...workflows.static.backend import StaticBackend, StaticModel, quantizes_activations, scales_as_it_runs
 from ...workflows.static.bare_ocr import DICTIONARY_KEY, InferenceConfig, infer_ocr_config
-from ...workflows.static.images import ImageReader, turn_images, wants_built_in_pages
+from ...workflows.static.images import ImageReader, names_no_data, turn_images, wants_built_in_pages
 from ...workflows.static.samples import GraphReader, GraphRunner, GraphSample, has_images
 from . import catalog
 from .catalog import PredictorOptions
@@ -240,7 +240,12 @@ class PaddleXBackend(StaticBackend):
 
     @property
     def _reads_images(self) -> bool:
-        return self.uses_built_in_pages or has_images(self.recipe)
+        return self._reads_built_in_pages or has_images(self.recipe)
+
+    @property
+    def _reads_built_in_pages(self) -> bool:
+        """Returns whether the built-in pages calibrate the model or, for want of any data, check it."""
+        return self.uses_built_in_pages or (names_no_data(self.recipe) and self._role.suits_built_in_pages(False))
 
     def has_built_in_data(self) -> bool:
         """Returns whether the recipe needs calibration images but names none, and our built-in pages suit the model."""
@@ -274,7 +279,8 @@ class PaddleXBackend(StaticBackend):
                 f"{self._name} reads {other_input}, and only plain images are preprocessed for you. Give an .npz file "
                 f"with the inputs of its graph ({', '.join(inputs)}), or use the scheme w8a16, which needs no data."
             )
-        reader = ImageReader(self.recipe, inputs, self._role, self.uses_built_in_pages)
+        reader = ImageReader(self.recipe, inputs, self._role, self._reads_built_in_pages)
+        reader.enough_samples = catalog.count_enough_samples(self._name or "")
         if self._is_bare:
             task = self._role.name.lower().replace("_", " ")
             reader.notes.append(f"It has no inference.yml, so its images were prepared as PP-OCR does for {task}.")
@@ -323,3 +329,12 @@ class PaddleXModel(StaticModel):
 
     def open(self, recipe: Recipe, scratch: Path) -> PaddleXBackend:
         return PaddleXBackend(self.files, recipe, scratch, options={})
+
+    def open_timing(self, recipe: Recipe) -> tuple[GraphReader, GraphRunner]:
+        name = None if first_missing_module("paddlex") else paddlex_config.read_model_name(self.files.folder)
+        role = catalog.get_role(name) if name else Role.OTHER
+        uses_built_in_pages = names_no_data(recipe) and role.suits_built_in_pages(False)
+        if not (name and (has_images(recipe) or uses_built_in_pages)):
+            return super().open_timing(recipe)
+        runner = PredictorRunner(name, self.files, {}, takes_windows=False, has_config=True)
+        return ImageReader(recipe, {}, role, uses_built_in_pages), runner

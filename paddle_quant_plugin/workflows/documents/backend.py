@@ -25,12 +25,13 @@ from ...checkpoints.float_model import FloatModel
 from ...errors import QuantizationError
 from ...evaluation.fidelity import Comparison, Reference
 from ...evaluation.metrics import GeneratedText
-from ...evaluation.report import Example
-from ...evaluation.speed import TokenRates, token_rates
+from ...evaluation.report import Example, Speed
+from ...evaluation.speed import time_generation
 from ...evaluation.tasks import DOCUMENT_READING, Answer
 from ...kernels.cache import CacheFormat
 from ...kernels.memory import release_unused
 from ...kernels.operands import Block, Matrix
+from ...kernels.threads import thread_count
 from ...manifest import CalibrationFacts
 from ...nn.fused.check import build_stack
 from ...nn.fused.generation import Decoder, DecodeRequest, run_continuous_batching
@@ -43,9 +44,9 @@ from ...recipe import Recipe
 from ...runtime.progress import showing_progress, track
 from ...runtime.threads import paddle_threads
 from ..backend import NotComparable, Timing, Workspace, describe_calibration
-from ..data import Purpose
+from ..data import Purpose, choose_data
 from ..dynamic.backend import DynamicBackend
-from ..dynamic.result import DynamicResult, compare_rates, loading_float_for_timing
+from ..dynamic.result import DynamicResult, compare_speeds, loading_float_for_timing
 from ..dynamic.source import Checkpoint
 from ..dynamic.streams import StreamFactory, run_blocks
 from ..static.images import spread_indices
@@ -268,18 +269,23 @@ class _DocumentResult(DynamicResult):
         ]
 
     def time(self, samples: Sequence[GraphSample]) -> Timing:
-        """Times the quantized and the float model on the smallest crop. Prefill includes the vision encoder."""
-        crop = min(samples, key=count_pixels)
-        rates = _measure_rates(self._runner, crop)
+        speed = time_reading(self._runner, samples)
         self._free_model()
         with loading_float_for_timing(self._streams):
-            float_rates = _measure_rates(self._streams.runner, crop)
-        return compare_rates(rates, float_rates, self._streams.adapter.host_name)
+            float_speed = time_reading(self._streams.runner, samples)
+        return compare_speeds(speed, float_speed, self._streams.adapter.host_name)
 
 
-def _measure_rates(runner: CropRunner, crop: GraphSample) -> TokenRates:
+def time_reading(runner: CropRunner, crops: Sequence[GraphSample]) -> Speed:
+    """Times a model on the smallest crop. Prefill includes the vision encoder."""
+    crop = min(crops, key=count_pixels)
     prompt_tokens = runner.processor.preprocess(crop)["input_ids"].shape[1]
-    return token_rates(partial(runner.generate, crop, _TIMED_TOKENS), prompt_tokens)
+    return time_generation(partial(runner.generate, crop, _TIMED_TOKENS), prompt_tokens, thread_count())
+
+
+def time_documents_alone(checkpoint: Checkpoint, recipe: Recipe) -> Speed:
+    runner = CropRunner(checkpoint.load(), checkpoint.tokenizer())
+    return time_reading(runner, choose_data(runner.reader(recipe), verify=True, calibrate=False).evaluation)
 
 
 class DocumentBackend(DynamicBackend):

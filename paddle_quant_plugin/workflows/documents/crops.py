@@ -19,7 +19,7 @@ from ...calibration.stream import SampleBatch
 from ...datasets import built_in
 from ...errors import QuantizationError
 from ...evaluation.metrics import GeneratedText
-from ...evaluation.tasks import DOCUMENT_READING, Answer
+from ...evaluation.tasks import DOCUMENT_READING, ENOUGH_PAGES, Answer
 from ...nn.fused.calls import Arguments
 from ...nn.fused.multimodal import capture_decoder_inputs, stop_at_decoder
 from ...nn.fused.transformer import TransformerInputs
@@ -38,7 +38,6 @@ _MAX_BAND_ASPECT = 8  # a band's width over its height
 _PIXELS_PER_CROP = 300_000  # the average that is allowed, unless the recipe gives a count of crops
 _PIXEL_LIMITS = {"min_pixels": 112_896, "max_pixels": 1_003_520}  # as PaddleOCR-VL's pipeline sets them
 _MIN_INK_CONTRAST = 32
-_EVALUATION_PAGES = slice(3, None, 4)  # of the built-in pages
 _MROPE_POSITION_AXES = 3  # M-RoPE's position ids are [3 (time, row, column), batch, tokens]
 
 
@@ -108,7 +107,8 @@ def take_within_pixel_limit(crops: Iterable[GraphSample], count: int) -> list[Gr
 class CropReader(ImageReader):
     """A reader that cuts pages into bands of a few lines. Without data, it reads the built-in pages."""
 
-    default_counts: Mapping[Purpose, int] = {Purpose.CALIBRATION: 12, Purpose.EVALUATION: 4}
+    default_counts: Mapping[Purpose, int] = {Purpose.CALIBRATION: 12, Purpose.EVALUATION: ENOUGH_PAGES}
+    enough_samples = ENOUGH_PAGES
 
     def __init__(self, recipe: Recipe, processor: Processor) -> None:
         if not (is_image_data(recipe.calib) and is_image_data(recipe.eval)):
@@ -123,8 +123,7 @@ class CropReader(ImageReader):
         """Returns what to read, or None if evaluation takes a held-out share of the calibration data."""
         evaluates = purpose is Purpose.EVALUATION
         if self.is_built_in(purpose):
-            held_out = built_in.list_pages()[_EVALUATION_PAGES]
-            return held_out if evaluates else [page for page in built_in.list_pages() if page not in held_out]
+            return built_in.list_pages(purpose.value)
         if evaluates and (self.recipe.eval is not None or self.calibrates()):
             return self.recipe.eval
         return self.recipe.calib

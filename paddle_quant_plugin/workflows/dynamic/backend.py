@@ -4,6 +4,8 @@ To promote a layer is to give it more bits, or to leave it in float, so as to me
 or size. The result is the quantized model's folder. The host is the library that the model belongs to.
 """
 
+import functools
+import itertools
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,37 +15,40 @@ from paddle.nn import Layer
 
 from ... import plugins
 from ...calibration.moments import Moments
-from ...checkpoints.lazy_tensors import LazyTensor
+from ...checkpoints.lazy_tensors import LazyTensor, QuantizedState
 from ...checkpoints.weight_files import Weights
 from ...datasets.samples import TokenSample, summarize_samples
 from ...errors import QuantizationError
 from ...evaluation.fidelity import Reference
-from ...evaluation.tasks import Answer
+from ...evaluation.report import Speed
+from ...evaluation.tasks import TEXT_TO_TEXT, Answer
 from ...importers.state_dicts import match_state_dict
 from ...kernels.memory import release_unused
 from ...manifest import CalibrationFacts, Manifest
 from ...nn.tensors import flatten_outputs, release
 from ...numerics.weight import MIDDLE_BITS
 from ...plugin_api import Host
-from ...recipe import Recipe, has_budget, make_recipe, needs_calibration
+from ...recipe import Recipe, has_budget, has_loss_limit, make_recipe, needs_calibration
 from ...result_files import CONFIG_NAME, MANIFEST_NAME, has_manifest
 from ...runtime.checksums import digest_arrays, digest_json
 from ...runtime.model_folders import licence_and_card, needed_files
 from ...runtime.ranks import Ranks
-from ..backend import Backend, Job, Promotable, Solution, Workspace
+from ..backend import Backend, Job, Promotable, ReloadedModel, Solution, Step, Workspace, count_widths
 from ..data import DataSplits, SampleReader
+from .auto import has_fixed_bits, resolve_auto
 from .building import build_model, write_folder
 from .plan import int8_cache_error, plan_layers
 from .promotions import (
     Promotion,
     apply_promotions,
-    measure_kl_effects,
+    measure_effects,
     promoted_bits,
     rank_promotions,
     select_affordable,
 )
-from .result import DynamicResult
-from .runner import BatchReader, Runner, UserBatch
+from .result import DynamicResult, time_alone
+from .runner import BatchReader, BatchRunner, Runner, UserBatch
+from .size_floor import require_reachable_size
 from .solve import ModelSolver
 from .source import Checkpoint, ModelSource
 from .streams import StreamFactory, open_reference
@@ -89,6 +94,7 @@ class DynamicBackend(Backend):
         """Sets `manifest`, which gives each layer a format or a reason to stay in float."""
         if self.writes_files or needs_calibration(self.recipe):
             self.source.fetch_tokenizer(self._scratch)
+        self.recipe = resolve_auto(self.recipe, self.streams.is_language_model)
         notes = []
         if not self.source.has_tokenizer() and resolve_without_data(self.recipe) is not self.recipe:
             self.recipe = resolve_without_data(self.recipe)
@@ -97,6 +103,7 @@ class DynamicBackend(Backend):
             notes.append("The calibration data went unused, because this recipe needs none.")
         self.manifest = plan_layers(self.streams.adapter, self.recipe, is_language_model=self.streams.is_language_model)
         self.manifest.notes += notes
+        require_reachable_size(self.manifest, self.float_model, self.recipe)
 
     def reader(self, result_folder: Path | None = None) -> SampleReader:
         source = self._checkpoint_at(result_folder) if result_folder else self.source
@@ -112,8 +119,8 @@ class DynamicBackend(Backend):
         """Takes part in the first rank's solves, on any other distributed rank."""
         solver = self._make_solver(data, job.ranks, self._scratch, None)
         solver.solve()
-        if solver.needs_second_solve:
-            solver.solve_again(None)
+        while solver.needs_second_solve and solver.solve_again(None):
+            pass
 
     def _make_solver(self, data: DataSplits, ranks: Ranks, scratch: Path, folder: Path | None) -> ModelSolver:
         """Records the source and the data in the manifest, and returns the solver that will fill in the rest."""
@@ -127,10 +134,20 @@ class DynamicBackend(Backend):
         plugins.kernels()  # warns now if only the slow NumPy kernels are available
         if manifest.kv_cache and self.streams.transformer is None:
             raise int8_cache_error(self.streams.why_not_fused)
-        is_draft = has_budget(self.recipe)
+        may_promote = has_budget(self.recipe) and not has_fixed_bits(self.recipe)
         return ModelSolver(
-            self.streams, self.recipe, manifest, samples, ranks, scratch, folder, self.gradients, is_draft
+            *(self.streams, self.recipe, manifest, samples, ranks, scratch, folder, self.gradients),
+            keeps_float_copies=may_promote,
+            finds_sensitivities=may_promote and not self.ranks_by_gradients,
+            is_draft=may_promote and not has_loss_limit(self.recipe),
         )
+
+    @property
+    def ranks_by_gradients(self) -> bool:
+        """Returns whether backward passes can find each layer's effect on the output, the embedding's included."""
+        runner = self.streams.runner
+        is_encoder = isinstance(runner, TextRunner) and runner.task is not TEXT_TO_TEXT and self.streams.transformer
+        return self.streams.is_language_model or bool(is_encoder)
 
     def _describe_calibration(self, samples: Sequence) -> CalibrationFacts | None:
         """Returns what the manifest says of the calibration data, which is nothing for a caller's own batches."""
@@ -138,6 +155,11 @@ class DynamicBackend(Backend):
 
     def source_identity(self) -> object:
         return self.source.identity()
+
+    def store(self, solution: Solution, workspace: Workspace) -> ReloadedModel:
+        if isinstance(solution, DynamicSolution):
+            solution.release_other_ranks()
+        return super().store(solution, workspace)
 
     def reload(self, folder: Path) -> DynamicResult:
         return DynamicResult(self._checkpoint_at(folder), self.streams, self.source.weight_bytes)
@@ -167,33 +189,57 @@ class DynamicSolution(Promotable):
         self._solver = solver
         self._store = solver.solve()
         self.contents = apply_promotions(backend.manifest, self._store.tensors, [])
-        self._promotions = self._find_promotions() if has_budget(backend.recipe) else []
-        self.counts = range(len(self._promotions) + 1)
+        self._solved = {} if solver.is_draft and solver.needs_second_solve else {0: self.contents}
 
-    def _find_promotions(self) -> list[Promotion]:
-        """Ranks the promotions that keep the result smaller than its source, and at least one layer quantized."""
+    @functools.cached_property
+    def _ranked(self) -> list[Promotion]:
+        """Returns every promotion, the best first. It is called while `contents` is still the plain model."""
         backend = self._backend
-        is_language_model = backend.streams.is_language_model
-        if is_language_model:
-            self._store.sensitivities = measure_kl_effects(
+        if not self._solver.keeps_float_copies:
+            return []
+        if backend.ranks_by_gradients:
+            self._store.sensitivities = measure_effects(
                 cast(TextRunner, self._build_trial()), self._store.tensors, self._solver.samples, backend.recipe.seed
             )
         # Decoding is bound by memory bandwidth. In a model that does not decode, 5 and 6 bits would be slower than 8.
-        widths = (*MIDDLE_BITS, 8) if is_language_model else (8,)
-        ranked = rank_promotions(backend.manifest, self._store, backend.streams.adapter.tables(), widths)
-        source_bytes = backend.source.weight_bytes
-        limit = source_bytes if backend.recipe.max_size is None else min(backend.recipe.max_size, source_bytes)
-        return select_affordable(ranked[:-1], limit - self.contents.file_bytes())
+        widths = (*MIDDLE_BITS, 8) if backend.streams.is_language_model else (8,)
+        return rank_promotions(backend.manifest, self._store, backend.streams.adapter.tables(), widths)
 
-    def promote(self, count: int) -> dict[str, str]:
-        promotions = self._promotions[:count]
-        self.contents = apply_promotions(self._backend.manifest, self._store.tensors, promotions)
+    @functools.cached_property
+    def _promotions(self) -> list[Promotion]:
+        """Returns the promotions that keep the result smaller than its source, and at least one layer quantized."""
+        source_bytes = self._backend.source.weight_bytes
+        limit = min(self._backend.recipe.max_size or source_bytes, source_bytes)
+        return select_affordable(self._ranked[:-1], limit - self.contents.file_bytes())
+
+    @functools.cached_property
+    def steps(self) -> list[Step]:
+        plain = Step(sum(each.removed_error for each in self._ranked), self.contents.file_bytes())
+
+        def take(step: Step, promotion: Promotion) -> Step:
+            return Step(max(0, step.error - promotion.removed_error), step.cost + promotion.added_bytes)
+
+        return list(itertools.accumulate(self._promotions, take, initial=plain))
+
+    def promote(self, step: int) -> dict[str, str]:
+        promotions = self._promotions[:step] if step else []
+        if step not in self._solved:
+            contents = apply_promotions(self._backend.manifest, self._store.tensors, promotions)
+            if self._solver.needs_second_solve:
+                contents = cast(QuantizedState, self._solver.solve_again(contents.manifest))
+                self._solved[step] = contents
+        self.contents = self._solved.get(step) or contents
         return {layer: f"{bits} bits" if bits else "float" for layer, bits in promoted_bits(promotions).items()}
 
-    def finalize_promotions(self) -> None:
-        """Solves the model again in the chosen formats, if the first solve had to omit asymmetric calibration."""
+    def release_other_ranks(self) -> None:
+        """Tells the other ranks of a distributed job that no further solve will come."""
         if self._solver.needs_second_solve:
-            self.contents = self._solver.solve_again(self.contents.manifest)
+            self._solver.solve_again(None)
+
+    def describe(self) -> tuple[dict[str, int], int]:
+        layers = self.contents.manifest.layers
+        in_float = len(self._backend.manifest.layers) - len(layers)
+        return count_widths((spec.format.bits for spec in layers.values()), in_float), self.contents.file_bytes()
 
     def _build_trial(self) -> Runner:
         """Builds a model of the current contents, and returns its runner."""
@@ -247,6 +293,9 @@ class PluginCheckpoint(Checkpoint):
 
     def open(self, recipe: Recipe, scratch: Path) -> Backend:
         return _PluginBackend(self, recipe, scratch)
+
+    def time_alone(self, recipe: Recipe) -> Speed:
+        return time_alone(BatchRunner(self.load()), BatchReader(recipe, self.read_batches))
 
     def provenance(self) -> dict[str, Any]:
         return {"name": self.name, "host": self.host.name}

@@ -10,22 +10,29 @@ from paddle.nn import Layer
 from paddle.nn.utils.weight_norm_hook import WeightNorm, remove_weight_norm
 
 from ...checkpoints.lazy_tensors import QuantizedState
+from ...errors import ForwardError, QuantizationError
 from ...evaluation.report import Report, Size
 from ...evaluation.tasks import Answer
+from ...evaluation.wording import opening_lines
 from ...nn.state import get_state
 from ...nn.tensors import move
-from ...recipe import Recipe, make_recipe_from_arguments, needs_calibration
+from ...recipe import Recipe, has_loss_limit, make_recipe, make_recipe_from_arguments, needs_calibration
 from ...runtime.staging import scratch_folder
 from ...runtime.threads import compute_context
+from ..advice import Keyword, advise
 from ..backend import Job, ReloadedModel, Solution, Workspace
-from ..data import SampleReader
-from ..sequence import run_sequence
+from ..budget import refuse_serious_loss
+from ..data import SampleReader, choose_data
+from ..sequence import evaluate_result, run_sequence
 from .backend import DynamicBackend, DynamicSolution, resolve_without_data
 from .building import build_model, build_on_current_device, describe_manifest
 from .plan import warn_of_float_layers
 from .source import LiveModel, ModelSource, to_float32_model
+from .text_runner import TextRunner
 
 _log = logging.getLogger(__name__)
+_BRIEF_SAMPLES = {True: 6, False: 48}  # by whether the model predicts tokens, each of which is evidence
+_BRIEF_TOKENS = 128
 
 
 def quantize(
@@ -53,11 +60,17 @@ def quantize(
         BudgetError: `max_drop` or `max_size` cannot be met.
     """
     recipe = make_recipe_from_arguments(scheme, calib, options)
+    if recipe.eval is not None and not has_loss_limit(recipe):
+        _log.warning("`eval` goes unused without `max_drop`. For a report on that data, use the command.")
+    return quantize_layer(layer, recipe, tokenizer, inplace, is_keyword=False)
+
+
+def quantize_layer(layer: Layer, recipe: Recipe, tokenizer: Any, inplace: bool, is_keyword: bool) -> Layer:
     model = to_float32_model(layer, inplace)
     _fold_weight_norms(model)
     model.eval()
     move(model, "cpu")
-    quantized = quantize_in_memory(LiveModel(model, tokenizer), recipe)
+    quantized = quantize_in_memory(LiveModel(model, tokenizer), recipe, is_keyword)
     get_state(quantized).keep_tokenizer(tokenizer)
     return quantized
 
@@ -105,7 +118,8 @@ class InMemoryBackend(DynamicBackend):
         """Keeps the solution as `contents`, in place of writing it."""
         assert isinstance(solution, DynamicSolution)
         self.contents = solution.contents
-        return _UnwrittenResult(solution, self.source.weight_bytes)
+        self._result = _UnwrittenResult(solution, self.source.weight_bytes)
+        return self._result
 
     def run(self) -> QuantizedState:
         """Runs the quantization sequence, and returns the quantized model's manifest and tensors."""
@@ -114,18 +128,45 @@ class InMemoryBackend(DynamicBackend):
         run_sequence(self, job, contextlib.nullcontext(Workspace(job, scratch, scratch, scratch / "parts", scratch)))
         return self.contents
 
+    def check_briefly(self) -> None:
+        """Compares a text model with float, warns of any loss that is not negligible, and refuses a serious one.
 
-def quantize_in_memory(source: ModelSource, recipe: Recipe) -> Layer:
-    """Quantizes a source's model, and returns it on the current device."""
-    if recipe.eval is not None and recipe.max_drop is None:
-        _log.warning("`eval` goes unused without `max_drop`. For a report on that data, use the command.")
-    return build_on_current_device(lambda: _quantize_on_cpu(source, resolve_without_data(recipe)))
+        Without the user's own evaluation data, it takes so little built-in text that loading is hardly slower.
+        """
+        runner = self.streams.runner
+        if not self.source.has_tokenizer():
+            with contextlib.suppress(QuantizationError):  # the hub is offline
+                self.source.fetch_tokenizer(self._scratch)
+        if not isinstance(runner, TextRunner) or (self.recipe.eval is None and not self.source.has_tokenizer()):
+            return
+        brief = {"eval_samples": _BRIEF_SAMPLES[runner.text_model.predicts_tokens], "eval_seqlen": _BRIEF_TOKENS}
+        recipe = make_recipe(self.recipe, **(brief if self.recipe.eval is None else {}))
+        data = choose_data(runner.reader(recipe, self.source.tokenizer()), verify=True, calibrate=False)
+        report = self._result.facts()
+        evaluate_result(self, self._result, data, report, timed=False, scratch=self._scratch)
+        verdict = report.verdict
+        # On so little data, only a loss that is shown counts.
+        if verdict and verdict.harm and verdict.harm.low > verdict.harm.negligible:
+            verdict.doubts = [doubt for doubt in verdict.doubts if doubt == "built-in data"]
+            advise(report, Keyword())
+            refuse_serious_loss(report, self.recipe)
+            _log.warning("\n".join(opening_lines(report)))
 
 
-def _quantize_on_cpu(source: ModelSource, recipe: Recipe) -> Layer:
+def quantize_in_memory(source: ModelSource, recipe: Recipe, is_keyword: bool) -> Layer:
+    """Quantizes a source's model, and returns it on the current device. For the keyword `quantize=`, it checks it."""
+    return build_on_current_device(lambda: _quantize_on_cpu(source, resolve_without_data(recipe), is_keyword))
+
+
+def _quantize_on_cpu(source: ModelSource, recipe: Recipe, is_keyword: bool) -> Layer:
     with compute_context(), scratch_folder() as scratch:
         backend = InMemoryBackend(source, recipe, scratch)
         contents = backend.run()
+        if is_keyword and recipe.max_drop is None:
+            try:
+                backend.check_briefly()
+            except ForwardError as error:
+                _log.info("The quantized model was not checked. %s", error)
         model = build_model(backend.float_model.model, contents, source.companions)
     for note in contents.manifest.notes:
         _log.warning(note)

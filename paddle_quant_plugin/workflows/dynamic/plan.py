@@ -26,12 +26,13 @@ from ...recipe import (
     check_patterns,
     exclusion_reason,
     has_int8_cache,
+    is_auto,
     matches_pattern,
     needs_calibration,
     recipe_record,
-    weight_scheme,
 )
 from .adapter import Adapter
+from .auto import starting_scheme
 
 _log = logging.getLogger(__name__)
 _DEFAULT_GROUP_SIZE = 64
@@ -237,14 +238,15 @@ def plan_layers(
         recipe=recipe_record(recipe), layers={}, kv_cache=_plan_caches(caches, recipe), versions=installed_versions()
     )
 
-    scheme = weight_scheme(recipe)
+    scheme = starting_scheme(recipe)
     if scheme is None:
         manifest.float_layers = dict.fromkeys(layers, f"{KV_INT8} alone quantizes no weights")
     elif isinstance(scheme.weights, GraphFormat):
         raise QuantizationError(f"The scheme {scheme.name} is for static models. Use w8a16, w8a8 or w4a16.")
     else:
-        if is_language_model and recipe.max_size is not None and scheme.weights.bits < scheme.table_weights.bits:
-            # The embedding and the head start narrow too, and compete with the other layers for `max_size`.
+        saves_size = is_auto(recipe) or (is_language_model and recipe.max_size is not None)
+        if saves_size and scheme.weights.bits < scheme.table_weights.bits:
+            # The embedding and the head start narrow too, and compete with the other layers for more bits.
             scheme = replace(scheme, table_weights=replace(scheme.weights, group_size=_DEFAULT_GROUP_SIZE))
         planner = _Planner(adapter, recipe, scheme, convolutions)
         for name, layer in layers.items():

@@ -20,6 +20,7 @@ from ...calibration.solved_tensors import FLOAT_COPY, SolvedPartStore, solve_wit
 from ...checkpoints import encoding
 from ...checkpoints.lazy_tensors import LazyTensor, QuantizedState
 from ...datasets.samples import TokenSample
+from ...evaluation.tasks import LANGUAGE_MODEL
 from ...manifest import Manifest
 from ...nn.layers import QuantizedLayer
 from ...nn.surgery import remove_overrides, replacing_forward
@@ -40,19 +41,20 @@ Widths = tuple[int, ...]  # in bits, the narrowest first
 
 _PASS_TOKENS = 256  # the activations of one backward pass are all in memory at once
 _TOTAL_TOKENS = 2048
-_MAX_PASSES = 16
+_MAX_PASSES = 48
 
 
 @dataclass(frozen=True)
 class Promotion:
     """A move of some layers to more `bits`, or to float if `bits` is None.
 
-    `gain` is the error that it removes for each byte that it adds.
+    `gain` ranks it. It is about the `removed_error` for each of the `added_bytes`.
     """
 
     layers: Layers
     bits: int | None
     added_bytes: int
+    removed_error: float
     gain: float
 
 
@@ -96,15 +98,17 @@ def _list_promotions(layers: Layers, manifest: Manifest, store: SolvedPartStore,
         wider = {name: replace(spec, format=_widen_format(spec.format, bits)) for name, spec in narrow.items()}
         added_bytes = sum(wider[name].stored_bytes - specs[name].stored_bytes for name in narrow)
         share_left = _NOISE[bits] / noise
-        gain = min(gain, sum(layer_errors[name] for name in narrow) * (1 - share_left) / max(added_bytes, 1))
-        yield Promotion(tuple(narrow), bits, added_bytes, gain)
+        removed_error = sum(layer_errors[name] for name in narrow) * (1 - share_left)
+        gain = min(gain, removed_error / max(added_bytes, 1))
+        yield Promotion(tuple(narrow), bits, added_bytes, removed_error, gain)
         specs |= wider
         layer_errors |= {name: layer_errors[name] * share_left for name in narrow}
         noise = _NOISE[bits]
 
     float_bytes = sum(store.tensors[encoding.weight_name(name) + FLOAT_COPY].read().nbytes for name in layers)
     added_bytes = float_bytes - sum(spec.stored_bytes for spec in specs.values())
-    yield Promotion(layers, None, added_bytes, min(gain, sum(layer_errors.values()) / max(added_bytes, 1)))
+    removed_error = sum(layer_errors.values())
+    yield Promotion(layers, None, added_bytes, removed_error, min(gain, removed_error / max(added_bytes, 1)))
 
 
 def _can_widen(format: WeightFormat, bits: int) -> bool:
@@ -172,7 +176,7 @@ def _requantize(layer: str, spec: LayerSpec, float_copy: LazyTensor) -> dict[str
     return to_lazy_tensors(encoding.encode(layer, spec, solved.weight))
 
 
-def measure_kl_effects(
+def measure_effects(
     runner: TextRunner, tensors: Mapping[str, LazyTensor], samples: Sequence[TokenSample], seed: int
 ) -> dict[str, float]:
     """Returns what quantizing each weight adds to a language model's KL divergence, in nats per token.
@@ -181,6 +185,8 @@ def measure_kl_effects(
     there of the log-probability of tokens that are drawn from the model itself. To second order, δ costs
     ½ E[(g · δ)²] nats. Output channels are quantized apart from each other, so their terms can be squared one by one,
     which leaves far less noise than one square for a text.
+
+    For any other text model, g is the gradient of its outputs times random signs, which gives their squared error.
 
     Martens, "New Insights and Perspectives on the Natural Gradient Method", arXiv:1412.1193, sections 5 and 6.
 
@@ -207,11 +213,14 @@ def measure_kl_effects(
             float_copy = tensors[encoding.weight_name(layer.spec.tied_to or name) + FLOAT_COPY]
             forwards[layer] = partial(_forward_with_probe, layer, layer.forward, float_copy, probes[name])
         with replacing_forward(forwards), paddle.enable_grad(), paddle_threads():
-            _sampled_loss(call_model(model, runner.padded([window])), random).backward()
+            if runner.task is LANGUAGE_MODEL:
+                _sampled_loss(call_model(model, runner.padded([window])), random).backward()
+            else:
+                _random_projection(runner.call([window]), runner.text_model.pool, random).backward()
         for name, probe in probes.items():
             squares = 0.0 if probe.grad is None else float(probe.grad.square().sum())
             effects[layers[name].spec.tied_to or name] += squares / 2 / tokens
-    return dict(effects)
+    return dict(effects) if any(effects.values()) else {}
 
 
 def _draw_windows(samples: Sequence[TokenSample], random: np.random.Generator) -> list[TokenSample]:
@@ -236,7 +245,7 @@ def _forward_with_probe(
     """Returns the layer's output plus `probe` × δ, where δ is the float output minus the quantized output.
 
     The probe is zero, so the output is unchanged, and the probe's gradient is g · δ for each channel (see
-    `measure_kl_effects`).
+    `measure_effects`).
     """
     output = forward(input, *args, **kwargs)
     with paddle.no_grad():
@@ -247,6 +256,18 @@ def _forward_with_probe(
             lost = paddle.matmul(input, weight, transpose_y=layer.spec.transposed) - output
             lost = lost if layer.bias is None else lost + layer.bias
     return output + probe * lost
+
+
+def _random_projection(
+    output: Any, pool: Callable[[np.ndarray], np.ndarray] | None, random: np.random.Generator
+) -> paddle.Tensor:
+    """Returns the sum of a model's first output, or of the embedding that `pool` makes of it, with random signs."""
+    values = (output if isinstance(output, paddle.Tensor) else output[0]).astype("float32")
+    if pool:
+        tokens = values.shape[1]
+        weights = pool(np.eye(tokens, dtype=np.float32))[:tokens]  # what the pooling takes of each token
+        values = paddle.matmul(to_tensor(weights[None]), values[0])
+    return (values * to_tensor(random.choice(np.array([-1, 1], np.float32), values.shape))).sum()
 
 
 def _sampled_loss(output: Any, random: np.random.Generator) -> paddle.Tensor:

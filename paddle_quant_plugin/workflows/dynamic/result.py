@@ -11,9 +11,10 @@ import numpy as np
 from ...calibration.block_layout import find_listed_blocks
 from ...checkpoints.float_model import FloatModel
 from ...datasets.samples import TokenSample
+from ...errors import QuantizationError
 from ...evaluation.fidelity import Comparison
 from ...evaluation.report import Example, Report, Runtime, Size, Speed
-from ...evaluation.speed import SPEEDUP_THRESHOLD, TokenRates, samples_per_second, token_rates
+from ...evaluation.speed import describe_slowdown, samples_per_second, time_generation
 from ...evaluation.tasks import LANGUAGE_MODEL, TEXT_TO_TEXT, Answer
 from ...kernels.memory import release_unused
 from ...kernels.threads import thread_count
@@ -23,6 +24,7 @@ from ...nn.surgery import join_path
 from ...nn.tensors import borrowing
 from ...runtime.threads import paddle_threads
 from ..backend import ReloadedModel, Timing
+from ..data import SampleReader, choose_data
 from .building import describe_manifest, describe_runtime
 from .runner import Runner, UserBatch
 from .source import Checkpoint
@@ -30,9 +32,7 @@ from .streams import StreamFactory, is_large
 from .text_model import PROMPT_TOKENS
 from .text_runner import TextRunner, decode_tokens
 
-Rates = TokenRates | float  # tokens per second for a model that generates, else samples per second
-
-_TIMED_SAMPLES = 40
+_TIMED_SAMPLES = 14
 _TIMED_PROMPT_TOKENS = 64
 _NEW_TOKENS = 32
 _NEW_FLOAT_TOKENS = 8
@@ -80,7 +80,7 @@ class DynamicResult(ReloadedModel):
     def time(self, samples: Sequence) -> Timing:
         """Times the quantized model, frees it, and times the float model. A language model also generates examples."""
         failure = try_generation(self._runner, samples)
-        rates = measure_rates(self._runner, samples, generates=not failure, is_float=False)
+        speed = measure_speed(self._runner, samples, generates=not failure, is_float=False)
         examples = [] if failure else generate_examples(self._runner, samples)
         self._free_model()
 
@@ -89,9 +89,9 @@ class DynamicResult(ReloadedModel):
             float_failure = try_generation(float_runner, samples)
             if failure and not float_failure:
                 raise failure
-            float_rates = measure_rates(float_runner, samples, generates=not failure, is_float=True)
+            float_speed = measure_speed(float_runner, samples, generates=not failure, is_float=True)
             float_examples = generate_examples(float_runner, samples) if examples and is_whole else []
-        result = compare_rates(rates, float_rates, self._streams.adapter.host_name, samples)
+        result = compare_speeds(speed, float_speed, self._streams.adapter.host_name)
         if failure:
             note = "The model's `generate` fails on plain tokens, in float too, so whole passes were timed."
             result.notes.append(note)
@@ -118,10 +118,10 @@ def _half_context(runner: TextRunner) -> int:
     return (runner.text_model.context_limit or 2 * _TIMED_PROMPT_TOKENS) // 2
 
 
-def generation_rates(runner: TextRunner, prompt: np.ndarray, new_tokens: int) -> TokenRates:
+def _time_generation(runner: TextRunner, prompt: np.ndarray, new_tokens: int) -> Speed:
     """Measures the speed of prefill and of decoding, through the model's own `generate`."""
     with plain_decoding():
-        return token_rates(partial(runner.generate, prompt, new_tokens), len(prompt))
+        return time_generation(partial(runner.generate, prompt, new_tokens), len(prompt), thread_count())
 
 
 def try_generation(runner: Runner, samples: Sequence) -> Exception | None:
@@ -129,22 +129,32 @@ def try_generation(runner: Runner, samples: Sequence) -> Exception | None:
     generator = _as_generator(runner)
     try:
         if generator:
-            generation_rates(generator, np.resize(samples[0].ids, min(4, _half_context(generator))), 2)
+            _time_generation(generator, np.resize(samples[0].ids, min(4, _half_context(generator))), 2)
     except Exception as error:
         return error
     return None
 
 
-def measure_rates(runner: Runner, samples: Sequence, generates: bool, is_float: bool) -> Rates:
+def measure_speed(runner: Runner, samples: Sequence, generates: bool, is_float: bool) -> Speed:
     """Times generation if `generates` is set and the model generates text, and else whole forward passes."""
     if not is_float:
         time.sleep(_BLAS_SPIN_SECONDS)
     generator = _as_generator(runner)
     if generator is None or not generates:
-        return samples_per_second({"": lambda sample: runner.run([sample])}, samples[:_TIMED_SAMPLES])[""]
+        return _time_passes(runner, samples[:_TIMED_SAMPLES])
     max_length = _half_context(generator)
     prompt = np.resize(samples[0].ids, min(_TIMED_PROMPT_TOKENS, max_length))
-    return generation_rates(generator, prompt, max(2, min(_NEW_FLOAT_TOKENS if is_float else _NEW_TOKENS, max_length)))
+    return _time_generation(generator, prompt, max(2, min(_NEW_FLOAT_TOKENS if is_float else _NEW_TOKENS, max_length)))
+
+
+def _time_passes(runner: Runner, samples: Sequence) -> Speed:
+    rate = samples_per_second({"": lambda sample: runner.run([sample])}, samples)[""]
+    sizes = [sample.size if isinstance(sample, UserBatch) else 1 for sample in samples]
+    speed = Speed.of_samples(thread_count(), rate.times(float(np.mean(sizes))))
+    speed.batch_size = max(sizes)
+    lengths = [len(sample.ids) for sample in samples if isinstance(sample, TokenSample)]
+    speed.sample_tokens = round(np.mean(lengths)) if lengths else None
+    return speed
 
 
 def generate_examples(runner: Runner, samples: Sequence[TokenSample]) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -156,33 +166,18 @@ def generate_examples(runner: Runner, samples: Sequence[TokenSample]) -> list[tu
     return [(prompt, runner.generate(prompt, min(_EXAMPLE_TOKENS, max_length))) for prompt in prompts]
 
 
-def compare_rates(rates: Rates, float_rates: Rates, host_name: str, samples: Sequence = ()) -> Timing:
-    """Returns the report's timing, from the rates of the quantized and of the float model."""
-    baseline = f"float {host_name}"
-    if isinstance(rates, TokenRates) and isinstance(float_rates, TokenRates):
-        speed = Speed(
-            threads=thread_count(),
-            baseline=baseline,
-            batch_size=1,
-            prompt_tokens=rates.prompt_tokens,
-            prompt_tokens_per_second=rates.prompt,
-            tokens_per_second=rates.decoding,
-            float_prompt_tokens_per_second=float_rates.prompt,
-            float_tokens_per_second=float_rates.decoding,
-            speedup=rates.decoding / float_rates.decoding,
-        )
-    else:
-        assert isinstance(rates, float) and isinstance(float_rates, float)
-        sizes = [sample.size if isinstance(sample, UserBatch) else 1 for sample in samples[:_TIMED_SAMPLES]]
-        mean_size = float(np.mean(sizes))
-        speed = Speed.from_sample_rates(thread_count(), baseline, rates * mean_size, float_rates * mean_size)
-        speed.batch_size = max(sizes)
-        lengths = [len(sample.ids) for sample in samples[:_TIMED_SAMPLES] if isinstance(sample, TokenSample)]
-        speed.sample_tokens = round(np.mean(lengths)) if lengths else None
-    notes = (
-        ["The quantized model is no faster than float on this machine."] if speed.speedup < SPEEDUP_THRESHOLD else []
-    )
-    return Timing(speed, notes)
+def compare_speeds(speed: Speed, float_speed: Speed, host_name: str) -> Timing:
+    speed = speed.compare_with(f"float {host_name}", float_speed)
+    note = describe_slowdown(speed, "float")
+    return Timing(speed, [note] if note else [])
+
+
+def time_alone(runner: Runner, reader: SampleReader) -> Speed:
+    """Times a quantized model on the reader's evaluation data."""
+    samples = choose_data(reader, verify=True, calibrate=False).evaluation
+    if not samples:
+        raise QuantizationError("There is no data to time this model on. Give --eval.")
+    return measure_speed(runner, samples, generates=not try_generation(runner, samples), is_float=False)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from paddle.nn import Layer
 
 from ...calibration.stream import Forward, SampleBatch
 from ...errors import QuantizationError
-from ...evaluation.tasks import FEATURES, Answer, Task
+from ...evaluation.tasks import ENOUGH_VECTORS, FEATURES, Answer, Task
 from ...nn.tensors import flatten_outputs
 from ...recipe import Recipe, needs_calibration
 from ..data import Purpose, Sample, SampleReader
@@ -107,7 +107,8 @@ class UserBatch:
 class BatchReader(SampleReader[UserBatch]):
     """Reads the caller's input batches. A third party's plugin may give `read_path`, to read batches from a file."""
 
-    default_counts: Mapping[Purpose, int] = {Purpose.CALIBRATION: 128, Purpose.SEARCH: 32, Purpose.EVALUATION: 128}
+    default_counts: Mapping[Purpose, int] = {Purpose.CALIBRATION: 128, Purpose.EVALUATION: 128}
+    enough_samples = ENOUGH_VECTORS
 
     def __init__(self, recipe: Recipe, read_path: Callable[[str], Iterable] | None = None) -> None:
         super().__init__(recipe)

@@ -8,7 +8,7 @@ float model's outputs, and so makes up for the errors before it.
 import contextlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import cast
@@ -71,8 +71,9 @@ class ModelSolver:
     Attributes:
         folder: Where finished parts are kept for a resumed run. Without a folder they stay in memory.
         gradients: The moments of the gradients at some layers' outputs, for two-sided GPTQ.
-        is_draft: Some layers may yet get more bits, to meet the user's limit on loss or size. A draft keeps a float
-            copy of each weight and has no asymmetric calibration, so that any layer's format can be changed by itself.
+        keeps_float_copies: Some layers may yet get more bits, to meet the user's limit on loss or size.
+        finds_sensitivities: The layers are ranked for that by their effects on their blocks' outputs.
+        is_draft: It only serves to rank the layers, and so has no asymmetric calibration.
     """
 
     streams: StreamFactory
@@ -83,7 +84,9 @@ class ModelSolver:
     scratch: Path
     folder: Path | None
     gradients: Mapping[str, Moments]
-    is_draft: bool
+    keeps_float_copies: bool = False
+    finds_sensitivities: bool = False
+    is_draft: bool = False
 
     def __post_init__(self) -> None:
         self._notes_before = list(self.manifest.notes)
@@ -96,21 +99,34 @@ class ModelSolver:
 
     @property
     def needs_second_solve(self) -> bool:
-        """Returns whether this draft omits asymmetric calibration, which `solve_again` then has to add."""
-        return self.is_draft and uses_asymmetric_calibration(self.recipe, self.manifest)
+        """Returns whether new formats take a new solve, since each layer makes up for the errors of those before it."""
+        return self.keeps_float_copies and uses_asymmetric_calibration(self.recipe, self.manifest)
 
-    def solve_again(self, promoted: Manifest | None) -> QuantizedState:
-        """Solves the model again in its final formats. Only the first rank is given those formats, as `promoted`."""
-        chosen = cast(Manifest, self.ranks.broadcast(promoted))
+    def solve_again(self, promoted: Manifest | None) -> QuantizedState | None:
+        """Solves the model again in new formats. Only the first rank is given those, and None once it is done."""
+        chosen = self.ranks.broadcast(promoted)
+        if chosen is None:
+            return None
         manifest = chosen.model_copy(update={"notes": list(self._notes_before), "errors": {}})
-        final = replace(self, manifest=manifest, folder=self.folder and self.folder / "final", is_draft=False)
-        return QuantizedState(manifest, final._solve_all_parts(self._resume_key(manifest.layers)).tensors)
+        key = self._resume_key(manifest.layers)
+        folder = self.folder and self.folder / f"final-{key}"
+        final = ModelSolver(
+            self.streams, self.recipe, manifest, self.samples, self.ranks, self.scratch, folder, self.gradients
+        )
+        return QuantizedState(manifest, final._solve_all_parts(key).tensors)
 
     def _resume_key(self, formats: object = None) -> str:
         """Returns a key that is equal for two runs only if their finished blocks are interchangeable."""
         manifest = self.manifest
         adapter = self.streams.adapter
-        facts = [self.is_draft, manifest.source["fingerprint"], manifest.calibration, adapter.settings(), formats]
+        facts = [
+            self.is_draft,
+            self.keeps_float_copies,
+            manifest.source["fingerprint"],
+            manifest.calibration,
+            adapter.settings(),
+            formats,
+        ]
         if self.samples and not self._uses_fused_stream():
             # In the host stream the head is a block too, and `max_size` lowers the head's bits.
             facts += [adapter.tables(), manifest.layers]
@@ -177,8 +193,8 @@ class ModelSolver:
             self.ranks,
             len(self.samples),
             self.gradients,
-            keeps_float_copies=self.is_draft,
-            finds_sensitivities=self.is_draft and not self.streams.is_language_model,
+            keeps_float_copies=self.keeps_float_copies,
+            finds_sensitivities=self.finds_sensitivities,
         )
         streams = [stream, stream.successor] if stream.successor else [stream]
         all_solvers = [BlockSolver(context, each, block) for each in streams for block in each.blocks]
@@ -237,7 +253,7 @@ class ModelSolver:
         spec = self.manifest.layers[name]
         weight = float_model.read(encoding.weight_name(name))
         solved = solve(weight_to_matrix(sublayer(float_model.model, name), spec, weight), spec)
-        part.add_layer(name, spec, solved, weight if self.is_draft else None)
+        part.add_layer(name, spec, solved, weight if self.keeps_float_copies else None)
 
     def _store_uncalibrated(self, store: SolvedPartStore) -> None:
         """Rounds to nearest what calibration did not cover, and copies what stays in float."""

@@ -14,10 +14,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ...datasets.records import is_number
-from ...datasets.samples import TokenAnnotation, TokenSample
+from ...datasets.samples import LabelledPassage, TokenAnnotation, TokenSample
 from ...errors import QuantizationError
 from ...evaluation import tasks
 from ...evaluation.metrics import FoundItems, PassageScore, PooledEmbedding
+from ...evaluation.questions import TokenSpan, find_answer
 from ...evaluation.tasks import Answer, Task
 
 SHORT_TOKENS = 64  # the length of a random sample, and of the sample that traces the model's layout
@@ -27,8 +28,6 @@ PROMPT_TOKENS = 24  # the length of a language model's prompt in the report's ex
 SHOWN_TOKENS = 32  # the tokens that the report's examples show of any other model
 _MIN_PROBABILITY = 0.5  # that a span's start and end need, as in Taskflow
 _TAG = re.compile(r"(?P<role>[BIMESLU])([-_](?P<kind>.+))?|(?P<first_kind>.+)-(?P<last_role>[BIMES])")
-
-TokenSpan = tuple[int, int]  # its first and its last token
 
 
 class LabelList(NamedTuple):
@@ -153,6 +152,8 @@ def text_answer(model: TextModel, sample: TokenSample, outputs: list[np.ndarray]
         return Answer(task, logits[:-1], truth=sample.ids[1:], brief=(next_token,))
     if task is tasks.INFORMATION_EXTRACTION:
         return _extraction_answer(sample, logits)
+    if task is tasks.SPAN_EXTRACTION:
+        return _question_answer(sample, logits)
     if task is tasks.ENTITIES:
         found, truth = _find_entities(model, sample, logits.argmax(1))
         return Answer(task, FoundItems(found, logits), truth, brief=tuple(sorted(found)))
@@ -161,6 +162,16 @@ def text_answer(model: TextModel, sample: TokenSample, outputs: list[np.ndarray]
     label = model.label_class(sample)
     choices = tuple(logits[:SHOWN_TOKENS].argmax(1).tolist())
     return Answer(task, logits, truth=None if label is None else np.array([label]), brief=choices)
+
+
+def _question_answer(sample: TokenSample, logits: np.ndarray) -> Answer:
+    """Returns the span of the passage that a question-answering model chooses, from its start and end logits."""
+    passage = sample.label
+    if not isinstance(passage, LabelledPassage):
+        found = find_answer(logits, sample.token_type_ids == sample.token_type_ids.max())
+        return Answer(tasks.SPAN_EXTRACTION, found, brief=found.best)
+    found = find_answer(logits, passage.has_token)
+    return Answer(tasks.SPAN_EXTRACTION, found._replace(text=passage.quote(*found.best)), passage.answers, found.best)
 
 
 def _multi_label_answer(model: TextModel, sample: TokenSample, logits: np.ndarray) -> Answer:

@@ -20,7 +20,7 @@ from paddle.nn import Layer
 from ...calibration.stream import SampleBatch, batches_of_equal_length
 from ...datasets import samples as token_samples
 from ...datasets.records import Columns
-from ...datasets.samples import SamplePurpose, TextEncoder, TokenAnnotation, TokenRange, TokenSample
+from ...datasets.samples import LabelledPassage, SamplePurpose, TextEncoder, TokenAnnotation, TokenRange, TokenSample
 from ...errors import ForwardError, QuantizationError
 from ...evaluation import tasks
 from ...evaluation.metrics import GeneratedTokens
@@ -38,10 +38,10 @@ BUILT_IN_CALIBRATION = _CORPUS / "calibration.txt"
 _BUILT_IN_EVALUATION = _CORPUS / "evaluation.txt"
 
 _WINDOW = 512
-_CAUSAL_TOKENS = {Purpose.CALIBRATION: 32 * _WINDOW, Purpose.SEARCH: 8 * _WINDOW, Purpose.EVALUATION: 16 * _WINDOW}
-_ENCODER_TOKENS = {Purpose.CALIBRATION: 32 * _WINDOW, Purpose.SEARCH: 16 * _WINDOW, Purpose.EVALUATION: math.inf}
+_CAUSAL_TOKENS = {Purpose.CALIBRATION: 32 * _WINDOW, Purpose.EVALUATION: 16 * _WINDOW}
+_ENCODER_TOKENS = {Purpose.CALIBRATION: 32 * _WINDOW, Purpose.EVALUATION: math.inf}
 _MAX_SAMPLES = 2000
-_MAX_GENERATED_SAMPLES = 16  # the float and the quantized encoder-decoder both generate a text for each sample
+_MAX_GENERATED_SAMPLES = tasks.ENOUGH_VECTORS  # both encoder-decoders generate a text for each
 _NOISE_SAMPLES = 8
 _TOLERATED_SHARE = 0.1  # of the samples that lack a prompt, or of the labels that are cut off
 _SAMPLE_PURPOSES = {
@@ -50,6 +50,7 @@ _SAMPLE_PURPOSES = {
     tasks.TOKEN_CLASSIFICATION: SamplePurpose.TAGGING,
     tasks.TEXT_EMBEDDING: SamplePurpose.EMBEDDING,
     tasks.RANKING: SamplePurpose.RANKING,
+    tasks.SPAN_EXTRACTION: SamplePurpose.ANSWERING,
     tasks.TEXT_TO_TEXT: SamplePurpose.TEXT_TO_TEXT,
 }
 
@@ -116,7 +117,7 @@ class TextReader(SampleReader[TokenSample]):
         if (
             is_built_in
             and isinstance(data, Path)
-            and sampler.purpose in (SamplePurpose.EXTRACTION, SamplePurpose.RANKING)
+            and sampler.purpose in (SamplePurpose.EXTRACTION, SamplePurpose.RANKING, SamplePurpose.ANSWERING)
         ):
             data = read_pairs(data, sampler.purpose, several=is_evaluation)
         for sample in sampler.read(data, held_out=is_evaluation):
@@ -144,6 +145,17 @@ class TextReader(SampleReader[TokenSample]):
         if self._are_multi_label(taken):
             return [replace(sample, label=LabelList(sample.label)) for sample in taken]
         return taken
+
+    def take_spare(self, samples: Iterator[TokenSample]) -> list[TokenSample]:
+        """Takes further samples of the calibration data, without their labels, which nothing has checked."""
+        task = self._model.task
+        if task is tasks.LANGUAGE_MODEL:
+            taken = self.take(samples, Purpose.EVALUATION, self.recipe.eval_samples)
+            is_enough = sum(len(sample.ids) - 1 for sample in taken) >= tasks.ENOUGH_TOKENS
+        else:
+            taken = self.take(samples, Purpose.EVALUATION, self.recipe.eval_samples or task.enough_samples)
+            is_enough = len(taken) >= task.enough_samples
+        return [replace(sample, label=None) for sample in taken] if is_enough else []
 
     def _are_multi_label(self, samples: Sequence[TokenSample]) -> bool:
         """Returns whether the data is multi-label. PaddleNLP's own scripts leave that out of the config."""
@@ -174,6 +186,9 @@ class TextReader(SampleReader[TokenSample]):
         labels = [sample.label for sample in evaluation if isinstance(sample.label, TokenAnnotation)]
         kept = sum(len(label.spans) for label in labels)
         cut_off = sum(label.cut_off for label in labels)
+        passages = [sample.label for sample in evaluation if isinstance(sample.label, LabelledPassage)]
+        kept += sum(passage.holds_an_answer for passage in passages)
+        cut_off += sum(not passage.holds_an_answer for passage in passages)
         if cut_off > _TOLERATED_SHARE * (kept + cut_off):
             doubts.append("long texts")
         return doubts

@@ -5,8 +5,8 @@ An `Answer` holds the value that a task's metric takes. Its `brief` is a short f
 """
 
 import json
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +14,9 @@ from numpy.typing import ArrayLike
 
 from ...errors import QuantizationError
 from ...evaluation import tasks
-from ...evaluation.metrics import Box, remove_spaces
+from ...evaluation.boxes import Box, Detections
 from ...evaluation.pages import Corners, Finding, PageView, Thumbnail
+from ...evaluation.readings import Line, remove_spaces
 from ...evaluation.tasks import Answer, Task
 from ..static.samples import GraphSample
 
@@ -32,14 +33,16 @@ class _ValueKind(NamedTuple):
     """A kind of main value that a prediction may hold, and how to read it.
 
     Attributes:
-        read_value: Turns the value into what the task compares.
+        read_value: Turns the prediction into what the task compares.
         read_label: Turns a data set's label into what the task compares.
+        make_brief: Turns what the task compares into a short form for the report.
         read_finding: Turns one item of the value into a box for the report to draw.
     """
 
     task: Task
-    read_value: Callable[[Any], Any]
+    read_value: Callable[[Prediction], Any]
     read_label: Callable[[str], Any] | None = None
+    make_brief: Callable[[Any], Hashable] = lambda value: None
     read_finding: Callable[[Any], Finding] | None = None
 
 
@@ -54,37 +57,54 @@ def _read_labelled_boxes(label: str) -> list[Box]:
     ]
 
 
-def _read_text_boxes(outlines: list[np.ndarray]) -> list[Box]:
-    return [Box.from_points(_TEXT_CLASS, each) for each in outlines]
+def _read_labelled_lines(label: str) -> list[str]:
+    """Returns the readable transcriptions in a text detection label."""
+    texts = [box["transcription"] for box in json.loads(label)]
+    return [remove_spaces(text) for text in texts if text != _UNREADABLE]
 
 
-def _read_object_boxes(boxes: list[Prediction]) -> list[Box]:
-    return [Box.from_points(box["cls_id"], box["coordinate"]) for box in boxes]
+def _read_classes(prediction: Prediction) -> dict[int, float]:
+    ranked = (np.ravel(prediction[key]).tolist() for key in ("class_ids", "scores"))
+    return dict(zip(*ranked, strict=True))
+
+
+def _read_text_boxes(prediction: Prediction) -> Detections:
+    scored = zip(prediction["dt_polys"], prediction["dt_scores"], strict=True)
+    return Detections([Box.from_points(_TEXT_CLASS, outline, score) for outline, score in scored])
+
+
+def _read_object_boxes(prediction: Prediction) -> Detections:
+    """Returns a detector's boxes. PP-DocLayoutV2 and later give them in reading order, and number them."""
+    boxes = [Box.from_points(box["cls_id"], box["coordinate"], box["score"]) for box in prediction["boxes"]]
+    return Detections(boxes, is_ordered=any("order" in box for box in prediction["boxes"]))
 
 
 def _read_object_finding(box: Prediction) -> Finding:
     return Finding(_to_corners(box["coordinate"]), str(box.get("label", box["cls_id"])))
 
 
-def _read_line_text(text: str | tuple[str, object]) -> str:
-    """Returns a recognizer's text without spaces. With `return_word_box`, PaddleX gives a pair of text and words."""
-    return remove_spaces(text if isinstance(text, str) else text[0])
+def _read_line(prediction: Prediction) -> Line:
+    """Returns a recognizer's line. With `return_word_box`, PaddleX gives a pair of text and words."""
+    text = prediction["rec_text"]
+    return Line(remove_spaces(text if isinstance(text, str) else text[0]), float(prediction["rec_score"]))
 
 
-def _read_table_tokens(structure: list[str]) -> list[str]:
+def _read_table_tokens(prediction: Prediction) -> list[str]:
     """Returns a table's tags, without those that PaddleX puts around every table, which no model can get wrong."""
-    return [token for token in structure if token.strip("</>") not in ("html", "body", "table")]
+    return [token for token in prediction["structure"] if token.strip("</>") not in ("html", "body", "table")]
 
 
 _KIND_BY_KEY = {
-    "class_ids": _ValueKind(tasks.TOP_1, lambda ranked: int(np.ravel(ranked)[0]), int),
-    "rec_text": _ValueKind(tasks.TEXT_MATCH, _read_line_text, remove_spaces),
-    "dt_polys": _ValueKind(tasks.BOXES, _read_text_boxes, _read_labelled_boxes, lambda box: Finding(_to_corners(box))),
+    "class_ids": _ValueKind(tasks.TOP_1, _read_classes, int, lambda classes: next(iter(classes))),
+    "rec_text": _ValueKind(tasks.TEXT_MATCH, _read_line, remove_spaces, lambda line: line.text),
+    "dt_polys": _ValueKind(
+        tasks.BOXES, _read_text_boxes, _read_labelled_boxes, read_finding=lambda box: Finding(_to_corners(box))
+    ),
     "boxes": _ValueKind(tasks.BOXES, _read_object_boxes, read_finding=_read_object_finding),
-    "pred": _ValueKind(tasks.MASKS, np.asarray),
+    "pred": _ValueKind(tasks.MASKS, lambda found: np.asarray(found["pred"])),
     "structure": _ValueKind(tasks.TABLE_STRUCTURE, _read_table_tokens),
-    "rec_formula": _ValueKind(tasks.FORMULA, remove_spaces, remove_spaces),
-    "feature": _ValueKind(tasks.EMBEDDING, np.ravel),
+    "rec_formula": _ValueKind(tasks.FORMULA, lambda found: remove_spaces(found["rec_formula"]), remove_spaces, str),
+    "feature": _ValueKind(tasks.EMBEDDING, lambda found: np.ravel(found["feature"])),
 }
 
 
@@ -98,12 +118,12 @@ def to_answer(prediction: Prediction, sample: GraphSample) -> Answer | None:
     if key == "boxes" and "masks" in prediction:
         return Answer(tasks.MASKS, _paint_instances(prediction))
     kind = _KIND_BY_KEY[key]
-    value = kind.read_value(prediction[key])
-    truth = _read_label(kind, sample)
+    value = kind.read_value(prediction)
+    truth = _read_label(kind.task, kind.read_label, sample)
     if kind.read_finding:
         findings = tuple(map(kind.read_finding, prediction[key]))
         return Answer(kind.task, value, truth, brief=PageView(findings, lambda: _make_thumbnail(sample.load())))
-    return Answer(kind.task, value, truth, brief=value if isinstance(value, str | int) else None)
+    return Answer(kind.task, value, truth, brief=kind.make_brief(value))
 
 
 def _find_main_key(prediction: Prediction) -> str | None:
@@ -116,14 +136,14 @@ def _find_main_key(prediction: Prediction) -> str | None:
     return next((key for key in _KIND_BY_KEY if key in prediction and key != "class_ids"), None)
 
 
-def _read_label(kind: _ValueKind, sample: GraphSample) -> Any:
-    if kind.read_label is None or sample.label is None:
+def _read_label(task: Task, parse: Callable[[str], Any] | None, sample: GraphSample) -> Any:
+    if parse is None or sample.label is None:
         return None
     try:
-        return kind.read_label(sample.label)
+        return parse(sample.label)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise QuantizationError(
-            f"{sample.where}: {sample.label[:60]!r} is no label for {kind.task.name}. Give this model's own list."
+            f"{sample.where}: {sample.label[:60]!r} is no label for {task.name}. Give this model's own list."
         ) from None
 
 
@@ -132,8 +152,17 @@ def _read_ocr_lines(prediction: Prediction, sample: GraphSample) -> Answer:
     whole_page = prediction.get("overall_ocr_res", prediction)
     tables = [table.get("table_ocr_pred", {}) for table in prediction.get("table_res_list", ())]
     readings = [whole_page, *prediction.get("seal_res_list", ()), *tables]
-    lines = Counter(remove_spaces(line) for reading in readings for line in reading.get("rec_texts", ()))
-    return Answer(tasks.LINES, lines, brief=_make_page_view(whole_page, sample) if "rec_polys" in whole_page else None)
+    lines = [
+        Line(remove_spaces(text), float(score))
+        for reading in readings
+        # A table's lines may lack their scores.
+        for text, score in zip(
+            reading.get("rec_texts", ()), chain(reading.get("rec_scores", ()), repeat(1)), strict=False
+        )
+    ]
+    truth = _read_label(tasks.PAGE_READING, _read_labelled_lines, sample)
+    view = _make_page_view(whole_page, sample) if "rec_polys" in whole_page else None
+    return Answer(tasks.PAGE_READING, lines, truth, view)
 
 
 def _make_page_view(reading: Prediction, sample: GraphSample) -> PageView:

@@ -7,7 +7,6 @@ config and a folder for each quantized stage.
 
 import contextlib
 import functools
-import gc
 import logging
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,38 +15,35 @@ from pathlib import Path
 
 import yaml
 
+from ...architectures.ocr import Role
 from ...engines.engine import stock_engine
 from ...errors import QuantizationError
 from ...evaluation.fidelity import Reference
-from ...evaluation.report import Report, Size, Speed
-from ...evaluation.speed import samples_per_second
-from ...evaluation.tasks import Answer
+from ...evaluation.report import Report
+from ...evaluation.tasks import ENOUGH_PAGES
 from ...graphs.files import GraphFiles
 from ...graphs.integrity import digest_graph_files
-from ...kernels.memory import release_unused
-from ...kernels.threads import thread_count
-from ...manifest import PipelineManifest, installed_versions, read_manifest
+from ...manifest import BaseManifest, PipelineManifest, installed_versions, read_manifest
 from ...recipe import Recipe, make_recipe, recipe_record
 from ...result_files import DATA_FIELDS, MANIFEST_NAME
 from ...runtime.checksums import digest_json
 from ...runtime.model_folders import read_json
-from ..backend import Backend, ReloadedModel, Solution, Timing, Workspace
+from ..backend import Backend, ReloadedModel, Solution, Workspace
 from ..cache import cache_key, cached_result
 from ..data import DataSplits, Purpose, choose_data
 from ..dynamic.source import Checkpoint
 from ..keyword import KEY
 from ..static.backend import StaticBackend, require_data, scales_as_it_runs
 from ..static.graph import require_converter
-from ..static.images import PageReader, wants_built_in_pages
+from ..static.images import PageReader, names_no_data, wants_built_in_pages
 from ..static.samples import CALIBRATION_SAMPLES, GraphSample, is_arrays
 from .config import PIPELINE_CONFIG, PipelineConfig, StagePath, copy_config, folder_name, read_recipe, stage_name, walk
-from .stages import Pipeline, Recording, StagePlan, quantize_or_fall_back, quantize_stage
+from .result import QuantizedPipeline, read_result_config
+from .stages import Pipeline, Recording, StagePlan, evaluate_stage, quantize_or_fall_back, quantize_stage
 
 _log = logging.getLogger(__name__)
 
 _MAX_EVALUATION_INPUTS = 256  # for each stage
-_MAX_TIMED_PAGES = 8
-_BASELINE = "the float pipeline"
 # These keys change nothing that reaches any model, so the cache's key leaves them out. A model's files are digested.
 _IGNORED_KEYS = ("batch_size", "score_thresh", "return_word_box", "model_dir", "engine", "engine_config", "Serving")
 _SECRET_KEYS = ("api_key", "ak", "sk", "access_token")  # of a language model's service, or of a server's storage
@@ -178,8 +174,11 @@ class PipelineBackend(Backend[GraphSample]):
         return backend
 
     def reader(self, result_folder: Path | None = None) -> PageReader:
-        uses_built_in_pages = bool(self.stage_plan.static) and wants_built_in_pages(self.recipe)
-        return PageReader(self.recipe, {}, uses_built_in_pages=uses_built_in_pages)
+        reads_text = any(self._stages[path].role is Role.TEXT_RECOGNITION for path in self._stages)
+        needs_pages = wants_built_in_pages(self.recipe) or (names_no_data(self.recipe) and reads_text)
+        reader = PageReader(self.recipe, {}, uses_built_in_pages=bool(self.stage_plan.static) and needs_pages)
+        reader.enough_samples = min((stage.enough_samples for stage in self._stages.values()), default=ENOUGH_PAGES)
+        return reader
 
     def solve(self, data: DataSplits[GraphSample], workspace: Workspace) -> Solution:
         """Quantizes the planned stages on the pages, and then the parts that name their own data."""
@@ -193,10 +192,12 @@ class PipelineBackend(Backend[GraphSample]):
                 reports |= backend._solve_stages(choose_data(backend.reader(), workspace.job.verify), workspace)
             self.stage_plan.keys |= backend.stage_plan.keys
             self.stage_plan.notes += backend.stage_plan.notes
-        config = self._build_planned_config()
         notes = data.notes + self.stage_plan.notes
-        self._result = QuantizedPipeline(config, self.recipe, workspace, self._pipeline, reports, notes)
-        return self._result
+        engines = {folder_name(path): report.engine for path, report in reports.items()}
+        point_at = functools.partial(_point_at_results, self._build_planned_config(), engines=engines)
+        scheme = recipe_record(self.recipe)["scheme"]
+        self._result = QuantizedPipeline(point_at(workspace.output), scheme, self._pipeline, reports, notes)
+        return _PipelineSolution(point_at(workspace.target), self.recipe, list(engines), notes)
 
     def _solve_stages(self, pages: DataSplits[GraphSample], workspace: Workspace) -> dict[StagePath, Report]:
         """Records what reaches each planned stage from the pages, quantizes the stages, and returns their reports."""
@@ -227,6 +228,34 @@ class PipelineBackend(Backend[GraphSample]):
 
     def reload(self, folder: Path) -> ReloadedModel[GraphSample]:
         return self._result
+
+    def reopen(self, folder: Path, data: DataSplits[GraphSample]) -> ReloadedModel[GraphSample]:
+        """Evaluates each stage of an earlier result on what reaches it from the pages."""
+        manifest = read_manifest(folder / MANIFEST_NAME, PipelineManifest)
+        paths = [path for path in self._stages if folder_name(path) in manifest.stages]
+        if missing := set(manifest.stages) - set(map(folder_name, paths)):
+            raise QuantizationError(f"The float pipeline has no {missing.pop()}. Name the right one with --reference.")
+        backends = {path: self._open_source_of(path, folder / folder_name(path)) for path in paths}
+        record = self._pipeline.record
+        inputs = record(paths, data.evaluation, self._make_folder(), _MAX_EVALUATION_INPUTS, Purpose.EVALUATION)
+        reports = {}
+        for path in paths:
+            recording = Recording(data, {Purpose.CALIBRATION: [], Purpose.EVALUATION: inputs[path]})
+            with _naming_stage(path):
+                reports[path] = evaluate_stage(backends.pop(path), folder / folder_name(path), recording)
+        return QuantizedPipeline(read_result_config(folder), manifest.recipe["scheme"], self._pipeline, reports, [])
+
+    def _open_source_of(self, path: StagePath, result: Path) -> Backend:
+        """Opens a stage's float model, and refuses one that the stage's `result` was not made from."""
+        stage = self._stages[path]
+        opener = stage.checkpoint.open if stage.is_document_model else stage.open_static
+        backend = opener(self.recipe, self._make_folder())
+        if backend.fingerprint() != read_manifest(result / MANIFEST_NAME, BaseManifest).source.get("fingerprint"):
+            raise QuantizationError(
+                f"{result} was made from another float model than the pipeline's {stage_name(path)}. "
+                "Name the float pipeline's config with --reference."
+            )
+        return backend
 
     def reference(self, samples: Sequence[GraphSample], scratch: Path | None) -> Reference[GraphSample]:
         self._pipeline.float_answer(samples[0])  # this raises NotComparable if there is no measure
@@ -273,74 +302,21 @@ class PipelineBackend(Backend[GraphSample]):
 
 
 @dataclass
-class QuantizedPipeline(Solution, ReloadedModel[GraphSample]):
-    """A pipeline whose stages have been quantized, each into a folder of the workspace's output.
-
-    Attributes:
-        config: The pipeline's config, which still names the float models.
-        reports: The report of each quantized stage.
-    """
+class _PipelineSolution(Solution):
+    """What is left to write once the stages' folders are written. `config` names the folders at their final place."""
 
     config: PipelineConfig
     recipe: Recipe
-    workspace: Workspace
-    float_pipeline: Pipeline
-    reports: dict[StagePath, Report]
+    stages: list[str]
     notes: list[str]
 
-    def _build_config(self, folder: Path) -> PipelineConfig:
-        engines = {folder_name(path): report.engine for path, report in self.reports.items()}
-        return _point_at_results(self.config, folder, engines)
-
     def write(self, folder: Path) -> None:
-        """Writes the config, without its secrets, and the manifest. The stages' folders have been written already."""
-        config = self._build_config(self.workspace.target)
-        if _hide_secrets(config):
+        """Writes the config, without its secrets, and the manifest."""
+        if _hide_secrets(self.config):
             self.notes.append(f"{PIPELINE_CONFIG} holds none of your keys. Put them back where it says {_PLACEHOLDER}.")
-        (folder / PIPELINE_CONFIG).write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), "utf-8")
-        stages = list(map(folder_name, self.reports))
-        PipelineManifest(recipe=recipe_record(self.recipe), stages=stages, versions=installed_versions()).write(folder)
-
-    def facts(self) -> Report:
-        reports = {stage_name(path): report for path, report in self.reports.items()}
-        quantized_bytes = sum(report.size.bytes for report in reports.values())
-        float_bytes = sum(report.size.float_bytes or 0 for report in reports.values())
-        stage_notes = [f"{name}: {note}" for name, report in reports.items() for note in _list_stage_notes(report)]
-        # The recipe is reported as a stage records it, preferably a calibrated stage that kept the scheme.
-        records = [report.recipe for report in sorted(reports.values(), key=lambda report: not report.calibration)]
-        scheme = recipe_record(self.recipe)["scheme"]
-        return Report(
-            source=self.config.get("pipeline_name"),
-            recipe=next((record for record in records if record["scheme"] == scheme), records[0]),
-            calibration=None,
-            layers={},
-            per_layer={},
-            float_layers={},
-            size=Size.from_bytes(quantized_bytes, float_bytes),
-            notes=self.notes + stage_notes,
-            private_notes=[f"{name}: {note}" for name, report in reports.items() for note in report.private_notes],
-            stages=reports,
-        )
-
-    def load(self) -> None:
-        self._pipeline = type(self.float_pipeline)(self._build_config(self.workspace.output))
-
-    def answer(self, sample: GraphSample) -> Answer:
-        return self._pipeline.answer(sample)
-
-    def time(self, samples: Sequence[GraphSample]) -> Timing:
-        """Times one pipeline after the other, so that both are never in memory at once."""
-        pages = samples[:_MAX_TIMED_PAGES]
-        rates = samples_per_second({"quantized": self._pipeline.predict}, pages)
-        del self._pipeline
-        gc.collect()  # PaddleX's predictors refer to themselves
-        release_unused()
-        rates |= samples_per_second({_BASELINE: self.float_pipeline.predict}, pages)
-        self.float_pipeline.unload()
-        speed = Speed.from_sample_rates(thread_count(), _BASELINE, rates["quantized"], rates[_BASELINE])
-        speed.sample_shape = list(samples[0].load().shape[:2])
-        speed.baselines = {_BASELINE: rates[_BASELINE]}
-        return Timing(speed)
+        (folder / PIPELINE_CONFIG).write_text(yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True), "utf-8")
+        recipe = recipe_record(self.recipe)
+        PipelineManifest(recipe=recipe, stages=self.stages, versions=installed_versions()).write(folder)
 
 
 @contextlib.contextmanager
@@ -391,14 +367,3 @@ def _hide_secrets(config: PipelineConfig) -> int:
     secrets = [name for name in _SECRET_KEYS if config.get(name) not in (None, "", name)]
     config |= dict.fromkeys(secrets, _PLACEHOLDER)
     return len(secrets) + sum(_hide_secrets(value) for value in config.values() if isinstance(value, dict))
-
-
-def _list_stage_notes(stage: Report) -> list[str]:
-    """Returns what the pipeline's report says about one stage."""
-    notes = []
-    promoted = sum(layer.bits > 8 for layer in stage.per_layer.values())
-    if stage.recipe["scheme"] == "w8a8" and promoted > len(stage.per_layer) / 2:
-        notes.append(f"To stay close to float, {promoted} of its {len(stage.per_layer)} layers compute in float.")
-    if stage.verdict and stage.verdict.loss == "serious":
-        notes.append("Evaluated by itself, its loss is serious.")
-    return notes + stage.notes

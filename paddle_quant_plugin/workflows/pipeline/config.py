@@ -131,7 +131,3 @@ def relocate_stages(config: PipelineConfig, file: str) -> None:
         stage = folder / folder_name(path)
         if part.get("model_dir") and Path(part["model_dir"]).name == stage.name and has_manifest(stage):
             part["model_dir"] = str(stage)
-
-
-def whole_pipeline_error(name: str) -> QuantizationError:
-    return QuantizationError(f"{name} holds a whole pipeline. Give the folder of one of its stages.")

@@ -19,18 +19,18 @@ import xxhash
 
 from ...architectures.ocr import Role
 from ...errors import QuantizationError
-from ...evaluation.report import Report
+from ...evaluation.report import Report, Verdict
 from ...evaluation.tasks import Answer
 from ...graphs.files import ConversionError, GraphFiles, UnsupportedGraphError
 from ...kernels.memory import release_unused
-from ...recipe import Recipe, make_recipe
+from ...recipe import Recipe, is_auto, make_recipe
 from ...runtime.progress import track
 from ...runtime.ranks import Ranks
 from ..backend import Backend, NotComparable, Workspace
-from ..data import DataSplits, Purpose, SampleReader, read_samples
+from ..data import DataSplits, Purpose, SampleReader, choose_data, read_samples
 from ..dynamic.source import Checkpoint
 from ..keyword import KEY
-from ..sequence import run_sequence
+from ..sequence import evaluate_result, run_sequence
 from ..static.backend import StaticBackend, require_static_scheme, scales_as_it_runs
 from ..static.images import wants_built_in_pages
 from ..static.samples import GraphSample
@@ -46,6 +46,7 @@ class Stage(ABC):
 
     Attributes:
         role: The model's part in reading a page, such as text detection.
+        enough_samples: How many inputs a sound evaluation of it needs.
         is_remote: Whether the model runs on a server.
         is_deferred: Whether the pipeline builds it only at its first use, if ever.
         on_input: A function that is called with each of the model's inputs, and the options of the call.
@@ -54,6 +55,7 @@ class Stage(ABC):
     """
 
     role: Role
+    enough_samples: int
     is_remote: bool
     is_document_model: bool
     is_deferred = False
@@ -94,7 +96,7 @@ class Pipeline(ABC):
 
     def __init__(self, config: PipelineConfig, root: StagePath | None = None) -> None:
         self.stages: dict[StagePath, Stage] = {}
-        self._float_answers: dict[str, Answer | None] = {}
+        self._float_answers: dict[tuple[str, str | None], Answer | None] = {}
 
     @abstractmethod
     def predict(self, page: GraphSample) -> Prediction: ...
@@ -105,7 +107,8 @@ class Pipeline(ABC):
 
     def float_answer(self, page: GraphSample) -> Answer:
         """Returns the float pipeline's answer, without running it again if `record` has kept the answer."""
-        return _require_answer(self._float_answers[page.key]) if page.key in self._float_answers else self.answer(page)
+        key = page.key, page.label
+        return _require_answer(self._float_answers[key]) if key in self._float_answers else self.answer(page)
 
     def unload(self) -> None:
         """Frees the memory of the float graphs, until their next use."""
@@ -129,9 +132,10 @@ class Pipeline(ABC):
             for page in track(pages, "Running the float pipeline" if pages else ""):
                 for path, reservoir in reservoirs.items():
                     self.stages[path].on_input = partial(reservoir.offer, page.where)
-                answer = to_answer(self.predict(page), page)
+                prediction = self.predict(page)
+                answer = to_answer(prediction, page) if keeps_answers else None
                 if keeps_answers and (answer is None or answer.task.has_small_answers):
-                    self._float_answers[page.key] = answer
+                    self._float_answers[page.key, page.label] = answer
         finally:
             for stage in self.stages.values():
                 stage.on_input = None
@@ -221,6 +225,8 @@ class StagePlan:
     def quantize_on_load(self, path: StagePath, recipe: Recipe) -> None:
         """Has a dynamic-graph model quantized each time it loads, by the recipe's options that need no data."""
         self.keys[path] = recipe.model_dump(mode="json", include={"scheme", "algorithm", "group_size", "symmetric"})
+        if is_auto(recipe):  # it has no data to search on
+            self.keys[path]["scheme"] = "w8a8"
 
     @property
     def has_dynamic_stage(self) -> bool:
@@ -252,7 +258,6 @@ class _RecordingReader(SampleReader[GraphSample]):
     """A reader of the inputs that reached a stage. If no input did, it falls back on the stage's own reader."""
 
     holds_out = False
-    searches_apart = False
 
     def __init__(self, backend: Backend, recording: Recording) -> None:
         super().__init__(backend.recipe)
@@ -289,14 +294,27 @@ class _RecordingReader(SampleReader[GraphSample]):
         return [] if any(self._inputs.values()) else self._fallback.noise()
 
 
+def _open_recording(backend: Backend, recording: Recording) -> SampleReader[GraphSample]:
+    inputs = {purpose: backend.select_inputs(each, purpose) for purpose, each in recording.inputs.items()}
+    unreached = {field: None for purpose, field in _RECIPE_FIELDS.items() if not inputs[purpose]}
+    backend.recipe = make_recipe(backend.recipe, **unreached)
+    return _RecordingReader(backend, Recording(recording.pages, inputs))
+
+
+def evaluate_stage(backend: Backend, folder: Path, recording: Recording) -> Report:
+    """Compares a stage that was quantized earlier with its float model, on the inputs that have reached that."""
+    data = choose_data(_open_recording(backend, recording), verify=True, calibrate=False)
+    result = backend.reload(folder)
+    report = result.facts()
+    report.verdict = Verdict(loss="unknown")
+    evaluate_result(backend, result, data, report, timed=False)
+    release_unused()
+    return report
+
+
 def quantize_stage(backend: Backend, workspace: Workspace, path: StagePath, recording: Recording | None) -> Report:
     """Quantizes one stage into a folder of its own. Without a `recording`, it reads the data that its recipe names."""
-    reader = None
-    if recording:
-        inputs = {purpose: backend.select_inputs(each, purpose) for purpose, each in recording.inputs.items()}
-        unreached = {field: None for purpose, field in _RECIPE_FIELDS.items() if not inputs[purpose]}
-        backend.recipe = make_recipe(backend.recipe, **unreached)
-        reader = _RecordingReader(backend, Recording(recording.pages, inputs))
+    reader = _open_recording(backend, recording) if recording else None
     name = folder_name(path)
     (workspace.output / name).mkdir()
     job = replace(workspace.job, invocation=None, ranks=Ranks())  # the pipeline's report says what to try next

@@ -23,8 +23,9 @@ from ...engines.engine import (
     stock_engine,
 )
 from ...errors import QuantizationError
+from ...evaluation.estimates import Estimate
 from ...evaluation.fidelity import Reference
-from ...evaluation.metrics import require_finite
+from ...evaluation.outputs import require_finite
 from ...evaluation.report import Report, Runtime, Size, Speed
 from ...evaluation.speed import QUICK_ROUNDS, SPEEDUP_THRESHOLD, THOROUGH_ROUNDS, describe_slowdown, samples_per_second
 from ...evaluation.tasks import Answer
@@ -47,8 +48,8 @@ from ..backend import (
     describe_calibration,
     report_from_manifest,
 )
-from ..data import DataSplits
-from .graph import FloatGraph, SourceOutputs
+from ..data import DataSplits, choose_data
+from .graph import FloatGraph, SourceOutputs, read_inputs
 from .samples import GraphReader, GraphRunner, GraphSample, has_images
 from .solution import GraphQuantizer, ProgramWeightQuantizer, StaticSolution, WeightOptions
 
@@ -70,7 +71,7 @@ def require_static_scheme(recipe: Recipe) -> Scheme:
     scheme = weight_scheme(recipe)
     if not scheme or has_int8_cache(recipe) or scheme.weights.bits == 4:
         raise QuantizationError(f"A static model takes the scheme w8a8, w8a16 or w16, not {recipe.scheme}.")
-    for name in ("group_size", "bits", "max_size", "rotate"):
+    for name in ("group_size", "bits", "max_size", "rotate", "export_to"):
         if getattr(recipe, name) not in (None, {}, -1, False):
             raise QuantizationError(f"The option {name} does not apply to a static model. Leave it out.")
     if not quantizes_activations(recipe) and recipe.algorithm not in ("auto", "rtn"):
@@ -100,8 +101,8 @@ def require_data(recipe: Recipe, has_built_in_data: bool) -> None:
             f"{asked} needs calibration data for a static model. Give calib: "
             "a folder of images, a PDF, a list file or an .npz file. Or use the scheme w8a16, which needs none."
         )
-    if recipe.calib is None and recipe.max_drop is not None:
-        raise QuantizationError("max_drop needs data to search on. Give calib too.")
+    if recipe.calib is None and recipe.eval is None and recipe.max_drop is not None:
+        raise QuantizationError("max_drop needs your data to measure the loss on. Give eval or calib too.")
 
 
 class StaticBackend(Backend[GraphSample]):
@@ -180,7 +181,9 @@ class StaticBackend(Backend[GraphSample]):
             calibration=describe_calibration(data.calibration),
             versions=installed_versions(),
         )
-        return StaticSolution(quantizer, self.runner, record, self.files.companions, self.is_stage, source)
+        return StaticSolution(
+            quantizer, self.runner, record, self.files.companions, self.is_stage, source, self.graph.scratch
+        )
 
     @property
     def engine(self) -> Engine:
@@ -279,6 +282,19 @@ def _describe_runtime(engine: Engine) -> Runtime | None:
     return Runtime(kernels=plugins.describe_kernels(), path="fused", reason=_NATIVE_REASON)
 
 
+def _choose_feeds(runner: GraphRunner, samples: Sequence[GraphSample]) -> list[Feed]:
+    """Returns the inputs to time a graph on: fewer, if they are large."""
+    values_per_sample = sum(array.size for array in runner.feed(samples[0]))
+    count = min(_TIMED_SAMPLES, max(1, _TIMED_VALUES // max(1, values_per_sample)))
+    return [runner.feed(sample) for sample in samples[:count]]
+
+
+def _describe_speed(rate: Estimate, feeds: Sequence[Feed]) -> Speed:
+    speed = Speed.of_samples(thread_count(), rate)
+    speed.sample_shape = list(max(feeds[0], key=lambda array: array.size).shape)
+    return speed
+
+
 class StaticResult(ReloadedModel[GraphSample]):
     """A quantized static-graph model, reloaded in its stock engine to be evaluated."""
 
@@ -306,9 +322,7 @@ class StaticResult(ReloadedModel[GraphSample]):
     def time(self, samples: Sequence[GraphSample]) -> Timing:
         """Times the result against the float model on the same engine, and on the source's engine if that differs."""
         del self._runtime
-        values_per_sample = sum(array.size for array in self._runner.feed(samples[0]))
-        count = min(_TIMED_SAMPLES, max(1, _TIMED_VALUES // max(1, values_per_sample)))
-        feeds = [self._runner.feed(sample) for sample in samples[:count]]
+        feeds = _choose_feeds(self._runner, samples)
         source = self._source
         graphs = self._load_baselines(self._stock_engine, feeds[0])
         _, graphs[_RESULT] = self._engine.load_fastest(self.files, feeds[0], source.allows_onednn)
@@ -318,10 +332,9 @@ class StaticResult(ReloadedModel[GraphSample]):
             baselines |= samples_per_second(self._load_baselines(source.engine, feeds[0]), feeds, self._rounds)
         rate = baselines.pop(_RESULT)
         baseline = next(iter(baselines))
-        speed = Speed.from_sample_rates(thread_count(), baseline, rate, baselines[baseline])
-        speed.sample_shape = list(max(feeds[0], key=lambda array: array.size).shape)
-        speed.baselines = baselines
-        notes = self._speed_notes(speed, rate)
+        speed = _describe_speed(rate, feeds).compare_with(baseline, _describe_speed(baselines[baseline], feeds))
+        speed.baselines = {title: each.value for title, each in baselines.items()}
+        notes = self._speed_notes(speed, rate.value)
         notes += self._engine.check_default_settings(self.files, source.runnable, feeds[0])
         return Timing(speed, notes)
 
@@ -343,7 +356,7 @@ class StaticResult(ReloadedModel[GraphSample]):
             return [
                 "Weight-only storage makes the file smaller, and the model no faster: it still computes in float32."
             ]
-        if slow := describe_slowdown(speed.speedup, f"{self._stock_engine.title} float32"):
+        if slow := describe_slowdown(speed, f"{self._stock_engine.title} float32"):
             return [slow]
         if rate < SPEEDUP_THRESHOLD * speed.baselines.get(f"{self._stock_engine.title} {_SIMPLIFIED}", 0):
             return ["int8 itself makes the model no faster on this machine: the gain comes from simplifying the graph."]
@@ -369,3 +382,15 @@ class StaticModel(StoredModel):
         report.runtime = _describe_runtime(engine_for(self.files))
         report.format_version = read_graph_manifest(self.files).format_version
         return report
+
+    def open_timing(self, recipe: Recipe) -> tuple[GraphReader, GraphRunner]:
+        """Returns what makes a quantized model's inputs from the recipe's data."""
+        if has_images(recipe):
+            raise QuantizationError(f"{self.name} has no inference.yml that says how to preprocess images.")
+        return GraphReader(recipe, read_inputs(self.files)), GraphRunner()
+
+    def time_alone(self, recipe: Recipe) -> Speed:
+        reader, runner = self.open_timing(recipe)
+        feeds = _choose_feeds(runner, choose_data(reader, verify=True, calibrate=False).evaluation)
+        graphs = {_RESULT: FastestGraph(self.files, allows_onednn=True)}
+        return _describe_speed(samples_per_second(graphs, feeds, THOROUGH_ROUNDS)[_RESULT], feeds)

@@ -80,8 +80,8 @@ def _detects_upside_down_lines(runtime: LoadedGraph, rows: int, columns: int) ->
         return False
     normalize = _LINE_CLASSIFIERS[rows, columns]
     right = []
-    for line in built_in.read_lines()[::_LINE_STRIDE]:
-        image = (cv2.resize(line[..., ::-1], (columns, rows)) / 255 - normalize["mean"]) / normalize["std"]
+    for line in built_in.read_lines("calibration")[::_LINE_STRIDE]:
+        image = (cv2.resize(line.pixels[..., ::-1], (columns, rows)) / 255 - normalize["mean"]) / normalize["std"]
         upright = image.transpose(2, 0, 1)[None].astype(np.float32)
         for turn, batch in enumerate((upright, upright[..., ::-1, ::-1].copy())):
             right.append(runtime([batch])[0].argmax() == turn)

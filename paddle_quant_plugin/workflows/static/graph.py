@@ -10,7 +10,7 @@ import numpy as np
 from ...checkpoints.float_model import already_quantized_error
 from ...engines.engine import load_onnx, stock_engine
 from ...errors import QuantizationError
-from ...evaluation.metrics import squared_error
+from ...evaluation.outputs import squared_error
 from ...graphs.files import ONNX_SUFFIX, STEM, ConversionError, DeclaredInputs, GraphFiles
 from ...graphs.sessions import Feed, LoadedGraph
 from ...graphs.storage import check_float_source, open_program, save_program
@@ -70,6 +70,17 @@ def _selections_differ(expected: np.ndarray, actual: np.ndarray) -> bool:
     if expected.dtype.kind == "i" and expected.ndim == 1:  # such as each image's count of boxes
         is_close = np.isclose(actual, expected, rtol=_MAX_DIFFERING, atol=_SPARE_ROWS)
     return bool(expected.size) and is_close.mean() < 1 - _MAX_DIFFERING
+
+
+def read_inputs(files: GraphFiles) -> DeclaredInputs:
+    """Returns the inputs of any graph, float or quantized."""
+    if files.format != "onnx":
+        return open_program(files).inputs()
+    import onnx
+
+    from ...graphs.conversion import read_onnx_inputs
+
+    return read_onnx_inputs(onnx.load(files.program))
 
 
 class SourceOutputs:

@@ -11,7 +11,15 @@ import numpy as np
 
 from ...architectures.ocr import Role
 from ...datasets import built_in
-from ...datasets.images import PDF_SUFFIX, ImageError, ListedImage, list_images, open_image_file, warn_skipped_image
+from ...datasets.images import (
+    PDF_SUFFIX,
+    ImageError,
+    LabelledPixels,
+    ListedImage,
+    list_images,
+    open_image_file,
+    warn_skipped_image,
+)
 from ...errors import QuantizationError
 from ...graphs.files import DeclaredInputs
 from ...recipe import Recipe
@@ -23,7 +31,7 @@ from .samples import GraphReader, GraphSample, is_arrays
 _MIN_IMAGES = 4
 _NO_PAGES_FOR_LINES = "this model reads single lines, so pages suit only its whole pipeline"
 
-Image = ListedImage | np.ndarray
+Image = ListedImage | LabelledPixels
 
 
 class _ImageSource:
@@ -34,7 +42,7 @@ class _ImageSource:
         self._index = index
         self._fault: ImageError | None = None
         self.page_count = 1
-        if isinstance(image, np.ndarray):
+        if isinstance(image, LabelledPixels):
             return
         self._file = open_image_file(image.path)
         if image.path.suffix.lower() == PDF_SUFFIX and not takes_pages:
@@ -46,7 +54,7 @@ class _ImageSource:
                 self._fault = fault
 
     def where(self, page: int) -> str:
-        if isinstance(self._image, np.ndarray):
+        if isinstance(self._image, LabelledPixels):
             return f"image {self._index + 1}"
         return str(self._image.path) + (f", page {page + 1}" if self.page_count > 1 else "")
 
@@ -56,8 +64,9 @@ class _ImageSource:
 
     def sample(self, page: int) -> GraphSample:
         """Returns a page as a sample, or raises ImageError."""
-        if isinstance(self._image, np.ndarray):
-            return GraphSample(self._image.copy, digest_arrays(self._image), self.where(page))
+        if isinstance(self._image, LabelledPixels):
+            pixels = self._image.pixels
+            return GraphSample(pixels.copy, digest_arrays(pixels), self.where(page), self._image.label)
         if self._fault:
             raise self._fault
         self._file.check(page)
@@ -69,7 +78,7 @@ class ImageReader(GraphReader):
     """Reads images as samples. It skips an image or a page that cannot be read, and says so.
 
     `role` is the model's part in an OCR pipeline. If `uses_built_in_pages` is set, the pages that come with this
-    package are the calibration data.
+    package stand in for the data that the recipe lacks.
     """
 
     def __init__(
@@ -78,19 +87,21 @@ class ImageReader(GraphReader):
         super().__init__(recipe, inputs)
         self._role = role
         self._uses_built_in_pages = uses_built_in_pages
-        if uses_built_in_pages:
+        if uses_built_in_pages and self.calibrates():
             self.notes.append(built_in.PAGES_NOTE)
 
     def calibrates(self) -> bool:
-        return self._uses_built_in_pages or super().calibrates()
+        return (self._uses_built_in_pages and quantizes_activations(self.recipe)) or super().calibrates()
 
     def is_built_in(self, purpose: Purpose) -> bool:
-        return self._uses_built_in_pages and purpose is not Purpose.EVALUATION
+        return self._uses_built_in_pages and super().data(purpose) is None
 
     def data(self, purpose: Purpose) -> object:
         if not self.is_built_in(purpose):
             return super().data(purpose)
-        return built_in.read_lines() if self._role.reads_lines else built_in.list_pages()
+        if self._role.reads_lines:
+            return built_in.read_lines(purpose.value)
+        return built_in.list_pages(purpose.value)
 
     def name(self, purpose: Purpose) -> str:
         return built_in.PAGES_NAME if self.is_built_in(purpose) else super().name(purpose)
@@ -112,10 +123,9 @@ class ImageReader(GraphReader):
 
     def identity(self, purpose: Purpose) -> list[object]:
         """Returns values that change with the chosen files, without decoding any page."""
-        data = self.data(purpose)
-        if data is None or self.is_built_in(purpose):
+        if self.is_built_in(purpose) or self.data(purpose) is None:
             return []
-        images = self._images(data)
+        images = self._images(self.data(purpose))
         indices = sorted({index for count in self.counts(purpose) for index in spread_indices(len(images), count)})
         return [len(images), *(_identify_content(images[index]) for index in indices)]
 
@@ -123,13 +133,16 @@ class ImageReader(GraphReader):
         unit = "line" if self._role.reads_lines else "page"
         samples, _ = self._samples(self._images(data), count)
         named = [replace(sample, where=f"built-in {unit} {number}") for number, sample in enumerate(samples, 1)]
-        return turn_images(named, self._role)
+        is_labelled = self._role in (Role.TEXT_DETECTION, Role.TEXT_RECOGNITION) or isinstance(self, PageReader)
+        return turn_images(named if is_labelled else [replace(sample, label=None) for sample in named], self._role)
 
     def _images(self, data: object) -> Sequence[Image]:
         if isinstance(data, str | os.PathLike):
             return list_images(Path(data).expanduser().absolute(), self.recipe.encoding)
-        if isinstance(data, Sequence) and all(isinstance(each, str | os.PathLike | np.ndarray) for each in data):
-            return [each if isinstance(each, np.ndarray) else ListedImage(Path(each).absolute()) for each in data]
+        if isinstance(data, Sequence) and all(
+            isinstance(each, str | os.PathLike | np.ndarray | Image) for each in data
+        ):
+            return list(map(_to_image, data))
         raise QuantizationError(
             f"Expected a folder, a PDF, a list file, an .npz file or a list of images, not {data!r}."
         )
@@ -152,9 +165,15 @@ class ImageReader(GraphReader):
         return samples, sum(shares)
 
 
+def _to_image(given: str | os.PathLike | np.ndarray | Image) -> Image:
+    if isinstance(given, np.ndarray):
+        return LabelledPixels(given)
+    return given if isinstance(given, Image) else ListedImage(Path(given).absolute())
+
+
 def _identify_content(image: Image) -> object:
-    if isinstance(image, np.ndarray):
-        return digest_arrays(image)
+    if isinstance(image, LabelledPixels):
+        return digest_arrays(image.pixels)
     return image.label, checksum(image.path) if os.path.isfile(image.path) and os.access(image.path, os.R_OK) else None
 
 
@@ -189,7 +208,7 @@ def turn_images(samples: Sequence[GraphSample], role: Role) -> list[GraphSample]
         return list(samples)
     copies = len(turns) if role is Role.PAGE_ORIENTATION else 1  # pages are few, and lines many
     chosen = [sample for sample in samples for _ in range(copies)]
-    # The shift keeps every fourth sample, which is held out, from always getting the same turn.
+    # The shift keeps samples that are held out at regular intervals from always getting the same turn.
     return [_rotate(sample, turns[(index + index // 4) % len(turns)]) for index, sample in enumerate(chosen)]
 
 
@@ -206,3 +225,7 @@ def _rotate(sample: GraphSample, quarters: int) -> GraphSample:
 def wants_built_in_pages(recipe: Recipe) -> bool:
     """Returns whether a recipe needs images to calibrate on, and names none."""
     return recipe.calib is None and quantizes_activations(recipe) and not is_arrays(recipe.eval)
+
+
+def names_no_data(recipe: Recipe) -> bool:
+    return recipe.calib is None and recipe.eval is None

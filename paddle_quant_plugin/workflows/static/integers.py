@@ -187,8 +187,9 @@ class IntegerQuantizer(GraphQuantizer):
         for name in large_kernels:
             self._store_without_kernel(name, _KERNEL_BITS)
         harm |= self._measure_harm(large_kernels)
-        order = sort_by_harm(harm, self._count_worth() if large_kernels else worth)
-        return LayerRanking(promoted + [name for name in order if name not in promoted], len(promoted))
+        worth = self._count_worth()
+        order = sort_by_harm(harm, worth)
+        return LayerRanking(promoted + [name for name in order if name not in promoted], harm, worth, len(promoted))
 
     def write(self, folder: Path, names: Collection[str]) -> GraphFiles:
         path = folder / f"{STEM}.onnx"

@@ -10,7 +10,7 @@ from ...engines.engine import NATIVE, load_onnx
 from ...engines.native.graph import NativeGraph
 from ...engines.native.matching import layer_axes
 from ...engines.native.partitions import KernelPartition
-from ...evaluation.metrics import squared_error
+from ...evaluation.outputs import squared_error
 from ...graphs.kernel_plan import KernelPlan, Shapes, count_multiply_adds
 from ...graphs.layers import BIAS, WEIGHT, WeightedNode, find_layers
 from ...graphs.network import Network

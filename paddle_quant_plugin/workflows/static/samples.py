@@ -14,6 +14,7 @@ import numpy as np
 
 from ...datasets.arrays import read_arrays
 from ...errors import QuantizationError
+from ...evaluation.metrics import log_softmax
 from ...evaluation.tasks import OUTPUT_ERROR, TOP_1, Answer
 from ...graphs.files import DeclaredInputs, GraphFiles
 from ...graphs.sessions import Feed, LoadedGraph
@@ -22,6 +23,7 @@ from ...runtime.checksums import digest_arrays
 from ..data import Purpose, SampleReader
 
 CALIBRATION_SAMPLES = 64
+_LISTED_CLASSES = 5
 _NOISE_SAMPLES = 4
 _NOISE_IMAGE = (1, 3, 64, 320)
 _NOISE_LENGTH = 32
@@ -78,7 +80,6 @@ class GraphReader(SampleReader[GraphSample]):
     """
 
     default_counts: Mapping[Purpose, int] = {Purpose.CALIBRATION: CALIBRATION_SAMPLES, Purpose.EVALUATION: 2000}
-    searches_apart = False
 
     def __init__(self, recipe: Recipe, inputs: DeclaredInputs) -> None:
         super().__init__(recipe)
@@ -186,16 +187,20 @@ class GraphRunner:
     def answer(self, runtime: LoadedGraph, sample: GraphSample) -> Answer:
         """Runs a loaded graph on a sample."""
         outputs = runtime(self.feed(sample))
-        has_class_scores = np.squeeze(outputs[0]).ndim == 1
-        if sample.label is None or not has_class_scores:
+        scores = np.squeeze(outputs[0])
+        if sample.label is None or scores.ndim != 1:
             return Answer(OUTPUT_ERROR, outputs)
         if not -1 <= int(sample.label) < outputs[0].size:
             raise QuantizationError(
                 f"{sample.where}: the label is {sample.label}, and the model scores {outputs[0].size} classes. "
                 "Number them from 0, or leave the labels out."
             )
-        top_class = int(outputs[0].argmax())
-        return Answer(TOP_1, top_class, truth=int(sample.label), brief=top_class)
+        are_probabilities = scores.min() >= 0 and np.isclose(scores.sum(), 1, atol=0.05)
+        probabilities = scores if are_probabilities else np.exp(log_softmax(scores))
+        likeliest = {
+            int(each): float(probabilities[each]) for each in np.argsort(-scores, kind="stable")[:_LISTED_CLASSES]
+        }
+        return Answer(TOP_1, likeliest, truth=int(sample.label), brief=next(iter(likeliest)))
 
     def check_processing(self, sample: GraphSample) -> None:
         """Raises, before the long work, if the host's preprocessing or postprocessing fails on a sample."""

@@ -8,7 +8,7 @@ import functools
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from ...algorithms.problem import relative_error
 from ...engines.engine import NATIVE, PADDLE_INFERENCE, Engine, load_graph
 from ...errors import QuantizationError
 from ...evaluation.fidelity import Reference
-from ...evaluation.tasks import BOXES, CROPS, FAR_FROM_FLOAT, Answer
+from ...evaluation.tasks import Answer
 from ...graphs.files import STEM, ConversionError, GraphFiles
 from ...graphs.program import OPERATORS, WeightUse
 from ...graphs.sessions import LoadedGraph
@@ -27,17 +27,23 @@ from ...manifest import BaseManifest, GraphLayer, GraphManifest
 from ...numerics.weight import quantize_symmetric
 from ...recipe import Recipe, find_excluded_layers
 from ...runtime.model_folders import copy_files
-from ..backend import Promotable
+from ..backend import Promotable, Step, count_widths
 from .graph import FloatGraph, SourceOutputs
 from .samples import GraphRunner, GraphSample
 
-_STAGE_TOLERANCE = 2.0  # in percent. It is tight, because the errors of a pipeline's models compound.
+PROMOTED_TO_FLOAT = "quantizing it moves the output too far"
+_FLOAT_COST = 4  # how many times the size and time of the plain result a graph takes in float
 
 
 class LayerRanking(NamedTuple):
-    """The layers in the order in which to promote them. The first `harmful` layers are plainly not worth quantizing."""
+    """The layers in the order in which to promote them. The first `harmful` layers are plainly not worth quantizing.
+
+    A layer's `harm` is the squared error that it causes, and its `worth` what quantizing it saves.
+    """
 
     layers: list[str]
+    harm: Mapping[str, float]
+    worth: Mapping[str, float]
     harmful: int = 0
 
 
@@ -93,7 +99,8 @@ class GraphQuantizer(ABC):
 
     def _rank_by_error(self, worth: Mapping[str, float]) -> LayerRanking:
         """Ranks the layers without data, by their weights' errors against `worth`: what quantizing each one saves."""
-        return LayerRanking(sorted(self.layers, key=lambda name: -self.errors[name] / worth[name] ** 0.5))
+        harm = {name: self.errors[name] ** 2 for name in self.layers}
+        return LayerRanking(sorted(harm, key=lambda name: -harm[name] / worth[name]), harm, worth)
 
 
 @dataclass(frozen=True)
@@ -168,6 +175,7 @@ class StaticSolution(Promotable[GraphSample]):
         record: The manifest's account of how the model was made.
         companions: The config and other files that are copied beside the graph.
         is_stage: Whether the model is part of a pipeline.
+        scratch: A folder in which a candidate is written, to learn its size.
         source: The float model's outputs, against which the written graph is checked.
     """
 
@@ -177,26 +185,48 @@ class StaticSolution(Promotable[GraphSample]):
     companions: Mapping[str, Path]
     is_stage: bool
     source: SourceOutputs | None
+    scratch: Path
+
+    is_checked_by_default = True
 
     def __post_init__(self) -> None:
         self._promoted: list[str] = []
-        is_native = self.quantizer.engine is NATIVE
-        self.tries_none_first = self.is_stage or is_native  # a pipeline has many models to rank
-        # Static ranges lose more on pages unlike the samples, so a stage that has them is held closer to float.
-        self._is_strict = self.is_stage and not is_native
-        self.tolerance = _STAGE_TOLERANCE if self._is_strict else FAR_FROM_FLOAT
+        self.is_strict = self.is_stage  # the errors of a pipeline's models compound
+        # Static ranges lose more on inputs unlike the samples, so harmful layers never get them.
+        self._tries_none_first = self.quantizer.engine is NATIVE or not self.record.calibration
 
     @functools.cached_property
     def _ranking(self) -> LayerRanking:
         return self.quantizer.rank_layers()
 
     @functools.cached_property
-    def counts(self) -> range:  # type: ignore[override]
-        return range(self._ranking.harmful, len(self._ranking.layers))
+    def _counts(self) -> list[int]:
+        """Returns how many layers each step promotes."""
+        return [0] * self._tries_none_first + list(range(self._ranking.harmful, len(self._ranking.layers)))
 
-    def promote(self, count: int) -> list[str]:
-        self._promoted = self._ranking.layers[:count] if count else []
+    @functools.cached_property
+    def steps(self) -> list[Step]:
+        layers, harm, worth, _ = self._ranking
+        all_worth = sum(worth.values())
+        return [
+            Step(
+                error=sum(harm[name] for name in layers[count:]),
+                cost=1 + (_FLOAT_COST - 1) * sum(worth[name] for name in layers[:count]) / all_worth,
+            )
+            for count in self._counts
+        ]
+
+    def promote(self, step: int) -> list[str]:
+        self._promoted = [] if step == 0 and self._tries_none_first else self._ranking.layers[: self._counts[step]]
         return self._promoted
+
+    def describe(self) -> tuple[dict[str, int], int]:
+        quantizer = self.quantizer
+        bits = [quantizer.layers[name].bits for name in self._quantized_layers()]
+        bits += [quantizer.promoted_bits] * len(self._promoted) if quantizer.promoted_bits else []
+        with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
+            size = quantizer.write(Path(folder), self._quantized_layers()).weight_bytes
+        return count_widths(bits, len(quantizer.layers) - len(bits)), size
 
     def _quantized_layers(self) -> list[str]:
         return [name for name in self.quantizer.layers if name not in self._promoted]
@@ -206,13 +236,7 @@ class StaticSolution(Promotable[GraphSample]):
 
     def reference(self, samples: Sequence[GraphSample]) -> Reference[GraphSample]:
         """Returns the answers of the graph with every layer promoted, which runs on the same engine as a trial."""
-        graph = self.quantizer.load(())
-
-        def answer(sample: GraphSample) -> Answer:
-            expected = self.runner.answer(graph, sample)
-            return replace(expected, task=CROPS) if self._is_strict and expected.task is BOXES else expected
-
-        return Reference(samples, answer)
+        return Reference(samples, functools.partial(self.runner.answer, self.quantizer.load(())))
 
     def write(self, folder: Path) -> None:
         """Writes the graph, checks that it runs on the inputs that its source does, and writes the manifest."""
@@ -240,5 +264,5 @@ class StaticSolution(Promotable[GraphSample]):
                 manifest.layers[name] = GraphLayer(operator=quantizer.layers[name].operator, bits=bits)
             else:
                 del manifest.layers[name]
-                manifest.float_layers[name] = "quantizing it moves the output too far"
+                manifest.float_layers[name] = PROMOTED_TO_FLOAT
         manifest.write(folder)

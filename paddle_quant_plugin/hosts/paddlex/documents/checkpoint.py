@@ -22,6 +22,7 @@ from ....checkpoints.float_model import FloatModel, already_quantized_error
 from ....checkpoints.lazy_tensors import LazyTensor
 from ....checkpoints.weight_files import Weights
 from ....errors import QuantizationError
+from ....evaluation.report import Speed
 from ....graphs.files import PADDLEX_CONFIG
 from ....importers.paddlex_config import read_model_name, require_data_folder
 from ....importers.state_dicts import match_state_dict
@@ -141,6 +142,11 @@ class DocumentCheckpoint(Checkpoint):
         from ....workflows.documents.backend import DocumentBackend  # loading a quantized model needs no solver
 
         return DocumentBackend(self, recipe, scratch)
+
+    def time_alone(self, recipe: Recipe) -> Speed:
+        from ....workflows.documents.backend import time_documents_alone
+
+        return time_documents_alone(self, recipe)
 
     def has_tokenizer(self) -> bool:
         return True

@@ -1,0 +1,36 @@
+"""Where the scheme `auto` starts on a dynamic-graph (eager) model: the fewest bits, which a search then adds to."""
+
+from dataclasses import replace
+
+from ... import plugins
+from ...numerics.schemes import Scheme
+from ...numerics.weight import PER_CHANNEL
+from ...recipe import Recipe, is_auto, make_recipe, weight_scheme
+
+_START = "w4a16"
+
+
+def has_fixed_bits(recipe: Recipe) -> bool:
+    """Returns whether the format to export to holds only one recipe, so that no layer may get more bits."""
+    return recipe.export_to is not None and bool(plugins.lookup("exporters", recipe.export_to).only_options)
+
+
+def resolve_auto(recipe: Recipe, is_language_model: bool) -> Recipe:
+    """Fills in the options that `auto` chooses and the user has not."""
+    if not is_auto(recipe):
+        return recipe
+    chosen: dict[str, object] = {"algorithm": plugins.lookup("schemes", _START).algorithm}
+    if recipe.export_to is None:
+        chosen |= {"rotate": is_language_model, "group_size": PER_CHANNEL}
+    elif options := plugins.lookup("exporters", recipe.export_to).only_options:
+        return make_recipe(recipe, **options | {"scheme": recipe.scheme.lower().replace("auto", options["scheme"])})
+    unset = {name: each for name, each in chosen.items() if getattr(recipe, name) == Recipe.model_fields[name].default}
+    return make_recipe(recipe, **unset)
+
+
+def starting_scheme(recipe: Recipe) -> Scheme | None:
+    """Returns the scheme that the layers are planned by."""
+    if not is_auto(recipe):
+        return weight_scheme(recipe)
+    # Other engines take 4-bit weights only with float activations.
+    return replace(plugins.lookup("schemes", _START), weight_only=recipe.export_to is not None)
