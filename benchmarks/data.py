@@ -1,6 +1,8 @@
 """Finds the data, splits it into a development set and a published set, and fetches the models."""
 
-from collections.abc import Sequence
+import json
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -12,6 +14,8 @@ from .processes import BenchmarkError
 SETS = ("development", "published")
 LARGEST_PAGE_PIXELS = 5e6
 _OCR_FOLDERS = {"PP-OCRv6_small": "v6", "PP-OCRv6_tiny": "v6-tiny", "PP-OCRv5_mobile": "v5"}
+
+_LABELS = Path(__file__).with_name("labels")
 
 Item = TypeVar("Item")
 
@@ -27,10 +31,12 @@ def split_in_halves(items: Sequence[Item], set_name: str) -> Sequence[Item]:
     return (items[:middle], items[middle:])[SETS.index(set_name)]
 
 
-def fetch_model(name: str) -> Path:
+def fetch_model(name: str, with_pooling: bool = False) -> Path:
     """Downloads a Hugging Face model's weights, config and tokenizer, unless they are cached."""
     from huggingface_hub import snapshot_download
 
+    if with_pooling:
+        snapshot_download(name, allow_patterns="1_Pooling/*")
     wanted = ["*.json", "*.txt", "model.safetensors"]
     return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
 
@@ -38,6 +44,17 @@ def fetch_model(name: str) -> Path:
 class Sentence(NamedTuple):
     text: str
     label: int
+
+
+class Question(NamedTuple):
+    question: str
+    context: str
+    answers: list[str]
+
+
+class TaggedWords(NamedTuple):
+    tokens: list[str]
+    ner_tags: list[str]
 
 
 class Photo(NamedTuple):
@@ -77,6 +94,31 @@ class Data:
     def labelled_sentences(self) -> Sequence[Sentence]:
         return split_alternately(_read_sentences(self._find("sst2-dev.tsv")), self.set_name)
 
+    def _labelled_paragraphs(self, name: str) -> Iterator[tuple[str, dict]]:
+        """Yields this set's paragraphs of WikiText-2 that have model-made labels in a file of `labels/`."""
+        lines = self._find("wikitext2-test.txt").read_text("utf-8").split("\n")
+        own = split_in_halves(range(1, len(lines) + 1), self.set_name)
+        for row in map(json.loads, (_LABELS / name).read_text("utf-8").splitlines()):
+            if row["line"] in own:
+                yield lines[row["line"] - 1].strip(), row
+
+    def questions(self) -> list[Question]:
+        rows = self._labelled_paragraphs("questions.jsonl")
+        return [Question(row["question"], paragraph, row["answers"]) for paragraph, row in rows]
+
+    def tagged_sentences(self) -> list[TaggedWords]:
+        rows = self._labelled_paragraphs("entities.jsonl")
+        return [
+            _tag(text.split(), row["entities"]) for paragraph, row in rows for text in re.split(r"(?<= \.) ", paragraph)
+        ]
+
+    def labelled_pages(self) -> str:
+        """Returns the rows of PaddleOCR's list file for this set's pages, with absolute paths."""
+        names = {page.path.name for page in self.pages()}
+        listing = self._find("pages/Label.txt")
+        rows = listing.read_text("utf-8").splitlines(keepends=True)
+        return "".join(f"{listing.parent}/{row}" for row in rows if Path(row.partition("\t")[0]).name in names)
+
     def plain_sentences(self) -> list[str]:
         """Returns training sentences of SST-2, which are new to any model but a classifier of that task."""
         sentences = split_alternately(_read_sentences(self.training_sentences()), self.set_name)
@@ -104,6 +146,18 @@ class Data:
 
     def _find(self, name: str) -> Path:
         return _find(self.folder, name, "--data")
+
+
+def _tag(words: list[str], entities: dict[str, str]) -> TaggedWords:
+    """Tags each occurrence of each entity's name, the longest names first."""
+    tags = ["O"] * len(words)
+    for name in sorted(entities, key=len, reverse=True):
+        parts = name.split()
+        for start in range(len(words)):
+            end = start + len(parts)
+            if words[start:end] == parts and set(tags[start:end]) == {"O"}:
+                tags[start:end] = [f"{'I' if index else 'B'}-{entities[name]}" for index in range(len(parts))]
+    return TaggedWords(words, tags)
 
 
 def _find(folder: Path | None, name: str, option: str) -> Path:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from .run import FLOAT, Rows, Run
-from .suites import encoders, language, ocr, resources, vision
+from .suites import encoders, language, ocr, resources, search, verdict, vision
 
 _RELATIONS = {"at least": operator.ge, "at most": operator.le}
 
@@ -150,6 +150,19 @@ BENCHMARKS = {
         "PaddleOCR-VL with random weights against float",
         vision.documents,
         [at_least(FLOAT, "lead", 6), at_most("w8a8", "peak_mb", 1800)],
+    ),
+    "verdict": Benchmark(
+        "The grades of sound and damaged results without labels, against those that labels give",
+        verdict.study,
+        [at_least(verdict.ALL, "same_grade", 0.9), at_most(verdict.ALL, "missed_serious", 0)],
+    ),
+    "auto": Benchmark(
+        "The scheme auto against the smallest result that options by hand give",
+        search.auto,
+        [at_most("auto", "size_ratio", 1.05), at_most("auto", "time_ratio", 3), at_least("auto", "speedup", 0.95)],
+    ),
+    "draws": Benchmark(
+        "The size under a budget, over ten draws of calibration rows", search.draws, [at_most("", "size_spread", 0.1)]
     ),
     "qat": Benchmark("Training against calibration on DistilBERT", encoders.qat, [at_most("qat", "kl_ratio", 0.75)]),
     "resources": Benchmark(
