@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -86,6 +86,10 @@ class Run(ExitStack):
         path = self.scratch / name
         path.write_text(text, "utf-8")
         return path
+
+    def write_rows(self, name: str, rows: Sequence[NamedTuple]) -> Path:
+        """Writes JSON Lines."""
+        return self.write(name, "".join(json.dumps(row._asdict()) + "\n" for row in rows[: self.choose(None, 12)]))
 
 
 def time_row(timing: Timing) -> Figures:

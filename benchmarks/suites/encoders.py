@@ -27,10 +27,8 @@ PAGE = ("".join(SENTENCES) * 4)[:500]  # It leaves no padding to skip.
 Outputs = dict[str, list[np.ndarray]]
 
 
-def compare(run: Run, model: str, texts: Sequence[str], batch_size: int) -> tuple[Rows, Outputs]:
-    """Times every contender on the same token ids. Returns each text's logits, or its hidden states without padding."""
-    source = fetch_model(model)
-    tokenizer = BertWordPieceTokenizer(str(source / "vocab.txt"), lowercase=model != MULTILINGUAL_BERT)
+def tokenize(model: str, texts: Sequence[str], batch_size: int) -> list[dict[str, np.ndarray]]:
+    tokenizer = BertWordPieceTokenizer(str(fetch_model(model) / "vocab.txt"), lowercase=model != MULTILINGUAL_BERT)
     tokenizer.enable_padding()
     tokenizer.enable_truncation(MOST_TOKENS)
     batches = []
@@ -39,7 +37,13 @@ def compare(run: Run, model: str, texts: Sequence[str], batch_size: int) -> tupl
         ids = np.array([encoding.ids for encoding in encodings])
         mask = np.array([encoding.attention_mask for encoding in encodings])
         batches.append({"input_ids": ids, "attention_mask": mask})
+    return batches
 
+
+def compare(run: Run, model: str, texts: Sequence[str], batch_size: int) -> tuple[Rows, Outputs]:
+    """Times every contender on the same token ids. Returns each text's logits, or its hidden states without padding."""
+    source = fetch_model(model)
+    batches = tokenize(model, texts, batch_size)
     result = run.quantize(source, "--scheme", "w8a8", "--no-verify", *run.choose([], ["--algorithm", "rtn"]))
     float_file, int8_file = run.call(run.peers, "onnx_encoders.export", source, run.scratch)
     reference = run.start(run.peers, "engines.OnnxRuntime", float_file).call("infer", batches).output

@@ -3,7 +3,7 @@
 import json
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,21 +42,17 @@ class Subject(NamedTuple):
     options: Sequence[object] = ()
 
 
-def _write_rows(run: Run, name: str, rows: Iterable[NamedTuple]) -> Path:
-    return run.write(name, "".join(json.dumps(row._asdict()) + "\n" for row in list(rows)[: run.choose(None, 12)]))
-
-
 def _list_subjects(run: Run) -> Iterator[Subject]:
     data = run.data
     plain = [["--scheme", "w8a8"]]
     text = [*plain, ["--scheme", "w4a16"]]
-    sentences = _write_rows(run, "sentences.jsonl", data.labelled_sentences())
+    sentences = run.write_rows("sentences.jsonl", data.labelled_sentences())
     yield Subject(
         "DistilBERT, a classifier", fetch_model(DISTILBERT), sentences, text, (0.2, 0.4, 0.8, 1.2), _FEW_TEXTS
     )
-    tagged = _write_rows(run, "tagged.jsonl", data.tagged_sentences())
+    tagged = run.write_rows("tagged.jsonl", data.tagged_sentences())
     yield Subject("BERT, a tagger", fetch_model(TAGGER), tagged, text, (0.1, 0.2, 0.4, 0.8), _FEW_TEXTS)
-    questions = _write_rows(run, "questions.jsonl", data.questions())
+    questions = run.write_rows("questions.jsonl", data.questions())
     yield Subject("DistilBERT, on questions", fetch_model(ANSWERER), questions, text, (0.1, 0.2, 0.4, 0.8), _FEW_TEXTS)
     embedder = fetch_model(MINILM, with_pooling=True)
     yield Subject("MiniLM, an embedder", embedder, questions, text, (0.1, 0.2, 0.4, 0.8), _FEW_TEXTS)
