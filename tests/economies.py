@@ -38,7 +38,7 @@ def one_thread(request, monkeypatch):
 def brief_timings(monkeypatch):
     """Speeds are the benchmarks' business."""
     if "paddle" in sys.modules:
-        monkeypatch.setattr("paddle_quant_plugin.evaluation.speed.Rounds.maximum", 1)
+        monkeypatch.setattr("paddle_quant_plugin.evaluation.speed.Rounds.maximum", 2)
         monkeypatch.setattr("paddle_quant_plugin.workflows.dynamic.result._BLAS_SPIN_SECONDS", 0)
 
 
@@ -75,8 +75,12 @@ def small_built_in_pages(tmp_path_factory, monkeypatch):
     from PIL import Image
 
     from paddle_quant_plugin.datasets import built_in
+    from paddle_quant_plugin.datasets.images import ListedImage
 
     folder = tmp_path_factory.mktemp("corners")
-    for page in built_in.list_pages():
-        Image.open(page).crop((32, 32, 224, 224)).save(folder / f"{page.stem}.png")
-    monkeypatch.setattr(built_in, "list_pages", lambda: sorted(folder.iterdir()))
+    corners = {purpose: [] for purpose in ("calibration", "evaluation")}
+    for purpose, pages in corners.items():
+        for page in built_in.list_pages(purpose):
+            pages.append(ListedImage(folder / f"{page.path.stem}.png"))
+            Image.open(page.path).crop((32, 32, 224, 224)).save(pages[-1].path)
+    monkeypatch.setattr(built_in, "list_pages", corners.get)

@@ -63,7 +63,9 @@ def _time_decoders(run: Run, result: Result, baseline: Result) -> float:
     workers = {"result": language.load(run, result), "w8a8": language.load(run, baseline)}
     speedups = []
     for length, count in ((1, language.DECODED_TOKENS), (language.PROMPT_TOKENS, 1)):
-        timings = run.time({name: partial(language.generate_fresh, each, length, count) for name, each in workers.items()})
+        timings = run.time(
+            {name: partial(language.generate_fresh, each, length, count) for name, each in workers.items()}
+        )
         speedups.append(timings["result"].speedup_over(timings["w8a8"]))
     return min(speedups)
 

@@ -126,10 +126,12 @@ class GeneratedText(NamedTuple):
 
 
 def add_generated_text(totals: Totals, reference: GeneratedText, quantized: GeneratedText, truth: None) -> None:
+    """Adds a text. Each changed character costs the mean of the changed tokens, or in full if no token explains it."""
     add_next_tokens(totals, reference.logits, quantized.logits)
     same, characters = edit_similarity(quantized.text, reference.text)
     totals.edit_distance.add(characters - same, characters)
-    totals.harms["characters"].add(characters - same, characters)
+    costs = _cost_changes(reference.logits, quantized.logits)
+    totals.harms["characters"].add((characters - same) * (costs.mean() if costs.size else 1), characters)
 
 
 class GeneratedTokens(NamedTuple):

@@ -59,7 +59,9 @@ _HARMS: dict[Measure, Text] = {
     ),
     "changes": Text("{figure}% of its {things} differ from float's", "{figure}% 的{things}与浮点模型不同"),
     "kl": Text("Its KL divergence from float is {figure}", "相对浮点模型的 KL 散度为 {figure}"),
-    "characters": Text("{figure}% of its characters differ from float's", "{figure}% 的字符与浮点模型不同"),
+    "characters": Text(
+        "{figure}% of its characters differ where float was sure", "{figure}% 的字符在浮点模型有把握之处发生了变化"
+    ),
     "cosine": Text(
         "Its vectors lose {figure}% of their cosine with float's", "向量与浮点模型的余弦相似度损失 {figure}%"
     ),

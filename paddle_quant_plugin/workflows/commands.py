@@ -120,7 +120,6 @@ def inspect_result(location: Location, timed_on: Recipe | None = None) -> Report
     """Describes a stored result. Given a recipe with the data to time it on, it adds the result's own speed."""
     with default_device("cpu"):
         stored = find_model(location)
-        stored.manifest_path()  # it refuses a float model
         report = stored.inspect()
         if timed_on:
             report.speed = stored.time_alone(timed_on)

@@ -9,9 +9,14 @@ from paddle_quant_plugin.workflows.pipeline.answers import to_answer
 from paddle_quant_plugin.workflows.static.samples import GraphSample
 
 
+def sure(prediction):
+    scores = {"rec_text": {"rec_score": 1}, "dt_polys": {"dt_scores": [1] * len(prediction.get("dt_polys", ()))}}
+    return prediction | scores.get(next(iter(prediction)), {})
+
+
 def fidelity(found, wanted, label=None):
-    reference = Reference([GraphSample(dict, "", "a page", label)], lambda page: to_answer(wanted, page))
-    return measure(reference, lambda page: to_answer(found, page)).fidelity
+    reference = Reference([GraphSample(dict, "", "a page", label)], lambda page: to_answer(sure(wanted), page))
+    return measure(reference, lambda page: to_answer(sure(found), page)).fidelity
 
 
 def square(x, size=10):
@@ -24,7 +29,7 @@ def instance(width):
 
 
 def boxes(*rows):
-    return {"boxes": [{"cls_id": kind, "coordinate": [x, 0, x + 10, 10]} for kind, x in rows]}
+    return {"boxes": [{"cls_id": kind, "score": 1, "coordinate": [x, 0, x + 10, 10]} for kind, x in rows]}
 
 
 @pytest.mark.parametrize(
@@ -68,7 +73,7 @@ def test_two_empty_results_are_no_agreement(nothing):
 
 def test_labels_that_float_never_meets_hide_no_loss():
     scores = fidelity({"rec_text": "b"}, {"rec_text": "a"}, label="c")
-    assert (scores.drop, scores.drop_unit) == (100, "points of agreement")
+    assert (scores.drop, scores.drop_unit) == (100, "estimated points of accuracy")
 
 
 def linear_model(folder, outputs):

@@ -100,10 +100,9 @@ def test_a_trained_uie_finds_the_spans_that_it_finds_in_float(cli, uie, tmp_path
     assert tiny.snapshot(tmp_path / "out") == before and not downloads
 
 
-def test_a_default_model_is_quantized_as_it_loads(uie, tmp_path, downloads, caplog):
+def test_a_default_model_is_quantized_as_it_loads(uie, tmp_path, downloads):
     shutil.copytree(uie, tmp_path / "taskflow/information_extraction/uie-base")
-    flow = Taskflow("information_extraction", schema=SCHEMA, home_path=str(tmp_path), quantize={"eval": "dev.txt"})
-    assert "`eval` goes unused" in caplog.text
+    flow = Taskflow("information_extraction", schema=SCHEMA, home_path=str(tmp_path), quantize="w8a8")
     assert is_quantized(flow) and "model_state.pdparams" in downloads  # the host still keeps its own files current
     assert_alike(flow(TEXTS), stock("information_extraction", uie, tmp_path, schema=SCHEMA)(TEXTS))
 

@@ -212,12 +212,13 @@ def test_a_graph_past_two_gigabytes_is_refused_at_once(refused, tmp_path):
 
 @pytest.mark.parametrize(("rate", "said"), [(50, "runs at 0.50 of its speed"), (100, "no faster"), (150, None)])
 def test_an_export_that_is_not_faster_says_so(tmp_path, monkeypatch, caplog, rate, said):
+    from paddle_quant_plugin.evaluation.estimates import Estimate
     from paddle_quant_plugin.exporters import graph_formats
 
     def timed(models, feeds, rounds):
         exact, rounded = (models[name](feeds[0])[0] for name in ("float", "export"))
         assert 1e-4 < pictures.error(rounded, exact) < 0.1  # the baseline is the same model without its roundings
-        return {"float": 100, "export": rate}
+        return {"float": Estimate(100, 99, 101), "export": Estimate(rate, rate - 1, rate + 1)}
 
     monkeypatch.setattr(graph_formats, "samples_per_second", timed)
     batches = [pictures.noise(4, 3, 32, 32, seed=seed) for seed in range(4)]

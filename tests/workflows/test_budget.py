@@ -33,11 +33,11 @@ def test_a_size_budget_is_spent_on_the_most_sensitive_layer(cli, tmp_path):
 
 
 def test_a_loss_budget_holds_on_the_reloaded_model(cli, llama, tmp_path):
-    report = cli("quantize", llama, *QUICK, "--max-drop", "0.2%", "--work-dir", tmp_path / "out").json
+    report = cli("quantize", llama, *QUICK, "--max-drop", "0.02%", "--work-dir", tmp_path / "out").json
     assert report["budget"]["met"] and report["budget"]["raised"]
     assert (
         report["budget"]["drop"] == pytest.approx(report["fidelity"]["drop"], abs=1e-3)
-        and report["fidelity"]["drop"] <= 0.2
+        and report["fidelity"]["drop"] <= 0.02
     )
     assert weight_bytes(tmp_path / "out") < 0.75 * weight_bytes(llama)
 
@@ -49,27 +49,14 @@ def test_layers_raised_to_float_keep_their_rescaling(cli, llama, tmp_path):
     assert tiny.error(tiny.output(model), tiny.output(exact)) < 0.02
 
 
-def test_a_budget_that_cannot_hold_ends_with_status_3_and_its_figures(cli, llama, tmp_path):
-    (tmp_path / "greedy.txt").write_text("abcdefghij" * 30)
-    result = cli(
-        "quantize",
-        llama,
-        *QUICK,
-        "--max-drop",
-        0,
-        "--max-size",
-        "10kB",
-        "--eval",
-        tmp_path / "greedy.txt",
-        "--work-dir",
-        tmp_path / "out",
-        status=3,
-    )
-    assert not result.json["budget"]["met"] and result.json["fidelity"]["kl"] > 0
-    assert "over --max-size" in result.err and not (tmp_path / "out").exists()
+def test_a_budget_that_cannot_hold_ends_with_status_3_and_its_figures(cli, tmp_path):
+    source = tiny.save(tiny.build("bert", zoo.BertModel), tmp_path / "source")
+    result = cli("quantize", source, *QUICK, "--max-drop", 0, "--work-dir", tmp_path / "out", status=3)
+    assert not result.json["budget"]["met"] and result.json["fidelity"]["drop"] > 0
+    assert "over --max-drop" in result.err and not (tmp_path / "out").exists()
 
 
-def test_the_search_never_sees_the_evaluation_data(refused, llama, tmp_path):
+def test_a_budget_needs_evaluation_data_that_did_not_calibrate(refused, llama, tmp_path):
     (tmp_path / "both.txt").write_text("the same text " * 20)
     assert "needs them apart" in refused(
         "quantize",
@@ -103,8 +90,8 @@ def test_one_file_is_kept_apart_at_any_lengths(cli, tmp_path, monkeypatch, famil
         return {tuple(each.ids[start : start + 8]) for each in samples for start in range(len(each.ids) - 7)}
 
     (data,) = chosen
-    assert data.calibration and data.search
-    assert not runs_of_eight(data.evaluation) & runs_of_eight(data.calibration + data.search)
+    assert data.calibration
+    assert not runs_of_eight(data.evaluation) & runs_of_eight(data.calibration)
 
 
 def test_without_a_budget_the_report_tells_of_shared_data(cli, llama, tmp_path):

@@ -9,19 +9,6 @@ from paddle import nn
 from plugged import installed, offering
 
 import paddle_quant_plugin as pq
-from paddle_quant_plugin.workflows.budget import find_lowest_count
-
-
-@pytest.mark.parametrize("counts", [range(1), range(2), range(3, 9), range(400)], ids=str)
-def test_the_search_finds_the_fewest_promotions_in_few_trials(counts):
-    for enough in range(counts.start, counts.stop + 1):
-        tried = []
-        found = find_lowest_count(
-            counts, lambda count, enough=enough, tried=tried: tried.append(count) or count >= enough
-        )
-        best = min(enough, counts[-1])
-        assert best <= found <= min(best * 16 / 15, counts[-1])
-        assert len(tried) == len(set(tried)) <= 12
 
 
 def test_a_dynamic_result_that_is_nonsense_is_not_written(cli, llama, tmp_path):

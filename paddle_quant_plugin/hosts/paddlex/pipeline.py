@@ -251,6 +251,9 @@ class StoredPipeline(StoredModel):
     def manifest_path(self) -> NoReturn:
         raise QuantizationError(f"{self.name} is no quantized pipeline. Give the work-dir of `quantize`.")
 
+    def inspect(self) -> NoReturn:
+        self.manifest_path()
+
 
 class StoredPipelineResult(StoredModel):
     """The folder of a quantized pipeline."""

@@ -205,28 +205,29 @@ PQ_NOINLINE void integer_tile(const Matrix& matrix, PanelLines lines, const Acti
   shared_prefetcher = prefetcher;
 }
 
-// The usual int8 weight: one grid for each column, and whole blocks of activations.
+// The usual int8 weight has one grid for each column, and whole blocks of activations. So may a narrower one.
 inline bool has_one_group(const Matrix& matrix) { return matrix.group >= matrix.inputs && matrix.block == kMaxBlock; }
 
 // Adds one block's integer sums to the totals, in the units of the weight's grid.
-template <int Terms, int Vectors>
+template <int Bits, int Terms, int Vectors>
 PQ_INLINE void add_scaled(const Ints (&sums)[Terms][Vectors], const BlockScale* scales, float* totals) {
   PQ_UNROLL
   for (int t = 0; t < Terms; ++t) {
     PQ_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       float* total = totals + t * kPanel + v * kLanes;
-      store(total, load<Floats>(total) + to_floats(sums[t][v]) * scales[t].scale);
+      const Ints products = Bits > 4 ? sums[t][v] : finish_dot4(sums[t][v]);
+      store(total, load<Floats>(total) + to_floats(products) * scales[t].scale);
     }
   }
 }
 
 // Turns such totals into the layer's output.
-template <int Terms, int Vectors>
+template <int Bits, int Terms, int Vectors>
 PQ_INLINE void apply_grid(const uint32_t* header, const float (&input_sums)[Terms], float* totals) {
   PQ_UNROLL
   for (int v = 0; v < Vectors; ++v) {
-    const Grid grid = load_grid<8>(header + v * kLanes);
+    const Grid grid = load_grid<Bits>(header + v * kLanes);
     PQ_UNROLL
     for (int t = 0; t < Terms; ++t) {
       float* total = totals + t * kPanel + v * kLanes;
@@ -236,7 +237,7 @@ PQ_INLINE void apply_grid(const uint32_t* header, const float (&input_sums)[Term
 }
 
 // The same tile for a weight of one group. It applies the grid once, at the end, so a block costs one multiplication.
-template <int Panels, int Terms, int Vectors>
+template <int Bits, int Panels, int Terms, int Vectors>
 PQ_NOINLINE void one_group_tile(PanelLines headers, const Activations& input, int64_t slot,
                                 WeightPrefetcher& shared_prefetcher, float* totals) {
   WeightPrefetcher prefetcher = shared_prefetcher;
@@ -251,11 +252,14 @@ PQ_NOINLINE void one_group_tile(PanelLines headers, const Activations& input, in
   for (int64_t blocks_left = input.blocks; blocks_left > 0; --blocks_left) {
     Ints sums[Panels][Terms][Vectors] = {};
     PQ_UNROLL
-    for (int i = 0; i < kMaxBlock / kRunCodes<8>; ++i, lines.data += kPanel) {
-      prefetcher.advance<Panels, Terms>(lines.stride);
+    for (int i = 0; i < kMaxBlock / kRunCodes<Bits>; ++i, lines.data += kRunLines<Bits> * kPanel) {
+      PQ_UNROLL
+      for (int step = 0; step < kRunLines<Bits>; ++step) {
+        prefetcher.advance<Panels, Terms>(lines.stride);
+      }
       PQ_UNROLL
       for (int p = 0; p < Panels; ++p) {
-        add_run<8>(sums[p], lines[p], activations + i * kRunCodes<8>);
+        add_run<Bits>(sums[p], lines[p], activations + i * kRunCodes<Bits>);
       }
     }
     PQ_UNROLL
@@ -264,7 +268,7 @@ PQ_NOINLINE void one_group_tile(PanelLines headers, const Activations& input, in
     }
     PQ_UNROLL
     for (int p = 0; p < Panels; ++p) {
-      add_scaled(sums[p], scales, totals + p * Terms * kPanel);
+      add_scaled<Bits>(sums[p], scales, totals + p * Terms * kPanel);
     }
     activations += block_stride * kMaxBlock;
     scales += block_stride;
@@ -273,7 +277,7 @@ PQ_NOINLINE void one_group_tile(PanelLines headers, const Activations& input, in
 
   PQ_UNROLL
   for (int p = 0; p < Panels; ++p) {
-    apply_grid<Terms, Vectors>(headers[p], input_sums, totals + p * Terms * kPanel);
+    apply_grid<Bits, Terms, Vectors>(headers[p], input_sums, totals + p * Terms * kPanel);
   }
 }
 

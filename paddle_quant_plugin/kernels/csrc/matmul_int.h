@@ -70,8 +70,8 @@ PQ_INLINE void multiply_bundle(const Matrix& matrix, PanelLines lines, int64_t c
   alignas(kCacheLineBytes) float totals[Panels * Terms * kPanel];
   const int64_t slot = input.first_slot(first_term);
   for (int c = 0; c < kPanel; c += kVectors * kLanes) {
-    if (Bits == 8 && has_one_group(matrix)) {
-      one_group_tile<Panels, Terms, kVectors>(lines.from(0, c), input, slot, prefetcher, totals + c);
+    if (has_one_group(matrix)) {
+      one_group_tile<Bits, Panels, Terms, kVectors>(lines.from(0, c), input, slot, prefetcher, totals + c);
     } else {
       integer_tile<Bits, Panels, Terms, kVectors>(matrix, lines.from(0, c), input, slot, prefetcher, totals + c);
     }

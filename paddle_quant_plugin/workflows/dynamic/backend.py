@@ -103,7 +103,7 @@ class DynamicBackend(Backend):
             notes.append("The calibration data went unused, because this recipe needs none.")
         self.manifest = plan_layers(self.streams.adapter, self.recipe, is_language_model=self.streams.is_language_model)
         self.manifest.notes += notes
-        require_reachable_size(self.manifest, self.float_model, self.recipe)
+        require_reachable_size(self.manifest, self.float_model, self.recipe, self.source.weight_bytes)
 
     def reader(self, result_folder: Path | None = None) -> SampleReader:
         source = self._checkpoint_at(result_folder) if result_folder else self.source

@@ -4,13 +4,15 @@ from ...checkpoints import encoding
 from ...checkpoints.float_model import FloatModel
 from ...checkpoints.lazy_tensors import header_bytes
 from ...errors import BudgetError
+from ...evaluation.report import Budget, Size
 from ...evaluation.text import pluralize, size_text
 from ...manifest import Manifest
 from ...nn.surgery import tensor_aliases
 from ...recipe import Recipe, is_auto
+from .building import describe_manifest
 
 
-def require_reachable_size(manifest: Manifest, float_model: FloatModel, recipe: Recipe) -> None:
+def require_reachable_size(manifest: Manifest, float_model: FloatModel, recipe: Recipe, float_bytes: int) -> None:
     if recipe.max_size is None:
         return
     parts = _count_bytes(manifest, float_model)
@@ -21,9 +23,12 @@ def require_reachable_size(manifest: Manifest, float_model: FloatModel, recipe: 
         f"{size_text(parts[name])} {name}" for name in sorted(parts, key=parts.__getitem__, reverse=True)
     )
     remedy = "Allow more, or choose a smaller model." if is_auto(recipe) else "Allow more, or try --scheme auto."
+    report = describe_manifest(manifest, Size.from_bytes(floor, float_bytes))
+    report.budget = Budget(max_drop=recipe.max_drop, max_size=recipe.max_size, met=False, raised=[], drop=None)
     raise BudgetError(
         f"The smallest result of {recipe.scheme} takes {size_text(floor)}, over --max-size "
-        f"{size_text(recipe.max_size)}: {causes}. {remedy}"
+        f"{size_text(recipe.max_size)}: {causes}. {remedy}",
+        {"fidelity": None} | report.as_json(),
     )
 
 
