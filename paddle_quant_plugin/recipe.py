@@ -37,6 +37,8 @@ def to_tuple(value: object) -> object:
 
 def _add_size_unit(value: object) -> object:
     """Reads a bare number as megabytes, or as bytes if it is a million or more."""
+    if isinstance(value, pydantic.ByteSize):  # from another recipe
+        return value
     if isinstance(value, int | float) or (isinstance(value, str) and re.fullmatch(r"[\d.]+", value.strip())):
         number = float(value)
         return f"{number:f}MB" if number < _MIN_BARE_BYTES else f"{number:f}B"

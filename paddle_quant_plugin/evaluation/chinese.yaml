@@ -61,7 +61,6 @@ Each stage was checked, but there is no measure for this pipeline's own results.
 Even on random input, the result is far from float.: 即使在随机输入上，结果也与浮点模型相差很大。
 Evaluated by itself, its loss is serious.: 单独评估时，该模块的精度损失严重。
 The result is no smaller than its source.: 结果不比原模型小。
-The quantized model is no faster than float on this machine.: 在本机上，量化模型不比浮点模型快。
 "The quantized model is no faster than {baseline} on this machine.": "在本机上，量化模型不比 {baseline} 快。"
 "The quantized model is slower than {baseline} on this machine: it runs at {share} of its speed.": "在本机上，量化模型比 {baseline} 慢，速度只有它的 {share} 倍。"
 "Weight-only storage makes the file smaller, and the model no faster: it still computes in float32.": 只量化权重能减小文件，但不能提速：计算仍是 float32。

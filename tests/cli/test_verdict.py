@@ -74,7 +74,7 @@ def test_a_suggestion_keeps_the_users_options_and_helps(cli, tmp_path, limit_kl,
     source = tiny.save(tiny.build("llama"), tmp_path / "my models/llama")
     data = ["--eval", write_texts(tmp_path / "dev.jsonl", 100), "--text-column", "body", "--exclude", "layers.0"]
     command = ["quantize", source.parent, "--subfolder", "llama", *data, "--scheme", *flags, "--algorithm", "rtn"]
-    limit_kl(1e-5, 1)
+    limit_kl(4e-5, 1)
     first = cli(*command, "--work-dir", tmp_path / "out", "--json").json
     assert first["verdict"]["loss"] == "noticeable" and "--rotate" not in first["verdict"]["next_command"]
     second = follow(cli, first, None)

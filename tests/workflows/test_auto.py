@@ -68,7 +68,7 @@ def test_without_a_budget_it_takes_the_smallest_candidate_with_a_negligible_loss
     source = tiny.save(model, tmp_path / "source")
     report = cli("quantize", source, "--scheme", "auto", *QUICK, "--work-dir", tmp_path / "out").json
     candidates = report["budget"]["candidates"]
-    (chosen,) = (each for each in candidates if each["is_chosen"])
+    (chosen,) = (each for each in candidates if each.get("is_chosen"))
     assert candidates[0]["loss"] > 0.02 >= chosen["loss"] == pytest.approx(report["fidelity"]["kl"], rel=1e-3)
     assert chosen["bytes"] == min(each["bytes"] for each in candidates if each["passes"])
     assert chosen["bytes"] == pytest.approx(weight_bytes(tmp_path / "out"), rel=0.01)
@@ -96,6 +96,13 @@ def test_an_encoder_gets_no_width_that_would_be_slower_than_8_bits():
     rows = list(tiny.ids(80, 16).numpy())
     result = pq.quantize(tiny.build("bert", zoo.BertModel), "auto", rows[:40], max_drop=6, eval=rows[40:])
     assert {spec.format.bits for spec in manifest_of(result).layers.values()} == {4, 8}
+
+
+def test_spare_size_is_not_spent_on_slow_float_layers(cli, llama, tmp_path):
+    report = cli(
+        "quantize", llama, "--scheme", "auto", "--max-size", "1MB", *QUICK, "--work-dir", tmp_path / "out"
+    ).json
+    assert {layer["bits"] for layer in report["per_layer"].values()} == {8} and not report["float_layers"]
 
 
 def test_an_unreachable_size_is_refused_before_any_work_with_the_true_floor(cli, llama, tmp_path, solves):

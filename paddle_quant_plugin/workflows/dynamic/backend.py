@@ -6,6 +6,7 @@ or size. The result is the quantized model's folder. The host is the library tha
 
 import functools
 import itertools
+import math
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -28,7 +29,7 @@ from ...manifest import CalibrationFacts, Manifest
 from ...nn.tensors import flatten_outputs, release
 from ...numerics.weight import MIDDLE_BITS
 from ...plugin_api import Host
-from ...recipe import Recipe, has_budget, has_loss_limit, make_recipe, needs_calibration
+from ...recipe import Recipe, has_budget, has_loss_limit, is_auto, make_recipe, needs_calibration
 from ...result_files import CONFIG_NAME, MANIFEST_NAME, has_manifest
 from ...runtime.checksums import digest_arrays, digest_json
 from ...runtime.model_folders import licence_and_card, needed_files
@@ -41,6 +42,7 @@ from .plan import int8_cache_error, plan_layers
 from .promotions import (
     Promotion,
     apply_promotions,
+    computes_in_float,
     measure_effects,
     promoted_bits,
     rank_promotions,
@@ -208,9 +210,13 @@ class DynamicSolution(Promotable):
     @functools.cached_property
     def _promotions(self) -> list[Promotion]:
         """Returns the promotions that keep the result smaller than its source, and at least one layer quantized."""
-        source_bytes = self._backend.source.weight_bytes
-        limit = min(self._backend.recipe.max_size or source_bytes, source_bytes)
-        return select_affordable(self._ranked[:-1], limit - self.contents.file_bytes())
+        backend = self._backend
+        promotions = self._ranked[:-1]
+        if is_auto(backend.recipe):  # It computes in float only for a loss that 8 bits everywhere cannot meet.
+            slow = [each for each in promotions if computes_in_float(each, backend.manifest)]
+            promotions = [each for each in promotions if each not in slow] + slow * has_loss_limit(backend.recipe)
+        limit = min(backend.recipe.max_size or math.inf, backend.source.weight_bytes)
+        return select_affordable(promotions, limit - self.contents.file_bytes())
 
     @functools.cached_property
     def steps(self) -> list[Step]:

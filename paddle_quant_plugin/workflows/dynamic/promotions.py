@@ -123,6 +123,12 @@ def _widen_format(format: WeightFormat, bits: int) -> WeightFormat:
     return WeightFormat(8) if bits == 8 else WeightFormat(bits, format.group_size)
 
 
+def computes_in_float(promotion: Promotion, manifest: Manifest) -> bool:
+    """Returns whether a promotion makes a layer slower than 8 bits would. An embedding is only looked up."""
+    kinds = (spec.kind for name, spec in manifest.layers.items() if (spec.tied_to or name) in promotion.layers)
+    return promotion.bits is None and any(kind != "embedding" for kind in kinds)
+
+
 def select_affordable(promotions: Sequence[Promotion], room: float) -> list[Promotion]:
     """Returns the promotions that fit into `room` bytes, in order.
 
