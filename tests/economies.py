@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+import json
 import os
 import pickle
 import subprocess
@@ -82,5 +83,8 @@ def small_built_in_pages(tmp_path_factory, monkeypatch):
     for purpose, pages in corners.items():
         for page in built_in.list_pages(purpose):
             pages.append(ListedImage(folder / f"{page.path.stem}.png"))
-            Image.open(page.path).crop((32, 32, 224, 224)).save(pages[-1].path)
+            left, top = json.loads(page.label)[0]["points"][0]
+            Image.open(page.path).crop((left, top, left + 192, top + 192)).save(pages[-1].path)
+    lines = {purpose: built_in.read_lines(purpose)[:24] for purpose in corners}
     monkeypatch.setattr(built_in, "list_pages", corners.get)
+    monkeypatch.setattr(built_in, "read_lines", lines.get)

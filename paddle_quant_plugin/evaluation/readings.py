@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .estimates import Terms
+from .metrics import edit_similarity
 from .totals import Totals
 
 
@@ -28,11 +29,11 @@ def remove_spaces(text: str) -> str:
 
 
 def add_line(totals: Totals, reference: Line, quantized: Line, truth: str | None) -> None:
-    """Adds one line. If both models read nothing, it does not count."""
-    is_read = bool(reference.text or quantized.text)
-    is_changed = reference.text != quantized.text
-    totals.agreement.add(is_read and not is_changed, is_read)
-    totals.harms["answers"].add(is_changed * max(0, 1 - reference.doubt), is_read)
+    """Adds one line. It is lost as far as its changed characters outnumber those that float was unsure of."""
+    same, characters = edit_similarity(quantized.text, reference.text)
+    is_read = characters > 0
+    totals.agreement.add(is_read and same == characters, is_read)
+    totals.harms["answers"].add(np.clip(characters - same - reference.doubt, 0, 1), is_read)
     if truth is not None:
         totals.float_accuracy.add(reference.text == truth, 1)
         totals.accuracy.add(quantized.text == truth, 1)

@@ -127,7 +127,7 @@ def test_pp_structure_is_judged_by_its_lines(ocr, tmp_path, has_calib):
     assert page["overall_ocr_res"]["rec_texts"] == TEXT
     assert scheme_of(reader.paddlex_pipeline.layout_det_model) == ("w8a8" if has_calib else "float")
     folder = reader.paddlex_pipeline.general_ocr_pipeline.text_rec_model.model_dir.parent
-    assert json.loads((folder / "report.json").read_text())["fidelity"]["task"] == "line F-score"
+    assert json.loads((folder / "report.json").read_text())["fidelity"]["task"] == "page reading"
     assert ("<polygon" in (folder / "report.html").read_text()) != has_calib  # only built-in pages are shown
 
 

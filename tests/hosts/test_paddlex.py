@@ -128,7 +128,7 @@ def test_the_verb_calibrates_each_stage_on_what_reaches_it_and_writes_a_ready_co
     cli(*command, "--scheme", "w8")
     report = cli(*command, "--calib", tmp_path / "pages", "--overwrite", "--json").json
     assert [stage["calibration"]["samples"] for stage in report["stages"].values()] == [6, 18]
-    assert (report["fidelity"]["task"], report["fidelity"]["agreement"]) == ("line F-score", 1)
+    assert (report["fidelity"]["task"], report["fidelity"]["agreement"]) == ("page reading", 1)
     assert not list((tmp_path / "out").rglob("*.pdiparams"))
     assert read(paddlex.create_pipeline(str(tmp_path / "out/pipeline.yaml")), tmp_path) == (
         ["r", "g", "b"],

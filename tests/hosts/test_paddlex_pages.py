@@ -190,7 +190,7 @@ def test_the_report_draws_both_models_boxes_on_the_page(cli, ocr, tmp_path):
         assert np.abs(shown.getpixel(tuple(centre.astype(int))) - colour).max() < 25
     assert "base64" not in json.dumps(report) and "pages.pdf, page 4" in page.text
     assert report["verdict"]["doubts"] == ["little data"] and report["speed"]["baseline"] == "the float pipeline"
-    assert report["verdict"]["next_command"].startswith(f"paddle-quant quantize {tmp_path}")
+    assert report["verdict"]["next_command"].startswith(f"paddle-quant eval {tmp_path}")
 
 
 def test_the_report_names_the_lines_that_differ_as_text(tmp_path):
@@ -202,7 +202,7 @@ def test_the_report_names_the_lines_that_differ_as_text(tmp_path):
         "<i>page</i>", view("same line", "twice", "twice", "未来"), view("sameline", "twice", hostile)
     )
     assert example.float.splitlines() == ["4 found, and only here:", "twice", "未来"]
-    fidelity = Fidelity(task="line F-score", samples=1, drop=0, drop_unit="", examples=[example])
+    fidelity = Fidelity(task="page reading", samples=1, drop=0, drop_unit="", examples=[example])
     empty = {"recipe": {}, "layers": {}, "per_layer": {}, "float_layers": {}, "notes": []}
     empty["verdict"] = {"loss": "unknown"}
     write_report(tmp_path, Report(source="OCR", calibration=None, size=Size(bytes=1), fidelity=fidelity, **empty), "")

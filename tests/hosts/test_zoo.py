@@ -236,7 +236,7 @@ def test_a_crf_tagger_is_judged_by_the_tags_that_it_decodes(cli, tmp_path):
     inputs = {"input_ids": paddle.to_tensor(rows), "attention_mask": paddle.ones([16, 30], "int64")}
     equal = output(exact, **inputs) == output(type(exact).from_pretrained(str(tmp_path / "out")), **inputs)
     assert 0.5 < equal.mean() < 1 and fidelity["agreement"] == pytest.approx(equal.mean())
-    assert fidelity["drop_unit"] == "points of F1 against float"
+    assert fidelity["drop_unit"] == "points of agreement"
 
 
 def test_outliers_in_the_vocabulary_of_t5_do_not_drown_its_other_channels():

@@ -148,6 +148,12 @@ def test_a_page_loses_the_characters_that_float_was_sure_of(exact, rounded, poin
     assert harms(predicted(exact, rounded))["answers"] == pytest.approx(points, abs=1e-9)
 
 
+@pytest.mark.parametrize(("text", "points"), [("abcdefghix", 0), ("abcdefghxx", 40), ("x", 100)])
+def test_a_lines_doubtful_characters_excuse_only_as_many_changes(text, points):
+    exact, rounded = ({"rec_text": each, "rec_score": 0.92} for each in ("abcdefghij", text))
+    assert predicted(exact, rounded).fidelity.drop == pytest.approx(points)
+
+
 def test_invented_text_is_a_loss():
     assert grade(predicted(page("abcde"), page("abcde", "noise"))).harm.measure == "extra text"
 

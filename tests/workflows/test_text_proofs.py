@@ -124,7 +124,7 @@ def test_a_multi_label_config_needs_no_labels(cli, tmp_path, other_texts):
     kind = zoo.ErnieForSequenceClassification
     source = tiny_tasks.save(kind, tmp_path / "float", num_labels=300, problem_type="multi_label_classification")
     proved = Proved(cli, source, kind, write(tmp_path / "dev.txt", TEXTS))
-    proved.assert_budget_holds(other_texts, "points of F1 against float")
+    proved.assert_budget_holds(other_texts, "estimated points of F1")
 
 
 TAGS = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]
@@ -155,7 +155,7 @@ def test_entity_f1(cli, tmp_path, other_texts, layout):
     assert 1 > proved.fidelity["f1_agreement"] == pytest.approx(entity_f1(exact, rounded))
     if layout == "conll":
         unlabelled = Proved(cli, source, kind, write(tmp_path / "texts.txt", TEXTS))
-        unlabelled.assert_budget_holds(other_texts, "points of F1 against float")
+        unlabelled.assert_budget_holds(other_texts, "estimated points of F1")
 
 
 @pytest.mark.parametrize(
