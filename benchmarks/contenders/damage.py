@@ -36,12 +36,14 @@ def quantize(share: float, seed: int, *arguments: object) -> None:
         main(["quantize", *map(str, arguments)])
 
 
-def retrieve(model: Path, queries: list[str], passages: list[str]) -> np.ndarray:
+def retrieve(model: Path, is_float: bool, queries: list[str], passages: list[str]) -> np.ndarray:
     """Returns the passage that an embedder with mean pooling finds for each query."""
     import paddle
     from paddlenlp.transformers import AutoModel, AutoTokenizer
 
-    encoder = AutoModel.from_pretrained(str(model))
+    # PaddleNLP reads Hugging Face's file only with `quantize`. This rounds one vector, which every token adds.
+    as_float = {"quantize": {"scheme": "w8a16", "include": "token_type_embeddings"}}
+    encoder = AutoModel.from_pretrained(str(model), **(as_float if is_float else {}))
     tokenizer = AutoTokenizer.from_pretrained(str(model))
 
     @paddle.no_grad()

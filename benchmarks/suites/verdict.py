@@ -86,11 +86,13 @@ def _grade(loss: float, negligible: float, serious: float) -> str:
     return GRADES[(round(loss, 9) > negligible) + (round(loss, 9) > serious)]
 
 
-def _recall(run: Run, embedder: Path) -> float:
+def _recall(run: Run, embedder: Path, is_float: bool) -> float:
     """Returns for how many of a hundred questions an embedder finds their own paragraph."""
     questions = run.data.questions()[: run.choose(None, 12)]
     passages = sorted({each.context for each in questions})
-    found = run.call(run.product, "damage.retrieve", embedder, [each.question for each in questions], passages)
+    found = run.call(
+        run.product, "damage.retrieve", embedder, is_float, [each.question for each in questions], passages
+    )
     return 100 * np.mean([passages[index] == each.context for index, each in zip(found, questions, strict=True)])
 
 
@@ -105,9 +107,9 @@ def _judge(run: Run, subject: Subject) -> Iterator[Figures]:
         harms = {harm["measure"]: harm for harm in report["fidelity"]["harms"]}
         labelled = harms.pop("labels", None)
         if labelled is None:  # The product takes no labels for an embedder.
-            float_recall = float_recall or _recall(run, subject.model)
+            float_recall = float_recall or _recall(run, subject.model, is_float=True)
             labelled = dict(zip(("negligible", "serious"), _RECALL_LIMITS, strict=True))
-            labelled["value"] = float_recall - _recall(run, folder)
+            labelled["value"] = float_recall - _recall(run, folder, is_float=False)
         grades = [_grade(harm["value"], harm["negligible"], harm["serious"]) for harm in (labelled, *harms.values())]
         yield {
             "case": f"noise {noise:g}" if noise else options[1],

@@ -3,8 +3,8 @@
 Each `add_*` function adds one sample to the running `Totals`. Its `reference` is the float model's output, and its last
 argument is the sample's label, or None. A `Match` function scores a `found` value against a `wanted` value.
 
-Without labels, a changed answer costs the probability that float gave its own answer, less what it gave the new one.
-That is the accuracy which it is expected to lose, so a change between answers that float held equally likely is free.
+Without labels, a changed answer costs the accuracy that it is expected to lose if one of the two answers is right. That
+is (p - q) / (p + q), where float gave p to its own answer and q to the new one. So a change between equals is free.
 """
 
 from collections import defaultdict
@@ -23,6 +23,9 @@ Match = Callable[[Any, Any], Terms]
 _CHUNK_VALUES = 1 << 17
 _NEIGHBOURS = 5
 _MIN_RANKED = 3
+# Fine-tuned text models are too sure of themselves, so their logits are divided by this (Guo et al., "On Calibration of
+# Modern Neural Networks", arXiv:1706.04599). The value was set on the development half of the verdict's benchmark.
+FINE_TUNED_TEMPERATURE = 2
 
 
 def add_outputs(totals: Totals, reference: Arrays, quantized: Arrays, truth: None) -> None:
@@ -87,12 +90,14 @@ def add_next_tokens(
     totals.agreement.add(*_argmax_matches(quantized, reference.argmax(1)))
 
 
-def _cost_changes(reference: np.ndarray, quantized: np.ndarray) -> np.ndarray:
+def _cost_changes(
+    reference: np.ndarray, quantized: np.ndarray, temperature: float = FINE_TUNED_TEMPERATURE
+) -> np.ndarray:
     """Returns the cost of each row of logits whose best class has changed."""
     chosen = quantized.argmax(1)
-    is_changed = chosen != reference.argmax(1)
-    probabilities = np.exp(log_softmax(reference[is_changed]))
-    return probabilities.max(1) - probabilities[np.arange(len(probabilities)), chosen[is_changed]]
+    (changed,) = np.nonzero(chosen != reference.argmax(1))
+    margins = reference[changed].max(1) - reference[changed, chosen[changed]]
+    return np.tanh(margins / (2 * temperature))
 
 
 def add_classes(totals: Totals, reference: np.ndarray, quantized: np.ndarray, classes: np.ndarray | None) -> None:
@@ -111,8 +116,9 @@ def add_top_class(
     expected = next(iter(reference))
     chosen = next(iter(quantized))
     at_most = max(0, min(*reference.values(), 1 - sum(reference.values())))  # for a class that float does not list
+    own, other = reference[expected], reference.get(chosen, at_most / 2)
     totals.agreement.add(chosen == expected, 1)
-    totals.harms["answers"].add(reference[expected] - reference.get(chosen, at_most), 1)
+    totals.harms["answers"].add((own - other) / (own + other) if own else 0, 1)
     if truth is not None:
         totals.float_accuracy.add(expected == truth, 1)
         totals.accuracy.add(chosen == truth, 1)
@@ -130,7 +136,7 @@ def add_generated_text(totals: Totals, reference: GeneratedText, quantized: Gene
     add_next_tokens(totals, reference.logits, quantized.logits)
     same, characters = edit_similarity(quantized.text, reference.text)
     totals.edit_distance.add(characters - same, characters)
-    costs = _cost_changes(reference.logits, quantized.logits)
+    costs = _cost_changes(reference.logits, quantized.logits, temperature=1)
     totals.harms["characters"].add((characters - same) * (costs.mean() if costs.size else 1), characters)
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .metrics import add_distributions, log_softmax
+from .metrics import FINE_TUNED_TEMPERATURE, add_distributions, log_softmax
 from .totals import Totals
 
 TokenSpan = tuple[int, int]  # its first and its last token
@@ -43,7 +43,7 @@ def find_answer(logits: np.ndarray, in_passage: np.ndarray) -> FoundAnswer:
     is_allowed[NO_ANSWER] = True
     firsts, lasts = np.nonzero(is_allowed)
     likeliest = np.argsort(-scores[firsts, lasts], kind="stable")[:_LIKELY_SPANS]
-    probabilities = np.exp(log_softmax(scores[firsts, lasts][likeliest]))
+    probabilities = np.exp(log_softmax(scores[firsts, lasts][likeliest] / FINE_TUNED_TEMPERATURE))
     spans = zip(firsts[likeliest].tolist(), lasts[likeliest].tolist(), strict=True)
     return FoundAnswer(logits, dict(zip(spans, probabilities.tolist(), strict=True)))
 

@@ -11,8 +11,10 @@ import tiny_ocr
 import yaml
 from paddle import nn
 from PIL import Image
+from plugged import installed, offering
+from scipy.special import softmax
 
-from paddle_quant_plugin import BudgetError
+import paddle_quant_plugin as pq
 from paddle_quant_plugin.datasets import built_in
 
 
@@ -67,6 +69,19 @@ def test_enough_of_the_users_pages_are_set_aside(cli, config, tmp_path):
     assert report["fidelity"]["samples"] == 10 and "little data" not in report["verdict"]["doubts"]
 
 
+def test_a_classifiers_changes_are_weighed_though_its_config_lists_one_class(cli, tmp_path):
+    source, images = pictures.save(pictures.cnn(), tmp_path / "source", name=pictures.CLASSIFIER), tmp_path / "images"
+    pictures.write_images(images, 32)
+    shift = pq.Algorithm("shift", round=lambda problem, grid: problem.rounded(np.roll(problem.weight, 1, 1), grid))
+    options = "--algorithm", "shift", "--calib", images, "--eval", pictures.write_images(tmp_path / "dev", 32, seed=1)
+    with installed(offering("algorithms", shift)):
+        report = cli("quantize", source, *options, "--max-drop", 100, "--work-dir", tmp_path / "out", "--json").json
+    inputs = pictures.preprocessed(pictures.colour_images(32, 1)[0])
+    exact = softmax(pictures.run_paddle(source / "inference.json", inputs), 1)
+    own, other = exact.max(1), exact[range(32), pictures.run_onnx(tmp_path / "out/inference.onnx", inputs)[0].argmax(1)]
+    assert 1 < report["fidelity"]["drop"] == pytest.approx(100 * np.mean((own - other) / (own + other)), rel=0.1)
+
+
 def test_the_built_in_pages_are_labelled_and_enough():
     pages, lines = built_in.list_pages("evaluation"), built_in.read_lines("evaluation")
     assert len(pages) >= 10 and len(lines) >= 150 and all(line.label for line in lines)
@@ -93,7 +108,7 @@ def test_the_keyword_never_serves_a_serious_result_unasked(config, tmp_path, cap
     pictures.save(Fragile(), tmp_path / "rec", (None, 3, 48, None))
     recipe = {"scheme": "w8a16", "eval": str(write_labels(tmp_path, "r", "g", "b"))}
     for _ in ("first", "cached"):
-        with pytest.raises(BudgetError, match=r'(?s)loss is serious.*quantize=\{"scheme": "w16"'):
+        with pytest.raises(pq.BudgetError, match=r'(?s)loss is serious.*quantize=\{"scheme": "w16"'):
             paddlex.create_pipeline(str(config), quantize=recipe)
 
     for _ in ("first", "cached"):

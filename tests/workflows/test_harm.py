@@ -35,7 +35,8 @@ def harms(measurement):
 
 
 def votes(first):
-    return np.log([[first, 1 - first]])
+    """Returns the logits of a text model that gives the first of two classes this probability, once it is tempered."""
+    return 2 * np.log([[first, 1 - first]])
 
 
 def test_the_interval_of_a_mean_is_students():
@@ -117,7 +118,7 @@ def test_an_f1_needs_enough_spans_however_many_samples_have_none(found, doubts):
 
 
 def span(first, last, text=""):
-    return find_answer(30 * np.eye(8)[[first, last]], np.arange(8) > 1)._replace(text=text)
+    return find_answer(60 * np.eye(8)[[first, last]], np.arange(8) > 1)._replace(text=text)
 
 
 def test_answers_to_questions_are_scored_as_squad_scores_them():

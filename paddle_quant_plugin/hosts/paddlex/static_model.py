@@ -5,7 +5,7 @@ graph's input arrays, and an `Answer` is a model's output in the form that a met
 """
 
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ import yaml
 from ...architectures.ocr import Role
 from ...engines.engine import ONNX_RUNTIME, load_graph, stock_engine
 from ...errors import QuantizationError
-from ...evaluation.tasks import OUTPUT_ERROR, Answer
+from ...evaluation.tasks import OUTPUT_ERROR, TOP_1, Answer
 from ...graphs.files import PADDLEX_CONFIG, STEM, GraphFiles
 from ...graphs.sessions import Feed, LoadedGraph
 from ...importers import paddlex_config
@@ -29,7 +29,7 @@ from ...workflows.pipeline.answers import Prediction, to_answer
 from ...workflows.static.backend import StaticBackend, StaticModel, quantizes_activations, scales_as_it_runs
 from ...workflows.static.bare_ocr import DICTIONARY_KEY, InferenceConfig, infer_ocr_config
 from ...workflows.static.images import ImageReader, names_no_data, turn_images, wants_built_in_pages
-from ...workflows.static.samples import GraphReader, GraphRunner, GraphSample, has_images
+from ...workflows.static.samples import GraphReader, GraphRunner, GraphSample, has_images, rank_classes
 from . import catalog
 from .catalog import PredictorOptions
 
@@ -179,7 +179,10 @@ class PredictorRunner(GraphRunner):
             outputs[:] = runtime(feed)
             return [output.copy() for output in outputs]  # postprocessing may work in place
 
-        return to_answer(self._predict(sample, run_and_record), sample) or Answer(OUTPUT_ERROR, outputs)
+        answer = to_answer(self._predict(sample, run_and_record), sample) or Answer(OUTPUT_ERROR, outputs)
+        if answer.task is TOP_1:  # the config's `topk` may hide how sure the model was
+            return replace(answer, value=rank_classes(outputs[0].ravel()))
+        return answer
 
     def check_processing(self, sample: GraphSample) -> None:
         """Raises, before calibration starts, if PaddleX's preprocessing or postprocessing fails on a sample."""

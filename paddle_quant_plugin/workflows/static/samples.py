@@ -170,6 +170,13 @@ def _noise(random: np.random.Generator, shape: list[int], dtype: str) -> np.ndar
     return values.astype(dtype)
 
 
+def rank_classes(scores: np.ndarray) -> dict[int, float]:
+    """Returns the likeliest classes with their probabilities, from a classifier's logits or probabilities."""
+    are_probabilities = scores.min() >= 0 and np.isclose(scores.sum(), 1, atol=0.05)
+    probabilities = scores if are_probabilities else np.exp(log_softmax(scores))
+    return {int(each): float(probabilities[each]) for each in np.argsort(-scores, kind="stable")[:_LISTED_CLASSES]}
+
+
 class GraphRunner:
     """Runs a graph on samples that are its inputs. A host puts its own preprocessing and postprocessing around it."""
 
@@ -195,11 +202,7 @@ class GraphRunner:
                 f"{sample.where}: the label is {sample.label}, and the model scores {outputs[0].size} classes. "
                 "Number them from 0, or leave the labels out."
             )
-        are_probabilities = scores.min() >= 0 and np.isclose(scores.sum(), 1, atol=0.05)
-        probabilities = scores if are_probabilities else np.exp(log_softmax(scores))
-        likeliest = {
-            int(each): float(probabilities[each]) for each in np.argsort(-scores, kind="stable")[:_LISTED_CLASSES]
-        }
+        likeliest = rank_classes(scores)
         return Answer(TOP_1, likeliest, truth=int(sample.label), brief=next(iter(likeliest)))
 
     def check_processing(self, sample: GraphSample) -> None:
