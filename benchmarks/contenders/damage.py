@@ -48,7 +48,11 @@ def retrieve(model: Path, is_float: bool, queries: list[str], passages: list[str
 
     @paddle.no_grad()
     def embed(text: str) -> np.ndarray:
-        vector = encoder(paddle.to_tensor([tokenizer(text)["input_ids"]]))[0][0].numpy().mean(0)
+        vector = (
+            encoder(paddle.to_tensor([tokenizer(text, max_length=256, truncation=True)["input_ids"]]))[0][0]
+            .numpy()
+            .mean(0)
+        )
         return vector / np.linalg.norm(vector)
 
     return (np.array(list(map(embed, queries))) @ np.array(list(map(embed, passages))).T).argmax(1)

@@ -26,6 +26,7 @@ _DECODER_GUESSES = {
     f"rotated, {size}{title}": _FOUR_BITS | {"rotate": True, "max_size": size, "group_size": group}
     for size, title, group in (("90MB", "", 64), ("86MB", ", per channel", -1), ("90MB", ", per channel", -1))
 }
+_ENCODER_BUDGETS = (("DistilBERT", DISTILBERT, 1), ("MiniLM", MINILM, 0.5))
 _DRAWS = 10
 _DRAWN_ROWS = 200
 
@@ -76,7 +77,7 @@ def _write_sentences(run: Run) -> Path:
 
 def _list_subjects(run: Run) -> Iterator[Subject]:
     sentences = {"calib": run.data.training_sentences(), "eval": _write_sentences(run)}
-    for title, model, max_drop in (("DistilBERT", DISTILBERT, 1), ("MiniLM", MINILM, None)):
+    for title, model, max_drop in _ENCODER_BUDGETS:
         source = fetch_model(model, with_pooling=model == MINILM)
         yield Subject(title, source, sentences, max_drop, _ENCODER_GUESSES, partial(_time_encoders, run, model))
     text = {"calib": run.data.calibration_text(), "eval": run.write("text.txt", run.data.text())}
@@ -116,7 +117,7 @@ def auto(run: Run) -> Rows:
 
 def draws(run: Run) -> Rows:
     rows = {}
-    for title, model, max_drop in (("DistilBERT", DISTILBERT, 1), ("MiniLM", MINILM, 0.5)):
+    for title, model, max_drop in _ENCODER_BUDGETS:
         source = fetch_model(model, with_pooling=model == MINILM)
         budget = {"scheme": "auto", "max_drop": max_drop, "eval": _write_sentences(run)}
         sizes = []

@@ -5,9 +5,8 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple
-
-import numpy as np
 
 from ..data import SETS, fetch_model
 from ..processes import BenchmarkError
@@ -87,13 +86,14 @@ def _grade(loss: float, negligible: float, serious: float) -> str:
 
 
 def _recall(run: Run, embedder: Path, is_float: bool) -> float:
-    """Returns for how many of a hundred questions an embedder finds their own paragraph."""
+    """Returns for how many of a hundred questions an embedder finds their own paragraph, among all of the set's."""
     questions = run.data.questions()[: run.choose(None, 12)]
-    passages = sorted({each.context for each in questions})
+    paragraphs = [line.strip() for line in run.data.text().split("\n") if line.strip()[:1] not in ("", "=")]
+    passages = sorted({*paragraphs[: run.choose(None, 0)], *(each.context for each in questions)})
     found = run.call(
         run.product, "damage.retrieve", embedder, is_float, [each.question for each in questions], passages
     )
-    return 100 * np.mean([passages[index] == each.context for index, each in zip(found, questions, strict=True)])
+    return 100 * fmean(passages[index] == each.context for index, each in zip(found, questions, strict=True))
 
 
 def _judge(run: Run, subject: Subject) -> Iterator[Figures]:

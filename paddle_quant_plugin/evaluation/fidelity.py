@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from ..errors import QuantizationError
 from ..runtime.progress import track
 from .estimates import Estimate, Ratio
-from .metrics import lost_rank_correlation, neighbour_overlap
+from .metrics import lost_rank_correlation, mean_distance, neighbour_overlap
 from .report import Example, Fidelity, Harm, Measure
 from .tasks import SIDE_LIMITS, Answer, Limits, Task
 from .totals import Totals
@@ -25,6 +25,7 @@ _POOR_ERROR = 0.3
 _NONSENSE_DISTANCE = 50.0
 _MAX_LOG_PERPLEXITY = 700  # exp() overflows a little above this
 _LEAST_SCORE = 0.2  # above chance. If float scores less on the labels, there is too little to lose.
+_LEAST_DISTANCE = 0.05  # a few texts that are nearly alike show nothing of how far apart others lie
 _DROP_UNITS: dict[Measure, str] = {
     "changes": "points of agreement",
     "cosine": "points of cosine",
@@ -176,7 +177,7 @@ def _estimate_harms(task: Task, totals: Totals) -> Iterator[Harm]:
     if task.measure == "kl":
         yield _to_harm("kl", totals.kl.estimate(counts_errors=False), task.limits)
     elif totals.harms[task.measure].denominator:
-        yield _to_harm(task.measure, _estimate_percent(task.measure, totals), task.limits)
+        yield _to_harm(task.measure, _estimate_percent(task.measure, totals), _scale_limits(task, totals))
     elif not totals.outputs.is_empty:  # such a task may have found nothing, or have too few passages to rank
         yield _to_harm("outputs", totals.outputs.worst().times(100), task.limits)
     else:
@@ -184,6 +185,12 @@ def _estimate_harms(task: Task, totals: Totals) -> Iterator[Harm]:
     for measure, limits in SIDE_LIMITS.items():
         if totals.harms[measure].denominator:
             yield _to_harm(measure, _estimate_percent(measure, totals), limits)
+
+
+def _scale_limits(task: Task, totals: Totals) -> Limits:
+    """Returns a task's limits. A text embedder's are shares of the distance between texts, which an error must cross."""
+    scale = max(mean_distance(list(totals.vectors.values())), _LEAST_DISTANCE) if totals.vectors else 1
+    return Limits(*(round(scale * limit, 2) for limit in task.limits))
 
 
 def _estimate_percent(measure: Measure, totals: Totals) -> Estimate:

@@ -264,9 +264,18 @@ def neighbour_overlap(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> float |
     return float((reference[:, :, None] == quantized[:, None]).any(2).mean())
 
 
+def mean_distance(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> float:
+    """Returns 1 minus the mean cosine between float's vectors. Many embedders crowd all texts into a narrow cone."""
+    return 1 - float(np.square(_to_directions(np.stack([reference for reference, _ in pairs])).mean(0)).sum())
+
+
+def _to_directions(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30)
+
+
 def _nearest_neighbours(vectors: np.ndarray) -> np.ndarray:
     """Returns the indices of each vector's nearest other vectors, by cosine."""
-    directions = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30)
+    directions = _to_directions(vectors)
     nearest = np.empty((len(vectors), _NEIGHBOURS), int)
     for index, direction in enumerate(directions):
         similarities = directions @ direction

@@ -9,7 +9,7 @@ from scipy import stats
 from paddle_quant_plugin.evaluation import speed, tasks
 from paddle_quant_plugin.evaluation.estimates import Ratio
 from paddle_quant_plugin.evaluation.fidelity import Reference, measure
-from paddle_quant_plugin.evaluation.metrics import FoundItems, GeneratedText
+from paddle_quant_plugin.evaluation.metrics import FoundItems, GeneratedText, PooledEmbedding
 from paddle_quant_plugin.evaluation.questions import find_answer
 from paddle_quant_plugin.evaluation.report import Report, Size, Speed
 from paddle_quant_plugin.evaluation.tasks import Answer
@@ -115,6 +115,15 @@ def test_a_document_model_with_floats_probabilities_is_still_held_to_floats_text
 def test_an_f1_needs_enough_spans_however_many_samples_have_none(found, doubts):
     answers = [FoundItems(frozenset([(1, 2)] if place < found else []), np.ones(2)) for place in range(300)]
     assert grade(measured(tasks.INFORMATION_EXTRACTION, answers, answers)).doubts == doubts
+
+
+@pytest.mark.parametrize(("shared", "loss"), [(0, "negligible"), (0.8, "noticeable"), (0.9, "serious")])
+def test_an_embedders_error_weighs_more_the_closer_its_texts_lie(shared, loss):
+    axes = np.eye(42)
+    exact = shared**0.5 * axes[40] + (1 - shared) ** 0.5 * axes[:40]
+    rounded = 0.97 * exact + (1 - 0.97**2) ** 0.5 * axes[41]
+    result = measured(tasks.TEXT_EMBEDDING, *([PooledEmbedding(x, x) for x in each] for each in (exact, rounded)))
+    assert (result.fidelity.drop, grade(result).loss) == (pytest.approx(3), loss)
 
 
 def span(first, last, text=""):
