@@ -188,7 +188,7 @@ def _estimate_harms(task: Task, totals: Totals) -> Iterator[Harm]:
 
 
 def _scale_limits(task: Task, totals: Totals) -> Limits:
-    """Returns a task's limits. A text embedder's are shares of the distance between texts, which an error must cross."""
+    """Returns a task's limits. A text embedder's are shares of the distance between texts."""
     scale = max(mean_distance(list(totals.vectors.values())), _LEAST_DISTANCE) if totals.vectors else 1
     return Limits(*(round(scale * limit, 2) for limit in task.limits))
 

@@ -219,3 +219,23 @@ def tensor_aliases(model: Layer) -> list[list[str]]:
 def shared_names(model: Layer) -> set[str]:
     """Returns the names in the state dict whose tensor has another name too."""
     return {name for names in tensor_aliases(model) if len(names) > 1 for name in names}
+
+
+@contextlib.contextmanager
+def following_gradients(model: Layer) -> Iterator[None]:
+    """Freezes a model for good, and lets backward passes within the block find the gradients at its layers' outputs.
+
+    On a CPU, Paddle 3.3 leaves a frozen LayerNorm's weight out of its input's gradient. So those are frozen last.
+    """
+    for parameter in model.parameters():
+        parameter.stop_gradient = True
+    norms = [layer for layer in model.sublayers() if isinstance(layer, paddle.nn.LayerNorm)]
+    parameters = [parameter for norm in norms for parameter in norm.parameters()]
+    for parameter in parameters:
+        parameter.stop_gradient = False
+    try:
+        with paddle.enable_grad():
+            yield
+    finally:
+        for parameter in parameters:
+            parameter.stop_gradient = True

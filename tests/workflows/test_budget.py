@@ -7,7 +7,7 @@ from scipy.special import log_softmax
 
 import paddle_quant_plugin as pq
 from paddle_quant_plugin.workflows import sequence
-from paddle_quant_plugin.workflows.dynamic import backend
+from paddle_quant_plugin.workflows.dynamic import backend, promotions
 
 QUICK = ("--scheme", "w4a16", "--calib-samples", 6, "--calib-seqlen", 128, "--json")
 
@@ -155,6 +155,22 @@ def test_a_layers_rank_is_the_kl_that_its_rounding_alone_adds(monkeypatch):
         assert found[0][name] == pytest.approx(kl(exact, pq.quantize(exact, "w8a16", include=name)), rel=0.4)
 
 
+def test_an_encoders_ranks_are_the_squared_errors_of_its_output(monkeypatch):
+    found = []
+    ranked = backend.rank_promotions
+    monkeypatch.setattr(
+        backend, "rank_promotions", lambda *given: found.append(given[1].sensitivities) or ranked(*given)
+    )
+    exact, ids = tiny.build("bert", zoo.BertModel), tiny.ids(48, 32, seed=3)
+    for name, parameter in exact.named_parameters():
+        if "norm" in name and name.endswith("weight"):
+            parameter.set_value(0.3 * parameter)  # Paddle's gradient would ignore it, were it frozen
+    pq.quantize(exact, "w8a16", list(ids.numpy()), algorithm="rtn", max_size="1MB")
+    for name in ("embeddings.word_embeddings", "encoder.layers.1.linear2"):
+        errors = tiny.output(pq.quantize(exact, "w8a16", include=name), ids) - tiny.output(exact, ids)
+        assert found[0][name] == pytest.approx(np.square(errors).sum(-1).mean() / 2, rel=0.4)
+
+
 def test_a_tight_size_takes_the_embedding_to_4_bits_and_a_loose_one_leaves_it_8(cli, tmp_path):
     source = tiny.save(tiny.build("llama", vocab_size=4000), tmp_path / "source")
     for name, size, bits in (("tight", "205kB", 4), ("loose", "450kB", 8)):
@@ -163,7 +179,7 @@ def test_a_tight_size_takes_the_embedding_to_4_bits_and_a_loose_one_leaves_it_8(
 
 
 def test_the_chosen_bits_are_solved_as_if_the_recipe_had_named_them(monkeypatch):
-    monkeypatch.setattr(backend, "MIDDLE_BITS", ())  # which no recipe can name
+    monkeypatch.setattr(promotions, "MIDDLE_BITS", ())  # which no recipe can name
     exact = tiny.build("llama")
     calib = list(tiny.ids(8, 64, seed=3).numpy())
     spent = pq.quantize(exact, "w4a16", calib, max_size="80kB")

@@ -57,7 +57,7 @@ def test_every_path_computes_the_same_model(folder, monkeypatch):
 
 
 def test_they_lose_less_than_4_and_8_bits_of_the_same_size(exact, folder, monkeypatch):
-    monkeypatch.setattr("paddle_quant_plugin.workflows.dynamic.backend.MIDDLE_BITS", ())
+    monkeypatch.setattr("paddle_quant_plugin.workflows.dynamic.promotions.MIDDLE_BITS", ())
     mixed = pq.quantize(exact, "w4a16", CALIB, algorithm="rtn", max_size="82kB")
     expected = tiny.output(exact)
     assert tiny.error(tiny.output(load(folder)), expected) < 0.85 * tiny.error(tiny.output(mixed), expected)

@@ -27,7 +27,6 @@ from ...importers.state_dicts import match_state_dict
 from ...kernels.memory import release_unused
 from ...manifest import CalibrationFacts, Manifest
 from ...nn.tensors import flatten_outputs, release
-from ...numerics.weight import MIDDLE_BITS
 from ...plugin_api import Host
 from ...recipe import Recipe, has_budget, has_loss_limit, is_auto, make_recipe, needs_calibration
 from ...result_files import CONFIG_NAME, MANIFEST_NAME, has_manifest
@@ -203,9 +202,8 @@ class DynamicSolution(Promotable):
             self._store.sensitivities = measure_effects(
                 cast(TextRunner, self._build_trial()), self._store.tensors, self._solver.samples, backend.recipe.seed
             )
-        # Decoding is bound by memory bandwidth. In a model that does not decode, 5 and 6 bits would be slower than 8.
-        widths = (*MIDDLE_BITS, 8) if backend.streams.is_language_model else (8,)
-        return rank_promotions(backend.manifest, self._store, backend.streams.adapter.tables(), widths)
+        streams = backend.streams
+        return rank_promotions(backend.manifest, self._store, streams.adapter.tables(), streams.is_language_model)
 
     @functools.cached_property
     def _promotions(self) -> list[Promotion]:

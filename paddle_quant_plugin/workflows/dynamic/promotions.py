@@ -23,10 +23,10 @@ from ...datasets.samples import TokenSample
 from ...evaluation.tasks import LANGUAGE_MODEL
 from ...manifest import Manifest
 from ...nn.layers import QuantizedLayer
-from ...nn.surgery import remove_overrides, replacing_forward
+from ...nn.surgery import following_gradients, remove_overrides, replacing_forward
 from ...nn.tensors import to_tensor
 from ...numerics.schemes import LayerSpec
-from ...numerics.weight import MIDDLE_GROUP_MULTIPLE, PER_CHANNEL, WeightFormat
+from ...numerics.weight import MIDDLE_BITS, MIDDLE_GROUP_MULTIPLE, PER_CHANNEL, WeightFormat
 from ...runtime.progress import track
 from ...runtime.threads import paddle_threads
 from .runner import call_model
@@ -37,7 +37,6 @@ from .text_runner import TextRunner
 _NOISE = {5: 0.28, 6: 0.07, 8: 1 / 64}
 
 Layers = tuple[str, ...]
-Widths = tuple[int, ...]  # in bits, the narrowest first
 
 _PASS_TOKENS = 256  # the activations of one backward pass are all in memory at once
 _TOTAL_TOKENS = 2048
@@ -76,23 +75,26 @@ def _group_layers(manifest: Manifest, tables: Sequence[BoundTable]) -> list[Laye
 
 
 def rank_promotions(
-    manifest: Manifest, store: SolvedPartStore, tables: Sequence[BoundTable], widths: Widths
+    manifest: Manifest, store: SolvedPartStore, tables: Sequence[BoundTable], decodes: bool
 ) -> list[Promotion]:
-    """Returns every possible promotion, the largest gain first."""
+    """Returns every possible promotion, the largest gain first.
+
+    Decoding is bound by memory bandwidth. Unless the model `decodes`, 5 and 6 bits would multiply more slowly than 8.
+    """
     groups = _group_layers(manifest, tables)
-    promotions = [promotion for layers in groups for promotion in _list_promotions(layers, manifest, store, widths)]
+    promotions = [promotion for layers in groups for promotion in _list_promotions(layers, manifest, store, decodes)]
     return sorted(promotions, key=lambda promotion: -promotion.gain)
 
 
-def _list_promotions(layers: Layers, manifest: Manifest, store: SolvedPartStore, widths: Widths) -> Iterator[Promotion]:
-    """Yields one group's promotions: its 4-bit layers go through the `widths`, and then all go to float."""
+def _list_promotions(layers: Layers, manifest: Manifest, store: SolvedPartStore, decodes: bool) -> Iterator[Promotion]:
+    """Yields one group's promotions: its 4-bit layers get more bits, and then all go to float."""
     specs = {name: manifest.layers[name] for name in layers}
     # If only the transformer blocks were measured, an embedding or a head is judged by its weight's error.
     layer_errors = {name: store.sensitivities.get(name, manifest.errors.get(name, 0.0) ** 2) for name in layers}
     narrow = {name: spec for name, spec in specs.items() if spec.format.bits == 4 and spec.kind != "convolution"}
     gain = math.inf  # it never rises, so that sorting by gain keeps a group's promotions in order
     noise = 1.0
-    for bits in widths:
+    for bits in (*MIDDLE_BITS, 8) if decodes or _is_looked_up(layers, manifest) else (8,):
         if not narrow or not all(_can_widen(spec.format, bits) for spec in narrow.values()):
             continue
         wider = {name: replace(spec, format=_widen_format(spec.format, bits)) for name, spec in narrow.items()}
@@ -123,10 +125,13 @@ def _widen_format(format: WeightFormat, bits: int) -> WeightFormat:
     return WeightFormat(8) if bits == 8 else WeightFormat(bits, format.group_size)
 
 
+def _is_looked_up(layers: Layers, manifest: Manifest) -> bool:
+    """Returns whether these are embeddings that no head shares, whose format has no effect on speed."""
+    return all(spec.kind == "embedding" for name, spec in manifest.layers.items() if (spec.tied_to or name) in layers)
+
+
 def computes_in_float(promotion: Promotion, manifest: Manifest) -> bool:
-    """Returns whether a promotion makes a layer slower than 8 bits would. An embedding is only looked up."""
-    kinds = (spec.kind for name, spec in manifest.layers.items() if (spec.tied_to or name) in promotion.layers)
-    return promotion.bits is None and any(kind != "embedding" for kind in kinds)
+    return promotion.bits is None and not _is_looked_up(promotion.layers, manifest)
 
 
 def select_affordable(promotions: Sequence[Promotion], room: float) -> list[Promotion]:
@@ -202,8 +207,6 @@ def measure_effects(
     """
     model = runner.model
     remove_overrides(model)  # the fused path has no gradients
-    for parameter in model.parameters():
-        parameter.stop_gradient = True
     layers = {name: layer for name, layer in model.named_sublayers() if isinstance(layer, QuantizedLayer)}
     random = np.random.default_rng(seed)
     windows = _draw_windows(samples, random)
@@ -218,7 +221,7 @@ def measure_effects(
             probes[name] = paddle.to_tensor(np.zeros(width, np.float32), stop_gradient=False)
             float_copy = tensors[encoding.weight_name(layer.spec.tied_to or name) + FLOAT_COPY]
             forwards[layer] = partial(_forward_with_probe, layer, layer.forward, float_copy, probes[name])
-        with replacing_forward(forwards), paddle.enable_grad(), paddle_threads():
+        with replacing_forward(forwards), following_gradients(model), paddle_threads():
             if runner.task is LANGUAGE_MODEL:
                 _sampled_loss(call_model(model, runner.padded([window])), random).backward()
             else:
