@@ -98,6 +98,29 @@ PQ_INLINE Packed load_quad(const uint32_t* run, int quad) {
   return nibbles | (at_fifth_bit & kAboveNibbles);
 }
 
+inline Matrix with_8_bits(Matrix matrix) {
+  matrix.bits = 8;
+  return matrix;
+}
+
+// Copies a panel, with a byte for each code.
+template <int Bits>
+void widen_panel(const Matrix& matrix, const uint32_t* from, uint32_t* to) {
+  for (int64_t groups_left = divide_up(matrix.inputs, matrix.group); groups_left > 0; --groups_left) {
+    to = std::copy_n(from, kPanel, to);
+    from += kPanel;
+    for (int64_t run = 0; run < matrix.group / kRunCodes<Bits>; ++run, from += kRunLines<Bits> * kPanel) {
+      PQ_UNROLL
+      for (int quad = 0; quad < kRunCodes<Bits> / 4; ++quad, to += kPanel) {
+        PQ_UNROLL
+        for (int c = 0; c < kPanel; c += kLanes) {
+          store(to + c, load_quad<Bits, Words>(from + c, quad));
+        }
+      }
+    }
+  }
+}
+
 // Adds one run of weights, times the activations, to the integer sums.
 template <int Bits, int Terms, int Vectors>
 PQ_INLINE void add_run(Ints (&sums)[Terms][Vectors], const uint32_t* run, const int8_t* activations) {

@@ -105,36 +105,49 @@ void multiply_streams(const Matrix& matrix, const Bundles& bundles, Span some, c
   }
 }
 
+template <int Bits>
+void multiply_panel(const Matrix& matrix, PanelLines lines, int64_t panel, const Activations& input, Span terms,
+                    WeightPrefetcher prefetcher, const Output& output) {
+  for (int64_t term = terms.begin; term < terms.end; term += kTileRows) {
+    with_constant<kTileRows>(terms.end - term, [&](auto count) {
+      multiply_bundle<Bits, 1, decltype(count)::value>(matrix, lines, panel * kPanel, 0, input, term, prefetcher,
+                                                       output);
+    });
+  }
+}
+
 // For bundles of one panel, and any number of terms.
 template <int Bits>
 void multiply_panels(const Matrix& matrix, const Bundles& bundles, Span some, const Activations& input, Span terms,
-                     const Output& output) {
+                     const Output& output, uint32_t* wide_panel) {
   // One tile streams its panel from memory. Several find it in the cache, and each fetches its share of the next one.
   const int64_t tiles = divide_up(terms.size(), kTileRows) * (kPanelVectors / tile_vectors(terms.size()));
   const uintptr_t bytes_ahead = tiles == 1 ? kStreamAhead : panel_words(matrix) * sizeof(uint32_t);
   const uintptr_t prefetch_stride = divide_up(kLineBytes, tiles);
+  // Codes of 5 or 6 bits are slow to unpack. A tall tile hides that, and short ones share a copy in 8 bits.
+  const bool widens = Bits % 4 && kTileRows < 8 && tiles >= 8;
 
   for (int64_t panel = some.begin; panel < some.end; ++panel) {
     const PanelLines lines = bundles.lines(matrix, panel);
-    WeightPrefetcher prefetcher{address_of(lines.data) + bytes_ahead, prefetch_stride};
-    for (int64_t term = terms.begin; term < terms.end; term += kTileRows) {
-      with_constant<kTileRows>(terms.end - term, [&](auto count) {
-        multiply_bundle<Bits, 1, decltype(count)::value>(matrix, lines, panel * kPanel, 0, input, term, prefetcher,
-                                                         output);
-      });
+    const WeightPrefetcher prefetcher{address_of(lines.data) + bytes_ahead, prefetch_stride};
+    if (widens) {
+      widen_panel<Bits>(matrix, lines.data, wide_panel);
+      multiply_panel<8>(with_8_bits(matrix), {wide_panel, 0}, panel, input, terms, prefetcher, output);
+    } else {
+      multiply_panel<Bits>(matrix, lines, panel, input, terms, prefetcher, output);
     }
   }
 }
 
-// Computes some rows of some bundles of the output.
+// Computes some rows of some bundles of the output. `wide_panel` has room for a panel of the matrix in 8 bits.
 inline void integer_matmul(const Matrix& matrix, const Bundles& bundles, Span some, const Activations& input, Span rows,
-                           const Output& output) {
+                           const Output& output, uint32_t* wide_panel) {
   const Span terms{rows.begin * input.terms_per_row, rows.end * input.terms_per_row};
   with_bits(matrix, [&](auto bits) {
     if (bundles.streams > 1) {
       multiply_streams<decltype(bits)::value>(matrix, bundles, some, input, terms, output);
     } else {
-      multiply_panels<decltype(bits)::value>(matrix, bundles, some, input, terms, output);
+      multiply_panels<decltype(bits)::value>(matrix, bundles, some, input, terms, output, wide_panel);
     }
   });
 }

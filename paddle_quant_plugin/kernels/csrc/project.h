@@ -91,6 +91,10 @@ class Projector {
   // Gives each integer matrix its rounded input, which it shares with the one before if they round alike.
   void reserve(Matrices matrices, int64_t rows) {
     for (int64_t m = 0; m < matrices.count; ++m) {
+      if (matrices[m].bits % 4) {
+        wide_words_ = std::max(wide_words_, panel_words(with_8_bits(matrices[m])));
+        wide_panels_.reserve(team::size() * wide_words_);
+      }
       if (matrices[m].bits == kFloatBits) {
         scratch_.reserve(team::size() * kFloatScratch);
         input_of_[m] = nullptr;
@@ -144,7 +148,8 @@ class Projector {
         if (matrix.bits == kFloatBits) {
           float_matmul(matrix, input, rows, some, output, scratch_.data() + thread * kFloatScratch);
         } else {
-          integer_matmul(matrix, bundles, some, *input_of_[m], rows, output);
+          integer_matmul(matrix, bundles, some, *input_of_[m], rows, output,
+                         wide_panels_.data() + thread * wide_words_);
         }
       }
       bundles_before += bundles.count;
@@ -177,6 +182,8 @@ class Projector {
   Activations rounded_[Matrices::kMost];
   const Activations* input_of_[Matrices::kMost];  // each matrix's entry of rounded_; null for a float matrix
   Buffer<float> scratch_;
+  Buffer<uint32_t> wide_panels_;
+  int64_t wide_words_ = 0;  // of each thread
   Shares shares_;
 };
 
