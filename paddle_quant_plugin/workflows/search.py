@@ -21,6 +21,7 @@ from .data import DataSplits
 _log = logging.getLogger(__name__)
 
 _AIM = 0.9  # of the limit
+_POWER = 0.8  # a loss falls as about this power of the predicted error, which leaves out the rounding of activations
 _LEAST_AIM_IN_DOUBT = 0.5  # of the error stays, if the interval of the loss reaches below the limit
 _MAX_HEADROOM = 1.25  # a loss that is to be negligible leaves room for its interval, up to this factor
 _MAX_EXCESS = 4  # a loss that is further over its limit says little about where that is crossed
@@ -147,7 +148,8 @@ def choose_next_step(steps: Sequence[Step], findings: dict[int, Finding]) -> int
     if not passed:
         aim = max(_AIM / failure.excess, 0 if failure.is_shown else _LEAST_AIM_IN_DOUBT)
         # Each failure shows the prediction too hopeful, so the strides grow.
-        return first_within(steps[failing].error * aim ** len(findings)) if failing < len(steps) - 1 else None
+        error = steps[failing].error * aim ** (len(findings) / _POWER)
+        return first_within(error) if failing < len(steps) - 1 else None
 
     passing = min(passed)
     slack = _AIM - findings[passing].excess
