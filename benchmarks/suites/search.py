@@ -16,15 +16,14 @@ Options = Mapping[str, object]
 
 _FOUR_BITS: Options = {"scheme": "w4a16"}
 _NARROW_TABLES: Options = _FOUR_BITS | {"bits": {"word_embeddings": 4}}
+_ROTATED_WORDS: Options = _NARROW_TABLES | {"rotate": True}
 _ENCODER_GUESSES = {
     "4-bit words": _NARROW_TABLES,
     "4-bit words, per channel": _NARROW_TABLES | {"group_size": -1},
-    "4-bit words, rotated": _NARROW_TABLES | {"rotate": True},
-    "w8a8, 4-bit words": _NARROW_TABLES | {"scheme": "w8a8"},
+    "4-bit words, rotated": _ROTATED_WORDS,
 }
 _DECODER_GUESSES = {
-    f"rotated, {size}{title}": _FOUR_BITS | {"rotate": True, "max_size": size, "group_size": group}
-    for size, title, group in (("90MB", "", 64), ("86MB", ", per channel", -1), ("90MB", ", per channel", -1))
+    f"rotated, {size}": _FOUR_BITS | {"rotate": True, "max_size": size} for size in ("88MB", "90MB", "92MB")
 }
 _ENCODER_BUDGETS = (("DistilBERT", DISTILBERT, 1), ("MiniLM", MINILM, 0.5))
 _DRAWS = 10
@@ -79,7 +78,8 @@ def _list_subjects(run: Run) -> Iterator[Subject]:
     sentences = {"calib": run.data.training_sentences(), "eval": _write_sentences(run)}
     for title, model, max_drop in _ENCODER_BUDGETS:
         source = fetch_model(model, with_pooling=model == MINILM)
-        yield Subject(title, source, sentences, max_drop, _ENCODER_GUESSES, partial(_time_encoders, run, model))
+        guesses = _ENCODER_GUESSES | {"the same, with the budget": _ROTATED_WORDS | {"max_drop": max_drop}}
+        yield Subject(title, source, sentences, max_drop, guesses, partial(_time_encoders, run, model))
     text = {"calib": run.data.calibration_text(), "eval": run.write("text.txt", run.data.text())}
     yield Subject("135M", language.smol("135M"), text, None, _DECODER_GUESSES, partial(_time_decoders, run))
 

@@ -15,13 +15,14 @@ def has_fixed_bits(recipe: Recipe) -> bool:
     return recipe.export_to is not None and bool(plugins.lookup("exporters", recipe.export_to).only_options)
 
 
-def resolve_auto(recipe: Recipe) -> Recipe:
+def resolve_auto(recipe: Recipe, is_language_model: bool) -> Recipe:
     """Fills in the options that `auto` chooses and the user has not."""
     if not is_auto(recipe):
         return recipe
     chosen: dict[str, object] = {"algorithm": plugins.lookup("schemes", _START).algorithm}
     if recipe.export_to is None:
-        chosen |= {"rotate": True, "group_size": PER_CHANNEL}
+        # An encoder often passes at its start, which is smallest without groups. In a language model they pay.
+        chosen |= {"rotate": True, "group_size": None if is_language_model else PER_CHANNEL}
     elif options := plugins.lookup("exporters", recipe.export_to).only_options:
         return make_recipe(recipe, **options | {"scheme": recipe.scheme.lower().replace("auto", options["scheme"])})
     unset = {name: each for name, each in chosen.items() if getattr(recipe, name) == Recipe.model_fields[name].default}

@@ -95,7 +95,7 @@ class DynamicBackend(Backend):
         """Sets `manifest`, which gives each layer a format or a reason to stay in float."""
         if self.writes_files or needs_calibration(self.recipe):
             self.source.fetch_tokenizer(self._scratch)
-        self.recipe = resolve_auto(self.recipe)
+        self.recipe = resolve_auto(self.recipe, self.streams.is_language_model)
         notes = []
         if not self.source.has_tokenizer() and resolve_without_data(self.recipe) is not self.recipe:
             self.recipe = resolve_without_data(self.recipe)
