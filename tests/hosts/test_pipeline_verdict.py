@@ -126,3 +126,10 @@ def test_a_pipeline_says_which_layers_stay_in_float(cli, config, tmp_path):
         "TextRecognition: To stay close to float, 1 of its 2 layers compute in float."
         in cli("quantize", config, *options).out
     )
+
+
+def test_the_keyword_takes_auto(config, tmp_path):
+    pipeline = paddlex.create_pipeline(str(config), quantize={"scheme": "auto", "calib": str(tmp_path / "pages")})
+    assert next(pipeline.predict(str(tmp_path / "pages/0.png")))["rec_texts"] == ["r", "g", "b"]
+    (report,) = (json.loads(path.read_text()) for path in (tmp_path / "cache").glob("*/report.json"))
+    assert report["verdict"]["loss"] == "negligible" and report["stages"]["TextDetection"]["budget"]["candidates"]

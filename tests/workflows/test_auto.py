@@ -5,8 +5,10 @@ import math
 import numpy as np
 import paddle
 import paddlenlp.transformers as zoo
+import pictures
 import pytest
 import tiny
+import tiny_documents
 from internals import manifest_of
 
 import paddle_quant_plugin as pq
@@ -123,3 +125,35 @@ def test_the_keyword_refuses_a_serious_loss_unless_max_drop_allows_it(tmp_path):
     allowed = {"scheme": "w4a16", "algorithm": "rtn", "max_drop": 10_000, "calib_samples": 2, "eval_samples": 2}
     served = zoo.AutoModelForCausalLM.from_pretrained(source, quantize=allowed)
     assert 4 in {spec.format.bits for spec in manifest_of(served).layers.values()}
+
+
+def test_the_keyword_takes_it_with_an_int8_cache_and_the_result_saves(llama, tmp_path):
+    recipe = {"scheme": "auto+kvint8", "calib_samples": 4, "eval_samples": 4}
+    model = zoo.AutoModelForCausalLM.from_pretrained(str(llama), quantize=recipe)
+    model.save_pretrained(str(tmp_path / "saved"))
+    reloaded = zoo.AutoModelForCausalLM.from_pretrained(str(tmp_path / "saved"))
+    assert manifest_of(reloaded).kv_cache and manifest_of(reloaded).recipe["scheme"] == "auto+kvint8"
+    np.testing.assert_array_equal(tiny.output(reloaded), tiny.output(model))
+
+
+def test_any_layer_takes_it_and_needs_data_for_it():
+    layer = paddle.nn.Sequential(paddle.nn.Linear(64, 128), paddle.nn.ReLU(), paddle.nn.Linear(128, 8))
+    batches = [pictures.noise(32, 64, seed=seed) for seed in range(40)]
+    result = pq.quantize(layer, "auto", batches)
+    inputs = paddle.to_tensor(pictures.noise(500, 64, seed=99))
+    assert 0 < tiny.error(result(inputs).numpy(), layer(inputs).numpy()) < 0.1
+    with pytest.raises(pq.QuantizationError, match="calib"):
+        pq.quantize(layer, "auto")
+
+
+def test_training_refuses_it(refused, llama, tmp_path):
+    assert "w4a16" in refused("qat", llama, "--scheme", "auto", "--steps", 1, "--work-dir", tmp_path / "out")
+    with pytest.raises(pq.QuantizationError, match="w4a16"):
+        pq.prepare_qat(tiny.build("llama"), "auto")
+
+
+def test_a_document_model_takes_it(cli, tmp_path):
+    source = tiny_documents.write(tmp_path / "float", tiny_documents.VL)
+    options = "--calib-samples", 2, "--eval-samples", 2, "--eval-seqlen", 16, "--work-dir", tmp_path / "out", "--json"
+    report = cli("quantize", source, "--scheme", "auto", *options).json
+    assert report["verdict"]["loss"] == "negligible" and report["budget"]["candidates"]

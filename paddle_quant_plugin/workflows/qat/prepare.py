@@ -72,7 +72,7 @@ def trainable_recipe(recipe: Recipe, static: bool) -> Recipe:
     scheme = weight_scheme(recipe)
     if not scheme or has_budget(recipe) or recipe.static_kv:
         raise QuantizationError(
-            "This takes a weight scheme, and neither a budget nor static KV scales. Leave them out."
+            "This takes a weight scheme such as w8a8 or w4a16, and neither `auto`, a budget nor static KV scales."
         )
     return make_recipe(recipe, static_activations=True) if static and scheme.activations == "int8" else recipe
 
