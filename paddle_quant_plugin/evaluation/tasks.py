@@ -104,7 +104,8 @@ INFORMATION_EXTRACTION = Task("information extraction", metrics.add_spans, score
 MULTI_LABEL = Task("multi-label classification", metrics.add_choices, score="F1")
 ENTITIES = Task(TOKEN_CLASSIFICATION.name, metrics.add_choices, score="F1")
 DECODED_TAGS = Task(TOKEN_CLASSIFICATION.name, metrics.add_tags, "changes", CHANGE_LIMITS, score="F1")
-TEXT_EMBEDDING = _LargeTask("text embedding", metrics.add_embedding, "cosine", Limits(6, 25), ENOUGH_VECTORS)
+# Retrieval loses a point at about 6, and five at 25. Stored vectors and thresholds on similarity feel a loss sooner.
+TEXT_EMBEDDING = _LargeTask("text embedding", metrics.add_embedding, "cosine", Limits(2, 25), ENOUGH_VECTORS)
 RANKING = Task("ranking", metrics.add_score, "ranking", CHANGE_LIMITS)
 TEXT_TO_TEXT = _LargeTask("text to text", metrics.add_generated_tokens, "kl", KL_LIMITS, ENOUGH_VECTORS)
 DOCUMENT_READING = _LargeTask("document reading", metrics.add_generated_text, "kl", KL_LIMITS, ENOUGH_PAGES)

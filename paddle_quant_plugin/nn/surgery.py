@@ -221,21 +221,19 @@ def shared_names(model: Layer) -> set[str]:
     return {name for names in tensor_aliases(model) if len(names) > 1 for name in names}
 
 
-@contextlib.contextmanager
-def following_gradients(model: Layer) -> Iterator[None]:
-    """Freezes a model for good, and lets backward passes within the block find the gradients at its layers' outputs.
-
-    On a CPU, Paddle 3.3 leaves a frozen LayerNorm's weight out of its input's gradient. So those are frozen last.
-    """
+def freeze(model: Layer) -> None:
+    """Stops the gradients of all parameters. Those of the model's inputs stay right."""
     for parameter in model.parameters():
         parameter.stop_gradient = True
-    norms = [layer for layer in model.sublayers() if isinstance(layer, paddle.nn.LayerNorm)]
-    parameters = [parameter for norm in norms for parameter in norm.parameters()]
-    for parameter in parameters:
-        parameter.stop_gradient = False
-    try:
-        with paddle.enable_grad():
-            yield
-    finally:
-        for parameter in parameters:
-            parameter.stop_gradient = True
+    for layer in model.sublayers():
+        if type(layer).forward is paddle.nn.LayerNorm.forward and not users_instance_method(layer, "forward"):
+            override(layer, "forward", _frozen_layer_norm)
+
+
+def _frozen_layer_norm(norm: paddle.nn.LayerNorm, input: paddle.Tensor) -> paddle.Tensor:
+    """Normalizes as usual. On a CPU, Paddle 3.3 would leave a frozen weight out of the input's gradient."""
+    weight = norm.weight
+    if weight is not None and weight.stop_gradient and not input.stop_gradient:
+        weight = weight.detach()
+        weight.stop_gradient = False
+    return paddle.nn.functional.layer_norm(input, norm._normalized_shape, weight, norm.bias, norm._epsilon)

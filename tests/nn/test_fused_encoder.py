@@ -49,6 +49,18 @@ def test_a_tagger_keeps_its_labels_on_a_padded_batch():
     assert labels[0] == labels[1] and len(set(labels[1])) > 1
 
 
+def test_gradients_at_the_input_are_those_of_the_float_model():
+    exact, gradients = tiny.build("bert"), []
+    model = pq.quantize(exact, "w8a16")
+    for each in (model, exact):
+        hidden = exact.bert.embeddings(tiny.ids()).detach()
+        hidden.stop_gradient = False
+        output = each.bert.encoder(hidden)
+        (output if isinstance(output, paddle.Tensor) else output[0]).sin().sum().backward()
+        gradients.append(hidden.grad.numpy())
+    assert tiny.error(*gradients) < 0.05
+
+
 MASKS = {
     "causal": lambda: paddle.triu(paddle.full([1, 1, 20, 20], -1e4), 1),
     "booleans": lambda: paddle.tril(paddle.ones([2, 1, 20, 20])).astype("bool"),

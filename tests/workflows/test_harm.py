@@ -117,13 +117,13 @@ def test_an_f1_needs_enough_spans_however_many_samples_have_none(found, doubts):
     assert grade(measured(tasks.INFORMATION_EXTRACTION, answers, answers)).doubts == doubts
 
 
-@pytest.mark.parametrize(("shared", "loss"), [(0, "negligible"), (0.8, "noticeable"), (0.9, "serious")])
+@pytest.mark.parametrize(("shared", "loss"), [(0, "negligible"), (0.6, "noticeable"), (0.97, "serious")])
 def test_an_embedders_error_weighs_more_the_closer_its_texts_lie(shared, loss):
     axes = np.eye(42)
     exact = shared**0.5 * axes[40] + (1 - shared) ** 0.5 * axes[:40]
-    rounded = 0.97 * exact + (1 - 0.97**2) ** 0.5 * axes[41]
+    rounded = 0.985 * exact + (1 - 0.985**2) ** 0.5 * axes[41]
     result = measured(tasks.TEXT_EMBEDDING, *([PooledEmbedding(x, x) for x in each] for each in (exact, rounded)))
-    assert (result.fidelity.drop, grade(result).loss) == (pytest.approx(3), loss)
+    assert (result.fidelity.drop, grade(result).loss) == (pytest.approx(1.5), loss)
 
 
 def span(first, last, text=""):

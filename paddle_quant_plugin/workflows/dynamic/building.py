@@ -25,6 +25,7 @@ from ...nn.fused.fusion import Fusion, warn_of_slow_path
 from ...nn.fused.transformer import NotFusable, Transformer
 from ...nn.layers import QuantizedLayer
 from ...nn.state import ModelState, get_state, guard_state_dicts
+from ...nn.surgery import freeze
 from ...nn.tensors import move
 from ...numerics.schemes import LayerSpec
 from ...recipe import KV_INT8
@@ -68,8 +69,7 @@ def _install_fused_path(adapter: Adapter, state: ModelState, read: TensorReader)
         state.why_not_fused = str(reason)
 
     for fusion in state.fusions():
-        for parameter in adapter.model.parameters():
-            parameter.stop_gradient = True  # or a call outside no_grad would need gradients, and skip the fused path
+        freeze(adapter.model)  # or a call outside no_grad would need gradients, and skip the fused path
         adapter.install(fusion)
 
 

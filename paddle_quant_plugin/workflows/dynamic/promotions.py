@@ -23,7 +23,7 @@ from ...datasets.samples import TokenSample
 from ...evaluation.tasks import LANGUAGE_MODEL
 from ...manifest import Manifest
 from ...nn.layers import QuantizedLayer
-from ...nn.surgery import following_gradients, remove_overrides, replacing_forward
+from ...nn.surgery import freeze, remove_overrides, replacing_forward
 from ...nn.tensors import to_tensor
 from ...numerics.schemes import LayerSpec
 from ...numerics.weight import MIDDLE_BITS, MIDDLE_GROUP_MULTIPLE, PER_CHANNEL, WeightFormat
@@ -207,6 +207,7 @@ def measure_effects(
     """
     model = runner.model
     remove_overrides(model)  # the fused path has no gradients
+    freeze(model)
     layers = {name: layer for name, layer in model.named_sublayers() if isinstance(layer, QuantizedLayer)}
     random = np.random.default_rng(seed)
     windows = _draw_windows(samples, random)
@@ -221,7 +222,7 @@ def measure_effects(
             probes[name] = paddle.to_tensor(np.zeros(width, np.float32), stop_gradient=False)
             float_copy = tensors[encoding.weight_name(layer.spec.tied_to or name) + FLOAT_COPY]
             forwards[layer] = partial(_forward_with_probe, layer, layer.forward, float_copy, probes[name])
-        with replacing_forward(forwards), following_gradients(model), paddle_threads():
+        with replacing_forward(forwards), paddle.enable_grad(), paddle_threads():
             if runner.task is LANGUAGE_MODEL:
                 _sampled_loss(call_model(model, runner.padded([window])), random).backward()
             else:

@@ -12,7 +12,7 @@ from paddle.nn.functional import log_softmax
 from ...calibration.moments import Moments
 from ...datasets.samples import TokenSample, take_samples
 from ...nn.layers import is_plain
-from ...nn.surgery import adding_hooks, evaluating, following_gradients, original_method
+from ...nn.surgery import adding_hooks, evaluating, freeze, original_method
 from ...runtime.progress import track
 from ...runtime.ranks import Ranks
 from ...runtime.threads import paddle_threads
@@ -85,10 +85,11 @@ def collect_gradient_moments(
     layers = {name: each for name, each in model.named_sublayers() if name in names and is_plain(each, Linear)}
     moments = {name: Moments(name, layer.weight.shape[1], _PENDING_BYTES) for name, layer in layers.items()}
     random = np.random.default_rng(seed)
+    freeze(model)
     with adding_hooks((layer, partial(_gather_gradients, moments[name])) for name, layer in layers.items()):
         for batch in track(_choose_batches(samples, random), "Following gradients"):
             inputs = {name: paddle.to_tensor(array) for name, array in runner.padded(batch).items()}
-            with paddle_threads(), following_gradients(model):
+            with paddle_threads(), paddle.enable_grad():
                 _project_randomly(extract_logits(model(**inputs), model), inputs["attention_mask"], random).backward()
     for each in moments.values():
         each.finish(Ranks())
