@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO
 
 from ..errors import BudgetError
-from ..evaluation.report import ExportReport, Report
+from ..evaluation.report import ExportReport, Report, count_widths
 from ..evaluation.summary import (
     candidate_rows,
     comparison_rows,
@@ -18,6 +18,8 @@ from ..evaluation.summary import (
 )
 from ..evaluation.text import size_text
 from ..evaluation.wording import opening_lines
+
+_SHOWN_OPTIONS = {"rotate": "rotated", "static_activations": "static"}
 
 
 def print_report(report: Report, as_json: bool, out: IO[str]) -> None:
@@ -69,7 +71,7 @@ def printing_failures(as_json: bool, out: IO[str]) -> Iterator[None]:
             print(json.dumps(error.report, indent=2), file=out)
         elif error.report:
             report = Report.model_validate(error.report)
-            opening = f"No model was written. These are the figures of the best attempt at {report.source or 'it'}."
+            opening = "No model was written. These are the figures of the nearest that it could come."
             print(_summary(report, [opening]), file=out)
         raise
 
@@ -114,8 +116,14 @@ def print_reports(reports: Mapping[str, Report], as_json: bool, out: IO[str]) ->
 
 def _row_cells(name: str, report: Report) -> dict[str, str]:
     """Returns the cells of one model's row, by the titles of their columns."""
-    scheme = str(report.recipe.get("scheme")) + (" rotated" if report.recipe.get("rotate") else "")
-    cells = {"Model": name, "Scheme": scheme}
+    options = [word for option, word in _SHOWN_OPTIONS.items() if report.recipe.get(option)]
+    cells = {"Model": name, "Scheme": " ".join([str(report.recipe.get("scheme")), *options])}
+    parts = [report, *report.stages.values()]
+    bits = [layer.bits for part in parts for layer in part.per_layer.values()]
+    widths = count_widths(bits, sum(len(part.float_layers) for part in parts))
+    cells["Layers"] = ", ".join(f"{count} {width}" for width, count in widths.items())
+    if report.runtime:
+        cells["Path"] = report.runtime.path
     cells |= {row.title.english: row.quantized for row in comparison_rows(report) if row.title.english}
     if report.speed and report.speed.speedup:
         cells["Speed over float"] = f"{report.speed.speedup:.1f} times {describe_spread(report.speed).english}"

@@ -11,7 +11,7 @@ from .samples import SamplePurpose
 
 PAGES_NAME = "the built-in pages"
 PAGES_NOTE = (
-    "No calib was given, so it was calibrated and checked on built-in pages, in Chinese and English. "
+    "No calib was given, so it was calibrated on built-in pages, in Chinese and English. "
     "Your own pages do better: give a folder of images or a PDF as calib."
 )
 _PAGES_FOLDER = Path(__file__).with_name("pages")

@@ -53,9 +53,9 @@ random tokens (the model has no tokenizer): 随机 token（模型没有分词器
 "{phrase}, which also calibrated it": "{phrase}（同时用于校准）"
 
 # Notes
-? "No calib was given, so it was calibrated and checked on built-in pages, in Chinese and English.
+? "No calib was given, so it was calibrated on built-in pages, in Chinese and English.
   Your own pages do better: give a folder of images or a PDF as calib."
-: 未提供 calib，因此用内置的中英文页面校准和检验。用自己的页面效果更好：把图片目录或 PDF 作为 calib。
+: 未提供 calib，因此用内置的中英文页面校准。用自己的页面效果更好：把图片目录或 PDF 作为 calib。
 The result loads, but there was no data to compare it on. Give --eval.: 结果可以加载，但没有数据可供对比。请提供 --eval。
 Each stage was checked, but there is no measure for this pipeline's own results.: 各模块均已检验，但这条产线的最终结果没有可用的指标。
 Even on random input, the result is far from float.: 即使在随机输入上，结果也与浮点模型相差很大。

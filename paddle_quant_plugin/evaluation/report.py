@@ -1,5 +1,7 @@
 """The schema of the report, which `--json` prints and report.json holds. Both omit a field that does not apply."""
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -301,3 +303,9 @@ class ExportReport(Report):
     bytes: int | None = None
     warnings: list[str]
     speedup: float | None = None
+
+
+def count_widths(bits: Iterable[int], float_layers: int) -> dict[str, int]:
+    """Returns how many layers have each width."""
+    counts = {f"int{width}": count for width, count in sorted(Counter(bits).items())}
+    return counts | ({"float32": float_layers} if float_layers else {})

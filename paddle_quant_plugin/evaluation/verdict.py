@@ -8,7 +8,7 @@ from .fidelity import Measurement
 from .report import Caveat, Harm, Loss, Report, Verdict
 
 _GRADES_BEST_FIRST: tuple[Loss, ...] = ("negligible", "unknown", "noticeable", "serious")
-_MAX_GROWTH = 100  # nobody is asked for more than this many times their data
+_LEAST_ROOM = 0.25  # of a limit. A loss that is known to lie this near it would gain nothing from more data.
 
 
 def _rank(loss: Loss) -> int:
@@ -42,11 +42,12 @@ def grade_by_stages(stages: Mapping[str, Report], whole: Verdict | None = None) 
 
 def _count_samples_to_settle(harm: Harm, samples: int) -> int | None:
     """Returns with how many samples the interval would lie within one grade, since it narrows with their root."""
-    room = min(abs(harm.value - limit) for limit in (harm.negligible, harm.serious))
+    limit = min((harm.negligible, harm.serious), key=lambda limit: abs(harm.value - limit))
     margin = harm.high - harm.value
-    if margin**2 > _MAX_GROWTH * room**2:
+    if margin <= _LEAST_ROOM * limit:
         return None
-    needed = max(samples * (margin / room) ** 2, samples + 1)
+    room = max(abs(harm.value - limit), _LEAST_ROOM * limit)
+    needed = samples * max((margin / room) ** 2, 2)  # the loss itself will move, so a few more would seldom do
     unit = 10 ** max(0, int(math.log10(needed)) - 1)  # two digits are all that is known of it
     return unit * math.ceil(needed / unit)
 

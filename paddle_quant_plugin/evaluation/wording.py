@@ -75,6 +75,7 @@ _HARMS: dict[Measure, Text] = {
         "{figure}% of its characters are more than float reads", "有 {figure}% 的字符是浮点模型没有读出的"
     ),
 }
+_GAIN = Text("By the labels, it gains {figure} points of {score}", "按标注，{score}提高 {figure} 个百分点")
 _IN_POINTS = ("labels", "answers", "scores")
 _SCORES = {"accuracy": "准确率", "F1": "F1 ", "character accuracy": "字符准确率"}
 
@@ -122,6 +123,8 @@ def explain_verdict(report: Report, verdict: Verdict) -> Iterator[Text]:
         yield Text(f"The grade is that of its worst stage, {verdict.stage}.", f"评级取自最差的模块 {verdict.stage}。")
     if verdict.harm:
         yield join_sentences(_describe_harm(verdict.harm, fidelity), _describe_limits(verdict.harm))
+    if verdict.harm and fidelity.task == tasks.TEXT_EMBEDDING.name:
+        yield Text("These limits follow from how far apart the texts lie.", "这些界限取决于文本之间的距离。")
     if verdict.harm and "close call" in verdict.doubts:
         yield _describe_close_call(verdict.harm, verdict.samples_needed, fidelity.samples)
     yield from (text for doubt, text in _CAVEATS.items() if doubt in verdict.doubts)
@@ -133,10 +136,12 @@ def explain_verdict(report: Report, verdict: Verdict) -> Iterator[Text]:
 
 def _describe_harm(harm: Harm, fidelity: Fidelity) -> Text:
     digits = 4 if harm.measure == "kl" else 2
-    value, low, high = (f"{round(each, digits) + 0:.{digits}f}" for each in (harm.value, harm.low, harm.high))
+    is_gain = harm.measure == "labels" and round(harm.value, digits) < 0
+    figures = (-harm.value, -harm.high, -harm.low) if is_gain else (harm.value, harm.low, harm.high)
+    value, low, high = (f"{round(each, digits) + 0:.{digits}f}" for each in figures)
     things = compared_things(fidelity.task)
     score = fidelity.drop_unit.partition("points of ")[2]
-    english, chinese = _HARMS[harm.measure]
+    english, chinese = _GAIN if is_gain else _HARMS[harm.measure]
     english = english.format(figure=value, things=things.english, score=score)
     chinese = chinese.format(figure=value, things=things.chinese, score=_SCORES.get(score))
     return Text(
@@ -150,8 +155,8 @@ def _describe_limits(harm: Harm) -> Text:
     negligible = f"{harm.negligible:g}{unit}"
     serious = f"{harm.serious:g}{unit}"
     return Text(
-        f"Up to {negligible} is negligible, and over {serious} is serious.",
-        f"不超过 {negligible} 可以忽略，超过 {serious} 属于严重。",
+        f"A loss of up to {negligible} is negligible, and over {serious} is serious.",
+        f"损失不超过 {negligible} 可以忽略，超过 {serious} 属于严重。",
     )
 
 
@@ -165,7 +170,7 @@ def _describe_close_call(harm: Harm, samples_needed: int | None, samples: int) -
         )
     else:
         remedy = Text(
-            f"About {samples_needed:,} samples would settle that, where it had {samples:,}.",
+            f"About {samples_needed:,} samples should settle that, where it had {samples:,}.",
             f"大约需要 {samples_needed} 个样本才能分清，目前只有 {samples} 个。",
         )
     return join_sentences(span, remedy)

@@ -22,6 +22,7 @@ from ..plugin_api import Location
 from ..recipe import KV_INT8, Recipe, recipe_record
 from ..result_files import YOUR_DATA
 from ..runtime.shell import command_text
+from .data import MAX_GRAPH_SAMPLES
 
 _PROGRAM = "paddle-quant"
 # `auto` chooses these itself.
@@ -66,6 +67,8 @@ class Keyword:
         The user's data may be in memory, where it cannot be quoted, so the unchanged options are shown as `...`.
         """
         changed = {name: value for name, value in changes.items() if value != options.get(name)}
+        if options["algorithm"] == getattr(plugins.registry("schemes").get(options["scheme"]), "algorithm", None):
+            changed.pop("algorithm", None)  # the report names the scheme's own algorithm, where the user named none
         shown = {"scheme": options["scheme"]} | changed
         has_others = any(name not in shown for name in _non_default(options))
         entries = [f"{_python_literal(name)}: {_python_literal(value)}" for name, value in shown.items()]
@@ -131,6 +134,8 @@ def _suggest(report: Report, verdict: Verdict, invocation: Invocation) -> tuple[
 def _evaluation_command(report: Report, invocation: Invocation) -> str:
     """Returns the command that evaluates the result on data that the user has yet to name."""
     needed = report.verdict.samples_needed if report.verdict and "close call" in report.verdict.doubts else None
+    if _is_static_graph(report) and (needed or 0) <= MAX_GRAPH_SAMPLES:
+        needed = None  # so many are read anyway, and the option would only leave out the rest
     if isinstance(invocation, CommandLine):
         count = ["--eval-samples", str(needed)] if needed else []
         return command_text([_PROGRAM, "eval", str(invocation.result), "--eval", YOUR_DATA, *count])

@@ -295,12 +295,6 @@ def report_from_manifest(
     )
 
 
-def count_widths(bits: Iterable[int], float_layers: int) -> dict[str, int]:
-    """Returns how many layers have each width, for a candidate of the report."""
-    counts = {f"int{width}": count for width, count in sorted(Counter(bits).items())}
-    return counts | ({"float32": float_layers} if float_layers else {})
-
-
 def describe_calibration(samples: Sequence[Keyed], settings: object = None) -> CalibrationFacts | None:
     """Returns the manifest's record of the calibration samples, or None if there are none."""
     if not samples:

@@ -16,6 +16,7 @@ from ..recipe import Recipe, has_loss_limit
 from ..result_files import YOUR_DATA
 
 OVERLAP_NOTE = "evaluation samples also calibrated the model, so the figures may flatter it. Evaluate on other data."
+MAX_GRAPH_SAMPLES = 2000  # that a static graph is evaluated on by default
 _HOLD_OUT_EVERY = 4  # where samples must be set aside, at least every fourth is
 
 

@@ -18,10 +18,10 @@ from ..result_files import DATA_FIELDS, REPORT_FILES
 from ..runtime.progress import showing_progress
 from ..runtime.staging import Staging
 from .advice import advise
-from .backend import Backend, Job, NotComparable, ReloadedModel, Workspace
+from .backend import Backend, Job, NotComparable, ReloadedModel, Solution, Workspace
 from .budget import enforce_budget, is_too_large
 from .data import DataSplits, Sample, SampleReader, choose_data
-from .search import promote_layers
+from .search import SearchOutcome, promote_layers
 
 _FEWEST_LABELS = 10  # a model may miss fewer by chance
 
@@ -31,12 +31,14 @@ def run_sequence(
     job: Job,
     destination: contextlib.AbstractContextManager[Workspace],
     reader: SampleReader[Sample] | None = None,
+    searched: Solution | None = None,
 ) -> Report | None:
     """Quantizes one model. Returns the report, or None on every rank but the first.
 
     Args:
         destination: Gives the folders to work in. It is entered only once the plan and the data are known to be sound.
         reader: Gives the samples, in place of the backend's own reader.
+        searched: The model's solution, if its pipeline has solved it and chosen its promotions.
     """
     backend.plan()
     is_first_rank = job.ranks.rank == 0
@@ -46,8 +48,8 @@ def run_sequence(
         return None
 
     with destination as workspace:
-        solution = backend.solve(data, workspace)
-        search = promote_layers(solution, backend, data)
+        solution = searched or backend.solve(data, workspace)
+        search = SearchOutcome() if searched else promote_layers(solution, backend, data)
         result = backend.store(solution, workspace)
         del solution  # its memory is needed for the evaluation
 

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import paddle
 import paddlex
 import pictures
 import pytest
@@ -89,19 +90,20 @@ def test_the_built_in_pages_are_labelled_and_enough():
 
 
 class Fragile(tiny_ocr.Reader):
-    """A weight that no input reaches rounds the others away, in each of its two layers."""
+    """A weight that no input reaches rounds away the one that reads red, in one or both of its layers."""
 
-    def __init__(self):
+    def __init__(self, fragile_layers=2):
         super().__init__()
         self.letters = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 5))
-        for layer, weight in zip(self.letters, (np.eye(64), 10 * np.eye(64, 5, 1)), strict=True):
+        for index, weight in enumerate((np.eye(64), 10 * np.eye(64, 5, 1))):
             weight[:, -1] = 0
-            weight[-1, :2] = 10_000
-            layer.weight.set_value(weight.astype("f"))
+            weight[-1, index] = 10_000 * (index < fragile_layers)
+            self.letters[index].weight.set_value(weight.astype("f"))
 
     def forward(self, x):
         colours = x[:, :, 20:28, 40:80].mean(2).transpose([0, 2, 1])
-        return nn.functional.softmax(self.letters(nn.functional.pad(colours, [0, 0, 0, 0, 0, 61])))
+        unused = (0 * colours[:, :, :1]).tile([1, 1, 61])  # oneDNN crashes on a pad here
+        return nn.functional.softmax(self.letters(paddle.concat([colours, unused], 2)))
 
 
 def test_the_keyword_never_serves_a_serious_result_unasked(config, tmp_path, caplog):
@@ -132,4 +134,21 @@ def test_the_keyword_takes_auto(config, tmp_path):
     pipeline = paddlex.create_pipeline(str(config), quantize={"scheme": "auto", "calib": str(tmp_path / "pages")})
     assert next(pipeline.predict(str(tmp_path / "pages/0.png")))["rec_texts"] == ["r", "g", "b"]
     (report,) = (json.loads(path.read_text()) for path in (tmp_path / "cache").glob("*/report.json"))
-    assert report["verdict"]["loss"] == "negligible" and report["stages"]["TextDetection"]["budget"]["candidates"]
+    assert report["verdict"]["loss"] == "negligible" and len(report["budget"]["candidates"]) == 1
+
+
+def test_a_budget_is_spent_by_the_pipelines_own_results(cli, config, tmp_path):
+    pictures.save(Fragile(fragile_layers=1), tmp_path / "rec", (None, 3, 48, None))
+    options = "--scheme", "w8a16", "--eval", write_labels(tmp_path, "r", "g", "b"), "--json"
+    kept = cli("quantize", config, *options, "--max-drop", 100, "--work-dir", tmp_path / "kept").json
+    assert kept["fidelity"]["accuracy"] == pytest.approx(2 / 3) and kept["budget"]["raised"] == []
+
+    report = cli("quantize", config, *options, "--max-drop", 1, "--work-dir", tmp_path / "out").json
+    assert report["fidelity"]["accuracy"] == 1 and report["recipe"]["max_drop"] == 1
+    assert [name.partition(":")[0] for name in report["budget"]["raised"]] == ["TextRecognition"]
+    assert report["budget"]["candidates"][0]["loss"] == kept["fidelity"]["drop"]
+
+
+def test_eval_says_nothing_of_built_in_pages_that_it_never_read(cli, config, tmp_path):
+    cli("quantize", config, "--calib", tmp_path / "pages", "--no-verify", "--work-dir", tmp_path / "out")
+    assert "built-in" not in cli("eval", tmp_path / "out", "--eval", tmp_path / "pages").out

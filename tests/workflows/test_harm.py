@@ -95,6 +95,14 @@ def test_an_interval_across_a_limit_asks_for_the_samples_that_settle_it():
     assert 200 < unsettled.samples_needed < 1000 and verdict(unsettled.samples_needed).doubts == []
 
 
+def test_a_wide_interval_on_a_limit_still_asks_for_more_data():
+    def verdict(count):
+        rounded = [votes(0.001 if place % 100 == 0 else 0.999) for place in range(count)]
+        return grade(measured(tasks.SEQUENCE_CLASSIFICATION, [votes(0.999)] * count, rounded, [np.array([0])] * count))
+
+    assert verdict(200).samples_needed > 2000 and verdict(6000).samples_needed is None
+
+
 @pytest.mark.parametrize(
     ("share", "loss"), [(0.59, "negligible"), (0.6, "noticeable"), (0.78, "noticeable"), (0.79, "serious")]
 )

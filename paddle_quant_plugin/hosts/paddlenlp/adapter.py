@@ -87,8 +87,8 @@ class PaddleNLPAdapter(Adapter):
 
     def has_outliers_in_vocabulary(self) -> bool:
         """Returns whether the embedding and the LM head need finer scales, and the head's input more than 8 bits."""
-        # In t5-small and flan-t5-small, plain int8 loses more in those two layers than in all the blocks together.
-        return self.family in ("t5", "mt5", "ErnieCode")
+        # In t5-small, flan-t5-small and distilgpt2, plain int8 loses more in those two than in all the blocks together.
+        return self.family in ("t5", "mt5", "ErnieCode", "gpt")
 
     def runner(self, companions: Mapping[str, Path] | None = None) -> Runner:
         """Returns the object that calls the model on samples, for calibration and evaluation."""

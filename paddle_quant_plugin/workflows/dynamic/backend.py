@@ -21,7 +21,7 @@ from ...checkpoints.weight_files import Weights
 from ...datasets.samples import TokenSample, summarize_samples
 from ...errors import QuantizationError
 from ...evaluation.fidelity import Reference
-from ...evaluation.report import Speed
+from ...evaluation.report import Speed, count_widths
 from ...evaluation.tasks import TEXT_TO_TEXT, Answer
 from ...importers.state_dicts import match_state_dict
 from ...kernels.memory import release_unused
@@ -33,7 +33,7 @@ from ...result_files import CONFIG_NAME, MANIFEST_NAME, has_manifest
 from ...runtime.checksums import digest_arrays, digest_json
 from ...runtime.model_folders import licence_and_card, needed_files
 from ...runtime.ranks import Ranks
-from ..backend import Backend, Job, Promotable, ReloadedModel, Solution, Step, Workspace, count_widths
+from ..backend import Backend, Job, Promotable, ReloadedModel, Solution, Step, Workspace
 from ..data import DataSplits, SampleReader
 from .auto import has_fixed_bits, resolve_auto
 from .building import build_model, write_folder

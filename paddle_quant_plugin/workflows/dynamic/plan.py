@@ -245,8 +245,9 @@ def plan_layers(
         raise QuantizationError(f"The scheme {scheme.name} is for static models. Use w8a16, w8a8 or w4a16.")
     else:
         saves_size = is_auto(recipe) or (is_language_model and recipe.max_size is not None)
-        if saves_size and scheme.weights.bits < scheme.table_weights.bits:
-            # The embedding and the head start narrow too, and compete with the other layers for more bits.
+        if saves_size and recipe.export_to is None and scheme.weights.bits < scheme.table_weights.bits:
+            # The embedding and the head start narrow too, and compete with the other layers for more bits. An export
+            # would store them in float.
             scheme = replace(scheme, table_weights=replace(scheme.weights, group_size=_DEFAULT_GROUP_SIZE))
         planner = _Planner(adapter, recipe, scheme, convolutions)
         for name, layer in layers.items():
@@ -256,7 +257,7 @@ def plan_layers(
         for name, spec in planner.specs.items():
             # The final hidden states have outliers. A language model's head reads few tokens' states, so 16-bit
             # activations cost it little time.
-            is_precise = is_language_model and spec.kind == "head" and spec.weight_only
+            is_precise = is_language_model and spec.kind == "head" and (spec.weight_only or is_auto(recipe))
             manifest.layers[name] = replace(spec, activations="int16") if is_precise else spec
         manifest.float_layers = {name: planner.float_reasons[name] for name in layers if name in planner.float_reasons}
 

@@ -5,15 +5,11 @@ PaddleOCR-VL. A part is a module or a sub-pipeline of the config. The result is 
 config and a folder for each quantized stage.
 """
 
-import contextlib
 import functools
 import logging
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-
-import yaml
 
 from ...architectures.ocr import Role
 from ...engines.engine import stock_engine
@@ -23,12 +19,12 @@ from ...evaluation.report import Report
 from ...evaluation.tasks import ENOUGH_PAGES
 from ...graphs.files import GraphFiles
 from ...graphs.integrity import digest_graph_files
-from ...manifest import BaseManifest, PipelineManifest, installed_versions, read_manifest
-from ...recipe import Recipe, make_recipe, recipe_record
+from ...manifest import BaseManifest, PipelineManifest, read_manifest
+from ...recipe import Recipe, has_loss_limit, make_recipe
 from ...result_files import DATA_FIELDS, MANIFEST_NAME
 from ...runtime.checksums import digest_json
 from ...runtime.model_folders import read_json
-from ..backend import Backend, ReloadedModel, Solution, Workspace
+from ..backend import Backend, NotComparable, ReloadedModel, Solution, Workspace
 from ..cache import cache_key, cached_result
 from ..data import DataSplits, Purpose, choose_data
 from ..dynamic.source import Checkpoint
@@ -37,17 +33,37 @@ from ..static.backend import StaticBackend, require_data, scales_as_it_runs
 from ..static.graph import require_converter
 from ..static.images import PageReader, names_no_data, wants_built_in_pages
 from ..static.samples import CALIBRATION_SAMPLES, GraphSample, is_arrays
-from .config import PIPELINE_CONFIG, PipelineConfig, StagePath, copy_config, folder_name, read_recipe, stage_name, walk
+from .config import (
+    PIPELINE_CONFIG,
+    PipelineConfig,
+    StagePath,
+    copy_config,
+    folder_name,
+    naming_stage,
+    point_at_results,
+    read_recipe,
+    set_engine,
+    stage_name,
+    walk,
+)
 from .result import QuantizedPipeline, read_result_config
-from .stages import Pipeline, Recording, StagePlan, evaluate_stage, quantize_or_fall_back, quantize_stage
+from .solution import PipelineSolution, PromotablePipeline
+from .stages import (
+    OpenStage,
+    Pipeline,
+    Recording,
+    StagePlan,
+    evaluate_stage,
+    open_stage,
+    quantize_or_fall_back,
+    quantize_stage,
+)
 
 _log = logging.getLogger(__name__)
 
 _MAX_EVALUATION_INPUTS = 256  # for each stage
 # These keys change nothing that reaches any model, so the cache's key leaves them out. A model's files are digested.
 _IGNORED_KEYS = ("batch_size", "score_thresh", "return_word_box", "model_dir", "engine", "engine_config", "Serving")
-_SECRET_KEYS = ("api_key", "ak", "sk", "access_token")  # of a language model's service, or of a server's storage
-_PLACEHOLDER = "YOUR_KEY"
 
 
 class PipelineBackend(Backend[GraphSample]):
@@ -95,7 +111,7 @@ class PipelineBackend(Backend[GraphSample]):
                 part["model_dir"] = str(graphs[path].folder)
                 engine = stock_engine(graphs[path]).name
                 if engine not in (part.get("engine"), config.get("engine")):
-                    _set_engine(part, engine)
+                    set_engine(part, engine)
         return config
 
     @functools.cached_property
@@ -107,7 +123,7 @@ class PipelineBackend(Backend[GraphSample]):
         backends: dict[StagePath, Backend[GraphSample]] = {}
         for path, part in () if self._root else walk(self._config):  # the outermost pipeline opens them all
             if path and _has_own_data(part) and any(stage[: len(path)] == path for stage in self._stages):
-                with _naming_stage(path):
+                with naming_stage(path):
                     if backend := self._open_part(path, part):
                         backend.plan()
                         backends[path] = backend
@@ -154,7 +170,7 @@ class PipelineBackend(Backend[GraphSample]):
         if not has_work:
             raise QuantizationError("The pipeline has no static module left to quantize. Check its config.")
         for path in self._documents:
-            with _naming_stage(path):
+            with naming_stage(path):
                 self._open_document_stage(path).plan()
 
     def _open_document_stage(self, path: StagePath) -> Backend:
@@ -164,7 +180,7 @@ class PipelineBackend(Backend[GraphSample]):
 
     def _open_static_stage(self, path: StagePath) -> StaticBackend:
         """Opens and plans a static stage, so that what cannot be done shows before any page is read."""
-        with _naming_stage(path):
+        with naming_stage(path):
             backend = self._stages[path].open_static(self.recipe, self._make_folder())
             backend.is_stage = True
             backend.plan()
@@ -183,24 +199,39 @@ class PipelineBackend(Backend[GraphSample]):
     def solve(self, data: DataSplits[GraphSample], workspace: Workspace) -> Solution:
         """Quantizes the planned stages on the pages, and then the parts that name their own data."""
         parts = self._parts_with_own_data  # opened first, so that a mistake in a part shows before the long work
-        reports = self._solve_stages(data, workspace)
+        open_stages: dict[StagePath, OpenStage] = {}
+        reports = self._solve_stages(data, workspace, open_stages)
         for path, backend in parts.items():
-            with _naming_stage(path):
+            with naming_stage(path):
                 if not isinstance(backend, PipelineBackend):
                     reports[path] = quantize_stage(backend, workspace, path, recording=None)
                     continue
-                reports |= backend._solve_stages(choose_data(backend.reader(), workspace.job.verify), workspace)
+                reports |= backend._solve_stages(choose_data(backend.reader(), workspace.job.verify), workspace, {})
             self.stage_plan.keys |= backend.stage_plan.keys
             self.stage_plan.notes += backend.stage_plan.notes
+        kind = PromotablePipeline if open_stages else PipelineSolution
         notes = data.notes + self.stage_plan.notes
-        engines = {folder_name(path): report.engine for path, report in reports.items()}
-        point_at = functools.partial(_point_at_results, self._build_planned_config(), engines=engines)
-        scheme = recipe_record(self.recipe)["scheme"]
-        self._result = QuantizedPipeline(point_at(workspace.output), scheme, self._pipeline, reports, notes)
-        return _PipelineSolution(point_at(workspace.target), self.recipe, list(engines), notes)
+        config = self._build_planned_config()
+        self._solution = kind(config, self.recipe, self._pipeline, workspace, reports, open_stages, notes)
+        return self._solution
 
-    def _solve_stages(self, pages: DataSplits[GraphSample], workspace: Workspace) -> dict[StagePath, Report]:
-        """Records what reaches each planned stage from the pages, quantizes the stages, and returns their reports."""
+    def _find_searched_stages(self, pages: DataSplits[GraphSample]) -> list[StagePath]:
+        """Returns the stages whose promotions a search on the whole pipeline chooses. Any other has its own search."""
+        if self._root or not (has_loss_limit(self.recipe) and pages.evaluation):
+            return []
+        try:
+            task = self._pipeline.float_answer(pages.evaluation[0]).task
+        except NotComparable:
+            return []
+        return [path for path in self.stage_plan.static if self._stages[path].shows_in(task)]
+
+    def _solve_stages(
+        self, pages: DataSplits[GraphSample], workspace: Workspace, open_stages: dict[StagePath, OpenStage]
+    ) -> dict[StagePath, Report]:
+        """Records what reaches each planned stage from the pages, quantizes the stages, and returns their reports.
+
+        A stage that awaits the pipeline's search is added to `open_stages` instead.
+        """
         backends = {path: self._open_static_stage(path) for path in self.stage_plan.static}
         paths = [*backends, *self._documents]
         count = max(self.recipe.calib_samples or 0, CALIBRATION_SAMPLES)  # few pages still give many lines
@@ -208,6 +239,7 @@ class PipelineBackend(Backend[GraphSample]):
         calibration = record(paths, pages.calibration, self._make_folder(), count, Purpose.CALIBRATION)
         evaluation = record(paths, pages.evaluation, self._make_folder(), _MAX_EVALUATION_INPUTS, Purpose.EVALUATION)
 
+        searched = self._find_searched_stages(pages)
         reports: dict[StagePath, Report] = {}
         for number, path in enumerate(paths, 1):
             backend = backends.pop(path, None)  # so that each one's memory is freed once it is done
@@ -216,18 +248,20 @@ class PipelineBackend(Backend[GraphSample]):
                 continue
             workspace.job.announce(f"Quantizing {stage_name(path)}, model {number} of {len(paths)}.")
             recording = Recording(pages, {Purpose.CALIBRATION: calibration[path], Purpose.EVALUATION: evaluation[path]})
-            with _naming_stage(path):
+            with naming_stage(path):
                 if backend is None:
                     reports[path] = quantize_stage(self._open_document_stage(path), workspace, path, recording)
+                elif path in searched and (stage := open_stage(backend, workspace, recording)):
+                    open_stages[path] = stage
                 elif report := quantize_or_fall_back(backend, workspace, path, recording, self.stage_plan):
                     reports[path] = report
-        if not reports:
+        if not (reports or open_stages):
             notes = " ".join(self.stage_plan.notes)
             raise QuantizationError(f"No model of the pipeline was quantized. {notes} Check calib and the models.")
         return reports
 
     def reload(self, folder: Path) -> ReloadedModel[GraphSample]:
-        return self._result
+        return self._solution.reload(folder)
 
     def reopen(self, folder: Path, data: DataSplits[GraphSample]) -> ReloadedModel[GraphSample]:
         """Evaluates each stage of an earlier result on what reaches it from the pages."""
@@ -241,7 +275,7 @@ class PipelineBackend(Backend[GraphSample]):
         reports = {}
         for path in paths:
             recording = Recording(data, {Purpose.CALIBRATION: [], Purpose.EVALUATION: inputs[path]})
-            with _naming_stage(path):
+            with naming_stage(path):
                 reports[path] = evaluate_stage(backends.pop(path), folder / folder_name(path), recording)
         return QuantizedPipeline(read_result_config(folder), manifest.recipe["scheme"], self._pipeline, reports, [])
 
@@ -298,72 +332,10 @@ class PipelineBackend(Backend[GraphSample]):
         quantized = read_manifest(folder / MANIFEST_NAME, PipelineManifest).stages
         plan.keys |= {path: False for path in self._list_planned_stages() if folder_name(path) not in quantized}
         engines = {name: read_json(folder / name / MANIFEST_NAME).get("engine") for name in quantized}
-        return _point_at_results(self._build_planned_config(), folder, engines)
-
-
-@dataclass
-class _PipelineSolution(Solution):
-    """What is left to write once the stages' folders are written. `config` names the folders at their final place."""
-
-    config: PipelineConfig
-    recipe: Recipe
-    stages: list[str]
-    notes: list[str]
-
-    def write(self, folder: Path) -> None:
-        """Writes the config, without its secrets, and the manifest."""
-        if _hide_secrets(self.config):
-            self.notes.append(f"{PIPELINE_CONFIG} holds none of your keys. Put them back where it says {_PLACEHOLDER}.")
-        (folder / PIPELINE_CONFIG).write_text(yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True), "utf-8")
-        recipe = recipe_record(self.recipe)
-        PipelineManifest(recipe=recipe, stages=self.stages, versions=installed_versions()).write(folder)
-
-
-@contextlib.contextmanager
-def _naming_stage(path: StagePath) -> Iterator[None]:
-    """Puts the stage's name before the message of any QuantizationError within the block."""
-    try:
-        yield
-    except QuantizationError as error:
-        error.args = (f"{stage_name(path)}: {error}",)
-        raise
+        return point_at_results(self._build_planned_config(), folder, engines)
 
 
 def _has_own_data(part: PipelineConfig) -> bool:
     """Returns whether the `quantize:` key of a module or a pipeline names calibration or evaluation data."""
     recipe = read_recipe(part)
     return recipe is not None and any(getattr(recipe, name) is not None for name in DATA_FIELDS)
-
-
-def _point_at_results(config: PipelineConfig, folder: Path, engines: Mapping[str, str | None]) -> PipelineConfig:
-    """Returns a copy of the config whose quantized stages load from `folder`.
-
-    `engines` maps the `folder_name` of each quantized stage to its engine.
-    """
-    config = copy_config(config)
-    for path, part in walk(config):
-        if folder_name(path) in engines:
-            part["model_dir"] = str(folder / folder_name(path))
-            part.pop(KEY, None)
-            _set_engine(part, engines[folder_name(path)])
-    return config
-
-
-def _set_engine(module: PipelineConfig, engine: str | None) -> None:
-    """Sets a module's engine, unless that is PaddleX's default.
-
-    The former engine's settings are dropped, since the new engine would reject them.
-    """
-    if engine not in (None, "paddle_static"):
-        module |= {"engine": engine, "engine_config": {}}
-        module.pop("use_hpip", None)
-
-
-def _hide_secrets(config: PipelineConfig) -> int:
-    """Replaces the secrets in a config, and counts them.
-
-    A value that equals its key's name is no secret: PaddleX's own configs use that as a placeholder.
-    """
-    secrets = [name for name in _SECRET_KEYS if config.get(name) not in (None, "", name)]
-    config |= dict.fromkeys(secrets, _PLACEHOLDER)
-    return len(secrets) + sum(_hide_secrets(value) for value in config.values() if isinstance(value, dict))

@@ -4,6 +4,7 @@ A stage is one model of the pipeline, and a result is the folder of a quantized 
 This module is imported with PaddleX and paddleocr, so it may not import Paddle.
 """
 
+import contextlib
 import difflib
 import logging
 import os
@@ -131,3 +132,37 @@ def relocate_stages(config: PipelineConfig, file: str) -> None:
         stage = folder / folder_name(path)
         if part.get("model_dir") and Path(part["model_dir"]).name == stage.name and has_manifest(stage):
             part["model_dir"] = str(stage)
+
+
+@contextlib.contextmanager
+def naming_stage(path: StagePath) -> Iterator[None]:
+    """Puts the stage's name before the message of any QuantizationError within the block."""
+    try:
+        yield
+    except QuantizationError as error:
+        error.args = (f"{stage_name(path)}: {error}",)
+        raise
+
+
+def point_at_results(config: PipelineConfig, folder: Path, engines: Mapping[str, str | None]) -> PipelineConfig:
+    """Returns a copy of the config whose quantized stages load from `folder`.
+
+    `engines` maps the `folder_name` of each quantized stage to its engine.
+    """
+    config = copy_config(config)
+    for path, part in walk(config):
+        if folder_name(path) in engines:
+            part["model_dir"] = str(folder / folder_name(path))
+            part.pop(KEY, None)
+            set_engine(part, engines[folder_name(path)])
+    return config
+
+
+def set_engine(module: PipelineConfig, engine: str | None) -> None:
+    """Sets a module's engine, unless that is PaddleX's default.
+
+    The former engine's settings are dropped, since the new engine would reject them.
+    """
+    if engine not in (None, "paddle_static"):
+        module |= {"engine": engine, "engine_config": {}}
+        module.pop("use_hpip", None)

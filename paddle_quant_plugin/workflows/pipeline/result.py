@@ -10,7 +10,7 @@ import yaml
 from ...errors import QuantizationError
 from ...evaluation.report import Report, Size, Speed
 from ...evaluation.speed import samples_per_second
-from ...evaluation.tasks import PAGE_READING, Answer, Task
+from ...evaluation.tasks import Answer, Task
 from ...kernels.memory import release_unused
 from ...kernels.threads import thread_count
 from ...manifest import BaseManifest, read_manifest
@@ -122,7 +122,7 @@ class QuantizedPipeline(ReloadedModel[GraphSample]):
         return {
             stage_name(path): report
             for path, report in self.reports.items()
-            if task is PAGE_READING and not stages[path].role.shows_in_text and report.verdict and report.verdict.harm
+            if not stages[path].shows_in(task) and report.verdict and report.verdict.harm
         }
 
     def time(self, samples: Sequence[GraphSample]) -> Timing:

@@ -7,9 +7,10 @@ PaddleOCR-VL. An answer is an output in the form that a metric compares.
 import contextlib
 import pickle
 import shutil
+import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,13 +21,13 @@ import xxhash
 from ...architectures.ocr import Role
 from ...errors import QuantizationError
 from ...evaluation.report import Report, Verdict
-from ...evaluation.tasks import Answer
+from ...evaluation.tasks import PAGE_READING, Answer, Task
 from ...graphs.files import ConversionError, GraphFiles, UnsupportedGraphError
 from ...kernels.memory import release_unused
 from ...recipe import Recipe, is_auto, make_recipe
 from ...runtime.progress import track
 from ...runtime.ranks import Ranks
-from ..backend import Backend, NotComparable, Workspace
+from ..backend import Backend, NotComparable, Solution, Workspace
 from ..data import DataSplits, Purpose, SampleReader, choose_data, read_samples
 from ..dynamic.source import Checkpoint
 from ..keyword import KEY
@@ -34,6 +35,7 @@ from ..sequence import evaluate_result, run_sequence
 from ..static.backend import StaticBackend, require_static_scheme, scales_as_it_runs
 from ..static.images import wants_built_in_pages
 from ..static.samples import GraphSample
+from ..static.solution import StaticSolution
 from .answers import Prediction, to_answer
 from .config import PipelineConfig, StagePath, folder_name, read_recipe, stage_name, walk
 
@@ -61,6 +63,10 @@ class Stage(ABC):
     is_deferred = False
     on_input: Callable[[object, Mapping[str, Any]], None] | None = None
     is_muted = False
+
+    def shows_in(self, task: Task) -> bool:
+        """Returns whether the task of the whole pipeline measures all that this model does."""
+        return task is not PAGE_READING or self.role.shows_in_text
 
     @property
     @abstractmethod
@@ -312,17 +318,48 @@ def evaluate_stage(backend: Backend, folder: Path, recording: Recording) -> Repo
     return report
 
 
-def quantize_stage(backend: Backend, workspace: Workspace, path: StagePath, recording: Recording | None) -> Report:
+def quantize_stage(
+    backend: Backend,
+    workspace: Workspace,
+    path: StagePath,
+    recording: Recording | None,
+    searched: Solution | None = None,
+) -> Report:
     """Quantizes one stage into a folder of its own. Without a `recording`, it reads the data that its recipe names."""
     reader = _open_recording(backend, recording) if recording else None
     name = folder_name(path)
     (workspace.output / name).mkdir()
     job = replace(workspace.job, invocation=None, ranks=Ranks())  # the pipeline's report says what to try next
     stage_workspace = replace(workspace, job=job, target=workspace.target / name, output=workspace.output / name)
-    report = run_sequence(backend, job, contextlib.nullcontext(stage_workspace), reader)
+    report = run_sequence(backend, job, contextlib.nullcontext(stage_workspace), reader, searched)
     assert report
     release_unused()
     return report
+
+
+@dataclass
+class OpenStage:
+    """A solved stage that is not yet written, since a search on the whole pipeline will choose its promotions."""
+
+    backend: StaticBackend
+    recording: Recording
+    solution: StaticSolution
+
+    def finish(self, workspace: Workspace, path: StagePath) -> Report:
+        self.backend.recipe = make_recipe(self.backend.recipe, max_drop=None)  # that limit is the pipeline's
+        return quantize_stage(self.backend, workspace, path, self.recording, self.solution)
+
+
+def open_stage(backend: StaticBackend, workspace: Workspace, recording: Recording) -> OpenStage | None:
+    """Solves a stage. Returns None if it cannot be quantized as asked, which `quantize_or_fall_back` deals with."""
+    data = choose_data(_open_recording(backend, recording), workspace.job.verify)
+    try:
+        solution = backend.solve(data, workspace)
+        with tempfile.TemporaryDirectory(dir=workspace.scratch) as folder:
+            solution.write(Path(folder))
+    except UnsupportedGraphError:
+        return None
+    return OpenStage(backend, recording, solution)
 
 
 def quantize_or_fall_back(

@@ -87,8 +87,6 @@ class ImageReader(GraphReader):
         super().__init__(recipe, inputs)
         self._role = role
         self._uses_built_in_pages = uses_built_in_pages
-        if uses_built_in_pages and self.calibrates():
-            self.notes.append(built_in.PAGES_NOTE)
 
     def calibrates(self) -> bool:
         return (self._uses_built_in_pages and quantizes_activations(self.recipe)) or super().calibrates()
@@ -109,6 +107,7 @@ class ImageReader(GraphReader):
     def read(self, purpose: Purpose, count: int | None) -> Generator[GraphSample, None, None]:
         assert count
         if self.is_built_in(purpose):
+            self.notes += [built_in.PAGES_NOTE] if purpose is Purpose.CALIBRATION else []
             yield from self._built_in_samples(self.data(purpose), count)
             return
         samples, wanted = self._samples(self._images(self.data(purpose)), count)

@@ -20,7 +20,7 @@ from ...graphs.files import DeclaredInputs, GraphFiles
 from ...graphs.sessions import Feed, LoadedGraph
 from ...recipe import Recipe
 from ...runtime.checksums import digest_arrays
-from ..data import Purpose, SampleReader
+from ..data import MAX_GRAPH_SAMPLES, Purpose, SampleReader
 
 CALIBRATION_SAMPLES = 64
 _LISTED_CLASSES = 5
@@ -79,7 +79,10 @@ class GraphReader(SampleReader[GraphSample]):
     An input without a batch axis takes a whole row, or the same value for every sample.
     """
 
-    default_counts: Mapping[Purpose, int] = {Purpose.CALIBRATION: CALIBRATION_SAMPLES, Purpose.EVALUATION: 2000}
+    default_counts: Mapping[Purpose, int] = {
+        Purpose.CALIBRATION: CALIBRATION_SAMPLES,
+        Purpose.EVALUATION: MAX_GRAPH_SAMPLES,
+    }
 
     def __init__(self, recipe: Recipe, inputs: DeclaredInputs) -> None:
         super().__init__(recipe)

@@ -18,6 +18,7 @@ from ...algorithms.problem import relative_error
 from ...engines.engine import NATIVE, PADDLE_INFERENCE, Engine, load_graph
 from ...errors import QuantizationError
 from ...evaluation.fidelity import Reference
+from ...evaluation.report import count_widths
 from ...evaluation.tasks import Answer
 from ...graphs.files import STEM, ConversionError, GraphFiles
 from ...graphs.program import OPERATORS, WeightUse
@@ -27,7 +28,7 @@ from ...manifest import BaseManifest, GraphLayer, GraphManifest
 from ...numerics.weight import quantize_symmetric
 from ...recipe import Recipe, find_excluded_layers
 from ...runtime.model_folders import copy_files
-from ..backend import Promotable, Step, count_widths
+from ..backend import Promotable, Step
 from .graph import FloatGraph, SourceOutputs
 from .samples import GraphRunner, GraphSample
 
