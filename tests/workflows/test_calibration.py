@@ -84,7 +84,7 @@ def test_each_block_is_calibrated_on_the_quantized_output_of_the_one_before():
 
 @pytest.mark.parametrize("family", ["llama", "gpt", "bert", "nezha"])
 def test_asymmetric_calibration_lowers_the_error_on_other_tokens(family, monkeypatch):
-    exact = tiny.build(family, num_hidden_layers=4)
+    exact = tiny.build(family, seed=2, num_hidden_layers=4)
     held_out = tiny.ids(32, 40, seed=9)
     calib = [tiny.ids(32, 100, seed=5)]
 
