@@ -20,9 +20,11 @@ from .data import DataSplits
 
 _log = logging.getLogger(__name__)
 
-_AIM = 0.9  # of the limit
-_POWER = 0.8  # a loss falls as about this power of the predicted error, which leaves out the rounding of activations
-_LEAST_AIM_IN_DOUBT = 0.5  # of the error stays, if the interval of the loss reaches below the limit
+_AIM = 0.88  # of the limit
+# A loss falls as about this power of the predicted squared error. For a KL divergence, that is what is predicted.
+_POWERS = {"kl": 1, "outputs": 0.4}
+_USUAL_POWER = 0.8
+_LEAST_AIM_IN_DOUBT = 0.4  # of the error stays, if the interval of the loss reaches below the limit
 _MAX_HEADROOM = 1.25  # a loss that is to be negligible leaves room for its interval, up to this factor
 _MAX_EXCESS = 4  # a loss that is further over its limit says little about where that is crossed
 _LEAST_SAVING = 0.025  # of a passing model's cost, for which a cheaper one is tried
@@ -59,7 +61,7 @@ class SearchOutcome:
 
 def _excess(loss: float, limit: float, harm: Harm) -> float:
     ratio = max(0, round(loss, 9)) / max(limit, 1e-9)
-    return ratio**2 if harm.measure == "outputs" else ratio  # the other losses grow as the squared error does
+    return ratio ** (1 / _POWERS.get(harm.measure, _USUAL_POWER))
 
 
 def _judge_harms(measured: Measurement, limits: Sequence[tuple[Harm, float]], headroom: float = 1) -> Finding:
@@ -148,7 +150,7 @@ def choose_next_step(steps: Sequence[Step], findings: dict[int, Finding]) -> int
     if not passed:
         aim = max(_AIM / failure.excess, 0 if failure.is_shown else _LEAST_AIM_IN_DOUBT)
         # Each failure shows the prediction too hopeful, so the strides grow.
-        error = steps[failing].error * aim ** (len(findings) / _POWER)
+        error = steps[failing].error * aim ** len(findings)
         return first_within(error) if failing < len(steps) - 1 else None
 
     passing = min(passed)

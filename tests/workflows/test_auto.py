@@ -94,10 +94,13 @@ def test_it_keeps_to_what_the_format_can_hold(cli, tmp_path, format):
     assert any((tmp_path / "exported").glob("*.onnx" if format == "onnx" else "*.safetensors"))
 
 
-def test_an_encoder_gets_no_width_that_would_be_slower_than_8_bits():
+def test_an_encoder_gets_no_format_that_would_be_slower_than_8_bits():
     rows = list(tiny.ids(80, 16).numpy())
     result = pq.quantize(tiny.build("bert", zoo.BertModel), "auto", rows[:40], max_drop=6, eval=rows[40:])
-    assert {spec.format.bits for spec in manifest_of(result).layers.values() if spec.kind == "linear"} == {4, 8}
+    specs = {name: spec for name, spec in manifest_of(result).layers.items() if spec.kind == "linear"}
+    assert {spec.format.group_size for spec in specs.values()} == {-1}
+    assert {4, 5} <= {spec.format.bits for spec in specs.values()}
+    assert all(spec.rotated != name.endswith("linear2") for name, spec in specs.items())
 
 
 def test_spare_size_is_not_spent_on_slow_float_layers(cli, llama, tmp_path):

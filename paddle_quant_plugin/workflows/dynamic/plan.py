@@ -258,6 +258,8 @@ def plan_layers(
             # The final hidden states have outliers. A language model's head reads few tokens' states, so 16-bit
             # activations cost it little time.
             is_precise = is_language_model and spec.kind == "head" and (spec.weight_only or is_auto(recipe))
+            if is_auto(recipe) and not is_language_model and spec.inputs > spec.outputs:
+                spec = replace(spec, rotated=False)  # rotating so wide an input would make it slower than w8a8
             manifest.layers[name] = replace(spec, activations="int16") if is_precise else spec
         manifest.float_layers = {name: planner.float_reasons[name] for name in layers if name in planner.float_reasons}
 

@@ -79,7 +79,8 @@ def rank_promotions(
 ) -> list[Promotion]:
     """Returns every possible promotion, the largest gain first.
 
-    Decoding is bound by memory bandwidth. Unless the model `decodes`, 5 and 6 bits would multiply more slowly than 8.
+    Decoding is bound by memory bandwidth. Unless the model `decodes`, 5 and 6 bits multiply as fast as 8 only without
+    groups.
     """
     groups = _group_layers(manifest, tables)
     promotions = [promotion for layers in groups for promotion in _list_promotions(layers, manifest, store, decodes)]
@@ -94,7 +95,8 @@ def _list_promotions(layers: Layers, manifest: Manifest, store: SolvedPartStore,
     narrow = {name: spec for name, spec in specs.items() if spec.format.bits == 4 and spec.kind != "convolution"}
     gain = math.inf  # it never rises, so that sorting by gain keeps a group's promotions in order
     noise = 1.0
-    for bits in (*MIDDLE_BITS, 8) if decodes or _is_looked_up(layers, manifest) else (8,):
+    has_groups = any(spec.format.group_size != PER_CHANNEL for spec in narrow.values())
+    for bits in (*MIDDLE_BITS, 8) if decodes or not has_groups or _is_looked_up(layers, manifest) else (8,):
         if not narrow or not all(_can_widen(spec.format, bits) for spec in narrow.values()):
             continue
         wider = {name: replace(spec, format=_widen_format(spec.format, bits)) for name, spec in narrow.items()}
