@@ -70,11 +70,17 @@ class _Planner:
     """Gives each layer that is added either a spec or a reason to stay in float."""
 
     def __init__(
-        self, adapter: Adapter, recipe: Recipe, scheme: Scheme, convolutions: ConvolutionPolicy | None
+        self,
+        adapter: Adapter,
+        recipe: Recipe,
+        scheme: Scheme,
+        convolutions: ConvolutionPolicy | None,
+        is_language_model: bool,
     ) -> None:
         self._adapter = adapter
         self._recipe = recipe
         self._scheme = scheme
+        self._is_language_model = is_language_model
         # Convolutions default to 8 bits: without training, 4 bits with one scale for each channel lose too much.
         # Their activations get static scales only with calibration, since only data gives the ranges.
         static = scheme.activations == "int8" and not scheme.weight_only and needs_calibration(recipe)
@@ -136,7 +142,8 @@ class _Planner:
         in_base = is_within(name, self._adapter.base_path)
         static = self._recipe.static_activations and kind == "linear" and in_base
         inputs, outputs = layer.weight.shape[::-1] if transposed else layer.weight.shape
-        activations = "int16" if self._has_vocabulary_outliers(kind, in_base) else self._scheme.activations
+        is_precise = self._has_vocabulary_outliers(kind, in_base) or self._is_precise_head(kind)
+        activations = "int16" if is_precise else self._scheme.activations
         return LayerSpec(
             kind=kind,
             inputs=inputs,
@@ -145,8 +152,20 @@ class _Planner:
             activations="static" if static else activations,
             transposed=transposed,
             weight_only=self._scheme.weight_only and not static,
-            rotated=self._recipe.rotate and kind == "linear" and inputs >= rotation.WIDTH,
+            rotated=kind == "linear" and self._rotates(inputs, outputs),
         )
+
+    def _is_precise_head(self, kind: LayerKind) -> bool:
+        """Returns whether this is a language model's head that gets 16-bit activations.
+
+        The final hidden states have outliers. The head reads few tokens' states, so more bits cost it little time.
+        """
+        return self._is_language_model and kind == "head" and (self._scheme.weight_only or is_auto(self._recipe))
+
+    def _rotates(self, inputs: int, outputs: int) -> bool:
+        # In an encoder, rotating an input that is wider than the output would make `auto` slower than w8a8.
+        is_too_slow = is_auto(self._recipe) and not self._is_language_model and inputs > outputs
+        return self._recipe.rotate and inputs >= rotation.WIDTH and not is_too_slow
 
     def _has_vocabulary_outliers(self, kind: LayerKind, in_base: bool) -> bool:
         """Returns whether this is an embedding or a layer of the head, in a model that has outliers in those layers.
@@ -249,18 +268,12 @@ def plan_layers(
             # The embedding and the head start narrow too, and compete with the other layers for more bits. An export
             # would store them in float.
             scheme = replace(scheme, table_weights=replace(scheme.weights, group_size=_DEFAULT_GROUP_SIZE))
-        planner = _Planner(adapter, recipe, scheme, convolutions)
+        planner = _Planner(adapter, recipe, scheme, convolutions, is_language_model)
         for name, layer in layers.items():
             planner.add(name, layer)
         for sharers in _group_by_weight(layers):
             planner.tie(sharers)
-        for name, spec in planner.specs.items():
-            # The final hidden states have outliers. A language model's head reads few tokens' states, so 16-bit
-            # activations cost it little time.
-            is_precise = is_language_model and spec.kind == "head" and (spec.weight_only or is_auto(recipe))
-            if is_auto(recipe) and not is_language_model and spec.inputs > spec.outputs:
-                spec = replace(spec, rotated=False)  # rotating so wide an input would make it slower than w8a8
-            manifest.layers[name] = replace(spec, activations="int16") if is_precise else spec
+        manifest.layers = planner.specs
         manifest.float_layers = {name: planner.float_reasons[name] for name in layers if name in planner.float_reasons}
 
     if not (manifest.layers or manifest.kv_cache):

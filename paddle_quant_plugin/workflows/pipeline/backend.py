@@ -86,6 +86,7 @@ class PipelineBackend(Backend[GraphSample]):
         self._pipeline = pipeline_class(self._config, root)
         self._stages = self._pipeline.stages
         self.stage_plan = StagePlan(self._config, root, self._stages, recipe)
+        self._open_stages: dict[StagePath, OpenStage] = {}
 
     @property
     def _documents(self) -> dict[StagePath, Checkpoint]:
@@ -199,20 +200,19 @@ class PipelineBackend(Backend[GraphSample]):
     def solve(self, data: DataSplits[GraphSample], workspace: Workspace) -> Solution:
         """Quantizes the planned stages on the pages, and then the parts that name their own data."""
         parts = self._parts_with_own_data  # opened first, so that a mistake in a part shows before the long work
-        open_stages: dict[StagePath, OpenStage] = {}
-        reports = self._solve_stages(data, workspace, open_stages)
+        reports = self._solve_stages(data, workspace)
         for path, backend in parts.items():
             with naming_stage(path):
                 if not isinstance(backend, PipelineBackend):
                     reports[path] = quantize_stage(backend, workspace, path, recording=None)
                     continue
-                reports |= backend._solve_stages(choose_data(backend.reader(), workspace.job.verify), workspace, {})
+                reports |= backend._solve_stages(choose_data(backend.reader(), workspace.job.verify), workspace)
             self.stage_plan.keys |= backend.stage_plan.keys
             self.stage_plan.notes += backend.stage_plan.notes
-        kind = PromotablePipeline if open_stages else PipelineSolution
+        kind = PromotablePipeline if self._open_stages else PipelineSolution
         notes = data.notes + self.stage_plan.notes
         config = self._build_planned_config()
-        self._solution = kind(config, self.recipe, self._pipeline, workspace, reports, open_stages, notes)
+        self._solution = kind(config, self.recipe, self._pipeline, workspace, reports, self._open_stages, notes)
         return self._solution
 
     def _find_searched_stages(self, pages: DataSplits[GraphSample]) -> list[StagePath]:
@@ -225,12 +225,10 @@ class PipelineBackend(Backend[GraphSample]):
             return []
         return [path for path in self.stage_plan.static if self._stages[path].shows_in(task)]
 
-    def _solve_stages(
-        self, pages: DataSplits[GraphSample], workspace: Workspace, open_stages: dict[StagePath, OpenStage]
-    ) -> dict[StagePath, Report]:
+    def _solve_stages(self, pages: DataSplits[GraphSample], workspace: Workspace) -> dict[StagePath, Report]:
         """Records what reaches each planned stage from the pages, quantizes the stages, and returns their reports.
 
-        A stage that awaits the pipeline's search is added to `open_stages` instead.
+        A stage that awaits the pipeline's search is added to `_open_stages` instead.
         """
         backends = {path: self._open_static_stage(path) for path in self.stage_plan.static}
         paths = [*backends, *self._documents]
@@ -252,10 +250,10 @@ class PipelineBackend(Backend[GraphSample]):
                 if backend is None:
                     reports[path] = quantize_stage(self._open_document_stage(path), workspace, path, recording)
                 elif path in searched and (stage := open_stage(backend, workspace, recording)):
-                    open_stages[path] = stage
+                    self._open_stages[path] = stage
                 elif report := quantize_or_fall_back(backend, workspace, path, recording, self.stage_plan):
                     reports[path] = report
-        if not (reports or open_stages):
+        if not (reports or self._open_stages):
             notes = " ".join(self.stage_plan.notes)
             raise QuantizationError(f"No model of the pipeline was quantized. {notes} Check calib and the models.")
         return reports

@@ -97,6 +97,7 @@ class PromotablePipeline(PipelineSolution, Promotable[GraphSample]):
         return list(itertools.accumulate(self._stage_steps, take, initial=plain))
 
     def promote(self, step: int) -> list[str]:
+        # The plain step must not rank the layers, since a pipeline that passes never needs that.
         taken = Counter(each.path for each in self._stage_steps[:step]) if step else Counter()
         return [
             f"{stage_name(path)}: {layer}"
