@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from .run import FLOAT, Rows, Run
-from .suites import encoders, language, ocr, resources, search, verdict, vision
+from .suites import encoders, exports, language, ocr, resources, search, verdict, vision
 
 _RELATIONS = {"at least": operator.ge, "at most": operator.le}
 
@@ -150,6 +150,21 @@ BENCHMARKS = {
         "PaddleOCR-VL with random weights against float",
         vision.documents,
         [at_least(FLOAT, "lead", 6), at_most("w8a8", "peak_mb", 1800)],
+    ),
+    "onnx-export": Benchmark(
+        "Encoders exported as onnx, against ONNX Runtime's own int8",
+        exports.onnx_encoders,
+        [at_least(encoders.PEER, "lead", 1), at_most(exports.EXPORT, "error_share", 0.5)],
+    ),
+    "paddle-export": Benchmark(
+        "Two CNNs and an encoder exported as paddle-int8, against float on oneDNN",
+        exports.paddle_int8,
+        [at_least(f"ResNet18, {FLOAT}", "lead", 1.7), at_most(f"ResNet18, {exports.EXPORT}", "added_error", 0.005)],
+    ),
+    "gguf-export": Benchmark(
+        "SmolLM2-135M exported as gguf, against llama.cpp's own Q4_0",
+        exports.gguf,
+        [*(at_most(row, "kl_gap", 0.005) for row in ("w4a16", "gguf")), at_most("w4a16", "error_share", 0.5)],
     ),
     "verdict": Benchmark(
         "The grades of sound and damaged results without labels, against those that labels give",

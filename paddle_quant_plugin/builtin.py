@@ -4,25 +4,8 @@ Each hook does its own imports, which keeps `--help` quick.
 """
 
 from collections.abc import Iterable
-from functools import partial
-from importlib import import_module
-from typing import Any
 
-from .plugin_api import Export, Exporter, hookimpl
-
-# The module and function that write each export format. They are imported only on use, because they need Paddle, and
-# the `doctor` command must work without it.
-_WRITERS = {
-    "paddle": ("exporters.graph_formats", "write_program"),
-    "onnx": ("exporters.graph_formats", "write_onnx"),
-    "compressed-tensors": ("exporters.hugging_face", "write_compressed_tensors"),
-    "awq": ("exporters.hugging_face", "write_awq"),
-    "paddlenlp": ("exporters.paddlenlp_inference", "write_fused_inference"),
-}
-_ONLY_OPTIONS: dict[str, dict[str, Any]] = {
-    "awq": {"scheme": "w4a16"},
-    "paddlenlp": {"scheme": "w8a8", "static_activations": True},
-}
+from .plugin_api import hookimpl
 
 
 @hookimpl
@@ -61,14 +44,11 @@ def paddle_quant_architectures() -> Iterable[object]:
     return *paddlenlp.ARCHITECTURES, *paddlex.ARCHITECTURES
 
 
-def _write_export(format: str, job: Export) -> dict[str, Any]:
-    module, function = _WRITERS[format]
-    return getattr(import_module(f"{__package__}.{module}"), function)(job)
-
-
 @hookimpl
 def paddle_quant_exporters() -> Iterable[object]:
-    return [Exporter(format, partial(_write_export, format), _ONLY_OPTIONS.get(format)) for format in _WRITERS]
+    from .exporters.formats import EXPORTERS
+
+    return EXPORTERS
 
 
 @hookimpl

@@ -5,8 +5,8 @@ A host is a library whose models we quantize, such as PaddleNLP.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -188,7 +188,7 @@ class Export:
     Attributes:
         model: The quantized model, to run or to trace. Do not change it.
         folder: The empty folder to fill. It reaches the user only if `Exporter.write` returns without an error.
-        companions: The tokenizer's files and the generation config, by the names that they should have in `folder`.
+        companions: The tokenizer's files, the licence and the like, by the names that they should have in `folder`.
         input_spec: What the user gave as `input_spec`, or None.
         examples: Batches to check the export on, or None.
         quantized: The model's weights and settings.
@@ -210,9 +210,14 @@ class Exporter:
         write: Fills the folder, checks what it wrote, and returns what the report should say, as JSON values. The
             command prints the keys `bytes` and `notes`. If the format cannot hold the model, `write` raises
             QuantizationError.
-        only_options: If the format holds a single recipe, its `scheme` and other options, which `auto` then takes.
+        options: The options that `--export-to` chooses, unless the user has. Any `scheme` is also what `auto` takes.
+        check: Raises QuantizationError if the format cannot hold a model like this one. It is called before `write`,
+            and for `--export-to` also before any work, on the float model, whose weights may not be loaded.
+        bits: The widths that the format stores, to which a budget keeps. With only one, a budget changes no layer.
     """
 
     name: str
     write: Callable[[Export], dict[str, Any]]
-    only_options: dict[str, Any] | None = None
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    check: Callable[[Layer], None] = lambda model: None
+    bits: Collection[int] = (4, 8)

@@ -89,7 +89,7 @@ class Recipe(pydantic.BaseModel):
         max_drop: The largest loss to accept: percent of perplexity or of output error, or points of the task's own
             measure, such as accuracy, F1 or cosine. Layers get more bits, or stay in float, until the limit is met.
         max_size: The largest size of the weights to accept. Any spare size is spent on giving layers more bits.
-        export_to: A format of `export`. The scheme "auto" then chooses only what that format can hold.
+        export_to: A format of `export`. Options that are not given, and the scheme "auto", then suit that format.
         memory_budget: How many bytes of calibration activations stay in memory. The rest go to disk.
         seed: Seeds the order of training batches, a convolution's sampled patches, and the random inputs that
             check a model without data.
@@ -229,6 +229,8 @@ def make_recipe(value: str | Mapping[str, Any] | Recipe, **changes: object) -> R
             raise QuantizationError(f"The recipe gives {option_name(key)!r} twice, in two spellings. Keep one.")
         options[option_name(key)] = option
     options.update(changes)
+    if isinstance(options.get("export_to"), str):
+        options = {**plugins.lookup("exporters", options["export_to"]).options, **options}
     return Recipe(**options)
 
 

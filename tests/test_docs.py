@@ -70,6 +70,8 @@ def test_examples_run(cli, folder, pages, monkeypatch, request):
         tiny_tasks.train_uie(folder / "model_best")
         rows = tiny_tasks.extraction_rows()
         tiny_tasks.write_rows(folder / "train.txt", rows[:-40]), tiny_tasks.write_rows(folder / "dev.txt", rows[-40:])
+    if page.stem == "export":
+        tiny.save_embedder(folder / "sentence-transformers/all-MiniLM-L6-v2", "mean_tokens", ["Normalize"])
     names = {}
     for kind, block in examples_of(page):
         if kind == "python":
@@ -79,6 +81,8 @@ def test_examples_run(cli, folder, pages, monkeypatch, request):
         else:
             for arguments in block:
                 assert cli(*arguments).out
+    if page.stem == "export":
+        assert tiny.error(names["vectors"], names["same_vectors"]) < 0.03
 
 
 @pytest.mark.parametrize("name", ["README.md", "docs/getting-started.md", "docs/paddleocr.md", "docs/taskflow.md"])

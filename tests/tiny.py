@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 import paddlenlp.transformers as zoo
 import tokenizers
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 FIXTURES = Path(__file__).parent / "fixtures"
 VOCABULARY = 272
@@ -75,6 +75,23 @@ def save_tokenizer(folder):
     backend.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "GPT2Tokenizer", "pad_token": "<pad>", "chat_template": CHAT_TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def save_embedder(folder, pooling, modules):
+    """Returns the model, and the weight and the bias of its Dense module."""
+    model = build("bert", zoo.BertModel)
+    save(model, folder)
+    paths = ["", *(f"{index}_{kind}" for index, kind in enumerate(["Pooling", *modules], 1))]
+    kinds = (f"sentence_transformers.models.{kind}" for kind in ("Transformer", "Pooling", *modules))
+    listed = [{"idx": i, "name": str(i), "path": paths[i], "type": kind} for i, kind in enumerate(kinds)]
+    (folder / "modules.json").write_text(json.dumps(listed))
+    for name in ("1_Pooling", "2_Dense"):
+        (folder / name).mkdir()
+    (folder / "1_Pooling/config.json").write_text(json.dumps({f"pooling_mode_{pooling}": True}))
+    (folder / "2_Dense/config.json").write_text(json.dumps({"activation_function": "torch.nn.modules.activation.Tanh"}))
+    weight, bias = (np.random.default_rng(0).normal(0, 0.1, shape).astype("f") for shape in ((24, 64), 24))
+    save_file({"linear.weight": weight, "linear.bias": bias}, folder / "2_Dense/model.safetensors")
+    return model, weight, bias
 
 
 def ids(batch=2, tokens=20, seed=1):

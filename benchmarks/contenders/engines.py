@@ -32,6 +32,8 @@ class OnnxRuntime(Engine):
         self._session = onnxruntime.InferenceSession(graph, settings)
 
     def run(self, batch: Batch) -> np.ndarray:
+        if any(each.name == "token_type_ids" for each in self._session.get_inputs()):
+            batch = batch | {"token_type_ids": np.zeros_like(batch["input_ids"])}
         return self._session.run(None, batch)[0]
 
 

@@ -116,8 +116,7 @@ class Converter:
         losses = [torch.nn.functional.nll_loss(exact, window[1:]).item() for window, exact in self._references]
         return float(np.exp(np.mean(losses)))
 
-    def score(self, format: str) -> dict[str, float]:
-        file = self.quantize(format)
+    def score(self, file: Path) -> dict[str, float]:
         model = load(file, logits_all=True)
         losses = []
         divergences = []

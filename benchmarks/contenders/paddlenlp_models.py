@@ -39,6 +39,16 @@ class Encoder:
         return outputs
 
 
+def write_float_program(source: Path, folder: Path) -> None:
+    """Writes a classifier for Paddle Inference. PaddleNLP reads Hugging Face's file only if something is quantized."""
+    import paddle_quant_plugin as pq
+
+    nearly_float = {"scheme": "w8a16", "include": "position_embeddings"}
+    pq.export(
+        transformers.AutoModelForSequenceClassification.from_pretrained(str(source), quantize=nearly_float), folder
+    )
+
+
 def write_random_uie(folder: Path, text: str, blocks: int) -> None:
     """Writes a model of uie-base's width. Its heads are lowered, so that it finds as few spans as a real one."""
     paddle.seed(0)

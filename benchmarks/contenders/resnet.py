@@ -4,6 +4,7 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
+import paddle
 from safetensors.numpy import load_file
 
 RESNET_CONFIG = """
@@ -14,10 +15,7 @@ PostProcess: {Topk: {topk: 1}}
 """
 
 
-def write_resnet18(source: Path, folder: Path, graph: Path) -> None:
-    """Writes timm's weights as a PaddleX `folder`, and as an ONNX `graph` for the peers."""
-    import paddle
-
+def load_resnet18(source: Path) -> paddle.nn.Layer:
     weights = {}
     for name, values in load_file(source / "model.safetensors").items():
         paddle_name = name.replace("running_mean", "_mean").replace("running_var", "_variance")
@@ -25,6 +23,12 @@ def write_resnet18(source: Path, folder: Path, graph: Path) -> None:
     model = paddle.vision.models.resnet18()
     model.set_state_dict({name: weights[name] for name in model.state_dict()})
     model.eval()
+    return model
+
+
+def write_resnet18(source: Path, folder: Path, graph: Path) -> None:
+    """Writes timm's weights as a PaddleX `folder`, and as an ONNX `graph` for the peers."""
+    model = load_resnet18(source)
     spec = paddle.static.InputSpec([None, 3, 224, 224], name="x")
     paddle.jit.save(paddle.nn.Sequential(model, paddle.nn.Softmax()), str(folder / "inference"), [spec])
     (folder / "inference.yml").write_text(RESNET_CONFIG)

@@ -85,7 +85,7 @@ def time_against_peers(run: Run, ours: dict[str, Worker], peers: dict[str, Worke
     for name in peers:
         flash = timings.pop(f"{name} flash")
         timings[name] = min(timings[name], flash, key=lambda timing: timing.median)
-    rows = speed_rows(timings, next(iter(ours)))
+    rows = speed_rows(timings, next(iter(timings)))
     for row in rows.values():
         row["rate"] = (length + count - 1) / row.pop("seconds")
     return rows
@@ -123,17 +123,22 @@ def fidelity_of(result: Result) -> Figures:
     return {"mb": result.mb, "perplexity": scores["perplexity"], "kl": scores["kl"]}
 
 
-def reference_rows(run: Run, ours: Result, formats: list[str]) -> Rows:
-    """Scores float and llama.cpp with transformers as the reference, which must agree with our report on float."""
+def start_scoring(run: Run, ours: Result) -> tuple[Worker, float]:
+    """Returns what scores GGUF files against transformers, and float's perplexity, on which our report must agree."""
     converter = start_converter(run, "135M")
     calibration = run.data.calibration_text().read_text("utf-8")
     converter.call("calibrate", calibration, run.choose(32, 1))
     perplexity = converter.call("score_float", run.data.text(), run.choose(16, 1)).output
     if abs(perplexity / ours.report["fidelity"]["float_perplexity"] - 1) > 1e-3:
         raise BenchmarkError("float's perplexity differs from that of transformers, so the two read different tokens")
+    return converter, perplexity
+
+
+def reference_rows(run: Run, ours: Result, formats: list[str]) -> Rows:
+    converter, perplexity = start_scoring(run, ours)
     rows = {FLOAT: {"mb": ours.float_mb, "perplexity": perplexity}}
     for name in formats:
-        rows[f"llama.cpp {name}"] = converter.call("score", name).output
+        rows[f"llama.cpp {name}"] = converter.call("score", converter.call("quantize", name).output).output
     converter.close()
     return rows
 

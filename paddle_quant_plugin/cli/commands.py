@@ -17,7 +17,6 @@ from ..plugin_api import Location
 from . import options
 from .session import open_session, read_turns
 
-_EXPORT_CHECK_TOKENS = 128  # in each sample that an export is checked on
 _PROBLEMS_FOUND = 2  # the exit status of `doctor`
 
 
@@ -44,9 +43,6 @@ def quantize(
         Option(help="The largest loss to accept: percent of perplexity, or points of the task's own measure."),
     ] = None,
     max_size: Annotated[str | None, Option(help="The largest weights to accept, such as 105MB.")] = None,
-    export_to: Annotated[
-        str | None, Option(help="A format of export. --scheme auto then chooses only what it can hold.")
-    ] = None,
     w_bits: Annotated[int | None, Option(help="4 for w4a16, 8 for w8a16.")] = None,
     static_kv: Annotated[
         bool | None, Option("--static-kv", help="Calibrate fixed scales for the int8 KV cache.")
@@ -145,7 +141,9 @@ def eval(
 def export(
     context: Context,
     model: options.Quantized,
-    format: Annotated[str, Option(help="paddle, onnx, compressed-tensors, awq or paddlenlp.")] = "paddle",
+    format: Annotated[
+        str, Option(help="paddle, paddle-int8, onnx, gguf, compressed-tensors, awq or paddlenlp.")
+    ] = "paddle",
     work_dir: Annotated[
         Path | None, Option(help="The output folder. Default: the model's name and the format.")
     ] = None,
@@ -162,7 +160,7 @@ def export(
     from .printing import print_export
 
     target = work_dir or Path(f"{Path(model).absolute().name}-{format}")
-    recipe = Recipe(eval=eval, text_column=text_column, encoding=encoding, eval_seqlen=_EXPORT_CHECK_TOKENS)
+    recipe = Recipe(eval=eval, text_column=text_column, encoding=encoding)
     with open_session(context.obj, threads) as session:
         from ..workflows.export import export_to_folder
 

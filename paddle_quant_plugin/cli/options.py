@@ -52,6 +52,7 @@ class RecipeFlags:
     static_activations: Annotated[
         bool, Option("--static-activations", help="Calibrate one fixed scale for each layer's input.")
     ]
+    export_to: Annotated[str, Option(help="Also export it in this format, with options that the format takes.")]
     seed: Seed
 
 

@@ -24,6 +24,9 @@ _SHOWN_OPTIONS = {"rotate": "rotated", "static_activations": "static"}
 
 def print_report(report: Report, as_json: bool, out: IO[str]) -> None:
     print(json.dumps(report.as_json(), indent=2) if as_json else _summary(report, opening_lines(report)), file=out)
+    if report.export and not as_json:
+        print(f"\nExported as {report.export.format}:", file=out)
+        print_export(report.export, as_json, out)
 
 
 def _summary(report: Report, opening: Iterable[str]) -> str:

@@ -28,6 +28,10 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 _PADDLEX_OPTIMIZATION_LEVEL = 3
 _ONEDNN_TOLERANCE = 0.01
+# In Paddle 3.3, oneDNN's int8 pooling, concatenation and matmul get wrong scales, so only convolutions may be in int8.
+INT8_OPERATORS = ("conv2d", "depthwise_conv2d", "fused_conv2d")
+# After this pass, a ReLU that follows the sum of two signed tensors saturates at half of its range.
+SATURATING_PASS = "conv_elementwise_add_onednn_fuse_pass"
 _WRONG = "computes wrongly"
 _ASCII_ONLY = "On Windows it opens only paths in ASCII. Use folders, and a TEMP, whose paths have no other characters."
 
@@ -114,10 +118,13 @@ class NativeEngine(OnnxRuntime):
         return NativeGraph(model).run_in_order
 
 
-def load_program(files: GraphFiles, onednn: bool = False, default_config: bool = False) -> LoadedGraph:
+def load_program(
+    files: GraphFiles, onednn: bool = False, default_config: bool = False, int8: bool = False
+) -> LoadedGraph:
     """Loads a program in Paddle Inference as PaddleX sets it up, with oneDNN's kernels or with Paddle's own.
 
     If `default_config` is set, it keeps the defaults of a new `Config` instead, which use oneDNN where Paddle has it.
+    `int8` adds oneDNN's int8 kernels, for a legacy program with quantizers.
     """
     from paddle import inference
 
@@ -132,6 +139,9 @@ def load_program(files: GraphFiles, onednn: bool = False, default_config: bool =
         if not default_config:
             if onednn:
                 config.enable_onednn()
+                if int8:
+                    config.enable_onednn_int8(set(INT8_OPERATORS))
+                    config.delete_pass(SATURATING_PASS)
             else:
                 config.disable_onednn()
             # In the new IR, oneDNN fails on an interpolation's scale, so a legacy program then stays in the old IR.

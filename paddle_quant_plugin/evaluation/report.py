@@ -257,7 +257,7 @@ class Report(BaseModel):
 
     `layers` and `kv_cache` count the layers of each kind. `stages` has a report for each model of a PaddleX pipeline.
     `private_notes` name the user's files, and `samples_page` is the path of a page that shows the user's samples, so
-    the quantized folder holds neither.
+    the quantized folder holds neither. `export` is the report of what `--export-to` has written.
     """
 
     verdict: Verdict | None = None
@@ -281,6 +281,7 @@ class Report(BaseModel):
     training: TrainingSummary | None = None
     work_dir: str | None = None
     samples_page: str | None = None
+    export: "ExportReport | None" = None
 
     def as_json(self) -> dict[str, Any]:
         return self.model_dump(exclude_defaults=True)

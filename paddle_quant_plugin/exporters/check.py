@@ -11,7 +11,8 @@ from ..evaluation.report import Fidelity
 from ..evaluation.tasks import Answer
 
 # With 8-bit activations, two correct outputs differ by the values that round the other way.
-_INT8_TOLERANCE = 0.1
+INT8_TOLERANCE = 0.1
+NOISE_MARGIN = 3  # An engine that rounds activations more coarsely may add this many times the noise that ours does.
 _TOLERANCE = 0.02
 _SCALE_TOLERANCE = 0.02
 _CHANCE_SHARE = 0.5  # of the noise is allowed as scale error, since in a small output noise can mimic a wrong scale
@@ -27,6 +28,12 @@ def measure_export(expected: Outputs, actual: Outputs) -> Fidelity:
     return measure(reference, lambda batch: Answer(task, actual[batch])).fidelity
 
 
+def largest_error(expected: Outputs, actual: Outputs) -> float:
+    """Returns the relative error of the output that is farthest off."""
+    pairs = zip(zip(*expected, strict=True), zip(*actual, strict=True), strict=True)
+    return max(squared_error(wanted, found).value ** 0.5 for wanted, found in pairs)
+
+
 def excessive_error(expected: Outputs, actual: Outputs, has_int8_activations: bool) -> float | None:
     """Returns the relative error of the first output that is too far off, if any is.
 
@@ -36,7 +43,7 @@ def excessive_error(expected: Outputs, actual: Outputs, has_int8_activations: bo
     for wanted, found in zip(zip(*expected, strict=True), zip(*actual, strict=True), strict=True):
         squared = squared_error(wanted, found)
         error = squared.value**0.5
-        if error > (_INT8_TOLERANCE if has_int8_activations else _TOLERANCE):
+        if error > (INT8_TOLERANCE if has_int8_activations else _TOLERANCE):
             return error
         # A wrong scale shows as the same factor on every value, which quantization noise hardly causes.
         pairs = [(one, other) for one, other in zip(wanted, found, strict=True) if one.shape == other.shape]

@@ -1,17 +1,19 @@
 """A quantized language model, taken apart into the separate projections that other formats name."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from .. import plugins
 from ..checkpoints.encoding import Tensors, encode_float
 from ..checkpoints.foreign.common import ForeignLayer
 from ..checkpoints.weight_files import write_weights
 from ..errors import QuantizationError
-from ..nn.surgery import join_path, relative_path
+from ..nn.surgery import is_within, join_path, relative_path
+from ..numerics.weight import QuantizedWeight
 from ..plugin_api import ModelView
 
 HEAD = "lm_head"
@@ -19,6 +21,7 @@ EMBEDDING = "embed_tokens"
 _FLOAT16_PEAKS = (1e-2, 6e4)  # between which float16 holds a dequantized embedding table closely enough
 
 ColumnSelection = np.ndarray | slice
+Matrix = QuantizedWeight | np.ndarray  # [inputs, outputs]
 
 
 @dataclass
@@ -36,39 +39,43 @@ class DecoderWeights:
     others: Tensors = field(default_factory=dict)
 
 
-def split_decoder(view: ModelView, format: str, families: Collection[str]) -> DecoderWeights:
-    """Returns a language model's tensors. It refuses a model outside the `families` that the `format` supports."""
-    matrices = [*view.layers, *view.float_matrices]
-    if not (view.family in families and HEAD in matrices and "head_dim" in view.config):
-        (model_class,) = view.config.get("architectures", [view.family])
-        raise QuantizationError(
-            f"{format} holds language models of the families {', '.join(families)}, and this is a "
-            f"{model_class}. Another language model runs from its folder, and an encoder or a CNN exports as onnx "
-            "or paddle."
-        )
+def split_blocks(view: ModelView, format: str) -> DecoderWeights:
+    """Returns a language model's tensors, without its embeddings and its head."""
+    table = plugins.registry("architectures")[view.family]
+    blocks = join_path(view.base_path, table.blocks)
+    if "head_dim" not in view.config:
+        raise QuantizationError(f"{format} holds only the usual blocks of {view.family}, and this model has others.")
     decoder = DecoderWeights()
-    embedding = join_path(view.base_path, EMBEDDING)
-    for name in matrices:
-        if name not in (HEAD, embedding):
+    for name in (*view.layers, *view.float_matrices):
+        if is_within(name, blocks):
             _add_projection(decoder, view, name)
     if not decoder.layers:
         raise QuantizationError(f"No projection is quantized, so {format} has nothing to hold. Use --scheme w4a16.")
-
-    table = _float_vocabulary_matrix(view, embedding)
-    head = _float_vocabulary_matrix(view, HEAD)
-    decoder.others[f"{EMBEDDING}.weight"] = table.T
-    if not np.array_equal(table, head):
-        decoder.float_matrices[HEAD] = head
     for name in view.tensors:
         if "norm" in name:
             decoder.others[relative_path(name, view.base_path)] = view.tensors[name]
     return decoder
 
 
+def split_decoder(view: ModelView, format: str) -> DecoderWeights:
+    """Returns a language model's tensors, with its embedding and any untied head in float."""
+    decoder = split_blocks(view, format)
+    table = _float_vocabulary_matrix(view, join_path(view.base_path, EMBEDDING))
+    head = _float_vocabulary_matrix(view, HEAD)
+    decoder.others[f"{EMBEDDING}.weight"] = table.T
+    if not np.array_equal(table, head):
+        decoder.float_matrices[HEAD] = head
+    return decoder
+
+
+def read_matrix(view: ModelView, name: str) -> Matrix:
+    return view.layers[name].weight() if name in view.layers else view.float_matrices[name]
+
+
 def _add_projection(decoder: DecoderWeights, view: ModelView, name: str) -> None:
     """Adds a layer to `decoder`, as several projections if it is a joint QKV or gate-and-up layer."""
     layer = view.layers.get(name)
-    weight = layer.weight() if layer else view.float_matrices[name]
+    weight = read_matrix(view, name)
     outputs = layer.outputs if layer else weight.shape[1]  # type: ignore[union-attr]
     for part, columns in _split_fused(view.config, relative_path(name, view.base_path), outputs):
         if isinstance(weight, np.ndarray):

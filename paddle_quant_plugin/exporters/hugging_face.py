@@ -8,6 +8,7 @@ import numpy as np
 
 from ..checkpoints.encoding import Tensors
 from ..checkpoints.foreign import awq, compressed_tensors
+from ..checkpoints.foreign.common import ForeignLayer, middle_code
 from ..datasets.samples import TokenSample
 from ..errors import QuantizationError
 from ..evaluation.report import Fidelity
@@ -20,7 +21,6 @@ from ..workflows.lookup import find_checkpoint
 from .check import excessive_error, measure_export
 from .decoder import EMBEDDING, HEAD, DecoderWeights, split_decoder, write_tensors
 
-FAMILIES = ("llama", "qwen2", "qwen3", "ernie4_5", "mistral", "gemma")
 _NOISE_TOKENS = 32
 
 _LMDEPLOY_AWQ_GROUPS = (128,)
@@ -43,7 +43,7 @@ def _hugging_face_name(name: str) -> str:
 
 def _write(job: Export, format: ModuleType, dtype: str) -> dict[str, Any]:
     """Writes and verifies the folder, and returns the report. `format` is the module that encodes the layers."""
-    decoder = split_decoder(job.quantized, format.METHOD, FAMILIES)
+    decoder = split_decoder(job.quantized, format.METHOD)
     if job.quantized.kv_cache:
         raise QuantizationError(f"{format.METHOD} cannot hold an int8 KV cache. Quantize again without +kvint8.")
     _zero_padding_row(job, decoder)
@@ -90,6 +90,11 @@ def _tensors(decoder: DecoderWeights, format: ModuleType) -> Iterator[Tensors]:
         yield {f"{_hugging_face_name(name)}.{suffix}": values for suffix, values in format.write(layer).items()}
 
 
+def _signed_codes(layer: ForeignLayer) -> np.ndarray:
+    """Returns a layer's integers. With int8 activations, 4-bit ones are stored in bytes, and read back as 8 bits."""
+    return layer.weight.codes.astype(np.int16) - middle_code(layer.weight.format.bits)
+
+
 def _read_back(job: Export, decoder: DecoderWeights, format: str) -> Fidelity:
     """Loads the export, and checks that its integers and its outputs match the quantized model."""
     if job.examples:
@@ -98,9 +103,9 @@ def _read_back(job: Export, decoder: DecoderWeights, format: str) -> Fidelity:
         ids = np.random.default_rng(0).integers(job.quantized.config["vocab_size"], size=_NOISE_TOKENS)
     sample = TokenSample(ids, np.zeros_like(ids))
     reloaded = find_checkpoint(Location(str(job.folder))).load()
-    layers = split_decoder(make_model_view(reloaded), format, FAMILIES).layers
+    layers = split_decoder(make_model_view(reloaded), format).layers
     has_same_integers = all(
-        np.array_equal(layer.weight.codes, layers[name].weight.codes) for name, layer in decoder.layers.items()
+        np.array_equal(_signed_codes(layer), _signed_codes(layers[name])) for name, layer in decoder.layers.items()
     )
     expected, actual = ([get_adapter(model).runner().run([sample])] for model in (job.model, reloaded))
     fidelity = measure_export(expected, actual)
@@ -141,6 +146,8 @@ def _vllm_warnings(decoder: DecoderWeights) -> Iterator[str]:
             "vLLM will not load this: it has no int8 activations with weights in groups. "
             "For it, quantize with --group-size -1 and no `bits`, or with --scheme w8a16."
         )
+    elif any(layer.activations != "float" and layer.weight.format.bits == 4 for layer in decoder.layers.values()):
+        yield "vLLM will not load this: it has no int8 activations with 4-bit weights. For it, quantize without `bits`."
     elif any(layer.weight.format.group_size not in _MARLIN_GROUPS for layer in grouped):
         yield "vLLM will not load this: it takes groups of 32, 64 or 128. For it, quantize with such a --group-size."
 

@@ -25,7 +25,6 @@ from ..runtime.staging import scratch_folder
 from ..workflows.dynamic.adapter import get_adapter
 from .decoder import EMBEDDING, HEAD, DecoderWeights, split_decoder, write_tensors
 
-FAMILIES = ("llama", "qwen2")
 _FIRST_READERS = ("q_proj", "o_proj", "gate_proj", "down_proj")  # PaddleNLP reads each input's scale from these
 _WEIGHT_SCALES = "weight_scales.json"
 _INPUT_SCALES = "act_scales.json"
@@ -41,7 +40,7 @@ _CONFIG_CHANGES = {
 def write_fused_inference(job: Export) -> dict[str, Any]:
     """Writes the weights, scale files and config, checks that PaddleNLP finds every scale, and returns the report."""
     view = job.quantized
-    decoder = split_decoder(view, "paddlenlp", FAMILIES)
+    decoder = split_decoder(view, "paddlenlp")
     _check_supported(view, decoder, any(getattr(layer, "window", None) for layer in find_attention_layers(job.model)))
     tensors = _tensors(view, decoder)
     size = write_tensors(job.folder, ({name: array} for name, array in tensors.items()), framework="np")

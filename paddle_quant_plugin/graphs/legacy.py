@@ -1,7 +1,7 @@
 """Edits `inference.pdmodel` and `__model__`, the static-graph program format before Paddle 3."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -102,6 +102,20 @@ class LegacyProgram(Program):
                 if operand is not None and slot.arguments and slot.arguments[0] in self.parameters:
                     transposed = any(each.b for each in op.attrs if each.name in _TRANSPOSE_ATTRIBUTES[operand])
                     yield WeightUse(slot.arguments[0], kind, channel_axis(kind, operand, transposed))
+
+    def _outputs(self) -> list[str]:
+        return [op.inputs[0].arguments[0] for op in self._main_block.ops if op.type == "fetch"]
+
+    def output_count(self) -> int:
+        return len(self._outputs())
+
+    def name_outputs(self, names: Sequence[str]) -> None:
+        renamed = dict(zip(self._outputs(), names, strict=False))
+        for variable in self._main_block.vars:
+            variable.name = renamed.get(variable.name, variable.name)
+        for op in self._ops():
+            for slot in (*op.inputs, *op.outputs):
+                slot.arguments[:] = [renamed.get(name, name) for name in slot.arguments]
 
     def store_integers(self, name: str, codes: np.ndarray, scales: np.ndarray) -> None:
         """Replaces a float parameter by integer `codes` and `scales`, and adds the operators that dequantize it."""

@@ -3,7 +3,6 @@
 The traced graph holds dequantized float weights. Each is recognized by its values, and replaced by its integers.
 """
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -11,31 +10,26 @@ import numpy as np
 import xxhash
 from onnx import NodeProto, TensorProto, helper
 
+from ..kernels.operands import Matrix
 from ..numerics.activations import ByteGrid
-from ..numerics.weight import QuantizedWeight, pack_nibbles
 from .gates import MAX_CODE
 from .layers import BIAS, WEIGHT, WeightedNode, find_layers
+from .matmuls import Arithmetic, MatmulWriter, Rows
 from .network import Network, attribute
-from .qdq import GraphWriter, shield_float_layers
-
-_MAX_BLOCK_SIZE = 64
-# MatMulNBits's accuracy levels. Level 4 gives each block of activations an int8 scale, as our CPU kernels do.
-_FLOAT_ARITHMETIC = 0
-_INT8_ARITHMETIC = 4
+from .qdq import shield_float_layers
 
 
 @dataclass(frozen=True)
 class TracedWeight:
     """A quantized weight, as integer `codes` and `scales`. `digest` is `digest_weight` of its dequantized values.
 
-    A linear layer also has its `matrix`, and the precision of its `activations`.
+    A linear layer also has its `matrix`.
     """
 
     digest: str
     codes: np.ndarray
     scales: np.ndarray
-    matrix: QuantizedWeight | None = None
-    activations: str = "static"
+    matrix: Matrix | None = None
 
 
 def digest_weight(values: np.ndarray) -> str:
@@ -71,11 +65,11 @@ def remove_fake_quantizers(network: Network) -> Network:
     return network
 
 
-class LoweringWriter(GraphWriter):
+class LoweringWriter(MatmulWriter):
     """Writes a traced graph with these `weights` in integers. `lowered` has the digests of the weights found."""
 
-    def __init__(self, network: Network, weights: Iterable[TracedWeight]) -> None:
-        super().__init__(network.copy())
+    def __init__(self, network: Network, weights: Iterable[TracedWeight], arithmetic: Arithmetic) -> None:
+        super().__init__(network.copy(), arithmetic, "linear")
         self._weights = {weight.digest: weight for weight in weights}
         self.lowered: set[str] = set()
         self._grids: dict[str, ByteGrid] = {}  # of the activations that have been quantized
@@ -143,53 +137,20 @@ class LoweringWriter(GraphWriter):
     def _add_layer(self, node: NodeProto, layer: WeightedNode | None, weight: TracedWeight) -> None:
         """Adds a matmul or a convolution with the best kernel that fits. A transposed convolution has no `layer`."""
         grid = self._grids.get(node.input[0])
-        matrix = weight.matrix
-        if layer and matrix and not (grid and matrix.format.symmetric and len(matrix.grid.scales) == 1):
-            self._add_blockwise_matmul(layer, matrix, weight.activations)
+        if layer and weight.matrix:
+            self._add_linear(layer, weight.matrix)
             return
         if layer and grid:
-            codes = weight.codes.reshape(len(weight.codes), -1).T if layer.is_convolution else weight.codes
-            # Full-range int8 weights would saturate without VNNI, and uint8 ones never do.
-            unsigned = matrix is not None and matrix.format.bits == 8
-            scales = weight.scales.ravel()
-            node.input[WEIGHT:] = self.add_layer_operands(layer, codes, scales, layer.bias, grid.step, unsigned)
+            codes = weight.codes.reshape(len(weight.codes), -1).T
+            node.input[WEIGHT:] = self.add_layer_operands(layer, codes, weight.scales.ravel(), layer.bias, grid.step)
         else:
             node.input[WEIGHT] = self.store_weight(node.input[WEIGHT], weight.codes, weight.scales)
         self.nodes.append(node)
 
-    def _add_blockwise_matmul(self, layer: WeightedNode, weight: QuantizedWeight, activations: str) -> None:
-        """Adds a linear layer as a MatMulNBits, which needs no static activation scale."""
-        inputs, outputs = weight.codes.shape
-        has_groups = len(weight.grid.scales) > 1
-        # MatMulNBits requires a power of two, and no block may straddle two groups.
-        block_size = math.gcd(weight.format.group_size, _MAX_BLOCK_SIZE) if has_groups else _MAX_BLOCK_SIZE
-        has_bias = len(layer.node.input) > BIAS
-        product = self.add(
-            "MatMulNBits",
-            [layer.input],
-            f"{layer.output}@product" if has_bias else layer.output,
-            _blockwise_operands(weight, block_size),
-            domain="com.microsoft",
-            K=inputs,
-            N=outputs,
-            bits=weight.format.bits,
-            block_size=block_size,
-            accuracy_level=_FLOAT_ARITHMETIC if activations == "int16" else _INT8_ARITHMETIC,
-        )
-        if has_bias:
-            self.add("Add", [product], layer.output, [np.array(layer.bias)])
-
-
-def _blockwise_operands(weight: QuantizedWeight, block_size: int) -> list[np.ndarray]:
-    """Returns MatMulNBits's packed weight [outputs, blocks, bytes], scales [outputs, blocks], and any zero points."""
-    inputs, outputs = weight.codes.shape
-    group_of_block = np.arange(0, inputs, block_size) // weight.format.group_length(inputs)
-    codes = np.pad(weight.codes, ((0, -inputs % block_size), (0, 0)))
-    zeros = weight.grid.zeros[group_of_block]
-    if weight.format.bits == 4:
-        codes = pack_nibbles(codes)
-        zeros = pack_nibbles(zeros)
-    operands = [codes.T.reshape(outputs, len(group_of_block), -1), weight.grid.scales[group_of_block].T]
-    if not weight.format.symmetric:
-        operands.append(zeros.T)
-    return [np.ascontiguousarray(each) for each in operands]
+    def _add_linear(self, layer: WeightedNode, matrix: Matrix) -> None:
+        """Adds a linear layer that quantizes its own input, which may have any number of axes."""
+        product = self.multiply(Rows(self.op("Reshape", layer.input, [-1, matrix.inputs])), matrix)
+        if len(layer.node.input) > BIAS:
+            product = self.op("Add", product, layer.bias)
+        shape = self.op("Concat", self.op("Shape", layer.input, end=-1), [matrix.outputs], axis=0)
+        self.add("Reshape", [product, shape], layer.output)

@@ -217,7 +217,6 @@ class PirProgram(Program):
         main_block[:] = [op for op in main_block if op["#"] != _FETCH] + kept
 
     def name_outputs(self, names: Sequence[str]) -> None:
-        """Names the first outputs. Any others keep their names."""
         for op, name in zip(self._ops(_FETCH), names, strict=False):
             _set_attribute(op, "name", name)
 

@@ -5,7 +5,7 @@ A parameter file holds dense tensors one after another, in the order of their na
 
 import math
 import struct
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -90,6 +90,12 @@ class Program(Protocol):
 
     def operators(self) -> set[str]:
         """Returns the names of the operators in every block."""
+
+    def output_count(self) -> int:
+        """Returns how many outputs the program has."""
+
+    def name_outputs(self, names: Sequence[str]) -> None:
+        """Names the first outputs. Any others keep their names."""
 
     def store_integers(self, name: str, codes: np.ndarray, scales: np.ndarray) -> None:
         """Replaces a parameter by integer codes × scales. Paddle Inference folds that product as it loads."""

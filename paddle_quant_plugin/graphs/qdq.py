@@ -18,7 +18,6 @@ from .layers import WEIGHT, WeightedNode, batch_norm_terms
 from .network import Network, subgraphs
 from .stored_weights import store_weight
 
-_UINT8_ZERO = 128
 _MAX_BIAS_CODE = 2**30  # half of int32's range, which leaves the other half for the sum of products
 _MIN_SCALE = np.float32(1e-15)
 # ONNX Runtime removes these beside a QuantizeLinear or a DequantizeLinear, or moves that node across them.
@@ -85,16 +84,15 @@ class GraphWriter:
         scales: np.ndarray,
         bias: np.ndarray,
         input_scale: float,
-        unsigned: bool = False,
     ) -> list[str]:
         """Adds the weight of a layer's integer kernel, and the bias unless the layer is a MatMul.
 
-        `codes` are int8 [inputs, outputs], and are stored as uint8 if `unsigned`. `scales` and `bias` are per output.
+        `codes` are int8 [inputs, outputs]. `scales` and `bias` are per output.
         """
         codes = layer.reshape_to_weight(codes)
         if layer.node.op_type == "MatMul":
-            return [self._add_weight(layer.name, codes, scales, layer.output_axis, unsigned)]
-        return self.add_weight_and_bias(layer.name, codes, scales, bias, input_scale, layer.output_axis, unsigned)
+            return [self._add_weight(layer.name, codes, scales, layer.output_axis)]
+        return self.add_weight_and_bias(layer.name, codes, scales, bias, input_scale, layer.output_axis)
 
     def add_weight_and_bias(
         self,
@@ -104,24 +102,21 @@ class GraphWriter:
         bias: np.ndarray,
         input_scale: float,
         axis: int = 0,
-        unsigned: bool = False,
     ) -> list[str]:
         """Adds an integer kernel's weight, with its outputs along `axis`, and its bias."""
         # The bias is int32, with the scale input_scale × scale. Raise any scale too small for the bias to fit.
         scales_to_fit_bias = np.abs(bias) / np.float32(input_scale * _MAX_BIAS_CODE)
         new_scales = np.maximum(np.maximum(scales, scales_to_fit_bias), _MIN_SCALE)
         shrinking = (scales / new_scales).reshape(-1, *[1] * (codes.ndim - 1 - axis))
-        weight = self._add_weight(name, np.rint(codes * shrinking).astype(np.int8), new_scales, axis, unsigned)
+        weight = self._add_weight(name, np.rint(codes * shrinking).astype(np.int8), new_scales, axis)
 
         bias_scales = new_scales * np.float32(input_scale)
         bias_codes = np.rint(bias / bias_scales.astype(np.float64)).astype(np.int32)
         stored = self.network.add_constant(f"{name}.bias@int32", bias_codes)
         return [weight, self.add("DequantizeLinear", [stored], f"{stored}.float", [bias_scales], axis=0)]
 
-    def _add_weight(self, name: str, codes: np.ndarray, scales: np.ndarray, axis: int, unsigned: bool) -> str:
-        if unsigned:
-            codes = codes.view(np.uint8) ^ _UINT8_ZERO  # flipping the sign bit adds 128
-        zeros = np.full(len(scales), _UINT8_ZERO if unsigned else 0, codes.dtype)
+    def _add_weight(self, name: str, codes: np.ndarray, scales: np.ndarray, axis: int) -> str:
+        zeros = np.zeros(len(scales), codes.dtype)
         stored = self.network.add_constant(f"{name}@{codes.dtype}", codes)
         return self.add("DequantizeLinear", [stored], f"{stored}.float", [scales, zeros], axis=axis)
 

@@ -9,7 +9,6 @@ import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-import numpy as np
 import pydantic
 from paddle.nn import Layer
 from paddlenlp.generation import GenerationConfig
@@ -67,20 +66,8 @@ _OPTIONAL_FILES = (
 # Taskflow's knowledge mining tasks (WordTag and NPTag) read these.
 _KNOWLEDGE_MINING_FILES = ("tags.txt", "termtree_type.csv", "termtree_data", "spo_config.pkl", "name_category_map.json")
 _DENSE_MODULE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
-_DEFAULT_POOLING = "1_Pooling/config.json"
+DEFAULT_POOLING = "1_Pooling/config.json"
 
-Pool = Callable[[np.ndarray], np.ndarray]
-
-# The pooling functions, in the order in which sentence-transformers concatenates their outputs. Each key holds the name
-# of the config's flag, and the value of the newer `pooling_mode`.
-_POOLS: dict[tuple[str, str], Pool] = {
-    ("cls_token", "cls"): lambda states: states[0],
-    ("max_tokens", "max"): lambda states: states.max(0),
-    ("mean_tokens", "mean"): lambda states: states.mean(0),
-    ("mean_sqrt_len_tokens", "mean_sqrt_len_tokens"): lambda states: states.sum(0) / np.sqrt(len(states)),
-    ("weightedmean_tokens", "weightedmean"): lambda states: np.average(states, 0, np.arange(1, len(states) + 1)),
-    ("lasttoken", "lasttoken"): lambda states: states[-1],
-}
 _ClassNames = pydantic.TypeAdapter(dict[int, str], config=pydantic.ConfigDict(coerce_numbers_to_str=True))
 
 
@@ -92,11 +79,11 @@ def download_companions(download: Callable[[str], Path | None]) -> dict[str, Pat
 
 def find_companions(folder: Path) -> dict[str, Path]:
     """Returns the folder's files that a loader reads, with its licence and its model card."""
-    found = needed_files(folder, (*ESSENTIAL_FILES, *_OPTIONAL_FILES, *_KNOWLEDGE_MINING_FILES, _DEFAULT_POOLING))
+    found = needed_files(folder, (*ESSENTIAL_FILES, *_OPTIONAL_FILES, *_KNOWLEDGE_MINING_FILES, DEFAULT_POOLING))
     return found | needed_files(folder, _list_module_files(found)) | licence_and_card(folder)
 
 
-def _read_modules(companions: Mapping[str, Path]) -> dict[str, str]:
+def read_modules(companions: Mapping[str, Path]) -> dict[str, str]:
     """Returns the class name of each sentence-transformers module, by its folder."""
     if MODULES_NAME not in companions:
         return {}
@@ -111,25 +98,10 @@ def _list_module_files(companions: Mapping[str, Path]) -> list[str]:
     """Returns the names that the files of the sentence-transformers modules may have."""
     return [
         f"{folder}/{name}"
-        for folder, kind in _read_modules(companions).items()
+        for folder, kind in read_modules(companions).items()
         if re.fullmatch(r"\d+_\w+", folder)
         for name in (_DENSE_MODULE_FILES if kind == "Dense" else ["config.json"])
     ]
-
-
-def read_pooling(companions: Mapping[str, Path]) -> Pool | None:
-    """Returns the function that pools a text's hidden states into its embedding, or None if the files name none."""
-    folder = next((folder for folder, kind in _read_modules(companions).items() if kind == "Pooling"), None)
-    path = companions.get(f"{folder}/config.json" if MODULES_NAME in companions else _DEFAULT_POOLING)
-    if path is None:
-        return None
-    settings = read_json(path)
-    named = np.ravel(settings.get("pooling_mode") or []).tolist()
-    pools = [pool for (flag, name), pool in _POOLS.items() if name in named or settings.get(f"pooling_mode_{flag}")]
-    if len(pools) < max(1, len(named)):
-        known = ", ".join(name for _, name in _POOLS)
-        raise QuantizationError(f"{path} names no pooling that paddle-quant-plugin knows: {known}.")
-    return lambda states: np.concatenate([pool(states) for pool in pools])
 
 
 def read_class_names(model: Layer, companions: Mapping[str, Path]) -> dict[int, str]:

@@ -50,7 +50,7 @@ class Tokenizer:
     """
 
     def __init__(self, files: ModelFiles | None = None, host: PretrainedTokenizerBase | None = None) -> None:
-        self._settings = _read_settings(files.companions if files else {})
+        self._settings = read_settings(files.companions if files else {})
         self._fast: tokenizers.Tokenizer = None
         self._host: PretrainedTokenizerBase = host
         self._has_files = files is not None
@@ -206,7 +206,7 @@ class _TokenizerSettings(pydantic.BaseModel):
         return {role: token if isinstance(token, str) else token.content for role, token in tokens.items()}
 
 
-def _read_settings(files: Mapping[str, Path]) -> _TokenizerSettings:
+def read_settings(files: Mapping[str, Path]) -> _TokenizerSettings:
     """Reads the settings from a model's files, all of which are optional.
 
     Of several chat templates, it keeps the one named "default".
@@ -242,7 +242,7 @@ def _check_templates_and_blank_paths(files: Mapping[str, Path]) -> dict[str, Non
     Returns config overrides that blank each setting which names an existing path, since PaddleNLP would open that path
     even outside the model's folder.
     """
-    template = _read_settings(files).chat_template
+    template = read_settings(files).chat_template
     for part in template.values() if isinstance(template, dict) else [template]:
         for source in part if isinstance(part, list) else [part]:
             if isinstance(source, str):
@@ -297,7 +297,7 @@ def load_from_vocabulary(folder: Path, **options: object) -> PretrainedTokenizer
     files = {path.name: path for path in folder.iterdir()}
     if files.keys().isdisjoint(VOCABULARIES):
         raise QuantizationError(f"{folder} has no tokenizer. Save the model's own into it, with its save_pretrained.")
-    settings = _read_settings(files)
+    settings = read_settings(files)
     max_length = int(min(sys.maxsize, settings.model_max_length or settings.max_len or 0))
     stored = settings.special_tokens | {"model_max_length": max_length, "padding_side": settings.padding_side}
     options = {name: value for name, value in stored.items() if value} | options

@@ -37,14 +37,14 @@ class _IntegerWeight(Layer):
 class _TraceableLayer(Layer):
     """The replacement of a quantized linear layer or embedding, in plain operators."""
 
-    def __init__(self, layer: QuantizedLayer, integers: _IntegerWeight) -> None:
+    def __init__(self, layer: QuantizedLayer, integers: _IntegerWeight, rounds: bool) -> None:
         super().__init__()
         self.integers = integers
         self.bias = layer.bias
         self.is_table = layer.spec.kind == "embedding"
         padding_id = getattr(layer, "_padding_idx", None)
         self._padding_idx = None if padding_id is None else padding_id % layer.spec.outputs
-        is_static = layer.spec.activations == "static"
+        is_static = rounds and layer.spec.activations == "static"
         self.rounding = StaticFakeQuant(ByteGrid(layer.step, _MIDDLE_CODE), symmetric=True) if is_static else None
 
     @property
@@ -63,7 +63,10 @@ class _TraceableLayer(Layer):
 
 
 def make_traceable(model: Layer, for_onnx: bool) -> Layer:
-    """Returns a copy of the model that can be traced, in eval mode. Tied layers still share their integers."""
+    """Returns a copy of the model that can be traced, in eval mode. Tied layers still share their integers.
+
+    If it is `for_onnx`, linear layers do not round their inputs, since the ONNX writer does.
+    """
     model = copy_model(model)
     remove_overrides(model)  # removes the fused path, whose native calls cannot be traced
     integers: dict[int, _IntegerWeight] = {}
@@ -72,7 +75,7 @@ def make_traceable(model: Layer, for_onnx: bool) -> Layer:
         if isinstance(layer, QuantizedLayer):
             if id(layer.qweight) not in integers:
                 integers[id(layer.qweight)] = _IntegerWeight(layer.matrix().unpack())
-            replacements[layer] = _TraceableLayer(layer, integers[id(layer.qweight)])
+            replacements[layer] = _TraceableLayer(layer, integers[id(layer.qweight)], rounds=not for_onnx)
     model = replace_everywhere(model, replacements)
     for layer in model.sublayers():
         if isinstance(layer, StaticFakeQuant):

@@ -8,6 +8,7 @@ from ..errors import QuantizationError
 _MODULES = {
     "paddlenlp": ("paddlenlp", "tokenizers"),
     "onnx": ("onnx", "onnxruntime"),
+    "gguf": ("gguf",),
     "paddlex": ("paddlex", "cv2", "shapely", "rapidfuzz"),
     "documents": ("paddlex", "cv2", "rapidfuzz", "einops"),
 }

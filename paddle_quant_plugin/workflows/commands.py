@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..errors import QuantizationError
-from ..evaluation.report import Report
+from ..evaluation.report import ExportReport, Report
 from ..evaluation.report_files import write_samples_page
 from ..evaluation.verdict import grade_by_stages
 from ..manifest import BaseManifest, read_manifest
@@ -22,6 +22,7 @@ from .advice import CommandLine, advise
 from .backend import Backend, Job, StoredModel
 from .data import OVERLAP_NOTE, choose_data
 from .dynamic.chat import ChatRequest, Generated, chat
+from .export import default_export_folder, export_to_folder
 from .lookup import find_checkpoint, find_model
 from .sequence import evaluate_result, quantize_into_work_dir
 
@@ -42,6 +43,8 @@ def quantize_to_folder(location: Location, recipe: Recipe, job: Job, open_model:
     staging = Staging(job.work_dir, job.overwrite)
     if job.ranks.rank == 0 and not os.path.exists(location.model):
         staging.check()  # before a long download
+    if job.ranks.rank == 0 and recipe.export_to:
+        Staging(default_export_folder(job.work_dir, recipe.export_to), job.overwrite).check()
     with solving_on(job.device), scratch_folder() as scratch:
         stored = find_model(location)
         recipe = override_recipe(stored.own_recipe(), recipe, job.given)
@@ -50,7 +53,19 @@ def quantize_to_folder(location: Location, recipe: Recipe, job: Job, open_model:
     if report:
         report.notes += report.private_notes
         report.samples_page = write_samples_page(staging.target, report, job.log())
+    if report and recipe.export_to:
+        report.export = _export_result(job, recipe, recipe.export_to)
     return report
+
+
+def _export_result(job: Job, recipe: Recipe, format: str) -> ExportReport:
+    """Exports the result that has just been written, and checks that on the same evaluation data."""
+    data = Recipe(**{name: getattr(recipe, name) for name in ("eval", "text_column", "encoding")})
+    target = default_export_folder(job.work_dir, format)
+    try:
+        return export_to_folder(Location(str(job.work_dir)), target, job.overwrite, format, recipe=data)
+    except QuantizationError as error:
+        raise QuantizationError(f"{job.work_dir} was written, but not its export. {error}") from None
 
 
 def evaluate(

@@ -17,7 +17,7 @@ from ..nn.copying import copy_model
 from ..nn.layers import QuantizedLayer
 from ..nn.state import find_state, is_being_prepared
 from ..plugin_api import Export, Location, ModelView
-from ..recipe import Recipe, describe_invalid
+from ..recipe import Recipe, describe_invalid, make_recipe
 from ..result_files import redact_data_paths
 from ..runtime.devices import default_device
 from ..runtime.staging import Staging
@@ -32,6 +32,7 @@ from .lookup import find_checkpoint
 
 _log = logging.getLogger(__name__)
 _CHECKED_SAMPLES = 32
+_CHECKED_TOKENS = 128  # in each sample
 _BATCH_SIZE = 4
 
 
@@ -49,7 +50,7 @@ def export(
     Args:
         model: A quantized model, or its folder.
         work_dir: The folder to write.
-        format: "paddle", "onnx", "compressed-tensors", "awq", "paddlenlp", or a plugin's.
+        format: "paddle", "paddle-int8", "onnx", "gguf", "compressed-tensors", "awq", "paddlenlp", or a plugin's.
         input_spec: For a graph, an `InputSpec` or a tensor for each input. A PaddleNLP encoder needs none, nor does
             a model with `examples`.
         examples: Batches to check the export on. By default, it is checked on built-in text or on noise.
@@ -110,6 +111,8 @@ def export_to_folder(
                 examples = _read_text_batches(model, checkpoint, recipe or Recipe())
         if is_being_prepared(model):
             raise QuantizationError("The model is still being calibrated or trained. Call convert(model) first.")
+        if input_spec is None:
+            exporter.check(model)
         if any(layer.spec.rotated for layer in _quantized_layers(model)):
             raise QuantizationError(
                 f"The model's weights are rotated, and the format {format} cannot rotate their inputs. "
@@ -117,7 +120,7 @@ def export_to_folder(
             )
 
         state = find_state(model)
-        companions = get_adapter(model).exported_files(state.companions) if state else {}
+        companions = {name: path for name, path in state.companions.items() if path.exists()} if state else {}
         view = make_model_view(model)
         with staging.publishing() as folder:
             findings = exporter.write(Export(model, folder, companions, input_spec, examples, view))
@@ -126,15 +129,21 @@ def export_to_folder(
     return report
 
 
+def default_export_folder(result: Path, format: str) -> Path:
+    """Returns the folder for the export of a quantized folder, beside that."""
+    return Path(f"{os.path.normpath(result if result.name not in ('', '..') else result.resolve())}-{format}")
+
+
 def _make_report(findings: dict[str, Any], view: ModelView, format: str) -> ExportReport:
     """Completes the report fields that an exporter has returned (`findings`) with facts about the model."""
+    layers = {name: layer for name, layer in view.layers.items() if name not in findings.get("float_layers", ())}
     facts: dict[str, Any] = {
         "format": format,
         "source": None,
         "recipe": redact_data_paths(view.recipe),
         "calibration": None,
-        "layers": Counter(f"int{layer.format.bits}" for layer in view.layers.values()),
-        "per_layer": {name: LayerReport(bits=layer.format.bits, error=None) for name, layer in view.layers.items()},
+        "layers": Counter(f"int{layer.format.bits}" for layer in layers.values()),
+        "per_layer": {name: LayerReport(bits=layer.format.bits, error=None) for name, layer in layers.items()},
         "float_layers": {},
         "size": Size(bytes=findings.get("bytes", 0)),
         "notes": [],
@@ -152,7 +161,7 @@ def _make_report(findings: dict[str, Any], view: ModelView, format: str) -> Expo
 def _read_text_batches(model: Layer, checkpoint: Checkpoint, recipe: Recipe) -> list[dict[str, Any]] | None:
     """Returns padded batches of the evaluation text, or None unless this is a text model and there is such text."""
     runner = get_adapter(model).runner()
-    reader = runner.reader(recipe, checkpoint.tokenizer())
+    reader = runner.reader(make_recipe(recipe, eval_seqlen=_CHECKED_TOKENS), checkpoint.tokenizer())
     if not isinstance(runner, TextRunner) or reader.data(Purpose.EVALUATION) is None:
         return None
     samples = read_samples(reader, Purpose.EVALUATION, None)[:_CHECKED_SAMPLES]

@@ -22,7 +22,7 @@ from ...checkpoints.assemble import disassemble
 from ...checkpoints.weight_files import SHARD_BYTES
 from ...errors import QuantizationError
 from ...evaluation.tasks import LANGUAGE_MODEL, SEQUENCE_CLASSIFICATION, SPAN_EXTRACTION
-from ...importers.companions import ESSENTIAL_FILES, load_generation_config
+from ...importers.companions import load_generation_config, read_class_names
 from ...importers.folder_kinds import CONFIG_MARKER, ModelName
 from ...importers.hugging_face.attention import prepare_attention_mask_for_generation
 from ...importers.hugging_face.config import (
@@ -177,14 +177,20 @@ class PaddleNLPAdapter(Adapter):
 
     def portable_config(self) -> dict[str, Any]:
         """Returns the model's config in Hugging Face's terms, for exports."""
-        return to_hugging_face_config(self.model, self._find_transformer())
+        config = to_hugging_face_config(self.model, self._find_transformer())
+        if "Classification" in type(self.model).__name__:
+            state = find_state(self.model)
+            labels = read_class_names(self.model, state.companions if state else {})
+            config["id2label"] = {str(index): label for index, label in labels.items()}
+            config["label2id"] = {label: index for index, label in labels.items()}
+        return config
 
     def input_specs(self) -> list[InputSpec]:
         """Returns the inputs of the model's exported graph. Raises for a language model."""
         if find_task(self.model) is LANGUAGE_MODEL:
             raise QuantizationError(
                 "A language model does not export as a graph. Use its folder. Some families also export as "
-                "compressed-tensors or awq."
+                "gguf, compressed-tensors or awq."
             )
         parameters = inspect.signature(type(self.model).forward).parameters
         return [InputSpec([None, None], "int64", name) for name in _GRAPH_INPUTS if name in parameters]
@@ -197,9 +203,8 @@ class PaddleNLPAdapter(Adapter):
             return ("start_prob", "end_prob")
         return ("start_logits", "end_logits") if find_task(self.model) is SPAN_EXTRACTION else ("logits",)
 
-    def exported_files(self, companions: Mapping[str, Path]) -> dict[str, Path]:
-        """Returns the companion files that go into an export: only those without which the model cannot be used."""
-        return super().exported_files({name: path for name, path in companions.items() if name in ESSENTIAL_FILES})
+    def sentence_head(self, companions: Mapping[str, Path]) -> Layer | None:
+        return describe_text_model(self.model, None, companions).pool if self.model.base_model is self.model else None
 
     def for_export(self) -> Layer:
         """Returns a copy of the model to trace into a graph, which returns plain tensors and no KV cache."""

@@ -36,6 +36,7 @@ from ...importers.hugging_face.config import (
 from ...importers.locate import ModelFiles, locate
 from ...importers.lora import LoRA
 from ...importers.quantized_folders import import_quantized_folder
+from ...importers.sentence_modules import read_sentence_head
 from ...importers.tokenizer import Tokenizer, fetch_built_in_tokenizer
 from ...manifest import Manifest, read_manifest
 from ...nn.surgery import tensor_aliases
@@ -285,7 +286,7 @@ def _find_model_class(config: ModelConfig, files: Mapping[str, Path]) -> type[Pr
     is_model_class = isinstance(found, type) and issubclass(found, PretrainedModel)
     if is_model_class:
         # An embedding model's config may still name the class that it was trained from, whose head it lacks.
-        is_embedding_model = found.__name__.endswith("ForMaskedLM") and companions.read_pooling(files)
+        is_embedding_model = found.__name__.endswith("ForMaskedLM") and read_sentence_head(files)
         return found.base_model_class if is_embedding_model else found
     if "moe" in name.lower():
         raise qwen3_ernie.mixture_of_experts_error(name)

@@ -15,7 +15,8 @@ from ...calibration.stream import SampleBatch
 from ...datasets.samples import TokenSample
 from ...evaluation import tasks
 from ...evaluation.tasks import Task
-from ...importers.companions import read_class_names, read_pooling
+from ...importers.companions import read_class_names
+from ...importers.sentence_modules import read_sentence_head
 from ...importers.tokenizer import Tokenizer
 from ...nn.fused.transformer import Transformer
 from ...nn.tensors import to_tensor
@@ -94,7 +95,7 @@ def describe_text_model(model: Layer, transformer: Transformer | None, companion
     """
     config = model.config
     task = find_task(model)
-    pool = read_pooling(companions)
+    pool = read_sentence_head(companions)
     if pool and task is tasks.FEATURES and model.base_model is model:
         task = tasks.TEXT_EMBEDDING
     causal = task is tasks.LANGUAGE_MODEL

@@ -68,6 +68,12 @@ _SHARED_SETTINGS = (
     "use_sliding_window",
     "max_window_layers",
     "layer_types",
+    "type_vocab_size",
+    "layer_norm_eps",
+    "problem_type",
+    # These name a reranker's activation.
+    "sentence_transformers",
+    "sbert_ce_default_activation_function",
 )
 
 

@@ -34,9 +34,9 @@ _PER_TOKEN = ("input_ids", "token_type_ids", "position_ids", "attention_mask")
 _CONFIG_OPTIONS = ("return_dict", "output_hidden_states", "output_attentions", "use_cache")
 
 
-def computing_padding() -> contextlib.AbstractContextManager[None]:
+def computing_padding(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
     """Temporarily computes padding too, so that every position holds what the host or an exported graph gives it."""
-    return set_context(_skips_padding, False)
+    return set_context(_skips_padding, not enabled)
 
 
 class Packing:

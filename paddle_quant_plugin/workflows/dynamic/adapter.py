@@ -117,9 +117,9 @@ class Adapter:
         """Returns names for the first outputs of the model's exported graph."""
         return ()
 
-    def exported_files(self, companions: Mapping[str, Path]) -> dict[str, Path]:
-        """Returns the companion files that go into an export."""
-        return {name: path for name, path in companions.items() if path.exists()}
+    def sentence_head(self, companions: Mapping[str, Path]) -> Layer | None:
+        """Returns what makes an embedder's vectors from its hidden states and its attention mask."""
+        return None
 
     def for_export(self) -> Layer:
         """Returns the model, or a copy of it that gives only the outputs that its exported graph should have."""

@@ -35,7 +35,7 @@ from ...runtime.model_folders import licence_and_card, needed_files
 from ...runtime.ranks import Ranks
 from ..backend import Backend, Job, Promotable, ReloadedModel, Solution, Step, Workspace
 from ..data import DataSplits, SampleReader
-from .auto import has_fixed_bits, resolve_auto
+from .auto import allowed_bits, resolve_auto
 from .building import build_model, write_folder
 from .plan import int8_cache_error, plan_layers
 from .promotions import (
@@ -93,6 +93,8 @@ class DynamicBackend(Backend):
 
     def plan(self) -> None:
         """Sets `manifest`, which gives each layer a format or a reason to stay in float."""
+        if self.recipe.export_to:
+            plugins.lookup("exporters", self.recipe.export_to).check(self.float_model.model)
         if self.writes_files or needs_calibration(self.recipe):
             self.source.fetch_tokenizer(self._scratch)
         self.recipe = resolve_auto(self.recipe, self.streams.is_language_model)
@@ -135,7 +137,7 @@ class DynamicBackend(Backend):
         plugins.kernels()  # warns now if only the slow NumPy kernels are available
         if manifest.kv_cache and self.streams.transformer is None:
             raise int8_cache_error(self.streams.why_not_fused)
-        may_promote = has_budget(self.recipe) and not has_fixed_bits(self.recipe)
+        may_promote = has_budget(self.recipe) and len(allowed_bits(self.recipe)) > 1
         return ModelSolver(
             *(self.streams, self.recipe, manifest, samples, ranks, scratch, folder, self.gradients),
             keeps_float_copies=may_promote,
@@ -203,7 +205,10 @@ class DynamicSolution(Promotable):
                 cast(TextRunner, self._build_trial()), self._store.tensors, self._solver.samples, backend.recipe.seed
             )
         streams = backend.streams
-        return rank_promotions(backend.manifest, self._store, streams.adapter.tables(), streams.is_language_model)
+        widths = allowed_bits(backend.recipe)
+        return rank_promotions(
+            backend.manifest, self._store, streams.adapter.tables(), streams.is_language_model, widths
+        )
 
     @functools.cached_property
     def _promotions(self) -> list[Promotion]:

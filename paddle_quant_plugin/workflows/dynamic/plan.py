@@ -189,7 +189,8 @@ class _Planner:
             format = WeightFormat(4, recipe.group_size or _DEFAULT_GROUP_SIZE, symmetric=False)
         amplifies_errors = kind == "linear" and self._adapter.amplifies_errors(name)
         if format == WeightFormat(8) and (amplifies_errors or self._has_vocabulary_outliers(kind, in_base)):
-            format = WeightFormat(8, recipe.group_size or _DEFAULT_GROUP_SIZE, symmetric=False)
+            # Other engines take 8 bits only without zero points.
+            format = WeightFormat(8, recipe.group_size or _DEFAULT_GROUP_SIZE, symmetric=recipe.export_to is not None)
         return replace(format, symmetric=True) if recipe.symmetric else format
 
     def tie(self, sharers: list[str]) -> None:

@@ -6,7 +6,7 @@ Promoted weights are made from the float copies that the solver has kept.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -75,19 +75,21 @@ def _group_layers(manifest: Manifest, tables: Sequence[BoundTable]) -> list[Laye
 
 
 def rank_promotions(
-    manifest: Manifest, store: SolvedPartStore, tables: Sequence[BoundTable], decodes: bool
+    manifest: Manifest, store: SolvedPartStore, tables: Sequence[BoundTable], decodes: bool, widths: Collection[int]
 ) -> list[Promotion]:
-    """Returns every possible promotion, the largest gain first.
+    """Returns every possible promotion to one of the `widths` or to float, the largest gain first.
 
     Decoding is bound by memory bandwidth. Unless the model `decodes`, 5 and 6 bits multiply as fast as 8 only without
     groups.
     """
     groups = _group_layers(manifest, tables)
-    promotions = [promotion for layers in groups for promotion in _list_promotions(layers, manifest, store, decodes)]
+    promotions = [each for layers in groups for each in _list_promotions(layers, manifest, store, decodes, widths)]
     return sorted(promotions, key=lambda promotion: -promotion.gain)
 
 
-def _list_promotions(layers: Layers, manifest: Manifest, store: SolvedPartStore, decodes: bool) -> Iterator[Promotion]:
+def _list_promotions(
+    layers: Layers, manifest: Manifest, store: SolvedPartStore, decodes: bool, widths: Collection[int]
+) -> Iterator[Promotion]:
     """Yields one group's promotions: its 4-bit layers get more bits, and then all go to float."""
     specs = {name: manifest.layers[name] for name in layers}
     # If only the transformer blocks were measured, an embedding or a head is judged by its weight's error.
@@ -97,7 +99,7 @@ def _list_promotions(layers: Layers, manifest: Manifest, store: SolvedPartStore,
     noise = 1.0
     has_groups = any(spec.format.group_size != PER_CHANNEL for spec in narrow.values())
     for bits in (*MIDDLE_BITS, 8) if decodes or not has_groups or _is_looked_up(layers, manifest) else (8,):
-        if not narrow or not all(_can_widen(spec.format, bits) for spec in narrow.values()):
+        if bits not in widths or not narrow or not all(_can_widen(spec.format, bits) for spec in narrow.values()):
             continue
         wider = {name: replace(spec, format=_widen_format(spec.format, bits)) for name, spec in narrow.items()}
         added_bytes = sum(wider[name].stored_bytes - specs[name].stored_bytes for name in narrow)
@@ -270,15 +272,11 @@ def _forward_with_probe(
     return output + probe * lost
 
 
-def _random_projection(
-    output: Any, pool: Callable[[np.ndarray], np.ndarray] | None, random: np.random.Generator
-) -> paddle.Tensor:
+def _random_projection(output: Any, pool: Layer | None, random: np.random.Generator) -> paddle.Tensor:
     """Returns the sum of a model's first output, or of the embedding that `pool` makes of it, with random signs."""
     values = (output if isinstance(output, paddle.Tensor) else output[0]).astype("float32")
-    if pool:
-        tokens = values.shape[1]
-        weights = pool(np.eye(tokens, dtype=np.float32))[:tokens]  # what the pooling takes of each token
-        values = paddle.matmul(to_tensor(weights[None]), values[0])
+    if pool is not None:
+        values = pool(values, paddle.ones(values.shape[:2]))
     return (values * to_tensor(random.choice(np.array([-1, 1], np.float32), values.shape))).sum()
 
 

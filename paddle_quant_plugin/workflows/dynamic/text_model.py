@@ -7,11 +7,12 @@ report's examples.
 import ast
 import contextlib
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from paddle.nn import Layer
 
 from ...datasets.records import is_number
 from ...datasets.samples import LabelledPassage, TokenAnnotation, TokenSample
@@ -20,6 +21,7 @@ from ...evaluation import tasks
 from ...evaluation.metrics import FoundItems, PassageScore, PooledEmbedding
 from ...evaluation.questions import TokenSpan, find_answer
 from ...evaluation.tasks import Answer, Task
+from ...nn.tensors import to_tensor
 
 SHORT_TOKENS = 64  # the length of a random sample, and of the sample that traces the model's layout
 _LEVEL_SEPARATOR = "##"  # PaddleNLP joins the levels of a hierarchical label with it
@@ -47,7 +49,7 @@ class TextModel:
         has_token_types: Whether it tells the two texts of a pair apart.
         class_names: The names that its config gives, which may be fewer than `class_count`.
         predicts_tokens: Its classes are its vocabulary.
-        pool: Makes a text's embedding from its hidden states, [tokens, width].
+        pool: Makes the texts' embeddings from their hidden states and their attention mask.
     """
 
     task: Task
@@ -60,7 +62,7 @@ class TextModel:
     class_count: int
     class_names: Mapping[int, str]
     predicts_tokens: bool
-    pool: Callable[[np.ndarray], np.ndarray] | None = None
+    pool: Layer | None = None
 
     @property
     def short_length(self) -> int:
@@ -146,7 +148,8 @@ def text_answer(model: TextModel, sample: TokenSample, outputs: list[np.ndarray]
     logits = np.concatenate(rows) if len(rows) > 1 else rows[0]
     if task is tasks.TEXT_EMBEDDING:
         assert model.pool
-        return Answer(task, PooledEmbedding(model.pool(logits), logits))
+        (vector,) = model.pool(to_tensor(logits[None]), to_tensor(np.ones((1, len(logits)), np.float32))).numpy()
+        return Answer(task, PooledEmbedding(vector, logits))
     if task is tasks.LANGUAGE_MODEL:
         next_token = int(logits[:PROMPT_TOKENS][-1].argmax())
         return Answer(task, logits[:-1], truth=sample.ids[1:], brief=(next_token,))

@@ -71,7 +71,12 @@ def require_static_scheme(recipe: Recipe) -> Scheme:
     scheme = weight_scheme(recipe)
     if not scheme or has_int8_cache(recipe) or scheme.weights.bits == 4:
         raise QuantizationError(f"A static model takes the scheme w8a8, w8a16 or w16, not {recipe.scheme}.")
-    for name in ("group_size", "bits", "max_size", "rotate", "export_to"):
+    if recipe.export_to:
+        raise QuantizationError(
+            "A static model needs no export: its result is an ONNX graph in w8a8, and else a Paddle program. "
+            "Leave --export-to out, or quantize the dynamic-graph model."
+        )
+    for name in ("group_size", "bits", "max_size", "rotate"):
         if getattr(recipe, name) not in (None, {}, -1, False):
             raise QuantizationError(f"The option {name} does not apply to a static model. Leave it out.")
     if not quantizes_activations(recipe) and recipe.algorithm not in ("auto", "rtn"):

@@ -15,6 +15,7 @@ from pictures import error, noise, run_onnx, run_paddle
 import paddle_quant_plugin as pq
 
 SHAPE = (8, 3, 32, 32)
+STATIC = {"static_activations": True, "calib": list(tiny.ids(4, 32).numpy())}
 
 
 def block(inputs, outputs):
@@ -179,6 +180,7 @@ def test_an_encoders_outputs_are_named_and_hold_no_cache(tmp_path, family, kind,
         ("compressed-tensors", {"scheme": "w4a16", "group_size": 16}, {"lmdeploy": "128 or 32", "vLLM": "32, 64 or"}),
         ("compressed-tensors", {"scheme": "w8a8", "group_size": 64}, {"lmdeploy": "", "vLLM": "--group-size -1"}),
         ("compressed-tensors", {"scheme": "w4a16", "bits": {"v_proj": 8}}, {"lmdeploy": "", "vLLM": "v_proj"}),
+        ("compressed-tensors", {"scheme": "w4a16", "group_size": -1} | STATIC, {"lmdeploy": "", "vLLM": "4-bit"}),
         ("awq", {"scheme": "w4a16", "group_size": 128, "exclude": "layers.1.mlp.up_proj"}, {"vLLM": "1.mlp.gate_proj"}),
     ],
 )
@@ -213,14 +215,14 @@ def test_a_graph_past_two_gigabytes_is_refused_at_once(refused, tmp_path):
 @pytest.mark.parametrize(("rate", "said"), [(50, "runs at 0.50 of its speed"), (100, "no faster"), (150, None)])
 def test_an_export_that_is_not_faster_says_so(tmp_path, monkeypatch, caplog, rate, said):
     from paddle_quant_plugin.evaluation.estimates import Estimate
-    from paddle_quant_plugin.exporters import graph_formats
+    from paddle_quant_plugin.exporters import graph_folder
 
     def timed(models, feeds, rounds):
         exact, rounded = (models[name](feeds[0])[0] for name in ("float", "export"))
         assert 1e-4 < pictures.error(rounded, exact) < 0.1  # the baseline is the same model without its roundings
         return {"float": Estimate(100, 99, 101), "export": Estimate(rate, rate - 1, rate + 1)}
 
-    monkeypatch.setattr(graph_formats, "samples_per_second", timed)
+    monkeypatch.setattr(graph_folder, "samples_per_second", timed)
     batches = [pictures.noise(4, 3, 32, 32, seed=seed) for seed in range(4)]
     model = pq.quantize(pictures.cnn(), {"scheme": "w8a8", "calib": batches})
     report = pq.export(model, tmp_path / "onnx", "onnx", examples=batches[:1])
