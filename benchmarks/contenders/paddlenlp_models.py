@@ -31,6 +31,11 @@ class Encoder:
         self._model = loader.from_pretrained(str(folder))
         self._is_classifier = is_classifier
 
+    def export(self, folder: Path) -> None:
+        import paddle_quant_plugin as pq
+
+        pq.export(self._model, folder, "onnx")
+
     def infer(self, batches: list[dict[str, np.ndarray]]) -> list[np.ndarray]:
         outputs = []
         for batch in batches:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ..data import fetch_model
-from ..run import FLOAT, Figures, Result, Rows, Run, speed_rows
+from ..run import FLOAT, Figures, Rows, Run, speed_rows
 from . import language
 from .encoders import DISTILBERT, MINILM, MULTILINGUAL_BERT, PASSAGE_CHARACTERS, PEER, mean_cosine, tokenize
 from .vision import as_batch
@@ -20,10 +20,6 @@ PADDED_TOKENS = 64
 PEER_GGUF = "llama.cpp Q4_0"
 
 Batches = list[dict[str, np.ndarray]]
-
-
-def export_of(result: Result) -> Path:
-    return Path(result.report["export"]["work_dir"])
 
 
 def _kl(logits: np.ndarray, exact_logits: np.ndarray) -> float:
@@ -47,9 +43,13 @@ def _encoder_error(model: str, batches: Batches, outputs: list[np.ndarray], refe
 
 def _write_onnx_files(run: Run, model: str) -> dict[str, Path]:
     source = fetch_model(model, with_pooling=model == MINILM)
-    result = run.quantize(source, "--export-to", "onnx", "--no-verify", *run.choose([], ["--algorithm", "rtn"]))
+    result = run.quantize(source, "--scheme", "w8a8", "--no-verify", *run.choose([], ["--algorithm", "rtn"]))
+    folder = result.folder.with_name("onnx")
+    encoder = run.start(run.product, "paddlenlp_models.Encoder", result.folder, model == DISTILBERT)
+    encoder.call("export", folder)  # BERT is loaded without the head that its folder has
+    encoder.close()
     float_file, int8_file = run.call(run.peers, "onnx_encoders.export", source, result.folder.parent)
-    return {FLOAT: float_file, EXPORT: export_of(result) / "inference.onnx", PEER: int8_file}
+    return {FLOAT: float_file, EXPORT: folder / "inference.onnx", PEER: int8_file}
 
 
 def _compare_in_onnx_runtime(run: Run, model: str, files: dict[str, Path], batches: Batches) -> Rows:
@@ -113,7 +113,7 @@ def _encoder_in_paddle_inference(run: Run) -> Rows:
     (whole,) = tokenize(DISTILBERT, texts, len(texts))
     padded = {name: np.pad(each, ((0, 0), (0, PADDED_TOKENS)))[:, :PADDED_TOKENS] for name, each in whole.items()}
     batches = [{name: each[start : start + 4] for name, each in padded.items()} for start in range(0, len(texts), 4)]
-    folders = {FLOAT: run.scratch / "encoder", EXPORT: export_of(result)}
+    folders = {FLOAT: run.scratch / "encoder", EXPORT: Path(result.report["export"]["work_dir"])}
     return _compare_in_paddle_inference(run, folders, result.report["export"], batches, labels)
 
 
