@@ -164,7 +164,7 @@ BENCHMARKS = {
     "gguf-export": Benchmark(
         "SmolLM2-135M exported as gguf, against llama.cpp's own Q4_0",
         exports.gguf,
-        [*(at_most(row, "kl_gap", 0.005) for row in ("w4a16", "gguf")), at_most("w4a16", "error_share", 0.5)],
+        [at_most(row, *limit) for row in ("w4a16", "gguf") for limit in (("kl_gap", 0.005), ("error_share", 0.5))],
     ),
     "verdict": Benchmark(
         "The grades of sound and damaged results without labels, against those that labels give",

@@ -134,7 +134,7 @@ def gguf(run: Run) -> Rows:
     """Scores and times each file in llama.cpp."""
     files = {}
     own_kl = {}
-    for options in ("w4a16", "w4a16 --export-to gguf", "w4a16 --symmetric --export-to gguf"):
+    for options in ("w4a16", "w4a16 --export-to gguf"):
         result = language.quantize_and_score(run, options)
         folder = result.folder.with_name("gguf")
         exported = run.product.run(

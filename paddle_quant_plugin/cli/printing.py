@@ -96,6 +96,9 @@ def print_export(report: ExportReport, as_json: bool, out: IO[str]) -> None:
         return
     if report.bytes is not None:
         print(f"Weights: {size_text(report.bytes)}", file=out)
+    if report.speed:
+        spread = describe_spread(report.speed).english
+        print(f"Speed: {report.speedup:.1f} times {report.speed.baseline} {spread}", file=out)
     if report.fidelity:
         figures = (f"{row.quantized} {row.title.english.lower()}" for row in fidelity_rows(report.fidelity))
         print(f"Reloaded and compared: {', '.join(figures)}", file=out)

@@ -20,10 +20,10 @@ _CHANCE_SHARE = 0.5  # of the noise is allowed as scale error, since in a small 
 Outputs = Sequence[list[np.ndarray]]  # all outputs of each batch
 
 
-def measure_export(expected: Outputs, actual: Outputs) -> Fidelity:
+def measure_export(expected: Outputs, actual: Outputs, is_vector: bool = False) -> Fidelity:
     """Returns the report's accuracy figures for an export, with the quantized model as the reference."""
     has_class_scores = expected[0][0].ndim == 2 and expected[0][0].shape[1] > 1
-    task = tasks.CLASS_SCORES if has_class_scores else tasks.OUTPUT_ERROR
+    task = tasks.CLASS_SCORES if has_class_scores and not is_vector else tasks.OUTPUT_ERROR
     reference = Reference(range(len(expected)), lambda batch: Answer(task, expected[batch]))
     return measure(reference, lambda batch: Answer(task, actual[batch])).fidelity
 

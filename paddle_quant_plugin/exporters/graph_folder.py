@@ -5,7 +5,7 @@ from typing import Any
 
 from ..engines.engine import stock_engine
 from ..errors import QuantizationError
-from ..evaluation.report import Fidelity, Speed
+from ..evaluation.report import Speed
 from ..evaluation.speed import QUICK_ROUNDS, describe_slowdown, samples_per_second
 from ..graphs.files import GraphFiles
 from ..graphs.sessions import Feed, LoadedGraph
@@ -15,7 +15,7 @@ from ..nn.layers import QuantizedLayer
 from ..nn.state import find_state
 from ..plugin_api import Export, LayerView
 from ..runtime.model_folders import copy_files, write_json
-from .check import Outputs, excessive_error
+from .check import Outputs, excessive_error, measure_export
 from .tracing import GraphModel
 
 _TIMED_BATCHES = 2
@@ -44,12 +44,19 @@ def require_same_outputs(expected: Outputs, exported: Outputs, has_int8_activati
 
 
 def finish_folder(
-    job: Export, graph: GraphModel, files: GraphFiles, fidelity: Fidelity, float_layers: Mapping[str, str]
+    job: Export,
+    graph: GraphModel,
+    files: GraphFiles,
+    expected: Outputs,
+    exported: Outputs,
+    float_layers: Mapping[str, str],
 ) -> dict[str, Any]:
     """Adds the tokenizer, the config and the manifest to the written `files`, and returns the report.
 
     `float_layers` gives the reason for each of the model's quantized layers that the export holds in float.
     """
+    if graph.is_embedder:  # its users read only the vectors
+        expected, exported = ([outputs[-1:] for outputs in each] for each in (expected, exported))
     copy_files(job.companions, job.folder)
     if job.quantized.config:
         write_json(job.folder / "config.json", dict(job.quantized.config))
@@ -68,7 +75,7 @@ def finish_folder(
         "inputs": graph.input_names,
         "bytes": files.weight_bytes,
         "engine": engine.name,
-        "fidelity": fidelity,
+        "fidelity": measure_export(expected, exported, graph.is_embedder),
         "float_layers": dict(float_layers),
         "notes": [],
         "warnings": list(graph.warnings),

@@ -22,7 +22,7 @@ from ..nn.traceable import make_traceable
 from ..numerics.activations import INT8_MAX
 from ..plugin_api import Export
 from ..runtime.staging import scratch_folder
-from .check import INT8_TOLERANCE, NOISE_MARGIN, Outputs, largest_error, measure_export
+from .check import INT8_TOLERANCE, NOISE_MARGIN, Outputs, largest_error
 from .graph_folder import add_speed, finish_folder, require_same_outputs
 from .legacy_tracing import append_op
 from .tracing import GraphModel
@@ -164,7 +164,7 @@ def write_int8_program(job: Export) -> dict[str, Any]:
     on_int8_kernels = load_program(files, onednn=True, int8=True)
     exported = list(map(on_int8_kernels, graph.feeds))
     warnings = _check_int8_kernels(expected, simulated, exported)
-    report = finish_folder(job, graph, files, measure_export(expected, exported), {})
+    report = finish_folder(job, graph, files, expected, exported, {})
     with scratch_folder() as scratch:
         in_float = graph.trace(_make_float_traceable(graph.model), scratch)
         baseline, float_graph = PADDLE_INFERENCE.load_fastest(in_float, graph.feeds[0], allows_onednn=True)

@@ -28,7 +28,7 @@ from ..nn.traceable import make_traceable
 from ..numerics.weight import to_standard_format
 from ..plugin_api import Export
 from ..runtime.staging import scratch_folder
-from .check import NOISE_MARGIN, Outputs, excessive_error, largest_error, measure_export
+from .check import NOISE_MARGIN, Outputs, excessive_error, largest_error
 from .graph_folder import add_speed, finish_folder, has_int8_activations, require_same_outputs
 from .tracing import MASK, GraphModel
 
@@ -106,7 +106,7 @@ def write_onnx(job: Export) -> dict[str, Any]:
 
     if graph.is_embedder or "modules.json" in job.companions:
         _link(path, job.folder / _SENTENCE_TRANSFORMERS_FILE)
-    report = finish_folder(job, graph, GraphFiles(path), measure_export(expected, exported), traced.float_layers)
+    report = finish_folder(job, graph, GraphFiles(path), expected, exported, traced.float_layers)
     add_speed(report, in_integers, in_float, f"{ONNX_RUNTIME.title} float32", graph.feeds)
     return report | {"notes": notes}
 

@@ -10,7 +10,7 @@ from ..graphs.pir import PirProgram
 from ..nn.fused.encoder import computing_padding
 from ..nn.traceable import make_traceable
 from ..plugin_api import Export
-from .check import Outputs, excessive_error, measure_export
+from .check import Outputs, excessive_error
 from .graph_folder import finish_folder, has_int8_activations, require_same_outputs
 from .tracing import GraphModel
 
@@ -31,7 +31,7 @@ def write_program(job: Export) -> dict[str, Any]:
     require_same_outputs(expected, exported, has_int8_activations(job))
     is_static = any(layer.activations == "static" for layer in job.quantized.layers.values())
     warnings = _check_with_onednn(graph, files, exported, is_static)
-    report = finish_folder(job, graph, files, measure_export(expected, exported), {})
+    report = finish_folder(job, graph, files, expected, exported, {})
     pace = "and rounds its activations too, so it is slower than" if is_static else "so it is no faster than"
     note = f"The program computes in float32, {pace} the float model. For speed, export it as paddle-int8 or onnx."
     return report | {"warnings": report["warnings"] + warnings, "notes": [note]}

@@ -72,7 +72,7 @@ def read_tensors(folder):
         ),
         ("mistral", {"scheme": "w4a16", "bits": {"v_proj": 8}, "exclude": "down_proj"}, {}),
         ("qwen2", {"scheme": "w8a8"}, {}),
-        ("qwen3", {"scheme": "w4a16"}, {}),
+        ("qwen3", {"scheme": "w4a16", "symmetric": False}, {}),
         ("ernie4_5", {"scheme": "w4a16"}, {}),
         ("gemma", {"scheme": "w4a16"}, {"head_dim": 32}),
         ("gpt", {"scheme": "w4a16"}, {}),

@@ -26,7 +26,7 @@ def test_the_users_own_option_wins(cli, tmp_path):
     source = tiny.save(tiny.build("llama", intermediate_size=128), tmp_path / "source")
     options = ["--scheme", "w4a16", "--group-size", 64, "--export-to", "gguf", "--json"]
     report = cli("quantize", source, *options, *QUICK, "--work-dir", tmp_path / "out").json
-    assert report["recipe"]["group_size"] == 64 and report["export"]["layers"]["Q4_1"] == 14
+    assert report["recipe"]["group_size"] == 64 and report["export"]["layers"]["Q4_0"] == 14
 
 
 @pytest.mark.parametrize(
