@@ -66,7 +66,7 @@ def _compare_in_onnx_runtime(run: Run, model: str, files: dict[str, Path], batch
 
 
 def onnx_encoders(run: Run) -> Rows:
-    passages = textwrap.wrap(" ".join(run.data.text().split()), PASSAGE_CHARACTERS)[: run.choose(16, 1)]
+    passages = textwrap.wrap(" ".join(run.data.text().split()), PASSAGE_CHARACTERS)[: run.choose(64, 1)]
     sentences = [text for text, _ in run.data.labelled_sentences()[: run.choose(None, 8)]]
     cases = {
         "MiniLM in batches": (MINILM, run.data.plain_sentences()[: run.choose(None, 8)], 32),

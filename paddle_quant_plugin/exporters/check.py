@@ -1,6 +1,7 @@
 """Compares an export with the quantized model that it was made from."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -32,6 +33,18 @@ def largest_error(expected: Outputs, actual: Outputs) -> float:
     """Returns the relative error of the output that is farthest off."""
     pairs = zip(zip(*expected, strict=True), zip(*actual, strict=True), strict=True)
     return max(squared_error(wanted, found).value ** 0.5 for wanted, found in pairs)
+
+
+def typical_error(expected: Outputs, actual: Outputs) -> float:
+    """Returns the median sample's relative error, in the output that is farthest off.
+
+    In some models, such as multilingual BERT, any rounding changes a few samples wholly, so their mean is mere chance.
+    """
+    medians = []
+    for wanted, found in zip(zip(*expected, strict=True), zip(*actual, strict=True), strict=True):
+        samples = zip(chain(*map(np.atleast_1d, wanted)), chain(*map(np.atleast_1d, found)), strict=True)
+        medians.append(np.median([squared_error([one], [other]).value for one, other in samples]))
+    return float(max(medians)) ** 0.5
 
 
 def excessive_error(expected: Outputs, actual: Outputs, has_int8_activations: bool) -> float | None:

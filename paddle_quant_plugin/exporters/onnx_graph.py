@@ -13,7 +13,8 @@ from paddle.nn import Layer
 from ..engines.engine import ONNX_RUNTIME, load_onnx
 from ..errors import QuantizationError
 from ..graphs import conversion, simplify
-from ..graphs.encoder_blocks import Encoder, replace_blocks
+from ..graphs.centering import center_blocks
+from ..graphs.encoder_blocks import Encoder, list_norm_outputs, replace_blocks
 from ..graphs.files import STEM, GraphFiles
 from ..graphs.lowering import LoweringWriter, TracedWeight, digest_weight, remove_fake_quantizers
 from ..graphs.matmuls import Arithmetic
@@ -28,7 +29,7 @@ from ..nn.traceable import make_traceable
 from ..numerics.weight import to_standard_format
 from ..plugin_api import Export
 from ..runtime.staging import scratch_folder
-from .check import NOISE_MARGIN, Outputs, excessive_error, largest_error
+from .check import INT8_TOLERANCE, NOISE_MARGIN, Outputs, excessive_error, largest_error, typical_error
 from .graph_folder import add_speed, finish_folder, has_int8_activations, require_same_outputs
 from .tracing import MASK, GraphModel
 
@@ -63,6 +64,16 @@ class _TracedGraph:
         with scratch_folder() as scratch:
             converted = conversion.convert_to_onnx(graph.trace(traceable, scratch), scratch, _REMEDY)
             self._network = simplify.fold_constants(onnx.load(converted), scratch, into_weights=False)
+        if self.encoder and all(each.activations != "static" for each in job.quantized.layers.values()):
+            self.encoder = self.encoder._replace(blocks=center_blocks(self.encoder.blocks, self._measure_norms(graph)))
+
+    def _measure_norms(self, graph: GraphModel) -> list[np.ndarray]:
+        """Returns the mean output of each norm in the blocks."""
+        model = self.write("fast")
+        del model.graph.output[:]
+        model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, list_norm_outputs(model)))
+        run = load_onnx(model)
+        return list(np.mean([[rows.mean(0) for rows in run(feed)] for feed in graph.feeds], 0))
 
     def _with_blocks(self, arithmetic: Arithmetic) -> Network:
         return replace_blocks(self._network, self.encoder, arithmetic) if self.encoder else self._network
@@ -98,7 +109,7 @@ def write_onnx(job: Export) -> dict[str, Any]:
         onnx.save(traced.write(arithmetic), path)
         in_integers = load_onnx(path)
         exported = list(map(in_integers, graph.feeds))
-        if _is_close(expected, exported, float_outputs, has_int8_activations(job)):
+        if _is_close(expected, exported, float_outputs, has_int8_activations(job), traced.encoder is not None):
             break
         notes = [_SLOWER]
     else:
@@ -119,13 +130,19 @@ def _link(file: Path, other_name: Path) -> None:
         shutil.copyfile(file, other_name)
 
 
-def _is_close(expected: Outputs, exported: Outputs, in_float: Outputs, has_int8_activations: bool) -> bool:
-    """Returns whether an export matches the model, or differs from it only as much as rounded activations explain."""
+def _is_close(expected: Outputs, exported: Outputs, in_float: Outputs, has_int8: bool, is_encoder: bool) -> bool:
+    """Returns whether an export matches the model, or differs from it only as much as rounded activations explain.
+
+    An encoder is judged by its typical sample. Any other model may have a branch that only some samples take.
+    """
     if len(exported[0]) != len(expected[0]):
         return False
-    if excessive_error(expected, exported, has_int8_activations) is None:
+    if excessive_error(expected, exported, has_int8) is None:
         return True
-    is_same_model = excessive_error(expected, in_float, has_int8_activations) is None
+    if is_encoder and has_int8:
+        own_noise = typical_error(in_float, expected)
+        return own_noise <= INT8_TOLERANCE and typical_error(in_float, exported) <= NOISE_MARGIN * own_noise
+    is_same_model = excessive_error(expected, in_float, has_int8) is None
     return is_same_model and largest_error(in_float, exported) <= NOISE_MARGIN * largest_error(in_float, expected)
 
 

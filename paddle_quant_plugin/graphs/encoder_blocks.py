@@ -8,13 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from ..kernels.operands import Block, Matrix, Norm
 from .matmuls import CONTRIB_DOMAIN, Arithmetic, MatmulWriter, Rows
 from .network import Network
 
 MARKER = "Atan"  # The traced graph has this operator before its blocks, and after them.
+_PREFIX = "blocks"
 # The least value of each activation.
 _LOWEST = {"gelu": -0.17, "gelu_tanh": -0.171, "silu": -0.279, "relu": 0.0}
 
@@ -36,15 +37,22 @@ def replace_blocks(network: Network, encoder: Encoder, arithmetic: Arithmetic) -
     return _BlockWriter(network.copy(), encoder, arithmetic).rewrite()
 
 
+def list_norm_outputs(model: ModelProto) -> list[str]:
+    """Returns the outputs [rows, width] of the norms that `replace_blocks` has written, in order."""
+    norms = (node.output[0] for node in model.graph.node if node.op_type == "LayerNormalization")
+    return [name for name in norms if name.startswith(f"{_PREFIX}.")]
+
+
 def _bias(matrix: Matrix) -> np.ndarray:
     return np.zeros(matrix.outputs, np.float32) if matrix.bias is None else matrix.bias
 
 
 class _BlockWriter(MatmulWriter):
     def __init__(self, network: Network, encoder: Encoder, arithmetic: Arithmetic) -> None:
-        super().__init__(network, arithmetic, "blocks")
+        super().__init__(network, arithmetic, _PREFIX)
         self._encoder = encoder
         self._width = encoder.blocks[0].width
+        self._zero_points: dict[int, str] = {}
 
     def rewrite(self) -> Network:
         start, end = (node for node in self.network.nodes if node.op_type == MARKER)
@@ -72,7 +80,8 @@ class _BlockWriter(MatmulWriter):
             if only_first and block is self._encoder.blocks[-1]:
                 firsts = self.op("Gather", self._row_of_token, np.int64(0), axis=1)
                 context, rows = (self.op("Gather", each, firsts) for each in (context, rows))
-            attended = self._project(Rows(context, has_outliers=False), block.output)
+                self._zero_points.clear()
+            attended = self._project(Rows(context), block.output)
             rows = self._normalize(self.op("Add", rows, attended), block.attention_norm)
             rows = self._normalize(self.op("Add", rows, self._feed_forward(block, rows)), block.mlp_norm)
         return self.op("Unsqueeze", rows, [1]) if only_first else self._unpack(rows)
@@ -113,6 +122,12 @@ class _BlockWriter(MatmulWriter):
         biases = [] if norm.bias is None else [norm.bias]
         return self.op("LayerNormalization", rows, norm.weight, *biases, epsilon=float(norm.epsilon))
 
+    def _repeat_zero_point(self, zero: int, scales: str) -> str:
+        """Shares the zero points between layers, which all have as many rows."""
+        if zero not in self._zero_points:
+            self._zero_points[zero] = super()._repeat_zero_point(zero, scales)
+        return self._zero_points[zero]
+
     def _project(self, rows: Rows, matrix: Matrix) -> str:
         return self.op("Add", self.multiply(rows, matrix), _bias(matrix))
 
@@ -129,7 +144,7 @@ class _BlockWriter(MatmulWriter):
 
     def _attend(self, block: Block, rows: str) -> str:
         """Returns attention's output. Without padding it takes no mask, which lets it use its flash kernel."""
-        projections = [self.multiply(Rows(rows, has_outliers=False), matrix) for matrix in block.qkv]
+        projections = [self.multiply(Rows(rows), matrix) for matrix in block.qkv]
         bias = np.concatenate(list(map(_bias, block.qkv)))
 
         def attend(inputs: Sequence[str], mask: str) -> str:

@@ -22,20 +22,13 @@ _MAX_BLOCK_SIZE = 64
 _FLOAT_ARITHMETIC = 0
 _INT8_ARITHMETIC = 4
 _MIDDLE_CODE = 128
-_MIN_PEAK = 1e-20
 _LOW_ZERO_POINT = 30  # of a row that has only small negative values
 
 
 class Rows(NamedTuple):
-    """A linear layer's input [rows, width].
-
-    Attributes:
-        has_outliers: Some rows may be far larger than others, so each needs its own scale, which costs some time.
-        lowest: The least value that it can hold, if that is known.
-    """
+    """A linear layer's input [rows, width], and the least value that it can hold, if that is known."""
 
     name: str
-    has_outliers: bool = True
     lowest: float | None = None
 
 
@@ -86,27 +79,27 @@ class MatmulWriter(GraphWriter):
         if static_scale:
             codes = self.op("QuantizeLinear", rows.name, np.float32(static_scale), np.uint8(_MIDDLE_CODE))
             self._quantized[key] = [codes, *self.nodes[-1].input[1:]]
-        elif rows.has_outliers:
-            self._quantized[key] = self._quantize_each_row(rows)
         else:
-            codes = self.op("DynamicQuantizeLinear", rows.name)
-            self.nodes[-1].output.extend([f"{codes}.scale", f"{codes}.zero"])
-            self._quantized[key] = list(self.nodes[-1].output)
+            self._quantized[key] = self._quantize_each_row(rows)
         return self._quantized[key]
 
     def _quantize_each_row(self, rows: Rows) -> list[str]:
-        """Gives each row a scale. The matmul takes only one zero point for all."""
+        """Gives each row a scale, so that no token's size harms another. The matmul takes one zero point for all."""
         if rows.lowest is None:
-            zero, floor, magnitudes = _MIDDLE_CODE, _MIN_PEAK, self.op("Abs", rows.name)
+            zero = _MIDDLE_CODE
+            peaks = self.op("ReduceMax", self.op("Abs", rows.name), axes=[1], keepdims=0)
         else:
-            zero, magnitudes = _LOW_ZERO_POINT, rows.name
-            floor = _MIN_PEAK - rows.lowest * (MAX_CODE - zero) / zero  # so that code 0 reaches the lowest value
-        peaks = self.op("Max", self.op("ReduceMax", magnitudes, axes=[1], keepdims=0), np.float32(floor))
+            zero = _LOW_ZERO_POINT
+            floor = -rows.lowest * (MAX_CODE - zero) / zero  # so that code 0 reaches the lowest value
+            peaks = self.op("Max", self.op("ReduceMax", rows.name, axes=[1], keepdims=0), np.float32(floor))
         scales = self.op("Mul", peaks, np.float32(1 / (MAX_CODE - zero)))
-        zeros = self.op("Expand", np.uint8(zero), self.op("Shape", scales))
-        zero_name = self.nodes[-1].input[0]
-        codes = self.op("QuantizeLinear", rows.name, scales, zeros, axis=0)
+        codes = self.op("QuantizeLinear", rows.name, scales, self._repeat_zero_point(zero, scales), axis=0)
+        zero_name = self.network.add_constant(f"{codes}.zero", np.array(zero, np.uint8))
         return [codes, self.op("Unsqueeze", scales, [1]), zero_name]
+
+    def _repeat_zero_point(self, zero: int, scales: str) -> str:
+        """Returns the zero point once for each of the `scales`."""
+        return self.op("Expand", np.uint8(zero), self.op("Shape", scales))
 
     def _multiply_blockwise(self, rows: str, weight: QuantizedWeight, precision: str) -> str:
         inputs, outputs = weight.codes.shape

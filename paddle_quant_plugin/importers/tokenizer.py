@@ -308,8 +308,13 @@ def load_from_vocabulary(folder: Path, **options: object) -> PretrainedTokenizer
     elif "vocab.txt" in files:
         options.setdefault("do_lower_case", bool(settings.do_lower_case))
         tokenizer = zoo.BertTokenizer(str(files["vocab.txt"]), **options)
-    else:
+    elif "vocab.json" in files and "merges.txt" in files:
         tokenizer = zoo.GPTTokenizer(str(files["vocab.json"]), str(files["merges.txt"]), **options)
+    else:
+        raise QuantizationError(
+            "PaddleNLP cannot open this model's tokenizer. Add its tokenizer.json, which the tokenizer's "
+            "save_pretrained in transformers writes."
+        )
 
     if settings.chat_template and not os.path.exists(str(settings.chat_template)):
         tokenizer.init_chat_template(settings.chat_template)

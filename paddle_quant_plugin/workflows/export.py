@@ -111,8 +111,7 @@ def export_to_folder(
                 examples = _read_text_batches(model, checkpoint, recipe or Recipe())
         if is_being_prepared(model):
             raise QuantizationError("The model is still being calibrated or trained. Call convert(model) first.")
-        if input_spec is None:
-            exporter.check(model)
+        exporter.check(model)
         if any(layer.spec.rotated for layer in _quantized_layers(model)):
             raise QuantizationError(
                 f"The model's weights are rotated, and the format {format} cannot rotate their inputs. "

@@ -65,6 +65,36 @@ def test_an_encoder_agrees_with_the_float_model_whatever_its_padding(tmp_path, f
         assert tiny.error(actual[real], expected[real]) < (0.12 if "bits" in recipe else 0.06)
 
 
+def test_a_texts_outputs_do_not_depend_on_its_batch(tmp_path):
+    pq.export(pq.quantize(tiny.build("bert", zoo.BertModel), RTN), tmp_path / "out", "onnx")
+    batch = make_inputs([7, 12, 3])
+    alone = {name: each[:1, :7] for name, each in batch.items()}
+    in_batch, by_itself = (run(tmp_path / "out/inference.onnx", each)["last_hidden_state"] for each in (batch, alone))
+    np.testing.assert_allclose(in_batch[:1, :7], by_itself, atol=1e-4)
+
+
+def test_a_channel_that_is_always_far_from_zero_costs_neither_speed_nor_accuracy(tmp_path):
+    exact = tiny.build("bert", zoo.BertModel)
+    for block in exact.encoder.layers:
+        with paddle.no_grad():
+            block.norm1.bias[0] = 40
+            block.linear1.weight[0] = 0
+            block.linear2.bias[0] = -40
+    pq.export(pq.quantize(exact, RTN), tmp_path / "out", "onnx")
+    assert "MatMulNBits" not in {node.op_type for node in onnx.load(tmp_path / "out/inference.onnx").graph.node}
+    inputs = make_inputs([12, 12])
+    assert (
+        tiny.error(run(tmp_path / "out/inference.onnx", inputs)["last_hidden_state"], in_float(exact, inputs)) < 0.035
+    )
+
+
+def test_a_row_of_zeros_gives_the_bias(tmp_path):
+    exact = paddle.nn.Sequential(paddle.nn.Linear(64, 32, bias_attr=paddle.nn.initializer.Constant(3)))
+    pq.export(pq.quantize(exact, RTN), tmp_path / "out", "onnx", [paddle.static.InputSpec([None, 64])])
+    (output,) = run(tmp_path / "out/inference.onnx", {"x": np.zeros((2, 64), np.float32)}).values()
+    assert (output == 3).all()
+
+
 def test_a_graph_that_the_converter_gets_wrong_is_refused(tmp_path):
     with pytest.raises(pq.QuantizationError, match="paddle2onnx makes a graph"):
         pq.export(pq.quantize(tiny.build("bert", zoo.RoFormerModel, embedding_size=64), RTN), tmp_path / "out", "onnx")
