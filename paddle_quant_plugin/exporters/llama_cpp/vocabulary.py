@@ -131,7 +131,7 @@ def _read_vocabulary(files: Mapping[str, Path], documents: Mapping[str, Json]) -
             "Put its tokenizer.json or its SentencePiece model into the quantized folder."
         )
     lines = files["merges.txt"].read_text("utf-8-sig").splitlines()
-    merges = [line for line in lines if line and not line.startswith("#version")]
+    merges = [line.strip() for line in lines if line.strip() and not line.startswith("#version")]
     tokens = {id: token for token, id in documents["vocab.json"].items()}
     return _Vocabulary(tokens, pre_tokenizer=pre_tokenizer, merges=merges)
 
