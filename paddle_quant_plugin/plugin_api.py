@@ -211,13 +211,13 @@ class Exporter:
             command prints the keys `bytes` and `notes`. If the format cannot hold the model, `write` raises
             QuantizationError.
         options: The options that `--export-to` chooses, unless the user has. Any `scheme` is also what `auto` takes.
-        check: Raises QuantizationError if the format cannot hold a model like this one. It is called before `write`,
-            and for `--export-to` also before any work, on the float model, whose weights may not be loaded.
+        check: Raises QuantizationError if the format cannot hold a model with these quantized layers. It is called
+            before `write`, and for `--export-to` also before any work, so it must read no weights.
         bits: The widths that the format stores, to which a budget keeps. With only one, a budget changes no layer.
     """
 
     name: str
     write: Callable[[Export], dict[str, Any]]
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
-    check: Callable[[Layer], None] = lambda model: None
+    check: Callable[[Layer, Mapping[str, LayerView]], None] = lambda model, layers: None
     bits: Collection[int] = (4, 8)

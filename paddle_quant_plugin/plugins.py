@@ -104,7 +104,7 @@ def lookup(kind: str, name: str) -> Any:
     known = registry(kind)
     if name in known:
         return known[name]
-    close = difflib.get_close_matches(name, known, 1)
+    close = difflib.get_close_matches(name.lower(), known, 1)
     hint = f" Did you mean {close[0]}?" if close else ""
     raise QuantizationError(f"Unknown {kind.removesuffix('s')} {name!r}.{hint} Choose from: {', '.join(known)}.")
 

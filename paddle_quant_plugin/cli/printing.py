@@ -99,9 +99,13 @@ def print_export(report: ExportReport, as_json: bool, out: IO[str]) -> None:
     if report.speed:
         spread = describe_spread(report.speed).english
         print(f"Speed: {report.speedup:.1f} times {report.speed.baseline} {spread}", file=out)
+        if shape := report.speed.sample_shape:
+            print(f"  Timed on a batch of {' x '.join(map(str, shape))}.", file=out)
     if report.fidelity:
         figures = (f"{row.quantized} {row.title.english.lower()}" for row in fidelity_rows(report.fidelity))
-        print(f"Reloaded and compared: {', '.join(figures)}", file=out)
+        print(f"Against the quantized model, whose own loss comes on top: {', '.join(figures)}", file=out)
+    if inputs := getattr(report, "inputs", None):
+        print(f"Inputs: {', '.join(inputs)}", file=out)
     for line in (*layer_lines(report), *note_lines(report)):
         print(line.english, file=out)
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..evaluation import tasks
 from ..evaluation.fidelity import Reference, measure
+from ..evaluation.metrics import PooledEmbedding
 from ..evaluation.outputs import squared_error
 from ..evaluation.report import Fidelity
 from ..evaluation.tasks import Answer
@@ -21,12 +22,21 @@ _CHANCE_SHARE = 0.5  # of the noise is allowed as scale error, since in a small 
 Outputs = Sequence[list[np.ndarray]]  # all outputs of each batch
 
 
-def measure_export(expected: Outputs, actual: Outputs, is_vector: bool = False) -> Fidelity:
+def measure_export(expected: Outputs, actual: Outputs) -> Fidelity:
     """Returns the report's accuracy figures for an export, with the quantized model as the reference."""
     has_class_scores = expected[0][0].ndim == 2 and expected[0][0].shape[1] > 1
-    task = tasks.CLASS_SCORES if has_class_scores and not is_vector else tasks.OUTPUT_ERROR
+    task = tasks.CLASS_SCORES if has_class_scores else tasks.OUTPUT_ERROR
     reference = Reference(range(len(expected)), lambda batch: Answer(task, expected[batch]))
     return measure(reference, lambda batch: Answer(task, actual[batch])).fidelity
+
+
+def measure_embedder(expected: Outputs, actual: Outputs) -> Fidelity:
+    """Returns the figures for an embedder's last output, its vectors, which are all that its users read."""
+    wanted, found = (
+        [Answer(tasks.TEXT_EMBEDDING, PooledEmbedding(vector, vector[None])) for batch in each for vector in batch[-1]]
+        for each in (expected, actual)
+    )
+    return measure(Reference(range(len(wanted)), wanted.__getitem__), found.__getitem__).fidelity
 
 
 def largest_error(expected: Outputs, actual: Outputs) -> float:

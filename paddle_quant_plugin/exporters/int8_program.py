@@ -22,7 +22,9 @@ from ..nn.traceable import make_traceable
 from ..numerics.activations import INT8_MAX
 from ..plugin_api import Export
 from ..runtime.staging import scratch_folder
+from ..workflows.dynamic.view import view_planned_layer
 from .check import INT8_TOLERANCE, NOISE_MARGIN, Outputs, largest_error
+from .formats import fits_int8_program
 from .graph_folder import add_speed, finish_folder, require_same_outputs
 from .legacy_tracing import append_op
 from .tracing import GraphModel
@@ -121,10 +123,7 @@ class _Int8Linear(Layer):
 def _has_int8_kernel(layer: Layer) -> bool:
     if isinstance(layer, QuantizedConvolution):
         return layer.input_rounding is not None and isinstance(layer.settings, Conv2D)
-    if not isinstance(layer, QuantizedLinear) or layer.spec.activations != "static":
-        return False
-    format = layer.spec.format
-    return format.symmetric and format.group_length(layer.spec.inputs) == layer.spec.inputs
+    return isinstance(layer, QuantizedLinear) and fits_int8_program(view_planned_layer(layer.spec))
 
 
 def _use_standard_quantizers(model: Layer) -> Layer:
@@ -148,11 +147,6 @@ def write_int8_program(job: Export) -> dict[str, Any]:
     graph = GraphModel(job)
     names = [name for name, layer in job.quantized.layers.items() if layer.kind != "embedding"]
     without_kernel = [name for name in names if not _has_int8_kernel(sublayer(job.model, name))]
-    if without_kernel == names:
-        raise QuantizationError(
-            "paddle-int8 needs static activations, and weights with one symmetric scale for each channel. "
-            "Quantize again with --export-to paddle-int8."
-        )
     standard = _use_standard_quantizers(graph.model)
     simulated = graph.run(standard)
     files = graph.trace(standard, job.folder, is_legacy=True)
@@ -168,10 +162,10 @@ def write_int8_program(job: Export) -> dict[str, Any]:
     with scratch_folder() as scratch:
         in_float = graph.trace(_make_float_traceable(graph.model), scratch)
         baseline, float_graph = PADDLE_INFERENCE.load_fastest(in_float, graph.feeds[0], allows_onednn=True)
-        add_speed(report, on_int8_kernels, float_graph, baseline, graph.feeds)
+        add_speed(report, on_int8_kernels, float_graph, baseline, graph.feeds[0], " Try the format onnx.")
     report["warnings"] += warnings
     report["notes"] = [
-        f"It is fast only with these lines in Paddle Inference, and else slower than float:{_FAST_CONFIG}",
+        f"It was timed with these lines, without which Paddle Inference uses no int8 kernel:{_FAST_CONFIG}",
         "It has not run in Paddle Lite or with TensorRT.",
     ]
     if without_kernel:

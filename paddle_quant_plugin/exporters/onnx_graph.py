@@ -115,10 +115,11 @@ def write_onnx(job: Export) -> dict[str, Any]:
     else:
         require_same_outputs(expected, exported, has_int8_activations(job))
 
-    if graph.is_embedder or "modules.json" in job.companions:
+    is_reranker = len(job.quantized.config.get("id2label", ())) == 1
+    if graph.is_embedder or is_reranker or "modules.json" in job.companions:
         _link(path, job.folder / _SENTENCE_TRANSFORMERS_FILE)
     report = finish_folder(job, graph, GraphFiles(path), expected, exported, traced.float_layers)
-    add_speed(report, in_integers, in_float, f"{ONNX_RUNTIME.title} float32", graph.feeds)
+    add_speed(report, in_integers, in_float, f"{ONNX_RUNTIME.title} float32", graph.feeds[0])
     return report | {"notes": notes}
 
 

@@ -172,6 +172,9 @@ def _fidelity_remedy(report: Report) -> Options | None:
     scheme = _weight_scheme(report)
     if scheme in (KV_INT8, "w16"):
         return {"static_kv": False} if recipe["static_kv"] else None
+    if (format := recipe.get("export_to")) and "scheme" in plugins.lookup("exporters", format).options:
+        # `auto` would choose the format's one scheme again. ONNX Runtime has finer activation scales than oneDNN.
+        return {"export_to": "onnx", "static_activations": False} if format == "paddle-int8" else None
     if _is_static_graph(report) and scheme == "w8a16":
         return {"scheme": "w16"}
     if scheme != AUTO.name or recipe["max_drop"] is not None or recipe["max_size"] is not None:

@@ -111,7 +111,8 @@ def export_to_folder(
                 examples = _read_text_batches(model, checkpoint, recipe or Recipe())
         if is_being_prepared(model):
             raise QuantizationError("The model is still being calibrated or trained. Call convert(model) first.")
-        exporter.check(model)
+        view = make_model_view(model)
+        exporter.check(model, view.layers)
         if any(layer.spec.rotated for layer in _quantized_layers(model)):
             raise QuantizationError(
                 f"The model's weights are rotated, and the format {format} cannot rotate their inputs. "
@@ -120,7 +121,6 @@ def export_to_folder(
 
         state = find_state(model)
         companions = {name: path for name, path in state.companions.items() if path.exists()} if state else {}
-        view = make_model_view(model)
         with staging.publishing() as folder:
             findings = exporter.write(Export(model, folder, companions, input_spec, examples, view))
             report = _make_report(findings, view, format)

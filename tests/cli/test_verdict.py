@@ -17,8 +17,9 @@ from test_report import Page
 import paddle_quant_plugin as pq
 from paddle_quant_plugin.evaluation import tasks, text
 from paddle_quant_plugin.evaluation.report import Report, Speed, Verdict
-from paddle_quant_plugin.recipe import recipe_record
-from paddle_quant_plugin.workflows.advice import advise
+from paddle_quant_plugin.plugin_api import Location
+from paddle_quant_plugin.recipe import make_recipe, recipe_record
+from paddle_quant_plugin.workflows.advice import CommandLine, advise
 
 PACKAGE = Path(text.__file__).parents[1]
 
@@ -100,6 +101,17 @@ def test_following_advice_ends_even_if_nothing_helps(scheme, loss, speedup, engi
         )
         advise(report, Obedient())
     assert len(recipes) <= 4 and all(recipes.count(recipe) == 1 for recipe in recipes)
+
+
+@pytest.mark.parametrize(("format", "advice"), [("paddle-int8", "--export-to onnx"), ("onnx", None), ("awq", None)])
+def test_auto_is_not_suggested_where_the_format_would_make_it_choose_the_same(format, advice):
+    report = Report.model_construct(
+        recipe=recipe_record(make_recipe({"export_to": format})), verdict=Verdict(loss="serious")
+    )
+    advise(report, CommandLine(Location("model"), Path("out")))
+    assert report.verdict.next_command == (
+        advice and f"paddle-quant quantize model --scheme w8a8 {advice} --work-dir out-next"
+    )
 
 
 def test_a_suggestion_lifts_the_limits_that_starved_the_calibration_and_the_check(cli, llama, tmp_path, limit_kl):

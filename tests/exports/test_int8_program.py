@@ -99,7 +99,7 @@ def test_an_encoder_runs_on_int8_kernels(tmp_path, family, kind, names):
 
 
 def test_it_needs_static_activations(tmp_path):
-    with pytest.raises(pq.QuantizationError, match="--export-to paddle-int8"):
+    with pytest.raises(pq.QuantizationError, match="--static-activations"):
         pq.export(pq.quantize(tiny.build("bert"), "w8a8"), tmp_path / "out", "paddle-int8")
 
 

@@ -35,6 +35,9 @@ def test_the_users_own_option_wins(cli, tmp_path):
         ("llama", ["--export-to", "onnx"], "gguf"),
         ("ernie", ["--export-to", "gguf"], "ErnieForSequenceClassification"),
         ("llama", ["--export-to", "gguf", "--rotate"], "rotated"),
+        ("llama", ["--export-to", "gguf"], "--exclude down_proj"),
+        ("qwen2", ["--export-to", "gguf", "--scheme", "w4a16", "--group-size", 48], "--group-size 32"),
+        ("ernie", ["--export-to", "paddle-int8", "--scheme", "w4a16", "--group-size", 32], "--scheme w8a8"),
         ("llama", ["--export-to", "guff"], "Did you mean gguf"),
     ],
 )
@@ -56,7 +59,8 @@ def test_a_folder_in_the_exports_way_is_found_first_and_kept(refused, llama, tmp
     assert not (tmp_path / "out").exists() and (tmp_path / "out-gguf/notes.txt").read_text() == "mine"
 
 
-def test_the_result_is_kept_if_only_its_export_fails(refused, llama, tmp_path):
-    message = refused("quantize", llama, "--export-to", "gguf", *QUICK, "--work-dir", tmp_path / "out")
-    assert "was written, but not its export" in message and "--exclude down_proj" in message
+def test_the_result_is_kept_if_only_its_export_fails(refused, tmp_path):
+    source = tiny.save(tiny.build("qwen2", intermediate_size=128, hidden_act="relu"), tmp_path / "source")
+    message = refused("quantize", source, "--export-to", "gguf", *QUICK, "--work-dir", tmp_path / "out")
+    assert "was written, but not its export" in message and "relu activation" in message
     assert (tmp_path / "out/quantization.json").exists() and not (tmp_path / "out-gguf").exists()

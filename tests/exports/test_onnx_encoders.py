@@ -9,6 +9,7 @@ import paddle
 import paddlenlp.transformers as zoo
 import pytest
 import tiny
+import tokenizers
 from onnx import numpy_helper
 from safetensors.numpy import save_file
 
@@ -132,6 +133,27 @@ def test_a_classifiers_folder_has_its_labels(cli, tmp_path):
     config = json.loads((tmp_path / "out-onnx/config.json").read_bytes())
     assert config["id2label"] == {"0": "差", "1": "好"} and config["model_type"] == "distilbert"
     assert "quantization_config" not in config and (tmp_path / "out-onnx/tokenizer.json").exists()
+    assert "dynamic uint8 activations" in cli("inspect", tmp_path / "out-onnx").out
+
+
+def test_a_rerankers_graph_is_where_sentence_transformers_looks(tmp_path):
+    reranker = tiny.build("bert", zoo.BertForSequenceClassification, num_labels=1)
+    report = pq.export(pq.quantize(reranker, RTN), tmp_path / "out", "onnx", examples=make_inputs([12] * 6))
+    assert run(tmp_path / "out/onnx/model.onnx", make_inputs([5, 9]))["logits"].shape == (2, 1)
+    assert report["speed"]["batch_size"] == 6 and report["speed"]["sample_shape"] == [6, 12]
+
+
+def test_an_embedders_tokenizer_cuts_texts_at_the_embedders_own_limit(cli, tmp_path):
+    source = tmp_path / "source"
+    tiny.save_embedder(source, "mean_tokens", [])
+    (source / "sentence_bert_config.json").write_text(json.dumps({"max_seq_length": 30}))
+    tokenizer = tokenizers.Tokenizer.from_file(str(source / "tokenizer.json"))
+    tokenizer.enable_truncation(8)
+    tokenizer.save(str(source / "tokenizer.json"))
+    options = ["--algorithm", "rtn", "--no-verify", "--export-to", "onnx", "--json"]
+    report = cli("quantize", source, *options, "--work-dir", tmp_path / "out").json
+    assert len(tokenizers.Tokenizer.from_file(str(tmp_path / "out-onnx/tokenizer.json")).encode("a b " * 50)) == 30
+    assert 0.99 < report["export"]["fidelity"]["cosine"] < 1
 
 
 POOLS = {

@@ -11,8 +11,8 @@ import numpy as np
 from gguf import GGMLQuantizationType
 
 from ...numerics.weight import QuantizedWeight
+from ..formats import GGUF_BLOCK_LENGTH as BLOCK_LENGTH
 
-BLOCK_LENGTH = 32
 _HALF_BLOCK = BLOCK_LENGTH // 2
 
 
@@ -38,7 +38,7 @@ class Tensor(NamedTuple):
     type: GGMLQuantizationType
 
 
-def fills_blocks(weight: QuantizedWeight) -> bool:
+def _fills_blocks(weight: QuantizedWeight) -> bool:
     """Returns whether the weight divides into whole blocks, each within one group."""
     inputs = len(weight.codes)
     return inputs % BLOCK_LENGTH == weight.format.group_length(inputs) % BLOCK_LENGTH == 0
@@ -54,7 +54,7 @@ def _split_into_blocks(weight: QuantizedWeight) -> tuple[np.ndarray, np.ndarray]
 
 def pack_blocks(weights: Sequence[QuantizedWeight]) -> Tensor | None:
     """Joins the outputs of some weights, in the smallest type that holds their integers. Returns None if none does."""
-    if not all(map(fills_blocks, weights)):
+    if not all(map(_fills_blocks, weights)):
         return None
     integers, scales = map(np.concatenate, zip(*map(_split_into_blocks, weights), strict=True))
     lowest = integers.min(2, keepdims=True)

@@ -15,7 +15,7 @@ from ...numerics.weight import QuantizedWeight
 from ...plugin_api import Export, ModelView
 from ...workflows.dynamic.adapter import get_adapter
 from ..decoder import HEAD, DecoderWeights, Matrix, read_matrix, split_blocks
-from .blocks import BLOCK_LENGTH, Tensor, fills_blocks, pack_blocks, store_floats
+from .blocks import Tensor, pack_blocks, store_floats
 from .vocabulary import add_vocabulary
 
 FILE_NAME = "model.gguf"
@@ -83,6 +83,7 @@ def write_gguf(job: Export) -> dict[str, Any]:
 
     if view.kv_cache:
         notes.append("The file does not say how to cache. For an int8 cache, add -ctk q8_0 -ctv q8_0.")
+    notes.append("A sample of its weights was read back and compared. The file has not been run.")
     notes.append(f"To serve it, run in that folder: llama-server -m {FILE_NAME}")
     return {"bytes": path.stat().st_size, "layers": dict(types), "notes": notes, "warnings": warnings}
 
@@ -162,7 +163,7 @@ def _list_linear_tensors(source: _Source, name: str, paths: Sequence[str]) -> It
     quantized = [matrix for matrix in matrices if isinstance(matrix, QuantizedWeight)]
     tensor = _pack(quantized) if len(quantized) == len(matrices) else _join_floats(matrices)
     if tensor is None:
-        raise _explain_misfit(paths[0], quantized[0])
+        raise QuantizationError(f"{paths[0]} has 8 bits with zero points, which GGUF lacks. Quantize with --symmetric.")
     yield f"{name}.weight", tensor
     if biases:
         yield f"{name}.bias", store_floats(np.concatenate(biases))
@@ -234,14 +235,3 @@ def _pack(weights: Sequence[QuantizedWeight]) -> Tensor | None:
     if not error <= _MAX_ERROR * np.linalg.norm(expected):
         raise QuantizationError("The model has scales that float16 cannot hold, and GGUF stores them in that type.")
     return tensor
-
-
-def _explain_misfit(path: str, weight: QuantizedWeight) -> QuantizationError:
-    inputs = len(weight.codes)
-    if inputs % BLOCK_LENGTH:
-        cause = f"has {inputs} inputs. Quantize again with --exclude {path.rpartition('.')[2]}"
-    elif not fills_blocks(weight):
-        cause = f"has groups of {weight.format.group_size}. Quantize again with --group-size {BLOCK_LENGTH}"
-    else:
-        cause = "has 8 bits with zero points, which no block takes. Quantize again with --symmetric"
-    return QuantizationError(f"GGUF holds blocks of {BLOCK_LENGTH} weights, and {path} {cause}.")

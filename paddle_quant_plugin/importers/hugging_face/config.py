@@ -51,6 +51,8 @@ _ROPE_SETTINGS = (
     "original_max_position_embeddings",
 )
 # These have the same name and meaning in both libraries.
+# An export's config is in this version's terms. Without one, transformers 4.57 gives wrong advice about the tokenizer.
+_CONFIG_VERSION = "4.57.0"
 _SHARED_SETTINGS = (
     "model_type",
     "vocab_size",
@@ -140,6 +142,7 @@ def to_hugging_face_config(model: PretrainedModel, transformer: Transformer | No
     config = model.config
     settings = {name: getattr(config, name) for name in _SHARED_SETTINGS if hasattr(config, name)}
     settings["architectures"] = [type(model).__name__]
+    settings["transformers_version"] = _CONFIG_VERSION
     if transformer is None:
         return settings
     settings["num_key_value_heads"] = transformer.dimensions.kv_heads

@@ -54,6 +54,7 @@ from .solve import ModelSolver
 from .source import Checkpoint, ModelSource
 from .streams import StreamFactory, open_reference
 from .text_runner import TextRunner
+from .view import view_planned_layer
 
 
 def resolve_without_data(recipe: Recipe) -> Recipe:
@@ -93,8 +94,6 @@ class DynamicBackend(Backend):
 
     def plan(self) -> None:
         """Sets `manifest`, which gives each layer a format or a reason to stay in float."""
-        if self.recipe.export_to:
-            plugins.lookup("exporters", self.recipe.export_to).check(self.float_model.model)
         if self.writes_files or needs_calibration(self.recipe):
             self.source.fetch_tokenizer(self._scratch)
         self.recipe = resolve_auto(self.recipe, self.streams.is_language_model)
@@ -106,6 +105,9 @@ class DynamicBackend(Backend):
             notes.append("The calibration data went unused, because this recipe needs none.")
         self.manifest = plan_layers(self.streams.adapter, self.recipe, is_language_model=self.streams.is_language_model)
         self.manifest.notes += notes
+        if self.recipe.export_to:
+            layers = {name: view_planned_layer(spec) for name, spec in self.manifest.layers.items()}
+            plugins.lookup("exporters", self.recipe.export_to).check(self.float_model.model, layers)
         require_reachable_size(self.manifest, self.float_model, self.recipe, self.source.weight_bytes)
 
     def reader(self, result_folder: Path | None = None) -> SampleReader:

@@ -2,20 +2,24 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
+from typing import NoReturn
 
 import numpy as np
 import paddle
 from paddle.nn import Layer
 
 from ...checkpoints.encoding import weight_name
+from ...errors import QuantizationError
 from ...nn.convolution import QuantizedConvolution
 from ...nn.fused.fusion import CACHE_SCALES
 from ...nn.layers import INPUT_STEP, QuantizedLayer, is_plain
 from ...nn.state import find_state
 from ...nn.surgery import walk_layers
 from ...nn.vocabulary_head import is_output_head, is_transposed_head
+from ...numerics.schemes import LayerSpec
 from ...numerics.weight import standard_format, to_standard_format
 from ...plugin_api import LayerView, ModelView
 from .adapter import get_adapter
@@ -83,19 +87,30 @@ def _float_matrix(layer: Layer, transposed: bool) -> np.ndarray:
     return weight.T if transposed else weight
 
 
-def _matrix_view(layer: QuantizedLayer) -> LayerView:
-    spec = layer.spec
-    matrix = layer.matrix()
-    is_static = spec.activations == "static"
+def view_planned_layer(spec: LayerSpec) -> LayerView:
+    """Returns what a layer will be once it is quantized, without its scales and its weight."""
     is_dynamic = spec.activations == "int8" and not spec.weight_only
     return LayerView(
         kind=spec.kind,
         inputs=spec.inputs,
         outputs=spec.outputs,
         format=standard_format(spec.format),
-        activations="static" if is_static else "int8" if is_dynamic else "float",
-        input_step=layer.step if is_static else None,
+        activations="static" if spec.activations == "static" else "int8" if is_dynamic else "float",
+        input_step=None,
         tied_to=spec.tied_to,
+        weight=_refuse_weight,
+    )
+
+
+def _refuse_weight() -> NoReturn:
+    raise QuantizationError("An exporter's check cannot read weights, since it also runs before they are quantized.")
+
+
+def _matrix_view(layer: QuantizedLayer) -> LayerView:
+    matrix = layer.matrix()
+    return replace(
+        view_planned_layer(layer.spec),
+        input_step=layer.step if layer.spec.activations == "static" else None,
         weight=lambda: to_standard_format(matrix.unpack()),
     )
 
