@@ -18,6 +18,8 @@ from .matmuls import Arithmetic, MatmulWriter, Rows
 from .network import Network, attribute
 from .qdq import shield_float_layers
 
+_SMALL_MATRIX = 1 << 14  # weights
+
 
 @dataclass(frozen=True)
 class TracedWeight:
@@ -148,8 +150,13 @@ class LoweringWriter(MatmulWriter):
         self.nodes.append(node)
 
     def _add_linear(self, layer: WeightedNode, matrix: Matrix) -> None:
-        """Adds a linear layer that quantizes its own input, which may have any number of axes."""
-        product = self.multiply(Rows(self.op("Reshape", layer.input, [-1, matrix.inputs])), matrix)
+        """Adds a linear layer that quantizes its own input, which may have any number of axes.
+
+        It keeps its integers if it is too small to take any time, or has a static scale, which training may have set.
+        """
+        rows = Rows(self.op("Reshape", layer.input, [-1, matrix.inputs]))
+        is_small = matrix.inputs * matrix.outputs <= _SMALL_MATRIX
+        product = self.multiply(rows, matrix, keeps_integers=is_small or matrix.precision == "static")
         if len(layer.node.input) > BIAS:
             product = self.op("Add", product, layer.bias)
         shape = self.op("Concat", self.op("Shape", layer.input, end=-1), [matrix.outputs], axis=0)

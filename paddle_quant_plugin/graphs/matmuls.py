@@ -54,8 +54,8 @@ class MatmulWriter(GraphWriter):
         ]
         return self.add(op_type, names, output, **attributes)
 
-    def multiply(self, rows: Rows, matrix: Matrix) -> str:
-        """Returns rows @ weight, without the bias."""
+    def multiply(self, rows: Rows, matrix: Matrix, keeps_integers: bool = False) -> str:
+        """Returns rows @ weight, without the bias. If it `keeps_integers`, it is slower on a CPU with VNNI."""
         if matrix.layout is None:
             return self.op("MatMul", rows.name, matrix.data)
         weight = to_standard_format(matrix.unpack())
@@ -65,8 +65,9 @@ class MatmulWriter(GraphWriter):
         is_fast = matrix.precision == "static" or (matrix.precision == "int8" and self._arithmetic == "fast")
         if is_per_channel and is_fast:
             codes, scale, zero = self._quantize_rows(rows, matrix.step if matrix.precision == "static" else 0.0)
-            integers, scales = _avoid_saturation(weight)
-            return self.op("MatMulIntegerToFloat", codes, integers, scale, scales, zero, domain=CONTRIB_DOMAIN)
+            integers, scales = (weight.codes, weight.grid.scales[0]) if keeps_integers else _avoid_saturation(weight)
+            zeros: list = [zero, np.uint8(_MIDDLE_CODE)] if keeps_integers else [zero]
+            return self.op("MatMulIntegerToFloat", codes, integers, scale, scales, *zeros, domain=CONTRIB_DOMAIN)
         if matrix.precision == "static":
             rows = Rows(self.op("DequantizeLinear", *self._quantize_rows(rows, matrix.step)))
         return self._multiply_blockwise(rows.name, weight, matrix.precision)

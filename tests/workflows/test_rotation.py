@@ -104,8 +104,9 @@ def test_calibration_by_hooks_sees_the_rotated_input():
 
 @pytest.mark.parametrize("format", ["onnx", "paddle", "compressed-tensors", "awq", "paddlenlp"])
 def test_an_export_says_that_it_cannot_carry_it(tmp_path, format):
+    family = "bert" if format in ("onnx", "paddle") else "llama"
     with pytest.raises(pq.QuantizationError, match="without --rotate"):
-        pq.export(pq.quantize(tiny.build("llama"), "w4a16", rotate=True), tmp_path / "out", format)
+        pq.export(pq.quantize(tiny.build(family), "w4a16", rotate=True), tmp_path / "out", format)
     assert not list(tmp_path.iterdir())
 
 
