@@ -1,6 +1,6 @@
 """Compares an export with the quantized model that it was made from."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 
 import numpy as np
@@ -39,10 +39,14 @@ def measure_embedder(expected: Outputs, actual: Outputs) -> Fidelity:
     return measure(Reference(range(len(wanted)), wanted.__getitem__), found.__getitem__).fidelity
 
 
+def _pair_by_output(expected: Outputs, actual: Outputs) -> Iterator[tuple[Sequence[np.ndarray], Sequence[np.ndarray]]]:
+    """Yields each output's expected batches, and its actual ones."""
+    return zip(zip(*expected, strict=True), zip(*actual, strict=True), strict=True)
+
+
 def largest_error(expected: Outputs, actual: Outputs) -> float:
     """Returns the relative error of the output that is farthest off."""
-    pairs = zip(zip(*expected, strict=True), zip(*actual, strict=True), strict=True)
-    return max(squared_error(wanted, found).value ** 0.5 for wanted, found in pairs)
+    return max(squared_error(wanted, found).value ** 0.5 for wanted, found in _pair_by_output(expected, actual))
 
 
 def typical_error(expected: Outputs, actual: Outputs) -> float:
@@ -51,7 +55,7 @@ def typical_error(expected: Outputs, actual: Outputs) -> float:
     In some models, such as multilingual BERT, any rounding changes a few samples wholly, so their mean is mere chance.
     """
     medians = []
-    for wanted, found in zip(zip(*expected, strict=True), zip(*actual, strict=True), strict=True):
+    for wanted, found in _pair_by_output(expected, actual):
         samples = zip(chain(*map(np.atleast_1d, wanted)), chain(*map(np.atleast_1d, found)), strict=True)
         medians.append(np.median([squared_error([one], [other]).value for one, other in samples]))
     return float(max(medians)) ** 0.5
@@ -63,7 +67,7 @@ def excessive_error(expected: Outputs, actual: Outputs, has_int8_activations: bo
     Args:
         has_int8_activations: Either side may quantize its activations to 8 bits.
     """
-    for wanted, found in zip(zip(*expected, strict=True), zip(*actual, strict=True), strict=True):
+    for wanted, found in _pair_by_output(expected, actual):
         squared = squared_error(wanted, found)
         error = squared.value**0.5
         if error > (INT8_TOLERANCE if has_int8_activations else _TOLERANCE):

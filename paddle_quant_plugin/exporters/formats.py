@@ -74,20 +74,11 @@ def _check_for_int8_program(model: "Layer", layers: Layers) -> None:
         )
 
 
-def _require_converter() -> None:
+def _check_for_onnx(model: "Layer", layers: Layers) -> None:
     from ..workflows.static.graph import require_converter
 
-    require_converter("Export for Paddle instead.")
-
-
-def _check_for_onnx(model: "Layer", layers: Layers) -> None:
     _check_for_graph(model, layers)
-    _require_converter()
-
-
-def _write_onnx(job: Export) -> dict[str, Any]:
-    _require_converter()
-    return _write("onnx_graph", "write_onnx", job)
+    require_converter("Export for Paddle instead.")
 
 
 EXPORTERS = (
@@ -95,7 +86,7 @@ EXPORTERS = (
     Exporter(
         "paddle-int8", partial(_write, "int8_program", "write_int8_program"), _STATIC_INT8, _check_for_int8_program
     ),
-    Exporter("onnx", _write_onnx, {"scheme": "w8a8"}, _check_for_onnx),
+    Exporter("onnx", partial(_write, "onnx_graph", "write_onnx"), {"scheme": "w8a8"}, _check_for_onnx),
     Exporter("gguf", partial(_write, "llama_cpp.model", "write_gguf"), _AS_Q4_0, _check_for_gguf, (4, 5, 8)),
     Exporter(
         "compressed-tensors",

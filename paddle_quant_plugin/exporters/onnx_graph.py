@@ -19,6 +19,7 @@ from ..graphs.files import STEM, GraphFiles
 from ..graphs.lowering import LoweringWriter, TracedWeight, digest_weight, remove_fake_quantizers
 from ..graphs.matmuls import Arithmetic
 from ..graphs.network import Network
+from ..importers.companions import MODULES_NAME
 from ..nn.convolution import QuantizedConvolution
 from ..nn.fused.encoder import computing_padding
 from ..nn.fused.transformer import Transformer
@@ -116,7 +117,7 @@ def write_onnx(job: Export) -> dict[str, Any]:
         require_same_outputs(expected, exported, has_int8_activations(job))
 
     is_reranker = len(job.quantized.config.get("id2label", ())) == 1
-    if graph.is_embedder or is_reranker or "modules.json" in job.companions:
+    if graph.is_embedder or is_reranker or MODULES_NAME in job.companions:
         _link(path, job.folder / _SENTENCE_TRANSFORMERS_FILE)
     report = finish_folder(job, graph, GraphFiles(path), expected, exported, traced.float_layers)
     add_speed(report, in_integers, in_float, f"{ONNX_RUNTIME.title} float32", graph.feeds[0])
