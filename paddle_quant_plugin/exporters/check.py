@@ -49,16 +49,37 @@ def largest_error(expected: Outputs, actual: Outputs) -> float:
     return max(squared_error(wanted, found).value ** 0.5 for wanted, found in _pair_by_output(expected, actual))
 
 
+def _pair_by_sample(expected: Outputs, actual: Outputs) -> Iterator[list[tuple[np.ndarray, np.ndarray]]]:
+    """Yields each output's samples, as pairs of the expected and the actual values."""
+    for wanted, found in _pair_by_output(expected, actual):
+        yield list(zip(chain(*map(np.atleast_1d, wanted)), chain(*map(np.atleast_1d, found)), strict=True))
+
+
 def typical_error(expected: Outputs, actual: Outputs) -> float:
     """Returns the median sample's relative error, in the output that is farthest off.
 
     In some models, such as multilingual BERT, any rounding changes a few samples wholly, so their mean is mere chance.
     """
-    medians = []
-    for wanted, found in _pair_by_output(expected, actual):
-        samples = zip(chain(*map(np.atleast_1d, wanted)), chain(*map(np.atleast_1d, found)), strict=True)
-        medians.append(np.median([squared_error([one], [other]).value for one, other in samples]))
-    return float(max(medians)) ** 0.5
+    errors = (
+        [squared_error([one], [other]).value for one, other in each] for each in _pair_by_sample(expected, actual)
+    )
+    return float(max(map(np.median, errors))) ** 0.5
+
+
+def typically_has_wrong_scale(expected: Outputs, actual: Outputs) -> bool:
+    """Returns whether most samples of any output have a wrong scale."""
+    findings = ([_has_wrong_scale([one], [other]) for one, other in each] for each in _pair_by_sample(expected, actual))
+    return any(np.mean(each) > 0.5 for each in findings)
+
+
+def _has_wrong_scale(wanted: Sequence[np.ndarray], found: Sequence[np.ndarray]) -> bool:
+    """Returns whether every value is off by the same factor, which quantization noise hardly causes."""
+    squared = squared_error(wanted, found)
+    pairs = [(one, other) for one, other in zip(wanted, found, strict=True) if one.shape == other.shape]
+    product = sum(np.vdot(one.astype(np.float64), other) for one, other in pairs)
+    scale_error = abs(product / squared.denominator - 1) if squared.denominator else 0.0
+    noise = max(0.0, squared.value - scale_error**2) ** 0.5
+    return not scale_error <= _SCALE_TOLERANCE + _CHANCE_SHARE * noise
 
 
 def excessive_error(expected: Outputs, actual: Outputs, has_int8_activations: bool) -> float | None:
@@ -68,15 +89,7 @@ def excessive_error(expected: Outputs, actual: Outputs, has_int8_activations: bo
         has_int8_activations: Either side may quantize its activations to 8 bits.
     """
     for wanted, found in _pair_by_output(expected, actual):
-        squared = squared_error(wanted, found)
-        error = squared.value**0.5
-        if error > (INT8_TOLERANCE if has_int8_activations else _TOLERANCE):
-            return error
-        # A wrong scale shows as the same factor on every value, which quantization noise hardly causes.
-        pairs = [(one, other) for one, other in zip(wanted, found, strict=True) if one.shape == other.shape]
-        product = sum(np.vdot(one.astype(np.float64), other) for one, other in pairs)
-        scale_error = abs(product / squared.denominator - 1) if squared.denominator else 0.0
-        noise = max(0.0, error**2 - scale_error**2) ** 0.5
-        if not scale_error <= _SCALE_TOLERANCE + _CHANCE_SHARE * noise:
+        error = squared_error(wanted, found).value ** 0.5
+        if error > (INT8_TOLERANCE if has_int8_activations else _TOLERANCE) or _has_wrong_scale(wanted, found):
             return error
     return None

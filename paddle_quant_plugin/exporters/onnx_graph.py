@@ -30,7 +30,15 @@ from ..nn.traceable import make_traceable
 from ..numerics.weight import to_standard_format
 from ..plugin_api import Export
 from ..runtime.staging import scratch_folder
-from .check import INT8_TOLERANCE, NOISE_MARGIN, Outputs, excessive_error, largest_error, typical_error
+from .check import (
+    INT8_TOLERANCE,
+    NOISE_MARGIN,
+    Outputs,
+    excessive_error,
+    largest_error,
+    typical_error,
+    typically_has_wrong_scale,
+)
 from .graph_folder import add_speed, finish_folder, has_int8_activations, require_same_outputs
 from .tracing import MASK, GraphModel
 
@@ -142,6 +150,8 @@ def _is_close(expected: Outputs, exported: Outputs, in_float: Outputs, has_int8:
     if excessive_error(expected, exported, has_int8) is None:
         return True
     if is_encoder and has_int8:
+        if typically_has_wrong_scale(expected, exported):
+            return False
         own_noise = typical_error(in_float, expected)
         return own_noise <= INT8_TOLERANCE and typical_error(in_float, exported) <= NOISE_MARGIN * own_noise
     is_same_model = excessive_error(expected, in_float, has_int8) is None

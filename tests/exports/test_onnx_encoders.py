@@ -14,6 +14,7 @@ from onnx import numpy_helper
 from safetensors.numpy import save_file
 
 import paddle_quant_plugin as pq
+from paddle_quant_plugin.exporters.onnx_graph import _is_close
 
 RTN = {"scheme": "w8a8", "algorithm": "rtn"}
 
@@ -99,6 +100,15 @@ def test_a_row_of_zeros_gives_the_bias(tmp_path):
 def test_a_graph_that_the_converter_gets_wrong_is_refused(tmp_path):
     with pytest.raises(pq.QuantizationError, match="paddle2onnx makes a graph"):
         pq.export(pq.quantize(tiny.build("bert", zoo.RoFormerModel, embedding_size=64), RTN), tmp_path / "out", "onnx")
+
+
+@pytest.mark.parametrize(("factor", "passes"), [(1, True), (1.08, False)])
+def test_the_median_sample_excuses_a_stray_text_but_not_a_wrong_scale(factor, passes):
+    exact, noise = np.random.default_rng(0).normal(size=(2, 9, 500))
+    quantized = exact + 0.05 * noise
+    exported = factor * quantized
+    exported[0] = -exported[0]
+    assert _is_close([[quantized]], [[exported]], [[exact]], has_int8=True, is_encoder=True) == passes
 
 
 def test_no_weights_saturate_the_kernels_of_a_cpu_without_vnni(tmp_path):
