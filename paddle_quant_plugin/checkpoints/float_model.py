@@ -17,7 +17,7 @@ from ..nn.surgery import is_within, relative_path, tensor_aliases
 from ..nn.tensors import borrowing, fill, release, share_memory, to_tensor
 from .lazy_tensors import BFLOAT16, LazyTensor
 
-_QUANTIZED_NAME = re.compile(r"(^|\.)(qweight|quant_weight|weight_packed)$|@scales$")
+_QUANTIZED_NAME = re.compile(r"(^|\.)(qweight|packed_qweight|quant_weight|weight_packed)$|@scales$")
 _LORA_NAME = re.compile(r"(^|\.)lora_[AB]")
 _STRIP_COLUMNS = 128
 _STRIP_PADDING = 16  # a cache line of float32, so that a strip's rows do not compete for one set of the cache

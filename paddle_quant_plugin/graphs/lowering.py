@@ -12,6 +12,7 @@ from onnx import NodeProto, TensorProto, helper
 
 from ..kernels.operands import Matrix
 from ..numerics.activations import ByteGrid
+from ..numerics.weight import has_4_bit_codes, pack_kernel
 from .gates import MAX_CODE
 from .layers import BIAS, WEIGHT, WeightedNode, find_layers
 from .matmuls import Arithmetic, MatmulWriter, Rows
@@ -90,7 +91,26 @@ class LoweringWriter(MatmulWriter):
                 self._add_lookup(node, weight)
             else:
                 self._add_layer(node, layer, weight)
+        self._pack_kernels()
         return shield_float_layers(self.finish())
+
+    def _pack_kernels(self) -> None:
+        """Stores two 4-bit codes of a convolution in each byte. ONNX Runtime unpacks them as it loads the graph."""
+        layers, self.nodes = self.nodes, []
+        for name, codes in list(self.network.constants.items()):
+            if not has_4_bit_codes(codes):
+                continue
+            packed, offsets = pack_kernel(codes)
+            pairs = self.op("Cast", packed[:, None], to=TensorProto.INT32)
+            nibbles = self.op(
+                "Concat", self.op("Mod", pairs, np.int32(16)), self.op("Div", pairs, np.int32(16)), axis=1
+            )
+            flat = self.op("Slice", self.op("Reshape", nibbles, [-1]), [0], [codes.size])
+            kernel = self.op("Reshape", flat, list(codes.shape))
+            signed = self.op("Add", kernel, self.op("Cast", offsets, to=TensorProto.INT32))
+            del self.network.constants[name]
+            self.add("Cast", [signed], name, to=TensorProto.INT8)
+        self.nodes += layers
 
     def _claim_weight(self, node: NodeProto, layer: WeightedNode | None) -> TracedWeight | None:
         """Returns the integers of a node's weight, if it has one that can be lowered, and counts it as `lowered`."""

@@ -13,12 +13,15 @@ from paddle.nn import Conv2D, Conv2DTranspose, Layer
 from ..numerics.activations import ByteGrid
 from ..numerics.patches import Window
 from ..numerics.schemes import LayerSpec
-from ..numerics.weight import GraphFormat, Grid, QuantizedWeight, WeightFormat
+from ..numerics.weight import GraphFormat, Grid, QuantizedWeight, WeightFormat, pack_kernel
 from .conv_fusion import batch_norm_terms
 from .fake_quant import fake_quantize
 from .layers import is_plain
 
 Values = TypeVar("Values", np.ndarray, paddle.Tensor)
+
+PACKED_KERNEL = "packed_qweight"
+KERNEL_OFFSETS = "qweight_offsets"
 
 _NOT_SETTINGS = {"forward", "weight", "bias", "_param_attr", "_bias_attr"}
 
@@ -155,8 +158,16 @@ class StaticFakeQuant(_CastSafeLayer):
         return fake_quantize(values, self.scale, low, high, self.for_onnx)
 
 
+def packed_buffers(codes: np.ndarray) -> dict[str, paddle.Tensor]:
+    """Returns the buffers in which a convolution keeps its 4-bit codes."""
+    return dict(zip((PACKED_KERNEL, KERNEL_OFFSETS), map(paddle.to_tensor, pack_kernel(codes)), strict=True))
+
+
 class QuantizedConvolution(_CastSafeLayer):
-    """The replacement of a convolution and of the batch `norm` after it. Its weight is `qweight` × `weight_scales`."""
+    """The replacement of a convolution and of the batch `norm` after it. Its weight is `qweight` × `weight_scales`.
+
+    With 4 bits it stores two codes in a byte, and `qweight` is unpacked from those whenever it is read.
+    """
 
     def __init__(
         self, layer: Layer, weight: QuantizedWeight, norm: Layer | None = None, grids: ActivationGrids | None = None
@@ -182,16 +193,31 @@ class QuantizedConvolution(_CastSafeLayer):
         scales = matrix_to_kernel(layer, np.broadcast_to(scales * np.abs(factor), codes.shape))
         scales = scales[:, :1, :1, :1] if isinstance(layer, Conv2D) else scales[:, :, :1, :1]
 
-        self.register_buffer("qweight", paddle.to_tensor(np.ascontiguousarray(matrix_to_kernel(layer, codes))))
+        kernel = np.ascontiguousarray(matrix_to_kernel(layer, codes))
+        self._kernel_shape = list(kernel.shape)
+        buffers = packed_buffers(kernel) if self.weight_bits == 4 else {"qweight": paddle.to_tensor(kernel)}
+        for name, tensor in buffers.items():
+            self.register_buffer(name, tensor)
         self.register_buffer("weight_scales", paddle.to_tensor(np.ascontiguousarray(scales)))
         self.register_buffer("bias", paddle.to_tensor(bias, "float32"))
 
+    def _float_codes(self) -> paddle.Tensor:
+        """Returns the codes in float, by operators that an inference engine folds as it loads a traced model."""
+        if self.weight_bits != 4:
+            return self.qweight.astype("float32")
+        pairs = self.packed_qweight.astype("float32")
+        high = paddle.floor(pairs / 16)
+        nibbles = paddle.stack([pairs - 16 * high, high], 1).reshape([-1])[: math.prod(self._kernel_shape)]
+        return nibbles.reshape(self._kernel_shape) + self.qweight_offsets.astype("float32")
+
     @property
     def weight(self) -> paddle.Tensor:
-        return self.qweight.astype(self.weight_scales.dtype) * self.weight_scales
+        return self._float_codes().astype(self.weight_scales.dtype) * self.weight_scales
 
     def __getattr__(self, name: str) -> Any:
         """Falls back on the float layer's settings, such as `_out_channels`, which models read off convolutions."""
+        if name == "qweight" and self.weight_bits == 4:
+            return self._float_codes().astype("int8")
         try:
             return super().__getattr__(name)
         except AttributeError:
@@ -206,8 +232,7 @@ class QuantizedConvolution(_CastSafeLayer):
         codes = self.qweight.numpy()
         scales = kernel_to_matrix(self.settings, np.broadcast_to(self.weight_scales.numpy(), codes.shape))[:1]
         zeros = np.full(scales.shape, 1 << (bits - 1), np.uint8)
-        # A negative factor of the batch norm turns the lowest 4-bit code, -8, into 8, which 4 bits do not hold.
-        if codes.max() >= zeros.max():
+        if codes.max() >= zeros.max():  # a batch norm's negative factor has turned the 4-bit code -8 into 8
             zeros[...] = 128
             bits = 8
         unsigned = (kernel_to_matrix(self.settings, codes).astype(np.int16) + zeros).astype(np.uint8)

@@ -5,9 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from paddle.nn import Layer
 
 from ..errors import QuantizationError
+from ..numerics.weight import has_4_bit_codes
+from .convolution import PACKED_KERNEL, packed_buffers
 from .layers import ROTATED
 from .surgery import original_method, override
 
@@ -98,15 +101,30 @@ def _set_state_dict(model: Layer, state_dict: Mapping[str, Any], *args: Any, **k
     both the norms and the weights, and only the norms would lose them.
     """
     own = model.state_dict()
+    state_dict = _pack_convolutions(state_dict, own)
     for name, tensor in own.items():
         if not name.endswith(_PACKED_WEIGHT):
             continue
         given = state_dict.get(name)
-        if given is None and name.removesuffix(_PACKED_WEIGHT) + "weight" in state_dict:
+        layer = name[: name.rfind(".") + 1]
+        if given is None and f"{layer}weight" in state_dict:
             raise QuantizationError(
                 "A quantized model takes no float weights. Load them into the float model, and quantize that."
             )
-        mark = name.removesuffix(_PACKED_WEIGHT) + ROTATED
-        if given is not None and (list(given.shape) != list(tensor.shape) or (mark in own) != (mark in state_dict)):
+        stored_as = [f"{layer}{each}" for each in (_PACKED_WEIGHT, PACKED_KERNEL, ROTATED)]
+        has_other_form = [each in own for each in stored_as] != [each in state_dict for each in stored_as]
+        has_other_shape = given is not None and list(given.shape) != list(tensor.shape)
+        if has_other_shape or (has_other_form and any(each in state_dict for each in stored_as)):
             raise QuantizationError(f"The state dict has {name} of another size or recipe than this model.")
     return original_method(model, "set_state_dict")(state_dict, *args, **kwargs)
+
+
+def _pack_convolutions(state_dict: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """Migrates a state dict of release 0.1.0, which holds a byte for each code of a 4-bit convolution."""
+    migrated = dict(state_dict)
+    for layer in (name.removesuffix(PACKED_KERNEL) for name in own if name.endswith(PACKED_KERNEL)):
+        codes = migrated.get(layer + _PACKED_WEIGHT)
+        if codes is not None and has_4_bit_codes(np.asarray(codes)):
+            del migrated[layer + _PACKED_WEIGHT]
+            migrated |= {layer + name: tensor for name, tensor in packed_buffers(np.asarray(codes)).items()}
+    return migrated

@@ -285,6 +285,24 @@ def unpack_nibbles(packed: np.ndarray, length: int) -> np.ndarray:
     return codes[:length]
 
 
+def has_4_bit_codes(kernel: np.ndarray) -> bool:
+    """Returns whether this is the int8 kernel of a convolution, with codes that `pack_kernel` can hold."""
+    if kernel.dtype != np.int8 or kernel.ndim != 4:
+        return False
+    return -8 <= kernel.min() <= kernel.max() <= 8 and np.ptp(kernel, (2, 3)).max() <= LOW_NIBBLE
+
+
+def pack_kernel(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Packs a convolution's signed 4-bit codes. Returns flat nibbles, and the int8 offsets to add to them again.
+
+    A batch norm's negative factor turns a channel's -8 to 7 into -7 to 8, so no single offset serves a whole kernel. In
+    a transposed convolution, the first axis mixes the output channels too.
+    """
+    axes = (1, 2, 3) if np.ptp(codes, (1, 2, 3)).max() <= LOW_NIBBLE else (2, 3)
+    offsets = codes.min(axes, keepdims=True)
+    return pack_nibbles((codes - offsets).astype(np.uint8).ravel()), offsets
+
+
 def packed_length(length: int, bits: int) -> int:
     """Returns the length of what `pack_codes` makes of `length` codes."""
     return math.ceil(length / 2) + (bits - 4) * math.ceil(length / 8)

@@ -62,6 +62,46 @@ def test_gptq_beats_rounding_to_nearest():
     assert error(output(solved), output(exact)) < 0.7 * error(output(nearest), output(exact))
 
 
+def four_bit_model(scheme):
+    def block(convolution, channels):
+        norm = pictures.randomized(nn.BatchNorm2D(channels))
+        norm.weight.set_value(norm.weight * paddle.to_tensor(np.resize(np.float32([1, -1]), channels)))
+        return convolution, norm, nn.ReLU()
+
+    layers = *block(nn.Conv2D(3, 63, 3), 63), *block(nn.Conv2D(63, 255, 3, 2), 255)
+    model = nn.Sequential(*layers, *block(nn.Conv2DTranspose(255, 4, 2, 2), 4))
+    return pq.quantize(model, scheme, CALIB[:1], bits={"*": 4})
+
+
+@pytest.mark.parametrize("scheme", ["w4a16", "w8a8"])
+def test_4_bit_convolutions_take_half_a_byte_a_weight_wherever_they_are_stored(tmp_path, scheme):
+    small = four_bit_model(scheme)
+    codes = np.concatenate([layer.qweight.numpy().ravel() for layer in convolutions(small)])
+    assert (codes.dtype, codes.min(), codes.max()) == (np.int8, -8, 8 if scheme == "w8a8" else 7)  # w8a8 folds norms
+    assert sum(each.numpy().nbytes for each in small.state_dict().values()) < 0.6 * codes.size
+
+    for format in ("onnx", "paddle"):
+        pq.export(small, tmp_path / format, format, examples=[X])
+    for file in ("onnx/inference.onnx", "paddle/inference.pdiparams"):
+        assert (tmp_path / file).stat().st_size < 0.7 * codes.size
+    exported, operators = run_onnx(tmp_path / "onnx/inference.onnx", X)
+    assert operators.count("QLinearConv") == (2 if scheme == "w8a8" else 0) and "Mod" not in operators
+    assert error(exported, output(small)) < 0.02
+    assert error(pictures.run_paddle(tmp_path / "paddle/inference.json", X), output(small)) < 0.02
+
+
+def test_a_state_dict_with_a_byte_for_each_4_bit_code_still_loads():
+    stored, other = four_bit_model("w8a8"), four_bit_model("w8a8")
+    old = {name: each for name, each in stored.state_dict().items() if "qweight" not in name}
+    old |= {
+        f"{name}.qweight": layer.qweight for name, layer in stored.named_sublayers() if layer in convolutions(stored)
+    }
+    assert other.set_state_dict(old) == ([], [])
+    np.testing.assert_array_equal(output(other), output(stored))
+    with pytest.raises(pq.QuantizationError, match="another size or recipe"):
+        other.set_state_dict(old | {"0.qweight": old["0.qweight"] * 0 + 100})
+
+
 def test_with_data_w8a8_folds_the_norms_and_exports_to_integer_kernels(tmp_path):
     exact = pictures.cnn()
     small = pq.quantize(exact, "w8a8", CALIB)

@@ -13,7 +13,7 @@ from paddle.nn import Layer
 
 from ...checkpoints.encoding import weight_name
 from ...errors import QuantizationError
-from ...nn.convolution import QuantizedConvolution
+from ...nn.convolution import KERNEL_OFFSETS, PACKED_KERNEL, QuantizedConvolution
 from ...nn.fused.fusion import CACHE_SCALES
 from ...nn.layers import INPUT_STEP, QuantizedLayer, is_plain
 from ...nn.state import find_state
@@ -24,7 +24,7 @@ from ...numerics.weight import standard_format, to_standard_format
 from ...plugin_api import LayerView, ModelView
 from .adapter import get_adapter
 
-_INTEGER_TENSORS = ("qweight", "weight_scales", INPUT_STEP, CACHE_SCALES)
+_INTEGER_TENSORS = ("qweight", PACKED_KERNEL, KERNEL_OFFSETS, "weight_scales", INPUT_STEP, CACHE_SCALES)
 
 
 class _LazyArrays(Mapping[str, np.ndarray]):
