@@ -6,6 +6,7 @@ silences Paddle's messages.
 
 import math
 from dataclasses import asdict
+from functools import partial
 from json import dumps
 from pathlib import Path
 from typing import Annotated
@@ -38,11 +39,6 @@ def quantize(
     ] = None,
     calib_samples: Annotated[int | None, Option(help="Default: as many as hold 16,384 tokens, or 64 images.")] = None,
     calib_seqlen: Annotated[int | None, Option(help="Tokens in a calibration sample. Default: 512.")] = None,
-    max_drop: Annotated[
-        str | None,
-        Option(help="The largest loss to accept: percent of perplexity, or points of the task's own measure."),
-    ] = None,
-    max_size: Annotated[str | None, Option(help="The largest weights to accept, such as 105MB.")] = None,
     w_bits: Annotated[int | None, Option(help="4 for w4a16, 8 for w8a16.")] = None,
     static_kv: Annotated[
         bool | None, Option("--static-kv", help="Calibrate fixed scales for the int8 KV cache.")
@@ -50,7 +46,6 @@ def quantize(
     observer: Annotated[
         str | None, Option(help="For static scales: mse (default), abs_max, moving_average, percentile or kl.")
     ] = None,
-    memory_budget: Annotated[str | None, Option(help="Activations past this spill to disk. Default: 512MB.")] = None,
     recipe: options.RecipeFile = None,
     **flags: object,
 ) -> None:
@@ -79,17 +74,17 @@ def quantize(
 def qat(
     context: Context,
     model: Annotated[str, Argument(metavar="MODEL", help="A float classifier or causal language model.")],
-    scheme: Annotated[str | None, Option(help="w8a8 (default), w8a16 or w4a16.")] = None,
+    scheme: Annotated[str | None, Option(help="w8a8 (default), auto, w8a16 or w4a16.")] = None,
     algorithm: Annotated[str | None, Option(help="What training starts from. Default: auto.")] = None,
     calib: Annotated[str | None, Option(help="The data of the calibrated start. Default: --train.")] = None,
-    calib_samples: Annotated[int | None, Option(help="Default: as many as hold 16,384 tokens.")] = None,
+    calib_samples: Annotated[int | None, Option(help="Default: as many as hold 262,144 tokens.")] = None,
     calib_seqlen: Annotated[
-        int | None, Option("--seqlen", "--calib-seqlen", help="The most tokens in a sample. Default: 128.")
+        int | None, Option("--seqlen", "--calib-seqlen", help="The most tokens in a sample. Default: 512.")
     ] = None,
     recipe: options.RecipeFile = None,
     **flags: object,
 ) -> None:
-    """Train a model with fake quantization, and write it with integer weights."""
+    """Quantize a model on much more data, and then train its scales."""
     from .printing import print_report, printing_failures
     from .recipe_file import merge_training_options
 
@@ -97,12 +92,12 @@ def qat(
     run = choices.run
     target = run.work_dir or Path(f"{Path(model).absolute().name}-{choices.recipe.scheme}-qat")
     with open_session(context.obj, run.threads) as session, printing_failures(run.json, session.out):
-        from ..workflows.qat.backends import TrainingData, train_to_folder
+        from ..workflows.commands import quantize_to_folder
+        from ..workflows.qat.command import open_for_training
         from ..workflows.qat.loop import TrainingSettings
 
-        data = TrainingData(training.pop("train") or choices.recipe.calib, training.pop("train_samples"))
-        job = choices.job(target, session.log)
-        report = train_to_folder(choices.location(), choices.recipe, job, data, TrainingSettings(**training))
+        opener = partial(open_for_training, TrainingSettings(**training))
+        report = quantize_to_folder(choices.location(), choices.recipe, choices.job(target, session.log), opener)
         if report is not None:  # in a distributed job, only rank 0 has a report
             print_report(report, run.json, session.out)
 

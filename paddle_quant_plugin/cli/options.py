@@ -52,6 +52,11 @@ class RecipeFlags:
     static_activations: Annotated[
         bool, Option("--static-activations", help="Calibrate one fixed scale for each layer's input.")
     ]
+    max_drop: Annotated[
+        str, Option(help="The largest loss to accept: percent of perplexity, or points of the task's own measure.")
+    ]
+    max_size: Annotated[str, Option(help="The largest weights to accept, such as 105MB.")]
+    memory_budget: Annotated[str, Option(help="Activations past this spill to disk. Default: 512MB.")]
     export_to: Annotated[str, Option(help="Also export it in this format, with options that the format takes.")]
     seed: Seed
 
@@ -90,7 +95,11 @@ class TrainingOptions:
     steps: Annotated[
         int | None, Ge(1), Le(10**7), Option("--steps", "--max-steps", min=1, max=10**7, help="Instead of epochs.")
     ] = None
-    batch_size: Annotated[int, Gt(0), Option(min=1, help="Samples in a step, over all ranks. Default: 16.")] = 16
+    batch_size: Annotated[
+        int | None,
+        Gt(0),
+        Option(min=1, help="Samples in a step, over all ranks. Default: 16. In a language model, 512 tokens' worth."),
+    ] = None
     learning_rate: Annotated[
         float, Ge(0), Option("--learning-rate", "--lr", min=0, help="Its peak. Default: 2e-5.")
     ] = 2e-5

@@ -32,7 +32,6 @@ _ALIASES = {
 }
 _SCHEME_BY_BITS = {4: "w4a16", 8: "w8a16"}
 _PATH_OPTIONS = ("model", "adapter", "calib", "eval", "train")
-_TRAINING_SEQLEN = 128
 
 
 class Choices(NamedTuple):
@@ -61,7 +60,7 @@ def merge_options(path: Path | None, flags: Mapping[str, Any]) -> Choices:
 
 def merge_training_options(path: Path | None, flags: Mapping[str, Any]) -> tuple[Choices, dict[str, Any]]:
     """Merges the flags of `qat` with the recipe file. It also returns the values of the `TrainingOptions`."""
-    options = {"calib_seqlen": _TRAINING_SEQLEN} | _read_options(path)
+    options = _read_options(path)
     if flags["epochs"] is not None:
         options.pop("steps", None)  # otherwise the file's `steps` would override --epochs
     options |= _given_flags(flags)

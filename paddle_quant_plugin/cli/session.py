@@ -7,6 +7,7 @@ import contextlib
 import io
 import itertools
 import logging
+import math
 import os
 import sys
 import time
@@ -88,10 +89,11 @@ def _show_progress_bar(terminal: IO[str], items: progress.Steps, description: st
 def _show_progress_lines(stream: IO[str], items: progress.Steps, description: str) -> Iterator:
     """Yields the items, and reports progress in occasional plain lines, for output that is not a terminal."""
     print(f"{description} ...", file=stream, flush=True)
-    last_shown = time.monotonic()
+    start = last_shown = time.monotonic()
     for done, item in enumerate(items):
         if time.monotonic() - last_shown > _PROGRESS_LINE_SECONDS:
-            print(f"{description}: {done} of {len(items)}", file=stream, flush=True)
+            minutes = math.ceil((time.monotonic() - start) / max(done, 1) * (len(items) - done) / 60)
+            print(f"{description}: {done} of {len(items)}, about {minutes} min left", file=stream, flush=True)
             last_shown = time.monotonic()
         yield item
 

@@ -220,12 +220,18 @@ class Budget(BaseModel):
 
 
 class TrainingSummary(BaseModel):
-    """What quantization-aware training did. `loss` names the loss function, and `last_loss` is its last value."""
+    """What quantization-aware training did. `loss` names the loss function, and `last_loss` is its last value.
+
+    The result is the model as it was after `kept_step` steps, which has the least of the `held_out_losses`.
+    """
 
     steps: int
     samples: int
     loss: str
     last_loss: float
+    held_out_samples: int | None = None
+    held_out_losses: dict[int, float] = {}
+    kept_step: int | None = None
 
 
 class Verdict(BaseModel):

@@ -318,6 +318,18 @@ def _stage_lines(name: str, stage: Report, with_figures: bool) -> Iterator[Text]
         yield Text(f"{name}, on {count} samples: {figures.english}", f"{name}（{count} 个样本）：{figures.chinese}")
 
 
+def _describe_kept_step(losses: Mapping[int, float], step: int) -> Text:
+    if step == 0:
+        return Text(
+            "No step did better on held-out samples, so the calibrated start was kept",
+            "训练后在留出样本上没有更好，因此保留了校准得到的起点",
+        )
+    return Text(
+        f"Kept step {step}, where the held-out loss had gone from {losses[0]:.3g} to {losses[step]:.3g}",
+        f"保留了第 {step} 步，留出样本上的损失从 {losses[0]:.3g} 降到 {losses[step]:.3g}",
+    )
+
+
 def _evaluation_training_and_budget_lines(report: Report) -> Iterator[Text]:
     """Yields a line each on the evaluation data, the training, and the user's limit on loss or size, if they apply."""
     if report.fidelity:
@@ -334,6 +346,8 @@ def _evaluation_training_and_budget_lines(report: Report) -> Iterator[Text]:
             f"Trained for {training.steps} steps on {training.samples:,} samples, by {training.loss}",
             f"用 {training.samples} 个样本训练了 {training.steps} 步（{translate(training.loss).chinese}）",
         )
+    if training and training.kept_step is not None:
+        yield _describe_kept_step(training.held_out_losses, training.kept_step)
     if report.budget:
         outcome = Text("met", "已满足") if report.budget.met else Text("not met", "未满足")
         count = len(report.budget.raised)

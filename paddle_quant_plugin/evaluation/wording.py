@@ -18,10 +18,6 @@ _LOSSES: dict[Loss, Text] = {
 }
 _SEEMS_NEGLIGIBLE = Text("The loss seems negligible, but the check is weak.", "精度损失似乎可以忽略，但检验不够充分。")
 _ON_MORE_DATA = Text("For a better check, on more data:", "要得到更可靠的结论，请用更多数据检验：")
-_TRAINING_HARMS = Text(
-    "Training can do harm, above all with too high an --lr. The command below shows the loss without it.",
-    "训练也可能让模型变差，--lr 过大时尤其如此。下面的命令可以测出不训练时的损失。",
-)
 _GOALS: dict[Goal, Text] = {
     "check": Text("For a better check, on your own data:", "要得到更可靠的结论，请用你自己的数据检验："),
     "fidelity": Text("To lose less, try:", "要减少损失，请尝试："),
@@ -130,8 +126,6 @@ def explain_verdict(report: Report, verdict: Verdict) -> Iterator[Text]:
     yield from (text for doubt, text in _CAVEATS.items() if doubt in verdict.doubts)
     if "little data" in verdict.doubts and verdict.samples_needed:
         yield _describe_little_data(fidelity, verdict.samples_needed)
-    if report.training and verdict.loss == "serious":
-        yield _TRAINING_HARMS
 
 
 def _describe_harm(harm: Harm, fidelity: Fidelity) -> Text:

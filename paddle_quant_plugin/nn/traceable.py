@@ -4,14 +4,12 @@ import numpy as np
 import paddle
 from paddle.nn import Layer
 
-from ..numerics.activations import ByteGrid
+from ..numerics.activations import SYMMETRIC_ZERO, ByteGrid
 from ..numerics.weight import QuantizedWeight, split_groups
 from .convolution import StaticFakeQuant
 from .copying import copy_model
 from .layers import QuantizedLayer
 from .surgery import remove_overrides, replace_everywhere
-
-_MIDDLE_CODE = 128  # the zero point of a symmetric grid of bytes
 
 
 class _IntegerWeight(Layer):
@@ -45,7 +43,7 @@ class _TraceableLayer(Layer):
         padding_id = getattr(layer, "_padding_idx", None)
         self._padding_idx = None if padding_id is None else padding_id % layer.spec.outputs
         is_static = rounds and layer.spec.activations == "static"
-        self.rounding = StaticFakeQuant(ByteGrid(layer.step, _MIDDLE_CODE), symmetric=True) if is_static else None
+        self.rounding = StaticFakeQuant(ByteGrid(layer.step, SYMMETRIC_ZERO), symmetric=True) if is_static else None
 
     @property
     def weight(self) -> paddle.Tensor:

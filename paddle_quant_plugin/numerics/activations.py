@@ -14,6 +14,7 @@ Precision = Literal["int8", "int16", "static"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 
 INT8_MAX = 127
+SYMMETRIC_ZERO = 128  # the zero point of a symmetric grid of bytes
 _UINT8_MAX = 255
 _MIN_PEAK = np.float32(2.0**-120)  # keeps a dynamic scale above zero
 _NEGLIGIBLE_SCALE = 1e-20

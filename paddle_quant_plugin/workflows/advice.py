@@ -4,7 +4,7 @@ A result is a quantized model's folder. Nothing is suggested for a good result t
 remedy is a change of the recipe's options.
 
 The remedy for loss and for slowness alike is the scheme `auto`, which measures its own candidates. What is suggested
-after `auto` leads away from it for good, so following advice always ends.
+after `auto` leads away from it for good, and `qat` is suggested only once, so following advice always ends.
 """
 
 import json
@@ -17,6 +17,7 @@ from typing import Any
 from .. import plugins
 from ..evaluation.report import Goal, Report, Verdict
 from ..evaluation.speed import judge_speed
+from ..evaluation.tasks import LANGUAGE_MODEL
 from ..numerics.schemes import AUTO
 from ..plugin_api import Location
 from ..recipe import KV_INT8, Recipe, recipe_record
@@ -47,15 +48,20 @@ class CommandLine:
     result: Path
     eval_options: Options = field(default_factory=dict)
 
-    def quantize_command(self, options: Options, changes: Options) -> str:
+    def training_command(self, options: Options) -> str:
+        """Returns the command that trains the model in the last run's format, on data that was or is to be named."""
+        changes = {"train": options["calib"] or YOUR_DATA} | _defaults(("calib", "observer", *_CALIBRATION_LIMITS))
+        return self.quantize_command(options, changes, "qat")
+
+    def quantize_command(self, options: Options, changes: Options, verb: str = "quantize") -> str:
         """Returns the command that quantizes the model again, with changes to the last run's `options`."""
         location = self.location
         where = {"subfolder": location.subfolder, "adapter": location.adapter, "source": location.hub}
-        work_dir = f"{os.path.normpath(self.result)}-{changes.get('scheme', 'next')}"
+        work_dir = f"{os.path.normpath(self.result)}-{changes.get('scheme', 'qat' if verb == 'qat' else 'next')}"
         eval_limits = {name: value for name, value in self.eval_options.items() if name in _EVALUATION_LIMITS}
         changed = {**options, **eval_limits, **_non_default(self.eval_options), **changes}
         chosen = {"scheme": changed["scheme"]} | _non_default(changed | where) | {"work_dir": work_dir}
-        return command_text([_PROGRAM, "quantize", location.model, *_format_flags(chosen)])
+        return command_text([_PROGRAM, verb, location.model, *_format_flags(chosen)])
 
 
 class Keyword:
@@ -117,6 +123,8 @@ def _suggest(report: Report, verdict: Verdict, invocation: Invocation) -> tuple[
     if verdict.loss == "unknown" or _UNFIT_DATA.intersection(verdict.doubts):
         return "check", _evaluation_command(report, invocation)
     if verdict.loss in ("noticeable", "serious"):
+        if isinstance(invocation, CommandLine) and _is_worth_training(report):
+            return "fidelity", invocation.training_command(report.recipe)
         changes = _fidelity_remedy(report)
         if changes is None:
             return None
@@ -164,6 +172,19 @@ def _to_auto(report: Report) -> dict[str, Any]:
         return changes | {"static_activations": False}
     is_calibrated = any(part.calibration for part in (report, *report.stages.values()))
     return changes if is_calibrated else changes | {"calib": YOUR_DATA}
+
+
+def _is_worth_training(report: Report) -> bool:
+    """Returns whether `qat` is known to gain much, and more bits are no way out.
+
+    That holds for a language model whose format is set by another engine or by a size, as docs/training.md shows.
+    """
+    recipe = report.recipe
+    is_language_model = report.fidelity is not None and report.fidelity.task == LANGUAGE_MODEL.name
+    is_bound = recipe["static_activations"] or recipe["max_size"] is not None or recipe.get("export_to") == "awq"
+    return (
+        is_language_model and is_bound and not (report.training or recipe["static_kv"] or "QAT" in recipe["algorithm"])
+    )
 
 
 def _fidelity_remedy(report: Report) -> Options | None:

@@ -143,12 +143,17 @@ def test_a_budget_that_is_missed_on_the_built_in_text_asks_for_the_users_own(cli
     assert "on built-in text" in message and "give some as --eval" in message
 
 
-def test_training_that_did_harm_is_named_and_compared_with_none(cli, llama, tmp_path, limit_kl):
+@pytest.mark.parametrize(("flags", "verb"), [([], "quantize"), (["--static-activations"], "qat")])
+def test_training_is_suggested_only_where_it_pays_and_only_once(cli, llama, tmp_path, limit_kl, flags, verb):
     limit_kl(0, 0)  # any loss is serious
-    flags = ["--scheme", "w4a16", "--algorithm", "rtn", "--steps", 2]
-    printed = cli("qat", llama, *flags, "--work-dir", tmp_path / "out").out
-    assert "The loss is serious." in printed and "too high an --lr" in printed
-    assert f"paddle-quant quantize {llama} --scheme auto " in printed
+    report = cli("quantize", llama, *flags, "--calib-samples", 2, "--work-dir", tmp_path / "out", "--json").json
+    _, *suggested = shlex.split(report["verdict"]["next_command"])
+    assert suggested[0] == verb
+    if verb == "qat":
+        (tmp_path / "text.txt").write_text("A few words, and then some more of them. " * 100)
+        suggested = [tmp_path / "text.txt" if word == "YOUR_DATA" else word for word in suggested]
+        trained = cli(*suggested, "--json").json
+        assert trained["recipe"]["static_activations"] and " quantize " in trained["verdict"]["next_command"]
 
 
 def test_a_missed_budget_opens_with_that_and_with_no_verdict(cli, llama, tmp_path):

@@ -10,6 +10,7 @@ from pictures import error, run_onnx, run_paddle
 
 import paddle_quant_plugin as pq
 from paddle_quant_plugin.nn.fake_quant import WeightFakeQuant
+from paddle_quant_plugin.nn.tunable import TunableModel
 from paddle_quant_plugin.numerics.weight import Grid
 
 X, LABELS = pictures.colour_images(32, 0)
@@ -89,6 +90,49 @@ def test_it_starts_from_the_calibrated_solution():
     exact, calib = tiny.build("llama"), list(tiny.ids(8, 64, seed=5).numpy())
     model = pq.prepare_qat(exact, "w4a16", calib)
     assert error(tiny.output(pq.convert(model)), tiny.output(pq.quantize(exact, "w4a16", calib))) < 0.01
+
+
+@pytest.mark.parametrize("scheme", ["w8a8", "w4a16"])
+def test_a_cnn_starts_as_quantize_ends_even_from_a_generator(scheme):
+    exact, batches = pictures.cnn(), np.split(X, 4)
+    bits = {"*": 4} if scheme == "w4a16" else {}
+    calibrated = pq.quantize(exact, scheme, batches, static_activations=True, bits=bits)
+    start = pq.convert(pq.prepare_qat(exact, scheme, (batch for batch in batches)))
+    nearest = pq.convert(pq.prepare_qat(exact, scheme, batches, algorithm="rtn"))
+    outputs = [each(paddle.to_tensor(X)).numpy() for each in (exact, calibrated, start, nearest)]
+    assert error(outputs[2], outputs[0]) < min(1.1 * error(outputs[1], outputs[0]), error(outputs[3], outputs[0]))
+
+
+@pytest.mark.parametrize("has_labels", [False, True])
+def test_convert_returns_the_state_that_did_best_on_held_out_data(has_labels):
+    """Training on labels is good for the labels, and bad for the distance from float."""
+    model = pq.prepare_qat(two_convolutions(), calib=[X], eval=[(X, LABELS) if has_labels else X])
+    states = [model(paddle.to_tensor(X)).numpy()]
+    train(model, 24)
+    states.append(model(paddle.to_tensor(X)).numpy())  # this 26th call has the model checked
+    for parameter in model.parameters():
+        parameter.set_value(parameter * 0.5)
+    assert error(pq.convert(model)(paddle.to_tensor(X)).numpy(), states[has_labels]) < 5e-3 < 0.3 < error(*states)
+
+
+@pytest.mark.parametrize("recipe", [{"group_size": 48}, {"rotate": True}, {"scheme": "w8a16", "symmetric": False}])
+def test_tunable_scales_get_the_gradients_of_a_float_model_with_the_same_weights(recipe):
+    small = pq.quantize(tiny.build("llama"), {"scheme": "w4a16"} | recipe)
+    twin = tiny.build("llama")
+    for name, layer in small.named_sublayers():
+        if hasattr(layer, "qweight"):
+            dict(twin.named_sublayers())[name].weight.set_value(layer.weight.numpy())
+    tunable = TunableModel(small)
+    outputs = [each(tiny.ids())[0] for each in (small, twin)]
+    assert error(*(each.numpy() for each in outputs)) < 1e-4
+    for output in outputs:
+        output.square().sum().backward()
+
+    # A factor on all of an output's scales is a factor on its column of the weight.
+    for name in ("llama.layers.0.mlp.down_proj", "llama.embed_tokens"):
+        weight = dict(twin.named_sublayers())[name].weight
+        expected = (weight * weight.grad).sum(int("embed" in name)).numpy()
+        assert error(tunable.weights[name].log_scales.grad.sum(1).numpy(), expected) < 1e-3
 
 
 def test_paddlenlps_trainer_distills_without_labels(tmp_path):

@@ -7,45 +7,76 @@ import tiny
 from paddle_quant_plugin.workflows.qat import loop
 
 
+def write_rows(path, count, seed):
+    """Texts of a few tokens, so that what is learned on some holds for others. The first token gives the label."""
+    ids = np.random.default_rng(seed).integers(3, 9, (count, 12))
+    rows = ({"input_ids": each[: 6 + index % 7].tolist(), "label": int(each[0] % 2)} for index, each in enumerate(ids))
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
 @pytest.fixture
 def command(tmp_path):
     def make(family, *options):
-        rows = (
-            {"input_ids": ids[: 6 + index % 7].tolist(), "label": index % 2}
-            for index, ids in enumerate(tiny.ids(32, 12).numpy())
+        data = (
+            "--train",
+            write_rows(tmp_path / "train.jsonl", 256, 0),
+            "--eval",
+            write_rows(tmp_path / "dev.jsonl", 64, 1),
         )
-        (data := tmp_path / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         source = tiny.save(tiny.build(family), tmp_path / "source")
-        return "qat", source, "--train", data, "--eval", data, "--scheme", "w4a16", "--algorithm", "rtn", *options
+        return "qat", source, *data, "--scheme", "w4a16", "--algorithm", "rtn", *options
 
     return make
 
 
-@pytest.mark.parametrize("family", ["ernie", "llama"])
-def test_distillation_brings_the_model_closer_to_float(cli, command, tmp_path, family):
-    trained = cli(*command(family), "--steps", 40, "--lr", 3e-4, "--work-dir", tmp_path / "qat", "--json").json
-    options = "--scheme", "w4a16", "--algorithm", "rtn", "--eval", tmp_path / "train.jsonl", "--json"
-    rounded = cli("quantize", tmp_path / "source", *options, "--work-dir", tmp_path / "rtn").json
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("ernie", []), ("llama", []), ("gpt", ["--rotate"]), ("llama", ["--static-activations", "--group-size", 48])],
+)
+def test_distillation_brings_the_model_closer_to_float_on_unseen_data(cli, command, tmp_path, family, options):
+    trained = cli(
+        *command(family, *options), "--steps", 40, "--lr", 3e-4, "--work-dir", tmp_path / "qat", "--json"
+    ).json
+    options = *options, "--scheme", "w4a16", "--algorithm", "rtn", "--eval", tmp_path / "dev.jsonl", "--json"
+    rounded = cli(
+        "quantize", tmp_path / "source", *options, "--calib", tmp_path / "train.jsonl", "--work-dir", tmp_path / "rtn"
+    ).json
     assert trained["fidelity"]["kl"] < 0.5 * rounded["fidelity"]["kl"] and trained["size"] == rounded["size"]
 
 
-def test_a_classifier_starts_closer_to_float_than_quantize_ends(cli, tmp_path):
+def test_training_that_does_harm_leaves_what_quantize_gives(cli, command, tmp_path):
+    printed = cli(*command("llama"), "--steps", 8, "--lr", 0.05, "--work-dir", tmp_path / "qat").out
+    assert "the calibrated start was kept" in printed and "then QAT" not in printed
+    cli("quantize", tmp_path / "source", "--scheme", "w4a16", "--algorithm", "rtn", "--work-dir", tmp_path / "rtn")
+    assert (tmp_path / "qat/model.safetensors").read_bytes() == (tmp_path / "rtn/model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize(("family", "share"), [("ernie", 0.75), ("llama", 0.9)])
+def test_two_sided_rounding_starts_closer_to_float_than_quantize_ends(cli, tmp_path, family, share):
     rows = [json.dumps({"input_ids": ids.tolist()}) + "\n" for ids in tiny.ids(640, 12).numpy()]
     (tmp_path / "train.jsonl").write_text("".join(rows[:512]))
     (tmp_path / "dev.jsonl").write_text("".join(rows[512:]))
-    source = tiny.save(tiny.build("ernie"), tmp_path / "source")
+    source = tiny.save(tiny.build(family), tmp_path / "source")
     options = "--scheme", "w4a16", "--calib", tmp_path / "train.jsonl", "--eval", tmp_path / "dev.jsonl", "--json"
     calibrated = cli("quantize", source, *options, "--work-dir", tmp_path / "calibrated").json
-    training = "--train", tmp_path / "train.jsonl", "--steps", 1, "--lr", 1e-12
-    start = cli("qat", source, *options, *training, "--work-dir", tmp_path / "start").json
-    assert start["fidelity"]["kl"] < 0.75 * calibrated["fidelity"]["kl"]
+    start = cli("qat", source, *options, "--steps", 1, "--lr", 0, "--work-dir", tmp_path / "start").json
+    assert start["calibration"] == calibrated["calibration"]
+    assert start["fidelity"]["kl"] < share * calibrated["fidelity"]["kl"]
+
+
+def test_a_size_limit_is_spent_before_training_and_still_holds_after_it(cli, command, tmp_path):
+    plain = cli(*command("llama"), "--steps", 1, "--work-dir", tmp_path / "plain", "--json").json["size"]["bytes"]
+    limit = round(1.15 * plain)
+    options = "--scheme", "auto", "--max-size", f"{limit}B", "--steps", 20, "--lr", 1e-4, "--json"
+    report = cli(*command("llama"), *options, "--work-dir", tmp_path / "out").json
+    assert plain < report["size"]["bytes"] <= limit and report["budget"]["raised"] and report["training"]["kept_step"]
 
 
 @pytest.mark.parametrize(("family", "figure"), [("distilbert", "accuracy"), ("gpt", "perplexity")])
 def test_labels_teach_it_too(cli, command, tmp_path, family, figure):
-    figures = cli(
-        *command(family), "--no-distill", "--epochs", 15, "--lr", 2e-3, "--work-dir", tmp_path / "out", "--json"
-    ).json["fidelity"]
+    options = "--no-distill", "--steps", 80, "--lr", 2e-3, "--json"
+    figures = cli(*command(family), *options, "--work-dir", tmp_path / "out").json["fidelity"]
     assert figures["drop"] < -25 and figure in figures
 
 
@@ -81,8 +112,8 @@ def test_a_recipes_options_win_over_defaults_and_flags_over_both(cli, command, t
     (tmp_path / "recipe.yaml").write_text("epochs: 3\nbatch-size: 8\ncalib_seqlen: 9\ndistill: false\nlr: 1e-4\n")
     arguments = *command("ernie"), "--recipe", tmp_path / "recipe.yaml", "--no-verify", "--json", "--work-dir"
     report = cli(*arguments, tmp_path / "recipe").json
-    assert (report["training"]["steps"], report["training"]["loss"]) == (3 * 4, "cross-entropy")
+    assert (report["training"]["steps"], report["training"]["loss"]) == (3 * 28, "cross-entropy")
     assert report["recipe"]["calib_seqlen"] == 9
     report = cli(*arguments, tmp_path / "flags", "--epochs", 1, "--distill", "--seqlen", 128).json
-    assert (report["training"]["steps"], report["training"]["loss"]) == (4, "distillation")
+    assert (report["training"]["steps"], report["training"]["loss"]) == (28, "distillation")
     assert report["recipe"]["calib_seqlen"] == 128

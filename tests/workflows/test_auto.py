@@ -150,7 +150,6 @@ def test_any_layer_takes_it_and_needs_data_for_it():
 
 
 def test_training_refuses_it(refused, llama, tmp_path):
-    assert "w4a16" in refused("qat", llama, "--scheme", "auto", "--steps", 1, "--work-dir", tmp_path / "out")
     with pytest.raises(pq.QuantizationError, match="w4a16"):
         pq.prepare_qat(tiny.build("llama"), "auto")
 

@@ -55,7 +55,7 @@ from ..skeleton import build_skeleton
 from .bare_heads import expose_heads
 
 if TYPE_CHECKING:
-    from ...workflows.qat.backends import LearnedScales
+    from ...workflows.qat.finishing import LearnedScales
 
 _log = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ class PaddleNLPCheckpoint(Checkpoint):
         tensors = {name: each for name, each in open_weights(self.weights).tensors.items() if is_training_state(name)}
         if not tensors:
             return None
-        from ...workflows.qat.backends import LearnedScales
+        from ...workflows.qat.finishing import LearnedScales
 
         path = self.weights[0].with_name(TRAINING_PLAN_NAME)
         plan = read_manifest(require_own_file(path, path.parent), Manifest) if path.is_file() else None
@@ -124,7 +124,7 @@ class PaddleNLPCheckpoint(Checkpoint):
             from ...workflows.dynamic.backend import DynamicBackend
 
             return DynamicBackend(self, recipe, scratch)
-        from ...workflows.qat.backends import FinishingBackend
+        from ...workflows.qat.finishing import FinishingBackend
 
         return FinishingBackend(self, recipe, scratch, self.learned_scales)
 

@@ -37,7 +37,7 @@ from ..backend import Backend, Job, Promotable, ReloadedModel, Solution, Step, W
 from ..data import DataSplits, SampleReader
 from .auto import allowed_bits, resolve_auto
 from .building import build_model, write_folder
-from .plan import int8_cache_error, plan_layers
+from .plan import ConvolutionPolicy, int8_cache_error, plan_layers
 from .promotions import (
     Promotion,
     apply_promotions,
@@ -67,13 +67,14 @@ class DynamicBackend(Backend):
     """The steps of the quantization sequence, for a `paddle.nn.Layer` in memory or in a host's files."""
 
     manifest: Manifest
+    convolutions: ConvolutionPolicy | None = None  # in place of the default, for the start of training
 
     def __init__(self, source: ModelSource, recipe: Recipe, scratch: Path) -> None:
         self.source = source
         self.recipe = recipe
         self.float_model = source.open_float()
         self.streams = self._open_streams()
-        self.gradients: Mapping[str, Moments] = {}  # for two-sided GPTQ; only QAT has the memory to find them
+        self.gradients: Mapping[str, Moments] = {}  # for two-sided GPTQ, which only `qat` takes the time for
         self._scratch = scratch
 
     def _open_streams(self) -> StreamFactory:
@@ -103,7 +104,9 @@ class DynamicBackend(Backend):
             notes.append("The model has no tokenizer to read calibration text with, so it was rounded to nearest.")
         if self.recipe.calib is not None and not needs_calibration(self.recipe):
             notes.append("The calibration data went unused, because this recipe needs none.")
-        self.manifest = plan_layers(self.streams.adapter, self.recipe, is_language_model=self.streams.is_language_model)
+        self.manifest = plan_layers(
+            self.streams.adapter, self.recipe, self.convolutions, self.streams.is_language_model
+        )
         self.manifest.notes += notes
         if self.recipe.export_to:
             layers = {name: view_planned_layer(spec) for name, spec in self.manifest.layers.items()}

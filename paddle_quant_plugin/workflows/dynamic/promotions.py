@@ -228,9 +228,9 @@ def measure_effects(
             forwards[layer] = partial(_forward_with_probe, layer, layer.forward, float_copy, probes[name])
         with replacing_forward(forwards), paddle.enable_grad(), paddle_threads():
             if runner.task is LANGUAGE_MODEL:
-                _sampled_loss(call_model(model, runner.padded([window])), random).backward()
+                sampled_loss(_first_output(call_model(model, runner.padded([window]))), random).backward()
             else:
-                _random_projection(runner.call([window]), runner.text_model.pool, random).backward()
+                random_projection(_pool(_first_output(runner.call([window])), runner), random).backward()
         for name, probe in probes.items():
             squares = 0.0 if probe.grad is None else float(probe.grad.square().sum())
             effects[layers[name].spec.tied_to or name] += squares / 2 / tokens
@@ -272,17 +272,23 @@ def _forward_with_probe(
     return output + probe * lost
 
 
-def _random_projection(output: Any, pool: Layer | None, random: np.random.Generator) -> paddle.Tensor:
-    """Returns the sum of a model's first output, or of the embedding that `pool` makes of it, with random signs."""
-    values = (output if isinstance(output, paddle.Tensor) else output[0]).astype("float32")
-    if pool is not None:
-        values = pool(values, paddle.ones(values.shape[:2]))
-    return (values * to_tensor(random.choice(np.array([-1, 1], np.float32), values.shape))).sum()
+def _first_output(output: Any) -> paddle.Tensor:
+    return (output if isinstance(output, paddle.Tensor) else output[0]).astype("float32")
 
 
-def _sampled_loss(output: Any, random: np.random.Generator) -> paddle.Tensor:
+def _pool(values: paddle.Tensor, runner: TextRunner) -> paddle.Tensor:
+    """Returns the embedding that a text embedder makes of these hidden states. Other outputs stay as they are."""
+    pool = runner.text_model.pool
+    return values if pool is None else pool(values, paddle.ones(values.shape[:2]))
+
+
+def random_projection(values: paddle.Tensor, random: np.random.Generator) -> paddle.Tensor:
+    """Returns the sum of the values, with random signs."""
+    return (values * paddle.to_tensor(random.choice(np.array([-1, 1], np.float32), values.shape))).sum()
+
+
+def sampled_loss(logits: paddle.Tensor, random: np.random.Generator) -> paddle.Tensor:
     """Returns the cross-entropy of tokens that are drawn from the model's own predictions."""
-    logits = output if isinstance(output, paddle.Tensor) else output[0]
     logits = logits.reshape([-1, logits.shape[-1]])
     cumulative = paddle.nn.functional.softmax(logits.detach()).numpy().cumsum(-1)
     drawn = (cumulative < random.random((len(cumulative), 1)) * cumulative[:, -1:]).sum(-1)

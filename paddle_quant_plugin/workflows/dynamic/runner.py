@@ -39,6 +39,18 @@ def call_model(model: Layer, inputs: object) -> object:
     return model(*map(to_model_input, arguments))
 
 
+def find_labels(model: Layer, inputs: object) -> np.ndarray | None:
+    """Returns the class labels that `call_model` leaves out of a batch, if it has one for each sample."""
+    if isinstance(inputs, Mapping):
+        spare = [inputs[name] for name in _LABELS if name in inputs]
+    else:
+        arguments = list(inputs) if isinstance(inputs, list | tuple) else []
+        spare = arguments[len(inspect.signature(model.forward).parameters) :]
+    labels = np.asarray(spare[0]) if len(spare) == 1 else np.zeros(0)
+    are_classes = labels.dtype.kind in "iu" and labels.shape[1:] in ((), (1,))
+    return labels if are_classes else None
+
+
 def to_model_input(value: object) -> object:
     """Converts a NumPy array to a tensor, in float32 if it holds floats. Any other value is returned as it is."""
     if not isinstance(value, np.ndarray):

@@ -45,6 +45,7 @@ from ...runtime.progress import track
 from ...runtime.ranks import Ranks
 from .adapter import Adapter
 from .streams import StreamFactory
+from .text_runner import CALIBRATION_TOKENS
 
 _log = logging.getLogger(__name__)
 _FEW_DISTINCT_TOKENS = 16
@@ -57,11 +58,12 @@ _NOT_IN_RESUME_KEY = (*_EVALUATION_OPTIONS, "encoding", "max_drop", "max_size", 
 
 
 def uses_asymmetric_calibration(recipe: Recipe, manifest: Manifest) -> bool:
-    """Returns whether the model gets asymmetric calibration, which it does if GPTQ solves any layer below 8 bits.
+    """Returns whether the model gets asymmetric calibration, which GPTQ takes for any coarsely rounded layer.
 
-    At 8 bits, the lower error is not worth 50% more time.
+    With 8-bit weights and dynamic activation scales, the lower error is not worth 50% more time.
     """
-    return GPTQ in algorithms(recipe) and any(spec.format.bits < 8 for spec in manifest.layers.values())
+    layers = manifest.layers.values()
+    return GPTQ in algorithms(recipe) and any(spec.format.bits < 8 or spec.activations == "static" for spec in layers)
 
 
 @dataclass
@@ -73,7 +75,7 @@ class ModelSolver:
         gradients: The moments of the gradients at some layers' outputs, for two-sided GPTQ.
         keeps_float_copies: Some layers may yet get more bits, to meet the user's limit on loss or size.
         finds_sensitivities: The layers are ranked for that by their effects on their blocks' outputs.
-        is_draft: It only serves to rank the layers, and so has no asymmetric calibration.
+        is_draft: It only serves to rank the layers, and so has no asymmetric calibration and no extra data.
     """
 
     streams: StreamFactory
@@ -126,6 +128,7 @@ class ModelSolver:
             manifest.calibration,
             adapter.settings(),
             formats,
+            sorted(self.gradients),
         ]
         if self.samples and not self._uses_fused_stream():
             # In the host stream the head is a block too, and `max_size` lowers the head's bits.
@@ -149,6 +152,8 @@ class ModelSolver:
         if samples and isinstance(samples[0], TokenSample):
             samples = sorted(samples, key=lambda sample: sample.key)  # the solution must not depend on their order
             self._note_few_tokens(samples)
+            if self.is_draft and self.needs_second_solve:
+                samples = samples[:: max(1, sum(len(sample.ids) for sample in samples) // CALIBRATION_TOKENS)]
         if samples:
             with contextlib.closing(self._open_stream(samples)) as stream:
                 self._solve_blocks(stream, store)

@@ -35,6 +35,8 @@ from .text_runner import TextRunner
 
 WHOLE_FLOAT_BYTES = 1_000_000_000  # a larger float model is loaded in parts where possible
 
+AnswerMaker = Callable[[Any, list[np.ndarray]], Answer]
+
 
 class StreamFactory:
     """A float model with its adapter and runner, which opens streams that take samples through it block by block.
@@ -111,10 +113,16 @@ def is_large(float_model: FloatModel) -> bool:
     return float_model.float32_bytes > WHOLE_FLOAT_BYTES
 
 
-def open_reference(streams: StreamFactory, samples: Sequence, scratch: Path | None) -> Reference:
-    """Returns the float model's outputs for the samples, computed in the cheapest way that the model allows."""
+def open_reference(
+    streams: StreamFactory, samples: Sequence, scratch: Path | None, make_answer: AnswerMaker | None = None
+) -> Reference:
+    """Returns the float model's outputs for the samples, computed in the cheapest way that the model allows.
+
+    `make_answer` turns a sample's outputs into its answer, in place of the runner's method of that name.
+    """
     float_model = streams.float_model
     runner = streams.runner
+    make_answer = make_answer or runner.make_answer
     if isinstance(runner, TextRunner) and runner.task is TEXT_TO_TEXT:
         # An encoder-decoder generates token by token, so it is whole in memory. Its output becomes the target.
         with float_model.loaded(float_model.tensors), paddle_threads():
@@ -124,10 +132,10 @@ def open_reference(streams: StreamFactory, samples: Sequence, scratch: Path | No
     if transformer and streams.can_run_fused():
         around_blocks = Snapshot(transformer.surroundings(), transformer.table_packages)
         if around_blocks.fallback_reason() is None:
-            return _FusedReference(streams, samples, scratch)
+            return _FusedReference(streams, samples, scratch, make_answer)
     if float_model.is_live or not is_large(float_model):
-        return _WholeReference(float_model, samples, runner.answer)
-    return _HostReference(streams, samples, scratch)
+        return _WholeReference(float_model, samples, lambda sample: make_answer(sample, runner.run([sample])))
+    return _HostReference(streams, samples, scratch, make_answer)
 
 
 def run_blocks(stream: Stream, blocks: Sequence[CalibrationBlock]) -> None:
@@ -154,8 +162,11 @@ class _FusedReference(Reference[TokenSample]):
     Each iteration runs the head again, since its outputs are too large to keep.
     """
 
-    def __init__(self, streams: StreamFactory, samples: Sequence[TokenSample], scratch: Path | None) -> None:
+    def __init__(
+        self, streams: StreamFactory, samples: Sequence[TokenSample], scratch: Path | None, make_answer: AnswerMaker
+    ) -> None:
         super().__init__(samples, streams.runner.answer)
+        self._make_answer = make_answer
         self._float_model = streams.float_model
         self._runner = cast(TextRunner, streams.runner)
         self._stream = cast(FusedStream, streams.open_fused_stream(samples, scratch))
@@ -169,7 +180,7 @@ class _FusedReference(Reference[TokenSample]):
 
     def _run_head(self, sample: TokenSample, hidden: np.ndarray) -> Answer:
         output = cast(TextTransformer, self._stream.transformer).output_from_hidden(sample, hidden[None])
-        return self._runner.make_answer(sample, self._runner.select_outputs(output))
+        return self._make_answer(sample, self._runner.select_outputs(output))
 
     def close(self) -> None:
         self._stream.close()
@@ -178,9 +189,11 @@ class _FusedReference(Reference[TokenSample]):
 class _HostReference(Reference):
     """A reference whose blocks run once, on the host's layers. Each iteration runs the layers after the last block."""
 
-    def __init__(self, streams: StreamFactory, samples: Sequence, scratch: Path | None) -> None:
+    def __init__(
+        self, streams: StreamFactory, samples: Sequence, scratch: Path | None, make_answer: AnswerMaker
+    ) -> None:
         super().__init__(samples, streams.runner.answer)
-        self._runner = streams.runner
+        self._make_answer = make_answer
         self._stream = streams.open_host_stream(samples, scratch)
         layout = self._stream.layout
         end = layout.paths.index(layout.listed[-1]) + 1 if layout.listed else 0
@@ -190,7 +203,7 @@ class _HostReference(Reference):
         for indices, outputs in self._stream.model_outputs():
             for row, index in enumerate(indices):
                 own_outputs = outputs if len(indices) == 1 else [output[row : row + 1] for output in outputs]
-                yield self.samples[index], self._runner.make_answer(self.samples[index], own_outputs)
+                yield self.samples[index], self._make_answer(self.samples[index], own_outputs)
 
     def close(self) -> None:
         self._stream.close()

@@ -4,7 +4,7 @@ A grid is a tensor's scales and zero points, and a `step` is a scale. A conv fus
 a convolution, and the convolution (its reader) that takes its output through a ReLU.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,7 +14,6 @@ import paddle
 from paddle.nn import Layer
 
 from ... import plugins
-from ...calibration.moments import Moments
 from ...calibration.ranges import LayerRanges, no_data_error
 from ...calibration.solved_tensors import to_lazy_tensors
 from ...checkpoints import encoding
@@ -40,10 +39,10 @@ from ...nn.surgery import (
     sublayer,
 )
 from ...nn.tensors import move
-from ...numerics.activations import ByteGrid
+from ...numerics.activations import SYMMETRIC_ZERO, ByteGrid
 from ...numerics.rotation import rotate_weight, unrotate_weight
-from ...numerics.weight import Grid, WeightFormat, min_max_grid, round_to_nearest
-from ...recipe import Recipe, has_budget, make_recipe, make_recipe_from_arguments, weight_scheme
+from ...numerics.weight import Grid, QuantizedWeight, WeightFormat, min_max_grid, round_to_nearest
+from ...recipe import Recipe, has_budget, make_recipe, make_recipe_from_arguments, needs_calibration, weight_scheme
 from ...runtime.devices import solving_on
 from ...runtime.staging import scratch_folder
 from ...runtime.threads import compute_context
@@ -53,15 +52,12 @@ from ..dynamic.building import build_model, build_on_current_device
 from ..dynamic.in_memory import InMemoryBackend
 from ..dynamic.plan import ConvolutionPolicy, plan_layers, warn_of_float_layers
 from ..dynamic.runner import BatchReader, call_model
-from ..dynamic.solve import uses_asymmetric_calibration
 from ..dynamic.source import LiveModel, to_float32_model
 from ..dynamic.text_runner import TextRunner
 from .distillation import forward_with_distillation
+from .held_out import HeldOutCheck
 
-SYMMETRIC_ZERO = 128
 _FUSIONS_FOUND = [1, 1]  # the last row of the buffer of `create_fusion_table`, once the conv fusions are known
-
-GradientFinder = Callable[[Collection[str]], Mapping[str, Moments]]  # from layers' names to their gradient moments
 
 
 def trainable_recipe(recipe: Recipe, static: bool) -> Recipe:
@@ -77,19 +73,23 @@ def trainable_recipe(recipe: Recipe, static: bool) -> Recipe:
     return make_recipe(recipe, static_activations=True) if static and scheme.activations == "int8" else recipe
 
 
-def plan_for_training(model: Layer, recipe: Recipe) -> Manifest:
-    """Returns the manifest that gives each layer's format in training.
-
-    Convolutions get the scheme's own bits, and each has its own scales even if they share a weight.
-    """
+def _convolution_policy(recipe: Recipe) -> ConvolutionPolicy:
+    """Gives convolutions the scheme's own bits, which `quantize` does only if it is asked by name."""
     scheme = weight_scheme(recipe)
     assert scheme
-    policy = ConvolutionPolicy(scheme.weights.bits, static=scheme.activations == "int8")
-    manifest = plan_layers(get_adapter(model), recipe, policy)
-    for name, spec in manifest.layers.items():
-        if spec.kind == "convolution":
-            manifest.layers[name] = replace(spec, tied_to=None)
-    return manifest
+    return ConvolutionPolicy(scheme.weights.bits, static=scheme.activations == "int8")
+
+
+def _untie_convolutions(manifest: Manifest) -> Manifest:
+    """Returns a manifest in which convolutions that share a weight each have scales of their own."""
+    layers = manifest.layers
+    untied = {name: replace(spec, tied_to=None) for name, spec in layers.items() if spec.kind == "convolution"}
+    return manifest.model_copy(update={"layers": layers | untied})
+
+
+def plan_for_training(model: Layer, recipe: Recipe) -> Manifest:
+    """Returns the manifest that gives each layer's format in training."""
+    return _untie_convolutions(plan_layers(get_adapter(model), recipe, _convolution_policy(recipe)))
 
 
 class Preparation:
@@ -100,6 +100,7 @@ class Preparation:
         conv_fusions: What is fused into each convolution, once data or a checkpoint has shown it.
         ranges: The observers of the activations, while the model is calibrated.
         teacher: The float model, if the training distills from it.
+        held_out: Keeps the best state, if the training was given held-out data.
         first_grid: Gives a weight the grid that it starts on.
     """
 
@@ -113,6 +114,7 @@ class Preparation:
         self.conv_fusions: dict[str, ConvFusion] | None = None
         self.ranges: LayerRanges | None = None
         self.teacher: Layer | None = None
+        self.held_out: HeldOutCheck | None = None
         self.first_grid: Callable[[np.ndarray, WeightFormat], Grid] = min_max_grid
         self.is_trainable = False
         self._output_scales: dict[str, float] = {}
@@ -303,21 +305,26 @@ def prepare_qat(
     Args:
         model: Any dynamic-graph (eager) model.
         scheme: The name of a scheme, or a whole recipe as a dict or a `Recipe`, without `max_drop` or `max_size`.
-        calib: Data as `quantize` takes it, to start from calibrated scales. Without it, training starts from the
+        calib: Data as `quantize` takes it, to start from what `quantize` gives. Without it, training starts from the
             weights' ranges and the first batch.
-        tokenizer: The model's tokenizer, if `calib` holds text.
+        tokenizer: The model's tokenizer, if `calib` or `eval` holds text.
         distill: In training mode the model then returns (loss, output), the loss being its distance from float.
         inplace: Changes `model` itself, which saves a copy of it.
-        **options: Further fields of `Recipe`.
+        **options: Further fields of `Recipe`. With `eval`, which is held-out data, `convert` returns the state that has
+            done best on it, be that the start.
     """
     recipe = make_recipe_from_arguments(scheme, calib, options)
     model = to_float32_model(model, inplace)
     if "weight" in model._parameters and not model._sub_layers:
         model = paddle.nn.Sequential(model)  # the model and its layer each need their own `forward`
-    teacher = copy_model(model) if distill else None
+    float_model = copy_model(model) if distill or recipe.eval is not None else None
     has_convolutions = not get_adapter(model).keeps_convolutions and any(map(is_convolution, model.sublayers()))
     preparation = prepare(model, trainable_recipe(recipe, static=has_convolutions), tokenizer)
-    preparation.teacher = teacher
+    preparation.teacher = float_model if distill else None
+    if float_model is not None and recipe.eval is not None:
+        preparation.held_out = HeldOutCheck(model, float_model, recipe, tokenizer, distill)
+        if preparation.restore_conv_fusions():  # or else it has no scales before the first batch
+            preparation.held_out.check()
     get_state(model).keep_tokenizer(tokenizer)
     for name, parameter in model.named_parameters():
         if is_learned_scale(name):
@@ -328,69 +335,71 @@ def prepare_qat(
     return model
 
 
-def prepare(model: Layer, recipe: Recipe, tokenizer: Any, find_gradients: GradientFinder | None = None) -> Preparation:
-    """Adds fake quantization to the model in place, and calibrates it if the recipe has data.
-
-    If training starts from GPTQ below 8 bits, `find_gradients` lets GPTQ weigh each layer's error by its effect on the
-    model's output.
-    """
+def prepare(model: Layer, recipe: Recipe, tokenizer: Any) -> Preparation:
+    """Adds fake quantization to the model in place. If the recipe has data, it starts as `quantize` would leave it."""
     FloatModel.live(model).fingerprint()  # refuses a diverged model
-    names_a_solver = recipe.algorithm not in ("auto", "rtn")
-    uses_data = recipe.calib is not None and (recipe.algorithm == "auto" or recipe.static_activations)
-    if isinstance(get_adapter(model).runner(), TextRunner) and (names_a_solver or uses_data):
-        preparation = _start_from_solution(model, recipe, tokenizer, find_gradients)
-    elif names_a_solver:
-        raise QuantizationError("Only a text model starts from another algorithm than rtn. Leave it out.")
+    is_text = isinstance(get_adapter(model).runner(), TextRunner)
+    batches = []
+    if recipe.calib is not None and not is_text:  # they are needed twice, and may come from a generator
+        batches = [each.inputs for each in read_samples(BatchReader(recipe), Purpose.CALIBRATION, recipe.calib_samples)]
+        recipe = make_recipe(recipe, calib=batches)
+
+    solution = None
+    if recipe.algorithm not in ("auto", "rtn") or (recipe.calib is not None and needs_calibration(recipe)):
+        solution = _solve(model, recipe, tokenizer)
+        preparation = Preparation(model, recipe, _untie_convolutions(solution.manifest))
+        preparation.make_trainable({name: weight.grid for name, weight in _read_weights(model, solution)})
     else:
         recipe = make_recipe(recipe, algorithm="rtn")
         preparation = Preparation(model, recipe, plan_for_training(model, recipe))
         preparation.make_trainable()
 
     preparation.create_fusion_table()
-    needs_data = preparation.conv_fusions is None and (preparation.static or preparation.convolutions)
-    if not needs_data:
+    if not (preparation.static or preparation.convolutions) or (solution and is_text):
         preparation.store_conv_fusions()
-    elif recipe.calib is not None:
-        batches = read_samples(BatchReader(recipe), Purpose.CALIBRATION, recipe.calib_samples)
-        _calibrate(preparation, [partial(call_model, model, batch.inputs) for batch in batches])
+    elif batches:
+        _calibrate(preparation, [partial(call_model, model, batch) for batch in batches])
+    if solution:
+        _start_from_solution(preparation, solution)
     return preparation
 
 
-def _start_from_solution(
-    model: Layer, recipe: Recipe, tokenizer: Any, find_gradients: GradientFinder | None
-) -> Preparation:
-    """Quantizes a text model as `quantize` would, and makes that solution the start of training."""
+def _solve(model: Layer, recipe: Recipe, tokenizer: Any) -> QuantizedState:
+    """Returns what `quantize` makes of the model, which stays as it is."""
     device = paddle.get_device()
     move(model, "cpu")
     with evaluating(model), compute_context(), solving_on(device), scratch_folder() as scratch:
         backend = InMemoryBackend(LiveModel(model, tokenizer), recipe, scratch)
-        planned = plan_for_training(model, recipe)
-        if find_gradients is not None and uses_asymmetric_calibration(recipe, planned):
-            backend.gradients = find_gradients([name for name, spec in planned.layers.items() if spec.format.bits < 8])
-        contents = backend.run()
+        backend.convolutions = _convolution_policy(recipe)
+        solution = backend.run()
     move(model, device)
-    preparation = Preparation(model, recipe, contents.manifest)
-    preparation.conv_fusions = {}
+    return solution
 
-    # The solution gives the weights, the scales, and the float tensors into which AWQ or SmoothQuant folded scales.
-    read = make_reader(model, contents.tensors)
-    grids = {}
-    for name, spec in contents.manifest.layers.items():
+
+def _read_weights(model: Layer, solution: QuantizedState) -> Iterator[tuple[str, QuantizedWeight]]:
+    """Yields each quantized layer's name and weight."""
+    read = make_reader(model, solution.tensors)
+    for name, spec in solution.manifest.layers.items():
+        owner = spec.tied_to or name
+        yield name, encoding.decode(owner, solution.manifest.layers[owner], read)
+
+
+def _start_from_solution(preparation: Preparation, solution: QuantizedState) -> None:
+    """Sets the weights, the linear layers' static scales, and the tensors that AWQ or SmoothQuant changed."""
+    model = preparation.model
+    read = make_reader(model, solution.tensors)
+    for name, weight in _read_weights(model, solution):
+        spec = solution.manifest.layers[name]
+        layer = preparation.layer(name)
         if not spec.tied_to:
-            layer = preparation.layer(name)
-            weight = encoding.decode(name, spec, read)
             values = unrotate_weight(weight.dequantize()) if spec.rotated else weight.dequantize()
             layer.weight.set_value(matrix_to_weight(layer, spec, values))
-            grids[name] = weight.grid
+        if spec.activations == "static" and spec.kind != "convolution":
+            layer.input_rounder.start_at(ByteGrid(read_input_scale(name, spec, read), SYMMETRIC_ZERO))
     for name, tensor in model.state_dict().items():
-        is_float = name in contents.tensors and name + encoding.SCALES not in contents.tensors
+        is_float = name in solution.tensors and name + encoding.SCALES not in solution.tensors
         if is_float and tensor.dtype == paddle.float32:
             tensor.set_value(np.array(read(name), np.float32))
-    preparation.make_trainable(grids)
-    for name in preparation.static:
-        scale = read_input_scale(name, contents.manifest.layers[name], read)
-        preparation.layer(name).input_rounder.start_at(ByteGrid(scale, SYMMETRIC_ZERO))
-    return preparation
 
 
 def _calibrate(preparation: Preparation, runs: Sequence[Callable[[], object]]) -> None:
@@ -428,6 +437,8 @@ def _training_forward(model: Layer, *args: Any, **kwargs: Any) -> object:
     run = partial(original_method(model, "forward"), *args, **kwargs)
     if not preparation.restore_conv_fusions():
         _calibrate(preparation, [run])
+    if preparation.held_out and model.training:
+        preparation.held_out.count_step()
     if preparation.teacher is not None and model.training:
         return forward_with_distillation(model, preparation.teacher, args, kwargs)
     return run()
@@ -441,5 +452,7 @@ def convert_prepared(model: Layer) -> Layer:
         preparation.apply_conv_fusions()
     elif not preparation.restore_conv_fusions() and preparation.static:
         raise QuantizationError("No data has run through the model, so it has no scales. Train it first.")
+    if preparation.held_out:
+        preparation.held_out.restore_best()
     move(preparation.model, "cpu")
     return build_on_current_device(preparation.convert)
