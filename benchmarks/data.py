@@ -138,8 +138,11 @@ class Data:
 
     def peer_calibration_pages(self) -> list[Path]:
         """Returns every other page of the other set. A peer calibrates on them, while ours gets no real page."""
+        return [page.path for page in self.other_set().pages()[::2]]
+
+    def other_set(self) -> "Data":
         (other,) = set(SETS) - {self.set_name}
-        return [page.path for page in replace(self, set_name=other).pages()[::2]]
+        return replace(self, set_name=other)
 
     def ocr_models(self, name: str) -> Path:
         return _find(self.ocr_folder, _OCR_FOLDERS[name], "--ocr-models")

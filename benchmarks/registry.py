@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from .run import FLOAT, Rows, Run
-from .suites import encoders, exports, language, ocr, resources, search, verdict, vision
+from .suites import encoders, exports, language, ocr, resources, search, training, verdict, vision
 
 _RELATIONS = {"at least": operator.ge, "at most": operator.le}
 
@@ -50,6 +50,7 @@ def at_most(row: str, figure: str, limit: float) -> Target:
 
 
 _LEADS_LLAMA_CPP = [at_least(row, figure, 1) for row in ("Q4_0", "Q8_0") for figure in ("lead", "prompt_lead")]
+_TRAINING_TARGETS = [at_most(training.QAT, "kl_ratio", 1), at_most(training.QAT, "quantizing_seconds", 3600)]
 _OCR_TARGETS = [at_most("w8a8", "added_error", 0.0015), at_most("w8a8", "peak_share", 0.5)]
 
 BENCHMARKS = {
@@ -179,7 +180,29 @@ BENCHMARKS = {
     "draws": Benchmark(
         "The size under a budget, over ten draws of calibration rows", search.draws, [at_most("", "size_spread", 0.1)]
     ),
-    "qat": Benchmark("Training against calibration on DistilBERT", encoders.qat, [at_most("qat", "kl_ratio", 0.75)]),
+    "qat-static": Benchmark(
+        "Training SmolLM2-135M for static int8 activations",
+        partial(training.language_model, options="w8a8 --static-activations"),
+        [at_most(training.QAT, "kl", 0.03), *_TRAINING_TARGETS],
+    ),
+    "qat-4bit": Benchmark(
+        "Training SmolLM2-135M in w4a16",
+        partial(training.language_model, options="w4a16"),
+        [at_most(training.QAT, "kl", 0.04), *_TRAINING_TARGETS],
+    ),
+    "qat-size": Benchmark(
+        "Training SmolLM2-135M within 90 MB",
+        partial(training.language_model, options="auto --max-size 90MB"),
+        [at_most(training.QAT, "kl", 0.014), at_most(training.QAT, "mb", 90), *_TRAINING_TARGETS],
+    ),
+    "qat-cnn": Benchmark(
+        "Training MobileNetV2 with 4-bit weights",
+        training.mobile_cnn,
+        [at_least(training.QAT, "won_back", 2 / 3), at_most(training.QAT, "quantizing_seconds", 3600)],
+    ),
+    "qat": Benchmark(
+        "Training DistilBERT with 4-bit weights", training.encoder, [at_most(training.QAT, "kl_ratio", 0.75)]
+    ),
     "resources": Benchmark(
         "The tool's own start-up, time and memory",
         resources.resources,

@@ -29,6 +29,7 @@ _COLUMNS = {
     "error": ("Error", "{:.2g}"),
     "error_share": ("Of the peer's", "{:.2f}"),
     "kl_ratio": ("KL over quantize's", "{:.2f}"),
+    "won_back": ("Share of the loss won back", "{:.0%}"),
     "character_error": ("Character error", "{:.2%}"),
     "added_error": ("Added error", "{:+.2%}"),
     "gmacs": ("Billion multiply-adds a second", "{:,.0f}"),

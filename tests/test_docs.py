@@ -4,10 +4,12 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import paddlenlp.transformers as zoo
 import pictures
 import pytest
 import tiny
@@ -70,6 +72,9 @@ def test_examples_run(cli, folder, pages, monkeypatch, request):
         tiny_tasks.train_uie(folder / "model_best")
         rows = tiny_tasks.extraction_rows()
         tiny_tasks.write_rows(folder / "train.txt", rows[:-40]), tiny_tasks.write_rows(folder / "dev.txt", rows[-40:])
+    if page.stem == "training":  # with a tokenizer that PaddleNLP's own AutoTokenizer knows
+        shutil.rmtree(folder / "my-classifier")
+        tiny_tasks.save(zoo.ErnieForSequenceClassification, folder / "my-classifier")
     if page.stem == "export":
         tiny.save_embedder(folder / "sentence-transformers/all-MiniLM-L6-v2", "mean_tokens", ["Normalize"])
     names = {}

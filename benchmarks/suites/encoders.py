@@ -1,4 +1,4 @@
-"""Text encoders: w8a8 against ONNX Runtime's int8, Taskflow, and quantization-aware training."""
+"""Text encoders: w8a8 against ONNX Runtime's int8, and Taskflow."""
 
 import textwrap
 from collections.abc import Sequence
@@ -105,25 +105,4 @@ def taskflow(run: Run) -> Rows:
     for title, texts in (("Short sentences", SENTENCES), ("A full page", [PAGE])):
         jobs = {f"{title}, {name}": partial(worker.call, "extract", texts) for name, worker in workers.items()}
         rows |= speed_rows(run.time(jobs, rounds=3), f"{title}, w8a8")
-    return rows
-
-
-def qat(run: Run) -> Rows:
-    source = fetch_model(DISTILBERT)
-    lines = [f"{text}\t{label}\n" for text, label in run.data.labelled_sentences()[: run.choose(None, 8)]]
-    held_out = run.write("sentences.tsv", "".join(["text\tlabel\n", *lines]))
-    shared = ["--scheme", "w4a16", "--group-size", -1, "--eval", held_out]
-    shared += run.choose([], ["--algorithm", "rtn", "--calib-samples", 8])
-    sentences = run.data.training_sentences()
-    training = ["--train", sentences, *run.choose(["--batch-size", 32], ["--batch-size", 2, "--steps", 1])]
-    results = {
-        "Round to nearest": run.quantize(source, *shared, "--algorithm", "rtn"),
-        "quantize": run.quantize(source, *shared, "--calib", sentences, "--calib-seqlen", 128),
-        "qat": run.quantize(source, *shared, *training, command="qat"),
-    }
-    rows = {FLOAT: {"accuracy": results["qat"].report["fidelity"]["float_accuracy"]}}
-    for name, result in results.items():
-        scores = result.report["fidelity"]
-        rows[name] = {"accuracy": scores["accuracy"], "kl": scores["kl"], "quantizing_seconds": result.seconds}
-    rows["qat"]["kl_ratio"] = rows["qat"]["kl"] / rows["quantize"]["kl"]
     return rows

@@ -22,7 +22,7 @@ PEER_GGUF = "llama.cpp Q4_0"
 Batches = list[dict[str, np.ndarray]]
 
 
-def _kl(logits: np.ndarray, exact_logits: np.ndarray) -> float:
+def kl_divergence(logits: np.ndarray, exact_logits: np.ndarray) -> float:
     rounded, exact = (each - np.logaddexp.reduce(each, 1, keepdims=True) for each in (logits, exact_logits))
     return float(np.mean((np.exp(exact) * (exact - rounded)).sum(1)))
 
@@ -30,7 +30,7 @@ def _kl(logits: np.ndarray, exact_logits: np.ndarray) -> float:
 def _encoder_error(model: str, batches: Batches, outputs: list[np.ndarray], references: list[np.ndarray]) -> float:
     """Returns a classifier's KL from float, and else one less the cosine of each embedding, or of each token."""
     if model == DISTILBERT:
-        return _kl(np.concatenate(outputs), np.concatenate(references))
+        return kl_divergence(np.concatenate(outputs), np.concatenate(references))
 
     def vectors(states: list[np.ndarray]) -> np.ndarray:
         pairs = [(each, batch["attention_mask"]) for each, batch in zip(states, batches, strict=True)]

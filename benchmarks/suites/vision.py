@@ -31,10 +31,10 @@ BLOCKS = [
 ]
 
 
-def as_batch(path: Path, height: int = CROP, width: int = CROP) -> dict[str, np.ndarray]:
+def as_batch(path: Path, height: int = CROP, width: int = CROP, crop: int = CROP) -> dict[str, np.ndarray]:
     """Returns the middle of a photo, by default as ImageNet's models take it."""
     with Image.open(path) as image:
-        side = min(image.size) * CROP / SHORT_SIDE
+        side = min(image.size) * crop / SHORT_SIDE
         left = (image.width - side) / 2
         top = (image.height - side) / 2
         middle = image.convert("RGB").resize((width, height), box=(left, top, left + side, top + side))

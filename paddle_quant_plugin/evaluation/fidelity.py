@@ -112,7 +112,10 @@ class Measurement(NamedTuple):
         """Returns whether both the answers and the raw outputs are far from those of the float model.
 
         The answers alone do not tell: if a model is unsure, a tiny change of its raw outputs can change most answers.
+        Nor is a model nonsense that has been trained to beat the float one on the labels.
         """
+        if self.drop.high < 0:
+            return False
         kl = self.fidelity.kl
         error = self.fidelity.relative_error
         has_other_outputs = (kl is None or kl > _POOR_KL) and (error is None or error > _POOR_ERROR)

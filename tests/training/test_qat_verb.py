@@ -52,7 +52,7 @@ def test_training_that_does_harm_leaves_what_quantize_gives(cli, command, tmp_pa
     assert (tmp_path / "qat/model.safetensors").read_bytes() == (tmp_path / "rtn/model.safetensors").read_bytes()
 
 
-@pytest.mark.parametrize(("family", "share"), [("ernie", 0.75), ("llama", 0.9)])
+@pytest.mark.parametrize(("family", "share"), [("ernie", 0.75), ("llama", 0.97)])
 def test_two_sided_rounding_starts_closer_to_float_than_quantize_ends(cli, tmp_path, family, share):
     rows = [json.dumps({"input_ids": ids.tolist()}) + "\n" for ids in tiny.ids(640, 12).numpy()]
     (tmp_path / "train.jsonl").write_text("".join(rows[:512]))

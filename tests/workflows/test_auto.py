@@ -149,7 +149,7 @@ def test_any_layer_takes_it_and_needs_data_for_it():
         pq.quantize(layer, "auto")
 
 
-def test_training_refuses_it(refused, llama, tmp_path):
+def test_a_users_own_training_loop_refuses_it():
     with pytest.raises(pq.QuantizationError, match="w4a16"):
         pq.prepare_qat(tiny.build("llama"), "auto")
 

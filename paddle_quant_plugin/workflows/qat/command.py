@@ -98,7 +98,7 @@ class _TrainingBackend(DynamicBackend):
 
     def solve_on_other_rank(self, data: DataSplits, job: Job) -> None:
         super().solve_on_other_rank(self._prepare_solve(data, job), job)
-        manifest, arrays = job.ranks.broadcast(None)
+        manifest, arrays = cast(tuple, job.ranks.broadcast(None))
         self._train(QuantizedState(manifest, to_lazy_tensors(arrays)), job, self._scratch, None)
 
     def store(self, solution: Solution, workspace: Workspace) -> ReloadedModel:
@@ -219,7 +219,8 @@ def _hold_out(samples: Sequence[TokenSample], seed: int) -> tuple[list[TokenSamp
 
 def _choose_parameters(tunable: TunableModel, distills: bool) -> dict[str, paddle.Tensor]:
     """Returns the scales, norms and biases by name, each with its rate. Labels train the float layers too."""
-    rated = {f"{name}.log_scales": (each.log_scales, _WEIGHT_SCALE_RATE) for name, each in tunable.weights.items()}
+    rated: dict[str, tuple[paddle.Tensor, float]] = {}
+    rated |= {f"{name}.log_scales": (each.log_scales, _WEIGHT_SCALE_RATE) for name, each in tunable.weights.items()}
     rated |= {f"{name}.log_step": (each.log_step, _INPUT_SCALE_RATE) for name, each in tunable.input_quantizers.items()}
     for name, parameter in tunable.model.named_parameters():
         if parameter.ndim == 1:

@@ -23,10 +23,13 @@ _PENDING_BYTES = 1 << 20  # of gradients buffered for each layer; small, since a
 
 
 def choose_layers(manifest: Manifest, memory_budget: int) -> list[str]:
-    """Returns the linear layers below 8 bits, the narrowest first, as far as their Gram matrices fit the budget."""
-    widths = {
-        name: each.outputs for name, each in manifest.layers.items() if each.kind == "linear" and each.format.bits < 8
-    }
+    """Returns the linear layers below 8 bits, the narrowest first, as far as their Gram matrices fit the budget.
+
+    A layer that widens its input is left out. It feeds an activation function, so its gradients' correlations change
+    from token to token, and their mean misleads.
+    """
+    linear = {name: spec for name, spec in manifest.layers.items() if spec.kind == "linear" and spec.format.bits < 8}
+    widths = {name: spec.outputs for name, spec in linear.items() if spec.outputs <= spec.inputs}
     names = sorted(widths, key=widths.__getitem__)
     totals = np.cumsum([gram_bytes(widths[name]) for name in names])
     return [name for name, total in zip(names, totals, strict=True) if total <= memory_budget]
