@@ -1,9 +1,11 @@
+import json
 import os
 import socket
 import subprocess
 import sys
 
 import numpy as np
+import pytest
 import tiny
 
 OPTIONS = ["--scheme", "w4a16+kvint8", "--static-kv", "--calib-samples", "7", "--no-verify"]
@@ -162,9 +164,9 @@ def test_two_ranks_train_as_one_process_does(cli, tmp_path):
     )
     assert status == 0, output
     cli(*command, "--no-verify", "--work-dir", tmp_path / "one")
-    name = "ernie.encoder.layers.0.linear1.bias"
-    start, one, two = (tiny.tensors(tmp_path / each)[name] for each in ("source", "one", "two"))
-    assert tiny.error(two - start, one - start) < 0.2
+    one, two = (json.loads((tmp_path / each / "report.json").read_text())["training"] for each in ("one", "two"))
+    assert len(set(one["held_out_losses"].values())) == 5  # every step has changed the model
+    assert two["held_out_losses"] == pytest.approx(one["held_out_losses"], rel=0.02)
 
 
 DATA_PARALLEL = """
