@@ -2,7 +2,7 @@
 
 import enum
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -149,6 +149,12 @@ def take_samples(samples: Iterator[TokenSample], count: int | None, tokens: floa
         if not count and taken_tokens >= tokens:
             break
     return taken
+
+
+def draw_samples(samples: Sequence[TokenSample], tokens: int, limit: int, seed: int) -> list[TokenSample]:
+    """Returns enough random samples to hold `tokens` tokens, but at most `limit` samples."""
+    shuffled = (samples[index] for index in np.random.default_rng(seed).permutation(len(samples)))
+    return take_samples(shuffled, None, tokens, limit)
 
 
 def summarize_samples(samples: Iterable[TokenSample]) -> dict[str, int | str]:

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ..kernels.operands import Matrix
-from ..numerics.activations import INT8_MAX
+from ..numerics.activations import INT8_MAX, SYMMETRIC_ZERO
 from ..numerics.weight import QuantizedWeight, pack_nibbles, to_standard_format
 from .gates import MAX_CODE
 from .network import Network
@@ -21,7 +21,6 @@ _MAX_BLOCK_SIZE = 64
 # MatMulNBits's accuracy levels. Level 4 gives each block of activations an int8 scale.
 _FLOAT_ARITHMETIC = 0
 _INT8_ARITHMETIC = 4
-_MIDDLE_CODE = 128
 _LOW_ZERO_POINT = 30  # of a row that has only small negative values
 
 
@@ -66,7 +65,7 @@ class MatmulWriter(GraphWriter):
         if is_per_channel and is_fast:
             codes, scale, zero = self._quantize_rows(rows, matrix.step if matrix.precision == "static" else 0.0)
             integers, scales = (weight.codes, weight.grid.scales[0]) if keeps_integers else _avoid_saturation(weight)
-            zeros: list = [zero, np.uint8(_MIDDLE_CODE)] if keeps_integers else [zero]
+            zeros: list = [zero, np.uint8(SYMMETRIC_ZERO)] if keeps_integers else [zero]
             return self.op("MatMulIntegerToFloat", codes, integers, scale, scales, *zeros, domain=CONTRIB_DOMAIN)
         if matrix.precision == "static":
             rows = Rows(self.op("DequantizeLinear", *self._quantize_rows(rows, matrix.step)))
@@ -78,7 +77,7 @@ class MatmulWriter(GraphWriter):
         if key in self._quantized:
             return self._quantized[key]
         if static_scale:
-            codes = self.op("QuantizeLinear", rows.name, np.float32(static_scale), np.uint8(_MIDDLE_CODE))
+            codes = self.op("QuantizeLinear", rows.name, np.float32(static_scale), np.uint8(SYMMETRIC_ZERO))
             self._quantized[key] = [codes, *self.nodes[-1].input[1:]]
         else:
             self._quantized[key] = self._quantize_each_row(rows)
@@ -87,7 +86,7 @@ class MatmulWriter(GraphWriter):
     def _quantize_each_row(self, rows: Rows) -> list[str]:
         """Gives each row a scale, so that no token's size harms another. The matmul takes one zero point for all."""
         if rows.lowest is None:
-            zero = _MIDDLE_CODE
+            zero = SYMMETRIC_ZERO
             peaks = self.op("ReduceMax", self.op("Abs", rows.name), axes=[1], keepdims=0)
         else:
             zero = _LOW_ZERO_POINT

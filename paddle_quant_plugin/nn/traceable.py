@@ -5,7 +5,7 @@ import paddle
 from paddle.nn import Layer
 
 from ..numerics.activations import SYMMETRIC_ZERO, ByteGrid
-from ..numerics.weight import QuantizedWeight, split_groups
+from ..numerics.weight import QuantizedWeight, signed_groups
 from .convolution import StaticFakeQuant
 from .copying import copy_model
 from .layers import QuantizedLayer
@@ -18,10 +18,8 @@ class _IntegerWeight(Layer):
     def __init__(self, weight: QuantizedWeight) -> None:
         super().__init__()
         self.inputs, self.outputs = weight.codes.shape
-        codes = split_groups(weight.codes, weight.format).astype(np.int16) - weight.grid.zeros[:, None]
-        # An 8-bit code less its own zero point needs 9 bits.
-        dtype = np.int8 if weight.format.symmetric or weight.format.bits < 8 else np.int16
-        self.register_buffer("codes", paddle.to_tensor(np.ascontiguousarray(codes, dtype)))
+        codes = signed_groups(weight)
+        self.register_buffer("codes", paddle.to_tensor(np.ascontiguousarray(codes)))
         self.register_buffer("scales", paddle.to_tensor(np.ascontiguousarray(weight.grid.scales[:, None])))
         groups, group_length, _ = codes.shape
         self.is_ragged = groups * group_length != self.inputs

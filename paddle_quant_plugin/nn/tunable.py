@@ -1,6 +1,6 @@
 """Makes the scales of a quantized model trainable, while its integer codes stay as calibration chose them.
 
-Gradient steps on the codes would undo the errors that GPTQ has made to cancel each other. With the codes fixed, a layer
+Gradient steps on the codes could undo the errors that GPTQ has made to cancel each other. With the codes fixed, a layer
 needs no float weight and no optimizer state for one: it dequantizes whenever it multiplies, forwards and backwards.
 
 Chen et al., "EfficientQAT: Efficient Quantization-Aware Training for Large Language Models", arXiv:2407.11062,
@@ -19,7 +19,7 @@ from paddle.nn import Layer
 from .. import plugins
 from ..kernels.operands import Matrix
 from ..numerics.activations import SYMMETRIC_ZERO, ByteGrid
-from ..numerics.weight import QuantizedWeight, split_groups, to_storable_scales
+from ..numerics.weight import QuantizedWeight, signed_groups, to_storable_scales
 from .accelerated import rotate_inputs
 from .fake_quant import ActivationFakeQuant
 from .layers import QuantizedLayer
@@ -36,7 +36,7 @@ def _matmul(left: paddle.Tensor, right: paddle.Tensor) -> paddle.Tensor:
 
 
 def _dequantize(codes: paddle.Tensor, scales: paddle.Tensor) -> paddle.Tensor:
-    """Returns the weight [outputs, inputs]. Of all layouts, Paddle broadcasts the scales fastest in this one."""
+    """Returns the weight [outputs, inputs]. Each row of `codes` is one group."""
     return (codes.astype("float32") * scales.reshape([-1, 1])).reshape([len(scales), -1])
 
 
@@ -66,10 +66,9 @@ class TunableWeight(Layer):
     def __init__(self, layer: QuantizedLayer) -> None:
         super().__init__()
         weight = layer.matrix().unpack()
-        codes = split_groups(weight.codes, weight.format).astype(np.int16) - weight.grid.zeros[:, None]
+        codes = signed_groups(weight)
         _, self.group_length, _ = codes.shape
-        is_wide = weight.format.bits == 8 and not weight.format.symmetric  # such a code less its zero point has 9 bits
-        by_output = np.ascontiguousarray(codes.transpose(2, 0, 1), np.int16 if is_wide else np.int8)
+        by_output = np.ascontiguousarray(codes.transpose(2, 0, 1))
         self.codes = paddle.to_tensor(by_output.reshape(-1, self.group_length))
         self.log_scales = self.create_parameter(weight.grid.scales.shape[::-1])
         self.log_scales.set_value(np.log(np.ascontiguousarray(weight.grid.scales.T)))

@@ -136,6 +136,13 @@ class QuantizedWeight:
         return QuantizedWeight(self.codes[:, which], self.grid.columns(which), self.format)
 
 
+def signed_groups(weight: QuantizedWeight) -> np.ndarray:
+    """Returns the codes less their zero points, [groups, group length, outputs], as int8 if that holds them."""
+    codes = split_groups(weight.codes, weight.format).astype(np.int16) - weight.grid.zeros[:, None]
+    # An 8-bit code less its own zero point needs 9 bits.
+    return codes.astype(np.int8) if weight.format.symmetric or weight.format.bits < 8 else codes
+
+
 def standard_format(format: WeightFormat) -> WeightFormat:
     """Returns the format in which other engines take the same values: 8 bits in place of 5 or 6."""
     return replace(format, bits=8) if format.bits in MIDDLE_BITS else format

@@ -16,7 +16,7 @@ from ...calibration.stream import Spill
 from ...checkpoints import encoding
 from ...checkpoints.assemble import make_reader
 from ...checkpoints.lazy_tensors import QuantizedState
-from ...datasets.samples import TokenSample, summarize_samples, take_samples
+from ...datasets.samples import TokenSample, draw_samples, summarize_samples, take_samples
 from ...errors import QuantizationError
 from ...evaluation import tasks
 from ...evaluation.report import Report, TrainingSummary
@@ -44,7 +44,7 @@ _BATCH_SIZE = 16
 
 # Multiples of the learning rate. Scales change in relative terms, and so do norms and biases.
 _WEIGHT_SCALE_RATE = 15
-_INPUT_SCALE_RATE = 500  # calibration may miss the best range for activations by a factor of two
+_INPUT_SCALE_RATE = 500  # calibration chooses these without regard to the answer, so they have far to go
 _VECTOR_RATE = 25
 _LEAST_VECTOR_SIZE = 0.01  # lets a bias of zeros learn
 
@@ -211,8 +211,7 @@ class _TrainingBackend(DynamicBackend):
 
 def _hold_out(samples: Sequence[TokenSample], seed: int) -> tuple[list[TokenSample], list[TokenSample]]:
     """Returns the samples to train on, and a random few to hold out. If all are alike, they serve for both."""
-    shuffled = (samples[index] for index in np.random.default_rng(seed).permutation(len(samples)))
-    held_out = take_samples(shuffled, None, _HELD_OUT_TOKENS, max(1, len(samples) // _HOLD_OUT_EVERY))
+    held_out = draw_samples(samples, _HELD_OUT_TOKENS, max(1, len(samples) // _HOLD_OUT_EVERY), seed)
     keys = {sample.key for sample in held_out}
     return [sample for sample in samples if sample.key not in keys] or held_out, held_out
 

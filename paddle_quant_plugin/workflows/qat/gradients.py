@@ -8,7 +8,7 @@ import paddle
 from paddle.nn import Layer
 
 from ...calibration.moments import Moments, gram_bytes
-from ...datasets.samples import TokenSample, take_samples
+from ...datasets.samples import TokenSample, draw_samples
 from ...manifest import Manifest
 from ...nn.surgery import adding_hooks, sublayer
 from ...nn.tunable import TunableModel
@@ -51,8 +51,7 @@ def collect_gradient_moments(
     for weight in TunableModel(runner.model).weights.values():
         weight.log_scales.stop_gradient = True
     moments = {name: Moments(name, manifest.layers[name].outputs, _PENDING_BYTES) for name in names}
-    shuffled = (samples[index] for index in np.random.default_rng(seed).permutation(len(samples)))
-    passes = list(enumerate(split_into_passes(take_samples(shuffled, None, _TOKENS, len(samples)))))
+    passes = list(enumerate(split_into_passes(draw_samples(samples, _TOKENS, len(samples), seed))))
     hooks = ((sublayer(runner.model, name), partial(_gather_gradients, each)) for name, each in moments.items())
     project = sampled_loss if runner.text_model.predicts_tokens else random_projection
     with adding_hooks(hooks), paddle.enable_grad():

@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 _SORTED_BATCHES = 16  # samples are sorted by length within pools of this many batches
 _WARM_UP_SHARE = 0.1
 _CHECKS = 4  # on the held-out samples, besides that of the start
-# Every step's gradient is cut to this length. One clipped outlier can make it a hundred times its usual size.
+# Every step's gradient is cut to this length. So no batch with clipped outliers outweighs the others.
 _GRADIENT_NORM = 1e-3
 _OPTIMIZER_KEY = re.compile(r"(?P<name>.+)_(?P<kind>moment\d|beta\d_pow_acc)_0")
 _BEST = "best"
