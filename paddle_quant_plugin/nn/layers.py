@@ -249,12 +249,15 @@ class QuantizedEmbedding(QuantizedLayer):
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
         if self.is_accelerated:
             rows = self.on_device(x.place).dequantize(x.flatten()).reshape([*x.shape, -1])
-            if self._padding_idx is not None:
-                is_token = x != self._padding_idx % self.spec.outputs
-                rows = rows * is_token.astype("float32")[..., None]
+            rows = zero_padding_rows(rows, x, self._padding_idx, self.spec.outputs)
         else:
             rows = to_tensor(look_up(self, to_array(x, "token ids", integers=True)))
         return rows if self.float_type == "float32" else rows.astype(self.float_type)
+
+
+def zero_padding_rows(rows: paddle.Tensor, ids: paddle.Tensor, padding_id: int | None, count: int) -> paddle.Tensor:
+    """Returns an embedding's `rows` with zeros for the padding id, which may count back from the table's `count`."""
+    return rows if padding_id is None else rows * (ids != padding_id % count).astype("float32").unsqueeze(-1)
 
 
 def look_up(embedding: Layer, ids: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ from ..numerics.activations import SYMMETRIC_ZERO, ByteGrid
 from ..numerics.weight import QuantizedWeight, signed_groups
 from .convolution import StaticFakeQuant
 from .copying import copy_model
-from .layers import QuantizedLayer
+from .layers import QuantizedLayer, zero_padding_rows
 from .surgery import remove_overrides, replace_everywhere
 
 
@@ -38,8 +38,8 @@ class _TraceableLayer(Layer):
         self.integers = integers
         self.bias = layer.bias
         self.is_table = layer.spec.kind == "embedding"
-        padding_id = getattr(layer, "_padding_idx", None)
-        self._padding_idx = None if padding_id is None else padding_id % layer.spec.outputs
+        self._padding_idx = getattr(layer, "_padding_idx", None)
+        self._outputs = layer.spec.outputs
         is_static = rounds and layer.spec.activations == "static"
         self.rounding = StaticFakeQuant(ByteGrid(layer.step, SYMMETRIC_ZERO), symmetric=True) if is_static else None
 
@@ -52,10 +52,7 @@ class _TraceableLayer(Layer):
             output = paddle.matmul(x if self.rounding is None else self.rounding(x), self.weight)
             return output if self.bias is None else output + self.bias
         rows = paddle.nn.functional.embedding(x, self.weight)  # with padding_idx, paddle2onnx edits the weight
-        if self._padding_idx is None:
-            return rows
-        is_token = x != self._padding_idx
-        return rows * is_token.astype("float32").unsqueeze(-1)
+        return zero_padding_rows(rows, x, self._padding_idx, self._outputs)
 
 
 def make_traceable(model: Layer, for_onnx: bool) -> Layer:

@@ -22,7 +22,7 @@ from ..numerics.activations import SYMMETRIC_ZERO, ByteGrid
 from ..numerics.weight import QuantizedWeight, signed_groups, to_storable_scales
 from .accelerated import rotate_inputs
 from .fake_quant import ActivationFakeQuant
-from .layers import QuantizedLayer
+from .layers import QuantizedLayer, zero_padding_rows
 from .surgery import freeze, override, remove_overrides
 from .tensors import to_tensor, view
 
@@ -132,7 +132,4 @@ def _multiply(
 
 
 def _look_up(weight: TunableWeight, layer: QuantizedLayer, x: paddle.Tensor) -> paddle.Tensor:
-    rows = weight.look_up(x)[..., : layer.spec.inputs]
-    if layer._padding_idx is None:
-        return rows
-    return rows * (x != layer._padding_idx % layer.spec.outputs).astype("float32").unsqueeze(-1)
+    return zero_padding_rows(weight.look_up(x)[..., : layer.spec.inputs], x, layer._padding_idx, layer.spec.outputs)

@@ -217,15 +217,21 @@ def _add_calibration(reader: SampleReader[Sample], data: DataSplits[Sample], hol
         data.is_built_in = reader.is_built_in(Purpose.CALIBRATION)
         data.doubts = reader.doubts(data.evaluation)
         if reader.recipe.max_drop is not None:
-            samples = list(itertools.filterfalse(reader.seen_in(data.evaluation), samples))
+            reserved = data.evaluation
     else:
         _note_overlap(reader, data, samples)
-    if not samples:
+    data.calibration = keep_apart(reader, samples, reserved)
+
+
+def keep_apart(reader: SampleReader[Sample], samples: list[Sample], evaluation: list[Sample]) -> list[Sample]:
+    """Returns the calibration samples that share no content with the evaluation, and refuses to return none."""
+    unseen = list(itertools.filterfalse(reader.seen_in(evaluation), samples))
+    if not unseen:
         raise QuantizationError(
             "The calibration data holds nothing but the evaluation data, and a limit on the loss needs them apart. "
             "Give two different sets."
         )
-    data.calibration = samples
+    return unseen
 
 
 def _count_held_out(available: int, wanted: int, enough: int) -> int:

@@ -73,6 +73,14 @@ def test_a_size_limit_is_spent_before_training_and_still_holds_after_it(cli, com
     assert plain < report["size"]["bytes"] <= limit and report["budget"]["raised"] and report["training"]["kept_step"]
 
 
+def test_a_limit_on_the_loss_keeps_its_evaluation_data_out_of_a_separate_calibration(cli, refused, command, tmp_path):
+    arguments = *command("llama"), "--algorithm", "gptq", "--max-drop", 50, "--steps", 1, "--work-dir", tmp_path / "out"
+    assert "nothing but the evaluation data" in refused(*arguments, "--calib", tmp_path / "dev.jsonl")
+    mixed = write_rows(tmp_path / "mixed.jsonl", 5, 2)
+    mixed.write_text((tmp_path / "dev.jsonl").read_text() + mixed.read_text())
+    assert cli(*arguments, "--calib", mixed, "--json").json["calibration"]["samples"] == 5
+
+
 @pytest.mark.parametrize(("family", "figure"), [("distilbert", "accuracy"), ("gpt", "perplexity")])
 def test_labels_teach_it_too(cli, command, tmp_path, family, figure):
     options = "--no-distill", "--steps", 80, "--lr", 2e-3, "--json"

@@ -1,6 +1,7 @@
 """The backend of `qat`: what `quantize` does, on far more data and with two-sided GPTQ, and then training of scales."""
 
 import contextlib
+import itertools
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -24,7 +25,7 @@ from ...nn.tunable import TunableModel
 from ...recipe import Recipe, has_loss_limit, make_recipe, needs_calibration, run_key
 from ...runtime.devices import default_device
 from ..backend import Job, ReloadedModel, Solution, StoredModel, Workspace
-from ..data import DataSplits, Purpose, SampleReader, read_samples
+from ..data import DataSplits, Purpose, SampleReader, keep_apart, read_samples
 from ..dynamic.backend import DynamicBackend, DynamicSolution
 from ..dynamic.building import accelerate, build_model
 from ..dynamic.in_memory import InMemoryBackend
@@ -141,8 +142,8 @@ class _TrainingBackend(DynamicBackend):
         samples = data.calibration
         if recipe.calib != self._settings.train:
             samples = read_samples(reader, Purpose.CALIBRATION, recipe.calib_samples or _MAX_SAMPLES)
-        is_reserved = reader.seen_in([*self._held_out, *(data.evaluation if has_loss_limit(recipe) else ())])
-        unseen = (sample for sample in samples if not is_reserved(sample))
+            samples = keep_apart(reader, samples, data.evaluation if has_loss_limit(recipe) else [])
+        unseen = itertools.filterfalse(reader.seen_in(self._held_out), samples)
         taken = take_samples(unseen, recipe.calib_samples, _MAX_CALIBRATION_TOKENS, _MAX_SAMPLES)
         usual = take_samples(iter(samples), recipe.calib_samples, CALIBRATION_TOKENS, _MAX_SAMPLES)
         return max(taken, usual, key=len)

@@ -16,6 +16,7 @@ from ...calibration.stream import Spill
 from ...datasets.samples import TokenSample
 from ...evaluation.tasks import LANGUAGE_MODEL, SPAN_EXTRACTION, Answer
 from ...runtime.progress import track
+from ..dynamic.runner import call_model
 from ..dynamic.streams import StreamFactory, open_reference
 from ..dynamic.text_runner import TextRunner
 from .distillation import extract_logits
@@ -40,8 +41,7 @@ def split_into_passes(samples: Sequence[TokenSample]) -> Iterator[list[TokenSamp
 def compute_logits(runner: TextRunner, samples: Sequence[TokenSample]) -> paddle.Tensor:
     """Returns the logits [rows, classes], without padding. A span head's classes are the start and the end."""
     arrays = runner.padded(samples)
-    output = runner.model(**{name: paddle.to_tensor(array) for name, array in arrays.items()})
-    logits = extract_logits(output, runner.model)
+    logits = extract_logits(call_model(runner.model, arrays), runner.model)
     if runner.task is SPAN_EXTRACTION:
         logits = paddle.stack(logits.split(2), -1)
     if logits.ndim == 2:
