@@ -187,8 +187,8 @@ BENCHMARKS = {
     ),
     "qat-4bit": Benchmark(
         "Training SmolLM2-135M in w4a16",
-        partial(training.language_model, options="w4a16"),
-        [at_most(training.QAT, "kl", 0.04), *_TRAINING_TARGETS],
+        partial(training.language_model, options="w4a16", exports=True),
+        [at_most(training.QAT, "kl", 0.04), at_most(training.EXPORTED, "kl", 0.04), *_TRAINING_TARGETS],
     ),
     "qat-size": Benchmark(
         "Training SmolLM2-135M within 90 MB",

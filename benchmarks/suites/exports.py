@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ..data import fetch_model
-from ..run import FLOAT, Figures, Rows, Run, speed_rows
+from ..run import FLOAT, Figures, Result, Rows, Run, speed_rows
 from . import language
 from .encoders import DISTILBERT, MINILM, MULTILINGUAL_BERT, PASSAGE_CHARACTERS, PEER, mean_cosine, tokenize
 from .vision import as_batch
@@ -130,17 +130,21 @@ def paddle_int8(run: Run) -> Rows:
     return {f"{title}, {name}": row for title, rows in compared.items() for name, row in rows.items()}
 
 
+def export_gguf(run: Run, result: Result) -> Path:
+    folder = result.folder.with_name("gguf")
+    exported = run.product.run(
+        "-m", "paddle_quant_plugin", "export", result.folder, "--format", "gguf", "--work-dir", folder, "--json"
+    )
+    return Path(json.loads(exported.stdout)["work_dir"]) / "model.gguf"
+
+
 def gguf(run: Run) -> Rows:
     """Scores and times each file in llama.cpp."""
     files = {}
     own_kl = {}
     for options in ("w4a16", "w4a16 --export-to gguf"):
         result = language.quantize_and_score(run, options)
-        folder = result.folder.with_name("gguf")
-        exported = run.product.run(
-            "-m", "paddle_quant_plugin", "export", result.folder, "--format", "gguf", "--work-dir", folder, "--json"
-        )
-        files[options] = Path(json.loads(exported.stdout)["work_dir"]) / "model.gguf"
+        files[options] = export_gguf(run, result)
         own_kl[options] = result.report["fidelity"]["kl"]
     converter, _ = language.start_scoring(run, result)
     files[PEER_GGUF] = converter.call("quantize", "Q4_0").output

@@ -7,15 +7,17 @@ import numpy as np
 from ..data import fetch_model
 from ..run import FLOAT, Figures, Result, Rows, Run
 from .encoders import DISTILBERT
-from .exports import CNNS, kl_divergence
-from .language import smol
+from .exports import CNNS, export_gguf, kl_divergence
+from .language import smol, start_scoring
 from .vision import SHORT_SIDE, as_batch
 
 QAT = "qat"
+EXPORTED = "Its gguf export, in llama.cpp"
 SAME_DATA = "quantize, on the same data"
 SEEDS = (0, 1, 2)
 STEPS = 160
-ALL_SAMPLES = 100_000
+PASSAGES = 256  # of 512 tokens: as many as two cores without AVX-512 calibrate and train on within an hour
+SENTENCES = 2000
 
 
 def _row(result: Result) -> Figures:
@@ -24,32 +26,40 @@ def _row(result: Result) -> Figures:
     return quality | {"mb": result.mb, "peak_mb": result.peak_mb, "quantizing_seconds": result.seconds}
 
 
-def _compare(run: Run, source: Path, data: Path, options: list, training: list, seeds: tuple[int, ...]) -> Rows:
-    """Runs `quantize` by default and on all of the data, and then `qat` with each seed."""
+def _compare(
+    run: Run, source: Path, data: Path, samples: int, options: list, training: list, seeds: tuple[int, ...]
+) -> tuple[Rows, Result]:
+    """Runs `quantize` by default and on the samples, then `qat` on those with each seed. Returns its last result."""
     options = options + run.choose([], ["--algorithm", "rtn"])
     counts = {
         "quantize": run.choose([], ["--calib-samples", 1]),
-        SAME_DATA: ["--calib-samples", run.choose(ALL_SAMPLES, 2)],
+        SAME_DATA: ["--calib-samples", run.choose(samples, 2)],
     }
     rows = {name: _row(run.quantize(source, *options, "--calib", data, *count)) for name, count in counts.items()}
-    training = run.choose(training, ["--train-samples", 2, "--steps", 1])
+    training = run.choose(["--train-samples", samples, *training], ["--train-samples", 2, "--steps", 1])
     for seed in run.choose(seeds, (0,)):
-        row = _row(run.quantize(source, *options, "--train", data, "--seed", seed, *training, command=QAT))
+        trained = run.quantize(source, *options, "--train", data, "--seed", seed, *training, command=QAT)
+        row = _row(trained)
         rows[f"Seed {seed}, {QAT}" if len(seeds) > 1 else QAT] = row | {"kl_ratio": row["kl"] / rows[SAME_DATA]["kl"]}
-    return rows
+    return rows, trained
 
 
-def language_model(run: Run, options: str) -> Rows:
+def language_model(run: Run, options: str, exports: bool = False) -> Rows:
     scoring = ["--eval", run.write("text.txt", run.data.text()), "--eval-samples", run.choose(16, 1)]
     flags = ["--scheme", *options.split(), *scoring]
-    return _compare(run, smol("135M"), run.data.calibration_text(), flags, ["--steps", STEPS], SEEDS[:1])
+    text = run.data.calibration_text()
+    rows, trained = _compare(run, smol("135M"), text, PASSAGES, flags, ["--steps", STEPS], SEEDS[:1])
+    if exports:
+        converter, _ = start_scoring(run, trained)
+        rows[EXPORTED] = converter.call("score", export_gguf(run, trained)).output
+    return rows
 
 
 def encoder(run: Run) -> Rows:
     lines = [f"{text}\t{label}\n" for text, label in run.data.labelled_sentences()[: run.choose(None, 8)]]
     held_out = run.write("sentences.tsv", "".join(["text\tlabel\n", *lines]))
     options = ["--scheme", "w4a16", "--group-size", -1, "--eval", held_out]
-    return _compare(run, fetch_model(DISTILBERT), run.data.training_sentences(), options, [], SEEDS)
+    return _compare(run, fetch_model(DISTILBERT), run.data.training_sentences(), SENTENCES, options, [], SEEDS)[0]
 
 
 def mobile_cnn(run: Run) -> Rows:
