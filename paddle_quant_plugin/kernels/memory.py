@@ -18,6 +18,7 @@ _ALIGNMENT = 64
 _NO_BYTES = np.empty(0, np.uint8)
 _SCRATCH_HEADROOM = 2
 _MAX_SPARE_SCRATCH_BYTES = 256 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
 _spare_scratch: list[np.ndarray] = []
 
 
@@ -58,10 +59,31 @@ def release_unused() -> None:
     That arena is then freed together with the last weight in it.
     """
     _arena.free = _NO_BYTES
-    if sys.platform == "linux":
-        libc = ctypes.CDLL(None)
-        if hasattr(libc, "malloc_trim"):  # only glibc has it
-            libc.malloc_trim(0)
+    _call_glibc("malloc_trim", 0)
+
+
+@contextlib.contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """Keeps freed memory on the heap, for work that allocates the same gigabytes again in every step.
+
+    Otherwise glibc returns it to the system, and a training step spends a third of its time on page faults.
+    """
+    _call_glibc("mallopt", _M_MMAP_MAX, 0)
+    _call_glibc("mallopt", _M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        # The thresholds no longer adapt once any option was set, so they get the values at which adapting ends.
+        _call_glibc("mallopt", _M_MMAP_MAX, 65536)
+        _call_glibc("mallopt", _M_MMAP_THRESHOLD, 32 << 20)
+        _call_glibc("mallopt", _M_TRIM_THRESHOLD, 64 << 20)
+        release_unused()
+
+
+def _call_glibc(function: str, *arguments: int) -> None:
+    """Calls one of the allocator's functions, and does nothing under a C library that lacks it."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), function):
+        getattr(libc, function)(*arguments)
 
 
 @contextlib.contextmanager

@@ -7,37 +7,49 @@ Chen et al., "EfficientQAT: Efficient Quantization-Aware Training for Large Lang
 section 3.3.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import paddle
 from paddle.autograd import PyLayer
 from paddle.nn import Layer
 
-from .. import plugins
-from ..kernels.operands import Matrix
 from ..numerics.activations import SYMMETRIC_ZERO, ByteGrid
 from ..numerics.weight import QuantizedWeight, signed_groups, to_storable_scales
 from .accelerated import rotate_inputs
 from .fake_quant import ActivationFakeQuant
 from .layers import QuantizedLayer, zero_padding_rows
 from .surgery import freeze, override, remove_overrides
-from .tensors import to_tensor, view
+from .tensors import to_tensor
+
+_Array = TypeVar("_Array", np.ndarray, paddle.Tensor)
 
 
-def _matmul(left: paddle.Tensor, right: paddle.Tensor) -> paddle.Tensor:
-    """Multiplies two matrices. On an AMD CPU our kernels do that several times as fast as Paddle's."""
-    kernels = plugins.kernels()
-    if kernels._stack is None or not left.place.is_cpu_place():  # a plugin's matmul need not take float weights
-        return paddle.matmul(left, right)
-    return to_tensor(kernels.matmul(Matrix(view(right.contiguous())), view(left.contiguous())))
-
-
-def _dequantize(codes: paddle.Tensor, scales: paddle.Tensor) -> paddle.Tensor:
+def _dequantize(codes: _Array, scales: _Array) -> _Array:
     """Returns the weight [outputs, inputs]. Each row of `codes` is one group."""
     return (codes.astype("float32") * scales.reshape([-1, 1])).reshape([len(scales), -1])
+
+
+def _outputs(rows: _Array, codes: _Array, scales: _Array) -> _Array:
+    return rows @ _dequantize(codes, scales).T
+
+
+def _row_gradients(gradient: _Array, codes: _Array, scales: _Array) -> _Array:
+    return gradient @ _dequantize(codes, scales)
+
+
+def _scale_gradients(gradient: _Array, rows: _Array, codes: _Array) -> _Array:
+    return ((gradient.T @ rows).reshape(codes.shape) * codes.astype("float32")).sum(1)
+
+
+def _compute(function: Callable, *tensors: paddle.Tensor) -> paddle.Tensor:
+    """Calls the function on arrays if the tensors are on the CPU, where NumPy broadcasts and transposes faster."""
+    if not tensors[0].place.is_cpu_place():
+        return function(*tensors)
+    return to_tensor(function(*(np.from_dlpack(tensor.detach().contiguous()) for tensor in tensors)))
 
 
 class _DequantizingMatmul(PyLayer):
@@ -47,17 +59,15 @@ class _DequantizingMatmul(PyLayer):
     def forward(context: Any, rows: paddle.Tensor, codes: paddle.Tensor, scales: paddle.Tensor) -> paddle.Tensor:
         context.save_for_backward(rows, codes, scales)
         context.needs_gradient = (not rows.stop_gradient, not scales.stop_gradient)
-        return _matmul(_dequantize(codes, scales), rows.T).T.contiguous()
+        return _compute(_outputs, rows, codes, scales)
 
     @staticmethod
     def backward(context: Any, gradient: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
         rows, codes, scales = context.saved_tensor()
         trains_rows, trains_scales = context.needs_gradient
-        to_rows = _matmul(gradient, _dequantize(codes, scales)) if trains_rows else None
-        if not trains_scales:
-            return to_rows, None, None
-        to_weight = _matmul(gradient.T, rows).reshape(codes.shape)
-        return to_rows, None, (to_weight * codes.astype("float32")).sum(1).reshape(scales.shape)
+        to_rows = _compute(_row_gradients, gradient, codes, scales) if trains_rows else None
+        to_scales = _compute(_scale_gradients, gradient, rows, codes).reshape(scales.shape) if trains_scales else None
+        return to_rows, None, to_scales
 
 
 class TunableWeight(Layer):

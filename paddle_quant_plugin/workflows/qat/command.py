@@ -21,6 +21,7 @@ from ...datasets.samples import TokenSample, draw_samples, summarize_samples, ta
 from ...errors import QuantizationError
 from ...evaluation import tasks
 from ...evaluation.report import Report, TrainingSummary
+from ...kernels.memory import keeping_freed_memory
 from ...nn.tunable import TunableModel
 from ...recipe import Recipe, has_loss_limit, make_recipe, needs_calibration, run_key
 from ...runtime.devices import default_device
@@ -155,7 +156,7 @@ class _TrainingBackend(DynamicBackend):
             return {}
         contents = InMemoryBackend(self.source, Recipe(scheme="w8a16", algorithm="rtn"), self._scratch).run()
         runner = self._build(contents, job.device)
-        with default_device(job.device):
+        with default_device(job.device), keeping_freed_memory():
             return collect_gradient_moments(runner, self.manifest, names, self._training, self.recipe.seed, job.ranks)
 
     def _build(self, contents: QuantizedState, device: str) -> TextRunner:
@@ -191,7 +192,7 @@ class _TrainingBackend(DynamicBackend):
                 }
                 losses = Teacher(self.streams, list(own.values()), spill, scratch).losses
             runner = self._build(start, job.device)
-            with default_device(job.device):
+            with default_device(job.device), keeping_freed_memory():
                 tunable = TunableModel(runner.model)
                 parameters = _choose_parameters(tunable, settings.distill)
                 trainer = Trainer(parameters, partial(losses, runner), ranks)
