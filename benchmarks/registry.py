@@ -192,7 +192,7 @@ BENCHMARKS = {
     ),
     "qat-size": Benchmark(
         "Training SmolLM2-135M within 90 MB",
-        partial(training.language_model, options="auto --max-size 90MB"),
+        partial(training.language_model, options="auto --max-size 90MB", passages=256, seeds=(0,)),
         [at_most(training.QAT, "kl", 0.014), at_most(training.QAT, "mb", 90), *_TRAINING_TARGETS],
     ),
     "qat-cnn": Benchmark(

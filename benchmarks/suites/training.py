@@ -15,8 +15,8 @@ QAT = "qat"
 EXPORTED = "Its gguf export, in llama.cpp"
 SAME_DATA = "quantize, on the same data"
 SEEDS = (0, 1, 2)
-STEPS = 160
-PASSAGES = 256  # of 512 tokens: as many as two cores without AVX-512 calibrate and train on within an hour
+PASSAGES = 128  # of 512 tokens
+STEPS = 112  # one epoch of those that are not held out
 SENTENCES = 2000
 
 
@@ -44,11 +44,13 @@ def _compare(
     return rows, trained
 
 
-def language_model(run: Run, options: str, exports: bool = False) -> Rows:
+def language_model(
+    run: Run, options: str, passages: int = PASSAGES, seeds: tuple[int, ...] = SEEDS, exports: bool = False
+) -> Rows:
     scoring = ["--eval", run.write("text.txt", run.data.text()), "--eval-samples", run.choose(16, 1)]
     flags = ["--scheme", *options.split(), *scoring]
     text = run.data.calibration_text()
-    rows, trained = _compare(run, smol("135M"), text, PASSAGES, flags, ["--steps", STEPS], SEEDS[:1])
+    rows, trained = _compare(run, smol("135M"), text, passages, flags, ["--steps", STEPS], seeds)
     if exports:
         converter, _ = start_scoring(run, trained)
         rows[EXPORTED] = converter.call("score", export_gguf(run, trained)).output
