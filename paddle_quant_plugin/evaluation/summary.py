@@ -343,7 +343,8 @@ def _evaluation_training_and_budget_lines(report: Report) -> Iterator[Text]:
     training = report.training
     if training:
         yield Text(
-            f"Trained for {training.steps} steps on {training.samples:,} samples, by {training.loss}",
+            f"Trained for {pluralize(training.steps, 'step')} on {pluralize(training.samples, 'sample')}, "
+            f"by {training.loss}",
             f"用 {training.samples} 个样本训练了 {training.steps} 步（{translate(training.loss).chinese}）",
         )
     if training and training.kept_step is not None:

@@ -229,14 +229,13 @@ class QuantizedConvolution(_CastSafeLayer):
     def unpack(self) -> QuantizedWeight:
         """Returns the weight as a matrix [one group's inputs, outputs]."""
         bits = self.weight_bits
-        codes = self.qweight.numpy()
-        scales = kernel_to_matrix(self.settings, np.broadcast_to(self.weight_scales.numpy(), codes.shape))[:1]
+        codes = kernel_to_matrix(self.settings, self.qweight.numpy())
+        scales = kernel_to_matrix(self.settings, np.broadcast_to(self.weight_scales.numpy(), self._kernel_shape))[:1]
         zeros = np.full(scales.shape, 1 << (bits - 1), np.uint8)
-        if codes.max() >= zeros.max():  # a batch norm's negative factor has turned the 4-bit code -8 into 8
-            zeros[...] = 128
-            bits = 8
-        unsigned = (kernel_to_matrix(self.settings, codes).astype(np.int16) + zeros).astype(np.uint8)
-        format = GraphFormat(7) if bits == 7 else WeightFormat(bits)
+        is_shifted = codes.max(0) >= zeros  # a batch norm's negative factor has turned the 4-bit code -8 into 8
+        zeros -= is_shifted
+        unsigned = (codes.astype(np.int16) + zeros).astype(np.uint8)
+        format = GraphFormat(7) if bits == 7 else WeightFormat(bits, symmetric=not is_shifted.any())
         return QuantizedWeight(unsigned, Grid(np.array(scales), zeros), format)
 
     def forward(self, x: paddle.Tensor, *args: Any, **kwargs: Any) -> paddle.Tensor:

@@ -49,7 +49,8 @@ def _compute(function: Callable, *tensors: paddle.Tensor) -> paddle.Tensor:
     """Calls the function on arrays if the tensors are on the CPU, where NumPy broadcasts and transposes faster."""
     if not tensors[0].place.is_cpu_place():
         return function(*tensors)
-    return to_tensor(function(*(np.from_dlpack(tensor.detach().contiguous()) for tensor in tensors)))
+    with np.errstate(all="ignore"):  # the training loop reports a NaN
+        return to_tensor(function(*(np.from_dlpack(tensor.detach().contiguous()) for tensor in tensors)))
 
 
 class _DequantizingMatmul(PyLayer):

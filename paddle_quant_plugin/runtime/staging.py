@@ -6,6 +6,7 @@ It also turns file errors into messages that name the disk that is really full. 
 
 import contextlib
 import errno
+import logging
 import os
 import re
 import shutil
@@ -21,6 +22,8 @@ from ..errors import QuantizationError, UnfinishedError
 from ..result_files import MANIFEST_NAME
 from .checksums import folder_checksums, manifest_checksum, nested_files
 from .model_folders import read_json, write_json
+
+_log = logging.getLogger(__name__)
 
 # A model does not load without its entry file. It is removed first and written last, so half a model never loads.
 _ENTRY = re.compile(r"config\.json|pipeline\.yaml|(inference|model)\.(json|pdmodel|onnx)")
@@ -118,6 +121,8 @@ class Staging:
                 self._put_in_place()
             except BaseException as error:
                 keeps_resume_points = self._can_resume_after(error)
+                if keeps_resume_points and isinstance(error, KeyboardInterrupt):
+                    _log.warning("Stopped. The same command resumes from the work that is saved.")
                 raise
             finally:
                 shutil.rmtree(self.output if keeps_resume_points else self.root, ignore_errors=True)

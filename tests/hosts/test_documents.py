@@ -506,5 +506,5 @@ def test_the_other_verbs(cli, refused, vl, result, tmp_path):
     assert not cli("eval", result, "--eval-samples", 1, "--eval-seqlen", 16, "--json").json["notes"]
     assert "reads pictures" in refused("generate", result, "hello")
     assert "document model" in refused("export", result, "--format", "onnx", "--work-dir", tmp_path / "onnx")
-    assert "classifiers and language models" in refused("qat", vl, "--work-dir", tmp_path / "trained")
+    assert "qat trains language models" in refused("qat", vl, "--work-dir", tmp_path / "trained")
     assert "already quantized" in refused("quantize", result, "--work-dir", tmp_path / "again")

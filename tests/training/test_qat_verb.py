@@ -88,6 +88,12 @@ def test_labels_teach_it_too(cli, command, tmp_path, family, figure):
     assert figures["drop"] < -25 and figure in figures
 
 
+def test_too_little_data_is_named(cli, refused, command, tmp_path):
+    arguments = command("llama", "--steps", 1, "--no-verify", "--work-dir", tmp_path / "out")
+    assert "none is left to train on" in refused(*arguments, "--train-samples", 1)
+    assert "Give over 20,000 tokens" in cli(*arguments, "--algorithm", "gptq").err
+
+
 def test_an_interrupted_run_resumes_to_the_same_bytes(cli, command, tmp_path, monkeypatch):
     arguments, step, calls = (
         command("ernie", "--steps", 8, "--save-steps", 3, "--lr", 1e-3, "--no-verify"),
@@ -103,7 +109,7 @@ def test_an_interrupted_run_resumes_to_the_same_bytes(cli, command, tmp_path, mo
         return step(self, batch)
 
     monkeypatch.setattr(loop.Trainer, "_backward", interrupted)
-    cli(*arguments, "--work-dir", tmp_path / "broken", status=130)
+    assert "same command resumes" in cli(*arguments, "--work-dir", tmp_path / "broken", status=130).err
     assert "Resumed from step 3" in cli(*arguments, "--work-dir", tmp_path / "broken").err
     assert (tmp_path / "broken/model.safetensors").read_bytes() == (tmp_path / "whole/model.safetensors").read_bytes()
 

@@ -81,7 +81,7 @@ def test_4_bit_convolutions_take_half_a_byte_a_weight_wherever_they_are_stored(t
     assert sum(each.numpy().nbytes for each in small.state_dict().values()) < 0.6 * codes.size
 
     for format in ("onnx", "paddle"):
-        pq.export(small, tmp_path / format, format, examples=[X])
+        assert pq.export(small, tmp_path / format, format, examples=[X])["layers"] == {"int4": 3}
     for file in ("onnx/inference.onnx", "paddle/inference.pdiparams"):
         assert (tmp_path / file).stat().st_size < 0.7 * codes.size
     exported, operators = run_onnx(tmp_path / "onnx/inference.onnx", X)

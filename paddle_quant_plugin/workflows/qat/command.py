@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -33,11 +34,12 @@ from ..dynamic.in_memory import InMemoryBackend
 from ..dynamic.solve import uses_asymmetric_calibration
 from ..dynamic.source import Checkpoint, ModelSource
 from ..dynamic.text_runner import CALIBRATION_TOKENS, TextRunner
-from .finishing import record_training
 from .gradients import choose_layers, collect_gradient_moments
 from .loop import Batch, Checkpointing, Trainer, TrainingSettings, schedule_batches
 from .losses import PASS_TOKENS, Teacher, label_losses
+from .prepare import record_training
 
+_log = logging.getLogger(__name__)
 _MAX_SAMPLES = 100_000
 _MAX_CALIBRATION_TOKENS = 262_144
 _HELD_OUT_TOKENS = 8192
@@ -84,8 +86,10 @@ class _TrainingBackend(DynamicBackend):
 
     def plan(self) -> None:
         if self._runner.task in _UNTRAINABLE_TASKS:
-            model_class = type(self.float_model.model).__name__
-            raise QuantizationError(f"qat trains classifiers and language models, and this is a {model_class}.")
+            raise QuantizationError(
+                "qat trains language models, classifiers, taggers and question answerers. "
+                f"This model's task is {self._runner.task.name}, so use `quantize`."
+            )
         super().plan()
         if not self.manifest.layers:
             raise QuantizationError("qat trains quantized weights, so it takes a scheme such as w8a8 or w4a16.")
@@ -130,10 +134,15 @@ class _TrainingBackend(DynamicBackend):
         return replace(data, calibration=self._choose_calibration(data) if needs_calibration(self.recipe) else [])
 
     def _require_labels(self, samples: Sequence[TokenSample]) -> None:
-        needs_labels = not self._settings.distill and not self.streams.is_language_model
-        if needs_labels and None in map(self._runner.text_model.label_class, samples):
+        if self._settings.distill or self.streams.is_language_model:
+            return
+        if self._runner.task is not tasks.SEQUENCE_CLASSIFICATION:
             raise QuantizationError(
-                "--no-distill needs a classifier, and a label on every training sample. Leave it out."
+                "--no-distill trains only language models and single-label classifiers. Leave it out."
+            )
+        if None in map(self._runner.text_model.label_class, samples):
+            raise QuantizationError(
+                "--no-distill needs one label on every training sample. Add those, or leave it out."
             )
 
     def _choose_calibration(self, data: DataSplits) -> list[TokenSample]:
@@ -147,7 +156,13 @@ class _TrainingBackend(DynamicBackend):
         unseen = itertools.filterfalse(reader.seen_in(self._held_out), samples)
         taken = take_samples(unseen, recipe.calib_samples, _MAX_CALIBRATION_TOKENS, _MAX_SAMPLES)
         usual = take_samples(iter(samples), recipe.calib_samples, CALIBRATION_TOKENS, _MAX_SAMPLES)
-        return max(taken, usual, key=len)
+        if len(taken) >= len(usual):
+            return taken
+        _log.warning(
+            "The held-out samples are needed to calibrate too, which favours the start over any training. "
+            "Give over 20,000 tokens, or this may gain nothing over `quantize`."
+        )
+        return usual
 
     def _measure_gradients(self, job: Job) -> dict[str, Moments]:
         """Follows the gradients through an 8-bit model, which takes half the memory of the float one."""
@@ -212,10 +227,13 @@ class _TrainingBackend(DynamicBackend):
 
 
 def _hold_out(samples: Sequence[TokenSample], seed: int) -> tuple[list[TokenSample], list[TokenSample]]:
-    """Returns the samples to train on, and a random few to hold out. If all are alike, they serve for both."""
+    """Returns the samples to train on, and a random few to hold out."""
     held_out = draw_samples(samples, _HELD_OUT_TOKENS, max(1, len(samples) // _HOLD_OUT_EVERY), seed)
     keys = {sample.key for sample in held_out}
-    return [sample for sample in samples if sample.key not in keys] or held_out, held_out
+    training = [sample for sample in samples if sample.key not in keys]
+    if not training:
+        raise QuantizationError("qat holds some samples out, and then none is left to train on. Give more text.")
+    return training, held_out
 
 
 def _choose_parameters(tunable: TunableModel, distills: bool) -> dict[str, paddle.Tensor]:

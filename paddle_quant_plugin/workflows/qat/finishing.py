@@ -43,12 +43,6 @@ class TrainedSolution(Solution):
         write_folder(folder, get_adapter(self.model), manifest, disassemble(self.model), self.source.companions)
 
 
-def record_training(manifest: Manifest) -> None:
-    """Notes in the manifest that the model was trained, and drops the layers' errors, which predate the training."""
-    manifest.errors = {}
-    manifest.recipe["algorithm"] += ", then QAT"
-
-
 @dataclass(frozen=True)
 class LearnedScales:
     """What a QAT checkpoint holds besides the float model. `plan` is None unless it was saved with the checkpoint."""
@@ -87,7 +81,6 @@ class LearnedScales:
         preparation.make_trainable({name: self._read_grid(f"{name}.{FROZEN_QUANTIZER}") for name in frozen})
         preparation.create_fusion_table()
         self._load_into(model)
-        record_training(manifest)
         finished = convert_prepared(model)
         get_state(finished).companions = source.companions
         return finished

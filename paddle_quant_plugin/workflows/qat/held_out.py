@@ -88,13 +88,14 @@ class HeldOutCheck:
         with evaluating(self._model), evaluating(self._float_model):
             self._best.consider(self._steps, float(np.mean([float(self._loss(batch)) for batch in self._batches])))
 
-    def restore_best(self) -> None:
-        """Checks the model once more, and gives it the best state that it has had."""
-        self._steps += 1  # a checkpoint may have been loaded since the last check
+    def restore_best(self) -> int:
+        """Checks the model once more, gives it the best state that it has had, and returns that state's step."""
+        self._steps = max(self._steps, 1)  # a checkpoint may have been loaded since the check of the start
         self.check()
         self._best.restore()
         if self._best.losses[self._best.step] < self._best.losses[self._steps]:
             _log.warning("The model did best on `eval` after %d training batches, so that is kept.", self._best.step)
+        return self._best.step
 
     def _loss(self, batch: Any) -> paddle.Tensor:
         model = self._model

@@ -444,6 +444,12 @@ def _training_forward(model: Layer, *args: Any, **kwargs: Any) -> object:
     return run()
 
 
+def record_training(manifest: Manifest) -> None:
+    """Notes in the manifest that the model was trained, and drops the layers' errors, which predate the training."""
+    manifest.errors = {}
+    manifest.recipe["algorithm"] += ", then QAT"
+
+
 def convert_prepared(model: Layer) -> Layer:
     """Converts a model that was trained, or calibrated by hooks, to integer weights, on the current device."""
     preparation = get_preparation(model)
@@ -452,7 +458,8 @@ def convert_prepared(model: Layer) -> Layer:
         preparation.apply_conv_fusions()
     elif not preparation.restore_conv_fusions() and preparation.static:
         raise QuantizationError("No data has run through the model, so it has no scales. Train it first.")
-    if preparation.held_out:
-        preparation.held_out.restore_best()
+    kept_step = preparation.held_out.restore_best() if preparation.held_out else None
+    if preparation.is_trainable and kept_step != 0:
+        record_training(preparation.manifest)
     move(preparation.model, "cpu")
     return build_on_current_device(preparation.convert)
