@@ -226,14 +226,17 @@ def freeze(model: Layer) -> None:
     for parameter in model.parameters():
         parameter.stop_gradient = True
     for layer in model.sublayers():
-        if type(layer).forward is paddle.nn.LayerNorm.forward and not users_instance_method(layer, "forward"):
+        if isinstance(layer, paddle.nn.LayerNorm) and not users_instance_method(layer, "forward"):
             override(layer, "forward", _frozen_layer_norm)
 
 
-def _frozen_layer_norm(norm: paddle.nn.LayerNorm, input: paddle.Tensor) -> paddle.Tensor:
+def _frozen_layer_norm(norm: paddle.nn.LayerNorm, input: paddle.Tensor, *args: Any, **kwargs: Any) -> Any:
     """Normalizes as usual. On a CPU, Paddle 3.3 would leave a frozen weight out of the input's gradient."""
     weight = norm.weight
     if weight is not None and weight.stop_gradient and not input.stop_gradient:
         weight = weight.detach()
         weight.stop_gradient = False
-    return paddle.nn.functional.layer_norm(input, norm._normalized_shape, weight, norm.bias, norm._epsilon)
+        attributes = vars(norm) | {"weight": weight}
+        norm = object.__new__(type(norm))
+        vars(norm).update(attributes)
+    return type(norm).forward(norm, input, *args, **kwargs)

@@ -135,6 +135,29 @@ def test_tunable_scales_get_the_gradients_of_a_float_model_with_the_same_weights
         assert error(tunable.weights[name].log_scales.grad.sum(1).numpy(), expected) < 1e-3
 
 
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_gradients_pass_through_a_frozen_model_as_through_the_float_one(family):
+    def first_layers_gradient(model):
+        def keep(layer, inputs, output):
+            output.stop_gradient = False
+            output.register_hook(lambda gradient: found.append(gradient.numpy()))
+
+        found = []
+        dict(model.named_sublayers())[name].register_forward_post_hook(keep)
+        output = model(tiny.ids())
+        (output[0] if isinstance(output, tuple) else output).square().sum().backward()
+        return found[0]
+
+    exact = tiny.build(family)
+    name = next(name for name, layer in exact.named_sublayers() if isinstance(layer, nn.Linear))
+    for layer in exact.sublayers():
+        if isinstance(layer, nn.LayerNorm):
+            layer.weight.set_value(layer.weight * 0.3)
+    small = pq.quantize(exact, "w8a16")
+    TunableModel(small)
+    assert error(first_layers_gradient(small), first_layers_gradient(exact)) < 0.1
+
+
 def test_paddlenlps_trainer_distills_without_labels(tmp_path):
     from paddlenlp.trainer import Trainer, TrainingArguments
 
