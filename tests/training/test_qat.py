@@ -145,7 +145,8 @@ def test_gradients_pass_through_a_frozen_model_as_through_the_float_one(family):
         found = []
         dict(model.named_sublayers())[name].register_forward_post_hook(keep)
         output = model(tiny.ids())
-        (output[0] if isinstance(output, tuple) else output).square().sum().backward()
+        # Paddle crashes if only one of a question answerer's two outputs has a gradient.
+        sum(each.square().sum() for each in (output if isinstance(output, tuple) else [output])).backward()
         return found[0]
 
     exact = tiny.build(family)
